@@ -1,0 +1,10 @@
+//! Formats and numbers that the specifications fix. No I/O and no `unsafe`.
+#![forbid(unsafe_code)]
+
+mod code;
+mod numbers;
+mod status;
+
+pub use code::Code;
+pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Rkey, ack_timeout, rnr_delay};
+pub use status::{AsyncEventType, WcStatus};
