@@ -1,0 +1,36 @@
+//! Why a call failed: its errno and its line on stderr.
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+
+/// What the body of an entry point fails with.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// An answer that programs expect in normal operation, such as EAGAIN. It leaves no line.
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Silent(c_int),
+    #[error("`{0}` is NULL")]
+    Null(&'static str),
+    #[error("not supported: it needs {0}")]
+    Needs(&'static str),
+    #[error("internal error in softfabric; please report it with the lines above")]
+    Panic,
+}
+
+impl Error {
+    pub fn errno(&self) -> c_int {
+        match self {
+            Self::Silent(errno) => *errno,
+            Self::Null(_) => libc::EINVAL,
+            Self::Needs(_) => libc::EOPNOTSUPP,
+            Self::Panic => libc::EIO,
+        }
+    }
+}
+
+/// Writes the line that says why `call` failed.
+pub fn report(call: &'static str, error: &Error) {
+    if !matches!(error, Error::Silent(_)) {
+        let _ = io::stderr().write_all(format!("softfabric: {call}: {error}\n").as_bytes());
+    }
+}
