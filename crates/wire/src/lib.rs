@@ -1,7 +1,9 @@
 //! Formats and numbers that the specifications fix. No I/O and no `unsafe`.
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod code;
+pub mod mad;
 mod numbers;
 mod status;
 
