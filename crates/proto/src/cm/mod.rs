@@ -1,0 +1,88 @@
+//! The InfiniBand connection manager: every connection of one host, on both the active and the passive side.
+//!
+//! It knows nothing of ports or queue pairs' states. After any call, drain [`Cm::poll_transmit`] and
+//! [`Cm::poll_event`], and call [`Cm::handle_timeout`] at [`Cm::poll_timeout`]. A MAD for this host goes straight back
+//! into [`Cm::handle_mad`]. Every id, whether returned by a call or announced by an event, lives until [`Cm::release`].
+
+mod calls;
+mod incoming;
+mod table;
+
+use std::time::Duration;
+
+pub use table::Cm;
+use wire::cm::{CommId, Endpoint, PrivateData, Req, ServiceId, TooLong, limit};
+use wire::mad::Mad;
+use wire::{Gid, Qpn};
+
+/// How long a closed connection's queue pair should rest.
+pub const TIMEWAIT: Duration = Duration::from_millis(500);
+
+/// A MAD for the caller to carry.
+#[derive(Clone, Debug)]
+pub struct Transmit {
+    pub source: Gid,
+    pub destination: Gid,
+    pub mad: Mad,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A new id. Answer with [`Cm::accept`] or [`Cm::reject`].
+    Request(Req),
+    /// The peer accepted. Ready the queue pair, then [`Cm::establish`]; or [`Cm::reject`].
+    Reply {
+        endpoint: Endpoint,
+        private: PrivateData<{ limit::REP }>,
+    },
+    /// On the passive side only: the active side is established by its own call.
+    Established,
+    Rejected {
+        reason: u16,
+        private: PrivateData<{ limit::REJ }>,
+    },
+    /// The handshake ran out of retries.
+    Unreachable,
+    /// Comes once, whichever side began. The peer's DREQ has been answered already.
+    Disconnected,
+    /// Follows [`Event::Disconnected`] by [`TIMEWAIT`].
+    TimewaitExit,
+    /// A new id that asks for a datagram service. Answer with [`Cm::accept_lookup`] or [`Cm::reject`].
+    Lookup {
+        source: Gid,
+        destination: Gid,
+        service: ServiceId,
+        private: PrivateData<{ limit::SIDR_REQ }>,
+    },
+    /// `status` is the number of a [`wire::cm::SidrStatus`].
+    LookupReply {
+        status: u8,
+        qpn: Qpn,
+        qkey: u32,
+        private: PrivateData<{ limit::SIDR_REP }>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    ReqSent,
+    ReqReceived,
+    RepSent,
+    RepReceived,
+    Established,
+    DreqSent,
+    Timewait,
+    SidrSent,
+    SidrReceived,
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("no connection has the ID {:#x}", .0.0)]
+    UnknownId(CommId),
+    #[error("the call does not suit a connection in the state {0:?}")]
+    WrongState(State),
+    #[error(transparent)]
+    PrivateData(#[from] TooLong),
+}

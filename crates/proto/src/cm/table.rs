@@ -1,0 +1,265 @@
+//! The connections, their indexes and their timers.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use wire::cm::{Body, CommId, Endpoint, Message, PrivateData, RejectReason, Req, ServiceId, Subject};
+use wire::mad::Mad;
+use wire::{Gid, Qpn};
+
+use super::{Event, State, TIMEWAIT, Transmit};
+
+/// A peer's queue pair: host, device and number. The flag tells apart the two ends of a connection within one device,
+/// which programs that bring their own queue pairs may number alike.
+pub(super) type QpKey = (Gid, u64, Qpn, bool);
+
+pub(super) struct Connection {
+    pub id: CommId,
+    pub state: State,
+    pub local: Gid,
+    pub peer: Gid,
+    pub peer_id: CommId,
+    pub transaction: u64,
+    pub service: ServiceId,
+    pub guid: u64,
+    pub qpn: Qpn,
+    pub peer_qp: Option<QpKey>,
+    pub xrc: bool,
+    pub response_timeout: Duration,
+    pub max_retries: u8,
+    pub retries_left: u8,
+    /// What to repeat on a timeout, or when the peer repeats itself after a final answer.
+    pub last: Option<Box<Mad>>,
+    pub deadline: Option<Instant>,
+    /// The caller has let go, and hears no more of it.
+    pub released: bool,
+}
+
+pub(super) fn coded_time(code: u8) -> Duration {
+    Duration::from_nanos(4096 << (code & 31))
+}
+
+pub(super) fn rej(subject: Subject, reason: RejectReason) -> Body {
+    Body::Rej { subject, reason: reason as u16, guid: None, private: PrivateData::EMPTY }
+}
+
+impl Connection {
+    pub fn adopt(&mut self, req: &Req) {
+        // A peer's very short timeout would spend every retry before its program has been scheduled.
+        self.response_timeout = coded_time(req.response_timeout).max(Duration::from_millis(10));
+        self.max_retries = req.max_retries;
+        self.xrc = req.transport == wire::cm::Transport::Xrc;
+    }
+
+    pub fn key_of(&self, peer: &Endpoint) -> QpKey {
+        (self.peer, peer.guid, peer.qpn, self.state == State::ReqSent && peer.guid == self.guid)
+    }
+
+    pub fn timeout_rej(&self) -> Body {
+        let reason = RejectReason::Timeout as u16;
+        Body::Rej { subject: Subject::Other, reason, guid: Some(self.guid), private: PrivateData::EMPTY }
+    }
+}
+
+/// Everything but the connections themselves, so that it can be borrowed beside one of them.
+#[derive(Default)]
+pub(super) struct Books {
+    /// Ids that peers opened, by the peer's name for them: finds duplicates.
+    pub by_peer_id: HashMap<(Gid, CommId), CommId>,
+    /// Open connections by the peer's queue pair: finds stale ones.
+    pub by_peer_qp: HashMap<QpKey, CommId>,
+    timers: BTreeSet<(Instant, CommId)>,
+    pub transmits: VecDeque<Transmit>,
+    pub events: VecDeque<(CommId, Event)>,
+}
+
+impl Books {
+    pub fn report(&mut self, connection: &Connection, event: Event) {
+        if !connection.released {
+            self.events.push_back((connection.id, event));
+        }
+    }
+
+    pub fn set_timer(&mut self, connection: &mut Connection, deadline: Option<Instant>) {
+        if let Some(old) = std::mem::replace(&mut connection.deadline, deadline) {
+            self.timers.remove(&(old, connection.id));
+        }
+        self.timers.extend(deadline.map(|deadline| (deadline, connection.id)));
+    }
+
+    pub fn send(&mut self, connection: &Connection, body: Body) -> Mad {
+        let Connection { transaction, id: sender, peer_id: receiver, .. } = *connection;
+        let mad = Message { transaction, sender, receiver, body }.encode();
+        self.transmits.push_back(Transmit { source: connection.local, destination: connection.peer, mad });
+        mad
+    }
+
+    pub fn repeat(&mut self, connection: &Connection) {
+        if let Some(mad) = &connection.last {
+            self.transmits.push_back(Transmit { source: connection.local, destination: connection.peer, mad: **mad });
+        }
+    }
+
+    /// Moves to a state in which nothing is repeated.
+    pub fn enter(&mut self, connection: &mut Connection, state: State) {
+        connection.state = state;
+        connection.last = None;
+        self.set_timer(connection, None);
+        if matches!(state, State::DreqSent | State::Timewait | State::Closed)
+            && let Some(key) = connection.peer_qp.take()
+        {
+            self.by_peer_qp.remove(&key);
+        }
+    }
+
+    /// Moves to a state that sends `body` until it is answered.
+    pub fn ask(&mut self, now: Instant, connection: &mut Connection, state: State, body: Body) {
+        self.enter(connection, state);
+        connection.last = Some(Box::new(self.send(connection, body)));
+        connection.retries_left = connection.max_retries;
+        self.set_timer(connection, Some(now + connection.response_timeout));
+    }
+
+    /// Closes with a final answer, and keeps it long enough to give it again if it is lost.
+    pub fn conclude(&mut self, now: Instant, connection: &mut Connection, body: Body) {
+        self.enter(connection, State::Closed);
+        connection.last = Some(Box::new(self.send(connection, body)));
+        let linger = 3 * connection.response_timeout.min(coded_time(Req::RESPONSE_TIMEOUT));
+        self.set_timer(connection, Some(now + linger));
+    }
+
+    /// Closes on the peer's word, and stays a little to recognise its late duplicates.
+    pub fn close(&mut self, now: Instant, connection: &mut Connection, event: Event) {
+        self.enter(connection, if event == Event::Disconnected { State::Timewait } else { State::Closed });
+        self.set_timer(connection, Some(now + TIMEWAIT));
+        self.report(connection, event);
+    }
+
+    pub fn establish_passive(&mut self, connection: &mut Connection) {
+        self.enter(connection, State::Established);
+        self.report(connection, Event::Established);
+    }
+
+    pub fn disconnect(&mut self, now: Instant, connection: &mut Connection) {
+        let qpn = connection.peer_qp.map(|(_, _, qpn, _)| qpn).unwrap_or_default();
+        connection.transaction = u64::from(connection.id.0) << 32 | 1;
+        self.ask(now, connection, State::DreqSent, Body::Dreq { qpn });
+    }
+
+    fn expire(&mut self, now: Instant, connection: &mut Connection) {
+        match connection.state {
+            State::ReqSent | State::RepSent | State::DreqSent | State::SidrSent if connection.retries_left > 0 => {
+                connection.retries_left -= 1;
+                self.repeat(connection);
+                self.set_timer(connection, Some(now + connection.response_timeout));
+            }
+            State::ReqSent | State::RepSent => {
+                self.conclude(now, connection, connection.timeout_rej());
+                self.report(connection, Event::Unreachable);
+            }
+            State::SidrSent => self.close(now, connection, Event::Unreachable),
+            State::DreqSent => self.close(now, connection, Event::Disconnected),
+            State::Timewait => {
+                self.enter(connection, State::Closed);
+                self.report(connection, Event::TimewaitExit);
+            }
+            _ => self.enter(connection, State::Closed),
+        }
+    }
+}
+
+/// One host's connection manager.
+pub struct Cm {
+    pub(super) connections: HashMap<CommId, Connection>,
+    pub(super) books: Books,
+    last_id: u32,
+}
+
+impl Cm {
+    /// Ids count up from `seed`. Make it random, so that peers do not take a restarted host's requests for duplicates.
+    pub fn new(seed: u32) -> Self {
+        Self { connections: HashMap::new(), books: Books::default(), last_id: seed }
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.books.transmits.pop_front()
+    }
+
+    pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
+        std::iter::from_fn(|| self.books.events.pop_front())
+            .find(|(id, _)| self.connections.get(id).is_some_and(|connection| !connection.released))
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.books.timers.first().map(|&(deadline, _)| deadline)
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(&(deadline, id)) = self.books.timers.first()
+            && deadline <= now
+        {
+            let connection = self.connections.get_mut(&id).expect("a connection with a timer is kept");
+            self.books.expire(now, connection);
+            self.collect(id);
+        }
+    }
+
+    pub fn state(&self, id: CommId) -> Option<State> {
+        self.connections.get(&id).filter(|connection| !connection.released).map(|connection| connection.state)
+    }
+
+    /// Whether every id has been released and has finished with its peer.
+    pub fn is_empty(&self) -> bool {
+        self.connections.is_empty()
+    }
+
+    pub(super) fn open(
+        &mut self,
+        state: State,
+        local: Gid,
+        peer: Gid,
+        service: ServiceId,
+    ) -> (&mut Connection, &mut Books) {
+        let id = loop {
+            self.last_id = self.last_id.wrapping_add(1);
+            if self.last_id != 0 && !self.connections.contains_key(&CommId(self.last_id)) {
+                break CommId(self.last_id);
+            }
+        };
+        let connection = Connection {
+            id,
+            state,
+            local,
+            peer,
+            peer_id: CommId(0),
+            transaction: u64::from(id.0) << 32,
+            service,
+            guid: 0,
+            qpn: Qpn::default(),
+            peer_qp: None,
+            xrc: false,
+            response_timeout: coded_time(Req::RESPONSE_TIMEOUT),
+            max_retries: Req::MAX_RETRIES,
+            retries_left: 0,
+            last: None,
+            deadline: None,
+            released: false,
+        };
+        (self.connections.entry(id).or_insert(connection), &mut self.books)
+    }
+
+    /// Forgets a connection that neither the caller nor the peer needs.
+    pub(super) fn collect(&mut self, id: CommId) {
+        let Some(connection) = self.connections.get(&id) else { return };
+        if connection.state != State::Closed || connection.deadline.is_some() {
+            return;
+        }
+        let key = (connection.peer, connection.peer_id);
+        if self.books.by_peer_id.get(&key) == Some(&id) {
+            self.books.by_peer_id.remove(&key);
+        }
+        if connection.released {
+            self.connections.remove(&id);
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Protocol state machines. Inputs are `handle_*`, outputs `poll_*`, and time is an argument.
+#![forbid(unsafe_code)]
+
+pub mod cm;

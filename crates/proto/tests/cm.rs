@@ -1,0 +1,269 @@
+//! Two connection managers, joined by a network that can lose, double or delay a message.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use softfabric_proto::cm::{Cm, Error, Event, State, Transmit};
+use wire::cm::*;
+use wire::{Gid, Mtu, Psn, Qpn};
+
+const GIDS: [Gid; 2] = [Gid([1; 16]), Gid([2; 16])];
+const SERVICE: ServiceId = ServiceId::new(PortSpace::Tcp, 7174);
+
+fn endpoint(qpn: u32) -> Endpoint {
+    let (qpn, receive_psn) = (Qpn::new(qpn), Psn::new(0xabcdef));
+    Endpoint {
+        guid: 9,
+        qpn,
+        receive_psn,
+        responder_resources: 4,
+        initiator_depth: 3,
+        rnr_retry: 5,
+        flow_control: true,
+        srq: true,
+    }
+}
+
+fn req(qpn: u32) -> Req {
+    let [source, destination] = GIDS;
+    Req {
+        service: SERVICE,
+        transport: Transport::Rc,
+        endpoint: endpoint(qpn),
+        path: Path {
+            source,
+            destination,
+            mtu: Mtu::Bytes1024,
+            flow_label: 0x12345,
+            traffic_class: 8,
+            hop_limit: 64,
+            ack_timeout: 14,
+        },
+        retry_count: 6,
+        response_timeout: 16,
+        max_retries: 15,
+        private: PrivateData::new(b"hello").unwrap(),
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Lost,
+    Doubled(Duration),
+    Late(Duration),
+}
+
+struct Net {
+    now: Instant,
+    hosts: [Cm; 2],
+    flying: BTreeMap<(Instant, usize), Transmit>,
+    sent: usize,
+    fault: Option<(usize, Fault)>,
+    log: [Vec<Event>; 2],
+}
+
+impl Net {
+    fn new(fault: Option<(usize, Fault)>) -> Self {
+        let hosts = [Cm::new(u32::MAX - 1), Cm::new(77)];
+        Self { now: Instant::now(), hosts, flying: BTreeMap::new(), sent: 0, fault, log: Default::default() }
+    }
+
+    /// Runs for `limit`, with `program` answering each event.
+    fn run(&mut self, limit: Duration, mut program: impl FnMut(&mut Cm, Instant, CommId, Event)) {
+        let end = self.now + limit;
+        loop {
+            for (host, log) in self.hosts.iter_mut().zip(&mut self.log) {
+                host.handle_timeout(self.now);
+                while let Some((id, event)) = host.poll_event() {
+                    log.push(event);
+                    program(host, self.now, id, event);
+                }
+                while let Some(transmit) = host.poll_transmit() {
+                    let delays = match self.fault.filter(|&(index, _)| index == self.sent) {
+                        None => vec![Duration::ZERO],
+                        Some((_, Fault::Lost)) => vec![],
+                        Some((_, Fault::Doubled(delay))) => vec![Duration::ZERO, delay],
+                        Some((_, Fault::Late(delay))) => vec![delay],
+                    };
+                    self.flying
+                        .extend(delays.into_iter().map(|delay| ((self.now + delay, self.sent), transmit.clone())));
+                    self.sent += 1;
+                }
+            }
+            let arrival = self.flying.keys().next().map(|key| key.0);
+            let next = self.hosts.iter().filter_map(Cm::poll_timeout).chain(arrival).min();
+            self.now = next.unwrap_or(end).min(end);
+            if arrival == Some(self.now) {
+                let Transmit { source, destination, mad } = self.flying.pop_first().unwrap().1;
+                self.hosts[usize::from(destination == GIDS[1])]
+                    .handle_mad(self.now, source, destination, &mad)
+                    .unwrap();
+            } else if self.now == end {
+                return;
+            }
+        }
+    }
+}
+
+const LONG: Duration = Duration::from_secs(600);
+
+/// Accepts everything, and lets go of what has ended.
+fn willing(cm: &mut Cm, now: Instant, id: CommId, event: Event) {
+    match event {
+        Event::Request(req) => cm.accept(now, id, endpoint(req.endpoint.qpn.get()), b"welcome").unwrap(),
+        Event::Reply { .. } => cm.establish(id).unwrap(),
+        Event::Lookup { .. } => cm.accept_lookup(now, id, Qpn::new(5), 6, b"here").unwrap(),
+        Event::TimewaitExit | Event::Rejected { .. } | Event::Unreachable => cm.release(now, id),
+        _ => {}
+    }
+}
+
+/// A network for each way of harming one of the first messages.
+fn faulty_nets() -> impl Iterator<Item = Net> {
+    (0..1000).map(|seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let delay = Duration::from_millis(rng.u64(1..450));
+        let fault = [Fault::Lost, Fault::Doubled(delay), Fault::Late(delay)][rng.usize(..3)];
+        Net::new(Some((rng.usize(..7), fault)))
+    })
+}
+
+fn reasons(log: &[Event]) -> Vec<u16> {
+    log.iter()
+        .filter_map(|event| if let Event::Rejected { reason, .. } = event { Some(*reason) } else { None })
+        .collect()
+}
+
+#[test]
+fn a_connection_opens_and_closes_once_whatever_happens_to_one_message() {
+    for (round, mut net) in faulty_nets().enumerate() {
+        let (active_closes, passive_closes) = [(true, false), (false, true), (true, true)][round % 3];
+        net.hosts[0].connect(net.now, req(1));
+        net.run(LONG, |cm, now, id, event| {
+            willing(cm, now, id, event);
+            if matches!(event, Event::Reply { .. }) && active_closes || event == Event::Established && passive_closes {
+                cm.disconnect(now, id).unwrap();
+            }
+        });
+        let reply = Event::Reply { endpoint: endpoint(1), private: PrivateData::new(b"welcome").unwrap() };
+        assert_eq!(net.log[0], [reply, Event::Disconnected, Event::TimewaitExit], "{:?}", net.fault);
+        let passive = [Event::Request(req(1)), Event::Established, Event::Disconnected, Event::TimewaitExit];
+        assert_eq!(net.log[1], passive, "{:?}", net.fault);
+        assert!(net.hosts.iter().all(Cm::is_empty));
+    }
+}
+
+#[test]
+fn a_rejection_is_decided_and_heard_once_whatever_happens_to_one_message() {
+    for mut net in faulty_nets() {
+        net.hosts[0].connect(net.now, req(1));
+        net.run(LONG, |cm, now, id, _| {
+            let _ = cm.reject(now, id, RejectReason::InvalidServiceId, b"no");
+            cm.release(now, id);
+        });
+        assert_eq!(net.log[0], [Event::Rejected { reason: 8, private: PrivateData::new(b"no").unwrap() }]);
+        assert_eq!(net.log[1].len(), 1);
+        assert!(net.hosts.iter().all(Cm::is_empty));
+    }
+}
+
+#[test]
+fn a_lookup_is_answered_once_whatever_happens_to_one_message() {
+    for mut net in faulty_nets() {
+        net.hosts[0].lookup(net.now, GIDS[0], GIDS[1], SERVICE, PrivateData::EMPTY);
+        net.run(LONG, willing);
+        let private = PrivateData::new(b"here").unwrap();
+        assert_eq!(net.log[0], [Event::LookupReply { status: 0, qpn: Qpn::new(5), qkey: 6, private }]);
+        assert_eq!(net.log[1].len(), 1);
+    }
+}
+
+#[test]
+fn a_slow_program_is_waited_for_but_not_for_ever() {
+    let mut net = Net::new(None);
+    let id = net.hosts[0].connect(net.now, req(1));
+    net.run(LONG, |_, _, _, _| {});
+    assert_eq!(net.hosts[0].state(id), Some(State::ReqSent));
+    net.run(2 * LONG, |_, _, _, _| {});
+    assert_eq!(net.log[0], [Event::Unreachable]);
+    assert_eq!(reasons(&net.log[1]), [4]);
+}
+
+#[test]
+fn releasing_an_id_in_any_state_tells_the_peer_at_once() {
+    type When = fn(&Event) -> bool;
+    let cases: [(When, usize, Option<u16>); 3] = [
+        (|event| matches!(event, Event::Request(_)), 0, Some(28)),
+        (|event| matches!(event, Event::Reply { .. }), 1, Some(28)),
+        (|event| *event == Event::Established, 0, None),
+    ];
+    for (when, survivor, reason) in cases {
+        let mut net = Net::new(None);
+        net.hosts[0].connect(net.now, req(1));
+        net.run(
+            Duration::ZERO,
+            |cm, now, id, event| if when(&event) { cm.release(now, id) } else { willing(cm, now, id, event) },
+        );
+        let expected =
+            reason.map_or(Event::Disconnected, |reason| Event::Rejected { reason, private: PrivateData::EMPTY });
+        assert_eq!(net.log[survivor].last(), Some(&expected));
+    }
+    let mut net = Net::new(None);
+    let id = net.hosts[0].connect(net.now, req(1));
+    net.hosts[0].release(net.now, id);
+    net.run(Duration::ZERO, willing);
+    assert_eq!((net.log[0].len(), reasons(&net.log[1])), (0, vec![4]));
+}
+
+#[test]
+fn a_restarted_peer_that_reuses_a_queue_pair_number_ends_the_stale_connection() {
+    let mut net = Net::new(None);
+    net.hosts[0].connect(net.now, req(1));
+    net.run(LONG, willing);
+    net.hosts[0] = Cm::new(1000);
+    net.hosts[0].connect(net.now, req(1));
+    net.run(LONG, willing);
+    assert_eq!(reasons(&net.log[0]), [10]);
+    assert_eq!(net.log[1][2..], [Event::Disconnected, Event::TimewaitExit]);
+}
+
+#[test]
+fn notify_stands_in_for_a_lost_rtu_and_too_much_private_data_changes_nothing() {
+    let mut net = Net::new(Some((2, Fault::Lost)));
+    net.hosts[0].connect(net.now, req(1));
+    net.run(Duration::ZERO, |cm, now, id, event| {
+        if let Event::Request(_) = event {
+            let refused = cm.accept(now, id, endpoint(1), &[0; 197]);
+            assert_eq!(refused, Err(Error::PrivateData(TooLong { length: 197, limit: 196 })));
+        }
+        willing(cm, now, id, event);
+    });
+    let passive = CommId(78);
+    assert_eq!(net.hosts[1].notify(passive), Ok(()));
+    assert_eq!(net.hosts[1].poll_event(), Some((passive, Event::Established)));
+    assert_eq!(net.hosts[1].notify(passive), Err(Error::WrongState(State::Established)));
+}
+
+#[test]
+fn one_manager_holds_both_ends_of_ten_thousand_connections() {
+    let mut net = Net::new(None);
+    for qpn in 1..=10_000 {
+        let mut req = Req { transport: Transport::Xrc, ..req(qpn) };
+        req.path.destination = GIDS[0];
+        net.hosts[0].connect(net.now, req);
+    }
+    net.run(LONG, willing);
+    assert_eq!(net.log[0].iter().filter(|&&event| event == Event::Established).count(), 10_000);
+}
+
+#[test]
+fn a_request_has_its_fields_where_the_specification_puts_them() {
+    let mad =
+        Message { transaction: 1, sender: CommId(2), receiver: CommId(0), body: Body::Req(req(0x010203)) }.encode();
+    assert_eq!(mad[..4], [1, 7, 2, 3]);
+    let fields = [1, 2, 3, 4, 0, 0, 0, 3, 0, 0, 0, 0x81, 0xab, 0xcd, 0xef, 0x86, 0xff, 0xff, 0x35, 0xf8];
+    assert_eq!(mad[24 + 32..][..20], fields);
+    assert_eq!(mad[24 + 88..][..8], [0x12, 0x34, 0x50, 0, 8, 64, 0, 0x70]);
+    assert_eq!(&mad[24 + 140..][..5], b"hello");
+    assert_eq!(Message::decode(&mad[..255]), Err(DecodeError::Truncated(255)));
+}
