@@ -1,0 +1,37 @@
+//! The `softfabric` command.
+
+// Rust's own start-up ignores SIGPIPE and reopens closed standard streams. A program under `run` must inherit neither.
+#![cfg_attr(not(test), no_main)]
+
+mod run;
+
+use std::ffi::c_int;
+
+use clap::{Parser, Subcommand};
+
+/// RDMA with no card, kernel module or root
+#[derive(Parser)]
+#[command(name = "softfabric", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program with softfabric in place of the RDMA libraries
+    Run(run::Options),
+}
+
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> c_int {
+    let status = match Arguments::parse().command {
+        Command::Run(options) => {
+            let Err(error) = run::run(options);
+            eprintln!("softfabric: {error}");
+            error.exit_status()
+        }
+    };
+    // Unlike a return, this flushes Rust's standard output.
+    std::process::exit(status)
+}

@@ -1,0 +1,83 @@
+//! `softfabric run`: points the loader at the drop-in library, then becomes the program.
+
+mod library;
+mod search_lists;
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::{env, io, ptr};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Programs of one user see each other only on the same fabric
+    #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default", value_parser = fabric_name)]
+    fabric: String,
+
+    /// Do not explain refused calls and failed completions on stderr
+    #[arg(long, short)]
+    quiet: bool,
+
+    /// How to reach the memory of other processes
+    #[arg(long, value_name = "METHOD", env = "SOFTFABRIC_PEER_MEMORY", default_value = "auto")]
+    #[arg(value_parser = ["auto", "proc-mem"])]
+    peer_memory: String,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn fabric_name(name: &str) -> Result<String, &'static str> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    let valid = (1..=48).contains(&name.len()) && name.bytes().all(allowed);
+    valid.then(|| name.to_owned()).ok_or("a fabric's name is 1 to 48 letters, digits, dots, hyphens and underscores")
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Library(#[from] library::NoPlace),
+    #[error("cannot find the path of this program (is /proc mounted?): {0}")]
+    OwnPath(io::Error),
+    #[error("cannot run {}: {cause}", program.display())]
+    Exec { program: OsString, cause: io::Error },
+}
+
+impl Error {
+    /// The statuses of `env` and the shell.
+    pub fn exit_status(&self) -> i32 {
+        match self {
+            Self::Exec { cause, .. } if cause.kind() == io::ErrorKind::NotFound => 127,
+            Self::Exec { .. } => 126,
+            Self::Library(_) | Self::OwnPath(_) => 125,
+        }
+    }
+}
+
+pub fn run(options: Options) -> Result<Infallible, Error> {
+    let directory = library::unpack()?;
+    let inherited = |name| env::var_os(name).unwrap_or_default();
+    let settings = [
+        ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
+        ("LD_LIBRARY_PATH", search_lists::library_path(&inherited("LD_LIBRARY_PATH"), &directory)),
+        ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
+        ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
+        ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
+    ];
+    for (name, value) in settings.into_iter().chain(options.quiet.then(|| ("SOFTFABRIC_QUIET", "1".into()))) {
+        // SAFETY: this process has one thread.
+        unsafe { env::set_var(name, value) };
+    }
+    let Err(cause) = exec(&options.command);
+    Err(Error::Exec { program: options.command[0].clone(), cause })
+}
+
+/// `Command::exec` would reset the disposition of SIGPIPE.
+fn exec(command: &[OsString]) -> io::Result<Infallible> {
+    let words = command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+    // SAFETY: `argv` holds at least one C string, all alive in `words`, and ends with a null pointer.
+    unsafe { libc::execvp(argv[0], argv.as_ptr()) };
+    Err(io::Error::last_os_error())
+}

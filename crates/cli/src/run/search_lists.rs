@@ -1,0 +1,30 @@
+//! Adds the library to the loader's two lists. The user's entries stay; that of an enclosing `run` gives way.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use super::library;
+
+fn as_path(entry: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(entry))
+}
+
+/// Ours comes last, because sanitizers insist on being first.
+pub fn preload(inherited: &OsStr, directory: &Path) -> OsString {
+    let ours = directory.join(library::FILE);
+    let theirs = inherited.as_bytes().split(|byte| b": ".contains(byte));
+    let theirs = theirs.filter(|entry| !entry.is_empty() && !as_path(entry).ends_with(library::FILE));
+    join(theirs.chain([ours.as_os_str().as_bytes()]))
+}
+
+/// Ours comes first. An empty entry means the working directory, so none may be added or dropped.
+pub fn library_path(inherited: &OsStr, directory: &Path) -> OsString {
+    let theirs = inherited.as_bytes().split(|&byte| byte == b':');
+    let theirs = theirs.filter(|entry| !inherited.is_empty() && !library::is_unpacked_in(as_path(entry)));
+    join([directory.as_os_str().as_bytes()].into_iter().chain(theirs))
+}
+
+fn join<'a>(entries: impl Iterator<Item = &'a [u8]>) -> OsString {
+    OsString::from_vec(entries.collect::<Vec<_>>().join(&b':'))
+}
