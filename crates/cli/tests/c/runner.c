@@ -1,0 +1,121 @@
+#include "runner.h"
+
+#include <signal.h>
+#include <stdarg.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <time.h>
+
+bool initiator = true;
+pid_t target_pid;
+int peer_socket = -1;
+
+static struct {
+    const char *name;
+    void (*body)(void);
+} cases[128];
+static size_t case_count;
+static char activity[200];
+
+void add_case(const char *name, void (*body)(void))
+{
+    CHECK(case_count < COUNT(cases));
+    cases[case_count].name = name;
+    cases[case_count++].body = body;
+}
+
+void fail_at(const char *file, int line, const char *format, ...)
+{
+    int last_errno = errno;
+    char message[500];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    dprintf(2, "FAILED in the %s at %s:%d: %s (errno %d) %s\n", initiator ? "initiator" : "target", basename(file),
+            line, message, last_errno, activity);
+    _exit(1);
+}
+
+double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+void doing(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(activity, sizeof activity, format, arguments);
+    va_end(arguments);
+}
+
+void stderr_names(const char *format, ...)
+{
+    char text[200];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    dprintf(1, "stderr names: %s\n", text);
+}
+
+void stderr_names_number(uint64_t number)
+{
+    stderr_names("%lu|%lx", number, number);
+}
+
+void split(void)
+{
+    int ends[2];
+    OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
+    CHECK((target_pid = fork()) >= 0);
+    initiator = target_pid != 0;
+    if (!initiator)
+        OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+    peer_socket = ends[initiator];
+    close(ends[!initiator]);
+}
+
+void tell(const void *data, size_t size)
+{
+    EQUAL(send(peer_socket, data, size, MSG_NOSIGNAL), size);
+}
+
+void hear(void *data, size_t size)
+{
+    if (recv(peer_socket, data, size, MSG_WAITALL) != (ssize_t)size)
+        FAIL("the other process has ended");
+}
+
+void meet(void)
+{
+    char token = 'm';
+    tell(&token, 1);
+    hear(&token, 1);
+    EQUAL(token, 'm');
+}
+
+int main(int argc, char **argv)
+{
+    for (size_t i = 0; i < case_count; i++) {
+        if (argc == 1) {
+            puts(cases[i].name);
+        } else if (!strcmp(argv[1], cases[i].name)) {
+            cases[i].body();
+            if (peer_socket >= 0)
+                meet();
+            int status = 0;
+            if (target_pid)
+                EQUAL(waitpid(target_pid, &status, 0), target_pid);
+            EQUAL(status, 0);
+            return 0;
+        }
+    }
+    if (argc > 1)
+        FAIL("no case is named %s", argv[1]);
+    return 0;
+}

@@ -1,0 +1,69 @@
+/* Named cases, checks, and a second process to play the peer. Run a case as `PROGRAM CASE`; `PROGRAM` lists them. */
+#pragma once
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+void add_case(const char *name, void (*body)(void));
+
+#define CASE(name) \
+    static void name(void); \
+    __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); } \
+    static void name(void)
+
+__attribute__((noreturn, format(printf, 3, 4))) void fail_at(const char *file, int line, const char *format, ...);
+#define FAIL(...) fail_at(__FILE__, __LINE__, __VA_ARGS__)
+
+#define CHECK(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
+
+#define EQUAL(actual, expected) \
+    do { \
+        long long actual_ = (actual), expected_ = (expected); \
+        if (actual_ != expected_) \
+            FAIL("%s is %lld, not %s (%lld)", #actual, actual_, #expected, expected_); \
+    } while (0)
+
+#define OK(call) EQUAL(call, 0)
+
+/* A call that returns NULL and sets errno. */
+#define REFUSED(call, expected) \
+    do { \
+        errno = 0; \
+        CHECK(!(call)); \
+        EQUAL(errno, expected); \
+    } while (0)
+
+#define WAIT_UNTIL(condition) \
+    for (double deadline_ = now() + 20; !(condition); usleep(20)) \
+        if (now() > deadline_) \
+            FAIL("timed out waiting for %s", #condition)
+
+double now(void);
+
+/* Says what the case is doing, for the message of a failed check. */
+__attribute__((format(printf, 1, 2))) void doing(const char *format, ...);
+
+/*
+ * Has the harness check that the library's lines on stderr hold this text, in any letter case. `|` separates
+ * alternatives. In a case that never calls it, stderr must stay empty.
+ */
+__attribute__((format(printf, 1, 2))) void stderr_names(const char *format, ...);
+void stderr_names_number(uint64_t number);
+
+/* Forks. Both processes go on through the case: the parent as the initiator, the child as the target. */
+void split(void);
+extern bool initiator;
+extern pid_t target_pid;
+extern int peer_socket;
+
+void tell(const void *data, size_t size);
+void hear(void *data, size_t size);
+/* Returns once the other process has called it too. */
+void meet(void);

@@ -1,0 +1,177 @@
+//! Runs each case of the C programs in `tests/c` as a test of its own.
+
+use crate::harness::{Fabric, compile};
+
+/// Runs a case, and holds stderr to what the case announced through `stderr_names`.
+fn run_case(program: &str, case: &str) -> Fabric {
+    let program = compile(program);
+    let fabric = Fabric::new();
+    let finished = fabric.start(&[&fabric.install(&program), case]).succeed();
+    let (stderr, stdout) = (finished.stderr.to_lowercase(), finished.stdout.to_lowercase());
+    for line in stdout.lines() {
+        let facts = line.strip_prefix("stderr names: ").unwrap_or_else(|| panic!("stray output on stdout: {line}"));
+        assert!(facts.split('|').any(|fact| stderr.contains(fact)), "stderr lacks {facts:?}:\n{}", finished.stderr);
+    }
+    assert!(!stderr.contains("panicked") && (stderr.is_empty() || !stdout.is_empty()), "{}", finished.stderr);
+    fabric
+}
+
+fn assert_lists_all(program: &str, listed: &[&str]) {
+    let output = std::process::Command::new(compile(program)).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout).lines().collect::<Vec<_>>(), listed);
+}
+
+/// A module for each program and a test for each case. `=> method` goes on to check the fabric.
+macro_rules! programs {
+    ($($program:ident { $($case:ident $(=> $then:ident)?,)+ })+) => {$(
+        mod $program {
+            $(
+                #[test]
+                fn $case() {
+                    super::run_case(stringify!($program), stringify!($case))$(.$then())?;
+                }
+            )+
+
+            #[test]
+            fn every_case_is_listed() {
+                super::assert_lists_all(stringify!($program), &[$(stringify!($case)),+]);
+            }
+        }
+    )+};
+}
+
+programs! {
+    costs {
+        a_small_send_makes_no_system_call_and_no_allocation,
+        a_small_send_through_the_wr_calls_makes_none_either,
+        an_idle_program_uses_no_cpu,
+    }
+    deviceless {
+        values_have_their_usual_texts,
+        rates_convert_both_ways,
+        an_attribute_file_is_read_without_its_newline,
+        every_library_name_leads_to_one_instance,
+        probes_for_other_cards_fail_silently,
+        a_call_that_needs_a_driver_says_so,
+    }
+    events {
+        each_arming_gives_one_event,
+        arming_for_solicited_events_ignores_other_messages,
+        a_failed_completion_counts_as_solicited,
+        descriptors_can_be_made_non_blocking_and_close_on_exec,
+        edge_triggered_epoll_misses_no_message,
+        one_channel_tells_its_queues_apart,
+        the_first_message_in_rtr_raises_an_event,
+        destroying_a_cq_waits_for_its_events_to_be_acknowledged,
+        a_thread_that_waits_for_events_can_be_cancelled,
+        a_pending_cancellation_waits_until_a_control_call_has_returned,
+    }
+    failures {
+        a_wrong_queue_pair_number_exceeds_the_retries,
+        a_wrong_gid_exceeds_the_retries,
+        a_wrong_psn_exceeds_the_retries,
+        a_peer_on_another_fabric_is_out_of_reach,
+        a_peer_that_never_gets_ready_exceeds_the_retries,
+        a_destroyed_peer_exceeds_the_retries,
+        unlike_mtus_fail_a_message_longer_than_the_smaller,
+        a_send_without_a_receive_fails_when_rnr_retry_is_0,
+        rnr_retries_run_out_by_the_peers_timer,
+        an_lkey_is_no_rkey,
+        an_unknown_rkey_fails_both_sides,
+        an_unknown_rkey_fails_through_the_wr_calls,
+        the_rkey_of_a_deregistered_region_stays_dead,
+        an_unknown_lkey_fails_locally,
+        a_scatter_entry_may_not_pass_the_end_of_its_region,
+        a_write_may_not_pass_the_end_of_the_region,
+        a_write_may_not_start_before_the_region,
+        a_range_may_not_wrap_around_the_address_space,
+        a_local_region_of_another_domain_fails,
+        a_remote_region_of_another_domain_fails,
+        a_write_needs_the_regions_flag,
+        a_read_needs_the_regions_flag,
+        an_atomic_needs_the_regions_flag,
+        a_read_needs_local_write_access,
+        a_write_needs_the_queue_pairs_flag,
+        an_atomic_must_be_aligned,
+        a_receive_too_short_for_a_small_send_fails_both_sides,
+        a_receive_too_short_for_a_large_send_fails_both_sides,
+        a_receive_with_an_unknown_lkey_fails_both_sides,
+        a_ud_receive_needs_room_for_the_grh,
+        an_error_flushes_both_queues_in_order_and_a_reset_revives_them,
+        moving_to_the_error_state_flushes_without_a_word,
+        a_send_cq_that_overruns_raises_an_event,
+        a_receive_cq_that_overruns_raises_an_event,
+    }
+    ordering {
+        a_chain_runs_in_order_and_reports_only_signalled_requests,
+        a_batch_of_wr_calls_runs_in_order,
+        an_aborted_batch_posts_nothing,
+        a_fenced_send_carries_what_the_read_before_it_fetched,
+        inline_data_is_copied_at_the_post_though_the_send_waits,
+        a_send_without_a_receive_resumes_with_no_further_call_and_holds_back_what_follows,
+        a_send_to_a_peer_not_yet_ready_is_retried_with_no_further_call,
+        the_last_byte_of_a_write_lands_last,
+        a_queue_pair_may_be_its_own_peer,
+        a_read_sees_an_unpolled_send,
+        an_atomic_sees_an_unpolled_send,
+        a_write_replaces_an_unpolled_send,
+        a_large_send_replaces_an_unpolled_send,
+        a_read_on_another_qp_sees_an_unpolled_send,
+        an_atomic_on_another_qp_sees_an_unpolled_send,
+        a_write_on_another_qp_replaces_an_unpolled_send,
+        a_large_send_on_another_qp_replaces_an_unpolled_send,
+        deregistration_settles_an_unpolled_send,
+        an_unpolled_send_outlives_the_senders_queue_pair,
+    }
+    refusals {
+        roce_needs_a_grh,
+        a_source_gid_index_needs_an_entry,
+        a_missing_attribute_is_named_with_its_transition,
+        a_forbidden_attribute_is_named,
+        every_required_attribute_is_required_and_a_refusal_changes_nothing,
+        a_state_cannot_be_skipped,
+        values_outside_an_enum_are_refused,
+        posts_need_a_queue_pair_that_is_ready,
+        too_much_inline_data_is_refused,
+        too_many_scatter_entries_are_refused,
+        unsignalled_sends_fill_the_queue,
+        slots_are_free_only_once_a_later_completion_is_polled,
+        a_full_receive_queue_is_refused,
+        remote_write_and_atomic_access_need_local_write,
+        a_region_needs_pages_that_allow_its_access,
+        what_is_in_use_cannot_be_destroyed,
+        a_repeated_refusal_does_not_flood_stderr,
+        quiet_leaves_no_line,
+    }
+    survival {
+        a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
+        no_write_lands_after_deregistration_returns,
+        a_peer_that_has_called_exec_is_gone,
+        a_child_does_not_keep_its_dead_parent_alive,
+        fork_and_system_leave_the_parent_working,
+        a_child_can_open_the_device_for_itself_and_talk_to_its_parent,
+        threads_may_share_a_queue_pair_and_a_cq,
+        atomics_from_two_processes_lose_no_update,
+    }
+    transfers {
+        every_opcode_moves_every_byte,
+        scatter_lists_move_every_byte,
+        inline_requests_move_every_byte,
+        inline_lists_move_every_byte,
+        the_wr_calls_move_every_byte,
+        the_wr_calls_move_scatter_lists,
+        the_wr_calls_move_inline_data,
+        the_wr_calls_move_inline_lists,
+        a_region_may_lie_on_the_stack,
+        a_region_may_lie_in_static_memory,
+        a_region_may_lie_in_shared_anonymous_memory,
+        a_region_may_lie_in_a_memfd,
+        a_region_may_lie_in_a_shared_file_mapping,
+        a_region_stays_with_its_file_when_another_takes_the_name,
+        a_region_in_a_private_file_mapping_leaves_the_file_alone,
+        transfers_work_where_process_vm_calls_are_denied,
+        transfers_work_through_proc_mem_when_chosen,
+        a_sleeping_target_is_written_and_read,
+        a_stopped_target_is_written_and_read,
+    }
+}

@@ -1,0 +1,138 @@
+//! Debian's verbs programs, unmodified.
+
+use crate::harness::{Fabric, Finished, eventually, require};
+
+#[test]
+fn ibv_devices_lists_one_device() {
+    require("ibv_devices", "ibverbs-utils");
+    let listed = Fabric::new().start(&["ibv_devices"]).succeed();
+    let devices: Vec<_> = listed.stdout.lines().skip(2).filter_map(|line| line.split_whitespace().next()).collect();
+    assert_eq!((devices, listed.stderr.as_str()), (vec!["soft0"], ""));
+}
+
+#[test]
+fn ibv_devinfo_shows_an_active_roce_port() {
+    require("ibv_devinfo", "ibverbs-utils");
+    let shown = Fabric::new().start(&["ibv_devinfo", "-v"]).succeed();
+    for fact in ["soft0", "PORT_ACTIVE", "Ethernet", "fe80:", "::ffff:", "RoCE v2", "ATOMIC_HCA"] {
+        assert!(shown.stdout.contains(fact), "no {fact} in:\n{}", shown.stdout);
+    }
+    assert_eq!(shown.stderr, "");
+}
+
+#[test]
+fn ibv_asyncwatch_waits_for_events() {
+    require("ibv_asyncwatch", "ibverbs-utils");
+    let fabric = Fabric::new();
+    let watcher = fabric.start(&["ibv_asyncwatch"]);
+    let asleep = || std::fs::read_to_string(format!("/proc/{}/stat", watcher.id())).unwrap().contains(") S ");
+    let waits = || watcher.stdout().contains("soft0: async event FD") && asleep();
+    assert!(eventually(|| waits() || watcher.has_ended()) && !watcher.has_ended(), "{watcher}");
+}
+
+fn run_pair(line: &str, package: &str) -> [Finished; 2] {
+    require(line.split(' ').next().unwrap(), package);
+    let sides = Fabric::new().server_and_client(line);
+    for side in &sides {
+        assert!(!side.stderr.contains("softfabric"), "a correct program was told off:\n{}", side.stderr);
+    }
+    sides
+}
+
+fn pingpong(line: &str) {
+    for side in run_pair(line, "ibverbs-utils") {
+        assert!(side.stdout.contains("200 iters in") && !side.stdout.contains("invalid data"), "{}", side.stdout);
+    }
+}
+
+fn xsrq_pingpong(line: &str) {
+    for side in run_pair(line, "ibverbs-utils") {
+        assert!(side.stdout.contains("success"), "{side:?}");
+    }
+}
+
+/// The client must print a row of figures for each size.
+fn perftest(line: &str) {
+    let [_, client] = run_pair(line, "perftest");
+    let figures = |row: &str| row.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>().ok();
+    let rows: Vec<_> = client.stdout.lines().filter_map(figures).filter(|row| row.len() >= 5).collect();
+    let sizes = if line.contains(" -a") { 23 } else { 1 };
+    assert!(rows.len() == sizes && rows.iter().all(|row| row[4] > 0.0), "{}", client.stdout);
+}
+
+macro_rules! pairs {
+    ($check:ident, $every:literal; $($name:ident: $line:literal,)+) => {$(
+        #[test]
+        fn $name() {
+            $check(concat!($line, " ", $every));
+        }
+    )+};
+}
+
+pairs! {
+    pingpong, "-g 1 -c -n 200";
+    rc_pingpong_runs: "ibv_rc_pingpong",
+    rc_pingpong_runs_on_events: "ibv_rc_pingpong -e",
+    rc_pingpong_runs_through_the_wr_calls: "ibv_rc_pingpong -N",
+    rc_pingpong_runs_with_timestamps: "ibv_rc_pingpong -t",
+    rc_pingpong_runs_with_on_demand_paging: "ibv_rc_pingpong -o -P",
+    rc_pingpong_runs_with_implicit_on_demand_paging: "ibv_rc_pingpong -o -O",
+    rc_pingpong_runs_in_device_memory: "ibv_rc_pingpong -j",
+    uc_pingpong_runs: "ibv_uc_pingpong",
+    ud_pingpong_runs: "ibv_ud_pingpong -s 1024",
+    srq_pingpong_runs: "ibv_srq_pingpong",
+}
+
+pairs! {
+    xsrq_pingpong, "-g 1";
+    xsrq_pingpong_runs: "ibv_xsrq_pingpong",
+}
+
+pairs! {
+    perftest, "-F";
+    send_lat_runs: "ib_send_lat -n 200",
+    send_lat_runs_at_all_sizes: "ib_send_lat -a -n 20",
+    send_lat_runs_on_events: "ib_send_lat -e -n 200",
+    send_lat_runs_on_uc: "ib_send_lat -c UC -n 200",
+    send_lat_runs_on_ud: "ib_send_lat -c UD -n 200",
+    send_lat_runs_on_xrc: "ib_send_lat -c XRC -n 200",
+    send_lat_runs_with_an_srq: "ib_send_lat --use-srq -n 200",
+    send_bw_runs: "ib_send_bw",
+    send_bw_runs_at_all_sizes: "ib_send_bw -a -n 100",
+    send_bw_runs_both_ways: "ib_send_bw -b",
+    send_bw_runs_on_eight_queue_pairs: "ib_send_bw -q 8",
+    send_bw_runs_on_events: "ib_send_bw -e",
+    // UC and UD drop what finds no receive, and the server waits for every message: send no more than it posts at first.
+    send_bw_runs_on_uc: "ib_send_bw -c UC -n 500",
+    send_bw_runs_on_ud: "ib_send_bw -c UD -s 1024 -n 500",
+    send_bw_runs_on_xrc: "ib_send_bw -c XRC",
+    send_bw_runs_with_an_srq: "ib_send_bw --use-srq",
+    send_bw_runs_with_on_demand_paging: "ib_send_bw --odp",
+    write_lat_runs: "ib_write_lat -n 200",
+    write_lat_runs_at_all_sizes: "ib_write_lat -a -n 20",
+    write_lat_runs_on_uc: "ib_write_lat -c UC -n 200",
+    write_bw_runs: "ib_write_bw",
+    write_bw_runs_at_all_sizes: "ib_write_bw -a -n 100",
+    write_bw_runs_both_ways: "ib_write_bw -b",
+    write_bw_runs_on_eight_queue_pairs: "ib_write_bw -q 8 -n 1000",
+    write_bw_runs_on_uc: "ib_write_bw -c UC",
+    write_bw_runs_on_xrc: "ib_write_bw -c XRC",
+    write_bw_runs_with_on_demand_paging: "ib_write_bw --odp",
+    read_lat_runs: "ib_read_lat",
+    read_lat_runs_at_all_sizes: "ib_read_lat -a -n 20",
+    read_lat_runs_on_events: "ib_read_lat -e",
+    read_bw_runs: "ib_read_bw",
+    read_bw_runs_at_all_sizes: "ib_read_bw -a -n 100",
+    read_bw_runs_both_ways: "ib_read_bw -b",
+    read_bw_runs_on_eight_queue_pairs: "ib_read_bw -q 8",
+    read_bw_runs_on_events: "ib_read_bw -e",
+    read_bw_runs_on_xrc: "ib_read_bw -c XRC",
+    read_bw_runs_with_on_demand_paging: "ib_read_bw --odp",
+    atomic_lat_runs: "ib_atomic_lat",
+    atomic_lat_runs_compare_and_swap: "ib_atomic_lat -A CMP_AND_SWAP",
+    atomic_lat_runs_on_events: "ib_atomic_lat -e",
+    atomic_bw_runs: "ib_atomic_bw",
+    atomic_bw_runs_both_ways: "ib_atomic_bw -b",
+    atomic_bw_runs_on_eight_queue_pairs: "ib_atomic_bw -q 8",
+    atomic_bw_runs_on_events: "ib_atomic_bw -e",
+}

@@ -1,0 +1,153 @@
+//! Runs programs as an ordinary user on a fabric of their own.
+
+mod compile;
+mod process;
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+pub use compile::compile;
+pub use process::{Finished, Process};
+
+const TIMEOUT: Duration = Duration::from_secs(90);
+const NOBODY: u32 = 65534;
+
+/// Returns whether `condition` came true in time.
+#[must_use]
+pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + TIMEOUT;
+    while !condition() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    true
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Fails with the name of the Debian package if `program` is not installed.
+pub fn require(program: &str, package: &str) {
+    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|place| place.join(program).exists());
+    assert!(found, "this test needs {program}: apt install {package}");
+}
+
+/// A fresh fabric, and a home directory with a copy of the binary: the test user may be unable to read the checkout.
+pub struct Fabric {
+    home: tempfile::TempDir,
+    _cores: File,
+}
+
+impl Fabric {
+    pub fn new() -> Self {
+        let cores = reserve_two_cores();
+        let home = tempfile::Builder::new().prefix("softfabric-test-").tempdir_in("/tmp").unwrap();
+        if is_root() {
+            std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        let fabric = Self { home, _cores: cores };
+        fabric.install(Path::new(env!("CARGO_BIN_EXE_softfabric")));
+        fabric
+    }
+
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    pub fn name(&self) -> &str {
+        self.home().file_name().unwrap().to_str().unwrap()
+    }
+
+    pub fn binary(&self) -> PathBuf {
+        self.home().join("softfabric")
+    }
+
+    /// Copies a program into the home directory.
+    pub fn install(&self, program: &Path) -> String {
+        // A file that this process held open for writing could leak into another test's fork, and be "busy" at exec.
+        assert!(Command::new("install").arg(program).arg(self.home()).status().unwrap().success());
+        self.home().join(program.file_name().unwrap()).to_str().unwrap().to_owned()
+    }
+
+    /// A command of the test user, outside `softfabric run`.
+    pub fn plain(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(self.home()).env_clear().env("HOME", self.home());
+        command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("SOFTFABRIC_FABRIC", self.name());
+        if is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    /// `softfabric run FLAGS -- WORDS`.
+    pub fn command(&self, flags: &[&str], words: &[&str]) -> Command {
+        let mut command = self.plain(self.binary());
+        command.arg("run").args(flags).arg("--").args(words);
+        command
+    }
+
+    pub fn start(&self, words: &[&str]) -> Process {
+        Process::start(&mut self.command(&[], words))
+    }
+
+    /// Runs `line` as a server and, with the server's address added, as its client. Both must succeed.
+    pub fn server_and_client(&self, line: &str) -> [Finished; 2] {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port_text = port.to_string();
+        let mut words: Vec<_> = line.split_whitespace().chain(["-p", &port_text]).collect();
+        let server = self.start(&words);
+        assert!(eventually(|| is_listening(port) || server.has_ended()), "nothing listens: {server}");
+        assert!(!server.has_ended(), "the server ended early: {server}");
+        words.push("127.0.0.1");
+        let client = self.start(&words);
+
+        // When one side fails, the other may wait for ever.
+        let sides = [server, client];
+        let settled = eventually(|| sides.iter().all(Process::has_ended) || sides.iter().any(Process::has_failed));
+        assert!(settled && !sides.iter().any(Process::has_failed), "server: {}\nclient: {}", sides[0], sides[1]);
+        sides.map(Process::succeed)
+    }
+
+    /// Waits until no process, socket or shared-memory file of this fabric is left.
+    pub fn assert_nothing_stays_behind(&self) {
+        let leftovers = || {
+            let entries = |directory| fs::read_dir(directory).unwrap().flatten().map(|entry| entry.path());
+            let ours =
+                |process: &PathBuf| fs::read_link(process.join("exe")).is_ok_and(|exe| exe.starts_with(self.home()));
+            let sockets = String::from_utf8_lossy(&fs::read("/proc/net/unix").unwrap()).into_owned();
+            let files = entries("/dev/shm").map(|path| path.display().to_string());
+            let named = sockets.lines().map(str::to_owned).chain(files).filter(|text| text.contains(self.name()));
+            named.chain(entries("/proc").filter(ours).map(|path| path.display().to_string())).collect::<Vec<_>>()
+        };
+        assert!(eventually(|| leftovers().is_empty()), "left behind: {:?}", leftovers());
+    }
+}
+
+/// A test's two processes spin. File locks share out the cores among threads and among a runner's processes alike.
+fn reserve_two_cores() -> File {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    let pairs = (thread::available_parallelism().map_or(1, usize::from) / 2).max(1);
+    let pair = (std::process::id() as usize + TURN.fetch_add(1, Ordering::Relaxed)) % pairs;
+    let lock = File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cores-{pair}.lock"))).unwrap();
+    lock.lock().unwrap();
+    lock
+}
+
+/// Reads the kernel's table, because these servers would take a probing connection for their client.
+fn is_listening(port: u16) -> bool {
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default()).concat();
+    tables
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>())
+        .any(|columns| matches!(columns[..], [_, local, _, "0A", ..] if local.ends_with(&format!(":{port:04X}"))))
+}

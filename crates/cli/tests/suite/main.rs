@@ -1,0 +1,7 @@
+//! End-to-end tests: the built `softfabric` binary runs Debian's programs and the C programs in `tests/c`.
+
+mod c_programs;
+mod clients;
+mod harness;
+mod run_command;
+mod symbols;

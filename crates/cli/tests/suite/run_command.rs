@@ -1,0 +1,164 @@
+//! `softfabric run` leaves the program as it would be without it, wherever it has to unpack the library.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::harness::{Fabric, Finished, Process, is_root};
+
+/// Runs a shell script in the home directory, outside `run`.
+fn shell(fabric: &Fabric, script: &str) -> Finished {
+    Process::start(fabric.plain("bash").args(["-c", script])).succeed()
+}
+
+fn show_maps(fabric: &Fabric) -> Command {
+    fabric.command(&[], &["cat", "/proc/self/maps"])
+}
+
+/// The library's path, from the output of [`show_maps`].
+fn loaded_library(process: Process) -> PathBuf {
+    let maps = process.succeed();
+    assert_eq!(maps.stderr, "");
+    let line = maps.stdout.lines().find(|line| line.ends_with("libsoftfabric-dropin.so")).expect("it is not loaded");
+    line[line.find('/').unwrap()..].into()
+}
+
+/// Where the library goes when `cache` is offered first and the home directory second.
+fn library_given_cache(fabric: &Fabric, cache: &Path) -> PathBuf {
+    loaded_library(Process::start(show_maps(fabric).env("XDG_CACHE_HOME", cache).env("TMPDIR", fabric.home())))
+}
+
+#[test]
+fn the_program_keeps_the_process_id_its_arguments_and_its_exit_status() {
+    let fabric = Fabric::new();
+    let process = fabric.start(&["sh", "-c", r#"printf '%s|' $$ "$@"; exit 42"#, "sh", "a b", "", "--quiet", "--"]);
+    let expected = format!("{}|a b||--quiet|--|", process.id());
+    let finished = process.finish();
+    assert_eq!((finished.status.code(), finished.stdout, finished.stderr), (Some(42), expected, String::new()));
+}
+
+#[test]
+fn death_by_a_signal_shows_as_such() {
+    assert_eq!(Fabric::new().start(&["sh", "-c", "kill -TERM $$"]).finish().status.signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn signal_dispositions_the_signal_mask_and_the_umask_are_inherited() {
+    let fabric = Fabric::new();
+    for setting in ["--default-signal=PIPE", "--ignore-signal=PIPE", "--block-signal=USR1"] {
+        let probe = "grep -E '^(Sig(Blk|Ign)|Umask|Threads)' /proc/self/status";
+        let under = |wrapper| shell(&fabric, &format!("umask 2; env {setting} {wrapper} {probe}")).stdout;
+        assert_eq!(under("./softfabric run --"), under(""), "{setting}");
+    }
+}
+
+#[test]
+fn descriptors_are_inherited_as_they_are() {
+    let fabric = Fabric::new();
+    let under = |wrapper| shell(&fabric, &format!("{wrapper} ls /proc/self/fd <&- 7</dev/null")).stdout;
+    assert_eq!(under("./softfabric run --"), under(""));
+}
+
+#[test]
+fn a_program_that_cannot_run_gives_the_shells_statuses() {
+    let fabric = Fabric::new();
+    for (program, status) in [("no-such-program", 127), ("/etc/passwd", 126)] {
+        let finished = fabric.start(&[program]).finish();
+        assert!(finished.status.code() == Some(status) && finished.stderr.contains(program), "{finished:?}");
+    }
+}
+
+#[test]
+fn a_bad_fabric_name_is_refused() {
+    let fabric = Fabric::new();
+    let status =
+        |name: &str| Process::start(&mut fabric.command(&["--fabric", name], &["true"])).finish().status.code();
+    assert_eq!(status(&"x".repeat(48)), Some(0));
+    for name in ["", "a/b", "a b", &"x".repeat(49)] {
+        assert_eq!(status(name), Some(2), "{name:?}");
+    }
+}
+
+#[test]
+fn settings_are_inherited_unless_a_flag_replaces_them() {
+    let fabric = Fabric::new();
+    let show = "printenv SOFTFABRIC_FABRIC SOFTFABRIC_PEER_MEMORY SOFTFABRIC_AGENT SOFTFABRIC_QUIET | xargs";
+    let under = |wrapper| shell(&fabric, &format!("unset SOFTFABRIC_FABRIC; {wrapper} {show}")).stdout;
+    let agent = fabric.binary().display().to_string();
+    assert_eq!(under("./softfabric run --".to_owned()), format!("default auto {agent}\n"));
+    let outer = "./softfabric run --fabric a --quiet --peer-memory proc-mem --";
+    assert_eq!(under(format!("{outer} ./softfabric run --")), format!("a proc-mem {agent} 1\n"));
+    assert_eq!(under(format!("{outer} ./softfabric run --fabric b --")), format!("b proc-mem {agent} 1\n"));
+}
+
+#[test]
+fn the_users_loader_settings_stay_and_nesting_adds_nothing() {
+    let fabric = Fabric::new();
+    let library = loaded_library(Process::start(&mut show_maps(&fabric)));
+    let expected = format!("libm.so.6:{}\n{}:/opt/a::/opt/b\n", library.display(), library.parent().unwrap().display());
+    for depth in 1..=2 {
+        let runs = "./softfabric run -- ".repeat(depth);
+        let settings = "LD_PRELOAD=libm.so.6 LD_LIBRARY_PATH=/opt/a::/opt/b";
+        assert_eq!(shell(&fabric, &format!("{settings} {runs} printenv LD_PRELOAD LD_LIBRARY_PATH")).stdout, expected);
+    }
+}
+
+#[test]
+fn an_unset_missing_or_unwritable_home_is_no_obstacle() {
+    let fabric = Fabric::new();
+    for home in [None, Some("/nonexistent"), Some("/usr")] {
+        let mut command = show_maps(&fabric);
+        command.env_remove("HOME").env("TMPDIR", fabric.home()).envs(home.map(|home| ("HOME", home)));
+        assert!(loaded_library(Process::start(&mut command)).starts_with(fabric.home()));
+    }
+}
+
+#[test]
+fn a_directory_that_the_loader_cannot_name_is_passed_over() {
+    let fabric = Fabric::new();
+    for (name, usable) in [("plain", true), ("a b", false), ("a:b", false), ("$LIB", false)] {
+        let cache = fabric.home().join(name);
+        assert_eq!(library_given_cache(&fabric, &cache).starts_with(&cache), usable, "{name}");
+    }
+}
+
+#[test]
+fn a_directory_that_another_user_can_change_is_passed_over() {
+    let fabric = Fabric::new();
+    let cache = fabric.home().join("cache");
+    let library = library_given_cache(&fabric, &cache);
+    assert!(library.starts_with(&cache));
+    for directory in library.ancestors().skip(1).take(3) {
+        fs::set_permissions(directory, fs::Permissions::from_mode(0o777)).unwrap();
+        assert!(!library_given_cache(&fabric, &cache).starts_with(&cache), "{} is writable", directory.display());
+        fs::set_permissions(directory, fs::Permissions::from_mode(0o755)).unwrap();
+        // Only root can give a directory away.
+        if is_root() {
+            let owner = fs::metadata(directory).unwrap().uid();
+            std::os::unix::fs::chown(directory, Some(owner - 1), None).unwrap();
+            assert!(!library_given_cache(&fabric, &cache).starts_with(&cache), "{} is foreign", directory.display());
+            std::os::unix::fs::chown(directory, Some(owner), None).unwrap();
+        }
+    }
+}
+
+#[test]
+fn concurrent_first_runs_all_load_one_file() {
+    let fabric = Fabric::new();
+    let runs: Vec<_> = (0..16).map(|_| Process::start(&mut show_maps(&fabric))).collect();
+    let libraries: Vec<_> = runs.into_iter().map(loaded_library).collect();
+    assert!(libraries.iter().all(|library| *library == libraries[0]));
+}
+
+#[test]
+fn a_damaged_copy_of_the_library_is_repaired() {
+    let fabric = Fabric::new();
+    let library = loaded_library(Process::start(&mut show_maps(&fabric)));
+    let alias = library.with_file_name("libibverbs.so.1");
+    fs::File::options().write(true).open(&library).unwrap().set_len(100).unwrap();
+    fs::remove_file(&alias).unwrap();
+    assert_eq!(loaded_library(Process::start(&mut show_maps(&fabric))), library);
+    assert!(alias.exists());
+}
