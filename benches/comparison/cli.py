@@ -1,0 +1,46 @@
+"""Compares softfabric with its peers and with the machine's limits, and prints Markdown tables."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from . import one_host, report
+from .launch import BenchError, Launcher
+from .sampling import take_samples
+
+GROUPS = (one_host.GROUP,)
+RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
+
+
+def main() -> int:
+    allowed = sorted(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", metavar="TEXT", help="rows with TEXT in their name; may be repeated")
+    parser.add_argument("--rounds", type=int, default=5, help="samples of each row (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="least length of a sample (default: %(default)s)")
+    parser.add_argument("--cpus", type=int, nargs=2, default=allowed[:2], metavar="CPU", help="server's and client's")
+    parser.add_argument("--softfabric", type=Path, default=RELEASE_BINARY, metavar="PATH", help="the binary to measure")
+    options = parser.parse_args()
+
+    groups = [chosen for group in GROUPS if (chosen := group.only(options.only or [""])).rows]
+    if not groups:
+        parser.error("--only matches none of: " + "; ".join(row.name for group in GROUPS for row in group.rows))
+    if options.rounds < 1 or options.seconds <= 0:
+        parser.error("--rounds and --seconds must be positive")
+    if len(set(options.cpus) & set(allowed)) != 2:
+        parser.error(f"both sides spin, so they need two different CPUs out of {allowed}")
+    if not options.softfabric.is_file():
+        parser.error(f"{options.softfabric} is missing: cargo build --release")
+
+    with tempfile.TemporaryDirectory(prefix="softfabric-compare-") as scratch:
+        launcher = Launcher(options.softfabric.resolve(), (options.cpus[0], options.cpus[1]), Path(scratch))
+        print(report.method(launcher.cpus, options.rounds, options.seconds))
+        try:
+            for group in groups:
+                print("\n" + report.results(group, take_samples(launcher, group.rows, options.rounds, options.seconds)))
+        except BenchError as error:
+            print(f"compare: {error}", file=sys.stderr)
+            return 1
+    return 0

@@ -1,0 +1,93 @@
+"""Starts pinned programs, alone or as a server and its client on loopback."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+TIMEOUT_SECONDS = 120
+
+
+class BenchError(Exception):
+    """A measurement could not be taken."""
+
+
+def require(program: str, package: str) -> None:
+    if not shutil.which(program):
+        raise BenchError(f"{program} is missing: apt install {package}")
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _is_listening(port: int) -> bool:
+    """Reads the kernel's table, because these servers would take a probing connection for their client."""
+    tables = (table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists())
+    sockets = (line.split() for table in tables for line in table.read_text().splitlines())
+    return any(columns[1].endswith(f":{port:04X}") and columns[3] == "0A" for columns in sockets)
+
+
+@dataclass(frozen=True)
+class _Running:
+    command: Sequence[str]
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def output(self) -> str:
+        """Waits for the program to succeed."""
+        try:
+            problem = f"exited with {status}" if (status := self.process.wait(TIMEOUT_SECONDS)) else None
+        except subprocess.TimeoutExpired:
+            problem = "timed out"
+        text = self.log.read_text(errors="replace")
+        if problem:
+            raise BenchError(f"{shlex.join(self.command)} {problem}:\n{text}")
+        return text
+
+
+@dataclass(frozen=True)
+class Launcher:
+    softfabric: Path
+    cpus: tuple[int, int]
+    scratch: Path
+
+    def under_softfabric(self) -> list[str]:
+        return [str(self.softfabric), "run", "--fabric", f"compare-{os.getpid()}", "--"]
+
+    def alone(self, command: Sequence[str]) -> str:
+        with self._start(command, set(self.cpus)) as program:
+            return program.output()
+
+    def pair(self, server_command: Sequence[str], client_command: Sequence[str], port: int) -> str:
+        """Returns the client's output."""
+        with self._start(server_command, {self.cpus[0]}) as server:
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not _is_listening(port):
+                if server.process.poll() is not None or time.monotonic() > deadline:
+                    raise BenchError(f"{shlex.join(server_command)} did not listen:\n{server.output()}")
+                time.sleep(0.005)
+            with self._start(client_command, {self.cpus[1]}) as client:
+                output = client.output()
+            server.output()
+        return output
+
+    @contextmanager
+    def _start(self, command: Sequence[str], cpus: set[int]) -> Iterator[_Running]:
+        with tempfile.NamedTemporaryFile(dir=self.scratch) as log:
+            pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
+            process = subprocess.Popen(pinned, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.scratch)
+            try:
+                yield _Running(command, process, Path(log.name))
+            finally:
+                process.kill()
+                process.wait()

@@ -1,0 +1,80 @@
+"""What is measured, and what it is held against."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from .launch import Launcher
+
+
+class Unit(Enum):
+    MICROSECONDS = "µs"
+    MESSAGE_RATE = "M messages/s"
+    BANDWIDTH = "GB/s"
+
+    def of(self, seconds: float, size: int) -> float:
+        """The figure for messages of `size` bytes that take `seconds` each."""
+        match self:
+            case Unit.MICROSECONDS:
+                return seconds * 1e6
+            case Unit.MESSAGE_RATE:
+                return 1e-6 / seconds
+            case Unit.BANDWIDTH:
+                return size * 1e-9 / seconds
+
+
+# Runs that many iterations with messages of that size, and returns the seconds that one message took.
+Probe = Callable[[Launcher, int, int], float]
+
+
+@dataclass(frozen=True)
+class Row:
+    program: str
+    size: int
+    unit: Unit
+    probe: Probe
+    # A ping-pong reports half of each iteration.
+    messages_per_iteration: int = 1
+
+    @property
+    def name(self) -> str:
+        size = f"{self.size >> 20} MiB" if self.size >= 1 << 20 else f"{self.size} B"
+        return f"{self.program}, {size}"
+
+
+class Bound(Enum):
+    AT_MOST = ("at most", operator.le)
+    BELOW = ("below", operator.lt)
+    AT_LEAST = ("at least", operator.ge)
+    ABOVE = ("above", operator.gt)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The ratio of `row` to the sum of `references` must keep to `bound` and `limit`."""
+
+    row: Row
+    bound: Bound
+    limit: float
+    references: tuple[Row, ...]
+
+    def ratio(self, figures: Mapping[Row, float]) -> float:
+        return figures[self.row] / sum(figures[reference] for reference in self.references)
+
+    def is_met(self, figures: Mapping[Row, float]) -> bool:
+        return bool(self.bound.value[1](self.ratio(figures), self.limit))
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    rows: tuple[Row, ...]
+    targets: tuple[Target, ...]
+
+    def only(self, words: list[str]) -> "Group":
+        """The rows whose name holds one of `words`, with the rows that their targets refer to."""
+        chosen = {row for row in self.rows if any(word in row.name for word in words)}
+        targets = tuple(target for target in self.targets if target.row in chosen)
+        chosen.update(reference for target in targets for reference in target.references)
+        return Group(self.title, tuple(row for row in self.rows if row in chosen), targets)

@@ -1,0 +1,77 @@
+"""How to run each benchmark program and read its result. Every result is a mean over the run."""
+
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from .launch import LOOPBACK, BenchError, Launcher, free_port, require
+from .model import Probe
+
+
+def _last_figures(output: str, columns: int) -> list[float]:
+    """The last line that holds just that many numbers."""
+    for line in reversed(output.splitlines()):
+        words = line.replace(",", " ").split()
+        if len(words) == columns and all(re.fullmatch(r"\d+(\.\d*)?(e[-+]\d+)?", word) for word in words):
+            return [float(word) for word in words]
+    raise BenchError(f"no row of {columns} figures in:\n{output}")
+
+
+def perftest(program: str, *, shared_mapping: bool = False) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        require(program, "perftest")
+        port = free_port()
+        command = [*launcher.under_softfabric(), program, "-F", f"-s{size}", f"-n{iterations}", f"-p{port}"]
+        if program.endswith("_bw"):
+            # The search for the peak takes time that is quadratic in the iterations.
+            command.append("--noPeak")
+        sides = [command.copy(), [*command, LOOPBACK]]
+        with ExitStack() as files:
+            for side in sides if shared_mapping else []:
+                file = files.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm"))
+                file.truncate(2 * size + (1 << 20))
+                side.append(f"--mmap={file.name}")
+            output = launcher.pair(sides[0], sides[1], port)
+        if program.endswith("_bw"):
+            return 1e-6 / _last_figures(output, 5)[4]
+        return 1e-6 * _last_figures(output, 9)[5]
+
+    return probe
+
+
+def ucx(test: str) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        require("ucx_perftest", "ucx-utils")
+        port = free_port()
+        command = ["env", "UCX_TLS=sm", "ucx_perftest", f"-p{port}"]
+        options = [f"-t{test}", f"-s{size}", f"-n{iterations}", f"-w{min(10_000, iterations // 10)}", "-f", "-v"]
+        figures = _last_figures(launcher.pair(command, [*command, LOOPBACK, *options], port), 8)
+        # The overall message rate has more digits than the latency, and is its reciprocal.
+        return 1 / figures[7]
+
+    return probe
+
+
+def fi_pingpong(provider: str, endpoint: str) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        require("fi_pingpong", "libfabric-bin")
+        port = free_port()
+        command = ["fi_pingpong", f"-p{provider}", f"-e{endpoint}", f"-S{size}", f"-I{iterations}"]
+        output = launcher.pair([*command, f"-B{port}"], [*command, f"-P{port}", LOOPBACK], port)
+        # Of its columns, the last two are microseconds per transfer and millions of transfers per second.
+        return 1e-6 * _last_figures("\n".join(" ".join(line.split()[-2:]) for line in output.splitlines()), 2)[0]
+
+    return probe
+
+
+def machine(limit: str) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        program = launcher.scratch / "limits"
+        if not program.exists():
+            require("cc", "gcc")
+            launcher.alone(["cc", "-O2", "-Wall", "-o", str(program), str(Path(__file__).with_name("limits.c"))])
+        output = launcher.alone([str(program), limit, *map(str, (iterations, size, *launcher.cpus))])
+        return _last_figures(output, 1)[0]
+
+    return probe
