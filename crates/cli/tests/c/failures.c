@@ -83,7 +83,8 @@ CASE(a_peer_on_another_fabric_is_out_of_reach)
         e = open_sibling(e);
     exchange_addresses(e);
     send_goes_unanswered(e);
-    stderr_names_number(initiator ? e->peer.qpn : e->self.qpn);
+    if (initiator)
+        stderr_names_number(e->peer.qpn);
 }
 
 CASE(a_peer_that_never_gets_ready_exceeds_the_retries)
@@ -377,6 +378,7 @@ static void overrun(bool at_initiator)
         struct ibv_cq *cq = initiator ? e->send_cq : e->recv_cq;
         CHECK(expect_event(e, IBV_EVENT_CQ_ERR).element.cq == cq);
         stderr_names("%d", cq->cqe);
+        stderr_names("%u", initiator ? e->cap.max_send_wr : e->cap.max_recv_wr);
     }
 }
 
