@@ -1,0 +1,165 @@
+//! The agent's loop. It waits for nobody: a stopped process only makes its own notices pile up.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+use rustix::process::{Resource, Rlimit};
+use sys::{ParentOnly, Segment};
+
+use crate::protocol::{Board, Notice, Reply, Request};
+use crate::{ProcessId, socket};
+
+const LISTENER: Token = Token(0);
+
+/// Runs as a process of its own, on the listening socket that its starter passed as standard input.
+pub fn serve_standard_input() -> io::Result<()> {
+    sys::close_inherited_descriptors()?;
+    std::env::set_current_dir("/")?;
+    // Each member costs four descriptors.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    serve(io::stdin().as_fd())
+}
+
+/// Serves until the last member has left.
+pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
+    let (board, board_file) = Segment::create("softfabric-board")?;
+    let mut agent = Agent { poll: Poll::new()?, connections: HashMap::new(), by_number: HashMap::new(), last_token: 0, board, board_file };
+    rustix::io::ioctl_fionbio(listener, true)?;
+    agent.watch(listener, LISTENER, Interest::READABLE)?;
+    let mut events = Events::with_capacity(256);
+    loop {
+        // The starter connects before it starts us, so there is someone to accept the first time.
+        agent.accept(listener)?;
+        if agent.connections.is_empty() {
+            return Ok(());
+        }
+        while !events.iter().any(|event| event.token() == LISTENER) && !agent.connections.is_empty() {
+            match agent.poll.poll(&mut events, None) {
+                Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
+                _ => events.iter().for_each(|event| agent.attend(event.token())),
+            }
+        }
+        events.clear();
+    }
+}
+
+struct Agent {
+    poll: Poll,
+    connections: HashMap<Token, Connection>,
+    by_number: HashMap<usize, Token>,
+    last_token: usize,
+    board: Segment<Board>,
+    board_file: OwnedFd,
+}
+
+struct Connection {
+    requests: ParentOnly,
+    member: Option<Member>,
+}
+
+struct Member {
+    id: ProcessId,
+    notices: ParentOnly,
+    unsent: VecDeque<Notice>,
+    /// The arena, and the memory file if there is one.
+    credentials: Vec<OwnedFd>,
+}
+
+impl Member {
+    fn flush(&mut self) {
+        while self.unsent.front().is_some_and(|notice| socket::send(&self.notices, notice, &[]).is_ok()) {
+            self.unsent.pop_front();
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.unsent.push_back(notice);
+        self.flush();
+    }
+}
+
+impl Agent {
+    fn watch(&self, socket: impl AsFd, token: Token, interest: Interest) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&socket.as_fd().as_raw_fd()), token, interest)
+    }
+
+    fn accept(&mut self, listener: BorrowedFd<'_>) -> io::Result<()> {
+        loop {
+            let requests = match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(requests) => requests,
+                Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE) => return Ok(()),
+                Err(Errno::INTR | Errno::CONNABORTED) => continue,
+                Err(error) => return Err(error.into()),
+            };
+            if socket::is_ours(&requests).unwrap_or(false) {
+                self.last_token += 1;
+                self.watch(&requests, Token(self.last_token), Interest::READABLE)?;
+                self.connections.insert(Token(self.last_token), Connection { requests: requests.into(), member: None });
+            }
+        }
+    }
+
+    fn attend(&mut self, token: Token) {
+        while let Some(connection) = self.connections.get_mut(&token) {
+            connection.member.iter_mut().for_each(Member::flush);
+            let outcome = match socket::receive(&connection.requests) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                received => received.and_then(|(request, descriptors)| self.answer(token, request, descriptors)),
+            };
+            if outcome.is_err() {
+                self.part_with(token);
+            }
+        }
+    }
+
+    fn answer(&mut self, token: Token, request: Request, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let (reply, descriptors) = match request {
+            Request::Join(id) => {
+                self.admit(token, id, descriptors)?;
+                (Reply::Welcome, vec![self.board_file.as_fd()])
+            }
+            Request::Introduce(number) => match self.member(number) {
+                Some(peer) => (Reply::Peer, peer.credentials.iter().map(AsFd::as_fd).collect()),
+                None => (Reply::Nobody, Vec::new()),
+            },
+        };
+        socket::send(&self.connections[&token].requests, &reply, &descriptors)
+    }
+
+    fn member(&self, number: usize) -> Option<&Member> {
+        self.connections.get(self.by_number.get(&number)?)?.member.as_ref()
+    }
+
+    fn admit(&mut self, token: Token, id: ProcessId, mut credentials: Vec<OwnedFd>) -> io::Result<()> {
+        if credentials.len() < 2 || self.connections[&token].member.is_some() {
+            return Err(Errno::PROTO.into());
+        }
+        // The number was free to take, so its last holder has ended and we have yet to hear of it.
+        if let Some(&last_holder) = self.by_number.get(&id.number()) {
+            self.part_with(last_holder);
+        }
+        let notices = credentials.remove(0);
+        rustix::io::ioctl_fionbio(&notices, true)?;
+        self.watch(&notices, token, Interest::WRITABLE)?;
+        self.by_number.insert(id.number(), token);
+        if let Some(connection) = self.connections.get_mut(&token) {
+            connection.member = Some(Member { id, notices: notices.into(), unsent: VecDeque::new(), credentials });
+        }
+        Ok(())
+    }
+
+    fn part_with(&mut self, token: Token) {
+        let Some(Member { id, .. }) = self.connections.remove(&token).and_then(|connection| connection.member) else { return };
+        self.by_number.remove(&id.number());
+        self.board.multicast.remove(id.number());
+        for member in self.connections.values_mut().filter_map(|connection| connection.member.as_mut()) {
+            member.notify(Notice::Left(id));
+        }
+    }
+}

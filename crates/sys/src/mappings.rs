@@ -1,0 +1,273 @@
+//! What stands behind a range of this process's addresses, and mappings of the files behind a peer's.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::ptr;
+
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use crate::{Extent, Span};
+
+/// Why a range cannot be registered. Each names the first address at fault.
+#[derive(Debug)]
+pub enum RangeFault {
+    Unmapped(u64),
+    Unreadable(u64),
+    ReadOnly(u64),
+    /// `/proc/self/maps` could not be read.
+    Unknown(io::Error),
+}
+
+/// The part of a file that a range maps, shared and writable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backing {
+    /// A name by which another process of this user can open the file.
+    pub path: PathBuf,
+    pub device: u64,
+    pub inode: u64,
+    pub offset: u64,
+}
+
+/// The kernel's `procmap_query`.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    query_flags: u64,
+    query_address: u64,
+    area: Area,
+    name_size: u32,
+    build_id_size: u32,
+    name_address: u64,
+    build_id_address: u64,
+}
+
+/// One line of `/proc/self/maps`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Area {
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    major: u32,
+    minor: u32,
+}
+
+const READABLE: u64 = 1;
+const WRITABLE: u64 = 2;
+const SHARED: u64 = 8;
+const PROCMAP_QUERY: u32 = 0xc068_6611;
+
+/// The area that holds `address`, and its name. Linux 6.11 looks it up; older kernels only list every area.
+fn area_at(maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
+    name.clear();
+    name.reserve(libc::PATH_MAX as usize);
+    let mut query = Query {
+        size: size_of::<Query>() as u64,
+        query_address: address,
+        name_size: name.capacity() as u32,
+        name_address: name.as_mut_ptr() as u64,
+        ..Query::default()
+    };
+    // SAFETY: the query has the kernel's layout, and points at a buffer of the size that it gives.
+    if unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY as _, &raw mut query) } == 0 {
+        // SAFETY: the kernel wrote that many bytes, the last of them a NUL.
+        unsafe { name.set_len(query.name_size.saturating_sub(1) as usize) };
+        return Ok(Some(query.area));
+    }
+    match io::Error::last_os_error().kind() {
+        io::ErrorKind::NotFound => Ok(None),
+        _ => listed_area_at(maps, address, name),
+    }
+}
+
+fn listed_area_at(mut maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
+    maps.rewind()?;
+    for line in BufReader::new(maps).split(b'\n') {
+        let line = line?;
+        let (area, path) = parse_area(&line).ok_or(io::ErrorKind::InvalidData)?;
+        if area.end > address {
+            name.extend_from_slice(path);
+            return Ok((area.start <= address).then_some(area));
+        }
+    }
+    Ok(None)
+}
+
+fn parse_area(line: &[u8]) -> Option<(Area, &[u8])> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let hex = |text: &str| u64::from_str_radix(text, 16).ok();
+    let ((start, end), access, offset) = (text()?.split_once('-')?, text()?, text()?);
+    let ((major, minor), inode) = (text()?.split_once(':')?, text()?);
+    let flags = [('r', READABLE), ('w', WRITABLE), ('s', SHARED)];
+    let area = Area {
+        start: hex(start)?,
+        end: hex(end)?,
+        flags: flags.iter().filter(|(letter, _)| access.contains(*letter)).map(|(_, flag)| flag).sum(),
+        page_size: 0,
+        offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        major: hex(major)? as u32,
+        minor: hex(minor)? as u32,
+    };
+    Some((area, fields.next().unwrap_or_default().trim_ascii_start()))
+}
+
+/// Checks that a range is mapped with the access that it needs, and finds the file behind it if peers could map it too.
+/// No page is touched.
+pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, RangeFault> {
+    // The main thread's own entry goes blank if that thread ends first.
+    let maps = File::open("/proc/thread-self/maps").map_err(RangeFault::Unknown)?;
+    let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
+    let (mut address, mut name) = (range.address, Vec::new());
+    while address < end {
+        let area = area_at(&maps, address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
+        if area.flags & READABLE == 0 {
+            return Err(RangeFault::Unreadable(address));
+        }
+        if write && area.flags & WRITABLE == 0 {
+            return Err(RangeFault::ReadOnly(address));
+        }
+        if address == range.address && area.end >= end && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE {
+            return Ok(find_backing(area, Path::new(OsStr::from_bytes(&name)), address));
+        }
+        address = area.end;
+    }
+    Ok(None)
+}
+
+/// The area's file, by its name or else by a descriptor that the program still has open.
+fn find_backing(area: Area, name: &Path, address: u64) -> Option<Backing> {
+    let device = rustix::fs::makedev(area.major, area.minor);
+    let is_the_file =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && (file.dev(), file.ino()) == (device, area.inode));
+    let descriptors = || {
+        let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
+        entries.flatten().map(|entry| entry.path()).find(is_the_file)
+    };
+    // Anonymous and System V shared memory have neither.
+    if [&b"/dev/zero"[..], b"/SYSV", b"/anon_hugepage"].iter().any(|prefix| name.as_os_str().as_bytes().starts_with(prefix)) {
+        return None;
+    }
+    let path = Some(name.to_owned()).filter(is_the_file).or_else(descriptors)?;
+    Some(Backing { path, device, inode: area.inode, offset: area.offset + (address - area.start) })
+}
+
+/// Faults a range in ahead of its use.
+pub fn prefault(range: Extent, write: bool) -> io::Result<()> {
+    let skew = range.address as usize % rustix::param::page_size();
+    let advice = if write { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: populating changes no byte.
+    Ok(unsafe { rustix::mm::madvise((range.address as usize - skew) as *mut _, range.length as usize + skew, advice) }?)
+}
+
+/// Our own mapping of the file behind a peer's region.
+pub struct FileWindow {
+    base: usize,
+    size: usize,
+    skew: usize,
+}
+
+impl FileWindow {
+    pub fn open(backing: &Backing, length: u64) -> io::Result<Self> {
+        let is_the_file = |file: &rustix::fs::Stat| {
+            FileType::from_raw_mode(file.st_mode).is_file()
+                && (file.st_dev, file.st_ino) == (backing.device, backing.inode)
+                && backing.offset.checked_add(length).is_some_and(|end| end <= file.st_size as u64)
+        };
+        // Checked before opening too, as the name may now be a device's, for which opening is an action.
+        if !is_the_file(&rustix::fs::stat(&backing.path)?) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let file = rustix::fs::open(&backing.path, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())?;
+        let status = Some(rustix::fs::fstat(&file)?).filter(is_the_file).ok_or(io::ErrorKind::NotFound)?;
+        // The block size is the page size of a file on hugetlbfs.
+        let page = (status.st_blksize as usize).max(rustix::param::page_size());
+        let skew = backing.offset as usize % page;
+        let size = (skew + length as usize).next_multiple_of(page);
+        let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, backing.offset - skew as u64);
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, offset)? };
+        Ok(Self { base: base as usize, size, skew })
+    }
+
+    #[inline]
+    pub fn span(&self, offset: u64, length: u32) -> Option<Span<'_>> {
+        let start = self.skew.checked_add(offset as usize)?;
+        // SAFETY: checked to lie in the mapping, to which no reference exists.
+        (start.checked_add(length as usize)? <= self.size).then(|| unsafe { Span::new(self.base + start, length as usize) })
+    }
+}
+
+impl Drop for FileWindow {
+    fn drop(&mut self) {
+        // SAFETY: no span outlives `self`.
+        let _ = unsafe { rustix::mm::munmap(self.base as *mut _, self.size) };
+    }
+}
+
+/// Zeroed private memory that only spans reach. Pages cost nothing until written.
+pub struct Scratch(FileWindow);
+
+impl Scratch {
+    pub fn new(size: usize) -> io::Result<Self> {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), size, access, flags)? };
+        Ok(Self(FileWindow { base: base as usize, size, skew: 0 }))
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent { address: self.0.base as u64, length: self.0.size as u64 }
+    }
+
+    pub fn span(&self, offset: u64, length: u32) -> Option<Span<'_>> {
+        self.0.span(offset, length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Segment;
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+    #[test]
+    fn the_listing_and_the_query_agree() {
+        let maps = File::open("/proc/self/maps").unwrap();
+        for address in [&raw const maps as u64, parse_area as *const () as u64, 8] {
+            let found = [area_at, listed_area_at].map(|find| {
+                let mut name = Vec::new();
+                find(&maps, address, &mut name).unwrap().map(|area| (area.flags & !4, area.inode, area.offset, name))
+            });
+            assert_eq!(found[0], found[1]);
+            assert_eq!(found[0].is_some(), address != 8);
+        }
+    }
+
+    #[test]
+    fn constants_are_not_writable() {
+        let text = Extent::from(Span::source(b"constant"));
+        assert!(matches!(inspect_range(text, false), Ok(None)));
+        assert!(matches!(inspect_range(text, true), Err(RangeFault::ReadOnly(_))));
+    }
+
+    #[test]
+    fn a_nameless_file_is_found_through_its_descriptor() {
+        let (segment, _file) = Segment::<[AtomicU8; 8192]>::create("test").unwrap();
+        let range = Extent { address: segment[5000].as_ptr() as u64, length: 10 };
+        let window = FileWindow::open(&inspect_range(range, true).unwrap().unwrap(), 10).unwrap();
+        crate::copy(&[Span::source(&[9])], &[window.span(1, 1).unwrap()]);
+        assert_eq!(segment[5001].load(Relaxed), 9);
+    }
+}

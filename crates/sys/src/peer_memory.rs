@@ -1,0 +1,164 @@
+//! Copies to and from another process's memory through the kernel, with no help from that process.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
+use arrayvec::ArrayVec;
+use rustix::io::Errno;
+use rustix::process::{PTracer, Pid, PidfdFlags, PidfdGetfdFlags};
+
+use crate::span::last_word_length;
+use crate::{MAX_PIECES, Span};
+
+/// The kernel moves just under 2 GiB in one call.
+const MOST_PER_CALL: usize = 1 << 30;
+
+/// A range in some process's address space.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Extent {
+    pub address: u64,
+    pub length: u64,
+}
+
+impl Extent {
+    pub fn overlaps(self, other: Self) -> bool {
+        self.address < other.address.saturating_add(other.length) && other.address < self.address.saturating_add(self.length)
+    }
+
+    /// The first `length` bytes, or as many as there are, and the rest.
+    pub fn split(self, length: u64) -> (Self, Self) {
+        let length = length.min(self.length);
+        (Self { length, ..self }, Self { address: self.address + length, length: self.length - length })
+    }
+}
+
+impl From<Span<'_>> for Extent {
+    fn from(span: Span<'_>) -> Self {
+        Self { address: span.address() as u64, length: span.len() as u64 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    ToPeer,
+    FromPeer,
+}
+
+/// A way into one process's memory.
+pub enum PeerMemory {
+    /// `process_vm_readv` and `process_vm_writev`: one copy, but a process id can be reused.
+    CrossMemory(Pid),
+    /// The process's own `/proc/self/mem`: two copies, bound to one address space, and allowed under seccomp.
+    File(OwnedFd),
+}
+
+/// Lets other processes of this user reach our memory where Yama would allow only our ancestors.
+pub fn admit_peers() {
+    // Fails where there is no Yama, and then nothing needs lifting.
+    let _ = rustix::process::set_ptracer(PTracer::Any);
+}
+
+impl PeerMemory {
+    /// Moves equally long lists. On a write the last aligned word lands last, and whole.
+    ///
+    /// Fails with EFAULT where a page is missing, and with ESRCH once the process is gone.
+    #[inline]
+    pub fn transfer(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
+        let Some(last) = remote.iter().rfind(|extent| extent.length != 0) else { return Ok(()) };
+        let total: usize = local.iter().map(|span| span.len()).sum();
+        let tail = match direction {
+            Direction::ToPeer => last_word_length((last.address + last.length) as usize),
+            Direction::FromPeer => 0,
+        };
+        let mut pieces = ArrayVec::<libc::iovec, { MAX_PIECES + 1 }>::new();
+        // The kernel copies each local piece with a string instruction, whose stores are unordered among themselves.
+        let mut body = total.saturating_sub(tail);
+        for span in local {
+            let (before, after) = span.split(body);
+            body -= before.len();
+            for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
+                let address = if direction == Direction::ToPeer { part.address() } else { part.writable_address() };
+                pieces.push(libc::iovec { iov_base: address as *mut _, iov_len: part.len() });
+            }
+        }
+        match self {
+            Self::CrossMemory(pid) if total <= MOST_PER_CALL => match cross_memory(*pid, direction, &pieces, remote)? {
+                moved if moved == total => Ok(()),
+                _ => Err(Errno::FAULT.into()),
+            },
+            _ => self.transfer_piecewise(direction, &pieces, remote),
+        }
+    }
+
+    fn transfer_piecewise(&self, direction: Direction, local: &[libc::iovec], remote: &[Extent]) -> io::Result<()> {
+        let mut extents = remote.iter().copied();
+        let mut extent = Extent::default();
+        for mut piece in local.iter().copied() {
+            while piece.iov_len != 0 {
+                while extent.length == 0 {
+                    extent = extents.next().ok_or(Errno::INVAL)?;
+                }
+                let part = libc::iovec { iov_len: piece.iov_len.min(extent.length as usize).min(MOST_PER_CALL), ..piece };
+                let moved = match self {
+                    Self::CrossMemory(pid) => cross_memory(*pid, direction, &[part], &[extent])?,
+                    Self::File(file) => through_file(file, direction, part, extent.address)?,
+                };
+                piece = libc::iovec { iov_base: piece.iov_base.wrapping_add(moved), iov_len: piece.iov_len - moved };
+                extent = extent.split(moved as u64).1;
+            }
+        }
+        Ok(())
+    }
+
+    /// A copy of one of the process's descriptors. It takes the same permission as cross-memory attach.
+    pub fn copy_descriptor(&self, fd: RawFd) -> io::Result<OwnedFd> {
+        let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
+        let process = rustix::process::pidfd_open(*pid, PidfdFlags::empty())?;
+        Ok(rustix::process::pidfd_getfd(process, fd, PidfdGetfdFlags::empty())?)
+    }
+}
+
+#[inline]
+fn cross_memory(pid: Pid, direction: Direction, local: &[libc::iovec], remote: &[Extent]) -> io::Result<usize> {
+    let call = match direction {
+        Direction::ToPeer => libc::process_vm_writev,
+        Direction::FromPeer => libc::process_vm_readv,
+    };
+    let pid = pid.as_raw_nonzero().get();
+    // SAFETY: the local pieces come from spans, and an `Extent` is laid out as an `iovec`.
+    let moved = unsafe { call(pid, local.as_ptr(), local.len() as _, remote.as_ptr().cast(), remote.len() as _, 0) };
+    usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+}
+
+fn through_file(file: &OwnedFd, direction: Direction, local: libc::iovec, address: u64) -> io::Result<usize> {
+    let call = match direction {
+        Direction::ToPeer => libc::SYS_pwrite64,
+        Direction::FromPeer => libc::SYS_pread64,
+    };
+    // SAFETY: the piece comes from a span. The raw system call, as libc's is a cancellation point.
+    match unsafe { libc::syscall(call, file.as_raw_fd(), local.iov_base, local.iov_len, address) } {
+        0 => Err(Errno::SRCH.into()),
+        moved => usize::try_from(moved).map_err(|_| Errno::FAULT.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ways_carry_uneven_lists_and_report_a_missing_page() {
+        let file = std::fs::File::options().read(true).write(true).open("/proc/self/mem").unwrap();
+        for memory in [PeerMemory::CrossMemory(rustix::process::getpid()), PeerMemory::File(file.into())] {
+            let source: Vec<u8> = (0..100).collect();
+            let (mut target, mut back) = (vec![0; 100], vec![0; 100]);
+            let (from, to) = (Span::source(&source).split(97), Extent::from(Span::sink(&mut target)).split(13));
+            memory.transfer(Direction::ToPeer, &[from.0, from.1], &[to.0, to.1]).unwrap();
+            memory.transfer(Direction::FromPeer, &[Span::sink(&mut back)], &[to.0, to.1]).unwrap();
+            assert_eq!(back, source);
+            let missing = memory.transfer(Direction::ToPeer, &[from.1], &[Extent { address: 8, length: 3 }]);
+            assert_eq!(missing.unwrap_err().raw_os_error(), Some(libc::EFAULT));
+        }
+    }
+}

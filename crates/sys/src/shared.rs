@@ -1,0 +1,206 @@
+//! Memory that several processes map at once, and the types that may live in it.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use rustix::fd::AsFd;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
+
+use crate::Span;
+
+/// A type that another process may overwrite at any moment.
+///
+/// # Safety
+/// Every bit pattern is a valid value, every field is interior-mutable, and nothing in it is a pointer.
+pub unsafe trait Shared: Sync {}
+
+// SAFETY: an atomic integer has no invalid value.
+unsafe impl Shared for AtomicU8 {}
+// SAFETY: as above.
+unsafe impl Shared for AtomicU16 {}
+// SAFETY: as above.
+unsafe impl Shared for AtomicU32 {}
+// SAFETY: as above.
+unsafe impl Shared for AtomicU64 {}
+// SAFETY: an array adds no state to its elements.
+unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
+
+/// Defines structures with a fixed layout that are [`Shared`] because each of their fields is.
+#[macro_export]
+macro_rules! shared_structs {
+    ($($(#[$meta:meta])* $visibility:vis struct $name:ident {
+        $($(#[$field_meta:meta])* $field_visibility:vis $field:ident: $type:ty,)+
+    })+) => {$(
+        $(#[$meta])*
+        #[repr(C)]
+        $visibility struct $name {
+            $($(#[$field_meta])* $field_visibility $field: $type,)+
+        }
+
+        // SAFETY: the bounds make the compiler check every field.
+        unsafe impl $crate::Shared for $name where $($type: $crate::Shared,)+ {}
+    )+};
+}
+
+/// Payload in shared memory. It is only ever copied, never borrowed.
+#[repr(transparent)]
+pub struct SharedBytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+// SAFETY: the bytes are reached through raw copies alone, and a torn copy is still bytes.
+unsafe impl<const N: usize> Sync for SharedBytes<N> {}
+// SAFETY: as above.
+unsafe impl<const N: usize> Shared for SharedBytes<N> {}
+
+impl<const N: usize> SharedBytes<N> {
+    #[inline]
+    pub fn span(&self, offset: usize, length: usize) -> Option<Span<'_>> {
+        (offset <= N && length <= N - offset).then(|| {
+            // SAFETY: the range lies inside `self`, which is interior-mutable.
+            unsafe { Span::new(self.0.get() as usize + offset, length) }
+        })
+    }
+}
+
+/// A mapping of an anonymous file that holds one `T`. Pages cost memory only once touched.
+pub struct Segment<T: Shared> {
+    root: NonNull<T>,
+    owns: PhantomData<T>,
+}
+
+// SAFETY: a segment hands out only `&T`, and `T` is `Sync`.
+unsafe impl<T: Shared> Send for Segment<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shared> Sync for Segment<T> {}
+
+impl<T: Shared> Segment<T> {
+    /// Makes a zeroed segment, and the descriptor by which other processes map it.
+    pub fn create(name: &str) -> io::Result<(Self, OwnedFd)> {
+        // Growing a file past this limit raises SIGXFSZ, which would end the program.
+        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|most| most < size_of::<T>() as u64) {
+            return Err(rustix::io::Errno::FBIG.into());
+        }
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, size_of::<T>() as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::open(file.as_fd(), 0)?, file))
+    }
+
+    /// Maps another process's segment. A store to the first `read_only` bytes faults in the process that makes it.
+    pub fn open(file: BorrowedFd<'_>, read_only: usize) -> io::Result<Self> {
+        let size = size_of::<T>();
+        if rustix::fs::fstat(file)?.st_size as usize != size {
+            return Err(rustix::io::Errno::PROTO.into());
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced. The file is sealed at this size.
+        let address = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)? };
+        let segment = Self { root: NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?, owns: PhantomData };
+        // SAFETY: the range is the new mapping. A forked child never follows its parent's pointers into it.
+        unsafe {
+            rustix::mm::madvise(address, size, Advice::LinuxDontFork)?;
+            rustix::mm::madvise(address, size, Advice::LinuxDontDump)?;
+            rustix::mm::mprotect(address, read_only.min(size), MprotectFlags::READ)?;
+        }
+        Ok(segment)
+    }
+}
+
+impl<T: Shared> Deref for Segment<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is as large as `T`, page-aligned and alive, and any bytes are a valid `T`.
+        unsafe { self.root.as_ref() }
+    }
+}
+
+impl<T: Shared> Drop for Segment<T> {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the mapping outlives `self`.
+        let _ = unsafe { rustix::mm::munmap(self.root.as_ptr().cast(), size_of::<T>()) };
+    }
+}
+
+/// Views shared words, from `offset`, as `count` values of `T`. `None` if they do not fit or are misaligned.
+#[inline]
+pub fn view<T: Shared>(words: &[AtomicU64], offset: usize, count: usize) -> Option<&[T]> {
+    let words = words.get(offset..)?;
+    let start = words.as_ptr().cast::<T>();
+    (start.is_aligned() && count.checked_mul(size_of::<T>())? <= size_of_val(words)).then(|| {
+        // SAFETY: checked to fit and be aligned; any bytes are valid for a `Shared` type.
+        unsafe { std::slice::from_raw_parts(start, count) }
+    })
+}
+
+/// Zeroes part of a segment, and gives its whole pages back to the system.
+pub fn release_pages<T: Shared>(values: &[T]) {
+    let page = rustix::param::page_size();
+    let start = values.as_ptr() as usize;
+    let end = start + size_of_val(values);
+    let (first, last) = (start.next_multiple_of(page), end / page * page);
+    let zero = |from: usize, to: usize| {
+        // SAFETY: the range lies in `values`, which is interior-mutable throughout.
+        let bytes = unsafe { std::slice::from_raw_parts(from as *const AtomicU8, to - from) };
+        // Testing first keeps the loop cheap over what was never used.
+        bytes.iter().filter(|byte| byte.load(Relaxed) != 0).for_each(|byte| byte.store(0, Relaxed));
+    };
+    // SAFETY: the pages lie in `values`, and zero is a valid value of every `Shared` type.
+    if first < last && unsafe { rustix::mm::madvise(first as *mut _, last - first, Advice::LinuxRemove) }.is_ok() {
+        zero(start, first);
+        zero(last, end);
+    } else {
+        zero(start, end);
+    }
+}
+
+/// Starts to fetch a cache line that will be read soon.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) value, options(nostack, preserves_flags, readonly));
+    }
+    let _ = value;
+}
+
+/// Starts to take a cache line away from other cores, ahead of a store to it.
+#[inline]
+pub fn prefetch_for_write<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, preserves_flags, readonly));
+    }
+    let _ = value;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn released_words_read_as_zero_and_their_neighbours_stay() {
+        let (segment, _file) = Segment::<[AtomicU64; 2048]>::create("test").unwrap();
+        segment.iter().for_each(|word| word.store(7, Relaxed));
+        release_pages(&segment[3..2000]);
+        let kept: Vec<usize> = (0..2048).filter(|&index| segment[index].load(Relaxed) != 0).collect();
+        assert_eq!(kept, (0..3).chain(2000..2048).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_view_never_leaves_its_words() {
+        let words = [const { AtomicU64::new(0) }; 4];
+        assert!(view::<AtomicU32>(&words, 1, 6).is_some());
+        assert!(view::<AtomicU32>(&words, 1, 7).is_none());
+        assert!(view::<AtomicU32>(&words, 5, 0).is_none());
+        assert!(view::<AtomicU32>(&words, 0, usize::MAX).is_none());
+    }
+}

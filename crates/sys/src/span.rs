@@ -1,0 +1,141 @@
+//! Ranges of this process's memory that others may change at any moment, and copies between lists of them.
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+/// The longest list of ranges that one copy takes.
+pub const MAX_PIECES: usize = 33;
+
+/// Bytes that can be read, and written unless they came from [`Span::source`].
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    address: usize,
+    length: u32,
+    writable: bool,
+    borrows: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Span<'a> {
+    /// # Safety
+    /// For `'a`, the range may be read and written behind Rust's back: no reference covers it. It is under 4 GiB.
+    #[inline]
+    pub unsafe fn new(address: usize, length: usize) -> Self {
+        Self { address, length: length as u32, writable: true, borrows: PhantomData }
+    }
+
+    #[inline]
+    pub fn source(bytes: &'a [u8]) -> Self {
+        Self { address: bytes.as_ptr() as usize, length: bytes.len() as u32, writable: false, borrows: PhantomData }
+    }
+
+    #[inline]
+    pub fn sink(bytes: &'a mut [u8]) -> Self {
+        Self { address: bytes.as_mut_ptr() as usize, length: bytes.len() as u32, writable: true, borrows: PhantomData }
+    }
+
+    #[inline]
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.length as usize
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.length == 0
+    }
+
+    /// The first `length` bytes, or as many as there are, and the rest.
+    #[inline]
+    pub fn split(self, length: usize) -> (Self, Self) {
+        let length = length.min(self.len());
+        let rest = Self { address: self.address + length, length: self.length - length as u32, ..self };
+        (Self { length: length as u32, ..self }, rest)
+    }
+
+    #[inline]
+    pub(crate) fn writable_address(self) -> usize {
+        assert!(self.writable, "a source was used as a sink");
+        self.address
+    }
+
+    /// Copies an equally long span into this one.
+    #[inline]
+    fn fill(self, from: Span<'_>) {
+        let (to, length) = (self.writable_address() as *mut u8, self.len().min(from.len()));
+        // SAFETY: both ranges are valid by construction. They may overlap when a program talks to itself.
+        unsafe {
+            if length == 8 {
+                to.cast::<u64>().write_unaligned((from.address as *const u64).read_unaligned());
+            } else {
+                ptr::copy(from.address as *const u8, to, length);
+            }
+        }
+    }
+
+    /// Replaces an aligned word by what `change` makes of it, atomically, and returns the old value.
+    pub fn update_word(self, change: impl Fn(u64) -> u64) -> Option<u64> {
+        let word = self.writable_address() as *mut u64;
+        // SAFETY: the span is valid, and checked to be one aligned word.
+        let word = (self.length == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })?;
+        word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |old| Some(change(old))).ok()
+    }
+}
+
+/// How many bytes before `end` share the last aligned word. Programs watch that word to see a write arrive.
+#[inline]
+pub(crate) fn last_word_length(end: usize) -> usize {
+    end.wrapping_sub(1) % 8 + 1
+}
+
+/// Copies until either list ends. The last word of each piece lands after all that comes before it.
+#[inline]
+pub fn copy(from: &[Span<'_>], to: &[Span<'_>]) {
+    if let ([from], [to]) = (from, to) {
+        return copy_piece(*from, *to);
+    }
+    let mut sinks = to.iter().copied();
+    let Some(mut sink) = sinks.next() else { return };
+    for mut source in from.iter().copied() {
+        while !source.is_empty() {
+            while sink.is_empty() {
+                let Some(next) = sinks.next() else { return };
+                sink = next;
+            }
+            copy_piece(source, sink);
+            (source, sink) = (source.split(sink.len()).1, sink.split(source.len()).1);
+        }
+    }
+}
+
+#[inline]
+fn copy_piece(from: Span<'_>, to: Span<'_>) {
+    let length = from.len().min(to.len());
+    let body = length.saturating_sub(last_word_length(to.address + length));
+    let ((from_body, from_tail), (to_body, to_tail)) = (from.split(body), to.split(body));
+    if body != 0 {
+        to_body.fill(from_body);
+    }
+    fence(Ordering::Release);
+    to_tail.fill(from_tail);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_cut_anywhere_carry_the_same_bytes() {
+        let source: Vec<u8> = (1..=40).collect();
+        for (cut_from, cut_to) in (0..=40).flat_map(|from| (0..=37).map(move |to| (from, to))) {
+            let mut sink = [0; 39];
+            let (from, to) = (Span::source(&source).split(cut_from), Span::sink(&mut sink[1..38]).split(cut_to));
+            copy(&[from.0, from.1], &[to.0, to.1]);
+            assert_eq!((sink[0], &sink[1..38], sink[38]), (0, &source[..37], 0));
+        }
+    }
+}

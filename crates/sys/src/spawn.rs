@@ -1,0 +1,96 @@
+//! Starts threads and processes that the host program never notices: no signal goes to them or comes from them.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+/// Runs `action` with every signal blocked, so that what it starts inherits that mask.
+fn without_signals<T>(action: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let result = action();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        result
+    }
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body).map(drop))
+}
+
+struct Launch {
+    arguments: Vec<*mut c_char>,
+    actions: MaybeUninit<libc::posix_spawn_file_actions_t>,
+    attributes: MaybeUninit<libc::posix_spawnattr_t>,
+}
+
+extern "C" fn go_between(launch: *mut c_void) -> c_int {
+    // SAFETY: the parent is suspended until this returns, so its `Launch` stays as it is.
+    unsafe {
+        let launch = &*launch.cast::<Launch>();
+        let (arguments, environment) = (launch.arguments.as_ptr(), [ptr::null_mut()]);
+        libc::posix_spawn(ptr::null_mut(), *arguments, launch.actions.as_ptr(), launch.attributes.as_ptr(), arguments, environment.as_ptr())
+    }
+}
+
+/// Starts a program in a session of its own, with `input` as standard input and an empty environment.
+///
+/// It is started by a short-lived child that has no exit signal, so the host gets no SIGCHLD and its `wait` sees nothing.
+pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<()> {
+    let mut launch = Launch {
+        arguments: arguments.iter().map(|argument| argument.as_ptr().cast_mut()).chain([ptr::null_mut()]).collect(),
+        actions: MaybeUninit::uninit(),
+        attributes: MaybeUninit::uninit(),
+    };
+    let mut stack = vec![0_u128; 16 * 1024];
+    let (mut all, mut none) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut status = 0;
+    // SAFETY: each structure is initialised before use and destroyed after. The child shares our memory while we are
+    // suspended, as with `vfork`, on a stack of its own and with signals blocked.
+    unsafe {
+        let (actions, attributes) = (launch.actions.as_mut_ptr(), launch.attributes.as_mut_ptr());
+        libc::posix_spawn_file_actions_init(actions);
+        libc::posix_spawn_file_actions_adddup2(actions, input.as_raw_fd(), 0);
+        for output in [1, 2] {
+            libc::posix_spawn_file_actions_addopen(actions, output, c"/dev/null".as_ptr(), libc::O_WRONLY, 0);
+        }
+        libc::posix_spawnattr_init(attributes);
+        libc::sigfillset(all.as_mut_ptr());
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::posix_spawnattr_setsigdefault(attributes, all.as_ptr());
+        libc::posix_spawnattr_setsigmask(attributes, none.as_ptr());
+        let flags = c_int::from(libc::POSIX_SPAWN_SETSID) | libc::POSIX_SPAWN_SETSIGDEF | libc::POSIX_SPAWN_SETSIGMASK;
+        libc::posix_spawnattr_setflags(attributes, flags as _);
+        let outcome = without_signals(|| {
+            let top = stack.as_mut_ptr_range().end.cast();
+            let child = libc::clone(go_between, top, libc::CLONE_VM | libc::CLONE_VFORK, (&raw mut launch).cast());
+            if child < 0 || libc::waitpid(child, &raw mut status, libc::__WALL) < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            Ok(())
+        });
+        libc::posix_spawn_file_actions_destroy(launch.actions.as_mut_ptr());
+        libc::posix_spawnattr_destroy(launch.attributes.as_mut_ptr());
+        outcome?;
+    }
+    match libc::WEXITSTATUS(status) {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
+/// Closes what a detached program inherited beyond its standard streams. Call it before opening anything.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name()).collect();
+    for fd in names.iter().filter_map(|name| name.to_str()?.parse::<c_int>().ok()).filter(|&fd| fd > 2) {
+        // SAFETY: nothing in this process owns them. The directory's own is closed already, which is harmless.
+        unsafe { libc::close(fd) };
+    }
+    Ok(())
+}
