@@ -69,7 +69,8 @@ impl Introduction {
     }
 
     pub fn join(self, launch: Launch, credentials: Credentials) -> Result<(Client, Notices), JoinError> {
-        let credentials = [Some(credentials.arena), credentials.memory].into_iter().flatten().map(ParentOnly::from).collect();
+        let credentials =
+            [Some(credentials.arena), credentials.memory].into_iter().flatten().map(ParentOnly::from).collect();
         let membership = Membership { id: self.id, fabric: self.fabric, launch, credentials, _holder: self.holder };
         let (session, notices) = membership.connect()?;
         Ok((Client { membership, session: Mutex::new(session) }, notices))
@@ -122,7 +123,8 @@ impl Membership {
             return Err(JoinError::Squatted(self.fabric.clone()));
         }
         let (ours, theirs) = socket::pair()?;
-        let descriptors: Vec<_> = [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
+        let descriptors: Vec<_> =
+            [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
         socket::send(&requests, &Request::Join(self.id), &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
         let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;

@@ -29,7 +29,14 @@ pub fn serve_standard_input() -> io::Result<()> {
 /// Serves until the last member has left.
 pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
     let (board, board_file) = Segment::create("softfabric-board")?;
-    let mut agent = Agent { poll: Poll::new()?, connections: HashMap::new(), by_number: HashMap::new(), last_token: 0, board, board_file };
+    let mut agent = Agent {
+        poll: Poll::new()?,
+        connections: HashMap::new(),
+        by_number: HashMap::new(),
+        last_token: 0,
+        board,
+        board_file,
+    };
     rustix::io::ioctl_fionbio(listener, true)?;
     agent.watch(listener, LISTENER, Interest::READABLE)?;
     let mut events = Events::with_capacity(256);
@@ -155,7 +162,9 @@ impl Agent {
     }
 
     fn part_with(&mut self, token: Token) {
-        let Some(Member { id, .. }) = self.connections.remove(&token).and_then(|connection| connection.member) else { return };
+        let Some(Member { id, .. }) = self.connections.remove(&token).and_then(|connection| connection.member) else {
+            return;
+        };
         self.by_number.remove(&id.number());
         self.board.multicast.remove(id.number());
         for member in self.connections.values_mut().filter_map(|connection| connection.member.as_mut()) {

@@ -54,7 +54,9 @@ impl<const WORDS: usize> SharedSet<WORDS> {
 
     /// Removes the numbers as it yields them. Run it to its end.
     pub fn drain(&self) -> impl Iterator<Item = usize> {
-        self.used().filter(|(_, word)| word.load(SeqCst) != 0).flat_map(|(index, word)| ones(index, word.swap(0, SeqCst)))
+        self.used()
+            .filter(|(_, word)| word.load(SeqCst) != 0)
+            .flat_map(|(index, word)| ones(index, word.swap(0, SeqCst)))
     }
 
     fn used(&self) -> impl Iterator<Item = (usize, &AtomicU64)> {

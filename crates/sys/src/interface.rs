@@ -19,7 +19,11 @@ impl Interface {
         // SAFETY: all zeroes is a valid request. Each call fills the member of the union that is read after it.
         unsafe {
             let mut request: libc::ifreq = std::mem::zeroed();
-            request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)).for_each(|(to, from)| *to = from as _);
+            request
+                .ifr_name
+                .iter_mut()
+                .zip(name.bytes().take(libc::IFNAMSIZ - 1))
+                .for_each(|(to, from)| *to = from as _);
             let mut ask = |question| match libc::ioctl(socket.as_raw_fd(), question, &raw mut request) {
                 0 => Ok(request.ifr_ifru),
                 _ => Err(io::Error::last_os_error()),

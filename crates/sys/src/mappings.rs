@@ -131,7 +131,8 @@ pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, Rang
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
     while address < end {
-        let area = area_at(&maps, address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
+        let area =
+            area_at(&maps, address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
         if area.flags & READABLE == 0 {
             return Err(RangeFault::Unreadable(address));
         }
@@ -149,14 +150,18 @@ pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, Rang
 /// The area's file, by its name or else by a descriptor that the program still has open.
 fn find_backing(area: Area, name: &Path, address: u64) -> Option<Backing> {
     let device = rustix::fs::makedev(area.major, area.minor);
-    let is_the_file =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && (file.dev(), file.ino()) == (device, area.inode));
+    let is_the_file = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && (file.dev(), file.ino()) == (device, area.inode))
+    };
     let descriptors = || {
         let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
         entries.flatten().map(|entry| entry.path()).find(is_the_file)
     };
     // Anonymous and System V shared memory have neither.
-    if [&b"/dev/zero"[..], b"/SYSV", b"/anon_hugepage"].iter().any(|prefix| name.as_os_str().as_bytes().starts_with(prefix)) {
+    if [&b"/dev/zero"[..], b"/SYSV", b"/anon_hugepage"]
+        .iter()
+        .any(|prefix| name.as_os_str().as_bytes().starts_with(prefix))
+    {
         return None;
     }
     let path = Some(name.to_owned()).filter(is_the_file).or_else(descriptors)?;
@@ -189,7 +194,11 @@ impl FileWindow {
         if !is_the_file(&rustix::fs::stat(&backing.path)?) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        let file = rustix::fs::open(&backing.path, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())?;
+        let file = rustix::fs::open(
+            &backing.path,
+            OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK,
+            Mode::empty(),
+        )?;
         let status = Some(rustix::fs::fstat(&file)?).filter(is_the_file).ok_or(io::ErrorKind::NotFound)?;
         // The block size is the page size of a file on hugetlbfs.
         let page = (status.st_blksize as usize).max(rustix::param::page_size());
@@ -205,7 +214,8 @@ impl FileWindow {
     pub fn span(&self, offset: u64, length: u32) -> Option<Span<'_>> {
         let start = self.skew.checked_add(offset as usize)?;
         // SAFETY: checked to lie in the mapping, to which no reference exists.
-        (start.checked_add(length as usize)? <= self.size).then(|| unsafe { Span::new(self.base + start, length as usize) })
+        (start.checked_add(length as usize)? <= self.size)
+            .then(|| unsafe { Span::new(self.base + start, length as usize) })
     }
 }
 

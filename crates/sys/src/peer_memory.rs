@@ -23,7 +23,8 @@ pub struct Extent {
 
 impl Extent {
     pub fn overlaps(self, other: Self) -> bool {
-        self.address < other.address.saturating_add(other.length) && other.address < self.address.saturating_add(self.length)
+        self.address < other.address.saturating_add(other.length)
+            && other.address < self.address.saturating_add(self.length)
     }
 
     /// The first `length` bytes, or as many as there are, and the rest.
@@ -99,7 +100,8 @@ impl PeerMemory {
                 while extent.length == 0 {
                     extent = extents.next().ok_or(Errno::INVAL)?;
                 }
-                let part = libc::iovec { iov_len: piece.iov_len.min(extent.length as usize).min(MOST_PER_CALL), ..piece };
+                let part =
+                    libc::iovec { iov_len: piece.iov_len.min(extent.length as usize).min(MOST_PER_CALL), ..piece };
                 let moved = match self {
                     Self::CrossMemory(pid) => cross_memory(*pid, direction, &[part], &[extent])?,
                     Self::File(file) => through_file(file, direction, part, extent.address)?,

@@ -82,7 +82,10 @@ impl<T: Shared> Segment<T> {
     /// Makes a zeroed segment, and the descriptor by which other processes map it.
     pub fn create(name: &str) -> io::Result<(Self, OwnedFd)> {
         // Growing a file past this limit raises SIGXFSZ, which would end the program.
-        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|most| most < size_of::<T>() as u64) {
+        if rustix::process::getrlimit(rustix::process::Resource::Fsize)
+            .current
+            .is_some_and(|most| most < size_of::<T>() as u64)
+        {
             return Err(rustix::io::Errno::FBIG.into());
         }
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

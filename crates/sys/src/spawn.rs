@@ -35,7 +35,14 @@ extern "C" fn go_between(launch: *mut c_void) -> c_int {
     unsafe {
         let launch = &*launch.cast::<Launch>();
         let (arguments, environment) = (launch.arguments.as_ptr(), [ptr::null_mut()]);
-        libc::posix_spawn(ptr::null_mut(), *arguments, launch.actions.as_ptr(), launch.attributes.as_ptr(), arguments, environment.as_ptr())
+        libc::posix_spawn(
+            ptr::null_mut(),
+            *arguments,
+            launch.actions.as_ptr(),
+            launch.attributes.as_ptr(),
+            arguments,
+            environment.as_ptr(),
+        )
     }
 }
 

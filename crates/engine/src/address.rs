@@ -1,0 +1,138 @@
+//! Where a queue pair or a datagram is aimed, and the 40 bytes that tell a datagram's receiver where it came from.
+
+use std::net::IpAddr;
+
+use wire::Gid;
+
+use crate::{Error, Port, Result};
+
+pub const GRH_LENGTH: usize = 40;
+/// Around a datagram's payload: UDP, BTH, DETH and ICRC.
+const DATAGRAM_HEADERS: usize = 8 + 12 + 8 + 4;
+const UDP: u8 = 17;
+
+/// `struct ibv_ah_attr`, not yet checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AddressAttributes {
+    pub destination: Gid,
+    pub flow_label: u32,
+    pub source_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub lid: u16,
+    pub service_level: u8,
+    pub path_bits: u8,
+    pub static_rate: u8,
+    pub is_global: bool,
+    pub port: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Reach {
+    #[default]
+    ThisHost,
+    OtherHost,
+    Multicast,
+}
+
+/// A checked address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Address {
+    pub(crate) attributes: AddressAttributes,
+    pub(crate) source: Gid,
+    pub(crate) reach: Reach,
+}
+
+impl Address {
+    pub fn new(attributes: AddressAttributes) -> Result<Self> {
+        let (port, to) = (Port::get(), attributes.destination);
+        Port::check_number(attributes.port.into())?;
+        if !attributes.is_global {
+            return Err(Error::NoGrh(port.gid(1)?.gid));
+        }
+        let source = port.gid(attributes.source_index.into())?.gid;
+        Error::at_most("sl", attributes.service_level, 15, "a 4-bit field")?;
+        if to == Gid::default() {
+            return Err(Error::Rule("grh.dgid is zero: set it to the peer's GID"));
+        }
+        let reach = match to {
+            _ if to.is_multicast() => Reach::Multicast,
+            _ if source.ip().is_ipv4() != to.ip().is_ipv4() => return Err(Error::MixedFamilies { from: source, to }),
+            _ if port.is_local(to) => Reach::ThisHost,
+            _ => Reach::OtherHost,
+        };
+        Ok(Self { attributes, source, reach })
+    }
+
+    pub fn attributes(&self) -> AddressAttributes {
+        self.attributes
+    }
+
+    /// The IP header that a datagram to this address would arrive with. An IPv4 header fills the last 20 bytes.
+    pub(crate) fn grh(&self, payload: usize) -> [u8; GRH_LENGTH] {
+        let AddressAttributes { destination, flow_label, hop_limit, traffic_class, .. } = self.attributes;
+        let length = (payload.next_multiple_of(4) + DATAGRAM_HEADERS) as u16;
+        let mut grh = [0; GRH_LENGTH];
+        if let (IpAddr::V4(from), IpAddr::V4(to)) = (self.source.ip(), destination.ip()) {
+            let [high, low] = (length + 20).to_be_bytes();
+            grh[20..30].copy_from_slice(&[0x45, traffic_class, high, low, 0, 0, 0x40, 0, hop_limit, UDP]);
+            grh[32..36].copy_from_slice(&from.octets());
+            grh[36..].copy_from_slice(&to.octets());
+            let checksum = ipv4_checksum(&grh[20..]);
+            grh[30..32].copy_from_slice(&checksum.to_be_bytes());
+        } else {
+            grh[..4].copy_from_slice(&(6 << 28 | u32::from(traffic_class) << 20 | flow_label & 0xf_ffff).to_be_bytes());
+            grh[4..6].copy_from_slice(&length.to_be_bytes());
+            grh[6..8].copy_from_slice(&[UDP, hop_limit]);
+            grh[8..24].copy_from_slice(&self.source.0);
+            grh[24..].copy_from_slice(&destination.0);
+        }
+        grh
+    }
+}
+
+impl AddressAttributes {
+    /// The way back to the sender of a datagram that arrived with this header.
+    pub fn reply_to(grh: &[u8; GRH_LENGTH]) -> Result<Self> {
+        let gid = |at: usize| Gid(std::array::from_fn(|index| grh[at + index]));
+        let ipv4 = |at: usize| Gid::from(IpAddr::from([grh[at], grh[at + 1], grh[at + 2], grh[at + 3]]));
+        let first = u32::from_be_bytes([grh[0], grh[1], grh[2], grh[3]]);
+        let (from, to, traffic_class, flow_label) = if grh[20] == 0x45 && ipv4_checksum(&grh[20..]) == 0 {
+            (ipv4(32), ipv4(36), grh[21], 0)
+        } else if first >> 28 == 6 {
+            (gid(8), gid(24), (first >> 20) as u8, first & 0xf_ffff)
+        } else {
+            return Err(Error::Rule("the GRH holds no IP header: pass the first 40 bytes of the receive's buffer"));
+        };
+        // A group's address is in no table; then any source of the sender's family will do.
+        let source_index = Port::get().index_of(to).unwrap_or(usize::from(from.ip().is_ipv4())) as u8;
+        let base = Self { is_global: true, port: Port::NUMBER, hop_limit: u8::MAX, ..Self::default() };
+        Ok(Self { destination: from, source_index, traffic_class, flow_label, ..base })
+    }
+}
+
+fn ipv4_checksum(header: &[u8]) -> u16 {
+    let sum: u32 = header.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_goes_back_to_the_sender_in_both_families() {
+        for (source_index, entry) in (0..).zip(&Port::get().gids) {
+            let base = AddressAttributes {
+                is_global: true,
+                port: 1,
+                hop_limit: u8::MAX,
+                traffic_class: 0xa4,
+                ..Default::default()
+            };
+            let attributes = AddressAttributes { destination: entry.gid, source_index, ..base };
+            assert_eq!(AddressAttributes::reply_to(&Address::new(attributes).unwrap().grh(13)).unwrap(), attributes);
+        }
+    }
+}

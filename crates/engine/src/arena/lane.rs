@@ -1,0 +1,487 @@
+//! A lane carries receive completions from one process into one completion queue, and small messages with them.
+//!
+//! Each completion is one cache line. Its sequence number is written last, so a producer that dies leaves no half entry.
+//! Up to 32 bytes of payload share that line; up to [`EAGER_LIMIT`] lie in a ring beside it. Such payload is *deferred*:
+//! it reaches the receive's buffer when the owner polls, or sooner if someone *settles* the lane.
+
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::*};
+
+use agent::{MAX_PROCESSES, ProcessId};
+use sys::{SharedBytes, Span};
+use wire::{Code, Qpn, WcStatus};
+
+use super::lock::Held;
+use super::{Arena, CqLive, CqRecord, Locker, MAX_LANES, OwnedLock};
+use crate::CompletionFlags;
+
+pub const MAX_LANE_SLOTS: usize = 1024;
+/// Beyond this, one copy by the kernel beats two through the ring. It admits a full datagram with its GRH.
+pub const EAGER_LIMIT: u32 = 4096 + 64;
+const IN_LINE: usize = 32;
+const DATA_BYTES: usize = 64 * 1024;
+
+/// The owner polls the lane.
+const WARM: u32 = 1;
+/// The lane is in the arena's `deferring` set.
+const LISTED: u32 = 1 << 1;
+/// Datagrams no longer wait for this receiver.
+const GIVEN_UP: u32 = 1 << 2;
+
+/// Beside [`CompletionFlags`] in a slot.
+const DEFERRED: u8 = 1 << 6;
+const WRITE: u8 = 1 << 7;
+
+sys::shared_structs! {
+    pub struct Header {
+        producer: Producer,
+        consumer: Consumer,
+    }
+
+    /// Changed under `lock`, which others take only to retire a flag or the lane itself.
+    #[repr(align(128))]
+    struct Producer {
+        lock: OwnedLock,
+        /// The completion queue and process number that the lane serves, plus one; zero while it is free.
+        serves: AtomicU32,
+        writer: AtomicU32,
+        flags: AtomicU32,
+        tail: AtomicU32,
+        data_tail: AtomicU32,
+        /// Slots promised to copies that are under way.
+        reserved: AtomicU32,
+        /// One past the last deferred entry.
+        deferred_until: AtomicU32,
+        /// The consumer's positions when last read, which spares most messages that cache line.
+        known_head: AtomicU32,
+        known_data_head: AtomicU32,
+    }
+
+    /// Changed under `lock`, by the owner or by whoever settles. Positions move after the copy, so a death repeats it.
+    #[repr(align(128))]
+    struct Consumer {
+        lock: OwnedLock,
+        mask: AtomicU32,
+        head: AtomicU32,
+        data_head: AtomicU32,
+        /// Entries before this position have their payload in place.
+        settled: AtomicU32,
+    }
+
+    #[repr(align(4096))]
+    pub struct Ring {
+        slots: [Slot; MAX_LANE_SLOTS],
+        data: SharedBytes<DATA_BYTES>,
+    }
+
+    #[repr(align(64))]
+    struct Slot {
+        sequence: AtomicU32,
+        length: AtomicU32,
+        extra: AtomicU32,
+        queue: AtomicU16,
+        receive: AtomicU16,
+        /// The receiving queue pair, above the status.
+        qpn_status: AtomicU32,
+        /// The sending queue pair, above the flags.
+        source_flags: AtomicU32,
+        /// The service level, below a timestamp.
+        stamp_level: AtomicU64,
+        /// Small payload, or where in the data ring larger payload starts.
+        payload: [AtomicU64; IN_LINE / 8],
+    }
+}
+
+/// What a receive's completion says of the message.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub qpn: Qpn,
+    pub source: Qpn,
+    pub length: u32,
+    pub extra: u32,
+    pub flags: CompletionFlags,
+    pub status: WcStatus,
+    pub service_level: u8,
+    /// A write with immediate data, not a send.
+    pub is_write: bool,
+    pub timestamp: u64,
+}
+
+/// Which receive a completion is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub queue: usize,
+    pub slot: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Lane<'a> {
+    pub index: usize,
+    arena: &'a Arena,
+    header: &'a Header,
+    ring: &'a Ring,
+}
+
+fn service(cq: usize, process: usize) -> u32 {
+    (cq * MAX_PROCESSES + process + 1) as u32
+}
+
+/// How far `to` is ahead of `from`, or zero if it is behind.
+#[inline]
+fn ahead(to: u32, from: u32) -> u32 {
+    (to.wrapping_sub(from) as i32).max(0) as u32
+}
+
+impl Arena {
+    #[inline]
+    pub fn lane(&self, index: usize) -> Lane<'_> {
+        let index = index % MAX_LANES;
+        Lane { index, arena: self, header: &self.live.lanes[index], ring: &self.rings[index] }
+    }
+
+    #[inline]
+    pub fn lane_of(&self, cq: &CqLive, process: usize) -> Option<Lane<'_>> {
+        Some(self.lane(usize::from(cq.lanes[process % MAX_PROCESSES].load(Acquire).checked_sub(1)?)))
+    }
+
+    /// Locks the caller's lane into a completion queue, making it if need be. `None` if it is not to be had just now.
+    #[inline(always)]
+    pub fn write_lane<'a>(
+        &'a self,
+        me: &impl Locker,
+        slot: usize,
+        record: &CqRecord,
+        cq: &'a CqLive,
+    ) -> Option<LaneWriter<'a>> {
+        let (process, mask) = (me.id().number(), record.lane_mask.load(Relaxed) % MAX_LANE_SLOTS as u32);
+        let lane = self.lane_of(cq, process).or_else(|| self.open_lane(slot, mask, cq, process))?;
+        let producer = &lane.header.producer;
+        let held = lane.lock_producer(me)?;
+        if producer.serves.load(Relaxed) != service(slot, process) {
+            return None;
+        }
+        if producer.writer.load(Relaxed) != me.id().bits() {
+            producer.writer.store(me.id().bits(), Relaxed);
+            producer.reserved.store(0, Relaxed);
+        }
+        Some(LaneWriter { lane, cq, process, mask, _held: held })
+    }
+
+    #[cold]
+    fn open_lane(&self, slot: usize, mask: u32, cq: &CqLive, process: usize) -> Option<Lane<'_>> {
+        let lane = self.lane(self.live.lanes_in_use.insert_lowest()?);
+        lane.header.consumer.mask.store(mask, Relaxed);
+        lane.header.producer.serves.store(service(slot, process), Relaxed);
+        if cq.lanes[process].compare_exchange(0, lane.index as u16 + 1, AcqRel, Relaxed).is_err() {
+            lane.header.producer.serves.store(0, Relaxed);
+            self.live.lanes_in_use.remove(lane.index);
+        }
+        self.lane_of(cq, process)
+    }
+}
+
+impl<'a> Lane<'a> {
+    #[inline]
+    fn slot(&self, position: u32, mask: u32) -> &'a Slot {
+        &self.ring.slots[(position & mask) as usize % MAX_LANE_SLOTS]
+    }
+
+    #[inline]
+    fn entry(&self, position: u32) -> Option<Entry<'a>> {
+        let slot = self.slot(position, self.header.consumer.mask.load(Relaxed));
+        (slot.sequence.load(Acquire) == position.wrapping_add(1)).then_some(Entry { slot, ring: self.ring, position })
+    }
+
+    #[inline]
+    fn lock_producer(&self, me: &impl Locker) -> Option<Held<'a>> {
+        let producer = &self.header.producer;
+        let held = producer.lock.lock_briefly(me)?;
+        if held.inherited && self.entry(producer.tail.load(Relaxed)).is_some() {
+            producer.tail.fetch_add(1, Relaxed);
+        }
+        Some(held)
+    }
+
+    #[inline]
+    pub fn has_entries(&self) -> bool {
+        self.entry(self.header.consumer.head.load(Acquire)).is_some()
+    }
+
+    pub fn writer(&self) -> ProcessId {
+        ProcessId::from_bits(self.header.producer.writer.load(Relaxed))
+    }
+
+    /// The first position whose payload may not be in place, and how many follow it.
+    pub fn unsettled(&self) -> (u32, u32) {
+        let consumer = &self.header.consumer;
+        let head = consumer.head.load(Acquire);
+        let first = head.wrapping_add(ahead(consumer.settled.load(Acquire), head));
+        (first, ahead(self.header.producer.deferred_until.load(Acquire), first).min(MAX_LANE_SLOTS as u32))
+    }
+
+    /// Unless the caller holds the consumer's lock, these may be overwritten as they are read.
+    pub fn unsettled_entries(self) -> impl Iterator<Item = Entry<'a>> {
+        let (first, count) = self.unsettled();
+        (0..count).map_while(move |step| self.entry(first.wrapping_add(step)))
+    }
+
+    /// Takes a drained lane out of the `deferring` set. The producer puts it back with its next deferred message.
+    pub fn unlist(&self, me: &impl Locker) {
+        if let Some(_held) = self.header.producer.lock.try_lock(me).filter(|_| self.unsettled().1 == 0) {
+            self.header.producer.flags.fetch_and(!LISTED, Relaxed);
+            self.arena.live.deferring.remove(self.index);
+        }
+    }
+
+    /// Whether the owner may stop polling an idle lane. The producer warms it again before its next message.
+    pub fn cool(&self, me: &impl Locker) -> bool {
+        let held = self.header.producer.lock.try_lock(me).filter(|_| !self.has_entries());
+        held.inspect(|_| _ = self.header.producer.flags.fetch_and(!WARM, Relaxed)).is_some()
+    }
+
+    #[inline]
+    pub fn try_read(self, me: &impl Locker) -> Option<LaneReader<'a>> {
+        Some(LaneReader { _held: self.header.consumer.lock.try_lock(me)?, lane: self })
+    }
+
+    pub fn read(self, me: &impl Locker) -> Option<LaneReader<'a>> {
+        Some(LaneReader { _held: self.header.consumer.lock.lock_briefly(me)?, lane: self })
+    }
+
+    /// Frees a lane that is empty, unless `in_use` says otherwise of its last writer.
+    pub fn close(self, me: &impl Locker, cq: &CqLive, process: usize, in_use: impl Fn(ProcessId) -> bool) {
+        let (Some(_writing), Some(_reading)) = (self.lock_producer(me), self.read(me)) else { return };
+        if self.has_entries() || in_use(self.writer()) {
+            return;
+        }
+        let Header { producer, consumer } = self.header;
+        cq.lanes[process].store(0, Release);
+        self.arena.live.deferring.remove(self.index);
+        // Positions run on from one use of a lane to the next, so old entries need no clearing.
+        let (mut head, mut data_head) = (consumer.head.load(Relaxed), consumer.data_head.load(Relaxed));
+        if head > 256 || data_head > 16 * 1024 {
+            sys::release_pages(std::slice::from_ref(self.ring));
+            (head, data_head) = (0, 0);
+        }
+        let positions =
+            [&producer.tail, &producer.deferred_until, &producer.known_head, &consumer.head, &consumer.settled];
+        positions.iter().for_each(|position| position.store(head, Relaxed));
+        [&producer.data_tail, &producer.known_data_head, &consumer.data_head]
+            .iter()
+            .for_each(|position| position.store(data_head, Relaxed));
+        [&producer.serves, &producer.writer, &producer.flags, &producer.reserved]
+            .iter()
+            .for_each(|field| field.store(0, Relaxed));
+        self.arena.live.lanes_in_use.remove(self.index);
+    }
+}
+
+pub struct LaneWriter<'a> {
+    lane: Lane<'a>,
+    cq: &'a CqLive,
+    process: usize,
+    mask: u32,
+    _held: Held<'a>,
+}
+
+impl LaneWriter<'_> {
+    #[inline]
+    fn producer(&self) -> &Producer {
+        &self.lane.header.producer
+    }
+
+    /// Whether more than `count` entries wait for the owner.
+    #[inline]
+    pub fn holds_more_than(&self, count: u32) -> bool {
+        let producer = self.producer();
+        let end = producer.tail.load(Relaxed).wrapping_add(producer.reserved.load(Relaxed));
+        end.wrapping_sub(producer.known_head.load(Relaxed)) > count && {
+            let head = self.lane.header.consumer.head.load(Acquire);
+            producer.known_head.store(head, Relaxed);
+            end.wrapping_sub(head) > count
+        }
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.holds_more_than(self.mask)
+    }
+
+    /// Where payload of this length would start and end. It never wraps around the ring's end.
+    #[inline]
+    fn data_place(&self, length: u32) -> (u32, u32) {
+        let (tail, size) = (self.producer().data_tail.load(Relaxed), length.next_multiple_of(64));
+        let to_end = DATA_BYTES as u32 - tail % DATA_BYTES as u32;
+        let start = if size <= to_end { tail } else { tail.wrapping_add(to_end) };
+        (start, start.wrapping_add(size))
+    }
+
+    #[inline]
+    pub fn can_carry(&self, length: u32) -> bool {
+        let known = &self.producer().known_data_head;
+        let fits = || self.data_place(length).1.wrapping_sub(known.load(Relaxed)) <= DATA_BYTES as u32;
+        length as usize <= IN_LINE || fits() || {
+            known.store(self.lane.header.consumer.data_head.load(Acquire), Relaxed);
+            fits()
+        }
+    }
+
+    /// Keeps a slot for a completion that is published after a copy, or gives it back.
+    pub fn reserve(&self, slots: i32) {
+        let reserved = &self.producer().reserved;
+        reserved.store(reserved.load(Relaxed).saturating_add_signed(slots), Relaxed);
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.producer().flags.load(Relaxed) & GIVEN_UP != 0
+    }
+
+    /// Lasts until the next message is published.
+    pub fn give_up(&self) {
+        self.producer().flags.fetch_or(GIVEN_UP, Relaxed);
+    }
+
+    #[cold]
+    fn announce(&self, wanted: u32) {
+        let flags = self.producer().flags.load(Relaxed);
+        if wanted & !flags & LISTED != 0 {
+            self.lane.arena.live.deferring.insert(self.lane.index);
+        }
+        if flags & WARM == 0 {
+            self.cq.warmed.insert(self.process);
+            self.cq.stirred.store(1, SeqCst);
+        }
+        self.producer().flags.store((flags | wanted) & !GIVEN_UP, Relaxed);
+    }
+
+    /// Adds a completion, with its payload if that is deferred. The caller has checked for room.
+    #[inline(always)]
+    pub fn publish(&self, place: Place, arrival: &Arrival, payload: Option<&[Span<'_>]>) {
+        let (producer, length) = (self.producer(), arrival.length);
+        let payload = payload.filter(|_| length != 0);
+        let wanted = if payload.is_some() { WARM | LISTED } else { WARM };
+        if producer.flags.load(Relaxed) & (wanted | GIVEN_UP) != wanted {
+            self.announce(wanted);
+        }
+        let tail = producer.tail.load(Relaxed);
+        let mut bytes = [0; IN_LINE];
+        if let Some(payload) = payload {
+            if length as usize <= IN_LINE {
+                sys::copy(payload, &[Span::sink(&mut bytes)]);
+            } else {
+                let (start, end) = self.data_place(length);
+                sys::copy(payload, self.lane.ring.data.span(start as usize % DATA_BYTES, length as usize).as_slice());
+                producer.data_tail.store(end, Relaxed);
+                bytes[..4].copy_from_slice(&start.to_ne_bytes());
+            }
+            producer.deferred_until.store(tail.wrapping_add(1), Release);
+        }
+        let flags = arrival.flags.bits()
+            | if arrival.is_write { WRITE } else { 0 }
+            | if payload.is_some() { DEFERRED } else { 0 };
+        // These stores come back to back, so that a polling owner takes the line away only once.
+        let slot = self.lane.slot(tail, self.mask);
+        slot.payload
+            .iter()
+            .zip(bytes.as_chunks().0)
+            .for_each(|(word, chunk)| word.store(u64::from_ne_bytes(*chunk), Relaxed));
+        slot.length.store(length, Relaxed);
+        slot.extra.store(arrival.extra, Relaxed);
+        slot.queue.store(place.queue as u16, Relaxed);
+        slot.receive.store(place.slot as u16, Relaxed);
+        slot.qpn_status.store(arrival.qpn.get() << 8 | arrival.status as u32, Relaxed);
+        slot.source_flags.store(arrival.source.get() << 8 | u32::from(flags), Relaxed);
+        slot.stamp_level.store(arrival.timestamp << 4 | u64::from(arrival.service_level & 15), Relaxed);
+        slot.sequence.store(tail.wrapping_add(1), Release);
+        producer.tail.store(tail.wrapping_add(1), Relaxed);
+        sys::prefetch_for_write(self.lane.slot(tail.wrapping_add(8), self.mask));
+    }
+}
+
+pub struct LaneReader<'a> {
+    lane: Lane<'a>,
+    _held: Held<'a>,
+}
+
+impl<'a> LaneReader<'a> {
+    /// Hands each waiting entry to `take`, with whether its payload has yet to be put in place.
+    #[inline(always)]
+    pub fn consume(&self, mut take: impl FnMut(Entry<'a>, bool)) {
+        let consumer = &self.lane.header.consumer;
+        let (first, settled) = (consumer.head.load(Relaxed), consumer.settled.load(Relaxed));
+        let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
+        // One lap at most, so that a fast producer cannot keep the poller here.
+        while let Some(entry) = self.lane.entry(head).filter(|_| head.wrapping_sub(first) < MAX_LANE_SLOTS as u32) {
+            take(entry, ahead(settled, head) == 0);
+            data_head = entry.data_end().unwrap_or(data_head);
+            head = head.wrapping_add(1);
+        }
+        consumer.settled.store(head, Relaxed);
+        consumer.data_head.store(data_head, Release);
+        consumer.head.store(head, Release);
+    }
+
+    /// Has `place` put every deferred payload in its buffer. An entry for which that fails completes with an error.
+    pub fn settle(&self, mut place: impl FnMut(Entry<'a>) -> bool) {
+        for entry in self.lane.unsettled_entries() {
+            if !place(entry) {
+                entry.slot.qpn_status.fetch_or(WcStatus::LocalProtection as u32, Relaxed);
+            }
+            self.lane.header.consumer.settled.store(entry.position.wrapping_add(1), Release);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    slot: &'a Slot,
+    ring: &'a Ring,
+    position: u32,
+}
+
+impl<'a> Entry<'a> {
+    #[inline]
+    pub fn place(&self) -> Place {
+        Place { queue: self.slot.queue.load(Relaxed).into(), slot: self.slot.receive.load(Relaxed).into() }
+    }
+
+    #[inline]
+    pub fn arrival(&self) -> Arrival {
+        let slot = self.slot;
+        let (qpn_status, source_flags) = (slot.qpn_status.load(Relaxed), slot.source_flags.load(Relaxed));
+        let stamp_level = slot.stamp_level.load(Relaxed);
+        Arrival {
+            qpn: Qpn::new(qpn_status >> 8),
+            source: Qpn::new(source_flags >> 8),
+            length: slot.length.load(Relaxed),
+            extra: slot.extra.load(Relaxed),
+            flags: CompletionFlags::from_bits_truncate(source_flags as u8),
+            status: match qpn_status & 0xff {
+                0 => WcStatus::Success,
+                number => WcStatus::from_number(number).unwrap_or(WcStatus::General),
+            },
+            service_level: stamp_level as u8 & 15,
+            is_write: source_flags as u8 & WRITE != 0,
+            timestamp: stamp_level >> 4,
+        }
+    }
+
+    #[inline]
+    fn deferred_length(&self) -> Option<usize> {
+        (self.slot.source_flags.load(Relaxed) as u8 & DEFERRED != 0).then(|| self.slot.length.load(Relaxed) as usize)
+    }
+
+    #[inline]
+    fn data_end(&self) -> Option<u32> {
+        let length = self.deferred_length().filter(|&length| length > IN_LINE)?;
+        Some((self.slot.payload[0].load(Relaxed) as u32).wrapping_add(length.next_multiple_of(64) as u32))
+    }
+
+    /// The payload, if it is deferred.
+    #[inline]
+    pub fn payload(&self) -> Option<Span<'a>> {
+        match self.deferred_length()? {
+            length @ ..=IN_LINE => sys::view::<SharedBytes<IN_LINE>>(&self.slot.payload, 0, 1)?[0].span(0, length),
+            length => self.ring.data.span(self.slot.payload[0].load(Relaxed) as u32 as usize % DATA_BYTES, length),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! A lock in shared memory. It names its holder, so that it can be taken from the dead.
+
+use std::sync::atomic::{AtomicU32, Ordering::*};
+
+use agent::ProcessId;
+use sys::Backoff;
+
+/// A process that takes locks and marks.
+pub trait Locker {
+    fn id(&self) -> ProcessId;
+
+    /// Whether every thread of that process has ended. It may cost system calls.
+    fn is_gone(&self, other: ProcessId) -> bool;
+}
+
+sys::shared_structs! {
+    pub struct OwnedLock {
+        holder: AtomicU32,
+    }
+}
+
+pub struct Held<'a> {
+    lock: &'a OwnedLock,
+    /// The last holder died with it, and may have left its work half done.
+    pub inherited: bool,
+}
+
+impl OwnedLock {
+    #[inline]
+    pub fn try_lock(&self, me: &impl Locker) -> Option<Held<'_>> {
+        self.take_from(0, me)
+    }
+
+    /// Gives up if another process keeps the lock for longer than a running one would.
+    #[inline]
+    pub fn lock_briefly(&self, me: &impl Locker) -> Option<Held<'_>> {
+        self.try_lock(me).or_else(|| self.contend(me))
+    }
+
+    #[inline]
+    fn take_from(&self, holder: u32, me: &impl Locker) -> Option<Held<'_>> {
+        self.holder.compare_exchange(holder, me.id().bits(), Acquire, Relaxed).ok()?;
+        Some(Held { lock: self, inherited: holder != 0 })
+    }
+
+    #[cold]
+    fn contend(&self, me: &impl Locker) -> Option<Held<'_>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.holder.load(Relaxed) {
+                0 => match self.try_lock(me) {
+                    Some(held) => return Some(held),
+                    None => continue,
+                },
+                holder if holder != me.id().bits() && backoff.is_long() => {
+                    return me.is_gone(ProcessId::from_bits(holder)).then(|| self.take_from(holder, me))?;
+                }
+                _ => backoff.wait(),
+            }
+        }
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.lock.holder.store(0, Release);
+    }
+}

@@ -1,0 +1,48 @@
+//! One opening of the device. Every other object belongs to a context, and ends when it closes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use crate::device::Device;
+use crate::events::EventQueue;
+use crate::{AsyncEvent, Error, Result, Settings};
+
+pub struct Context {
+    pub(crate) device: &'static Device,
+    pub(crate) events: Arc<EventQueue>,
+}
+
+impl Context {
+    pub fn open(settings: &Settings) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { device: Device::open(settings)?, events: Arc::new(EventQueue::new()?) }))
+    }
+
+    /// A forked child has none of its parent's shared memory, so it must use no object that it inherited.
+    #[inline]
+    pub fn generation(&self) -> sys::Generation {
+        self.device.generation
+    }
+
+    /// Readable once for each event.
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.events.bell.as_fd()
+    }
+
+    /// Call it after each read of [`Self::event_descriptor`]. `None` if that event was withdrawn meanwhile.
+    pub fn take_event(&self) -> Option<AsyncEvent> {
+        self.events.take()
+    }
+
+    pub(crate) fn check_owns(&self, other: &Self, what: &'static str) -> Result<()> {
+        if std::ptr::eq(self, other) { Ok(()) } else { Err(Error::OtherContext(what)) }
+    }
+
+    /// Ends whatever the program left behind, so that no peer reaches it afterwards.
+    pub fn close(&self) {
+        let (device, is_ours) = (self.device, |context: &Self| std::ptr::eq(self, context));
+        device.qps.all().iter().filter(|qp| is_ours(&qp.context)).for_each(|qp| qp.dismantle());
+        device.srqs.all().iter().filter(|srq| is_ours(&srq.domain.context)).for_each(|srq| srq.dismantle());
+        device.release_keys_of(self);
+        device.cqs.all().iter().filter(|cq| is_ours(&cq.context)).for_each(|cq| cq.dismantle());
+    }
+}

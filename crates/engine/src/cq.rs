@@ -1,0 +1,473 @@
+//! Completion queues. Completions made in this process go straight to a private queue; those that arrive come through
+//! lanes, and are *absorbed* into it when the program polls.
+
+use std::collections::VecDeque;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+use agent::{MAX_PROCESSES, ProcessId};
+use arrayvec::ArrayVec;
+use rustix::time::ClockId;
+use sys::{Backoff, Lock, MAX_PIECES};
+use wire::{AsyncEventType, Code, Qpn, WcStatus};
+
+use crate::arena::{Arming, Block, CqLive, Entry, MAX_LANE_SLOTS, process_of, slot_of};
+use crate::device::Device;
+use crate::events::Ledger;
+use crate::limits::{MAX_CQE, MAX_QP};
+use crate::memory::own_span;
+use crate::{Channel, Completion, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report};
+
+/// A lane is no longer polled after this many polls have found nothing in it.
+const IDLE_POLLS: u32 = 4096;
+/// How many waiting queue pairs one poll retries.
+const RETRIES_PER_POLL: usize = 8;
+
+/// Nanoseconds on the device's clock, which all processes of a host share.
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+#[derive(Clone, Default)]
+pub struct CqOptions {
+    pub channel: Option<Arc<Channel>>,
+    pub timestamps: bool,
+    /// The queue then grows past its size instead of failing.
+    pub ignore_overrun: bool,
+}
+
+pub struct CompletionQueue {
+    pub(crate) context: Arc<Context>,
+    pub(crate) slot: usize,
+    pub(crate) users: Users,
+    pub events: EventSource,
+    device: &'static Device,
+    options: CqOptions,
+    live: &'static CqLive,
+    inner: Lock<Inner>,
+    /// Queue pairs whose requests wait. A poll retries them, which spares the progress thread a core.
+    waiting: Lock<VecDeque<Arc<QueuePair>>>,
+    has_waiting: AtomicBool,
+    channel_events: Ledger,
+    /// The program has armed the queue and not yet taken the event.
+    expects_event: AtomicBool,
+}
+
+struct Inner {
+    entries: VecDeque<Completion>,
+    size: u32,
+    /// How many entries were there after the last absorbing. Whatever is in the lanes is younger than those.
+    batch: usize,
+    /// The processes whose lanes are polled, each with a count of fruitless polls.
+    warm: Vec<(usize, u32)>,
+    overrun: bool,
+    /// `None` once destroyed.
+    block: Option<Block>,
+}
+
+fn check_size(size: u32) -> Result<()> {
+    if size == 0 {
+        Err(Error::invalid("cqe", 0, "at least 1"))
+    } else {
+        Error::at_most("cqe", size, MAX_CQE, "max_cqe")
+    }
+}
+
+impl CompletionQueue {
+    pub fn new(context: &Arc<Context>, size: u32, options: CqOptions) -> Result<Arc<Self>> {
+        check_size(size)?;
+        options.channel.iter().try_for_each(|channel| context.check_owns(&channel.context, "completion channel"))?;
+        let device = context.device;
+        let cq = device.cqs.add(|slot| {
+            let block = device.allocate(size_of::<CqLive>())?;
+            let live: &CqLive = device.arena().at(block.offset).expect("allocated to fit");
+            live.room.store(size, Relaxed);
+            let record = &device.arena().published.cqs[slot];
+            record.lane_mask.store((size + 1).next_power_of_two().clamp(16, MAX_LANE_SLOTS as u32) - 1, Relaxed);
+            record.has_timestamps.store(options.timestamps.into(), Relaxed);
+            record.channel.store(options.channel.as_ref().map_or(0, |channel| channel.serial), Relaxed);
+            record
+                .channel_fd
+                .store(options.channel.as_ref().map_or(0, |channel| channel.descriptor().as_raw_fd() as u32), Relaxed);
+            record.live.store(block.offset, Release);
+            // Pages that are never reached cost nothing, and the data path then has no need to allocate.
+            let entries = VecDeque::with_capacity((size as usize + 1).min(1 << 16));
+            Ok(Self {
+                context: context.clone(),
+                slot,
+                users: Users::default(),
+                events: EventSource::new(&context.events),
+                device,
+                options,
+                live,
+                inner: Lock::new(Inner {
+                    entries,
+                    size,
+                    batch: 0,
+                    warm: Vec::with_capacity(4),
+                    overrun: false,
+                    block: Some(block),
+                }),
+                waiting: Lock::default(),
+                has_waiting: AtomicBool::new(false),
+                channel_events: Ledger::default(),
+                expects_event: AtomicBool::new(false),
+            })
+        })?;
+        cq.options.channel.iter().for_each(|channel| channel.join(&cq));
+        Ok(cq)
+    }
+
+    /// Hands over up to `most` completions, oldest first. Fails once a queue that has overflowed is empty.
+    #[inline]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+        if self.has_waiting.load(Relaxed) {
+            self.retry_waiting();
+        }
+        let mut inner = self.inner.lock();
+        if inner.batch < most {
+            self.absorb(&mut inner, false);
+        }
+        if inner.entries.is_empty() {
+            return if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
+        }
+        let (mut count, mut failed) = (0, None);
+        while count < most
+            && let Some(completion) = inner.entries.pop_front()
+        {
+            if !completion.is_receive() {
+                self.device.arena().live.qps[slot_of(completion.qpn)].retired.value.store(completion.retires, Release);
+            }
+            if completion.status != WcStatus::Success
+                && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)
+            {
+                failed.get_or_insert_with(Vec::new).push(completion);
+            }
+            take(count, &completion);
+            count += 1;
+        }
+        inner.batch = inner.batch.saturating_sub(count);
+        if inner.entries.is_empty() {
+            self.live.holds_unpolled.value.store(0, Relaxed);
+            self.set_room(inner.size);
+        }
+        drop(inner);
+        failed.iter().flatten().for_each(|completion| self.explain(completion));
+        Ok(count)
+    }
+
+    /// The program may exit as soon as it sees a failure, so the reason must be out by then.
+    #[cold]
+    fn explain(&self, failed: &Completion) {
+        if let Some(cause) = failed.flush_cause {
+            report(
+                WcStatus::Flushed.name(),
+                format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn),
+            );
+        } else if failed.is_receive() && process_of(failed.qpn) == self.device.id.number() {
+            self.device.qps.get(slot_of(failed.qpn)).iter().for_each(|qp| qp.heed_signals());
+        }
+    }
+
+    #[inline]
+    fn set_room(&self, room: u32) {
+        if self.live.room.load(Relaxed) != room {
+            self.live.room.store(room, Relaxed);
+        }
+    }
+
+    /// Moves what has arrived into the private queue. False if a lane is being settled and was left for later.
+    #[inline]
+    fn absorb(&self, inner: &mut Inner, wait_briefly: bool) -> bool {
+        let (device, live, before) = (self.device, self.live, inner.entries.len());
+        if live.stirred.load(Acquire) != 0 {
+            self.warm_up(inner);
+        }
+        let Inner { warm, entries, .. } = inner;
+        let mut complete = true;
+        warm.retain_mut(|(process, idle)| {
+            let Some(lane) = device.arena().lane_of(live, *process) else { return false };
+            if !lane.has_entries() {
+                *idle += 1;
+                return *idle % IDLE_POLLS != 0 || !lane.cool(device);
+            }
+            *idle = 0;
+            live.holds_unpolled.value.store(1, Relaxed);
+            match if wait_briefly { lane.read(device) } else { lane.try_read(device) } {
+                Some(reader) => reader.consume(|entry, unsettled| entries.extend(self.receive(entry, unsettled))),
+                None => complete = false,
+            }
+            true
+        });
+        if entries.len() != before && entries.len() > inner.size as usize {
+            self.overflow(inner);
+        }
+        inner.batch = inner.entries.len();
+        complete
+    }
+
+    #[cold]
+    fn warm_up(&self, inner: &mut Inner) {
+        self.live.stirred.store(0, SeqCst);
+        for process in self.live.warmed.drain() {
+            if inner.warm.iter().all(|&(known, _)| known != process) {
+                inner.warm.push((process, 0));
+            }
+        }
+    }
+
+    /// Finishes one receive: places its payload if that is still owed, and frees its slot.
+    #[inline(always)]
+    fn receive(&self, entry: Entry<'_>, unsettled: bool) -> Option<Completion> {
+        let (place, arrival) = (entry.place(), entry.arrival());
+        let receives = self.device.arena().receives(place.queue)?;
+        let (receive, mut status) = (receives.at(place.slot), arrival.status);
+        if let Some(payload) = entry.payload().filter(|_| unsettled) {
+            let mut sinks = ArrayVec::<_, MAX_PIECES>::new();
+            match receives.scatter(&receive, payload.len() as u32, |extent, _| sinks.push(own_span(extent))) {
+                Ok(()) => sys::copy(&[payload], &sinks),
+                Err(refusal) => {
+                    status = WcStatus::LocalProtection;
+                    report(
+                        status.name(),
+                        format_args!("QP {}: a message arrived as its region was deregistered: {refusal}", arrival.qpn),
+                    );
+                }
+            }
+        }
+        let completion = arrival.completion(receive.id(), status);
+        receives.release(&receive, place.queue >= MAX_QP);
+        Some(completion)
+    }
+
+    #[cold]
+    fn overflow(&self, inner: &mut Inner) {
+        if self.options.ignore_overrun {
+            return;
+        }
+        inner.entries.truncate(inner.size as usize);
+        if !std::mem::replace(&mut inner.overrun, true) {
+            // The queue pairs' locks come before ours, so the progress thread fails them.
+            self.device.arena().signal(&self.device.arena().live.signalled_cqs, self.slot);
+            let depth: u64 = self.device.qps.all().iter().map(|qp| qp.depth_on(self)).sum();
+            let (size, kind) = (inner.size, AsyncEventType::CqError);
+            report(
+                kind.name(),
+                format_args!(
+                    "a CQ of {size} entries overflowed, fed by queues of depth {depth} in all: poll sooner, or make it that large"
+                ),
+            );
+            self.events.raise(kind);
+        }
+    }
+
+    /// Adds a completion that was made in this process.
+    #[inline]
+    pub(crate) fn push(&self, mut completion: Completion, solicited: bool) {
+        if self.options.timestamps {
+            completion.timestamp = clock();
+        }
+        let mut inner = self.inner.lock();
+        if inner.overrun {
+            return;
+        }
+        if inner.entries.len() * 2 >= inner.size as usize {
+            self.push_when_crowded(&mut inner, completion);
+        } else {
+            inner.entries.push_back(completion);
+        }
+        drop(inner);
+        if self.options.channel.is_some()
+            && self.live.events.disarm(solicited || completion.status != WcStatus::Success)
+        {
+            self.fire();
+        }
+    }
+
+    /// What waits in the lanes counts against the size too.
+    #[inline(never)]
+    fn push_when_crowded(&self, inner: &mut Inner, completion: Completion) {
+        self.absorb(inner, false);
+        inner.entries.push_back(completion);
+        if inner.entries.len() > inner.size as usize {
+            self.overflow(inner);
+        }
+        self.set_room(inner.size.saturating_sub(inner.entries.len() as u32));
+    }
+
+    fn fire(&self) {
+        self.device.arena().record_event(self.slot, self.live);
+        self.ring(1);
+    }
+
+    pub(crate) fn ring(&self, times: u64) {
+        self.options.channel.iter().for_each(|channel| channel.bell.ring(times));
+    }
+
+    /// Absorbs everything that has arrived. Unless `patient`, gives up on a stopped process that holds a lane.
+    pub(crate) fn drain_lanes(&self, patient: bool) -> bool {
+        let mut backoff = Backoff::default();
+        loop {
+            let mut inner = self.inner.lock();
+            if inner.block.is_none() || self.absorb(&mut inner, true) {
+                return true;
+            } else if !patient {
+                return false;
+            }
+            drop(inner);
+            backoff.wait();
+        }
+    }
+
+    /// Drops the completions of a queue pair that is reset or destroyed, as cards do.
+    pub(crate) fn purge(&self, qpn: Qpn) {
+        let mut inner = self.inner.lock();
+        inner.entries.retain(|completion| completion.qpn != qpn);
+        inner.batch = 0;
+    }
+
+    /// Does what producers asked of the progress thread.
+    pub(crate) fn heed_signals(&self) {
+        let mut inner = self.inner.lock();
+        if inner.block.is_none() {
+            return;
+        }
+        let owed = self.live.events.owed.swap(0, SeqCst);
+        if owed != 0 {
+            self.ring(owed.into());
+        }
+        self.absorb(&mut inner, true);
+        self.set_room(if self.options.ignore_overrun {
+            u32::MAX
+        } else {
+            inner.size.saturating_sub(inner.entries.len() as u32)
+        });
+        let overrun = inner.overrun;
+        drop(inner);
+        self.device.wake_waiters();
+        if overrun {
+            self.device.qps.all().iter().filter(|qp| qp.uses(self)).for_each(|qp| qp.fail_for_overrun());
+        }
+    }
+
+    /// Frees the lanes of processes that have ended. One that was `interrupted` may also have owed an event.
+    pub(crate) fn clear_up(&self, has_ended: impl Fn(ProcessId) -> bool, interrupted: bool) {
+        let mut inner = self.inner.lock();
+        if inner.block.is_none() {
+            return;
+        }
+        let lanes =
+            (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
+        for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
+            self.absorb(&mut inner, true);
+            lane.close(self.device, self.live, process, |writer| !has_ended(writer));
+            if let Some(channel) =
+                self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))
+            {
+                let events = &self.live.events;
+                let lost = if events.is_armed() {
+                    !inner.entries.is_empty() && events.disarm(true)
+                } else {
+                    !channel.bell.is_ringing()
+                };
+                if lost {
+                    self.device.arena().record_event(self.slot, self.live);
+                }
+                channel.ring_if_silent();
+            }
+        }
+    }
+
+    pub(crate) fn has_channel(&self) -> bool {
+        self.options.channel.is_some()
+    }
+
+    pub(crate) fn retry_on_poll(&self, qp: Arc<QueuePair>) {
+        let mut waiting = self.waiting.lock();
+        waiting.push_back(qp);
+        self.has_waiting.store(true, Relaxed);
+    }
+
+    #[inline(never)]
+    fn retry_waiting(&self) {
+        let mut turn = ArrayVec::<_, RETRIES_PER_POLL>::new();
+        let Some(mut waiting) = self.waiting.try_lock() else { return };
+        let count = waiting.len().min(RETRIES_PER_POLL);
+        turn.extend(waiting.drain(..count));
+        drop(waiting);
+        turn.retain(|qp| qp.retry_from_poll());
+        let mut waiting = self.waiting.lock();
+        waiting.extend(turn);
+        self.has_waiting.store(!waiting.is_empty(), Relaxed);
+    }
+
+    /// Asks for one event, for the next completion of that kind.
+    pub fn arm(&self, arming: Arming) {
+        self.expects_event.store(true, Relaxed);
+        self.live.events.arm(arming);
+    }
+
+    pub(crate) fn lend_event(&self) {
+        self.expects_event.store(self.live.events.is_armed(), SeqCst);
+        self.channel_events.lend();
+    }
+
+    pub fn acknowledge_events(&self, count: u32) {
+        self.channel_events.acknowledge(count.into());
+    }
+
+    pub fn resize(&self, size: u32) -> Result<()> {
+        check_size(size)?;
+        let mut inner = self.inner.lock();
+        self.absorb(&mut inner, true);
+        let held = inner.entries.len();
+        if held > size as usize {
+            return Err(Error::TooSmall { held, size });
+        }
+        inner.size = size;
+        self.set_room(size - held as u32);
+        Ok(())
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        self.users.check_none("completion queue", "queues")?;
+        self.dismantle();
+        self.channel_events.wait("ibv_destroy_cq", "ibv_ack_cq_events");
+        self.events.retire("ibv_destroy_cq");
+        Ok(())
+    }
+
+    /// Its queue pairs are gone, and with them every producer.
+    pub(crate) fn dismantle(&self) {
+        let (device, arena) = (self.device, self.device.arena());
+        self.drain_lanes(true);
+        let Some(block) = self.inner.lock().block.take() else { return };
+        self.options.channel.iter().for_each(|channel| channel.leave(self.slot));
+        self.waiting.lock().clear();
+        for process in 0..MAX_PROCESSES {
+            arena.lane_of(self.live, process).iter().for_each(|lane| lane.close(device, self.live, process, |_| false));
+        }
+        arena.published.cqs[self.slot].live.store(0, Release);
+        device.free(block);
+        device.cqs.remove(self.slot);
+    }
+}
+
+impl crate::arena::Arrival {
+    #[inline]
+    pub(crate) fn completion(&self, id: u64, status: WcStatus) -> Completion {
+        let opcode = if self.is_write { Opcode::ReceiveWrite } else { Opcode::Receive };
+        let Self { timestamp, source, length, extra, flags, service_level, .. } = *self;
+        Completion {
+            timestamp,
+            source,
+            length,
+            extra,
+            flags,
+            service_level,
+            ..Completion::new(id, self.qpn, opcode, status)
+        }
+    }
+}

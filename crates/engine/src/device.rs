@@ -1,0 +1,189 @@
+//! This process on one fabric: its arena, its objects, the peers that it has met, and its two threads.
+//!
+//! A device lasts as long as the process, whatever contexts come and go.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+
+use agent::{Client, Credentials, Introduction, Notice, Notices, ProcessId};
+use sys::{Generation, Lock, PerProcess, Segment};
+
+use crate::arena::{Arena, Block, Heap, Locker};
+use crate::channel::Bells;
+use crate::domain::Quota;
+use crate::limits::{MAX_AH, MAX_CQ, MAX_DEVICE_MEMORY, MAX_PD, MAX_QP, MAX_SRQ};
+use crate::memory::Keys;
+use crate::multicast::Groups;
+use crate::peer::{Peer, own_memory_file};
+use crate::registry::Registry;
+use crate::{CompletionQueue, Error, QueuePair, Result, Settings, SharedReceiveQueue, progress};
+
+pub struct Device {
+    pub id: ProcessId,
+    pub generation: Generation,
+    pub settings: Settings,
+    /// This process as its own peer.
+    pub own: Arc<Peer>,
+    pub agent: Client,
+    pub qps: Registry<QueuePair>,
+    pub srqs: Registry<SharedReceiveQueue>,
+    pub cqs: Registry<CompletionQueue>,
+    pub keys: Lock<Keys>,
+    pub groups: Groups,
+    pub bells: Bells,
+    /// Queue pairs with work that the progress thread must see through.
+    pub watched: Lock<Vec<Arc<QueuePair>>>,
+    pub domains: Quota,
+    pub address_handles: Quota,
+    pub device_memory: Quota,
+    heap: Lock<Heap>,
+    peers: Lock<HashMap<usize, Arc<Peer>>>,
+    last_serial: AtomicU32,
+}
+
+impl Device {
+    /// Joins the fabric, unless this process already has.
+    pub fn open(settings: &Settings) -> Result<&'static Self> {
+        static DEVICES: PerProcess<Mutex<Vec<&'static Device>>> = PerProcess::new();
+        let mut devices = DEVICES.get().lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = devices.iter().find(|device| device.settings.fabric == settings.fabric) {
+            return Ok(device);
+        }
+        let device = Self::join(settings)?;
+        devices.push(device);
+        Ok(device)
+    }
+
+    fn join(settings: &Settings) -> Result<&'static Self> {
+        let introduction = Introduction::new(&settings.fabric)?;
+        let (arena, arena_file) = Segment::<Arena>::create("softfabric")
+            .map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
+        let own: &'static Arc<Peer> = Box::leak(Box::new(Arc::new(Peer::own(introduction.id, arena, settings)?)));
+        // The sign of life must be up before any peer can look at it, so the thread starts ahead of its device.
+        let ready: &'static OnceLock<&'static Self> = Box::leak(Box::default());
+        let (started, has_started) = mpsc::channel();
+        let run = move || {
+            let _ = started.send(own.arena.published.life.hold());
+            progress::run(ready.wait());
+        };
+        sys::spawn_thread("softfabric", run)
+            .and_then(|()| has_started.recv().unwrap_or(Ok(())))
+            .map_err(Error::system("start a thread"))?;
+
+        if !settings.proc_mem_only {
+            sys::admit_peers();
+        }
+        let memory = own_memory_file();
+        let (agent, notices) = introduction.join(settings.launch.clone(), Credentials { arena: arena_file, memory })?;
+        let device: &Self = Box::leak(Box::new(Self {
+            id: own.id,
+            generation: Generation::current(),
+            settings: settings.clone(),
+            own: own.clone(),
+            groups: Groups::new(agent.board()),
+            agent,
+            qps: Registry::new("queue pairs", MAX_QP),
+            srqs: Registry::new("shared receive queues", MAX_SRQ),
+            cqs: Registry::new("completion queues", MAX_CQ),
+            keys: Lock::default(),
+            bells: Bells::default(),
+            watched: Lock::default(),
+            domains: Quota::new("protection domains", MAX_PD),
+            address_handles: Quota::new("address handles", MAX_AH),
+            device_memory: Quota::new("bytes of device memory", MAX_DEVICE_MEMORY),
+            heap: Lock::default(),
+            peers: Lock::default(),
+            last_serial: AtomicU32::new(0),
+        }));
+        sys::spawn_thread("softfabric-news", move || device.listen(notices))
+            .map_err(Error::system("start a thread"))?;
+        Ok(ready.get_or_init(|| device))
+    }
+
+    #[inline]
+    pub fn arena(&self) -> &Arena {
+        &self.own.arena
+    }
+
+    /// Never zero, and not repeated for a very long time.
+    pub fn next_serial(&self) -> u32 {
+        self.last_serial.fetch_add(1, Relaxed) % u32::MAX + 1
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Block> {
+        self.heap.lock().allocate(bytes)
+    }
+
+    pub fn free(&self, block: Block) {
+        self.heap.lock().free(self.arena(), block);
+    }
+
+    /// The living process that has this number. Only the first meeting involves the agent.
+    pub fn peer(&self, number: usize) -> Option<Arc<Peer>> {
+        if number == self.id.number() {
+            return Some(self.own.clone());
+        }
+        if let Some(known) = self.peers.lock().get(&number).filter(|peer| peer.is_alive()) {
+            return Some(known.clone());
+        }
+        let credentials = self
+            .agent
+            .introduce(number)
+            .inspect_err(|error| crate::report("agent", format_args!("cannot ask for a peer: {error}")));
+        let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
+        self.peers.lock().insert(number, peer.clone());
+        Some(peer)
+    }
+
+    /// Wakes the processes whose requests wait on this one.
+    pub fn wake_waiters(&self) {
+        for peer in self.arena().live.waiters.drain().filter_map(|number| self.peer(number)) {
+            peer.arena.live.doorbell.ring();
+        }
+    }
+
+    fn listen(&self, mut notices: Notices) {
+        loop {
+            match notices.next(&self.agent) {
+                Notice::Left(id) => self.clear_up(|process| process == id),
+                Notice::Rejoined => {
+                    self.groups.move_to(self, self.agent.board());
+                    self.clear_up(|process| self.is_gone(process));
+                }
+            }
+        }
+    }
+
+    /// Undoes what processes left half done, and lets go of what they no longer need.
+    fn clear_up(&self, has_ended: impl Fn(ProcessId) -> bool) {
+        self.peers.lock().retain(|_, peer| peer.is_alive());
+        let interrupted = self.arena().live.marks.sweep(&has_ended);
+        for cq in self.cqs.all() {
+            cq.clear_up(&has_ended, !interrupted.is_empty());
+        }
+        for queue in interrupted.iter().map(|mark| mark.queue()) {
+            match queue.checked_sub(MAX_QP) {
+                None => self.qps.get(queue).iter().for_each(|qp| qp.recover_receives()),
+                Some(slot) => self.srqs.get(slot).iter().for_each(|srq| srq.queue.rebuild_in_place()),
+            }
+        }
+        // The dead may have been about to wake the progress thread, and requests may be waiting for them.
+        self.arena().live.doorbell.ring_loudly();
+    }
+}
+
+impl Locker for Device {
+    #[inline]
+    fn id(&self) -> ProcessId {
+        self.id
+    }
+
+    fn is_gone(&self, other: ProcessId) -> bool {
+        let number = other.number();
+        let runs =
+            other == self.id || self.peers.lock().get(&number).is_some_and(|peer| peer.id == other && peer.is_alive());
+        // A sign of life goes out with one thread. Only the process's number shows that the others have ended too.
+        !runs && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other))
+    }
+}

@@ -1,0 +1,134 @@
+//! Why a call was refused. The errno and the sentence both derive from the variant.
+
+use std::io;
+
+use rustix::io::Errno;
+use sys::RangeFault;
+use wire::Gid;
+
+use crate::{Access, KeyFault, Mask, QpState, Transport};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is NULL")]
+    Null(&'static str),
+    #[error("{what} is {value}, but must be {expected}")]
+    Invalid { what: &'static str, value: i128, expected: &'static str },
+    #[error("{what} is {value}, above the limit of {most} ({limit})")]
+    AboveLimit { what: &'static str, value: u64, most: u64, limit: &'static str },
+    #[error("{what} has the unknown bits {bits:#x}")]
+    UnknownFlags { what: &'static str, bits: u32 },
+    /// A rule that takes no figures to state.
+    #[error("{0}")]
+    Rule(&'static str),
+    #[error("softfabric does not offer {0}")]
+    Unsupported(&'static str),
+    #[error("this process has its limit of {most} {what}: free some first")]
+    Exhausted { what: &'static str, most: usize },
+    #[error("the {what} is still used by {count} {users}: destroy those first")]
+    InUse { what: &'static str, count: usize, users: &'static str },
+    #[error("the {0} belongs to another device context")]
+    OtherContext(&'static str),
+    #[error("this object was made before fork and belongs to the parent: open the device again in the child")]
+    Forked,
+    #[error("{variable} is {value:?}, but must be {expected}")]
+    Setting { variable: &'static str, value: String, expected: &'static str },
+    #[error(transparent)]
+    Join(#[from] agent::JoinError),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+
+    #[error("a RoCE address needs a GRH: set is_global = 1, grh.dgid to the peer's GID, and grh.sgid_index to 1 ({0})")]
+    NoGrh(Gid),
+    #[error("GID index {index} has no entry: the valid indexes are 0 to {last}")]
+    NoSuchGid { index: i64, last: usize },
+    #[error(
+        "the source GID {from} and the destination GID {to} are not both IPv4 or both IPv6: use the same kind of GID index on both sides"
+    )]
+    MixedFamilies { from: Gid, to: Gid },
+    #[error("{0} is not a multicast GID")]
+    NotMulticast(Gid),
+    #[error("the queue pair is not attached to {0}")]
+    NotAttached(Gid),
+
+    #[error("{0} needs IBV_ACCESS_LOCAL_WRITE as well")]
+    NeedsLocalWrite(Access),
+    #[error("{}", describe_range(.0))]
+    Range(RangeFault),
+    #[error("scatter entry {index}: {fault}")]
+    Advice { index: usize, fault: KeyFault },
+
+    #[error("a queue pair cannot go from {from} to {to}: the way up is RESET, INIT, RTR, RTS")]
+    NoTransition { from: QpState, to: QpState },
+    #[error("{from} to {to} needs {missing}")]
+    MissingAttributes { from: QpState, to: QpState, missing: Mask },
+    #[error("{from} to {to} does not take {extra} on a queue pair of type {transport}")]
+    ExtraAttributes { from: QpState, to: QpState, extra: Mask, transport: Transport },
+    #[error("cur_qp_state says {claimed}, but the queue pair is in {actual}")]
+    WrongCurrentState { claimed: QpState, actual: QpState },
+    #[error("the queue pair is in {state}: move it to {needed} first")]
+    NotReady { state: QpState, needed: QpState },
+    #[error("a queue pair of type {transport} cannot {action}")]
+    WrongTransport { transport: Transport, action: &'static str },
+    #[error(
+        "the send queue is full (max_send_wr {0}): slots free only when a signalled completion is polled, \
+         so set IBV_SEND_SIGNALED on some requests and poll the CQ"
+    )]
+    SendQueueFull(u32),
+    #[error("the receive queue is full ({0} requests): poll the CQ, or create the queue deeper")]
+    ReceiveQueueFull(u32),
+    #[error("the queue holds {held} entries, more than the new size of {size}")]
+    TooSmall { held: usize, size: u32 },
+    #[error("the CQ of {0} entries has overflowed and lost completions: destroy it, and make the next one larger")]
+    Overrun(u32),
+}
+
+fn describe_range(fault: &RangeFault) -> String {
+    match fault {
+        RangeFault::Unmapped(address) => format!("nothing is mapped at {address:#x}: check the address and length"),
+        RangeFault::Unreadable(address) => format!("the page at {address:#x} is not readable"),
+        RangeFault::ReadOnly(address) => {
+            format!("the page at {address:#x} is read-only: leave out IBV_ACCESS_LOCAL_WRITE")
+        }
+        RangeFault::Unknown(error) => format!("cannot check the range in /proc/self/maps: {error}"),
+    }
+}
+
+impl Error {
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::Unsupported(_) => Errno::OPNOTSUPP,
+            Self::Exhausted { .. } | Self::SendQueueFull(_) | Self::ReceiveQueueFull(_) => Errno::NOMEM,
+            Self::InUse { .. } => Errno::BUSY,
+            Self::Overrun(_) => Errno::OVERFLOW,
+            Self::Forked => Errno::ACCESS,
+            Self::Join(error) => error.errno(),
+            Self::System(_, error) | Self::Range(RangeFault::Unknown(error)) => {
+                Errno::from_io_error(error).unwrap_or(Errno::IO)
+            }
+            Self::Range(_) | Self::Advice { .. } => Errno::FAULT,
+            Self::NoSuchGid { index, .. } if (0..crate::limits::GID_TABLE_LENGTH as i64).contains(index) => {
+                Errno::NODATA
+            }
+            _ => Errno::INVAL,
+        };
+        errno.raw_os_error()
+    }
+
+    pub fn invalid(what: &'static str, value: impl Into<i128>, expected: &'static str) -> Self {
+        Self::Invalid { what, value: value.into(), expected }
+    }
+
+    /// Refuses a value above a limit. `limit` says where the limit comes from.
+    #[inline]
+    pub fn at_most<T: Into<u64>>(what: &'static str, value: T, most: T, limit: &'static str) -> Result<()> {
+        let (value, most) = (value.into(), most.into());
+        if value <= most { Ok(()) } else { Err(Self::AboveLimit { what, value, most, limit }) }
+    }
+
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |error| Self::System(action, error.into())
+    }
+}

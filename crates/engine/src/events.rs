@@ -1,0 +1,164 @@
+//! Asynchronous events, and the count of events that a program has taken but not yet acknowledged.
+
+use std::collections::VecDeque;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::io::ReadWriteFlags;
+use sys::Lock;
+use wire::AsyncEventType;
+
+use crate::{Error, Result};
+
+/// A descriptor that is readable once for each ring. The program decides whether reading it blocks.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        Ok(Self(
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
+                .map_err(Error::system("make a descriptor"))?,
+        ))
+    }
+
+    pub fn ring(&self, times: u64) {
+        let _ = rustix::io::write(&self.0, &times.to_ne_bytes());
+    }
+
+    /// Takes back the rings of events that were withdrawn. A reader that got one first just finds no event.
+    pub fn unring(&self, times: usize) {
+        for _ in 0..times {
+            let _ = rustix::io::preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
+        }
+    }
+
+    pub fn is_ringing(&self) -> bool {
+        rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+impl From<OwnedFd> for Bell {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Events that the program holds. Their object cannot be destroyed until it has acknowledged them.
+#[derive(Default)]
+pub struct Ledger {
+    held: Mutex<u64>,
+    settled: Condvar,
+}
+
+impl Ledger {
+    pub fn lend(&self) {
+        *self.held.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+    }
+
+    pub fn acknowledge(&self, count: u64) {
+        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        if *held != 0 {
+            *held = held.saturating_sub(count);
+            self.settled.notify_all();
+        }
+    }
+
+    /// Blocks as a card's library does, but says after a second what for.
+    pub fn wait(&self, call: &'static str, remedy: &str) {
+        let held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let (held, _) = self
+            .settled
+            .wait_timeout_while(held, Duration::from_secs(1), |held| *held != 0)
+            .unwrap_or_else(PoisonError::into_inner);
+        if *held != 0 {
+            crate::report(
+                call,
+                format_args!("waiting for {held} event(s) that are not acknowledged: call {remedy} first"),
+            );
+            drop(self.settled.wait_while(held, |held| *held != 0));
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AsyncEvent {
+    pub kind: AsyncEventType,
+    /// What [`EventSource::set_token`] was given for the object that it concerns.
+    pub token: usize,
+}
+
+/// A context's events, oldest first.
+pub struct EventQueue {
+    pub bell: Bell,
+    waiting: Lock<VecDeque<(AsyncEventType, Arc<Subject>)>>,
+}
+
+impl EventQueue {
+    pub fn new() -> Result<Self> {
+        Ok(Self { bell: Bell::new()?, waiting: Lock::default() })
+    }
+
+    pub fn take(&self) -> Option<AsyncEvent> {
+        let mut waiting = self.waiting.lock();
+        let (kind, subject) = waiting.pop_front()?;
+        subject.ledger.lend();
+        Some(AsyncEvent { kind, token: subject.token.load(Acquire) })
+    }
+}
+
+#[derive(Default)]
+struct Subject {
+    token: AtomicUsize,
+    ledger: Ledger,
+}
+
+/// The part of an object that raises asynchronous events.
+pub struct EventSource {
+    queue: Arc<EventQueue>,
+    subject: Arc<Subject>,
+}
+
+impl EventSource {
+    pub(crate) fn new(queue: &Arc<EventQueue>) -> Self {
+        Self { queue: queue.clone(), subject: Arc::default() }
+    }
+
+    /// Sets the number by which events name the object.
+    pub fn set_token(&self, token: usize) {
+        self.subject.token.store(token, Release);
+    }
+
+    pub fn token(&self) -> usize {
+        self.subject.token.load(Acquire)
+    }
+
+    pub fn acknowledge(&self) {
+        self.subject.ledger.acknowledge(1);
+    }
+
+    pub(crate) fn raise(&self, kind: AsyncEventType) {
+        let mut waiting = self.queue.waiting.lock();
+        waiting.push_back((kind, self.subject.clone()));
+        self.queue.bell.ring(1);
+    }
+
+    /// Withdraws the events that the program has not taken, and waits for those that it has.
+    pub(crate) fn retire(&self, call: &'static str) {
+        let mut waiting = self.queue.waiting.lock();
+        let before = waiting.len();
+        waiting.retain(|(_, subject)| !Arc::ptr_eq(subject, &self.subject));
+        self.queue.bell.unring(before - waiting.len());
+        drop(waiting);
+        self.subject.ledger.wait(call, "ibv_ack_async_event");
+    }
+}

@@ -1,0 +1,120 @@
+//! How a queue pair fails: by a request of its own, by one that it refused, or with its completion queue.
+
+use std::sync::Arc;
+
+use wire::{AsyncEventType, Code};
+
+use super::send::Sender;
+use super::{QpState, QueuePair};
+use crate::arena::{Signals, slot_of};
+use crate::{Failure, FlushCause, Payload, report};
+
+impl QueuePair {
+    /// Ends the backlog's first request with an error, and flushes what follows it.
+    #[cold]
+    pub(super) fn fail_first(self: &Arc<Self>, sender: &mut Sender, failure: Failure) {
+        let status = failure.status();
+        if let Some(first) = sender.backlog.front() {
+            let length = match first.payload() {
+                Payload::Gather(list) => list.iter().map(|sge| u64::from(sge.length)).sum(),
+                Payload::Inline(bytes) => bytes.len() as u64,
+            };
+            let (action, id) = (first.request.operation.name(), first.request.id);
+            report(
+                status.name(),
+                format_args!("QP {} failed to {action} ({length} B, wr_id {id}): {failure}", self.qpn),
+            );
+        }
+        // The state changes first, as the program may act on the completion at once.
+        let state = if self.transport.is_reliable() { QpState::Err } else { QpState::Sqe };
+        self.record.set_state(Some(state));
+        self.end_first(sender, status, 0);
+        if state == QpState::Err {
+            self.enter_error(sender, FlushCause::Failed(status));
+        } else {
+            (sender.attributes.state, sender.flush_cause) = (state, Some(FlushCause::Failed(status)));
+            self.flush_sends(sender);
+        }
+    }
+
+    pub(super) fn enter_error(self: &Arc<Self>, sender: &mut Sender, cause: FlushCause) {
+        if std::mem::replace(&mut sender.attributes.state, QpState::Err) != QpState::Err {
+            self.record.set_state(Some(QpState::Err));
+            sender.flush_cause = Some(cause);
+            self.flush_sends(sender);
+            self.flush_receives(sender);
+        }
+    }
+
+    fn flush_receives(self: &Arc<Self>, sender: &mut Sender) {
+        sender.owes_receive_flush = true;
+        self.flush_receives_if_owed(sender);
+        if sender.owes_receive_flush {
+            self.call_thread(sender);
+        }
+    }
+
+    pub(super) fn flush_receives_if_owed(&self, sender: &mut Sender) {
+        if !sender.owes_receive_flush || !self.quiesce(false) {
+            return;
+        }
+        sender.owes_receive_flush = false;
+        match (&self.receives, &self.queues.receive_cq, sender.flush_cause) {
+            (Some(receives), Some(cq), Some(cause)) => receives.flush(Some((cq, self.qpn, cause))),
+            _ if self.queues.srq.is_some() => self.events.raise(AsyncEventType::LastWqeReached),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_failed(&self) -> bool {
+        self.record.state() == Some(QpState::Err)
+    }
+
+    /// Flushes receives that were posted in the error state.
+    #[cold]
+    pub(crate) fn flush_late_receives(&self) {
+        if let Some(qp) = self.device.qps.get(slot_of(self.qpn)) {
+            let mut sender = qp.sender.lock();
+            if sender.attributes.state == QpState::Err {
+                qp.flush_receives(&mut sender);
+            }
+        }
+    }
+
+    pub(crate) fn fail_for_overrun(self: &Arc<Self>) {
+        let mut sender = self.sender.lock();
+        if !matches!(sender.attributes.state, QpState::Reset | QpState::Err) {
+            self.enter_error(&mut sender, FlushCause::Overrun);
+            self.events.raise(AsyncEventType::QpFatal);
+        }
+    }
+
+    pub(crate) fn heed_signals(self: &Arc<Self>) {
+        self.heed(&mut self.sender.lock());
+    }
+
+    /// Acts on what initiators have signalled. Signals stay set until a reset, so this may run any number of times.
+    #[cold]
+    pub(super) fn heed(self: &Arc<Self>, sender: &mut Sender) {
+        let signals = self.live.signals();
+        if sender.is_destroyed || !sender.attributes.state.receives() {
+            return;
+        }
+        if signals.contains(Signals::ESTABLISHED) && !std::mem::replace(&mut sender.is_established, true) {
+            self.events.raise(AsyncEventType::Established);
+        }
+        if signals.contains(Signals::REFUSED) {
+            let refusal = self.live.refusal();
+            let event = refusal.map_or(Some(AsyncEventType::QpFatal), |(_, refusal)| {
+                refusal.receive_status().is_none().then(|| refusal.event())
+            });
+            if let Some((requester, refusal)) = refusal {
+                let topic = refusal.receive_status().map_or(refusal.event().name(), Code::name);
+                report(topic, format_args!("QP {} refused a request of QP {requester}: {refusal}", self.qpn));
+            }
+            self.enter_error(sender, FlushCause::Refused);
+            event.into_iter().for_each(|event| self.events.raise(event));
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! The send queue. A request that its link can finish at once never enters it; the others wait in its backlog, in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::*;
+
+use smallvec::SmallVec;
+use sys::LockGuard;
+use wire::{AsyncEventType, WcStatus};
+
+use super::waiting::{Occasion, Waiting, Watch};
+use super::{Attributes, QpState, QueuePair, Transport};
+use crate::arena::Signals;
+use crate::link::{Attempt, Halt, Link};
+use crate::{
+    Completion, Destination, Error, Extra, Failure, FlushCause, Operation, Payload, Result, SendFlags, SendRequest, Sge,
+};
+
+/// What a queue pair's lock guards.
+#[derive(Default)]
+pub struct Sender {
+    pub attributes: Attributes,
+    pub link: Link,
+    pub backlog: VecDeque<Queued>,
+    /// Why the backlog's first request has not gone.
+    pub waiting: Option<Waiting>,
+    pub watch: Watch,
+    /// How many requests have been posted, and how many of those have ended.
+    posted: u32,
+    ended: u32,
+    /// How many at the backlog's end were posted in SQD, and wait for RTS.
+    held: usize,
+    pub owes_drained_event: bool,
+    pub flush_cause: Option<FlushCause>,
+    /// It is in the error state, but a stopped peer has kept its receives from being flushed.
+    pub owes_receive_flush: bool,
+    /// The program has been told that a request arrived in RTR.
+    pub is_established: bool,
+    pub is_destroyed: bool,
+}
+
+pub struct Queued {
+    pub request: SendRequest,
+    payload: Stored,
+}
+
+enum Stored {
+    Gather(SmallVec<[Sge; 4]>),
+    Inline(SmallVec<[u8; 64]>),
+}
+
+impl Queued {
+    fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
+        let payload = match payload {
+            Payload::Gather(list) => Stored::Gather(SmallVec::from_slice(list)),
+            Payload::Inline(bytes) => Stored::Inline(SmallVec::from_slice(bytes)),
+        };
+        Self { request: *request, payload }
+    }
+
+    pub fn payload(&self) -> Payload<'_> {
+        match &self.payload {
+            Stored::Gather(list) => Payload::Gather(list),
+            Stored::Inline(bytes) => Payload::Inline(bytes),
+        }
+    }
+}
+
+impl Sender {
+    pub fn reset(&mut self) {
+        *self = Self { watch: std::mem::take(&mut self.watch), is_destroyed: self.is_destroyed, ..Self::default() };
+    }
+
+    pub fn has_released_requests(&self) -> bool {
+        self.backlog.len() > self.held
+    }
+
+    pub fn release_held(&mut self) {
+        self.held = 0;
+    }
+}
+
+/// Posts a run of requests, which no other thread's come between.
+pub struct Poster<'a> {
+    qp: &'a Arc<QueuePair>,
+    sender: LockGuard<'a, Sender>,
+}
+
+impl Poster<'_> {
+    /// Whether [`Self::post`] would take the request after `ahead` others.
+    #[inline(always)]
+    pub fn check(&self, request: &SendRequest, payload: Payload<'_>, ahead: u32) -> Result<()> {
+        let (qp, state) = (self.qp, self.sender.attributes.state);
+        let transport = qp.transport;
+        let offered = match (transport, &request.operation) {
+            (Transport::Rc | Transport::XrcSend, _) => true,
+            (
+                Transport::Uc,
+                Operation::Send(_) | Operation::Write(..) | Operation::Bind(_) | Operation::Invalidate(_),
+            ) => true,
+            (Transport::Ud, Operation::Send(Extra::None | Extra::Immediate(_))) => true,
+            _ => false,
+        };
+        if !offered {
+            return Err(Error::WrongTransport { transport, action: request.operation.name() });
+        }
+        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
+            return Err(Error::NotReady { state, needed: QpState::Rts });
+        }
+        if (transport == Transport::Ud) != matches!(request.destination, Destination::Datagram { .. }) {
+            return Err(Error::Rule("a datagram needs an address handle, and no other request takes one"));
+        }
+        match payload {
+            Payload::Gather(list) => Error::at_most(
+                "num_sge",
+                list.len() as u64,
+                qp.capacity.send_sge.into(),
+                "the queue pair's max_send_sge",
+            )?,
+            Payload::Inline(_) if request.operation.fills_local_memory() => {
+                return Err(Error::Rule("a read or an atomic cannot be inline"));
+            }
+            Payload::Inline(bytes) => qp.check_inline(bytes.len() as u64)?,
+        }
+        if self.sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)).saturating_add(ahead)
+            >= qp.capacity.send_wr
+        {
+            return Err(Error::SendQueueFull(qp.capacity.send_wr));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
+        self.check(request, payload, 0)?;
+        let (qp, sender) = (self.qp, &mut *self.sender);
+        sender.posted = sender.posted.wrapping_add(1);
+        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() {
+            qp.queue(sender, request, payload, None);
+            return Ok(());
+        }
+        match qp.execute(&mut sender.link, &mut sender.attributes, request, payload, Attempt::FIRST) {
+            Ok(length) => qp.complete(sender, request, WcStatus::Success, length),
+            Err(halt) => qp.queue(sender, request, payload, Some(halt)),
+        }
+        Ok(())
+    }
+}
+
+impl QueuePair {
+    #[inline(always)]
+    pub fn poster(self: &Arc<Self>) -> Poster<'_> {
+        let mut sender = self.sender.lock();
+        if self.live.signals().contains(Signals::REFUSED) {
+            self.heed(&mut sender);
+        }
+        Poster { qp: self, sender }
+    }
+
+    #[inline]
+    pub fn check_inline(&self, length: u64) -> Result<()> {
+        Error::at_most(
+            "the inline data's length",
+            length,
+            self.capacity.inline.into(),
+            "the queue pair's max_inline_data",
+        )
+    }
+
+    /// Runs one request as far as it goes, and returns how many bytes it moved.
+    #[inline(always)]
+    fn execute(
+        &self,
+        link: &mut Link,
+        attributes: &mut Attributes,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        attempt: Attempt,
+    ) -> Result<u32, Halt> {
+        match &request.operation {
+            Operation::Bind(binding) => {
+                self.device.bind_window(self.domain, self.qpn, binding).map_err(Failure::Bind)?
+            }
+            Operation::Invalidate(rkey) => self.device.invalidate_window(self.domain, self.qpn, *rkey)?,
+            _ => return link.execute(self, attributes, request, payload, attempt),
+        }
+        Ok(0)
+    }
+
+    /// `halt` is what came of trying the request, if it was first in line.
+    #[inline(never)]
+    fn queue(self: &Arc<Self>, sender: &mut Sender, request: &SendRequest, payload: Payload<'_>, halt: Option<Halt>) {
+        sender.backlog.push_back(Queued::new(request, payload));
+        match (sender.attributes.state, halt) {
+            (QpState::Err | QpState::Sqe, _) => self.flush_sends(sender),
+            (QpState::Sqd, _) => sender.held += 1,
+            (_, Some(halt)) => self.halt(sender, halt, Occasion::Post),
+            (_, None) => self.advance(sender, Occasion::Post),
+        }
+    }
+
+    /// Runs the backlog until a request has to wait.
+    pub(super) fn advance(self: &Arc<Self>, sender: &mut Sender, occasion: Occasion) {
+        while sender.has_released_requests() {
+            let Some(attempt) = sender.attempt(occasion) else { return };
+            let first = &sender.backlog[0];
+            match self.execute(&mut sender.link, &mut sender.attributes, &first.request, first.payload(), attempt) {
+                Ok(length) => self.end_first(sender, WcStatus::Success, length),
+                Err(halt) => return self.halt(sender, halt, occasion),
+            }
+        }
+        if std::mem::take(&mut sender.owes_drained_event) {
+            self.events.raise(AsyncEventType::SendQueueDrained);
+        }
+    }
+
+    pub(super) fn end_first(&self, sender: &mut Sender, status: WcStatus, length: u32) {
+        sender.waiting = None;
+        if let Some(first) = sender.backlog.pop_front() {
+            self.complete(sender, &first.request, status, length);
+        }
+    }
+
+    #[inline(always)]
+    fn complete(&self, sender: &mut Sender, request: &SendRequest, status: WcStatus, length: u32) {
+        sender.ended = sender.ended.wrapping_add(1);
+        if status != WcStatus::Success || request.flags.contains(SendFlags::SIGNALED) || self.options.signal_all {
+            self.report_send(Completion {
+                length,
+                retires: sender.ended,
+                ..Completion::new(request.id, self.qpn, request.operation.opcode(), status)
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn report_send(&self, completion: Completion) {
+        if let Some(cq) = &self.queues.send_cq {
+            cq.push(completion, false);
+        }
+    }
+
+    pub(super) fn flush_sends(&self, sender: &mut Sender) {
+        (sender.waiting, sender.held, sender.owes_drained_event) = (None, 0, false);
+        let mut flush_cause = sender.flush_cause;
+        for Queued { request, .. } in sender.backlog.drain(..) {
+            sender.ended = sender.ended.wrapping_add(1);
+            let flushed = Completion::new(request.id, self.qpn, request.operation.opcode(), WcStatus::Flushed);
+            self.report_send(Completion { retires: sender.ended, flush_cause: flush_cause.take(), ..flushed });
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The owner's side of a receive queue, a queue pair's own or a shared one.
+
+use std::sync::atomic::Ordering::*;
+
+use sys::{Lock, LockGuard};
+use wire::{Qpn, WcStatus};
+
+use crate::arena::{Block, Receives};
+use crate::device::Device;
+use crate::{Completion, CompletionQueue, Error, FlushCause, Opcode, QueuePair, Result, Sge};
+
+pub struct ReceiveQueue {
+    device: &'static Device,
+    pub index: usize,
+    pub max_sge: u32,
+    /// Several initiators may claim from it, so its receives may complete out of order.
+    contended: bool,
+    ring: Lock<Ring>,
+}
+
+struct Ring {
+    /// `None` once destroyed.
+    block: Option<Block>,
+    view: Receives<'static>,
+    max_wr: u32,
+    tail: u32,
+    posted: u32,
+}
+
+impl ReceiveQueue {
+    pub fn new(
+        device: &'static Device,
+        index: usize,
+        domain: u32,
+        max_wr: u32,
+        max_sge: u32,
+        contended: bool,
+    ) -> Result<Self> {
+        let (record, live) = (&device.arena().published.queues[index], &device.arena().live.queues[index]);
+        record.domain.store(domain, Relaxed);
+        record.max_sge.store(max_sge as u8, Relaxed);
+        record.xrc_domain.store(0, Relaxed);
+        live.claims.limit.store(0, Relaxed);
+        let ring = Ring::new(device, index, max_wr, max_sge, contended)?;
+        Ok(Self { device, index, max_sge, contended, ring: Lock::new(ring) })
+    }
+
+    pub fn max_wr(&self) -> u32 {
+        self.ring.lock().max_wr
+    }
+
+    /// `qp` is the queue pair whose own queue this is.
+    #[inline]
+    pub fn poster<'a>(&'a self, qp: Option<&'a QueuePair>) -> ReceivePoster<'a> {
+        ReceivePoster { queue: self, ring: Some(self.ring.lock()), qp }
+    }
+
+    /// Gives up every outstanding receive. No initiator may be claiming, and the lanes must have been drained.
+    pub fn flush(&self, to: Option<(&CompletionQueue, Qpn, FlushCause)>) {
+        let ring = self.ring.lock();
+        if ring.block.is_none() {
+            return;
+        }
+        ring.view.live.claims.head.store(ring.tail, Release);
+        for (index, receive) in ring.view.outstanding(ring.tail, ring.posted).iter().enumerate() {
+            let id = receive.id();
+            ring.view.release(receive, true);
+            if let Some((cq, qpn, cause)) = to {
+                let flush_cause = (index == 0).then_some(cause);
+                cq.push(
+                    Completion { flush_cause, ..Completion::new(id, qpn, Opcode::Receive, WcStatus::Flushed) },
+                    false,
+                );
+            }
+        }
+    }
+
+    /// Moves the outstanding receives to a new ring, those included that a dead initiator had claimed.
+    pub fn rebuild(&self, max_wr: Option<u32>) -> Result<()> {
+        let mut ring = self.ring.lock();
+        if ring.block.is_none() {
+            return Ok(());
+        }
+        let (device, record) = (self.device, ring.view.record);
+        record.paused.store(1, SeqCst);
+        device.arena().live.marks.wait(device, true, |_| true);
+        device.cqs.all().iter().for_each(|cq| _ = cq.drain_lanes(true));
+        let outcome = (|| {
+            let outstanding = ring.view.outstanding(ring.tail, ring.posted);
+            let (held, size) = (outstanding.len(), max_wr.unwrap_or(ring.max_wr));
+            if held > size as usize {
+                return Err(Error::TooSmall { held, size });
+            }
+            let mut fresh = Ring::new(device, self.index, size, self.max_sge, self.contended)?;
+            outstanding.iter().for_each(|receive| fresh.post(receive.id(), &receive.list().collect::<Vec<_>>()));
+            std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| device.free(old));
+            Ok(())
+        })();
+        record.paused.store(0, SeqCst);
+        device.wake_waiters();
+        outcome
+    }
+
+    pub fn rebuild_in_place(&self) {
+        if let Err(error) = self.rebuild(None) {
+            crate::report("receive queue", format_args!("cannot recover a receive from a peer that died: {error}"));
+        }
+    }
+
+    /// No initiator may be claiming, and the lanes must have been drained.
+    pub fn dismantle(&self) {
+        let mut ring = self.ring.lock();
+        if let Some(block) = ring.block.take() {
+            ring.view.record.ring.store(0, SeqCst);
+            ring.max_wr = 0;
+            self.device.free(block);
+        }
+    }
+}
+
+impl Ring {
+    fn new(device: &'static Device, index: usize, max_wr: u32, max_sge: u32, contended: bool) -> Result<Self> {
+        // Skipped positions take up to as many slots again.
+        let slots = (max_wr << u32::from(contended)).next_power_of_two();
+        let block = device.allocate(Receives::bytes(slots, max_sge))?;
+        let (record, live) = (&device.arena().published.queues[index], &device.arena().live.queues[index]);
+        live.claims.head.store(0, Relaxed);
+        live.owner.completed.store(0, Relaxed);
+        record.mask.store(slots - 1, Relaxed);
+        record.ring.store(block.offset, SeqCst);
+        let view = device.arena().receives(index).expect("allocated to fit");
+        Ok(Self { block: Some(block), view, max_wr, tail: 0, posted: 0 })
+    }
+
+    #[inline]
+    fn post(&mut self, id: u64, list: &[Sge]) {
+        self.tail = self.view.post(self.tail, id, list);
+        self.posted = self.posted.wrapping_add(1);
+    }
+}
+
+/// Posts a run of receives. Dropping it wakes the senders that wait for one.
+pub struct ReceivePoster<'a> {
+    queue: &'a ReceiveQueue,
+    ring: Option<LockGuard<'a, Ring>>,
+    qp: Option<&'a QueuePair>,
+}
+
+impl ReceivePoster<'_> {
+    #[inline]
+    pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
+        Error::at_most("num_sge", list.len() as u64, self.queue.max_sge.into(), "the queue's max_recv_sge")?;
+        let ring = self.ring.as_mut().expect("held until dropped");
+        if ring.posted.wrapping_sub(ring.view.live.owner.completed.load(Acquire)) >= ring.max_wr {
+            return Err(Error::ReceiveQueueFull(ring.max_wr));
+        }
+        ring.post(id, list);
+        Ok(())
+    }
+}
+
+impl Drop for ReceivePoster<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(ring) = self.ring.take() else { return };
+        // No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.
+        let awaited = &ring.view.live.owner.awaited;
+        let must_flush = self.qp.filter(|qp| qp.is_failed());
+        drop(ring);
+        if awaited.load(Relaxed) != 0 && awaited.swap(0, SeqCst) != 0 {
+            self.queue.device.wake_waiters();
+        }
+        if let Some(qp) = must_flush {
+            qp.flush_late_receives();
+        }
+    }
+}

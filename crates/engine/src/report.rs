@@ -1,0 +1,68 @@
+//! The lines on stderr that say why something failed.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use sys::{Lock, PerProcess};
+
+/// Each topic may write this many lines at once, and then one per [`REFILL`].
+const BURST: u32 = 20;
+const REFILL: Duration = Duration::from_secs(1);
+
+struct Allowance {
+    lines: u32,
+    counted_at: Instant,
+    withheld: u64,
+}
+
+impl Allowance {
+    /// If a line may be written now, how many were withheld before it.
+    fn spend(&mut self, now: Instant) -> Option<u64> {
+        let earned =
+            (now.saturating_duration_since(self.counted_at).as_nanos() / REFILL.as_nanos()).min(BURST.into()) as u32;
+        if earned > 0 {
+            (self.lines, self.counted_at) = ((self.lines + earned).min(BURST), now);
+        }
+        if self.lines == 0 {
+            self.withheld += 1;
+            return None;
+        }
+        self.lines -= 1;
+        Some(std::mem::take(&mut self.withheld))
+    }
+}
+
+/// Writes `softfabric: TOPIC: REASON`. The topic is a call's or a status's name; a flood on one hides no other.
+#[cold]
+pub fn report(topic: &'static str, reason: impl Display) {
+    static QUIET: LazyLock<bool> = LazyLock::new(|| crate::settings::is_set("SOFTFABRIC_QUIET"));
+    static ALLOWANCES: PerProcess<Lock<HashMap<&str, Allowance>>> = PerProcess::new();
+    if *QUIET {
+        return;
+    }
+    let now = Instant::now();
+    let fresh = Allowance { lines: BURST, counted_at: now, withheld: 0 };
+    let Some(withheld) = ALLOWANCES.get().lock().entry(topic).or_insert(fresh).spend(now) else { return };
+    let line = match withheld {
+        0 => format!("softfabric: {topic}: {reason}\n"),
+        _ => format!("softfabric: {topic}: {reason} ({withheld} more lines withheld)\n"),
+    };
+    // One write, so that lines of several processes do not mix.
+    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_and_then_counted() {
+        let start = Instant::now();
+        let mut allowance = Allowance { lines: BURST, counted_at: start, withheld: 0 };
+        assert_eq!((0..100).filter_map(|_| allowance.spend(start)).count(), BURST as usize);
+        assert_eq!(allowance.spend(start + REFILL), Some(100 - u64::from(BURST)));
+        assert_eq!(allowance.spend(start + REFILL), None);
+    }
+}

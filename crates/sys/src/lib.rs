@@ -1,0 +1,25 @@
+//! What the engine needs from the kernel and the processor, behind safe interfaces.
+
+mod bits;
+mod doorbell;
+mod fork;
+mod interface;
+mod life;
+mod lock;
+mod mappings;
+mod peer_memory;
+mod shared;
+mod span;
+mod spawn;
+
+pub use bits::SharedSet;
+pub use doorbell::Doorbell;
+pub use fork::{Generation, ParentOnly, PerProcess};
+pub use interface::Interface;
+pub use life::LifeSign;
+pub use lock::{Backoff, Lock, LockGuard};
+pub use mappings::{Backing, FileWindow, RangeFault, Scratch, inspect_range, prefault};
+pub use peer_memory::{Direction, Extent, PeerMemory, admit_peers};
+pub use shared::{Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, view};
+pub use span::{MAX_PIECES, Span, copy};
+pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread};
