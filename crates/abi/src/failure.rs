@@ -1,7 +1,7 @@
 //! Why a call failed: its errno and its line on stderr.
 
 use std::ffi::c_int;
-use std::io::{self, Write};
+use std::io;
 
 /// What the body of an entry point fails with.
 #[derive(Debug, thiserror::Error)]
@@ -9,6 +9,10 @@ pub enum Error {
     /// An answer that programs expect in normal operation, such as EAGAIN. It leaves no line.
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Silent(c_int),
+    #[error(transparent)]
+    Engine(#[from] engine::Error),
+    #[error("this call must follow {0}")]
+    OutsideSection(&'static str),
     #[error("`{0}` is NULL")]
     Null(&'static str),
     #[error("not supported: it needs {0}")]
@@ -21,7 +25,8 @@ impl Error {
     pub fn errno(&self) -> c_int {
         match self {
             Self::Silent(errno) => *errno,
-            Self::Null(_) => libc::EINVAL,
+            Self::Engine(error) => error.errno(),
+            Self::Null(_) | Self::OutsideSection(_) => libc::EINVAL,
             Self::Needs(_) => libc::EOPNOTSUPP,
             Self::Panic => libc::EIO,
         }
@@ -31,6 +36,6 @@ impl Error {
 /// Writes the line that says why `call` failed.
 pub fn report(call: &'static str, error: &Error) {
     if !matches!(error, Error::Silent(_)) {
-        let _ = io::stderr().write_all(format!("softfabric: {call}: {error}\n").as_bytes());
+        engine::report(call, error);
     }
 }

@@ -182,7 +182,6 @@ pub(crate) use export;
 /// knows it (`ibv_post_send`), for that name starts its stderr line.
 ///
 /// Start with `data_path;` or `control_path;`. Only the latter defers cancellation.
-#[allow(unused_macros)]
 macro_rules! operations {
     (data_path; $($functions:tt)+) => { $crate::guard::operations!(@guard $($functions)+); };
     (control_path; $($functions:tt)+) => { $crate::guard::operations!(@guard_uncancellable $($functions)+); };
@@ -194,7 +193,6 @@ macro_rules! operations {
         }
     )+};
 }
-#[allow(unused_imports)]
 pub(crate) use operations;
 
 #[cfg(test)]

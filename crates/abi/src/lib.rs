@@ -10,3 +10,4 @@ pub mod c;
 mod deviceless;
 mod failure;
 pub mod guard;
+mod verbs;

@@ -21,6 +21,9 @@ struct Arguments {
 enum Command {
     /// Run a program with softfabric in place of the RDMA libraries
     Run(run::Options),
+    /// Serve a fabric on the listening socket that is standard input. The library starts this
+    #[command(hide = true)]
+    Agent,
 }
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -31,6 +34,13 @@ extern "C" fn main() -> c_int {
             eprintln!("softfabric: {error}");
             error.exit_status()
         }
+        Command::Agent => agent::serve_standard_input().map_or_else(
+            |error| {
+                eprintln!("softfabric: agent: {error}");
+                1
+            },
+            |()| 0,
+        ),
     };
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(status)

@@ -103,7 +103,9 @@ impl Channel {
 
 /// The peers' channels that this process rang last, most recent first. `None` where the kernel would not share one.
 #[derive(Default)]
-pub struct Bells(Lock<VecDeque<((ProcessId, u32), Option<Arc<Bell>>)>>);
+pub struct Bells(Lock<VecDeque<(ChannelName, Option<Arc<Bell>>)>>);
+
+type ChannelName = (ProcessId, u32);
 
 impl Bells {
     fn get(&self, owner: &Peer, record: &CqRecord) -> Option<Arc<Bell>> {

@@ -18,6 +18,8 @@ refuse! {
     "IBVERBS_1.15" OrNull<c_void>: ibv_alloc_dmah;
     "IBVERBS_1.15" OrErrno: ibv_dealloc_dmah;
     "IBVERBS_1.16" OrMinusOne: ibv_dm_export_dmabuf_fd;
+    "IBVERBS_1.17" OrNull<c_void>: ibv_alloc_buf, ibv_reg_buf_mr;
+    "IBVERBS_1.17" Void: ibv_free_buf;
     "IBVERBS_1.18" OrMinusOne: ibv_export_buf_dmabuf_fd;
 }
 

@@ -11,8 +11,8 @@ use std::{env, io, ptr};
 #[derive(clap::Args)]
 pub struct Options {
     /// Programs of one user see each other only on the same fabric
-    #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default", value_parser = fabric_name)]
-    fabric: String,
+    #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
+    fabric: agent::Fabric,
 
     /// Do not explain refused calls and failed completions on stderr
     #[arg(long, short)]
@@ -26,12 +26,6 @@ pub struct Options {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn fabric_name(name: &str) -> Result<String, &'static str> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    let valid = (1..=48).contains(&name.len()) && name.bytes().all(allowed);
-    valid.then(|| name.to_owned()).ok_or("a fabric's name is 1 to 48 letters, digits, dots, hyphens and underscores")
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -16,7 +16,7 @@ pub use attributes::{Attributes, Modification};
 pub use send::Poster;
 pub use transitions::{QpState, Transport};
 
-use crate::arena::{QpLive, QpRecord, number_of, slot_of};
+use crate::arena::{QpLive, QpRecord, number_of, process_of, slot_of};
 use crate::device::Device;
 use crate::limits::{MAX_INLINE, MAX_SGE, MAX_WR};
 use crate::link::Link;
@@ -71,6 +71,7 @@ pub struct QueuePair {
     record: &'static QpRecord,
     live: &'static QpLive,
     sender: Lock<Sender>,
+    further_handles: Lock<Vec<usize>>,
 }
 
 impl Queues {
@@ -185,16 +186,49 @@ impl QueuePair {
                 record,
                 live,
                 sender,
+                further_handles: Lock::default(),
             })
         })
     }
 
-    /// Finds an XRC receiver of this process by its number.
-    pub fn find_in(domain: &XrcDomain, qpn: Qpn) -> Option<Arc<Self>> {
+    /// Finds an XRC receiver by its number, for a further handle on it.
+    pub fn open(domain: &XrcDomain, qpn: Qpn) -> Result<Arc<Self>> {
+        let device = domain.context.device;
+        if process_of(qpn) != device.id.number() && device.peer(process_of(qpn)).is_some() {
+            return Err(Error::Unsupported(
+                "handles on another process's queue pair; its XRC domain's queues need none",
+            ));
+        }
         let is_it = |qp: &Arc<Self>| {
             qp.qpn == qpn && qp.queues.xrc_domain.as_ref().is_some_and(|its| its.identity == domain.identity)
         };
-        domain.context.device.qps.get(slot_of(qpn)).filter(is_it)
+        device.qps.get(slot_of(qpn)).filter(is_it).ok_or(Error::invalid(
+            "qp_num",
+            qpn.get(),
+            "an XRC receiver of that domain",
+        ))
+    }
+
+    /// The queue pair then lasts until every handle is closed. Events name the oldest.
+    pub fn add_handle(&self, token: usize) {
+        self.further_handles.lock().push(token);
+    }
+
+    pub fn close_handle(&self, token: usize) -> Result<()> {
+        let mut further = self.further_handles.lock();
+        match further.iter().position(|&known| known == token) {
+            Some(index) => _ = further.remove(index),
+            None if further.is_empty() => {
+                drop(further);
+                return self.destroy();
+            }
+            None => {
+                self.events.set_token(further.remove(0));
+                drop(further);
+                self.events.retire("ibv_destroy_qp");
+            }
+        }
+        Ok(())
     }
 
     pub fn query(self: &Arc<Self>) -> Attributes {

@@ -92,14 +92,13 @@ impl Poster<'_> {
     pub fn check(&self, request: &SendRequest, payload: Payload<'_>, ahead: u32) -> Result<()> {
         let (qp, state) = (self.qp, self.sender.attributes.state);
         let transport = qp.transport;
-        let offered = match (transport, &request.operation) {
-            (Transport::Rc | Transport::XrcSend, _) => true,
-            (
-                Transport::Uc,
-                Operation::Send(_) | Operation::Write(..) | Operation::Bind(_) | Operation::Invalidate(_),
-            ) => true,
-            (Transport::Ud, Operation::Send(Extra::None | Extra::Immediate(_))) => true,
-            _ => false,
+        let offered = match request.operation {
+            _ if transport == Transport::XrcReceive => false,
+            Operation::Send(Extra::None | Extra::Immediate(_)) => true,
+            Operation::Send(_) | Operation::Write(..) | Operation::Bind(_) | Operation::Invalidate(_) => {
+                transport != Transport::Ud
+            }
+            _ => transport.is_reliable(),
         };
         if !offered {
             return Err(Error::WrongTransport { transport, action: request.operation.name() });
@@ -111,12 +110,7 @@ impl Poster<'_> {
             return Err(Error::Rule("a datagram needs an address handle, and no other request takes one"));
         }
         match payload {
-            Payload::Gather(list) => Error::at_most(
-                "num_sge",
-                list.len() as u64,
-                qp.capacity.send_sge.into(),
-                "the queue pair's max_send_sge",
-            )?,
+            Payload::Gather(list) => qp.check_entries(list.len())?,
             Payload::Inline(_) if request.operation.fills_local_memory() => {
                 return Err(Error::Rule("a read or an atomic cannot be inline"));
             }
@@ -155,6 +149,11 @@ impl QueuePair {
             self.heed(&mut sender);
         }
         Poster { qp: self, sender }
+    }
+
+    #[inline]
+    pub fn check_entries(&self, count: usize) -> Result<()> {
+        Error::at_most("num_sge", count as u64, self.capacity.send_sge.into(), "the queue pair's max_send_sge")
     }
 
     #[inline]

@@ -114,7 +114,7 @@ fn rule(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
         (Reset, Init) => (placement, none),
         (Init, Init) => (none, placement),
         (Init, Rtr) => {
-            (responder | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN, placement - Mask::PORT | Mask::ALT_PATH)
+            (responder | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN, (placement - Mask::PORT) | Mask::ALT_PATH)
         }
         (Rtr, Rts) => (requester | Mask::SQ_PSN, running),
         (Rts | Sqd, Rts) => (none, running),

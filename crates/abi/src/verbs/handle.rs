@@ -1,0 +1,165 @@
+//! Handles and other pointers that come from C. Each handle is a C structure followed by the object behind it.
+//!
+//! The functions here are where the crate's pointer rules are relied on, so that entry points need no `unsafe` of their
+//! own. They must be given only pointers that came from the calling program.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+
+use sys::{Generation, Lock, LockGuard};
+
+use crate::failure::Error;
+
+/// A C structure that programs hold by pointer.
+pub(crate) trait Object: Sized {
+    const NAME: &'static str;
+    /// Where it lies in `Whole`.
+    const OFFSET: usize = 0;
+    /// The extended structure that holds it.
+    type Whole;
+    type Inner;
+}
+
+macro_rules! objects {
+    ($($c:ty $(, in $whole:ty)?: $name:literal => $inner:ty;)+) => {$(
+        impl $crate::verbs::Object for $c {
+            const NAME: &'static str = $name;
+            type Whole = $crate::verbs::objects!(@first $($whole,)? $c);
+            type Inner = $inner;
+        }
+    )+};
+    (@first $first:ty $(, $rest:ty)?) => { $first };
+}
+pub(crate) use objects;
+
+#[repr(C)]
+struct Handle<C: Object> {
+    whole: C::Whole,
+    generation: Generation,
+    inner: C::Inner,
+}
+
+#[inline(always)]
+fn handle_of<C: Object>(pointer: *mut C) -> Result<*mut Handle<C>, Error> {
+    if pointer.is_null() { Err(Error::Null(C::NAME)) } else { Ok(pointer.wrapping_byte_sub(C::OFFSET).cast()) }
+}
+
+pub(crate) fn hand_out<C: Object>(whole: C::Whole, inner: C::Inner) -> *mut C {
+    Box::into_raw(Box::new(Handle::<C> { whole, generation: Generation::current(), inner }))
+        .wrapping_byte_add(C::OFFSET)
+        .cast()
+}
+
+/// The object behind a handle.
+#[inline(always)]
+pub(crate) fn inner<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
+    let handle = handle_of(pointer)?;
+    // SAFETY: the handle came from `hand_out`. The C part, which the program may write, is not borrowed.
+    let (generation, inner) = unsafe { ((*handle).generation, &(*handle).inner) };
+    if generation.is_current() { Ok(inner) } else { Err(engine::Error::Forked.into()) }
+}
+
+/// As [`inner`], where NULL is allowed.
+pub(crate) fn optional<'a, C: Object>(pointer: *mut C) -> Result<Option<&'a C::Inner>, Error> {
+    (!pointer.is_null()).then(|| inner(pointer)).transpose()
+}
+
+/// Frees a handle if `end` allows. A forked child that tidies up what it inherited succeeds, and changes nothing.
+pub(crate) fn destroy<C: Object>(
+    pointer: *mut C,
+    end: impl FnOnce(&C::Inner) -> engine::Result<()>,
+) -> Result<(), Error> {
+    let handle = handle_of(pointer)?;
+    if let Ok(inner) = inner(pointer) {
+        end(inner)?;
+        // SAFETY: the handle came from `hand_out`, and the program gives it up.
+        drop(unsafe { Box::from_raw(handle) });
+    }
+    Ok(())
+}
+
+/// An argument that the call reads.
+#[inline(always)]
+pub(crate) fn input<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T, Error> {
+    // SAFETY: null or a live value, by the crate's pointer rules.
+    unsafe { pointer.as_ref() }.ok_or(Error::Null(name))
+}
+
+/// An argument that the call writes.
+#[inline(always)]
+pub(crate) fn output<'a, T>(pointer: *mut T, name: &'static str) -> Result<&'a mut T, Error> {
+    // SAFETY: null or a live value, by the crate's pointer rules.
+    unsafe { pointer.as_mut() }.ok_or(Error::Null(name))
+}
+
+/// Fills a structure that may be shorter or longer in the program's headers than in ours.
+pub(crate) fn output_sized<T: Copy>(pointer: *mut T, size: usize, value: T, name: &'static str) -> Result<(), Error> {
+    let to = output_list(pointer.cast::<u8>(), size, name)?;
+    to.fill(0);
+    // SAFETY: no more is copied than either side has.
+    unsafe { to.as_mut_ptr().copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>())) };
+    Ok(())
+}
+
+/// An array that the call reads. An empty one may be NULL.
+#[inline(always)]
+pub(crate) fn input_list<'a, T>(pointer: *const T, count: usize, name: &'static str) -> Result<&'a [T], Error> {
+    match count {
+        0 => Ok(&[]),
+        _ if pointer.is_null() => Err(Error::Null(name)),
+        // SAFETY: the program says that there are that many.
+        _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count) }),
+    }
+}
+
+/// An array that the call writes. An empty one may be NULL.
+#[inline(always)]
+pub(crate) fn output_list<'a, T>(pointer: *mut T, count: usize, name: &'static str) -> Result<&'a mut [T], Error> {
+    match count {
+        0 => Ok(&mut []),
+        _ if pointer.is_null() => Err(Error::Null(name)),
+        // SAFETY: the program says that there is room for that many.
+        _ => Ok(unsafe { std::slice::from_raw_parts_mut(pointer, count) }),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn count(what: &'static str, value: c_int) -> Result<u32, Error> {
+    u32::try_from(value).map_err(|_| engine::Error::invalid(what, value, "zero or more").into())
+}
+
+/// Refuses the bits of a `comp_mask` or the like that are not `known`.
+pub(crate) fn only_bits(bits: impl Into<u64>, known: u64, unsupported: &'static str) -> Result<(), Error> {
+    if bits.into() & !known == 0 { Ok(()) } else { Err(engine::Error::Unsupported(unsupported).into()) }
+}
+
+/// State that one thread holds across several calls, such as from `ibv_wr_start` to `ibv_wr_complete`.
+pub(crate) struct Section<T: 'static> {
+    held: UnsafeCell<Option<LockGuard<'static, T>>>,
+    lock: Lock<T>,
+}
+
+impl<T> Section<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { held: UnsafeCell::new(None), lock: Lock::new(value) }
+    }
+
+    #[inline]
+    pub(crate) fn begin(&'static self) -> &'static mut T {
+        let guard = self.lock.lock();
+        // SAFETY: only the thread that holds the lock touches the cell.
+        unsafe { (*self.held.get()).insert(guard) }
+    }
+
+    #[inline]
+    pub(crate) fn current(&'static self, begun_by: &'static str) -> Result<&'static mut T, Error> {
+        // SAFETY: the manual pages allow these calls only on the thread that began the section.
+        unsafe { (*self.held.get()).as_deref_mut() }.ok_or(Error::OutsideSection(begun_by))
+    }
+
+    #[inline]
+    pub(crate) fn end(&'static self) {
+        // SAFETY: as for `current`.
+        drop(unsafe { (*self.held.get()).take() });
+    }
+}

@@ -1,0 +1,152 @@
+//! Regions, windows and device memory.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use engine::{Access, Advice, DeviceMemory, Memory, Region, Window, WindowType};
+
+use super::*;
+use crate::c::*;
+use crate::failure::Error;
+use crate::guard::{OrErrno, OrMinusOne, OrNull, export, operations};
+
+const CHANGE_TRANSLATION: c_int = 1;
+const CHANGE_PD: c_int = 1 << 1;
+const CHANGE_ACCESS: c_int = 1 << 2;
+const INIT_IOVA: u64 = 1;
+const INIT_ADDR: u64 = 1 << 1;
+const ADVISE_FLUSH: u64 = 1;
+
+objects! {
+    ibv_mr: "mr" => Region;
+    ibv_mw: "mw" => Window;
+    ibv_dm: "dm" => Arc<DeviceMemory>;
+}
+
+fn memory(address: *mut c_void, length: usize) -> Memory {
+    // SAFETY: to register memory is to promise just this.
+    unsafe { Memory::new(address as u64, length as u64) }
+}
+
+fn hand_out_region(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    make: impl FnOnce(&Arc<engine::Domain>) -> engine::Result<Region>,
+) -> Result<*mut ibv_mr, Error> {
+    let (domain, context) = domain_of(pd)?;
+    let region = make(domain)?;
+    let (lkey, rkey) = (region.lkey().0, region.rkey().0);
+    Ok(hand_out(ibv_mr { context, pd, addr, length, handle: rkey, lkey, rkey }, region))
+}
+
+fn register(
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    start: u64,
+    access: u32,
+) -> Result<*mut ibv_mr, Error> {
+    hand_out_region(pd, address, length, |domain| {
+        Region::new(domain, memory(address, length), start, Access::from_c(access)?)
+    })
+}
+
+export! {
+    "IBVERBS_1.1" fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> OrNull<ibv_mr> {
+        register(pd, addr, length, addr as u64, access as u32)
+    }
+
+    "IBVERBS_1.7" fn ibv_reg_mr_iova(pd: *mut ibv_pd, addr: *mut c_void, length: usize, iova: u64, access: c_int) -> OrNull<ibv_mr> {
+        register(pd, addr, length, iova, access as u32)
+    }
+
+    "IBVERBS_1.8" fn ibv_reg_mr_iova2(pd: *mut ibv_pd, addr: *mut c_void, length: usize, iova: u64, access: c_uint) -> OrNull<ibv_mr> {
+        register(pd, addr, length, iova, access)
+    }
+
+    "IBVERBS_1.15" fn ibv_reg_mr_ex(pd: *mut ibv_pd, attr: *mut ibv_mr_init_attr) -> OrNull<ibv_mr> {
+        let attr = input(attr, "mr_init_attr")?;
+        only_bits(attr.comp_mask, INIT_IOVA | INIT_ADDR, "regions of dma-buf memory or with DMA handles")?;
+        if attr.comp_mask & INIT_ADDR == 0 {
+            return Err(engine::Error::Rule("comp_mask needs IBV_REG_MR_MASK_ADDR").into());
+        }
+        register(pd, attr.addr, attr.length, if attr.comp_mask & INIT_IOVA == 0 { attr.addr as u64 } else { attr.iova }, attr.access as u32)
+    }
+
+    /// Its failure, -1, is `IBV_REREG_MR_ERR_INPUT`: the old region is still valid.
+    "IBVERBS_1.1" fn ibv_rereg_mr(mr: *mut ibv_mr, flags: c_int, pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> OrMinusOne {
+        let wants = |change| flags & change != 0;
+        if flags == 0 || wants(!(CHANGE_TRANSLATION | CHANGE_PD | CHANGE_ACCESS)) {
+            return Err(engine::Error::invalid("flags", flags, "some of enum ibv_rereg_mr_flags").into());
+        }
+        let domain = wants(CHANGE_PD).then(|| domain_of(pd)).transpose()?.map(|(domain, _)| domain);
+        let access = wants(CHANGE_ACCESS).then(|| Access::from_c(access as u32)).transpose()?;
+        inner(mr)?.change(domain, wants(CHANGE_TRANSLATION).then(|| memory(addr, length)), access)?;
+        let mr = output(mr, "mr")?;
+        if wants(CHANGE_PD) {
+            mr.pd = pd;
+        }
+        if wants(CHANGE_TRANSLATION) {
+            (mr.addr, mr.length) = (addr, length);
+        }
+        Ok(())
+    }
+
+    "IBVERBS_1.1" fn ibv_dereg_mr(mr: *mut ibv_mr) -> OrErrno {
+        destroy(mr, Region::destroy)
+    }
+}
+
+operations! {
+    control_path;
+    fn ibv_alloc_null_mr(pd: *mut ibv_pd) -> OrNull<ibv_mr> {
+        hand_out_region(pd, ptr::null_mut(), usize::MAX, Region::null)
+    }
+
+    fn ibv_advise_mr(pd: *mut ibv_pd, advice: u32, flags: u32, list: *mut ibv_sge, length: u32) -> OrErrno {
+        only_bits(flags, ADVISE_FLUSH, "those flags for advice")?;
+        let kinds = [Advice::Prefetch, Advice::PrefetchForWrite, Advice::PrefetchWithoutFault];
+        let advice = kinds.get(advice as usize).ok_or(engine::Error::Unsupported("that kind of advice"))?;
+        Ok(inner(pd)?.domain.advise(*advice, scatter_list(list, length as usize)?)?)
+    }
+
+    fn ibv_alloc_mw(pd: *mut ibv_pd, kind: u32) -> OrNull<ibv_mw> {
+        let (domain, context) = domain_of(pd)?;
+        let known = [WindowType::One, WindowType::Two].into_iter().find(|&known| known as u32 == kind);
+        let window = Window::new(domain, known.ok_or(engine::Error::invalid("type", kind, "1 or 2"))?)?;
+        Ok(hand_out(ibv_mw { context, pd, rkey: window.rkey().0, handle: window.rkey().0, type_: kind }, window))
+    }
+
+    fn ibv_dealloc_mw(mw: *mut ibv_mw) -> OrErrno {
+        destroy(mw, |window| {
+            window.destroy();
+            Ok(())
+        })
+    }
+
+    fn ibv_alloc_dm(context: *mut ibv_context, attr: *mut ibv_alloc_dm_attr) -> OrNull<ibv_dm> {
+        let attr = input(attr, "attr")?;
+        only_bits(attr.comp_mask, 0, "options for device memory")?;
+        let memory = DeviceMemory::new(inner(context)?, attr.length, attr.log_align_req)?;
+        Ok(hand_out(ibv_dm { context, memcpy_to_dm: Some(ibv_memcpy_to_dm), memcpy_from_dm: Some(ibv_memcpy_from_dm), ..Default::default() }, memory))
+    }
+
+    fn ibv_free_dm(dm: *mut ibv_dm) -> OrErrno {
+        destroy(dm, |memory| memory.check_unused())
+    }
+
+    fn ibv_memcpy_to_dm(dm: *mut ibv_dm, offset: u64, from: *const c_void, length: usize) -> OrErrno {
+        Ok(inner(dm)?.write(offset, input_list(from.cast(), length, "host_addr")?)?)
+    }
+
+    fn ibv_memcpy_from_dm(to: *mut c_void, dm: *mut ibv_dm, offset: u64, length: usize) -> OrErrno {
+        Ok(inner(dm)?.read(offset, output_list(to.cast(), length, "host_addr")?)?)
+    }
+
+    fn ibv_reg_dm_mr(pd: *mut ibv_pd, dm: *mut ibv_dm, offset: u64, length: usize, access: c_uint) -> OrNull<ibv_mr> {
+        let memory = inner(dm)?;
+        hand_out_region(pd, ptr::null_mut(), length, |domain| Region::on_device_memory(domain, memory, offset, length as u64, Access::from_c(access)?))
+    }
+}

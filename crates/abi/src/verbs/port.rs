@@ -1,0 +1,132 @@
+//! The port's attributes and its tables of GIDs and partitions.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use engine::Port;
+use engine::limits::{GID_TABLE_LENGTH, MAX_MESSAGE, PKEY};
+use wire::Mtu;
+
+use super::*;
+use crate::c::*;
+use crate::failure::Error;
+use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
+
+const ACTIVE: u32 = 4;
+const LINK_UP: u8 = 5;
+const ETHERNET: u8 = 2;
+/// CM_SUP and IP_BASED_GIDS.
+const CAPABILITIES: u32 = 1 << 16 | 1 << 26;
+const GRH_REQUIRED: u8 = 1;
+/// Four lanes of 25 Gb/s: about what one core copies.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const SPEED_IN_100_MBPS: u64 = 1000;
+const GID_ROCE_V2: u32 = 2;
+const SYSFS_GID_ROCE_V2: u32 = 1;
+
+fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Port, Error> {
+    input(context, "context")?;
+    Port::check_number(number.into())?;
+    Ok(Port::get())
+}
+
+fn attributes(port: &Port) -> ibv_port_attr {
+    ibv_port_attr {
+        state: ACTIVE,
+        max_mtu: Mtu::Bytes4096.code(),
+        active_mtu: port.mtu.code(),
+        gid_tbl_len: GID_TABLE_LENGTH as c_int,
+        port_cap_flags: CAPABILITIES,
+        max_msg_sz: MAX_MESSAGE,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        phys_state: LINK_UP,
+        link_layer: ETHERNET,
+        flags: GRH_REQUIRED,
+        ..Default::default()
+    }
+}
+
+/// `None` for an empty place in the table, which programs meet whenever they walk it.
+fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
+    match port.gid(index) {
+        Ok(entry) => Ok(Some(ibv_gid_entry {
+            gid: ibv_gid { raw: entry.gid.0 },
+            gid_index: index as u32,
+            port_num: Port::NUMBER.into(),
+            gid_type: GID_ROCE_V2,
+            ndev_ifindex: entry.interface_index,
+        })),
+        Err(error) if error.errno() == libc::ENODATA => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn check_table_query(flags: u32, entry_size: usize) -> Result<(), Error> {
+    match (flags, entry_size) {
+        (0, size) if size >= size_of::<ibv_gid_entry>() => Ok(()),
+        (0, size) => Err(engine::Error::invalid("entry_size", size as u64, "the size of struct ibv_gid_entry").into()),
+        (flags, _) => Err(engine::Error::invalid("flags", flags, "0").into()),
+    }
+}
+
+export! {
+    /// For programs built before the structure grew.
+    "IBVERBS_1.1" fn ibv_query_port(context: *mut ibv_context, port_num: u8, attr: *mut ibv_port_attr) -> OrErrno {
+        output_sized(attr, offset_of!(ibv_port_attr, port_cap_flags2), attributes(port(context, port_num)?), "port_attr")
+    }
+
+    "IBVERBS_1.16" fn ibv_query_port_speed(context: *mut ibv_context, port_num: u32, speed: *mut u64) -> OrErrno {
+        port(context, port_num)?;
+        *output(speed, "port_speed")? = SPEED_IN_100_MBPS;
+        Ok(())
+    }
+
+    "IBVERBS_1.1" fn ibv_query_gid(context: *mut ibv_context, port_num: u8, index: c_int, gid: *mut ibv_gid) -> OrMinusOne {
+        *output(gid, "gid")? = gid_entry(port(context, port_num)?, index.into())?.unwrap_or_default().gid;
+        Ok(())
+    }
+
+    fn ibv_query_gid_type(context: *mut ibv_context, port_num: u8, index: u32, kind: *mut u32) -> OrMinusOne {
+        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.map_or(0, |_| SYSFS_GID_ROCE_V2);
+        Ok(())
+    }
+
+    "IBVERBS_1.11" fn _ibv_query_gid_ex(context: *mut ibv_context, port_num: u32, index: u32, entry: *mut ibv_gid_entry, flags: u32, size: usize) -> OrErrno {
+        check_table_query(flags, size)?;
+        let found = gid_entry(port(context, port_num)?, index.into())?;
+        output_sized(entry, size, found.ok_or(Error::Silent(libc::ENODATA))?, "entry")
+    }
+
+    "IBVERBS_1.11" fn _ibv_query_gid_table(context: *mut ibv_context, entries: *mut ibv_gid_entry, most: usize, flags: u32, size: usize) -> OrNegativeErrno<isize> {
+        check_table_query(flags, size)?;
+        let port = port(context, Port::NUMBER)?;
+        engine::Error::at_most("the number of GIDs", port.gids.len() as u64, most as u64, "max_entries")?;
+        for index in 0..port.gids.len() {
+            output_sized(entries.wrapping_byte_add(index * size), size, gid_entry(port, index as i64)?.unwrap_or_default(), "entries")?;
+        }
+        Ok(port.gids.len() as isize)
+    }
+
+    "IBVERBS_1.1" fn ibv_query_pkey(context: *mut ibv_context, port_num: u8, index: c_int, pkey: *mut u16) -> OrMinusOne {
+        port(context, port_num)?;
+        engine::Error::at_most("index", count("index", index)?, 0, "the port's one P_Key")?;
+        *output(pkey, "pkey")? = PKEY.to_be();
+        Ok(())
+    }
+
+    "IBVERBS_1.5" fn ibv_get_pkey_index(context: *mut ibv_context, port_num: u8, pkey: u16) -> OrMinusOne<c_int> {
+        port(context, port_num)?;
+        if u16::from_be(pkey) == PKEY { Ok(0) } else { Err(Error::Silent(libc::ENOENT)) }
+    }
+}
+
+operations! {
+    control_path;
+    fn ibv_query_port_ex(context: *mut ibv_context, port_num: u8, attr: *mut ibv_port_attr, size: usize) -> OrErrno {
+        output_sized(attr, size, attributes(port(context, port_num)?), "port_attr")
+    }
+}

@@ -1,0 +1,97 @@
+//! What the device says of itself.
+
+use std::ffi::c_int;
+
+use engine::Port;
+use engine::limits::*;
+
+use super::*;
+use crate::c::*;
+use crate::guard::{OrErrno, export, operations};
+
+/// A locally administered identifier, which no vendor can hold.
+const VENDOR_ID: u32 = 0x02_5346;
+/// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.
+const CAPABILITIES: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 13 | 1 << 17 | 1 << 20 | 1 << 21 | 1 << 24;
+const ATOMIC_HCA: u32 = 1;
+const ODP_WITH_IMPLICIT: u64 = 0b11;
+/// Send, receive and SRQ receive; then also write; then also read, atomics, flush and atomic write.
+const ODP_UD: u32 = 0b10_0011;
+const ODP_UC: u32 = ODP_UD | 1 << 2;
+const ODP_RC: u32 = 0xff;
+const VALUES_RAW_CLOCK: u32 = 1;
+
+fn device_attributes() -> ibv_device_attr {
+    let guid = u64::from_ne_bytes(Port::get().guid);
+    ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: guid,
+        sys_image_guid: guid,
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: VENDOR_ID,
+        vendor_part_id: 1,
+        max_qp: MAX_QP as c_int,
+        max_qp_wr: MAX_WR as c_int,
+        device_cap_flags: CAPABILITIES,
+        max_sge: MAX_SGE as c_int,
+        max_sge_rd: MAX_SGE as c_int,
+        max_cq: MAX_CQ as c_int,
+        max_cqe: MAX_CQE as c_int,
+        max_mr: MAX_MR as c_int,
+        max_pd: MAX_PD as c_int,
+        max_qp_rd_atom: MAX_RD_ATOMIC.into(),
+        max_res_rd_atom: c_int::from(MAX_RD_ATOMIC) * MAX_QP as c_int,
+        max_qp_init_rd_atom: MAX_RD_ATOMIC.into(),
+        atomic_cap: ATOMIC_HCA,
+        max_mw: MAX_MW as c_int,
+        max_mcast_grp: MAX_ATTACHMENTS as c_int,
+        max_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
+        max_total_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
+        max_ah: MAX_AH as c_int,
+        max_srq: MAX_SRQ as c_int,
+        max_srq_wr: MAX_WR as c_int,
+        max_srq_sge: MAX_SGE as c_int,
+        max_pkeys: 1,
+        local_ca_ack_delay: 15,
+        phys_port_cnt: 1,
+        ..Default::default()
+    }
+}
+
+export! {
+    "IBVERBS_1.1" fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> OrErrno {
+        input(context, "context")?;
+        *output(attr, "device_attr")? = device_attributes();
+        Ok(())
+    }
+}
+
+operations! {
+    control_path;
+    fn ibv_query_device_ex(context: *mut ibv_context, _input: *const ibv_query_device_ex_input, attr: *mut ibv_device_attr_ex, size: usize) -> OrErrno {
+        input(context, "context")?;
+        let per_transport_caps = ibv_odp_caps_per_transport_caps { rc_odp_caps: ODP_RC, uc_odp_caps: ODP_UC, ud_odp_caps: ODP_UD };
+        let attributes = ibv_device_attr_ex {
+            orig_attr: device_attributes(),
+            odp_caps: ibv_odp_caps { general_caps: ODP_WITH_IMPLICIT, per_transport_caps },
+            xrc_odp_caps: ODP_RC,
+            completion_timestamp_mask: u64::MAX >> 4,
+            // In kHz: the clock counts nanoseconds.
+            hca_core_clock: 1_000_000,
+            device_cap_flags_ex: CAPABILITIES.into(),
+            max_dm_size: MAX_DEVICE_MEMORY as u64,
+            phys_port_cnt_ex: 1,
+            ..Default::default()
+        };
+        output_sized(attr, size, attributes, "attr")
+    }
+
+    fn ibv_query_rt_values_ex(_context: *mut ibv_context, values: *mut ibv_values_ex) -> OrErrno {
+        let values = output(values, "values")?;
+        only_bits(values.comp_mask, VALUES_RAW_CLOCK.into(), "values other than the raw clock")?;
+        // Cards give the count of cycles as nanoseconds alone, and programs compare it with timestamps as such.
+        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: engine::clock() as _ };
+        Ok(())
+    }
+}
