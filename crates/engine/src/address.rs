@@ -58,7 +58,7 @@ impl Address {
         let reach = match to {
             _ if to.is_multicast() => Reach::Multicast,
             _ if source.ip().is_ipv4() != to.ip().is_ipv4() => return Err(Error::MixedFamilies { from: source, to }),
-            _ if port.is_local(to) => Reach::ThisHost,
+            _ if port.has_address(to) => Reach::ThisHost,
             _ => Reach::OtherHost,
         };
         Ok(Self { attributes, source, reach })

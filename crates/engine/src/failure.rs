@@ -18,7 +18,7 @@ pub enum KeyFault {
     Domain { key: u32, queue: u32 },
     #[error("the key was registered without {0}")]
     Access(Access),
-    #[error("{length} B at {address:#x} do not lie within the key's {size} B at {start:#x}")]
+    #[error("the range of {length} B at {address:#x} {} the region of {size} B at {start:#x}", overshoot(*address, *length, *start, *size))]
     Range { address: u64, length: u64, start: u64, size: u64 },
     #[error("the window has been invalidated")]
     Invalidated,
@@ -28,6 +28,13 @@ pub enum KeyFault {
     NotInvalidatable,
     #[error("the memory behind the key is no longer mapped, or no longer writable")]
     Unmapped,
+}
+
+fn overshoot(address: u64, length: u64, start: u64, size: u64) -> String {
+    match start.checked_sub(address) {
+        Some(early @ 1..) => format!("starts {early} B before"),
+        _ => format!("ends {} B past", (u128::from(address - start) + u128::from(length)).saturating_sub(size.into())),
+    }
 }
 
 /// Why a responder turned a request down. It is written to shared memory, so that both sides can say it.

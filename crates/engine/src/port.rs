@@ -92,8 +92,13 @@ impl Port {
         self.gids.iter().position(|entry| entry.gid == gid)
     }
 
+    pub fn has_address(&self, gid: Gid) -> bool {
+        self.addresses.contains(&gid)
+    }
+
+    /// Whether IP packets to it stay on this host.
     pub fn is_local(&self, gid: Gid) -> bool {
-        gid.ip().is_loopback() || self.addresses.contains(&gid)
+        gid.ip().is_loopback() || self.has_address(gid)
     }
 }
 

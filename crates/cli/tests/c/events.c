@@ -71,10 +71,12 @@ CASE(a_failed_completion_counts_as_solicited)
     move_to(e, IBV_QPS_ERR);
     take_event(e, e->recv_cq);
     RECEIVED(e, IBV_WC_WR_FLUSH_ERR);
+    stderr_names("IBV_WC_WR_FLUSH_ERR");
 }
 
 CASE(descriptors_can_be_made_non_blocking_and_close_on_exec)
 {
+    closefrom(3);
     struct end *e = open_end(WITH(.channel = true));
     OK(fcntl(e->channel->fd, F_SETFL, O_NONBLOCK));
     OK(fcntl(e->context->async_fd, F_SETFL, O_NONBLOCK));

@@ -351,7 +351,7 @@ CASE(an_error_flushes_both_queues_in_order_and_a_reset_revives_them)
     stderr_names("IBV_WC_REM_ACCESS_ERR");
 }
 
-CASE(moving_to_the_error_state_flushes_without_a_word)
+CASE(moving_to_the_error_state_flushes_and_says_so)
 {
     struct end *e = connected_pair(WITH());
     if (initiator) {
@@ -360,6 +360,7 @@ CASE(moving_to_the_error_state_flushes_without_a_word)
         move_to(e, IBV_QPS_ERR);
         EQUAL(SENT(e, IBV_WC_WR_FLUSH_ERR).wr_id, 200);
         EQUAL(RECEIVED(e, IBV_WC_WR_FLUSH_ERR).wr_id, 100);
+        stderr_names("moved to ERR");
     }
 }
 
