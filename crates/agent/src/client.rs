@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use sys::{Backoff, ParentOnly, Segment};
 
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{Fabric, MAX_PROCESSES, ProcessId, server, socket};
+use crate::{Fabric, MAX_PROCESSES, ProcessId, cm, server, socket};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
@@ -72,7 +72,7 @@ impl Introduction {
         let credentials =
             [Some(credentials.arena), credentials.memory].into_iter().flatten().map(ParentOnly::from).collect();
         let membership = Membership { id: self.id, fabric: self.fabric, launch, credentials, _holder: self.holder };
-        let (session, notices) = membership.connect()?;
+        let (session, notices) = membership.connect(false)?;
         Ok((Client { membership, session: Mutex::new(session) }, notices))
     }
 }
@@ -86,16 +86,16 @@ struct Membership {
 }
 
 struct Session {
-    requests: ParentOnly,
+    requests: Arc<ParentOnly>,
     board: Arc<Segment<Board>>,
 }
 
 impl Membership {
-    fn connect(&self) -> Result<(Session, Notices), JoinError> {
+    fn connect(&self, survivor: bool) -> Result<(Session, Notices), JoinError> {
         let (mut backoff, mut attempts) = (Backoff::default(), 1..JOIN_ATTEMPTS);
         loop {
             use ErrorKind::{AddrInUse, BrokenPipe, ConnectionRefused, ConnectionReset};
-            match self.try_connect() {
+            match self.try_connect(survivor) {
                 Err(JoinError::Io(error))
                     if matches!(error.kind(), AddrInUse | BrokenPipe | ConnectionRefused | ConnectionReset)
                         && attempts.next().is_some() =>
@@ -107,7 +107,7 @@ impl Membership {
         }
     }
 
-    fn try_connect(&self) -> Result<(Session, Notices), JoinError> {
+    fn try_connect(&self, survivor: bool) -> Result<(Session, Notices), JoinError> {
         let address = self.fabric.address("agent")?;
         let requests = ParentOnly::from(socket::new()?);
         let connect = || retry_on_intr(|| rustix::net::connect(&requests, &address)).map_err(io::Error::from);
@@ -125,10 +125,11 @@ impl Membership {
         let (ours, theirs) = socket::pair()?;
         let descriptors: Vec<_> =
             [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
-        socket::send(&requests, &Request::Join(self.id), &descriptors)?;
+        let join = Request::Join { id: self.id, fabric: self.fabric.to_string(), survivor };
+        socket::send(&requests, &join, &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
         let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
-        Ok((Session { requests, board: Arc::new(board) }, Notices(ours.into())))
+        Ok((Session { requests: Arc::new(requests), board: Arc::new(board) }, Notices(ours.into())))
     }
 
     fn start_agent(&self, listener: ParentOnly) -> Result<(), JoinError> {
@@ -157,6 +158,12 @@ impl Client {
         self.session().board.clone()
     }
 
+    /// The line to the present agent's connection manager. Take a new one at [`Notice::Rejoined`].
+    pub fn cm_line(&self) -> cm::Line {
+        let session = self.session();
+        cm::Line { number: self.membership.id.number(), socket: session.requests.clone(), board: session.board.clone() }
+    }
+
     /// The credentials of the process that has this number, if the agent knows one.
     pub fn introduce(&self, number: usize) -> io::Result<Option<Credentials>> {
         let session = self.session();
@@ -178,7 +185,7 @@ impl Notices {
         loop {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
             let mut current = client.session();
-            if let Ok((session, notices)) = client.membership.connect() {
+            if let Ok((session, notices)) = client.membership.connect(true) {
                 (*current, *self) = (session, notices);
                 return Notice::Rejoined;
             }

@@ -1,16 +1,23 @@
-//! What a process and its agent say to each other. Requests and replies alternate on one socket; notices come on a second.
+//! What a process and its agent say to each other. Requests and replies share one socket; notices come on a second.
 
 use serde::{Deserialize, Serialize};
 use sys::SharedSet;
 
-use crate::{MAX_PROCESSES, ProcessId};
+use crate::{MAX_PROCESSES, ProcessId, cm};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Comes with the socket for notices, the process's arena and, if it could open it, its `/proc/self/mem`.
-    Join(ProcessId),
+    Join {
+        id: ProcessId,
+        fabric: String,
+        /// It was a member under an earlier agent, and will say what it held.
+        survivor: bool,
+    },
     /// Asks for the process that has this number.
     Introduce(usize),
+    /// Has no reply.
+    Cm(cm::Handle, cm::Call),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,12 +35,14 @@ pub enum Notice {
     Left(ProcessId),
     /// The agent ended and another took its place. Notices may have been lost, and the board is new.
     Rejoined,
+    Cm(cm::Handle, cm::News),
 }
 
 sys::shared_structs! {
-    /// One page for the whole fabric. Each process sets its own bits; the agent clears those of the dead.
+    /// One for the whole fabric. Each process sets its own entries; the agent clears those of the dead.
     pub struct Board {
         /// Processes that have ever attached a queue pair to a multicast group.
         pub multicast: SharedSet<{ MAX_PROCESSES / 64 }>,
+        pub leases: cm::Leases,
     }
 }

@@ -3,16 +3,18 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Registry, Token};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit};
 use sys::{ParentOnly, Segment};
 
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{ProcessId, socket};
+use crate::{Fabric, ProcessId, cm, socket};
 
 const LISTENER: Token = Token(0);
 
@@ -28,8 +30,10 @@ pub fn serve_standard_input() -> io::Result<()> {
 
 /// Serves until the last member has left.
 pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
-    let (board, board_file) = Segment::create("softfabric-board")?;
+    let (board, board_file) = Segment::<Board>::create("softfabric-board")?;
+    let board = Arc::new(board);
     let mut agent = Agent {
+        cm: cm::Manager::new(board.clone()),
         poll: Poll::new()?,
         connections: HashMap::new(),
         by_number: HashMap::new(),
@@ -47,10 +51,13 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
             return Ok(());
         }
         while !events.iter().any(|event| event.token() == LISTENER) && !agent.connections.is_empty() {
-            match agent.poll.poll(&mut events, None) {
+            let timeout = agent.cm.poll_timeout().map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match agent.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => events.iter().for_each(|event| agent.attend(event.token())),
             }
+            agent.cm.handle_timeout(Instant::now());
+            agent.carry_cm_output();
         }
         events.clear();
     }
@@ -61,7 +68,8 @@ struct Agent {
     connections: HashMap<Token, Connection>,
     by_number: HashMap<usize, Token>,
     last_token: usize,
-    board: Segment<Board>,
+    cm: cm::Manager,
+    board: Arc<Segment<Board>>,
     board_file: OwnedFd,
 }
 
@@ -79,15 +87,24 @@ struct Member {
 }
 
 impl Member {
-    fn flush(&mut self) {
-        while self.unsent.front().is_some_and(|notice| socket::send(&self.notices, notice, &[]).is_ok()) {
-            self.unsent.pop_front();
+    /// The socket is watched only while it is full, or the reading of each notice would wake the agent.
+    fn notify(&mut self, registry: &Registry, token: Token, notice: Notice) {
+        if self.unsent.is_empty() {
+            if socket::send(&self.notices, &notice, &[]).is_ok() {
+                return;
+            }
+            let _ = registry.register(&mut SourceFd(&self.notices.as_fd().as_raw_fd()), token, Interest::WRITABLE);
         }
+        self.unsent.push_back(notice);
     }
 
-    fn notify(&mut self, notice: Notice) {
-        self.unsent.push_back(notice);
-        self.flush();
+    fn flush(&mut self, registry: &Registry) {
+        while self.unsent.front().is_some_and(|notice| socket::send(&self.notices, notice, &[]).is_ok()) {
+            self.unsent.pop_front();
+            if self.unsent.is_empty() {
+                let _ = registry.deregister(&mut SourceFd(&self.notices.as_fd().as_raw_fd()));
+            }
+        }
     }
 }
 
@@ -114,7 +131,7 @@ impl Agent {
 
     fn attend(&mut self, token: Token) {
         while let Some(connection) = self.connections.get_mut(&token) {
-            connection.member.iter_mut().for_each(Member::flush);
+            connection.member.iter_mut().for_each(|member| member.flush(self.poll.registry()));
             let outcome = match socket::receive(&connection.requests) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 received => received.and_then(|(request, descriptors)| self.answer(token, request, descriptors)),
@@ -122,13 +139,33 @@ impl Agent {
             if outcome.is_err() {
                 self.part_with(token);
             }
+            self.carry_cm_output();
         }
+    }
+
+    fn carry_cm_output(&mut self) {
+        while let Some(((number, handle), news)) = self.cm.poll_news() {
+            if let Some(&token) = self.by_number.get(&number)
+                && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
+            {
+                member.notify(self.poll.registry(), token, Notice::Cm(handle, news));
+            }
+        }
+        // The agent has no link to other hosts, so these are lost, and their connections time out.
+        while self.cm.poll_outbound().is_some() {}
     }
 
     fn answer(&mut self, token: Token, request: Request, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let (reply, descriptors) = match request {
-            Request::Join(id) => {
+            Request::Cm(handle, call) => {
+                let member = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?;
+                self.cm.handle_call(Instant::now(), (member.id.number(), handle), call);
+                return Ok(());
+            }
+            Request::Join { id, fabric, survivor } => {
+                let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
                 self.admit(token, id, descriptors)?;
+                self.cm.handle_join(fabric, id.number(), survivor);
                 (Reply::Welcome, vec![self.board_file.as_fd()])
             }
             Request::Introduce(number) => match self.member(number) {
@@ -150,10 +187,10 @@ impl Agent {
         // The number was free to take, so its last holder has ended and we have yet to hear of it.
         if let Some(&last_holder) = self.by_number.get(&id.number()) {
             self.part_with(last_holder);
+            self.carry_cm_output();
         }
         let notices = credentials.remove(0);
         rustix::io::ioctl_fionbio(&notices, true)?;
-        self.watch(&notices, token, Interest::WRITABLE)?;
         self.by_number.insert(id.number(), token);
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member { id, notices: notices.into(), unsent: VecDeque::new(), credentials });
@@ -167,8 +204,11 @@ impl Agent {
         };
         self.by_number.remove(&id.number());
         self.board.multicast.remove(id.number());
-        for member in self.connections.values_mut().filter_map(|connection| connection.member.as_mut()) {
-            member.notify(Notice::Left(id));
+        self.cm.handle_leave(Instant::now(), id.number());
+        for (&token, connection) in &mut self.connections {
+            if let Some(member) = &mut connection.member {
+                member.notify(self.poll.registry(), token, Notice::Left(id));
+            }
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::memory::Keys;
 use crate::multicast::Groups;
 use crate::peer::{Peer, own_memory_file};
 use crate::registry::Registry;
-use crate::{CompletionQueue, Error, QueuePair, Result, Settings, SharedReceiveQueue, progress};
+use crate::{CompletionQueue, Error, QueuePair, Result, Settings, SharedReceiveQueue, cm, progress};
 
 pub struct Device {
     pub id: ProcessId,
@@ -31,6 +31,7 @@ pub struct Device {
     pub cqs: Registry<CompletionQueue>,
     pub keys: Lock<Keys>,
     pub groups: Groups,
+    pub cm: cm::Manager,
     pub bells: Bells,
     /// Queue pairs with work that the progress thread must see through.
     pub watched: Lock<Vec<Arc<QueuePair>>>,
@@ -82,6 +83,7 @@ impl Device {
             settings: settings.clone(),
             own: own.clone(),
             groups: Groups::new(agent.board()),
+            cm: cm::Manager::new(agent.cm_line()),
             agent,
             qps: Registry::new("queue pairs", MAX_QP),
             srqs: Registry::new("shared receive queues", MAX_SRQ),
@@ -147,7 +149,9 @@ impl Device {
         loop {
             match notices.next(&self.agent) {
                 Notice::Left(id) => self.clear_up(|process| process == id),
+                Notice::Cm(handle, news) => self.cm.hear(handle, news),
                 Notice::Rejoined => {
+                    self.cm.move_to(self.agent.cm_line());
                     self.groups.move_to(self, self.agent.board());
                     self.clear_up(|process| self.is_gone(process));
                 }

@@ -6,6 +6,7 @@
 mod address;
 mod arena;
 mod channel;
+pub mod cm;
 mod context;
 mod cq;
 mod device;

@@ -334,6 +334,10 @@ impl QueuePair {
             .sum()
     }
 
+    pub(crate) fn has_srq(&self) -> bool {
+        self.queues.srq.is_some()
+    }
+
     pub fn attach(&self, group: Gid) -> Result<()> {
         if self.transport != Transport::Ud {
             return Err(Error::WrongTransport { transport: self.transport, action: "join a multicast group" });

@@ -65,7 +65,7 @@ impl Transport {
     }
 
     /// The attributes that mean something to this type.
-    fn attributes(self) -> Mask {
+    pub(crate) fn attributes(self) -> Mask {
         let connected = Mask::all() - Mask::QKEY;
         let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
         let requester = Mask::MAX_QP_RD_ATOMIC | Mask::RETRY_CNT | Mask::RNR_RETRY;

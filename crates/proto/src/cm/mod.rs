@@ -6,10 +6,12 @@
 
 mod calls;
 mod incoming;
+mod record;
 mod table;
 
 use std::time::Duration;
 
+pub use record::Record;
 pub use table::Cm;
 use wire::cm::{CommId, Endpoint, PrivateData, Req, ServiceId, TooLong, limit};
 use wire::mad::Mad;

@@ -226,6 +226,17 @@ impl Cm {
                 break CommId(self.last_id);
             }
         };
+        self.open_as(id, state, local, peer, service)
+    }
+
+    pub(super) fn open_as(
+        &mut self,
+        id: CommId,
+        state: State,
+        local: Gid,
+        peer: Gid,
+        service: ServiceId,
+    ) -> (&mut Connection, &mut Books) {
         let connection = Connection {
             id,
             state,

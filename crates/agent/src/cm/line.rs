@@ -1,0 +1,38 @@
+//! A process's way to one agent's connection manager.
+
+use std::sync::Arc;
+
+use sys::{ParentOnly, Segment};
+use wire::cm::PortSpace;
+
+use super::{Call, Handle};
+use crate::protocol::Request;
+use crate::{Board, socket};
+
+/// It stays with its agent, so that no call reaches a successor ahead of what the process has to restore.
+pub struct Line {
+    pub(crate) number: usize,
+    pub(crate) socket: Arc<ParentOnly>,
+    pub(crate) board: Arc<Segment<Board>>,
+}
+
+impl Line {
+    /// A call to an agent that has ended is lost. [`crate::Notice::Rejoined`] follows.
+    pub fn call(&self, handle: Handle, call: Call) {
+        let _ = socket::send(&self.socket, &Request::Cm(handle, call), &[]);
+    }
+
+    /// Takes an ephemeral port without a word to the agent. On `None`, ask it with [`Call::Bind`].
+    pub fn lease(&self, space: PortSpace) -> Option<u16> {
+        self.board.leases.is_open().then(|| self.board.leases.take_any(space, self.number))?
+    }
+
+    /// Keeps a port that was leased under an earlier agent.
+    pub fn renew(&self, space: PortSpace, port: u16) {
+        self.board.leases.take(space, port, self.number);
+    }
+
+    pub fn end_lease(&self, space: PortSpace, port: u16) {
+        self.board.leases.free(space, port, self.number);
+    }
+}

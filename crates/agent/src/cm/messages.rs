@@ -1,0 +1,124 @@
+//! What a process and the connection manager say about an id.
+
+use std::net::SocketAddr;
+
+use proto::cm::Record;
+use serde::{Deserialize, Serialize};
+use wire::Qpn;
+use wire::cm::{Endpoint, Path, PortSpace, RejectReason, Transport};
+
+/// A process's name for an id. It counts its own up from one; those of incoming requests have the top bit set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Handle(pub u64);
+
+/// A claim to a port. Port 0 asks for any free one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binding {
+    pub space: PortSpace,
+    pub address: SocketAddr,
+    /// Shares the address with other such ids, until one of them listens.
+    pub reuse: bool,
+    /// The IPv6 wildcard leaves IPv4 out.
+    pub ipv6_only: bool,
+}
+
+/// What a listener serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Service {
+    Connections,
+    Datagrams,
+}
+
+/// What a REQ says beyond a SIDR_REQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handshake {
+    pub transport: Transport,
+    pub endpoint: Endpoint,
+    pub path: Path,
+    pub retry_count: u8,
+}
+
+/// A request for a connection or, with no handshake, for a datagram service's address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub space: PortSpace,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub handshake: Option<Handshake>,
+    pub private: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Answered, as are the next two.
+    Bind(Binding),
+    Listen(Service),
+    Unbind,
+
+    Connect {
+        offer: Box<Offer>,
+        is_local: bool,
+    },
+    Accept {
+        endpoint: Endpoint,
+        private: Vec<u8>,
+    },
+    AcceptLookup {
+        qpn: Qpn,
+        qkey: u32,
+        private: Vec<u8>,
+    },
+    Reject {
+        reason: RejectReason,
+        private: Vec<u8>,
+    },
+    Establish,
+    /// Data has arrived, so the passive side need not wait for the RTU.
+    Notify,
+    Disconnect,
+    Release,
+
+    /// A survivor tells a new agent what it holds, and ends with [`Call::Restored`].
+    RestorePort(Binding, Option<Service>),
+    RestoreConnection {
+        record: Record,
+        is_local: bool,
+    },
+    Restored,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PortError {
+    InUse,
+    NoneFree,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum News {
+    /// The port that the call concerned.
+    Answer(Result<u16, PortError>),
+    /// Comes under the handle of a new id.
+    Request {
+        listener: Handle,
+        offer: Box<Offer>,
+    },
+    Reply {
+        endpoint: Endpoint,
+        private: Vec<u8>,
+        record: Record,
+    },
+    Established(Record),
+    Rejected {
+        reason: u16,
+        private: Vec<u8>,
+    },
+    Unreachable,
+    Disconnected,
+    TimewaitExit,
+    LookupReply {
+        status: u8,
+        qpn: Qpn,
+        qkey: u32,
+        private: Vec<u8>,
+    },
+}

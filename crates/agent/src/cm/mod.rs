@@ -1,0 +1,20 @@
+//! The host's connection manager: the port spaces, and the InfiniBand CM on behalf of every process.
+//!
+//! A process makes [`Call`]s on its [`Line`] and hears [`News`], each about one of its ids. Only the calls that take or
+//! give up a port are answered, so a connection is made and closed with one-way messages.
+
+mod leases;
+mod line;
+mod manager;
+mod messages;
+mod ports;
+mod roll_call;
+
+pub use leases::Leases;
+pub use line::Line;
+pub use manager::Manager;
+pub use messages::{Binding, Call, Handle, Handshake, News, Offer, PortError, Service};
+pub use proto::cm::Record;
+
+/// An id among those of all processes: the process's number, and its name for the id.
+pub type Owner = (usize, Handle);

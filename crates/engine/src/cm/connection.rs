@@ -1,0 +1,229 @@
+//! Making and closing connections, and looking up datagram services.
+
+use agent::cm::{Call, Handshake, Offer};
+use wire::cm::{self, CmEventType, CmTransport, Endpoint, RejectReason, SidrStatus, limit, reject_text};
+use wire::{Code, Qpn};
+
+use super::attributes::shut_down;
+use super::table::{Entry, Phase};
+use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
+use crate::limits::MAX_RD_ATOMIC;
+use crate::{Port, Transport, report};
+
+/// Larger retry counts are cut to their three bits' worth, as Linux does.
+const MAX_RETRIES: u8 = 7;
+
+/// `struct rdma_conn_param`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parameters<Bytes> {
+    pub private: Bytes,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub flow_control: bool,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    /// This and `qpn` count only where no queue pair is given.
+    pub srq: bool,
+    pub qpn: Qpn,
+}
+
+impl Parameters<&[u8]> {
+    /// As a depth: the device's limit or, when accepting, what the peer asked for.
+    pub const MOST: u8 = u8::MAX;
+
+    /// For a program that gives none.
+    pub fn generous() -> Self {
+        let (responder_resources, initiator_depth) = (Self::MOST, Self::MOST);
+        let (retry_count, rnr_retry) = (MAX_RETRIES, MAX_RETRIES);
+        Self { responder_resources, initiator_depth, retry_count, rnr_retry, ..Self::default() }
+    }
+
+    fn endpoint(&self, entry: &Entry, qp: Option<&dyn Connectable>) -> Result<Endpoint> {
+        let depth = |what, wanted, offered: Option<u8>| match wanted {
+            _ if entry.transport == Transport::Ud => Ok(0),
+            Self::MOST => Ok(offered.unwrap_or(u8::MAX).min(MAX_RD_ATOMIC)),
+            _ => crate::Error::at_most(what, wanted, MAX_RD_ATOMIC, "max_qp_rd_atom").map(|()| wanted),
+        };
+        let (issued, served) = entry.peer.map(|peer| (peer.initiator_depth, peer.responder_resources)).unzip();
+        Ok(Endpoint {
+            qpn: qp.map_or(self.qpn, |qp| qp.pair().qpn),
+            srq: qp.map_or(self.srq, |qp| qp.pair().has_srq()),
+            responder_resources: depth("responder_resources", self.responder_resources, issued)?,
+            initiator_depth: depth("initiator_depth", self.initiator_depth, served)?,
+            rnr_retry: self.rnr_retry.min(MAX_RETRIES),
+            flow_control: self.flow_control,
+            ..entry.own
+        })
+    }
+}
+
+impl Entry {
+    fn private(&self, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
+        let limit = if self.transport == Transport::Ud { for_datagrams } else { for_connections };
+        if data.len() <= limit { Ok(data.to_vec()) } else { Err(Error::PrivateData { length: data.len(), limit }) }
+    }
+}
+
+impl Id {
+    pub fn connect(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
+        self.with(|table| {
+            let entry = table.entry(self.handle)?;
+            let (Phase::RouteResolved, Some(source), Some(destination), Some(path)) =
+                (entry.phase, entry.source, entry.destination, entry.path())
+            else {
+                return Err(entry.phase.instead_of(Phase::RouteResolved));
+            };
+            if path.destination.is_multicast() {
+                return Err(crate::Error::Rule("the destination is a multicast group: use rdma_join_multicast").into());
+            }
+            let private = entry.private(parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?;
+            entry.own = parameters.endpoint(entry, qp)?;
+            entry.retry_count = parameters.retry_count.min(MAX_RETRIES);
+            let transport = match entry.transport {
+                Transport::Rc => Some(cm::Transport::Rc),
+                Transport::Uc => Some(cm::Transport::Uc),
+                Transport::XrcSend | Transport::XrcReceive => Some(cm::Transport::Xrc),
+                Transport::Ud => None,
+            };
+            let handshake = transport.map(|transport| Handshake {
+                transport,
+                endpoint: entry.own,
+                path,
+                retry_count: entry.retry_count,
+            });
+            let offer = Box::new(Offer { space: entry.space, source, destination, handshake, private });
+            (entry.phase, entry.has_connection) = (Phase::Connecting, true);
+            table.call(self.handle, Call::Connect { offer, is_local: Port::get().is_local(path.destination) });
+            Ok(())
+        })
+    }
+
+    /// Brings `qp` to RTS and answers the request.
+    pub fn accept(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
+        let (call, phase) = self.with_entry(|entry| {
+            entry.phase.require(&[Phase::Requested])?;
+            let private = entry.private(parameters.private, limit::REP, limit::SIDR_REP)?;
+            entry.own = parameters.endpoint(entry, qp)?;
+            Ok(match entry.transport {
+                Transport::Ud => (Call::AcceptLookup { qpn: entry.own.qpn, qkey: UDP_QKEY, private }, Phase::Closed),
+                _ => (Call::Accept { endpoint: entry.own, private }, Phase::Accepted),
+            })
+        })?;
+        if let Some(qp) = qp.filter(|_| phase == Phase::Accepted) {
+            self.bring_up(qp)?;
+        }
+        self.advance(Phase::Requested, phase, call)
+    }
+
+    /// Refuses a request, or the peer's reply.
+    pub fn reject(self, reason: RejectReason, private: &[u8]) -> Result<()> {
+        self.with(|table| {
+            let entry = table.entry(self.handle)?;
+            entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
+            let private = entry.private(private, limit::REJ, limit::SIDR_REP)?;
+            entry.phase = Phase::Closed;
+            table.call(self.handle, Call::Reject { reason, private });
+            Ok(())
+        })
+    }
+
+    /// Answers CONNECT_RESPONSE, once the program has readied its own queue pair.
+    pub fn establish(self) -> Result<()> {
+        self.with_entry(|entry| entry.phase.require(&[Phase::Replied, Phase::Timewait, Phase::Closed]))?;
+        self.advance(Phase::Replied, Phase::Established, Call::Establish)
+    }
+
+    /// Says that data has reached the queue pair of an accepted request.
+    pub fn notify(self) -> Result<()> {
+        self.with_entry(|entry| match entry.phase {
+            Phase::Established => Err(Error::Established),
+            phase => phase.require(&[Phase::Accepted]),
+        })?;
+        self.advance(Phase::Accepted, Phase::Accepted, Call::Notify)
+    }
+
+    /// Flushes `qp` and tells the peer. Both sides get one DISCONNECTED, however many of them call this.
+    /// Returns whether an event is still to be taken.
+    pub fn disconnect(self, qp: Option<&dyn Connectable>) -> Result<bool> {
+        qp.map(shut_down).transpose()?;
+        self.with(|table| {
+            let entry = table.entry(self.handle)?;
+            if matches!(entry.phase, Phase::Accepted | Phase::Established) {
+                entry.phase = Phase::Disconnecting;
+                table.call(self.handle, Call::Disconnect);
+                Ok(true)
+            } else if entry.has_connection {
+                Ok(!entry.queued.is_empty())
+            } else {
+                Err(entry.phase.instead_of(Phase::Established))
+            }
+        })
+    }
+
+    /// Does nothing if news has moved the id on from `from`, for an event then tells the program.
+    fn advance(self, from: Phase, to: Phase, call: Call) -> Result<()> {
+        self.with(|table| {
+            let entry = table.entry(self.handle)?;
+            if entry.phase == from {
+                entry.phase = to;
+                table.call(self.handle, call);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Event {
+    /// Does what the event means for the id's queue pair, which may change its kind, and says why a connection failed.
+    /// For a request, set the new id's token first: its further events are held back until now.
+    pub fn settle(&mut self, qp: Option<&dyn Connectable>) {
+        let (id, topic) = (self.id, self.kind.name());
+        match (self.kind, &self.detail, qp) {
+            (CmEventType::ConnectRequest, ..) => id.device.cm.with(|table| table.hand_over(id.handle)),
+            (CmEventType::ConnectResponse, _, Some(qp)) => match id.bring_up(qp).and_then(|()| id.establish()) {
+                Ok(()) => self.kind = CmEventType::Established,
+                Err(error) => {
+                    let _ = (shut_down(qp), id.reject(RejectReason::Consumer, &[]));
+                    self.fail(CmEventType::ConnectError, &error);
+                }
+            },
+            (CmEventType::MulticastJoin, &Detail::Group { group, .. }, Some(qp)) => {
+                if let Err(error) = id.attach(group, qp) {
+                    self.fail(CmEventType::MulticastError, &error);
+                }
+            }
+            (CmEventType::Rejected, ..) => {
+                let _ = qp.map(shut_down);
+                report(topic, format_args!("{}: {}", self.peer(), describe_reject(self.status)));
+            }
+            (CmEventType::Unreachable, ..) => {
+                report(topic, format_args!("{}: {}", self.peer(), describe_silence(self.status)))
+            }
+            _ => {}
+        }
+    }
+
+    fn fail(&mut self, kind: CmEventType, error: &Error) {
+        (self.kind, self.status) = (kind, -error.errno());
+        report(kind.name(), error);
+    }
+
+    fn peer(&self) -> String {
+        self.id.route().ok().and_then(|route| route.destination).map(|peer| peer.to_string()).unwrap_or_default()
+    }
+}
+
+fn describe_reject(status: i32) -> String {
+    let text = reject_text(CmTransport::InfiniBand, status).to_string_lossy();
+    let meaning = RejectReason::from_number(status as u32).map_or("", Code::meaning);
+    format!("status {status} is a reject reason, not an errno: {text}. {meaning}")
+}
+
+fn describe_silence(status: i32) -> String {
+    match u32::try_from(status).ok().and_then(SidrStatus::from_number) {
+        Some(known) => format!("status {status}: {}. {}", known.label().to_string_lossy(), known.meaning()),
+        None if status == super::news::AGENT_ENDED => "the agent ended during the handshake: connect again".to_owned(),
+        None if status < 0 => "the peer's connection manager did not answer".to_owned(),
+        None => format!("the datagram service refused with the unknown status {status}"),
+    }
+}

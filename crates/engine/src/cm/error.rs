@@ -1,0 +1,55 @@
+//! Why the connection manager refused a call.
+
+use std::net::{IpAddr, SocketAddr};
+
+use rustix::io::Errno;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Verbs(#[from] crate::Error),
+    /// From a [`super::Connectable`] that has written its own line.
+    #[error("a call on the queue pair failed with errno {0}")]
+    Reported(i32),
+    #[error("the id has been destroyed")]
+    Destroyed,
+    #[error("the id is {is}, but must be {needed}")]
+    WrongPhase { is: &'static str, needed: &'static str },
+    #[error("{length} bytes of private data exceed the limit of {limit} for this call and port space")]
+    PrivateData { length: usize, limit: usize },
+    #[error("{0} is not an address of this host")]
+    NotLocal(IpAddr),
+    #[error("{0} is in use by another id on this fabric: choose another port, or 0 for any")]
+    InUse(SocketAddr),
+    #[error("every ephemeral port of this port space is in use: destroy some ids")]
+    NoPortFree,
+    #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
+    MixedFamilies { from: IpAddr, to: IpAddr },
+    #[error("{0} is another host, and connections reach only this one")]
+    OtherHost(IpAddr),
+    #[error("the connection is established already")]
+    Established,
+    #[error("the id has joined {0} already")]
+    Joined(IpAddr),
+    #[error("the id has not joined {0}")]
+    NotJoined(IpAddr),
+}
+
+impl Error {
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::Verbs(error) => return error.errno(),
+            Self::Reported(errno) => return *errno,
+            Self::NotLocal(_) | Self::NoPortFree | Self::NotJoined(_) => Errno::ADDRNOTAVAIL,
+            Self::InUse(_) | Self::Joined(_) => Errno::ADDRINUSE,
+            Self::OtherHost(_) => Errno::HOSTUNREACH,
+            Self::Established => Errno::ISCONN,
+            Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {
+                Errno::INVAL
+            }
+        };
+        errno.raw_os_error()
+    }
+}

@@ -1,0 +1,70 @@
+//! An id's multicast groups. On RoCE a group's GID is its IP address, and joining asks nobody.
+
+use std::net::IpAddr;
+
+use wire::cm::CmEventType;
+
+use super::attributes::address_of;
+use super::table::Phase;
+use super::{Connectable, Detail, Error, Id, Result};
+use crate::Transport;
+
+pub(super) struct Membership {
+    group: IpAddr,
+    send_only: bool,
+    is_attached: bool,
+}
+
+impl Id {
+    /// Ends in MULTICAST_JOIN, which carries `token`.
+    pub fn join(self, group: IpAddr, send_only: bool, token: usize) -> Result<()> {
+        let group = group.to_canonical();
+        self.with(|table| {
+            let entry = table.entry(self.handle)?;
+            entry.phase.require(&[Phase::Bound, Phase::AddressResolved])?;
+            let rule = |text| Error::from(crate::Error::Rule(text));
+            let path =
+                entry.group_path(group).ok_or(rule("the id is bound to the wildcard: bind it to one address"))?;
+            if entry.transport != Transport::Ud {
+                return Err(rule("only an id for datagrams (RDMA_PS_UDP) can join a group"));
+            } else if !group.is_multicast() {
+                return Err(crate::Error::NotMulticast(group.into()).into());
+            } else if entry.groups.iter().any(|joined| joined.group == group) {
+                return Err(Error::Joined(group));
+            }
+            entry.groups.push(Membership { group, send_only, is_attached: false });
+            let detail = Detail::Group { group, token, address: address_of(path) };
+            table.raise(self.handle, CmEventType::MulticastJoin, 0, detail);
+            Ok(())
+        })
+    }
+
+    pub(super) fn attach(self, group: IpAddr, qp: &dyn Connectable) -> Result<()> {
+        let wanted = self.with_entry(|entry| {
+            let joined = entry.groups.iter_mut().find(|joined| joined.group == group && !joined.send_only);
+            Ok(joined.map(|joined| joined.is_attached = true).is_some())
+        })?;
+        if wanted { Ok(qp.pair().attach(group.into())?) } else { Ok(()) }
+    }
+
+    /// Withdraws the group's event too, if the program has not taken it.
+    pub fn leave(self, group: IpAddr, qp: Option<&dyn Connectable>) -> Result<()> {
+        let group = group.to_canonical();
+        let left = self.with(|table| {
+            let groups = &mut table.entry(self.handle)?.groups;
+            let left =
+                groups.remove(groups.iter().position(|joined| joined.group == group).ok_or(Error::NotJoined(group))?);
+            for event in self.device.cm.withdraw(table, self.handle) {
+                if !matches!(event.detail, Detail::Group { group: other, .. } if other == group) {
+                    table.enqueue(self.handle, event);
+                }
+            }
+            Ok(left)
+        })?;
+        if let Some(qp) = qp.filter(|_| left.is_attached) {
+            // The program may have detached it itself.
+            let _ = qp.pair().detach(group.into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! The RDMA connection manager as a program sees it: ids, event channels, and queue pairs' attributes.
+//!
+//! The ids of a process are entries of one table under one lock, which is never held across a call to a queue pair.
+//! The protocol runs in the agent. Calls reach it through `Table::call`, and its news comes in through `news`.
+
+mod attributes;
+mod channel;
+mod connection;
+mod error;
+mod groups;
+mod id;
+mod news;
+mod route;
+mod table;
+
+pub use attributes::{Connectable, UDP_QKEY};
+pub use channel::{Channel, Detail, Event};
+pub use connection::Parameters;
+pub use error::{Error, Result};
+pub use id::{Id, IdOption, Route};
+pub use route::source_for;
+pub(crate) use table::Manager;

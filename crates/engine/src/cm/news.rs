@@ -1,0 +1,208 @@
+//! Turns the agent's news into events, and tells a new agent what this process holds.
+
+use agent::cm::{Call, Handle, Handshake, Line, News, Offer};
+use rustix::io::Errno;
+use wire::cm::{self, CmEventType, Endpoint, RejectReason};
+
+use super::attributes::address_of;
+use super::table::{Entry, Manager, Pending, Phase, Table, Tenure};
+use super::{Detail, Parameters};
+use crate::limits::{MAX_QP, MAX_RD_ATOMIC};
+use crate::{Port, Transport};
+
+/// The status of UNREACHABLE for a handshake that was lost with the agent.
+pub(super) const AGENT_ENDED: i32 = -Errno::CONNRESET.raw_os_error();
+
+impl Manager {
+    pub fn hear(&self, handle: Handle, news: News) {
+        let is_answer = matches!(news, News::Answer(_));
+        self.with(|table| table.hear(handle, news));
+        if is_answer {
+            self.answered.notify_all();
+        }
+    }
+
+    /// Ports and established connections live on. A handshake fails, and a connection that was closing has closed.
+    pub fn move_to(&self, line: Line) {
+        self.with(|table| {
+            table.line = line;
+            for handle in table.entries.keys().copied().collect::<Vec<_>>() {
+                table.restore(handle);
+            }
+            table.call(Handle::default(), Call::Restored);
+            for (&handle, question) in &mut table.questions {
+                question.answer = None;
+                table.line.call(handle, question.call.clone());
+            }
+        });
+    }
+}
+
+impl Entry {
+    /// Takes in the peer's half of the handshake, and returns it as the program is to see it.
+    fn meet(&mut self, peer: Endpoint, private: Vec<u8>) -> Detail {
+        let (responder_resources, initiator_depth) = (peer.initiator_depth, peer.responder_resources);
+        self.own.responder_resources = responder_resources.min(MAX_RD_ATOMIC);
+        self.own.initiator_depth = initiator_depth.min(MAX_RD_ATOMIC);
+        self.peer = Some(peer);
+        let Endpoint { flow_control, rnr_retry, srq, qpn, .. } = peer;
+        let retry_count = self.retry_count;
+        Detail::Connection(Parameters {
+            private,
+            responder_resources,
+            initiator_depth,
+            flow_control,
+            retry_count,
+            rnr_retry,
+            srq,
+            qpn,
+        })
+    }
+}
+
+impl Table {
+    fn hear(&mut self, handle: Handle, news: News) -> Option<()> {
+        use CmEventType as Kind;
+        let (entry, news) = match news {
+            News::Answer(answer) => return self.questions.get_mut(&handle).map(|asked| asked.answer = Some(answer)),
+            News::Request { listener, offer } => return self.admit(handle, listener, *offer),
+            news => (self.entries.get_mut(&handle)?, news),
+        };
+        let (phase, kind, status, detail) = match news {
+            News::Reply { endpoint, private, record } => {
+                entry.record = Some(record);
+                (Phase::Replied, Kind::ConnectResponse, 0, entry.meet(endpoint, private))
+            }
+            // The program's reject crossed it.
+            News::Established(_) if entry.phase == Phase::Closed => return None,
+            News::Established(record) => {
+                entry.record = Some(record);
+                let phase = if entry.phase == Phase::Accepted { Phase::Established } else { entry.phase };
+                (phase, Kind::Established, 0, Detail::None)
+            }
+            // It crossed the RTU, and the program has been told that it is connected.
+            News::Rejected { .. } if matches!(entry.phase, Phase::Established | Phase::Disconnecting) => {
+                self.close(handle);
+                return None;
+            }
+            News::Rejected { reason, private } => {
+                let detail = Detail::Connection(Parameters { private, ..Parameters::default() });
+                (Phase::Closed, Kind::Rejected, reason.into(), detail)
+            }
+            News::Unreachable => (Phase::Closed, Kind::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None),
+            News::Disconnected => (Phase::Timewait, Kind::Disconnected, 0, Detail::None),
+            News::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
+            News::LookupReply { status, qpn, qkey, private } => {
+                let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
+                let address = address_of(entry.path()?);
+                (Phase::Closed, kind, status.into(), Detail::Datagram { private, address, qpn, qkey })
+            }
+            News::Answer(_) | News::Request { .. } => return None,
+        };
+        entry.phase = phase;
+        self.raise(handle, kind, status, detail);
+        Some(())
+    }
+
+    /// For a connection that the agent will say no more about.
+    fn close(&mut self, handle: Handle) {
+        self.hear(handle, News::Disconnected);
+        self.hear(handle, News::TimewaitExit);
+    }
+
+    fn admit(&mut self, handle: Handle, listener: Handle, offer: Offer) -> Option<()> {
+        let refusal = match self.entries.get(&listener).and_then(|entry| entry.backlog.as_ref()) {
+            None => Some(RejectReason::InvalidServiceId),
+            Some(backlog) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
+            Some(_) => {
+                offer.handshake.filter(|asked| asked.path.mtu > Port::get().mtu).map(|_| RejectReason::InvalidMtu)
+            }
+        };
+        if let Some(reason) = refusal {
+            self.call(handle, Call::Reject { reason, private: Vec::new() });
+            self.call(handle, Call::Release);
+            return None;
+        }
+        let parent = self.entries.get_mut(&listener)?;
+        let mut entry = Entry::new(parent.channel.clone(), offer.space, Transport::Ud);
+        (entry.source, entry.destination) = (Some(offer.destination), Some(offer.source));
+        (entry.phase, entry.has_connection, entry.traffic_class) = (Phase::Requested, true, parent.traffic_class);
+        (entry.listener, entry.withheld) = (Some(listener), Some(Vec::new()));
+        let detail = match offer.handshake {
+            Some(Handshake { transport, endpoint, path, retry_count }) => {
+                entry.transport = match transport {
+                    cm::Transport::Rc => Transport::Rc,
+                    cm::Transport::Uc => Transport::Uc,
+                    cm::Transport::Xrc => Transport::XrcReceive,
+                };
+                (entry.mtu, entry.flow_label, entry.traffic_class) = (path.mtu, path.flow_label, path.traffic_class);
+                (entry.ack_timeout, entry.retry_count) = (path.ack_timeout, retry_count);
+                entry.meet(endpoint, offer.private)
+            }
+            None => {
+                let (address, qpn, qkey) = Default::default();
+                Detail::Datagram { private: offer.private, address, qpn, qkey }
+            }
+        };
+        let (event, backlog) =
+            (Pending { handle, kind: CmEventType::ConnectRequest, status: 0, detail }, parent.backlog.as_mut()?);
+        match backlog.room.checked_sub(1) {
+            Some(room) => {
+                backlog.room = room;
+                self.enqueue(listener, event);
+            }
+            None => backlog.waiting.push_back(event),
+        }
+        self.entries.insert(handle, entry);
+        Some(())
+    }
+
+    /// The program has taken a request. Its place goes to the next whose sender has not given up.
+    pub(super) fn advance_backlog(&mut self, listener: Handle) {
+        while let Some(backlog) = self.entries.get_mut(&listener).and_then(|entry| entry.backlog.as_mut()) {
+            let Some(next) = backlog.waiting.pop_front() else { return backlog.room += 1 };
+            if self.entries.get(&next.handle).is_some_and(|entry| entry.phase == Phase::Requested) {
+                return self.enqueue(listener, next);
+            }
+            self.forget(next.handle);
+        }
+    }
+
+    /// Lets an incoming id's events flow, on the channel that its listener has by now.
+    pub(super) fn hand_over(&mut self, handle: Handle) {
+        let listener = self.entries.get(&handle).and_then(|entry| self.entries.get(&entry.listener?));
+        let channel = listener.map(|listener| listener.channel.clone());
+        let Some(entry) = self.entries.get_mut(&handle) else { return };
+        if let Some(channel) = channel {
+            entry.channel = channel;
+        }
+        for event in entry.withheld.take().unwrap_or_default() {
+            self.enqueue(handle, event);
+        }
+    }
+
+    fn restore(&mut self, handle: Handle) -> Option<()> {
+        let entry = self.entries.get_mut(&handle)?;
+        match (entry.tenure, entry.source) {
+            (Tenure::Lease, Some(source)) => self.line.renew(entry.space, source.port()),
+            (Tenure::Agent, Some(source)) => {
+                let service = (entry.phase == Phase::Listening).then(|| entry.service());
+                self.line.call(handle, Call::RestorePort(entry.binding(source), service));
+            }
+            _ => {}
+        }
+        match (entry.phase, entry.record) {
+            (Phase::Established, Some(record)) => {
+                self.call(handle, Call::RestoreConnection { record, is_local: Port::get().is_local(record.peer) });
+            }
+            (Phase::Connecting | Phase::Replied | Phase::Requested | Phase::Accepted, _) => {
+                entry.phase = Phase::Closed;
+                self.raise(handle, CmEventType::Unreachable, AGENT_ENDED, Detail::None);
+            }
+            (Phase::Disconnecting, _) => self.close(handle),
+            (Phase::Timewait, _) => _ = self.hear(handle, News::TimewaitExit),
+            _ => {}
+        }
+        Some(())
+    }
+}

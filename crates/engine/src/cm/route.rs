@@ -1,0 +1,34 @@
+//! Which of the host's addresses reaches a destination.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use wire::Gid;
+
+use super::{Error, Result};
+use crate::Port;
+
+/// The source address for an id that has none of its own.
+pub fn source_for(destination: IpAddr) -> Result<IpAddr> {
+    let (port, destination) = (Port::get(), or_loopback(destination));
+    if port.is_local(destination.into()) {
+        Ok(destination)
+    } else if destination.is_multicast() {
+        Ok(port.gids[usize::from(source_index(destination.into()))].gid.ip())
+    } else {
+        Err(Error::OtherHost(destination))
+    }
+}
+
+/// As a destination, the wildcard means this host.
+pub(super) fn or_loopback(ip: IpAddr) -> IpAddr {
+    match ip.to_canonical() {
+        IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    }
+}
+
+/// An address that the GID table lacks, such as 127.0.0.2, is stood in for by the first of its family.
+pub(super) fn source_index(source: Gid) -> u8 {
+    Port::get().index_of(source).unwrap_or(usize::from(source.ip().is_ipv4())) as u8
+}
