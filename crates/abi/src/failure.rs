@@ -11,6 +11,14 @@ pub enum Error {
     Silent(c_int),
     #[error(transparent)]
     Engine(#[from] engine::Error),
+    #[error(transparent)]
+    Cm(#[from] engine::cm::Error),
+    #[error("the address family is {0}, but must be AF_INET or AF_INET6")]
+    Family(c_int),
+    #[error("level {level} has no option {name}")]
+    NoOption { level: c_int, name: c_int },
+    #[error("cannot resolve the name: {text}")]
+    Name { errno: c_int, text: String },
     #[error("this call must follow {0}")]
     OutsideSection(&'static str),
     #[error("`{0}` is NULL")]
@@ -27,6 +35,10 @@ impl Error {
             Self::Silent(errno) => *errno,
             Self::Engine(error) => error.errno(),
             Self::Null(_) | Self::OutsideSection(_) => libc::EINVAL,
+            Self::Cm(error) => error.errno(),
+            Self::Family(_) => libc::EAFNOSUPPORT,
+            Self::NoOption { .. } => libc::ENOSYS,
+            Self::Name { errno, .. } => *errno,
             Self::Needs(_) => libc::EOPNOTSUPP,
             Self::Panic => libc::EIO,
         }
@@ -35,7 +47,7 @@ impl Error {
 
 /// Writes the line that says why `call` failed.
 pub fn report(call: &'static str, error: &Error) {
-    if !matches!(error, Error::Silent(_)) {
+    if !matches!(error, Error::Silent(_) | Error::Cm(engine::cm::Error::Reported(_))) {
         engine::report(call, error);
     }
 }

@@ -10,4 +10,5 @@ pub mod c;
 mod deviceless;
 mod failure;
 pub mod guard;
+mod rdmacm;
 mod verbs;

@@ -8,5 +8,6 @@ macro_rules! refuse {
 }
 
 mod providers;
+mod rsockets;
 mod vendors;
 mod verbs;

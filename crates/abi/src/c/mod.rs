@@ -50,6 +50,7 @@ macro_rules! c_types {
 }
 
 mod address;
+mod cm;
 mod completion;
 mod context;
 mod device;
@@ -61,6 +62,7 @@ mod queue;
 mod request;
 
 pub use address::*;
+pub use cm::*;
 pub use completion::*;
 pub use context::*;
 pub use device::*;

@@ -32,7 +32,7 @@ fn our_exports() -> BTreeSet<String> {
 #[test]
 fn every_symbol_of_the_system_libraries_is_exported_with_its_version() {
     let ours = our_exports();
-    for library in ["libibverbs.so.1", "libmlx5.so.1", "libefa.so.1"] {
+    for library in ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"] {
         let path = output_of("cc", &[&format!("-print-file-name={library}")]);
         assert!(path.starts_with('/'), "this test needs {library}: apt install ibverbs-providers");
         let theirs = exports(path.trim());
@@ -52,6 +52,8 @@ fn the_public_symbols_of_newer_releases_are_exported() {
         ("IBVERBS_1.16", "ibv_dm_export_dmabuf_fd ibv_query_port_speed"),
         ("IBVERBS_1.17", "ibv_alloc_buf ibv_free_buf ibv_reg_buf_mr"),
         ("IBVERBS_1.18", "_ibv_query_comp_cntr_caps ibv_create_comp_cntr ibv_export_buf_dmabuf_fd"),
+        ("RDMACM_1.4", "rdma_query_addrinfo rdma_resolve_addrinfo rdma_write_cm_event"),
+        ("RDMACM_1.5", "repoll_create repoll_ctl repoll_wait"),
         ("MLX5_1.27", "mlx5dv_var_import"),
         ("EFA_1.7", "efadv_create_comp_cntr"),
     ];
@@ -63,7 +65,11 @@ fn the_public_symbols_of_newer_releases_are_exported() {
 /// The library is preloaded into every child, where a stray name would replace the program's own.
 #[test]
 fn nothing_but_rdma_names_is_exported() {
-    let families = ["ibv_", "verbs_", "mlx5dv_", "efadv_", "ioctl_final_num_attrs", "execute_ioctl"];
-    let strays: Vec<_> = our_exports().into_iter().filter(|name| !families.iter().any(|f| name.contains(f))).collect();
+    let families = ["ibv_", "rdma_", "verbs_", "mlx5dv_", "efadv_", "ioctl_final_num_attrs", "execute_ioctl"];
+    let is_rsocket = |name: &str| name.starts_with('r') && name.contains("@@RDMACM_");
+    let strays: Vec<_> = our_exports()
+        .into_iter()
+        .filter(|name| !is_rsocket(name) && !families.iter().any(|f| name.contains(f)))
+        .collect();
     assert!(strays.is_empty(), "{strays:?}");
 }

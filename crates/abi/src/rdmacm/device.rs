@@ -1,0 +1,67 @@
+//! The one context and the default protection domain that all ids of a process share. Neither is ever closed.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::{io, ptr};
+
+use sys::PerProcess;
+
+use crate::c::*;
+use crate::failure::Error;
+use crate::guard::{OrNull, Void, export};
+use crate::verbs::*;
+
+/// The result of a verb that has said why it failed, and left the cause in errno.
+pub(super) fn made<T>(pointer: *mut T) -> Result<*mut T, Error> {
+    if pointer.is_null() {
+        return Err(Error::Silent(io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)));
+    }
+    Ok(pointer)
+}
+
+/// An object that is made on first use. A failure is not remembered.
+type Shared<T> = PerProcess<Mutex<AtomicPtr<T>>>;
+
+fn shared<T: 'static>(slot: &Shared<T>, make: impl FnOnce() -> Result<*mut T, Error>) -> Result<*mut T, Error> {
+    let slot = slot.get().lock().unwrap_or_else(PoisonError::into_inner);
+    if slot.load(Relaxed).is_null() {
+        slot.store(make()?, Relaxed);
+    }
+    Ok(slot.load(Relaxed))
+}
+
+pub(super) fn context() -> Result<*mut ibv_context, Error> {
+    static CONTEXT: Shared<ibv_context> = PerProcess::new();
+    // SAFETY: the list has one device, and is freed after its last use.
+    shared(&CONTEXT, || unsafe {
+        let list = made(ibv_get_device_list(ptr::null_mut()))?;
+        let context = made(ibv_open_device(*list));
+        ibv_free_device_list(list);
+        context
+    })
+}
+
+pub(super) fn default_domain() -> Result<*mut ibv_pd, Error> {
+    static DOMAIN: Shared<ibv_pd> = PerProcess::new();
+    // SAFETY: the context is open.
+    shared(&DOMAIN, || made(unsafe { ibv_alloc_pd(context()?) }))
+}
+
+type List = [*mut ibv_context; 2];
+
+export! {
+    "RDMACM_1.0" fn rdma_get_devices(num_devices: *mut c_int) -> OrNull<*mut ibv_context> {
+        let context = context();
+        output(num_devices, "num_devices").into_iter().for_each(|count| *count = context.is_ok().into());
+        Ok(Box::into_raw(Box::<List>::new([context?, ptr::null_mut()])).cast())
+    }
+
+    "RDMACM_1.0" fn rdma_free_devices(list: *mut *mut ibv_context) -> Void {
+        if !list.is_null() {
+            // SAFETY: it came from `rdma_get_devices`.
+            drop(unsafe { Box::from_raw(list.cast::<List>()) });
+        }
+        Ok(())
+    }
+}

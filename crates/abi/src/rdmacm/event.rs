@@ -1,0 +1,171 @@
+//! Event channels and events, and the waiting of synchronous ids.
+
+use std::ffi::{c_char, c_int};
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, ptr};
+
+use engine::Settings;
+use engine::cm::{Channel, Detail, Event, UDP_QKEY};
+use wire::cm::{CmEventType, CmTransport, reject_text};
+use wire::{Code, Qpn};
+
+use super::id::{create_incoming, migrate, show_addresses, show_path};
+use super::queues::Driven;
+use crate::c::*;
+use crate::failure::Error;
+use crate::guard::{OrMinusOne, OrNull, Void, export};
+use crate::verbs::*;
+
+objects! {
+    rdma_event_channel: "channel" => Channel;
+    rdma_cm_event: "event" => Event;
+}
+
+pub(super) fn new_channel() -> Result<*mut rdma_event_channel, Error> {
+    let channel = Channel::new(&Settings::from_environment()?)?;
+    Ok(hand_out(rdma_event_channel { fd: channel.as_fd().as_raw_fd() }, channel))
+}
+
+pub(super) fn descriptor(channel: *mut rdma_event_channel) -> Result<c_int, Error> {
+    Ok(inner(channel)?.as_fd().as_raw_fd())
+}
+
+/// The private data stays in `detail`'s buffer, which moves into the event's handle.
+fn param_of(detail: &Detail) -> rdma_cm_event_param {
+    let mut param = rdma_cm_event_param::default();
+    match *detail {
+        Detail::None => {}
+        Detail::Argument(argument) => param.arg = argument,
+        Detail::Connection(ref given) => {
+            param.conn = rdma_conn_param {
+                private_data: given.private.as_ptr().cast(),
+                private_data_len: given.private.len() as u8,
+                responder_resources: given.responder_resources,
+                initiator_depth: given.initiator_depth,
+                flow_control: given.flow_control.into(),
+                retry_count: given.retry_count,
+                rnr_retry_count: given.rnr_retry,
+                srq: given.srq.into(),
+                qp_num: given.qpn.get(),
+            }
+        }
+        Detail::Datagram { ref private, address, qpn, qkey } => {
+            let (private_data, private_data_len) = (private.as_ptr().cast(), private.len() as u8);
+            param.ud =
+                rdma_ud_param { private_data, private_data_len, ah_attr: address.into(), qp_num: qpn.get(), qkey };
+        }
+        Detail::Group { token, address, .. } => {
+            let (private_data, qp_num) = (token as *const _, Qpn::MULTICAST.get());
+            param.ud =
+                rdma_ud_param { private_data, private_data_len: 0, ah_attr: address.into(), qp_num, qkey: UDP_QKEY };
+        }
+    }
+    param
+}
+
+/// Call it after each read of the channel's descriptor.
+pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_cm_event>, Error> {
+    let Some(mut event) = inner(channel)?.take() else { return Ok(None) };
+    let (mut id, mut listen_id) = (event.token as *mut rdma_cm_id, ptr::null_mut());
+    match event.kind {
+        CmEventType::AddrResolved => show_addresses(id)?,
+        CmEventType::RouteResolved => show_path(id)?,
+        CmEventType::ConnectRequest => {
+            (listen_id, id) = (id, create_incoming(id, event.id).inspect_err(|_| event.id.destroy())?);
+        }
+        _ => {}
+    }
+    // Other events may come after the program has destroyed the queue pair behind the id's back.
+    if matches!(event.kind, CmEventType::ConnectResponse | CmEventType::Rejected | CmEventType::MulticastJoin) {
+        event.settle(Driven::of(id)?.as_ref().map(Driven::erased));
+    } else {
+        event.settle(None);
+    }
+    if optional(listen_id)?.is_some_and(|listener| listener.extras.lock().is_synchronous) {
+        migrate(id, ptr::null_mut()).inspect_err(|_| drop(super::id::end(id)))?;
+    }
+    let shown = rdma_cm_event {
+        id,
+        listen_id,
+        event: event.kind.number(),
+        status: event.status,
+        param: param_of(&event.detail),
+    };
+    Ok(Some(hand_out(shown, event)))
+}
+
+/// Acknowledges the event that a synchronous id keeps from its last call.
+pub(super) fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
+    match std::mem::take(&mut output(id, "id")?.event) {
+        event if event.is_null() => Ok(()),
+        event => destroy(event, |_| Ok(())),
+    }
+}
+
+/// For a synchronous id, waits for the event that ends the call. A failed one has written its line.
+pub(super) fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
+    if !inner(id)?.extras.lock().is_synchronous {
+        return Ok(());
+    }
+    acknowledge_kept(id)?;
+    let channel = input(id, "id")?.channel;
+    let event = loop {
+        // SAFETY: the buffer holds the eight bytes.
+        if unsafe { libc::read(descriptor(channel)?, [0_u8; 8].as_mut_ptr().cast(), 8) } < 0 {
+            match io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO) {
+                libc::EINTR => {}
+                errno => return Err(Error::Silent(errno)),
+            }
+        } else if let Some(event) = take(channel)? {
+            break event;
+        }
+    };
+    output(id, "id")?.event = event;
+    match inner(event)?.status {
+        0 => Ok(()),
+        negative @ ..0 => Err(Error::Silent(negative.saturating_neg())),
+        // A reject reason or a datagram service's status.
+        _ => Err(Error::Silent(libc::ECONNREFUSED)),
+    }
+}
+
+export! {
+    cancellable;
+    "RDMACM_1.0" fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) -> c_int {
+        await_event("rdma_get_cm_event", || output(event, "event").and_then(|_| descriptor(channel)), || {
+            let Some(taken) = take(channel)? else { return Ok(false) };
+            *output(event, "event")? = taken;
+            Ok(true)
+        })
+    }
+}
+
+export! {
+    "RDMACM_1.0" fn rdma_create_event_channel() -> OrNull<rdma_event_channel> {
+        new_channel()
+    }
+
+    "RDMACM_1.0" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {
+        destroy(channel, |_| Ok(()))
+    }
+
+    "RDMACM_1.0" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> OrMinusOne {
+        destroy(event, |_| Ok(()))
+    }
+
+    "RDMACM_1.4" fn rdma_write_cm_event(id: *mut rdma_cm_id, event: u32, status: c_int, arg: u64) -> OrMinusOne {
+        if event != CmEventType::User.number() {
+            return Err(engine::Error::invalid("event", event, "RDMA_CM_EVENT_USER").into());
+        }
+        Ok(inner(id)?.id.write_event(CmEventType::User, status, arg)?)
+    }
+
+    "RDMACM_1.0" fn rdma_event_str(event: u32) -> OrNull<c_char> {
+        Ok(CmEventType::from_number(event).map_or(c"UNKNOWN EVENT", Code::label).as_ptr().cast_mut())
+    }
+
+    /// The words for the status of RDMA_CM_EVENT_REJECTED. The id may be NULL.
+    "RDMACM_1.0" fn rdma_reject_msg(_id: *mut rdma_cm_id, reason: c_int) -> OrNull<c_char> {
+        Ok(reject_text(CmTransport::InfiniBand, reason).as_ptr().cast_mut())
+    }
+}

@@ -1,0 +1,220 @@
+//! Ids: their making, addresses, options and end.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use engine::cm::{self, IdOption};
+use engine::{Port, Transport};
+use libc::sockaddr;
+use sys::Lock;
+use wire::Gid;
+use wire::cm::PortSpace;
+
+use super::addrinfo::Resolved;
+use super::event::{acknowledge_kept, complete, new_channel};
+use super::{device, sockaddr as address};
+use crate::c::*;
+use crate::failure::Error;
+use crate::guard::{OrMinusOne, OrZero, export};
+use crate::verbs::*;
+
+const LEVEL_ID: c_int = 0;
+const LEVEL_IB: c_int = 1;
+/// The selector of a path record's value that is neither a floor nor a ceiling.
+const EXACTLY: u8 = 2;
+
+pub(crate) struct Id {
+    pub id: cm::Id,
+    pub(super) extras: Lock<Extras>,
+}
+
+#[derive(Default)]
+pub(super) struct Extras {
+    /// The channel is the id's own, and each call waits for its event.
+    pub is_synchronous: bool,
+    /// What `rdma_get_request` makes each request's queue pair from.
+    pub qp_template: Option<Box<ibv_qp_init_attr>>,
+    pub resolved: Option<Box<Resolved>>,
+    path: Box<ibv_sa_path_rec>,
+}
+
+objects! {
+    rdma_cm_id: "id" => Id;
+}
+
+fn wrap(whole: rdma_cm_id, id: cm::Id, is_synchronous: bool) -> Result<*mut rdma_cm_id, Error> {
+    let whole = rdma_cm_id { qp_type: id.route()?.transport as u32, ..whole };
+    let pointer = hand_out(whole, Id { id, extras: Lock::new(Extras { is_synchronous, ..Extras::default() }) });
+    id.set_token(pointer as usize)?;
+    Ok(pointer)
+}
+
+pub(super) fn create(
+    channel: *mut rdma_event_channel,
+    context: *mut c_void,
+    ps: u32,
+    transport: Transport,
+) -> Result<*mut rdma_cm_id, Error> {
+    let space =
+        PortSpace::from_number(ps.into()).ok_or(engine::Error::invalid("ps", ps, "one of enum rdma_port_space"))?;
+    let is_synchronous = channel.is_null();
+    let channel = if is_synchronous { new_channel()? } else { channel };
+    let id = cm::Id::new(inner(channel)?, space, transport);
+    wrap(rdma_cm_id { channel, context, ps, ..Default::default() }, id, is_synchronous)
+}
+
+/// The id of a request. It shares its listener's channel, unless that one is synchronous.
+pub(super) fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> Result<*mut rdma_cm_id, Error> {
+    let rdma_cm_id { channel, context, ps, .. } = *input(listener, "listen_id")?;
+    let pointer = wrap(rdma_cm_id { channel, context, ps, ..Default::default() }, id, false)?;
+    show_addresses(pointer)
+        .and_then(|()| show_path(pointer))
+        .map(|()| pointer)
+        .inspect_err(|_| drop(destroy(pointer, |_| Ok(()))))
+}
+
+/// Copies the id's addresses to where programs read them. One that is not the wildcard ties the id to the device.
+pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
+    let (route, shown) = (inner(id)?.id.route()?, output(id, "id")?);
+    shown.route.addr.src_storage = address::stored(route.source).0;
+    shown.route.addr.dst_storage = address::stored(route.destination).0;
+    if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
+        let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
+        let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
+        shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
+        (shown.verbs, shown.port_num) = (device::context()?, Port::NUMBER);
+        if shown.pd.is_null() {
+            shown.pd = device::default_domain()?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
+    let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
+    let mut extras = inner(id)?.extras.lock();
+    *extras.path = ibv_sa_path_rec {
+        dgid: ibv_gid { raw: path.destination.0 },
+        sgid: ibv_gid { raw: path.source.0 },
+        flow_label: path.flow_label.to_be(),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        reversible: 1,
+        numb_path: 1,
+        pkey: engine::limits::PKEY,
+        mtu_selector: EXACTLY,
+        mtu: path.mtu.code() as u8,
+        packet_life_time_selector: EXACTLY,
+        packet_life_time: path.ack_timeout.saturating_sub(1),
+        ..Default::default()
+    };
+    let route = &mut output(id, "id")?.route;
+    (route.path_rec, route.num_paths) = (&raw mut *extras.path, 1);
+    Ok(())
+}
+
+pub(super) fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Error> {
+    inner(id)?.id.bind(address::read(addr, "addr")?)?;
+    show_addresses(id)
+}
+
+pub(super) fn resolve_address(id: *mut rdma_cm_id, from: *const sockaddr, to: *const sockaddr) -> Result<(), Error> {
+    inner(id)?.id.resolve_address(address::read_optional(from)?, address::read(to, "dst_addr")?)?;
+    complete(id)
+}
+
+pub(super) fn resolve_route(id: *mut rdma_cm_id) -> Result<(), Error> {
+    inner(id)?.id.resolve_route()?;
+    complete(id)
+}
+
+/// With NULL, the id becomes synchronous.
+pub(super) fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<(), Error> {
+    let (Id { id: moved, extras }, becomes_synchronous) = (inner(id)?, channel.is_null());
+    let was_synchronous = extras.lock().is_synchronous;
+    if was_synchronous && becomes_synchronous {
+        return Err(engine::Error::Rule("the id is synchronous already: give a channel").into());
+    }
+    let channel = if becomes_synchronous { new_channel()? } else { channel };
+    let target = inner(channel)?;
+    acknowledge_kept(id)?;
+    extras.lock().is_synchronous = becomes_synchronous;
+    let old = std::mem::replace(&mut output(id, "id")?.channel, channel);
+    moved.migrate(target)?;
+    if was_synchronous { destroy(old, |_| Ok(())) } else { Ok(()) }
+}
+
+pub(super) fn end(id: *mut rdma_cm_id) -> Result<(), Error> {
+    if let Some(Id { id: ended, extras }) = optional(id).ok().flatten() {
+        acknowledge_kept(id)?;
+        ended.destroy();
+        if extras.lock().is_synchronous {
+            destroy(input(id, "id")?.channel, |_| Ok(()))?;
+        }
+    }
+    destroy(id, |_| Ok(()))
+}
+
+fn option(level: c_int, name: c_int, value: &[u8]) -> Result<IdOption, Error> {
+    let wrong_size = |expected| Error::from(engine::Error::invalid("optlen", value.len() as u64, expected));
+    let byte = || value.try_into().map(u8::from_ne_bytes).map_err(|_| wrong_size("sizeof(uint8_t)"));
+    let flag = || value.try_into().map(|bytes| c_int::from_ne_bytes(bytes) != 0).map_err(|_| wrong_size("sizeof(int)"));
+    match (level, name) {
+        (LEVEL_ID, 0) => byte().map(IdOption::TrafficClass),
+        (LEVEL_ID, 1) => flag().map(IdOption::ReuseAddress),
+        (LEVEL_ID, 2) => flag().map(IdOption::Ipv6Only),
+        (LEVEL_ID, 3) => byte().map(IdOption::AckTimeout),
+        (LEVEL_IB, 1) => {
+            Err(engine::Error::Unsupported("paths that a program chooses: call rdma_resolve_route").into())
+        }
+        _ => Err(Error::NoOption { level, name }),
+    }
+}
+
+fn port_of(storage: &libc::sockaddr_storage) -> Result<u16, Error> {
+    Ok(address::read_optional(ptr::from_ref(storage).cast())?.map_or(0, |address| address.port().to_be()))
+}
+
+export! {
+    "RDMACM_1.0" fn rdma_create_id(channel: *mut rdma_event_channel, id: *mut *mut rdma_cm_id, context: *mut c_void, ps: u32) -> OrMinusOne {
+        let id = output(id, "id")?;
+        create(channel, context, ps, Transport::Rc).map(|made| *id = made)
+    }
+
+    "RDMACM_1.0" fn rdma_destroy_id(id: *mut rdma_cm_id) -> OrMinusOne {
+        end(id)
+    }
+
+    "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
+        bind(id, addr)
+    }
+
+    "RDMACM_1.0" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> OrMinusOne {
+        inner(id)?.id.listen(backlog.try_into().unwrap_or(0))?;
+        show_addresses(id)
+    }
+
+    "RDMACM_1.0" fn rdma_resolve_addr(id: *mut rdma_cm_id, src_addr: *mut sockaddr, dst_addr: *mut sockaddr, _timeout_ms: c_int) -> OrMinusOne {
+        resolve_address(id, src_addr, dst_addr)
+    }
+
+    "RDMACM_1.0" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> OrMinusOne {
+        resolve_route(id)
+    }
+
+    "RDMACM_1.0" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> OrMinusOne {
+        migrate(id, channel)
+    }
+
+    "RDMACM_1.0" fn rdma_set_option(id: *mut rdma_cm_id, level: c_int, optname: c_int, optval: *mut c_void, optlen: usize) -> OrMinusOne {
+        Ok(inner(id)?.id.set_option(option(level, optname, input_list(optval.cast(), optlen, "optval")?)?)?)
+    }
+
+    "RDMACM_1.0" fn rdma_get_src_port(id: *mut rdma_cm_id) -> OrZero<u16> {
+        port_of(&input(id, "id")?.route.addr.src_storage)
+    }
+
+    "RDMACM_1.0" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> OrZero<u16> {
+        port_of(&input(id, "id")?.route.addr.dst_storage)
+    }
+}

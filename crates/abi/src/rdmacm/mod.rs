@@ -1,0 +1,10 @@
+//! librdmacm: one file for each family of calls. Verbs objects are made through the exported verbs, as a program would.
+
+mod addrinfo;
+mod connection;
+mod device;
+mod endpoint;
+mod event;
+mod id;
+mod queues;
+mod sockaddr;
