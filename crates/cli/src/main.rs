@@ -3,9 +3,11 @@
 // Rust's own start-up ignores SIGPIPE and reopens closed standard streams. A program under `run` must inherit neither.
 #![cfg_attr(not(test), no_main)]
 
+mod explain;
 mod run;
 
 use std::ffi::c_int;
+use std::io::Write;
 
 use clap::{Parser, Subcommand};
 
@@ -21,6 +23,8 @@ struct Arguments {
 enum Command {
     /// Run a program with softfabric in place of the RDMA libraries
     Run(run::Options),
+    /// Say what a reject reason, completion status or event number means
+    Explain(explain::Options),
     /// Serve a fabric on the listening socket that is standard input. The library starts this
     #[command(hide = true)]
     Agent,
@@ -34,6 +38,13 @@ extern "C" fn main() -> c_int {
             eprintln!("softfabric: {error}");
             error.exit_status()
         }
+        Command::Explain(options) => match explain::explain(&options) {
+            Ok(text) => std::io::stdout().write_all(text.as_bytes()).map_or(1, |()| 0),
+            Err(error) => {
+                eprintln!("softfabric: explain: {error}");
+                1
+            }
+        },
         Command::Agent => agent::serve_standard_input().map_or_else(
             |error| {
                 eprintln!("softfabric: agent: {error}");

@@ -2,6 +2,8 @@
 
 mod c_programs;
 mod clients;
+mod cm_clients;
+mod explain;
 mod harness;
 mod run_command;
 mod symbols;
