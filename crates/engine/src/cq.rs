@@ -12,11 +12,12 @@ use rustix::time::ClockId;
 use sys::{Backoff, Lock, MAX_PIECES};
 use wire::{AsyncEventType, Code, Qpn, WcStatus};
 
-use crate::arena::{Arming, Block, CqLive, Entry, MAX_LANE_SLOTS, process_of, slot_of};
+use crate::arena::{Arming, Block, CqLive, Entry, Lane, MAX_LANE_SLOTS, process_of, slot_of};
 use crate::device::Device;
 use crate::events::Ledger;
 use crate::limits::{MAX_CQE, MAX_QP};
 use crate::memory::own_span;
+use crate::pacing::Pace;
 use crate::{Channel, Completion, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report};
 
 /// A lane is no longer polled after this many polls have found nothing in it.
@@ -62,6 +63,7 @@ struct Inner {
     batch: usize,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
     warm: Vec<(usize, u32)>,
+    pace: Pace,
     overrun: bool,
     /// `None` once destroyed.
     block: Option<Block>,
@@ -107,6 +109,7 @@ impl CompletionQueue {
                     size,
                     batch: 0,
                     warm: Vec::with_capacity(4),
+                    pace: Pace::default(),
                     overrun: false,
                     block: Some(block),
                 }),
@@ -128,7 +131,13 @@ impl CompletionQueue {
         }
         let mut inner = self.inner.lock();
         if inner.batch < most {
+            let before = inner.entries.len();
+            inner.pace.wait();
             self.absorb(&mut inner, false);
+            match inner.entries.len().saturating_sub(before) {
+                0 => {}
+                arrived => inner.pace.note_batch(arrived),
+            }
         }
         if inner.entries.is_empty() {
             return if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
@@ -179,7 +188,7 @@ impl CompletionQueue {
     }
 
     /// Moves what has arrived into the private queue. False if a lane is being settled and was left for later.
-    #[inline]
+    #[inline(always)]
     fn absorb(&self, inner: &mut Inner, wait_briefly: bool) -> bool {
         let (device, live, before) = (self.device, self.live, inner.entries.len());
         if live.stirred.load(Acquire) != 0 {
@@ -187,25 +196,48 @@ impl CompletionQueue {
         }
         let Inner { warm, entries, .. } = inner;
         let mut complete = true;
-        warm.retain_mut(|(process, idle)| {
-            let Some(lane) = device.arena().lane_of(live, *process) else { return false };
-            if !lane.has_entries() {
-                *idle += 1;
-                return *idle % IDLE_POLLS != 0 || !lane.cool(device);
+        let mut index = 0;
+        while let Some((process, idle)) = warm.get_mut(index) {
+            let stays_warm = match device.arena().lane_of(live, *process) {
+                None => false,
+                Some(lane) if lane.expect_entry() => {
+                    *idle = 0;
+                    complete &= self.absorb_lane(lane, entries, wait_briefly);
+                    true
+                }
+                Some(lane) => {
+                    *idle += 1;
+                    *idle % IDLE_POLLS != 0 || !lane.cool(device)
+                }
+            };
+            if stays_warm {
+                index += 1;
+            } else {
+                warm.swap_remove(index);
             }
-            *idle = 0;
-            live.holds_unpolled.value.store(1, Relaxed);
-            match if wait_briefly { lane.read(device) } else { lane.try_read(device) } {
-                Some(reader) => reader.consume(|entry, unsettled| entries.extend(self.receive(entry, unsettled))),
-                None => complete = false,
-            }
-            true
-        });
+        }
         if entries.len() != before && entries.len() > inner.size as usize {
             self.overflow(inner);
         }
         inner.batch = inner.entries.len();
         complete
+    }
+
+    #[inline(never)]
+    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, wait_briefly: bool) -> bool {
+        self.live.holds_unpolled.value.store(1, Relaxed);
+        let Some(reader) = (if wait_briefly { lane.read(self.device) } else { lane.try_read(self.device) }) else {
+            return false;
+        };
+        reader.consume(
+            #[inline(always)]
+            |entry, unsettled| {
+                if let Some(completion) = self.receive(entry, unsettled) {
+                    entries.push_back(completion);
+                }
+            },
+        );
+        true
     }
 
     #[cold]

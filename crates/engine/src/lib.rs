@@ -19,6 +19,7 @@ pub mod limits;
 mod link;
 mod memory;
 mod multicast;
+mod pacing;
 mod peer;
 mod port;
 mod progress;

@@ -13,8 +13,6 @@ pub struct ReceiveQueue {
     device: &'static Device,
     pub index: usize,
     pub max_sge: u32,
-    /// Several initiators may claim from it, so its receives may complete out of order.
-    contended: bool,
     ring: Lock<Ring>,
 }
 
@@ -28,21 +26,14 @@ struct Ring {
 }
 
 impl ReceiveQueue {
-    pub fn new(
-        device: &'static Device,
-        index: usize,
-        domain: u32,
-        max_wr: u32,
-        max_sge: u32,
-        contended: bool,
-    ) -> Result<Self> {
+    pub fn new(device: &'static Device, index: usize, domain: u32, max_wr: u32, max_sge: u32) -> Result<Self> {
         let (record, live) = (&device.arena().published.queues[index], &device.arena().live.queues[index]);
         record.domain.store(domain, Relaxed);
         record.max_sge.store(max_sge as u8, Relaxed);
         record.xrc_domain.store(0, Relaxed);
         live.claims.limit.store(0, Relaxed);
-        let ring = Ring::new(device, index, max_wr, max_sge, contended)?;
-        Ok(Self { device, index, max_sge, contended, ring: Lock::new(ring) })
+        let ring = Ring::new(device, index, max_wr, max_sge)?;
+        Ok(Self { device, index, max_sge, ring: Lock::new(ring) })
     }
 
     pub fn max_wr(&self) -> u32 {
@@ -91,7 +82,7 @@ impl ReceiveQueue {
             if held > size as usize {
                 return Err(Error::TooSmall { held, size });
             }
-            let mut fresh = Ring::new(device, self.index, size, self.max_sge, self.contended)?;
+            let mut fresh = Ring::new(device, self.index, size, self.max_sge)?;
             outstanding.iter().for_each(|receive| fresh.post(receive.id(), &receive.list().collect::<Vec<_>>()));
             std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| device.free(old));
             Ok(())
@@ -119,9 +110,9 @@ impl ReceiveQueue {
 }
 
 impl Ring {
-    fn new(device: &'static Device, index: usize, max_wr: u32, max_sge: u32, contended: bool) -> Result<Self> {
-        // Skipped positions take up to as many slots again.
-        let slots = (max_wr << u32::from(contended)).next_power_of_two();
+    fn new(device: &'static Device, index: usize, max_wr: u32, max_sge: u32) -> Result<Self> {
+        // Twice the depth leaves room for skipped positions, and keeps the slots being posted apart from those being claimed.
+        let slots = (2 * max_wr).next_power_of_two();
         let block = device.allocate(Receives::bytes(slots, max_sge))?;
         let (record, live) = (&device.arena().published.queues[index], &device.arena().live.queues[index]);
         live.claims.head.store(0, Relaxed);

@@ -49,7 +49,7 @@ impl SharedReceiveQueue {
             context.check_owns(&cq.context, "completion queue")?;
         }
         device.srqs.add(|slot| {
-            let queue = ReceiveQueue::new(device, MAX_QP + slot, domain.handle, max_wr, max_sge.max(1), true)?;
+            let queue = ReceiveQueue::new(device, MAX_QP + slot, domain.handle, max_wr, max_sge.max(1))?;
             domain.users.enter();
             if let Some((xrc_domain, cq)) = &xrc {
                 xrc_domain.users.enter();

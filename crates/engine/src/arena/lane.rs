@@ -17,6 +17,8 @@ use crate::CompletionFlags;
 pub const MAX_LANE_SLOTS: usize = 1024;
 /// Beyond this, one copy by the kernel beats two through the ring. It admits a full datagram with its GRH.
 pub const EAGER_LIMIT: u32 = 4096 + 64;
+/// How many entries or receives ahead a stream fetches: about as many as pass during one trip between distant cores.
+pub const AHEAD: u32 = 12;
 const IN_LINE: usize = 32;
 const DATA_BYTES: usize = 64 * 1024;
 
@@ -206,6 +208,15 @@ impl<'a> Lane<'a> {
         self.entry(self.header.consumer.head.load(Acquire)).is_some()
     }
 
+    /// As [`Self::has_entries`], for the poller. It also fetches the slot after, which it will look at as soon as it has
+    /// taken the entry, so that the message does not wait for a second cache line.
+    #[inline]
+    pub fn expect_entry(&self) -> bool {
+        let consumer = &self.header.consumer;
+        sys::prefetch(self.slot(consumer.head.load(Relaxed).wrapping_add(1), consumer.mask.load(Relaxed)));
+        self.has_entries()
+    }
+
     pub fn writer(&self) -> ProcessId {
         ProcessId::from_bits(self.header.producer.writer.load(Relaxed))
     }
@@ -393,7 +404,7 @@ impl LaneWriter<'_> {
         slot.stamp_level.store(arrival.timestamp << 4 | u64::from(arrival.service_level & 15), Relaxed);
         slot.sequence.store(tail.wrapping_add(1), Release);
         producer.tail.store(tail.wrapping_add(1), Relaxed);
-        sys::prefetch_for_write(self.lane.slot(tail.wrapping_add(8), self.mask));
+        sys::prefetch_for_write(self.lane.slot(tail.wrapping_add(AHEAD), self.mask));
     }
 }
 
@@ -409,8 +420,14 @@ impl<'a> LaneReader<'a> {
         let consumer = &self.lane.header.consumer;
         let (first, settled) = (consumer.head.load(Relaxed), consumer.settled.load(Relaxed));
         let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
+        let mask = consumer.mask.load(Relaxed);
         // One lap at most, so that a fast producer cannot keep the poller here.
         while let Some(entry) = self.lane.entry(head).filter(|_| head.wrapping_sub(first) < MAX_LANE_SLOTS as u32) {
+            match head.wrapping_sub(first) {
+                0 | 1 => {}
+                2 => (1..=AHEAD).for_each(|step| sys::prefetch(self.lane.slot(head.wrapping_add(step), mask))),
+                _ => sys::prefetch(self.lane.slot(head.wrapping_add(AHEAD), mask)),
+            }
             take(entry, ahead(settled, head) == 0);
             data_head = entry.data_end().unwrap_or(data_head);
             head = head.wrapping_add(1);

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 use sys::Extent;
 use wire::Lkey;
 
+use super::lane::AHEAD;
 use super::{Arena, Claimant, MAX_QUEUES};
 use crate::limits::MAX_SGE;
 use crate::{Access, Refusal, Sge};
@@ -145,7 +146,7 @@ impl<'a> Receives<'a> {
     /// Starts to fetch receives that are some way ahead, so that no later message waits for them.
     #[inline]
     pub fn prefetch_after(&self, claimed: &Receive<'_>) {
-        sys::prefetch(&self.at(claimed.position.wrapping_add(4)).words[0]);
+        sys::prefetch(&self.at(claimed.position.wrapping_add(AHEAD)).words[0]);
     }
 
     /// Posts at `tail` or the first free slot after it, and returns the new tail. The owner sees to it that one is free.
@@ -168,6 +169,8 @@ impl<'a> Receives<'a> {
         }
         tail = tail.wrapping_add(1);
         words[0].store((list.len() as u64) << 32 | u64::from(tail), Release);
+        // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
+        sys::prefetch_for_write(&self.at(tail.wrapping_add(AHEAD)).words[0]);
         tail
     }
 

@@ -149,16 +149,7 @@ impl QueuePair {
         let capacity = capacity.granted(queues.send_cq.is_some(), has_receives)?;
         let (device, domain) = (context.device, queues.domain.as_ref().map_or(0, |domain| domain.handle));
         device.qps.add(|slot| {
-            let make_receives = || {
-                ReceiveQueue::new(
-                    device,
-                    slot,
-                    domain,
-                    capacity.receive_wr,
-                    capacity.receive_sge,
-                    transport == Transport::Ud,
-                )
-            };
+            let make_receives = || ReceiveQueue::new(device, slot, domain, capacity.receive_wr, capacity.receive_sge);
             let receives = has_receives.then(make_receives).transpose()?;
             let (record, live) = (&device.arena().published.qps[slot], &device.arena().live.qps[slot]);
             record.transport.store(transport as u8, Relaxed);

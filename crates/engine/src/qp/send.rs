@@ -144,6 +144,7 @@ impl Poster<'_> {
 impl QueuePair {
     #[inline(always)]
     pub fn poster(self: &Arc<Self>) -> Poster<'_> {
+        crate::pacing::note_send();
         let mut sender = self.sender.lock();
         if self.live.signals().contains(Signals::REFUSED) {
             self.heed(&mut sender);

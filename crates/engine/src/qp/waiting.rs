@@ -12,6 +12,7 @@ use wire::{ack_timeout, rnr_delay};
 use super::send::Sender;
 use super::{Attributes, QueuePair};
 use crate::link::{Attempt, Halt, Stall};
+use crate::pacing::PAUSE_NANOS;
 use crate::{Failure, Silence};
 
 /// How often the progress thread looks in on a program that retries by polling.
@@ -33,6 +34,7 @@ pub enum Occasion {
 pub struct Waiting {
     stall: Stall,
     since: Instant,
+    tried_at: Instant,
 }
 
 /// Who knows that the queue pair has work waiting.
@@ -62,16 +64,25 @@ impl Stall {
 }
 
 impl Sender {
-    /// `None` if this is no occasion to try again. Looking for an absent peer is too costly for every post and poll.
+    /// `None` if this is no occasion to try again. Looking for an absent peer is too costly for every poll.
+    #[inline]
     pub(super) fn attempt(&self, occasion: Occasion) -> Option<Attempt> {
-        let waiting = self.waiting.as_ref();
-        let is_absent = waiting.is_some_and(|waiting| matches!(waiting.stall, Stall::NoAnswer(Silence::NoProcess)));
         let wants_waking = occasion == Occasion::Timer;
-        (wants_waking || !is_absent).then(|| Attempt {
+        let Some(waiting) = &self.waiting else {
+            return Some(Attempt { is_queued: true, wants_waking, waited: Duration::ZERO });
+        };
+        let now = (wants_waking || occasion == Occasion::Poll && waiting.suits_polls()).then(Instant::now)?;
+        (wants_waking || now - waiting.tried_at >= Duration::from_nanos(PAUSE_NANOS)).then(|| Attempt {
             is_queued: true,
             wants_waking,
-            waited: waiting.map_or(Duration::ZERO, |waiting| waiting.since.elapsed()),
+            waited: now - waiting.since,
         })
+    }
+}
+
+impl Waiting {
+    fn suits_polls(&self) -> bool {
+        !matches!(self.stall, Stall::NoAnswer(Silence::NoProcess))
     }
 }
 
@@ -85,7 +96,7 @@ impl QueuePair {
         let now = Instant::now();
         let continued = sender.waiting.as_ref().filter(|waiting| discriminant(&waiting.stall) == discriminant(&stall));
         let (since, is_new) = (continued.map_or(now, |waiting| waiting.since), continued.is_none());
-        sender.waiting = Some(Waiting { stall, since });
+        sender.waiting = Some(Waiting { stall, since, tried_at: now });
         if let Some((_, failure)) = stall.limit(&sender.attributes).filter(|(limit, _)| now - since >= *limit) {
             return self.fail_first(sender, failure);
         }
@@ -109,7 +120,7 @@ impl QueuePair {
     /// Returns whether the CQ should call again.
     pub(crate) fn retry_from_poll(self: &Arc<Self>) -> bool {
         let Some(mut sender) = self.sender.try_lock() else { return true };
-        sender.watch.polled = sender.attempt(Occasion::Poll).is_some();
+        sender.watch.polled = sender.waiting.as_ref().is_none_or(Waiting::suits_polls);
         self.advance(&mut sender, Occasion::Poll);
         sender.watch.by_cq = sender.waiting.is_some();
         sender.watch.by_cq
@@ -127,7 +138,7 @@ impl QueuePair {
             return Some(TICK);
         }
         self.advance(&mut sender, Occasion::Timer);
-        let pause = sender.waiting.as_ref().map(|&Waiting { stall, since }| {
+        let pause = sender.waiting.as_ref().map(|&Waiting { stall, since, .. }| {
             let waited = since.elapsed();
             let longest = match stall {
                 Stall::NoReceive { newly_awaited: true, .. } => FIRST_SLEEP,

@@ -281,10 +281,11 @@ impl LocalLink {
             }
             None => Ok(responder.inbox()),
         };
-        let served = inbox.map_err(Obstacle::from).and_then(|inbox| match request.operation {
-            Operation::Send(extra) => inbox.send(errand, &errand.message(extra, false), &mark),
-            _ => inbox.access(errand, &mut self.mapped),
-        });
+        let served = match (inbox, request.operation) {
+            (Err(refusal), _) => Err(refusal.into()),
+            (Ok(inbox), Operation::Send(extra)) => inbox.send(errand, &errand.message(extra, false), &mark),
+            (Ok(inbox), _) => inbox.access(errand, &mut self.mapped),
+        };
         match served {
             Ok(()) => responder.live.expect(attributes.send_psn.plus(attributes.mtu.packets(local.length))),
             Err(obstacle) => return Err(errand.tell_responder(responder, obstacle)),

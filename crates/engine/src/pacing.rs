@@ -1,0 +1,50 @@
+//! Keeps the two ends of a stream of small messages out of each other's cache lines.
+//!
+//! An end that has caught up spins on the very line that the other is about to write. Each message then costs a trip
+//! between cores, the other end slows to that pace, and the first stays caught up. So an end that catches up with a stream
+//! stays away for a moment, and finds a batch when it returns. A thread that answers its messages is never held back.
+
+use std::cell::Cell;
+
+use crate::clock;
+
+/// A few trips of a cache line between distant cores.
+pub const PAUSE_NANOS: u64 = 1500;
+/// This many batches in a row, with no send between them, are a stream.
+const STREAM: u32 = 4;
+/// A batch this large takes longer to hand out than the pause.
+const LARGE_BATCH: usize = 128;
+
+thread_local! {
+    static UNANSWERED_BATCHES: Cell<u32> = const { Cell::new(0) };
+}
+
+#[inline]
+pub fn note_send() {
+    UNANSWERED_BATCHES.set(0);
+}
+
+/// When a poller may next look into its lanes.
+#[derive(Default)]
+pub struct Pace {
+    not_before: Option<u64>,
+}
+
+impl Pace {
+    #[inline]
+    pub fn note_batch(&mut self, size: usize) {
+        let unanswered = UNANSWERED_BATCHES.get();
+        UNANSWERED_BATCHES.set(unanswered.saturating_add(1));
+        self.not_before = (unanswered >= STREAM && size < LARGE_BATCH).then(|| clock() + PAUSE_NANOS);
+    }
+
+    /// It waits, as returning empty-handed would hide a completion that is there.
+    #[inline]
+    pub fn wait(&mut self) {
+        if let Some(end) = self.not_before.take() {
+            while UNANSWERED_BATCHES.get() != 0 && clock() < end {
+                std::hint::spin_loop();
+            }
+        }
+    }
+}
