@@ -5,6 +5,7 @@ pub mod cm;
 mod code;
 pub mod mad;
 mod numbers;
+pub mod roce;
 mod status;
 
 pub use code::Code;
