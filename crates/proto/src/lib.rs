@@ -2,3 +2,6 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod message;
+pub mod rc;
+pub mod uc;

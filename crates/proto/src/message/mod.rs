@@ -1,0 +1,12 @@
+//! What the connected transports share: work requests, how they are cut into packets, and how packets are put back
+//! together. Nothing here owns or copies a payload.
+
+mod assembly;
+mod run;
+mod target;
+mod work;
+
+pub(crate) use assembly::{Assembly, Stop};
+pub use run::Run;
+pub use target::{Access, Received, Refusal, Target, Violation};
+pub use work::{Atomic, Operation, Remote, Route, Tag, Work};

@@ -1,0 +1,83 @@
+//! What a responder asks of the memory and the receive queue behind it.
+
+use wire::roce::{Feth, Nak, Opcode};
+
+use super::{Atomic, Remote, Tag};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// Why a [`Target`] would not do something. It keeps the details, and completes a spoiled receive itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the queue pair does not allow the operation, or the receive is too short")]
+    InvalidRequest,
+    #[error("the rkey does not allow the access")]
+    Access,
+    #[error("the receive's memory could not be written")]
+    Operation,
+}
+
+/// Why a request cannot be served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("a {0:?} packet does not follow from the one before")]
+    OpcodeSequence(Opcode),
+    #[error("a payload of {0} bytes suits neither the path MTU nor the message's length; do both sides use one MTU?")]
+    PayloadLength(usize),
+    #[error("the address {0:#x} of an atomic operation is not a multiple of 8")]
+    Misaligned(u64),
+    #[error("more reads and atomics are outstanding than max_dest_rd_atomic, which is {0}")]
+    TooManyReads(u8),
+}
+
+impl Violation {
+    pub fn nak(self) -> Nak {
+        match self {
+            Self::Refused(Refusal::Access) => Nak::RemoteAccess,
+            Self::Refused(Refusal::Operation) => Nak::RemoteOperation,
+            _ => Nak::InvalidRequest,
+        }
+    }
+}
+
+/// A message that consumed a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Received {
+    /// A write with immediate data, as opposed to a send.
+    pub written: bool,
+    pub length: u32,
+    pub tag: Tag,
+    pub solicited: bool,
+}
+
+/// Empty reads and writes touch no memory, so their keys are never checked. On XRC, the caller picks the target by
+/// each packet's `srq`.
+pub trait Target {
+    /// Checks a whole write before its first byte lands, and a read before each run of its responses.
+    fn check(&mut self, access: Access, remote: Remote, length: u32) -> Result<(), Refusal>;
+
+    /// Must check the key again: the region may have gone since the message began.
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal>;
+
+    /// Returns the value from before. The address is aligned.
+    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, Refusal>;
+
+    /// The address is aligned.
+    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), Refusal>;
+
+    fn flush(&mut self, remote: Remote, length: u32, feth: Feth) -> Result<(), Refusal>;
+
+    /// Takes the next receive, or returns `false` if none is posted. It stays claimed until `finish`, or until `place`
+    /// refuses. On UC a lost packet abandons a message, and the next one starts over in the same receive.
+    fn claim_receive(&mut self) -> Result<bool, Refusal>;
+
+    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Refusal>;
+
+    fn finish(&mut self, received: Received) -> Result<(), Refusal>;
+}

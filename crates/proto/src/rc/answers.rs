@@ -1,0 +1,121 @@
+//! The requester's receiving half: ACKs, NAKs and the responses to reads and atomics.
+
+use std::time::Instant;
+
+use wire::roce::{Kind, Nak, Packet, Syndrome};
+
+use super::{Delivery, Failure, Requester, unwrap_psn};
+use crate::message::Operation;
+
+const RNR_FOR_EVER: u8 = 7;
+
+impl Requester {
+    /// Takes a packet from the peer's responder. Duplicates and strays are ignored.
+    pub fn handle_response(&mut self, now: Instant, packet: &Packet) -> Option<Delivery> {
+        let header = &packet.header;
+        let sequence = unwrap_psn(header.psn, self.acknowledged);
+        if self.failure.is_some()
+            || header.service != self.config.route.service
+            || !(self.acknowledged..self.sent).contains(&sequence)
+        {
+            return None;
+        }
+        match header.opcode.kind() {
+            Kind::Ack => self.handle_ack(now, sequence, header.aeth.syndrome()),
+            Kind::ReadResponse | Kind::AtomicAck => return self.handle_data(now, sequence, packet),
+            _ => {}
+        }
+        None
+    }
+
+    fn handle_ack(&mut self, now: Instant, sequence: u64, syndrome: Syndrome) {
+        if matches!(syndrome, Syndrome::Reserved(_)) {
+            return;
+        }
+        if !self.acknowledge_requests(now, sequence + u64::from(syndrome == Syndrome::Ack)) {
+            if self.gap_shown_by.is_none() {
+                self.gap_shown_by = Some(sequence);
+                self.go_back();
+            }
+            return;
+        }
+        match syndrome {
+            Syndrome::Ack | Syndrome::Reserved(_) => {}
+            // A probe or a duplicate may draw a second RNR NAK for one attempt.
+            Syndrome::Rnr(_) | Syndrome::Nak(Nak::Sequence) if self.rnr_until.is_some() => {}
+            Syndrome::Rnr(timer) => self.wait_for_receive(now, timer),
+            Syndrome::Nak(Nak::Sequence) => self.go_back(),
+            Syndrome::Nak(Nak::InvalidRequest) => self.fail_oldest(Failure::InvalidRequest),
+            Syndrome::Nak(Nak::RemoteAccess) => self.fail_oldest(Failure::RemoteAccess),
+            Syndrome::Nak(Nak::RemoteOperation) => self.fail_oldest(Failure::RemoteOperation),
+        }
+    }
+
+    fn wait_for_receive(&mut self, now: Instant, timer: u8) {
+        if self.config.rnr_retry != RNR_FOR_EVER {
+            if self.rnr_retries >= self.config.rnr_retry {
+                return self.fail_oldest(Failure::RnrRetryExceeded { retries: self.rnr_retries });
+            }
+            self.rnr_retries += 1;
+        }
+        self.retries = 0;
+        self.rnr_until = Some(now + wire::rnr_delay(timer));
+        self.timers.stop();
+        // Each attempt wastes a whole window.
+        self.go_back();
+    }
+
+    fn handle_data(&mut self, now: Instant, sequence: u64, packet: &Packet) -> Option<Delivery> {
+        if !self.acknowledge_requests(now, sequence) {
+            // Responses count up, so a step back is the answer to a new request, with its start lost again.
+            if self.gap_shown_by.is_none_or(|earlier| sequence <= earlier) {
+                self.go_back();
+            }
+            self.gap_shown_by = Some(sequence);
+            return None;
+        }
+        let (request, entry) = self.entry_at(sequence);
+        let (opcode, payload, mtu) = (packet.header.opcode, packet.payload.len(), self.config.route.mtu.bytes());
+        let offset = (sequence - entry.packets.start) as u32 * mtu;
+        // First, middle and last are not checked: they depend on where a read was resumed.
+        let delivery = match (entry.work.operation, opcode.kind()) {
+            (Operation::Read(_), Kind::ReadResponse) if payload == mtu.min(entry.work.length - offset) as usize => {
+                Some(Delivery::Bytes { request, offset })
+            }
+            (Operation::Atomic(..), Kind::AtomicAck) => {
+                Some(Delivery::Atomic { request, original: packet.header.original.get() })
+            }
+            (Operation::Flush(..) | Operation::AtomicWrite(_), Kind::ReadResponse) if payload == 0 => None,
+            _ => {
+                self.fail(request, Failure::BadResponse { opcode, payload });
+                return None;
+            }
+        };
+        if self.awaited.front().is_some_and(|piece| piece.end == sequence + 1) {
+            self.awaited.pop_front();
+        }
+        self.advance(now, sequence + 1);
+        delivery
+    }
+
+    /// The peer has executed everything below `end`. Returns `false` if a response to some of it is missing.
+    fn acknowledge_requests(&mut self, now: Instant, end: u64) -> bool {
+        let reached = self.awaited.front().map_or(end, |piece| piece.start.max(self.acknowledged).min(end));
+        if reached > self.acknowledged {
+            self.advance(now, reached);
+        }
+        reached == end
+    }
+
+    fn advance(&mut self, now: Instant, to: u64) {
+        if self.window_full {
+            self.window.grow((to - self.acknowledged) as u32);
+        }
+        (self.acknowledged, self.next) = (to, self.next.max(to));
+        (self.retries, self.rnr_retries, self.rnr_until, self.gap_shown_by) = (0, 0, None, None);
+        self.timers.progressed(now, to);
+        if to == self.sent {
+            self.timers.stop();
+        }
+    }
+}

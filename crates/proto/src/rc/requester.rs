@@ -1,0 +1,278 @@
+//! The requester's sending half: which packets go next, and which requests are complete.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use wire::Psn;
+
+use super::timers::{Expiry, Timers};
+use super::window::Window;
+use super::{Completion, Failure, RequestId, first_sequence};
+use crate::message::{Route, Run, Work};
+
+/// A piece of a read is asked for again whole however small the window has become, so it has a limit of its own.
+const MOST_READ_PIECE_BYTES: u32 = 256 << 10;
+
+/// The queue pair's attributes, under their names in verbs.
+#[derive(Clone, Copy, Debug)]
+pub struct RequesterConfig {
+    pub route: Route,
+    pub sq_psn: Psn,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    /// Zero counts as one.
+    pub max_rd_atomic: u8,
+}
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub work: Work,
+    pub packets: Range<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Probe {
+    None,
+    Due,
+    /// It covers the packets below `end`, and those below `sent` went before it.
+    Sent {
+        end: u64,
+        sent: u64,
+    },
+}
+
+/// After any `post` or `handle_*`, drain [`Self::poll_run`] and [`Self::poll_completion`], and see
+/// [`Self::poll_timeout`]. Handle a whole batch of packets before polling: it saves needless retransmissions.
+#[derive(Debug)]
+pub struct Requester {
+    pub(super) config: RequesterConfig,
+    pub(super) entries: VecDeque<Entry>,
+    pub(super) front: RequestId,
+    /// `acknowledged <= next <= sent <= posted`. `next` falls behind `sent` when packets must go again.
+    pub(super) acknowledged: u64,
+    pub(super) next: u64,
+    pub(super) sent: u64,
+    posted: u64,
+    /// The peer owes an answer for the packets below this.
+    asked: u64,
+    /// The responses due for each read piece or atomic in flight. A piece keeps its end when it is asked for again,
+    /// as the peer answers a duplicate only from within a request that it remembers.
+    pub(super) awaited: VecDeque<Range<u64>>,
+    /// The latest answer that showed an earlier one to be missing, since the last progress.
+    pub(super) gap_shown_by: Option<u64>,
+    pub(super) window: Window,
+    /// The window has held packets back, so it is worth growing.
+    pub(super) window_full: bool,
+    pub(super) timers: Timers,
+    probe: Probe,
+    pub(super) rnr_until: Option<Instant>,
+    pub(super) retries: u8,
+    pub(super) rnr_retries: u8,
+    pub(super) failure: Option<(RequestId, Failure)>,
+}
+
+impl Requester {
+    pub fn new(config: RequesterConfig) -> Self {
+        let first = first_sequence(config.sq_psn);
+        Self {
+            config,
+            entries: VecDeque::new(),
+            front: RequestId(0),
+            acknowledged: first,
+            next: first,
+            sent: first,
+            posted: first,
+            asked: first,
+            awaited: VecDeque::new(),
+            gap_shown_by: None,
+            window: Window::new(config.route.mtu),
+            window_full: false,
+            timers: Timers::new(config.timeout),
+            probe: Probe::None,
+            rnr_until: None,
+            retries: 0,
+            rnr_retries: 0,
+            failure: None,
+        }
+    }
+
+    pub fn post(&mut self, work: Work) -> RequestId {
+        let start = self.posted;
+        self.posted += u64::from(work.packets(self.config.route.mtu));
+        self.entries.push_back(Entry { work, packets: start..self.posted });
+        RequestId(self.front.0 + self.entries.len() as u64 - 1)
+    }
+
+    /// The next packets to send, `limit` at most. One that cannot be sent after all may be treated as lost.
+    pub fn poll_run(&mut self, now: Instant, limit: u32) -> Option<(RequestId, Run)> {
+        if self.failure.is_some() || self.rnr_until.is_some() || limit == 0 {
+            return None;
+        }
+        match self.probe {
+            Probe::Due if self.acknowledged < self.sent => return self.probe(),
+            Probe::Due => self.probe = Probe::None,
+            Probe::Sent { end, sent } if self.acknowledged >= end => {
+                self.probe = Probe::None;
+                // Answers are cumulative, so one that stops at the probe says that what followed it was lost.
+                if self.acknowledged == end && end < sent {
+                    self.go_back();
+                }
+            }
+            _ => {}
+        }
+        if self.next == self.posted {
+            self.window_full = false;
+            return None;
+        }
+        let (request, entry) = self.entry_at(self.next);
+        let (work, Range { start, end }) = (entry.work, entry.packets.clone());
+        if work.fence && self.awaited.front().is_some_and(|piece| piece.start < start) {
+            return None;
+        }
+        let room = self.window.packets().saturating_sub((self.next - self.acknowledged) as u32);
+        let expects_response = work.operation.expects_response();
+        let span = if expects_response { self.claim_piece(end, room)? } else { limit.min(room) };
+        if span == 0 {
+            self.window_full = true;
+            return None;
+        }
+
+        let first = self.next;
+        let mut run = Run::of_work(self.config.route, &work, (first - start) as u32, first, span)?;
+        self.next += u64::from(if expects_response { span } else { run.packets });
+        // The end of a retransmission asks too, so that recovery does not wait for a probe.
+        run.ask_last = expects_response || self.next == end && work.signalled || self.next == self.sent;
+        run.ask_mask = self.window.ask_mask();
+        let periodic = Some(first | u64::from(run.ask_mask)).filter(|&sequence| sequence < self.next);
+        let asking = if expects_response { Some(first) } else { periodic.or(run.ask_last.then(|| self.next - 1)) };
+        if let Some(sequence) = asking {
+            self.asked = self.asked.max(if run.ask_last { self.next } else { sequence + 1 });
+        }
+        self.sent = self.sent.max(self.next);
+        self.timers.sent(now, asking);
+        Some((request, run))
+    }
+
+    /// Every request completes, signalled or not, in the order of posting.
+    pub fn poll_completion(&mut self) -> Option<Completion> {
+        let (request, done) = (self.front, self.entries.front()?.packets.end <= self.acknowledged);
+        let result = match self.failure {
+            Some((failed, failure)) if failed == request => Err(failure),
+            Some((failed, _)) if failed < request || !done => Err(Failure::Flushed),
+            _ if done => Ok(()),
+            _ => return None,
+        };
+        self.entries.pop_front();
+        self.front.0 += 1;
+        Some(Completion { request, result })
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.rnr_until.or(self.timers.deadline())
+    }
+
+    /// Hand over the packets that have arrived first, or this side's own delay is taken for the peer's.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.rnr_until.take_if(|until| *until <= now);
+        match self.timers.expire(now, self.asked > self.acknowledged) {
+            None => {}
+            Some(Expiry::Probe) => self.probe = Probe::Due,
+            Some(Expiry::Timeout) if self.retries >= self.config.retry_cnt => {
+                self.fail_oldest(Failure::RetryExceeded { retries: self.retries });
+            }
+            Some(Expiry::Timeout) => {
+                self.retries += 1;
+                self.window.collapse();
+                self.rewind();
+            }
+        }
+    }
+
+    /// Stops sending. `request` completes with `failure`, and whatever else is unfinished or later is flushed.
+    pub fn fail(&mut self, request: RequestId, failure: Failure) {
+        self.failure.get_or_insert((request, failure));
+        self.timers.stop();
+        self.rnr_until = None;
+    }
+
+    /// For a queue pair that has gone to the error state.
+    pub fn flush(&mut self) {
+        self.fail_oldest(Failure::Flushed);
+    }
+
+    /// The congestion window, in packets.
+    pub fn window(&self) -> u32 {
+        self.window.packets()
+    }
+
+    /// Gives back the room that a burst of requests took.
+    pub fn shrink_to_fit(&mut self) {
+        self.entries.shrink_to_fit();
+        self.awaited.shrink_to_fit();
+    }
+
+    pub(super) fn fail_oldest(&mut self, failure: Failure) {
+        let index = self.index_at(self.acknowledged);
+        self.fail(RequestId(self.front.0 + index as u64), failure);
+    }
+
+    fn index_at(&self, sequence: u64) -> usize {
+        self.entries.partition_point(|entry| entry.packets.end <= sequence)
+    }
+
+    /// `sequence` must be posted and not acknowledged.
+    pub(super) fn entry_at(&self, sequence: u64) -> (RequestId, &Entry) {
+        let index = self.index_at(sequence);
+        (RequestId(self.front.0 + index as u64), &self.entries[index])
+    }
+
+    /// Sends everything unacknowledged again after a loss. Only a timeout spends one of the program's retries.
+    pub(super) fn go_back(&mut self) {
+        self.window.shrink(self.acknowledged, self.sent);
+        self.rewind();
+    }
+
+    pub(super) fn rewind(&mut self) {
+        (self.next, self.probe) = (self.acknowledged, Probe::None);
+        self.timers.forget_sample();
+    }
+
+    /// How many responses to ask for next: zero if the window is full, `None` if the peer's resources are.
+    fn claim_piece(&mut self, end: u64, room: u32) -> Option<u32> {
+        let (window, slots) = (self.window.packets(), self.config.max_rd_atomic.max(1));
+        let known = self.awaited.iter().find(|piece| piece.contains(&self.next)).map(|piece| piece.end);
+        if known.is_none() && self.awaited.len() >= slots.into() {
+            return None;
+        }
+        // Several pieces to a window keep responses coming while the next request travels, and keep bursts short.
+        let most = (window / u32::from(slots.min(4))).min(MOST_READ_PIECE_BYTES / self.config.route.mtu.bytes());
+        let piece = self.next..known.unwrap_or(end.min(self.next + u64::from(most)));
+        let span = (piece.end - piece.start) as u32;
+        // A piece asked for again may fill a shrunken window alone. Only another behind it can show that its end was lost.
+        let follows_one = known.is_some() && self.awaited.front().is_some_and(|oldest| oldest.end == self.next);
+        if span > room && room < window / 2 && !follows_one {
+            return Some(0);
+        }
+        if known.is_none() {
+            self.window_full |= piece.end < end && span * u32::from(slots) >= window;
+            self.awaited.push_back(piece);
+        }
+        Some(span)
+    }
+
+    /// Repeats the oldest packet, which the peer answers whether it is a duplicate or the one that it waits for. A later
+    /// one would meet silence from a peer whose NAK was lost.
+    fn probe(&mut self) -> Option<(RequestId, Run)> {
+        let first = self.acknowledged;
+        let end = self.awaited.front().filter(|piece| piece.contains(&first)).map_or(first + 1, |piece| piece.end);
+        let (request, entry) = self.entry_at(first);
+        let index = (first - entry.packets.start) as u32;
+        let mut run = Run::of_work(self.config.route, &entry.work, index, first, (end - first) as u32)?;
+        run.ask_last = true;
+        self.probe = Probe::Sent { end, sent: self.next };
+        (self.asked, self.next) = (self.asked.max(end), self.next.max(end));
+        Some((request, run))
+    }
+}

@@ -1,0 +1,100 @@
+//! A requester's two timers: the program's ACK timeout, and a much shorter one, set by the round trip, for probes.
+
+use std::time::{Duration, Instant};
+
+/// Shorter ACK timeouts are raised to this: a process, unlike a card, may be descheduled.
+pub const ACK_TIMEOUT_FLOOR: Duration = Duration::from_millis(100);
+
+const FIRST_PROBE: Duration = Duration::from_millis(2);
+const SOONEST_PROBE: Duration = Duration::from_micros(200);
+const MOST_DOUBLINGS: u8 = 10;
+
+pub(super) enum Expiry {
+    Probe,
+    Timeout,
+}
+
+#[derive(Debug)]
+pub(super) struct Timers {
+    timeout: Option<Duration>,
+    timeout_at: Option<Instant>,
+    probe_at: Option<Instant>,
+    /// The smoothed round trip and its mean deviation.
+    round_trip: Option<(Duration, Duration)>,
+    /// A packet whose answer is being timed.
+    timed: Option<(u64, Instant)>,
+    doublings: u8,
+    probed: bool,
+}
+
+impl Timers {
+    pub fn new(timeout_code: u8) -> Self {
+        let timeout = wire::ack_timeout(timeout_code).map(|timeout| timeout.max(ACK_TIMEOUT_FLOOR));
+        Self { timeout, timeout_at: None, probe_at: None, round_trip: None, timed: None, doublings: 0, probed: false }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.probe_at.into_iter().chain(self.timeout_at).min()
+    }
+
+    /// Packets went out. `asking` is one of them that the peer must answer.
+    pub fn sent(&mut self, now: Instant, asking: Option<u64>) {
+        if self.probe_at.is_none() {
+            self.restart(now);
+        } else if asking.is_some() && self.timed.is_none() {
+            self.arm_probe(now);
+        }
+        self.timed = self.timed.or(asking.map(|sequence| (sequence, now)));
+    }
+
+    /// Everything below `acknowledged` has arrived.
+    pub fn progressed(&mut self, now: Instant, acknowledged: u64) {
+        if let Some((_, since)) = self.timed.take_if(|&mut (sequence, _)| sequence < acknowledged) {
+            let sample = now.saturating_duration_since(since);
+            self.round_trip = Some(match self.round_trip {
+                None => (sample, sample / 2),
+                Some((mean, deviation)) => ((7 * mean + sample) / 8, (3 * deviation + mean.abs_diff(sample)) / 4),
+            });
+            self.doublings = 0;
+        } else if !self.probed {
+            // After a probe the longer wait stays, or a round trip that has grown could never be measured.
+            self.doublings = self.doublings.saturating_sub(1);
+        }
+        self.probed = false;
+        self.restart(now);
+    }
+
+    /// An answer could now be to either of two copies.
+    pub fn forget_sample(&mut self) {
+        self.timed = None;
+    }
+
+    pub fn stop(&mut self) {
+        (self.timeout_at, self.probe_at, self.timed) = (None, None, None);
+    }
+
+    /// `asked` says whether the peer owes an answer. If not, its silence is no reason to wait longer next time.
+    pub fn expire(&mut self, now: Instant, asked: bool) -> Option<Expiry> {
+        self.deadline().filter(|&deadline| deadline <= now)?;
+        self.doublings = (self.doublings + u8::from(asked)).min(MOST_DOUBLINGS);
+        (self.timed, self.probed) = (None, true);
+        if self.timeout_at.is_some_and(|deadline| deadline <= now) {
+            self.restart(now);
+            if asked {
+                return Some(Expiry::Timeout);
+            }
+        }
+        self.arm_probe(now);
+        Some(Expiry::Probe)
+    }
+
+    fn restart(&mut self, now: Instant) {
+        self.timeout_at = self.timeout.map(|timeout| now + timeout);
+        self.arm_probe(now);
+    }
+
+    fn arm_probe(&mut self, now: Instant) {
+        let wait = self.round_trip.map_or(FIRST_PROBE, |(mean, deviation)| mean + mean.max(4 * deviation));
+        self.probe_at = Some(now + wait.max(SOONEST_PROBE) * (1 << self.doublings));
+    }
+}

@@ -1,0 +1,101 @@
+//! The memory and the receive queue behind a responder.
+
+use softfabric_proto::message::*;
+use wire::Rkey;
+use wire::roce::Feth;
+
+pub const RKEY: Rkey = Rkey(0x1234);
+
+pub fn remote(address: usize) -> Remote {
+    Remote { rkey: RKEY, address: address as u64 }
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub memory: Vec<u8>,
+    pub receives: usize,
+    pub claimed: Option<Vec<u8>>,
+    pub received: Vec<(Received, Vec<u8>)>,
+    /// Bytes written, plus one for each atomic or flush: shows anything done twice.
+    pub effects: usize,
+}
+
+impl Host {
+    fn range(&mut self, remote: Remote, length: usize) -> Result<&mut [u8], Refusal> {
+        let start = remote.address as usize;
+        self.memory.get_mut(start..start + length).filter(|_| remote.rkey == RKEY).ok_or(Refusal::Access)
+    }
+}
+
+impl Target for Host {
+    fn check(&mut self, _: Access, remote: Remote, length: u32) -> Result<(), Refusal> {
+        self.range(remote, length as usize).map(drop)
+    }
+
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal> {
+        self.range(remote, bytes.len())?.copy_from_slice(bytes);
+        self.effects += bytes.len();
+        Ok(())
+    }
+
+    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, Refusal> {
+        let word = self.range(remote, 8)?;
+        let old = u64::from_le_bytes((&*word).try_into().unwrap());
+        let new = match atomic {
+            Atomic::FetchAdd(add) => old.wrapping_add(add),
+            Atomic::CompareSwap { compare, swap } => {
+                if old == compare {
+                    swap
+                } else {
+                    old
+                }
+            }
+        };
+        word.copy_from_slice(&new.to_le_bytes());
+        self.effects += 1;
+        Ok(old)
+    }
+
+    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), Refusal> {
+        self.write(remote, &bytes)
+    }
+
+    fn flush(&mut self, remote: Remote, length: u32, _: Feth) -> Result<(), Refusal> {
+        self.effects += 1;
+        self.check(Access::Write, remote, length)
+    }
+
+    fn claim_receive(&mut self) -> Result<bool, Refusal> {
+        assert!(self.claimed.is_none(), "one receive at a time");
+        if self.receives > 0 {
+            self.receives -= 1;
+            self.claimed = Some(Vec::new());
+        }
+        Ok(self.claimed.is_some())
+    }
+
+    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Refusal> {
+        let buffer = self.claimed.as_mut().unwrap();
+        buffer.resize(offset as usize, 0);
+        buffer.extend(bytes);
+        Ok(())
+    }
+
+    fn finish(&mut self, received: Received) -> Result<(), Refusal> {
+        let mut buffer = self.claimed.take().unwrap();
+        buffer.truncate(if received.written { 0 } else { received.length as usize });
+        self.received.push((received, buffer));
+        Ok(())
+    }
+}
+
+/// The datagrams of a run whose payload starts at `bytes`.
+pub fn datagrams(run: Run, bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    (0..run.packets).map(move |packet| {
+        let (header, payload) = (run.header(packet), run.payload as usize);
+        assert_eq!(header.packet_bytes(payload), run.packet_bytes(), "a run's packets are of one size");
+        let mut datagram = vec![0; run.packet_bytes()];
+        header.emit(payload, &mut datagram).copy_from_slice(&bytes[packet as usize * payload..][..payload]);
+        datagram
+    })
+}
