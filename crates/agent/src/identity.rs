@@ -19,6 +19,9 @@ const NUMBER_BITS: u32 = 10;
 /// One more than the highest process number. The first and last stay unused: their queue-pair numbers are special.
 pub const MAX_PROCESSES: usize = 1 << NUMBER_BITS;
 
+/// A queue-pair number is a process number followed by this many bits.
+pub const QP_SLOT_BITS: u32 = 24 - NUMBER_BITS;
+
 /// A set of programs that see each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fabric(String);

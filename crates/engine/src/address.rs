@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use wire::Gid;
 
-use crate::{Error, Port, Result};
+use crate::{Error, GidEntry, Port, Result};
 
 pub const GRH_LENGTH: usize = 40;
 /// Around a datagram's payload: UDP, BTH, DETH and ICRC.
@@ -66,6 +66,18 @@ impl Address {
 
     pub fn attributes(&self) -> AddressAttributes {
         self.attributes
+    }
+
+    /// As an arriving packet shows it.
+    pub(crate) fn between(source: Gid, destination: Gid) -> Self {
+        Self { attributes: AddressAttributes { destination, hop_limit: 64, ..Default::default() }, source, reach: Reach::OtherHost }
+    }
+
+    /// The source, or one of the destination's family: a group may be of another than the GID index.
+    pub(crate) fn source_for_wire(&self) -> &'static GidEntry {
+        let (gids, is_ipv4) = (&Port::get().gids, self.attributes.destination.ip().is_ipv4());
+        let chosen = gids.get(usize::from(self.attributes.source_index)).filter(|entry| entry.gid.ip().is_ipv4() == is_ipv4);
+        chosen.unwrap_or(&gids[usize::from(is_ipv4)])
     }
 
     /// The IP header that a datagram to this address would arrive with. An IPv4 header fills the last 20 bytes.

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::Device;
 use crate::events::EventQueue;
@@ -31,6 +32,12 @@ impl Context {
     /// Call it after each read of [`Self::event_descriptor`]. `None` if that event was withdrawn meanwhile.
     pub fn take_event(&self) -> Option<AsyncEvent> {
         self.events.take()
+    }
+
+    /// How many packets had a bad P_Key, and how many a bad Q_Key.
+    pub fn violations(&self) -> (u32, u32) {
+        let counters = &self.device.arena().published.counters;
+        (counters.bad_pkeys.load(Relaxed), counters.bad_qkeys.load(Relaxed))
     }
 
     pub(crate) fn check_owns(&self, other: &Self, what: &'static str) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::events::Ledger;
 use crate::limits::{MAX_CQE, MAX_QP};
 use crate::memory::own_span;
 use crate::pacing::Pace;
-use crate::{Channel, Completion, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report};
+use crate::{Channel, Completion, CompletionFlags, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report};
 
 /// A lane is no longer polled after this many polls have found nothing in it.
 const IDLE_POLLS: u32 = 4096;
@@ -138,6 +138,13 @@ impl CompletionQueue {
                 0 => {}
                 arrived => inner.pace.note_batch(arrived),
             }
+        }
+        if inner.entries.is_empty()
+            && let Some(endpoint) = self.device.wire.get().filter(|endpoint| !endpoint.watch.is_idle())
+        {
+            drop(inner);
+            endpoint.watch.poll(self.expects_event.load(Relaxed));
+            inner = self.inner.lock();
         }
         if inner.entries.is_empty() {
             return if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
@@ -270,7 +277,8 @@ impl CompletionQueue {
             }
         }
         let completion = arrival.completion(receive.id(), status);
-        receives.release(&receive, place.queue >= MAX_QP);
+        // A datagram queue's slots are freed by the wire too.
+        receives.release(&receive, place.queue >= MAX_QP || arrival.flags.contains(CompletionFlags::GRH));
         Some(completion)
     }
 
@@ -439,6 +447,7 @@ impl CompletionQueue {
     pub fn arm(&self, arming: Arming) {
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
+        self.device.wire.get().iter().for_each(|endpoint| endpoint.watch.note_arming());
     }
 
     pub(crate) fn lend_event(&self) {

@@ -7,17 +7,19 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 
 use agent::{Client, Credentials, Introduction, Notice, Notices, ProcessId};
-use sys::{Generation, Lock, PerProcess, Segment};
+use wire::Mtu;
+use sys::{Backoff, Generation, Lock, PerProcess, Segment};
 
-use crate::arena::{Arena, Block, Heap, Locker};
+use crate::arena::{Arena, Block, Heap, Locker, Mark, Touches};
 use crate::channel::Bells;
 use crate::domain::Quota;
 use crate::limits::{MAX_AH, MAX_CQ, MAX_DEVICE_MEMORY, MAX_PD, MAX_QP, MAX_SRQ};
+use crate::link::roce::Endpoint;
 use crate::memory::Keys;
 use crate::multicast::Groups;
 use crate::peer::{Peer, own_memory_file};
 use crate::registry::Registry;
-use crate::{CompletionQueue, Error, QueuePair, Result, Settings, SharedReceiveQueue, cm, progress};
+use crate::{CompletionQueue, Error, Port, QueuePair, Result, Settings, SharedReceiveQueue, cm, progress};
 
 pub struct Device {
     pub id: ProcessId,
@@ -38,6 +40,10 @@ pub struct Device {
     pub domains: Quota,
     pub address_handles: Quota,
     pub device_memory: Quota,
+    pub port_mtu: Mtu,
+    /// Opened when a queue pair first needs it.
+    pub wire: OnceLock<&'static Endpoint>,
+    opening_wire: Mutex<()>,
     heap: Lock<Heap>,
     peers: Lock<HashMap<usize, Arc<Peer>>>,
     last_serial: AtomicU32,
@@ -94,7 +100,10 @@ impl Device {
             domains: Quota::new("protection domains", MAX_PD),
             address_handles: Quota::new("address handles", MAX_AH),
             device_memory: Quota::new("bytes of device memory", MAX_DEVICE_MEMORY),
-            heap: Lock::default(),
+            port_mtu: Port::get().mtu,
+ wire: OnceLock::new(),
+ opening_wire: Mutex::default(),
+ heap: Lock::default(),
             peers: Lock::default(),
             last_serial: AtomicU32::new(0),
         }));
@@ -138,6 +147,27 @@ impl Device {
         Some(peer)
     }
 
+    pub fn open_wire(&'static self) -> Result<&'static Endpoint> {
+        let _alone = self.opening_wire.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.wire.get() {
+            Some(endpoint) => Ok(endpoint),
+            None if self.settings.local_only => Err(Error::LocalOnly),
+            None => Endpoint::open(self).map(|endpoint| *self.wire.get_or_init(|| endpoint)),
+        }
+    }
+
+    /// Keeps this process's regions and receive queues in being for the length of one step of its own.
+    #[inline]
+    pub fn mark_own(&self, serial: u32) -> Mark<'_> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.arena().live.marks.enter(self.id, Mark::NO_QUEUE, Touches::ANY_KEY, serial) {
+                Some(mark) => return mark,
+                None => backoff.wait(),
+            }
+        }
+    }
+
     /// Wakes the processes whose requests wait on this one.
     pub fn wake_waiters(&self) {
         for peer in self.arena().live.waiters.drain().filter_map(|number| self.peer(number)) {
@@ -151,6 +181,7 @@ impl Device {
                 Notice::Left(id) => self.clear_up(|process| process == id),
                 Notice::Cm(handle, news) => self.cm.hear(handle, news),
                 Notice::Rejoined => {
+                    self.wire.get().iter().for_each(|endpoint| endpoint.give_up_socket());
                     self.cm.move_to(self.agent.cm_line());
                     self.groups.move_to(self, self.agent.board());
                     self.clear_up(|process| self.is_gone(process));

@@ -37,6 +37,12 @@ pub enum Error {
     Setting { variable: &'static str, value: String, expected: &'static str },
     #[error(transparent)]
     Join(#[from] agent::JoinError),
+    #[error(transparent)]
+    Port(#[from] agent::PortError),
+    #[error("--local-only keeps this program from other hosts")]
+    LocalOnly,
+    #[error("cannot send from GID {0}: {1}; choose another sgid_index")]
+    Source(Gid, io::Error),
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 
@@ -105,7 +111,9 @@ impl Error {
             Self::Overrun(_) => Errno::OVERFLOW,
             Self::Forked => Errno::ACCESS,
             Self::Join(error) => error.errno(),
-            Self::System(_, error) | Self::Range(RangeFault::Unknown(error)) => {
+            Self::Port(error) => error.errno(),
+ Self::LocalOnly => Errno::NETUNREACH,
+ Self::System(_, error) | Self::Source(_, error) | Self::Range(RangeFault::Unknown(error)) => {
                 Errno::from_io_error(error).unwrap_or(Errno::IO)
             }
             Self::Range(_) | Self::Advice { .. } => Errno::FAULT,

@@ -62,6 +62,12 @@ pub enum Refusal {
     Mtu { sender: Mtu, receiver: Mtu },
     #[error("its XRC domain has no shared receive queue with the number {0:#x}")]
     NoSuchSrq(u32),
+    #[error("more reads and atomics are outstanding than its max_dest_rd_atomic of {0}: lower the requester's max_rd_atomic")]
+    TooManyReads(u8),
+    #[error("a packet of {length} B suits neither its message nor the path MTU of {mtu}: give both sides the same path_mtu")]
+    PacketLength { length: u32, mtu: Mtu },
+    #[error("a packet does not follow from the one before it")]
+    OutOfSequence,
 }
 
 impl Refusal {
@@ -98,8 +104,10 @@ pub enum Silence {
     NoProcess,
     #[error("does not exist: no such peer is in pid {0}. Check the queue-pair number; it may have been destroyed")]
     NoQp(u32),
-    #[error("does not exist here: no such peer can be reached at GID {0}, which is no address of this host")]
+    #[error("does not exist here: no such peer can be reached at GID {0}, which is no address of this host, and the wire is closed")]
     OtherHost(Gid),
+    #[error("at {0} does not answer: no such peer may exist. Check its number, its GID, that it is in RTR, and that UDP port 4791 is open")]
+    NoPackets(Gid),
     #[error("is gone: its process, pid {0}, has ended")]
     Ended(u32),
     #[error("of pid {pid} is in {state}, and takes requests only from RTR on")]
@@ -159,9 +167,18 @@ pub enum Failure {
     NoReceive(Qpn, u8),
     #[error("the kernel gives no access to the memory of pid {0}, by process_vm_writev or by /proc/{0}/mem")]
     NoAccess(u32),
+    #[error("QP {0} on another host refused it. {meaning}", meaning = wire::Code::meaning(*.1))]
+    Answered(Qpn, WcStatus),
+    #[error("the wire has no such operation for this type of queue pair")]
+    NotOnTheWire,
 }
 
 impl Failure {
+    #[inline]
+    pub(crate) fn check_port_mtu(length: u32, path: Mtu, port: Mtu) -> Result<(), Self> {
+        if path > port && length > port.bytes() { Err(Self::PortMtu { path, port }) } else { Ok(()) }
+    }
+
     pub(crate) fn status(self) -> WcStatus {
         match self {
             Self::Key(..) => WcStatus::LocalProtection,
@@ -170,7 +187,9 @@ impl Failure {
             Self::Refused(_, refusal) => refusal.requester_status(),
             Self::NoAnswer(..) | Self::PortMtu { .. } => WcStatus::RetryExceeded,
             Self::NoReceive(..) => WcStatus::RnrRetryExceeded,
-            Self::NoAccess(_) => WcStatus::RemoteOperation,
+            Self::Answered(_, status) => status,
+ Self::NotOnTheWire => WcStatus::LocalQpOperation,
+ Self::NoAccess(_) => WcStatus::RemoteOperation,
         }
     }
 }

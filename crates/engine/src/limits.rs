@@ -1,7 +1,6 @@
 //! What `ibv_query_device` advertises, and the calls enforce.
 
-/// A queue-pair number is a process number followed by this many bits.
-pub(crate) const QP_SLOT_BITS: u32 = 14;
+pub(crate) use agent::QP_SLOT_BITS;
 
 pub const MAX_QP: usize = 1 << QP_SLOT_BITS;
 pub const MAX_SRQ: usize = MAX_QP;

@@ -36,6 +36,14 @@ impl Arena {
         self.published.attachments.iter().take(self.published.attachments_used.load(Acquire) as usize)
     }
 
+    /// The groups that this process is in, once for each queue pair.
+    pub fn groups(&self) -> impl Iterator<Item = Gid> {
+        self.attachments().filter(|attachment| attachment.qpn.load(Acquire) != 0).map(|attachment| {
+            let [low, high] = attachment.group.each_ref().map(|word| u128::from(word.load(Acquire)));
+            Gid((high << 64 | low).to_ne_bytes())
+        })
+    }
+
     /// This process's queue pairs in a group.
     pub fn members(&self, group: Gid) -> impl Iterator<Item = Qpn> {
         self.attachments().filter_map(move |attachment| attachment.member_of(group))
@@ -65,6 +73,7 @@ impl Groups {
             published.attachments[index].qpn.store(qpn.get(), Release);
             published.attachments_used.fetch_max(index as u32 + 1, Release);
             board.multicast.insert(device.id.number());
+            device.wire.get().iter().for_each(|endpoint| endpoint.set_membership(group, true));
         }
         Ok(())
     }
@@ -72,7 +81,11 @@ impl Groups {
     pub fn detach(&self, device: &Device, group: Gid, qpn: Qpn) -> Result<()> {
         let _ordered = self.0.lock();
         let found = device.arena().attachments().find(|attachment| attachment.member_of(group) == Some(qpn));
-        found.map(|attachment| attachment.qpn.store(0, Release)).ok_or(Error::NotAttached(group))
+        found.ok_or(Error::NotAttached(group))?.qpn.store(0, Release);
+        if let Some(endpoint) = device.wire.get().filter(|_| device.arena().members(group).next().is_none()) {
+            endpoint.set_membership(group, false);
+        }
+        Ok(())
     }
 
     pub fn attachments_of<'a>(&self, device: &'a Device, qpn: Qpn) -> impl Iterator<Item = &'a Attachment> + use<'a> {

@@ -29,6 +29,17 @@ pub enum Extra {
     Invalidate(Rkey),
 }
 
+impl Extra {
+    #[inline]
+    pub(crate) fn in_completion(self) -> (u32, CompletionFlags) {
+        match self {
+            Self::None => (0, CompletionFlags::empty()),
+            Self::Immediate(data) => (data, CompletionFlags::WITH_IMM),
+            Self::Invalidate(rkey) => (rkey.0, CompletionFlags::WITH_INV),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Atomic {
     FetchAdd(u64),

@@ -12,11 +12,17 @@ pub struct Settings {
     pub launch: Launch,
     /// Reach peers' memory through `/proc/PID/mem` alone.
     pub proc_mem_only: bool,
+    /// Never open the wire.
+    pub local_only: bool,
+    /// Use the wire even for peers on this host.
+    pub always_wire: bool,
 }
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
         Ok(Self {
+ local_only: is_set("SOFTFABRIC_LOCAL_ONLY"),
+ always_wire: is_set("SOFTFABRIC_WIRE"),
             fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {
                 name.parse().ok()
             })?,

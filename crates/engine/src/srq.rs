@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::*;
 
 use wire::AsyncEventType;
 
-use crate::arena::number_of;
+use crate::arena::{Mark, number_of};
 use crate::limits::{MAX_QP, MAX_SGE, MAX_WR};
 use crate::receive_queue::ReceiveQueue;
 use crate::{CompletionQueue, Domain, Error, EventSource, ReceivePoster, Result, Users, XrcDomain};
@@ -117,7 +117,7 @@ impl SharedReceiveQueue {
         let (device, index) = (self.domain.context.device, self.queue.index);
         if let Some((xrc_domain, cq)) = &self.xrc {
             device.arena().published.queues[index].xrc_domain.store(0, SeqCst);
-            device.arena().live.marks.wait(device, true, |mark| mark.queue() == index);
+            device.arena().live.marks.wait(device, true, |mark| [index, Mark::NO_QUEUE].contains(&mark.queue()));
             cq.drain_lanes(true);
             xrc_domain.users.leave();
             cq.users.leave();

@@ -120,3 +120,9 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
         }
     }
 }
+
+/// Has `exit` call a function, in this process and in the children that it forks.
+pub fn at_exit(function: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the function stays.
+    unsafe { libc::atexit(function) };
+}

@@ -11,10 +11,11 @@ mod peer_memory;
 mod shared;
 mod span;
 mod spawn;
+pub mod udp;
 
 pub use bits::SharedSet;
 pub use doorbell::Doorbell;
-pub use fork::{Generation, ParentOnly, PerProcess};
+pub use fork::{Generation, ParentOnly, PerProcess, at_exit};
 pub use interface::Interface;
 pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard};

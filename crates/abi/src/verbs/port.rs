@@ -31,8 +31,10 @@ fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Po
     Ok(Port::get())
 }
 
-fn attributes(port: &Port) -> ibv_port_attr {
-    ibv_port_attr {
+fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
+    let port = port(context, number)?;
+    let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
+    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr,
         state: ACTIVE,
         max_mtu: Mtu::Bytes4096.code(),
         active_mtu: port.mtu.code(),
@@ -47,7 +49,7 @@ fn attributes(port: &Port) -> ibv_port_attr {
         link_layer: ETHERNET,
         flags: GRH_REQUIRED,
         ..Default::default()
-    }
+    })
 }
 
 /// `None` for an empty place in the table, which programs meet whenever they walk it.
@@ -76,7 +78,7 @@ fn check_table_query(flags: u32, entry_size: usize) -> Result<(), Error> {
 export! {
     /// For programs built before the structure grew.
     "IBVERBS_1.1" fn ibv_query_port(context: *mut ibv_context, port_num: u8, attr: *mut ibv_port_attr) -> OrErrno {
-        output_sized(attr, offset_of!(ibv_port_attr, port_cap_flags2), attributes(port(context, port_num)?), "port_attr")
+        output_sized(attr, offset_of!(ibv_port_attr, port_cap_flags2), attributes(context, port_num)?, "port_attr")
     }
 
     "IBVERBS_1.16" fn ibv_query_port_speed(context: *mut ibv_context, port_num: u32, speed: *mut u64) -> OrErrno {
@@ -127,6 +129,6 @@ export! {
 operations! {
     control_path;
     fn ibv_query_port_ex(context: *mut ibv_context, port_num: u8, attr: *mut ibv_port_attr, size: usize) -> OrErrno {
-        output_sized(attr, size, attributes(port(context, port_num)?), "port_attr")
+        output_sized(attr, size, attributes(context, port_num)?, "port_attr")
     }
 }

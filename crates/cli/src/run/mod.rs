@@ -18,6 +18,14 @@ pub struct Options {
     #[arg(long, short)]
     quiet: bool,
 
+    /// Never open a network port: reach programs on this host only
+    #[arg(long, conflicts_with = "wire")]
+    local_only: bool,
+
+    /// Speak RoCE v2 even to programs on this host. Both sides need it
+    #[arg(long)]
+    wire: bool,
+
     /// How to reach the memory of other processes
     #[arg(long, value_name = "METHOD", env = "SOFTFABRIC_PEER_MEMORY", default_value = "auto")]
     #[arg(value_parser = ["auto", "proc-mem"])]
@@ -59,7 +67,9 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
     ];
-    for (name, value) in settings.into_iter().chain(options.quiet.then(|| ("SOFTFABRIC_QUIET", "1".into()))) {
+    let switches = [("SOFTFABRIC_QUIET", options.quiet), ("SOFTFABRIC_LOCAL_ONLY", options.local_only), ("SOFTFABRIC_WIRE", options.wire)];
+    let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
+    for (name, value) in settings.into_iter().chain(switched_on) {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
     }

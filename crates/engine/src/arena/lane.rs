@@ -108,6 +108,15 @@ pub struct Arrival {
     pub timestamp: u64,
 }
 
+impl Arrival {
+    /// A plain send that succeeded.
+    #[inline]
+    pub fn new(qpn: Qpn, source: Qpn, length: u32) -> Self {
+        let (flags, status) = (CompletionFlags::empty(), WcStatus::Success);
+        Self { qpn, source, length, extra: 0, flags, status, service_level: 0, is_write: false, timestamp: 0 }
+    }
+}
+
 /// Which receive a completion is for.
 #[derive(Clone, Copy, Debug)]
 pub struct Place {

@@ -53,12 +53,20 @@ sys::shared_structs! {
         pub pid: AtomicU32,
         pub cookie: AtomicU64,
         pub cookie_address: AtomicU64,
+        pub counters: Counters,
         pub attachments_used: AtomicU32,
         pub attachments: [Attachment; MAX_ATTACHMENTS],
         pub qps: [QpRecord; MAX_QP],
         pub queues: [QueueRecord; MAX_QUEUES],
         pub cqs: [CqRecord; MAX_CQ],
         pub keys: [KeyRecord; KEY_SLOTS],
+    }
+
+    /// Packets from other hosts that were not taken.
+    pub struct Counters {
+        pub discarded: AtomicU64,
+        pub bad_pkeys: AtomicU32,
+        pub bad_qkeys: AtomicU32,
     }
 
     /// A queue pair's membership of a multicast group. `qpn` is written last, and is zero in a free record.

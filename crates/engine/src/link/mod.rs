@@ -1,10 +1,15 @@
 //! Links carry a queue pair's requests to its peer. Validation comes before them, and completion after.
 
 mod local;
+mod recipient;
+pub mod roce;
+pub mod watch;
 
 use std::time::Duration;
 
-use crate::{Attributes, Failure, Payload, QueuePair, Result, SendRequest, Silence};
+use crate::address::Reach;
+use crate::{Attributes, Error, Failure, Payload, QueuePair, Result, SendRequest, Silence, Transport, report};
+use roce::Connection;
 use local::LocalLink;
 
 /// The circumstances in which a request is tried.
@@ -46,12 +51,29 @@ impl From<Failure> for Halt {
 #[derive(Default)]
 pub struct Link {
     local: LocalLink,
+    /// Present if the peer is reached over the wire. Its requests then overlap, and do not go through `execute`.
+    pub roce: Option<Box<Connection>>,
 }
 
 impl Link {
     /// The link to the address in `attributes`.
     pub fn open(qp: &QueuePair, attributes: &Attributes) -> Result<Self> {
-        Ok(Self { local: LocalLink::open(qp, attributes) })
+        let (device, is_datagram) = (qp.device, qp.transport == Transport::Ud);
+        let is_far = device.settings.always_wire || attributes.address.reach == Reach::OtherHost;
+        // Without the wire, the local link fails requests to other hosts as an unplugged card would.
+        let endpoint = match (is_far || is_datagram).then(|| device.open_wire()) {
+            Some(Err(error)) if device.settings.always_wire => return Err(error),
+            Some(Err(Error::LocalOnly)) if is_datagram => None,
+            Some(Err(error)) => {
+                report("wire", format_args!("QP {} reaches this host only: {error}", qp.qpn));
+                None
+            }
+            opened => opened.transpose()?,
+        };
+        match endpoint.filter(|_| !is_datagram) {
+            Some(endpoint) => Ok(Self { roce: Some(Box::new(Connection::open(endpoint, qp, attributes)?)), ..Self::default() }),
+            None => Ok(Self { local: LocalLink::open(qp, attributes), roce: None }),
+        }
     }
 
     #[inline(always)]

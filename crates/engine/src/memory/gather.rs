@@ -4,12 +4,13 @@
 //! states what the program has promised of it.
 
 use arrayvec::ArrayVec;
-use sys::{Extent, MAX_PIECES, Span};
+use sys::{Direction, Extent, MAX_PIECES, Span};
 use wire::Lkey;
 
 use crate::arena::{Arena, Claimant};
 use crate::limits::MAX_MESSAGE;
-use crate::{Access, Failure, Payload};
+use crate::device::Device;
+use crate::{Access, Failure, KeyFault, Operation, Payload, QueuePair};
 
 #[inline(always)]
 pub fn own_span(extent: Extent) -> Span<'static> {
@@ -40,8 +41,42 @@ impl<'a> Gather<'a> {
         self.length += span.len() as u32;
     }
 
+    /// Checks a request's scatter list, and fills in where it leads.
     #[inline(always)]
-    pub fn resolve(&mut self, arena: &Arena, domain: u32, payload: Payload<'a>, needs: Access) -> Result<(), Failure> {
+    pub fn of_request(&mut self, qp: &QueuePair, operation: &Operation, payload: Payload<'a>) -> Result<(), Failure> {
+        let needs = if operation.fills_local_memory() { Access::LOCAL_WRITE } else { Access::empty() };
+        self.resolve(qp.device.arena(), qp.domain, payload, needs)?;
+        match operation {
+            Operation::Atomic(..) if self.length < 8 => Err(Failure::AtomicLength(self.length)),
+            Operation::AtomicWrite(_) if self.length != 8 => Err(Failure::AtomicLength(self.length)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Copies between `other` and as many of these bytes, from `offset` on. [`Direction::ToPeer`] writes these.
+    #[inline]
+    pub fn copy_part(&self, device: &Device, offset: u32, direction: Direction, other: Span<'_>) -> Result<(), Failure> {
+        let (mut to_skip, mut left) = (offset as usize, other.len());
+        let mut parts = ArrayVec::<Span<'_>, MAX_PIECES>::new();
+        for span in &self.spans {
+            let (skipped, rest) = span.split(to_skip);
+            let part = rest.split(left).0;
+            (to_skip, left) = (to_skip - skipped.len(), left - part.len());
+            parts.extend((!part.is_empty()).then_some(part));
+        }
+        match (self.on_demand, direction) {
+            (None, Direction::ToPeer) => sys::copy(&[other], &parts),
+            (None, Direction::FromPeer) => sys::copy(&parts, &[other]),
+            (Some(lkey), _) => {
+                let extents: Vec<Extent> = parts.into_iter().map(Extent::from).collect();
+                device.copy_own(direction, other, &extents, true).map_err(|fault| Failure::Key(lkey, fault))?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn resolve(&mut self, arena: &Arena, domain: u32, payload: Payload<'a>, needs: Access) -> Result<(), Failure> {
         let list = match payload {
             Payload::Gather(list) => list,
             Payload::Inline(bytes) => {
@@ -69,5 +104,16 @@ impl<'a> Gather<'a> {
     #[cold]
     pub fn lacks_pages(&self, write: bool) -> bool {
         self.spans.iter().any(|&span| sys::inspect_range(span.into(), write).is_err())
+    }
+}
+
+impl Device {
+    /// Copies between `other` and ranges that our own keys resolved to. [`Direction::ToPeer`] writes the ranges.
+    #[inline]
+    pub fn copy_own(&self, direction: Direction, other: Span<'_>, extents: &[Extent], on_demand: bool) -> Result<(), KeyFault> {
+        if !self.own.settle(self, extents.iter().copied()) {
+            self.settle_all();
+        }
+        self.own.transfer(self, direction, &[other], extents, on_demand).map_err(|_| KeyFault::Unmapped)
     }
 }

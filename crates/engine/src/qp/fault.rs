@@ -7,7 +7,7 @@ use wire::{AsyncEventType, Code};
 use super::send::Sender;
 use super::{QpState, QueuePair};
 use crate::arena::{Signals, slot_of};
-use crate::{Failure, FlushCause, Payload, report};
+use crate::{Failure, FlushCause, report};
 
 impl QueuePair {
     /// Ends the backlog's first request with an error, and flushes what follows it.
@@ -15,10 +15,7 @@ impl QueuePair {
     pub(super) fn fail_first(self: &Arc<Self>, sender: &mut Sender, failure: Failure) {
         let status = failure.status();
         if let Some(first) = sender.backlog.front() {
-            let length = match first.payload() {
-                Payload::Gather(list) => list.iter().map(|sge| u64::from(sge.length)).sum(),
-                Payload::Inline(bytes) => bytes.len() as u64,
-            };
+            let length = first.length();
             let (action, id) = (first.request.operation.name(), first.request.id);
             report(
                 status.name(),
@@ -41,6 +38,7 @@ impl QueuePair {
         if std::mem::replace(&mut sender.attributes.state, QpState::Err) != QpState::Err {
             self.record.set_state(Some(QpState::Err));
             sender.flush_cause = Some(cause);
+            sender.link.roce.iter_mut().for_each(|connection| connection.abandon(self));
             self.flush_sends(sender);
             self.flush_receives(sender);
         }

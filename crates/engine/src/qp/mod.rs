@@ -5,15 +5,16 @@ mod fault;
 mod send;
 mod transitions;
 mod waiting;
+mod wired;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use sys::Lock;
-use wire::{Gid, Qpn};
+use wire::{Gid, Psn, Qpn};
 
 pub use attributes::{Attributes, Modification};
-pub use send::Poster;
+pub use send::{Poster, Queued};
 pub use transitions::{QpState, Transport};
 
 use crate::arena::{QpLive, QpRecord, number_of, process_of, slot_of};
@@ -68,7 +69,7 @@ pub struct QueuePair {
     pub(crate) domain: u32,
     queues: Queues,
     receives: Option<ReceiveQueue>,
-    record: &'static QpRecord,
+    pub(crate) record: &'static QpRecord,
     live: &'static QpLive,
     sender: Lock<Sender>,
     further_handles: Lock<Vec<usize>>,
@@ -226,7 +227,15 @@ impl QueuePair {
         let mut sender = self.sender.lock();
         self.heed(&mut sender);
         let draining = sender.attributes.state == QpState::Sqd && sender.has_released_requests();
-        Attributes { draining, receive_psn: self.live.expected_psn(), ..sender.attributes }
+        Attributes { draining, receive_psn: self.expected_psn(&sender), ..sender.attributes }
+    }
+
+    fn expected_psn(&self, sender: &Sender) -> Psn {
+        sender.link.roce.as_ref().and_then(|connection| connection.expected_psn()).unwrap_or_else(|| self.live.expected_psn())
+    }
+
+    pub(crate) fn receive_cq(&self) -> Option<&Arc<CompletionQueue>> {
+        self.queues.receive_cq.as_ref()
     }
 
     pub fn modify(self: &Arc<Self>, change: &Modification) -> Result<QpState> {
@@ -235,7 +244,11 @@ impl QueuePair {
         let from = sender.attributes.state;
         let to = change.target(from)?;
         let mask = transitions::check(self.transport, from, to, change.mask)?;
-        let attributes = Attributes { state: to, ..change.applied(mask, sender.attributes)? };
+        let current = Attributes { state: to, receive_psn: self.expected_psn(&sender), ..sender.attributes };
+        let attributes = change.applied(mask, current)?;
+        if mask.contains(Mask::AV) && sender.has_released_requests() {
+            return Err(Error::Rule("the path cannot change until the send queue has drained: wait for IBV_EVENT_SQ_DRAINED"));
+        }
         match to {
             QpState::Reset => self.reset(&mut sender, Some(QpState::Reset)),
             QpState::Err => self.enter_error(&mut sender, FlushCause::Modified),
@@ -246,6 +259,7 @@ impl QueuePair {
                 if mask.contains(Mask::RQ_PSN) {
                     self.live.expect(attributes.receive_psn);
                 }
+                sender.link.roce.iter_mut().for_each(|connection| connection.follow(&attributes));
                 sender.attributes = attributes;
                 self.publish(&attributes);
                 if from == QpState::Rts && to == QpState::Sqd {
@@ -284,6 +298,7 @@ impl QueuePair {
     /// Forgets all requests and completions. With no state, it also ceases to exist.
     fn reset(&self, sender: &mut Sender, state: Option<QpState>) {
         self.record.set_state(state);
+        sender.link.roce.iter_mut().for_each(|connection| connection.abandon(self));
         sender.reset();
         self.quiesce(true);
         self.receives.iter().for_each(|receives| receives.flush(None));

@@ -58,6 +58,13 @@ impl Queued {
         Self { request: *request, payload }
     }
 
+    pub fn length(&self) -> u64 {
+        match &self.payload {
+            Stored::Gather(list) => list.iter().map(|sge| u64::from(sge.length)).sum(),
+            Stored::Inline(bytes) => bytes.len() as u64,
+        }
+    }
+
     pub fn payload(&self) -> Payload<'_> {
         match &self.payload {
             Stored::Gather(list) => Payload::Gather(list),
@@ -71,8 +78,13 @@ impl Sender {
         *self = Self { watch: std::mem::take(&mut self.watch), is_destroyed: self.is_destroyed, ..Self::default() };
     }
 
+    /// How many of the backlog's requests may run.
+    pub fn released(&self) -> usize {
+        self.backlog.len() - self.held
+    }
+
     pub fn has_released_requests(&self) -> bool {
-        self.backlog.len() > self.held
+        self.released() != 0
     }
 
     pub fn release_held(&mut self) {
@@ -129,7 +141,7 @@ impl Poster<'_> {
         self.check(request, payload, 0)?;
         let (qp, sender) = (self.qp, &mut *self.sender);
         sender.posted = sender.posted.wrapping_add(1);
-        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() {
+        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() || sender.link.roce.is_some() {
             qp.queue(sender, request, payload, None);
             return Ok(());
         }
@@ -138,6 +150,16 @@ impl Poster<'_> {
             Err(halt) => qp.queue(sender, request, payload, Some(halt)),
         }
         Ok(())
+    }
+}
+
+impl Drop for Poster<'_> {
+    /// Over a network, the whole run shares its system calls.
+    #[inline]
+    fn drop(&mut self) {
+        if self.sender.link.roce.is_some() {
+            self.qp.drive_after_post(&mut self.sender);
+        }
     }
 }
 
@@ -178,13 +200,19 @@ impl QueuePair {
         attempt: Attempt,
     ) -> Result<u32, Halt> {
         match &request.operation {
-            Operation::Bind(binding) => {
-                self.device.bind_window(self.domain, self.qpn, binding).map_err(Failure::Bind)?
-            }
-            Operation::Invalidate(rkey) => self.device.invalidate_window(self.domain, self.qpn, *rkey)?,
-            _ => return link.execute(self, attributes, request, payload, attempt),
+            Operation::Bind(_) | Operation::Invalidate(_) => Ok(self.execute_here(&request.operation).map(|()| 0)?),
+            _ => link.execute(self, attributes, request, payload, attempt),
         }
-        Ok(0)
+    }
+
+    /// Runs a request that involves no peer.
+    #[inline(never)]
+    pub(super) fn execute_here(&self, operation: &Operation) -> Result<(), Failure> {
+        match operation {
+            Operation::Bind(binding) => self.device.bind_window(self.domain, self.qpn, binding).map_err(Failure::Bind),
+            Operation::Invalidate(rkey) => self.device.invalidate_window(self.domain, self.qpn, *rkey),
+            _ => Ok(()),
+        }
     }
 
     /// `halt` is what came of trying the request, if it was first in line.
@@ -195,12 +223,16 @@ impl QueuePair {
             (QpState::Err | QpState::Sqe, _) => self.flush_sends(sender),
             (QpState::Sqd, _) => sender.held += 1,
             (_, Some(halt)) => self.halt(sender, halt, Occasion::Post),
+            (_, None) if sender.link.roce.is_some() => {}
             (_, None) => self.advance(sender, Occasion::Post),
         }
     }
 
     /// Runs the backlog until a request has to wait.
     pub(super) fn advance(self: &Arc<Self>, sender: &mut Sender, occasion: Occasion) {
+        if sender.link.roce.is_some() {
+            return self.drive_after_post(sender);
+        }
         while sender.has_released_requests() {
             let Some(attempt) = sender.attempt(occasion) else { return };
             let first = &sender.backlog[0];
@@ -209,7 +241,11 @@ impl QueuePair {
                 Err(halt) => return self.halt(sender, halt, occasion),
             }
         }
-        if std::mem::take(&mut sender.owes_drained_event) {
+        self.note_if_drained(sender);
+    }
+
+    pub(super) fn note_if_drained(&self, sender: &mut Sender) {
+        if !sender.has_released_requests() && std::mem::take(&mut sender.owes_drained_event) {
             self.events.raise(AsyncEventType::SendQueueDrained);
         }
     }

@@ -202,6 +202,11 @@ impl Requester {
         self.fail_oldest(Failure::Flushed);
     }
 
+    /// Whether a peer that expects this PSN next is in step with us.
+    pub fn has_sent(&self, psn: Psn) -> bool {
+        (self.acknowledged..=self.sent).contains(&super::unwrap_psn(psn, self.acknowledged))
+    }
+
     /// The congestion window, in packets.
     pub fn window(&self) -> u32 {
         self.window.packets()

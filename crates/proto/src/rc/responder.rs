@@ -6,7 +6,7 @@ use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome, Trailer};
 
 use super::{first_sequence, unwrap_psn};
-use crate::message::{Access, Assembly, Atomic, Remote, Route, Run, Stop, Target, Violation};
+use crate::message::{Access, Assembly, Atomic, Refusal, Remote, Route, Run, Stop, Target, Violation};
 
 const MOST_MESSAGE_BYTES: u32 = 1 << 31;
 
@@ -157,6 +157,17 @@ impl Responder {
         resource.next += u64::from(run.packets);
         resource.answered |= resource.next == resource.end;
         Ok(Some(Response { run, source }))
+    }
+
+    /// The bytes of a run could not be read after all. From its start on, the answer is a NAK.
+    pub fn withdraw_response(&mut self, run: &Run) {
+        self.expected = unwrap_psn(run.psn(), self.expected);
+        self.resources.retain(|resource| resource.end <= self.expected);
+        self.refuse(Refusal::Access.into());
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        Psn::new(self.expected as u32)
     }
 
     pub fn ack_need(&self) -> AckNeed {

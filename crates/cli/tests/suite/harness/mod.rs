@@ -83,6 +83,7 @@ impl Fabric {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.home()).env_clear().env("HOME", self.home());
         command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("SOFTFABRIC_FABRIC", self.name());
+        command.env("SOFTFABRIC_LOCAL_ONLY", "1");
         if is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }

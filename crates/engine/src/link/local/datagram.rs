@@ -11,6 +11,7 @@ use super::{Errand, LocalLink, Obstacle, Responder, reach};
 use crate::address::Reach;
 use crate::arena::{Touches, process_of, slot_of};
 use crate::link::Attempt;
+use crate::link::roce::send_datagram;
 use crate::memory::Gather;
 use crate::{Address, Attributes, Extra, Failure, Operation, Silence, Transport};
 
@@ -28,9 +29,9 @@ impl LocalLink {
         qkey: u32,
     ) -> Result<(), Obstacle> {
         let Errand { device, qp, request, local, .. } = *errand;
-        if local.length > self.port_mtu {
+        if local.length > device.port_mtu.bytes() {
             let limit = "a datagram is one packet of the port's active_mtu";
-            return Err(Obstacle::Failed(Failure::TooLong { length: local.length.into(), most: self.port_mtu, limit }));
+            return Err(Obstacle::Failed(Failure::TooLong { length: local.length.into(), most: device.port_mtu.bytes(), limit }));
         }
         let grh = address.grh(local.length as usize);
         let mut payload = Gather { on_demand: local.on_demand, ..Gather::default() };
@@ -44,6 +45,15 @@ impl LocalLink {
             ..errand.message(extra, false)
         };
         let sent = if qkey & OWN_QKEY != 0 { attributes.qkey } else { qkey };
+
+        let stays_here = address.reach == Reach::ThisHost && !device.settings.always_wire;
+        if let Some(endpoint) = device.wire.get().filter(|_| !stays_here) {
+            send_datagram(endpoint, qp, request, local, (address, qpn, sent), attributes.send_psn).map_err(Obstacle::Failed)?;
+            // A group's members on this host get their copies directly.
+            if address.reach != Reach::Multicast {
+                return Ok(());
+            }
+        }
 
         let deliver = |errand: &Errand<'_>, responder: Responder<'_>| {
             let mark = errand.mark(

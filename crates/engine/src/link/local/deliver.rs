@@ -270,16 +270,10 @@ impl<'a> Delivery<'a> {
     #[inline(always)]
     fn finish(&self, lane: LaneWriter<'_>, receive: &Receive<'_>, status: WcStatus, payload: Option<&[Span<'_>]>) {
         let (inbox, message) = (self.inbox, self.message);
-        let (extra, flags) = match message.extra {
-            Extra::None => (0, CompletionFlags::empty()),
-            Extra::Immediate(data) => (data, CompletionFlags::WITH_IMM),
-            Extra::Invalidate(rkey) => {
-                if status == WcStatus::Success {
-                    inbox.host.arena.invalidate(rkey);
-                }
-                (rkey.0, CompletionFlags::WITH_INV)
-            }
-        };
+        if let (Extra::Invalidate(rkey), WcStatus::Success) = (message.extra, status) {
+            inbox.host.arena.invalidate(rkey);
+        }
+        let (extra, flags) = message.extra.in_completion();
         let arrival = Arrival {
             qpn: inbox.responder.qpn,
             source: self.errand.qp.qpn,

@@ -18,7 +18,7 @@ use crate::limits::MAX_QP;
 use crate::memory::Gather;
 use crate::peer::{Mapped, MemoryFault, Peer};
 use crate::{
-    Access, Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, Port, QpState, QueuePair, Refusal,
+    Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState, QueuePair, Refusal,
     SendFlags, SendRequest, Silence, Transport, report,
 };
 use deliver::{Inbox, Message};
@@ -30,8 +30,6 @@ pub struct LocalLink {
     /// The process of the last XRC shared receive queue.
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
-    /// The port's MTU in bytes.
-    port_mtu: u32,
 }
 
 /// Why a request did not get through, before the transport decides what comes of that.
@@ -190,7 +188,7 @@ impl LocalLink {
     pub fn open(qp: &QueuePair, attributes: &Attributes) -> Self {
         let is_here = qp.transport != Transport::Ud && attributes.address.reach == Reach::ThisHost;
         let target = is_here.then(|| qp.device.peer(process_of(attributes.peer))).flatten();
-        Self { target, port_mtu: Port::get().mtu.bytes(), ..Self::default() }
+        Self { target, ..Self::default() }
     }
 
     #[inline(always)]
@@ -204,15 +202,9 @@ impl LocalLink {
     ) -> Result<u32, Halt> {
         let (device, fills) = (qp.device, request.operation.fills_local_memory());
         // Deregistration must wait for anything that writes our memory, and for what the program cannot know is running.
-        let _own_mark = if fills || attempt.is_queued {
-            let mark =
-                device.arena().live.marks.enter(device.id, Mark::NO_QUEUE, Touches::ANY_KEY, attributes.send_psn.get());
-            Some(mark.ok_or(Halt::Stall(Stall::Busy))?)
-        } else {
-            None
-        };
+        let _own_mark = (fills || attempt.is_queued).then(|| device.mark_own(attributes.send_psn.get()));
         let mut local = Gather::default();
-        local.resolve(device.arena(), qp.domain, payload, if fills { Access::LOCAL_WRITE } else { Access::empty() })?;
+        local.of_request(qp, &request.operation, payload)?;
         let errand = Errand { device, qp, request, local: &local, attempt };
         let (to, sent) = match &request.destination {
             Destination::Datagram { address, qpn, qkey } => {
@@ -233,9 +225,7 @@ impl LocalLink {
         if attributes.address.reach != Reach::ThisHost {
             return Err(Silence::OtherHost(attributes.address.attributes.destination).into());
         }
-        if local.length > self.port_mtu && attributes.mtu.bytes() > self.port_mtu {
-            return Err(Obstacle::Failed(Failure::PortMtu { path: attributes.mtu, port: Port::get().mtu }));
-        }
+        Failure::check_port_mtu(local.length, attributes.mtu, qp.device.port_mtu).map_err(Obstacle::Failed)?;
         let responder =
             Responder::new(reach(&mut self.target, device, process_of(attributes.peer), false)?, attributes.peer);
         if attempt.wants_waking {

@@ -8,7 +8,7 @@ use super::deliver::Inbox;
 use super::{Errand, Obstacle};
 use crate::arena::{Claimant, Resolved};
 use crate::peer::Mapped;
-use crate::{Extra, Failure, Operation, Refusal};
+use crate::{Extra, Operation, Refusal};
 
 /// A checked range of the peer's memory.
 struct Target<'a> {
@@ -65,12 +65,6 @@ impl Inbox<'_> {
         let Errand { device, request, local, .. } = *errand;
         let Some((remote, needs)) = request.operation.remote() else { return Ok(()) };
         let length = match request.operation {
-            Operation::Atomic(..) if local.length < 8 => {
-                return Err(Obstacle::Failed(Failure::AtomicLength(local.length)));
-            }
-            Operation::AtomicWrite(_) if local.length != 8 => {
-                return Err(Obstacle::Failed(Failure::AtomicLength(local.length)));
-            }
             Operation::Atomic(..) | Operation::AtomicWrite(_) if remote.address % 8 != 0 => {
                 return Err(Refusal::Misaligned(remote.address).into());
             }
@@ -110,16 +104,6 @@ impl Inbox<'_> {
     #[inline(never)]
     fn access_with_more(&self, target: &Target<'_>) -> Result<(), Obstacle> {
         let Errand { device, request, local, .. } = *target.errand;
-        // Our own side may be paged on demand too, so the same copy serves as for a peer.
-        let own_word = |direction, word: Span<'_>| {
-            let within_word = |left: &mut usize, span: &Span<'_>| {
-                let part = span.split(*left).0;
-                *left -= part.len();
-                Some(Extent::from(part))
-            };
-            let extents: Vec<Extent> = local.spans.iter().scan(8, within_word).collect();
-            device.own.transfer(device, direction, &[word], &extents, true).map_err(Obstacle::Memory)
-        };
         match request.operation {
             Operation::Write(_, Some(data)) => {
                 let message = target.errand.message(Extra::Immediate(data), true);
@@ -127,18 +111,11 @@ impl Inbox<'_> {
             }
             Operation::Atomic(_, atomic) => {
                 let old = target.update(|old| atomic.apply(old))?;
-                if local.on_demand.is_some() {
-                    return own_word(Direction::ToPeer, Span::source(&old));
-                }
-                sys::copy(&[Span::source(&old)], &local.spans);
-                Ok(())
+                local.copy_part(device, 0, Direction::ToPeer, Span::source(&old)).map_err(Obstacle::Failed)
             }
             Operation::AtomicWrite(_) => {
                 let mut word = [0; 8];
-                match local.on_demand {
-                    Some(_) => own_word(Direction::FromPeer, Span::sink(&mut word))?,
-                    None => sys::copy(&local.spans, &[Span::sink(&mut word)]),
-                }
+                local.copy_part(device, 0, Direction::FromPeer, Span::sink(&mut word)).map_err(Obstacle::Failed)?;
                 target.update(|_| u64::from_ne_bytes(word)).map(drop)
             }
             // Every earlier write is in the peer's memory already, which is all that a flush asks.

@@ -1,0 +1,92 @@
+//! UDP port 4791, which all processes of a host share. The agent binds a group of sockets to it and lends one to each
+//! process; the kernel then steers every packet by the process number in its destination queue-pair number.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::io::Errno;
+use rustix::net::SocketAddrUnix;
+use serde::{Deserialize, Serialize};
+use sys::{ParentOnly, udp};
+use wire::roce::UDP_PORT;
+
+use crate::{MAX_PROCESSES, QP_SLOT_BITS, socket};
+
+/// Where the word with the destination queue pair lies in a packet.
+const DESTINATION_AT: u32 = 4;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum PortError {
+    #[error("another fabric has UDP port 4791, and a host has only one: use the same --fabric, or pass --local-only")]
+    OtherFabric,
+    #[error("UDP port 4791 is in use, perhaps by the kernel's Soft-RoCE: free it, or pass --local-only")]
+    InUse,
+    #[error("cannot open UDP port 4791: {}", io::Error::from_raw_os_error(*.0))]
+    System(i32),
+}
+
+impl PortError {
+    pub fn errno(self) -> Errno {
+        if let Self::System(errno) = self { Errno::from_raw_os_error(errno) } else { Errno::ADDRINUSE }
+    }
+}
+
+impl From<io::Error> for PortError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::AddrInUse => Self::InUse,
+            _ => Self::System(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error())),
+        }
+    }
+}
+
+pub(crate) struct SharedPort {
+    /// A second group of the same user's would bind too, and mix with ours. This name is what keeps it out.
+    _claim: ParentOnly,
+    /// In the order of binding. Closing one would renumber the rest, so they are reused instead. The first is the agent's.
+    sockets: Vec<ParentOnly>,
+    lent: HashMap<usize, usize>,
+}
+
+impl SharedPort {
+    pub fn open() -> Result<Self, PortError> {
+        let claim = socket::new()?;
+        let name = SocketAddrUnix::new_abstract_name(b"softfabric/roce-port").map_err(io::Error::from)?;
+        rustix::net::bind(&claim, &name).map_err(|_| PortError::OtherFabric)?;
+        // Fails while survivors of an earlier agent hold sockets, which would have the first places in the group.
+        drop(udp::listen(UDP_PORT, false)?);
+        let port = Self { _claim: claim.into(), sockets: vec![udp::listen(UDP_PORT, true)?.into()], lent: HashMap::new() };
+        port.steer()?;
+        Ok(port)
+    }
+
+    /// Gets the connection manager's packets, and those for no process.
+    pub fn own_socket(&self) -> BorrowedFd<'_> {
+        self.sockets[0].as_fd()
+    }
+
+    fn steer(&self) -> io::Result<()> {
+        let routes = self.lent.iter().map(|(&process, &place)| (process as u32, place as u32));
+        udp::steer(self.own_socket(), DESTINATION_AT, QP_SLOT_BITS, MAX_PROCESSES as u32 - 1, routes)
+    }
+
+    pub fn lend(&mut self, process: usize) -> Result<BorrowedFd<'_>, PortError> {
+        if !self.lent.contains_key(&process) {
+            let place = (1..self.sockets.len()).find(|place| self.lent.values().all(|taken| taken != place)).unwrap_or(self.sockets.len());
+            if place == self.sockets.len() {
+                self.sockets.push(udp::listen(UDP_PORT, true)?.into());
+            }
+            self.lent.insert(process, place);
+            self.steer()?;
+        }
+        Ok(self.sockets[self.lent[&process]].as_fd())
+    }
+
+    pub fn take_back(&mut self, process: usize) {
+        if self.lent.remove(&process).is_some() {
+            // If this fails, its packets just go on to a socket that nobody reads.
+            let _ = self.steer();
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Unreliable datagrams on the wire: one packet each, with no state at either end.
+
+use sys::{Direction, Span};
+use wire::roce::{Deth, Header, Opcode, Service, Trailer};
+use wire::{Psn, Qpn};
+
+use super::batch::Batch;
+use super::{Discard, Endpoint, Incoming, Trouble};
+use crate::arena::Arrival;
+use crate::link::recipient::Recipient;
+use crate::memory::Gather;
+use crate::{Address, CompletionFlags, Extra, Failure, GRH_LENGTH, Operation, QueuePair, Refusal, SendFlags, SendRequest, report};
+
+pub fn send_datagram(endpoint: &Endpoint, qp: &QueuePair, request: &SendRequest, local: &Gather<'_>, to: (&Address, Qpn, u32), psn: Psn) -> Result<(), Failure> {
+    let (address, qpn, qkey) = to;
+    let Ok(path) = endpoint.path(address, qpn).inspect_err(|error| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn))) else {
+        return Ok(());
+    };
+    let (opcode, immediate) = match request.operation {
+        Operation::Send(Extra::Immediate(data)) => (Opcode::SendOnlyImmediate, u32::from_be(data)),
+        _ => (Opcode::SendOnly, 0),
+    };
+    let header = Header {
+        solicited: request.flags.contains(SendFlags::SOLICITED),
+        deth: Deth { qkey: qkey.into(), source: qp.qpn.get().into() },
+        trailer: immediate.into(),
+        ..Header::new(Service::Ud, opcode, qpn, psn)
+    };
+    Batch::new(&path).push(&header, local.length as usize, |payload| local.copy_part(qp.device, 0, Direction::FromPeer, Span::sink(payload)))
+}
+
+pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> Result<(), Trouble> {
+    let (header, payload) = (&incoming.packet.header, incoming.packet.payload);
+    let mut recipient = Recipient { qp, srq: 0, claimed: &mut None };
+    if header.service != Service::Ud {
+        return Err(Trouble::Dropped(Discard::Service));
+    } else if header.deth.qkey.get() != qkey {
+        return Err(Trouble::Dropped(Discard::Qkey { sent: header.deth.qkey.get(), expected: qkey }));
+    } else if recipient.claim() != Ok(true) {
+        return Err(Trouble::Dropped(Discard::NoReceive));
+    }
+    let grh = Address::between(incoming.from.into(), incoming.to.into()).grh(payload.len());
+    let extra = if header.opcode.trailer() == Trailer::Immediate { Extra::Immediate(header.trailer.get().to_be()) } else { Extra::None };
+    let arrival = Arrival { flags: CompletionFlags::GRH, ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32) };
+    // The payload goes first, so that a receive that is too short is told the whole length.
+    recipient
+        .place(GRH_LENGTH as u32, payload)
+        .and_then(|()| recipient.place(0, &grh))
+        .and_then(|()| recipient.finish(arrival, extra, header.solicited))
+        .map_err(|refusal| match refusal {
+            Refusal::TooLong { length, room } => Trouble::Refused(Refusal::DatagramTooLong { length, room }),
+            other => Trouble::Refused(other),
+        })
+}
