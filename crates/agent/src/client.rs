@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use sys::{Backoff, ParentOnly, Segment};
 
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{Fabric, MAX_PROCESSES, ProcessId, cm, server, socket};
+use crate::{Fabric, MAX_PROCESSES, PortError, ProcessId, cm, server, socket};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
@@ -162,6 +162,16 @@ impl Client {
     pub fn cm_line(&self) -> cm::Line {
         let session = self.session();
         cm::Line { number: self.membership.id.number(), socket: session.requests.clone(), board: session.board.clone() }
+    }
+
+    /// This process's socket on the RoCE port. It is steered only while the present agent lives.
+    pub fn borrow_port(&self) -> Result<ParentOnly, PortError> {
+        let session = self.session();
+        socket::send(&session.requests, &Request::BorrowPort, &[])?;
+        match socket::receive(&session.requests)? {
+            (Reply::Port(Err(error)), _) => Err(error),
+            (_, mut descriptors) => Ok(descriptors.pop().ok_or(io::Error::from(Errno::PROTO))?.into()),
+        }
     }
 
     /// The credentials of the process that has this number, if the agent knows one.

@@ -56,7 +56,8 @@ impl SharedPort {
         rustix::net::bind(&claim, &name).map_err(|_| PortError::OtherFabric)?;
         // Fails while survivors of an earlier agent hold sockets, which would have the first places in the group.
         drop(udp::listen(UDP_PORT, false)?);
-        let port = Self { _claim: claim.into(), sockets: vec![udp::listen(UDP_PORT, true)?.into()], lent: HashMap::new() };
+        let port =
+            Self { _claim: claim.into(), sockets: vec![udp::listen(UDP_PORT, true)?.into()], lent: HashMap::new() };
         port.steer()?;
         Ok(port)
     }
@@ -73,7 +74,9 @@ impl SharedPort {
 
     pub fn lend(&mut self, process: usize) -> Result<BorrowedFd<'_>, PortError> {
         if !self.lent.contains_key(&process) {
-            let place = (1..self.sockets.len()).find(|place| self.lent.values().all(|taken| taken != place)).unwrap_or(self.sockets.len());
+            let place = (1..self.sockets.len())
+                .find(|place| self.lent.values().all(|taken| taken != place))
+                .unwrap_or(self.sockets.len());
             if place == self.sockets.len() {
                 self.sockets.push(udp::listen(UDP_PORT, true)?.into());
             }

@@ -1,9 +1,11 @@
 //! What a process and its agent say to each other. Requests and replies share one socket; notices come on a second.
 
+use std::sync::atomic::AtomicU64;
+
 use serde::{Deserialize, Serialize};
 use sys::SharedSet;
 
-use crate::{MAX_PROCESSES, ProcessId, cm};
+use crate::{MAX_PROCESSES, PortError, ProcessId, cm};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -16,6 +18,8 @@ pub(crate) enum Request {
     },
     /// Asks for the process that has this number.
     Introduce(usize),
+    /// Asks for a socket on the RoCE port, and so agrees to be reached from other hosts.
+    BorrowPort,
     /// Has no reply.
     Cm(cm::Handle, cm::Call),
 }
@@ -27,6 +31,8 @@ pub(crate) enum Reply {
     /// Comes with the arena and memory file that the process joined with.
     Peer,
     Nobody,
+    /// Comes with the socket.
+    Port(Result<(), PortError>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,5 +50,7 @@ sys::shared_structs! {
         /// Processes that have ever attached a queue pair to a multicast group.
         pub multicast: SharedSet<{ MAX_PROCESSES / 64 }>,
         pub leases: cm::Leases,
+        /// Packets from other hosts that were for no process, or were no valid management datagram.
+        pub discarded: AtomicU64,
     }
 }

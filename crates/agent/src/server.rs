@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use mio::unix::SourceFd;
@@ -12,11 +13,17 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit};
 use sys::{ParentOnly, Segment};
+use wire::Gid;
 
+use crate::port::SharedPort;
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{Fabric, ProcessId, cm, socket};
+use crate::qp1::Qp1;
+use crate::{Fabric, PortError, ProcessId, cm, socket};
 
 const LISTENER: Token = Token(0);
+const WIRE: Token = Token(usize::MAX);
+/// So that a flood of packets does not keep the agent from its processes.
+const BATCHES_PER_TURN: usize = 16;
 
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
 pub fn serve_standard_input() -> io::Result<()> {
@@ -38,6 +45,7 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
         connections: HashMap::new(),
         by_number: HashMap::new(),
         last_token: 0,
+        wire: None,
         board,
         board_file,
     };
@@ -69,6 +77,8 @@ struct Agent {
     by_number: HashMap<usize, Token>,
     last_token: usize,
     cm: cm::Manager,
+    /// Opened when a process first asks for it.
+    wire: Option<(SharedPort, Qp1)>,
     board: Arc<Segment<Board>>,
     board_file: OwnedFd,
 }
@@ -129,7 +139,35 @@ impl Agent {
         }
     }
 
+    fn open_port(&mut self) -> Result<&mut SharedPort, PortError> {
+        let wire = match self.wire.take() {
+            Some(wire) => wire,
+            None => {
+                let port = SharedPort::open()?;
+                self.watch(port.own_socket(), WIRE, Interest::READABLE)?;
+                (port, Qp1::default())
+            }
+        };
+        Ok(&mut self.wire.insert(wire).0)
+    }
+
+    fn attend_wire(&mut self) {
+        let Self { wire: Some((port, qp1)), cm, board, poll, .. } = self else { return };
+        let mut take = |mad: Option<(Gid, Gid, &[u8])>| {
+            if mad.is_none_or(|(source, local, mad)| cm.handle_inbound(Instant::now(), source, local, mad).is_err()) {
+                board.discarded.fetch_add(1, Relaxed);
+            }
+        };
+        if (0..BATCHES_PER_TURN).all(|_| qp1.receive(port.own_socket(), &mut take)) {
+            // Readiness is reported by its edge, and this makes a new one.
+            let _ = poll.registry().reregister(&mut SourceFd(&port.own_socket().as_raw_fd()), WIRE, Interest::READABLE);
+        }
+    }
+
     fn attend(&mut self, token: Token) {
+        if token == WIRE {
+            return self.attend_wire();
+        }
         while let Some(connection) = self.connections.get_mut(&token) {
             connection.member.iter_mut().for_each(|member| member.flush(self.poll.registry()));
             let outcome = match socket::receive(&connection.requests) {
@@ -151,8 +189,9 @@ impl Agent {
                 member.notify(self.poll.registry(), token, Notice::Cm(handle, news));
             }
         }
-        // The agent has no link to other hosts, so these are lost, and their connections time out.
-        while self.cm.poll_outbound().is_some() {}
+        while let Some(transmit) = self.cm.poll_outbound() {
+            self.wire.iter_mut().for_each(|(_, qp1)| qp1.send(&transmit));
+        }
     }
 
     fn answer(&mut self, token: Token, request: Request, descriptors: Vec<OwnedFd>) -> io::Result<()> {
@@ -167,6 +206,15 @@ impl Agent {
                 self.admit(token, id, descriptors)?;
                 self.cm.handle_join(fabric, id.number(), survivor);
                 (Reply::Welcome, vec![self.board_file.as_fd()])
+            }
+            Request::BorrowPort => {
+                let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
+                let number = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id.number();
+                self.cm.admit_other_hosts(number);
+                return match self.open_port().and_then(|port| port.lend(number)) {
+                    Ok(lent) => socket::send(requests, &Reply::Port(Ok(())), &[lent]),
+                    Err(error) => socket::send(requests, &Reply::Port(Err(error)), &[]),
+                };
             }
             Request::Introduce(number) => match self.member(number) {
                 Some(peer) => (Reply::Peer, peer.credentials.iter().map(AsFd::as_fd).collect()),
@@ -204,6 +252,7 @@ impl Agent {
         };
         self.by_number.remove(&id.number());
         self.board.multicast.remove(id.number());
+        self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
         self.cm.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {
             if let Some(member) = &mut connection.member {

@@ -70,13 +70,18 @@ impl Address {
 
     /// As an arriving packet shows it.
     pub(crate) fn between(source: Gid, destination: Gid) -> Self {
-        Self { attributes: AddressAttributes { destination, hop_limit: 64, ..Default::default() }, source, reach: Reach::OtherHost }
+        Self {
+            attributes: AddressAttributes { destination, hop_limit: 64, ..Default::default() },
+            source,
+            reach: Reach::OtherHost,
+        }
     }
 
     /// The source, or one of the destination's family: a group may be of another than the GID index.
     pub(crate) fn source_for_wire(&self) -> &'static GidEntry {
         let (gids, is_ipv4) = (&Port::get().gids, self.attributes.destination.ip().is_ipv4());
-        let chosen = gids.get(usize::from(self.attributes.source_index)).filter(|entry| entry.gid.ip().is_ipv4() == is_ipv4);
+        let chosen =
+            gids.get(usize::from(self.attributes.source_index)).filter(|entry| entry.gid.ip().is_ipv4() == is_ipv4);
         chosen.unwrap_or(&gids[usize::from(is_ipv4)])
     }
 

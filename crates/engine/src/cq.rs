@@ -18,7 +18,9 @@ use crate::events::Ledger;
 use crate::limits::{MAX_CQE, MAX_QP};
 use crate::memory::own_span;
 use crate::pacing::Pace;
-use crate::{Channel, Completion, CompletionFlags, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report};
+use crate::{
+    Channel, Completion, CompletionFlags, Context, Error, EventSource, Opcode, QueuePair, Result, Users, report,
+};
 
 /// A lane is no longer polled after this many polls have found nothing in it.
 const IDLE_POLLS: u32 = 4096;

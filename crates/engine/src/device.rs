@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 
 use agent::{Client, Credentials, Introduction, Notice, Notices, ProcessId};
-use wire::Mtu;
 use sys::{Backoff, Generation, Lock, PerProcess, Segment};
+use wire::{Gid, Mtu};
 
 use crate::arena::{Arena, Block, Heap, Locker, Mark, Touches};
 use crate::channel::Bells;
@@ -101,9 +101,9 @@ impl Device {
             address_handles: Quota::new("address handles", MAX_AH),
             device_memory: Quota::new("bytes of device memory", MAX_DEVICE_MEMORY),
             port_mtu: Port::get().mtu,
- wire: OnceLock::new(),
- opening_wire: Mutex::default(),
- heap: Lock::default(),
+            wire: OnceLock::new(),
+            opening_wire: Mutex::default(),
+            heap: Lock::default(),
             peers: Lock::default(),
             last_serial: AtomicU32::new(0),
         }));
@@ -145,6 +145,11 @@ impl Device {
         let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
         self.peers.lock().insert(number, peer.clone());
         Some(peer)
+    }
+
+    /// Whether traffic to this address keeps off the wire.
+    pub fn stays_here(&self, to: Gid) -> bool {
+        !self.settings.always_wire && Port::get().is_local(to)
     }
 
     pub fn open_wire(&'static self) -> Result<&'static Endpoint> {

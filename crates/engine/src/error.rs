@@ -112,8 +112,8 @@ impl Error {
             Self::Forked => Errno::ACCESS,
             Self::Join(error) => error.errno(),
             Self::Port(error) => error.errno(),
- Self::LocalOnly => Errno::NETUNREACH,
- Self::System(_, error) | Self::Source(_, error) | Self::Range(RangeFault::Unknown(error)) => {
+            Self::LocalOnly => Errno::NETUNREACH,
+            Self::System(_, error) | Self::Source(_, error) | Self::Range(RangeFault::Unknown(error)) => {
                 Errno::from_io_error(error).unwrap_or(Errno::IO)
             }
             Self::Range(_) | Self::Advice { .. } => Errno::FAULT,

@@ -62,9 +62,13 @@ pub enum Refusal {
     Mtu { sender: Mtu, receiver: Mtu },
     #[error("its XRC domain has no shared receive queue with the number {0:#x}")]
     NoSuchSrq(u32),
-    #[error("more reads and atomics are outstanding than its max_dest_rd_atomic of {0}: lower the requester's max_rd_atomic")]
+    #[error(
+        "more reads and atomics are outstanding than its max_dest_rd_atomic of {0}: lower the requester's max_rd_atomic"
+    )]
     TooManyReads(u8),
-    #[error("a packet of {length} B suits neither its message nor the path MTU of {mtu}: give both sides the same path_mtu")]
+    #[error(
+        "a packet of {length} B suits neither its message nor the path MTU of {mtu}: give both sides the same path_mtu"
+    )]
     PacketLength { length: u32, mtu: Mtu },
     #[error("a packet does not follow from the one before it")]
     OutOfSequence,
@@ -104,9 +108,13 @@ pub enum Silence {
     NoProcess,
     #[error("does not exist: no such peer is in pid {0}. Check the queue-pair number; it may have been destroyed")]
     NoQp(u32),
-    #[error("does not exist here: no such peer can be reached at GID {0}, which is no address of this host, and the wire is closed")]
+    #[error(
+        "does not exist here: no such peer can be reached at GID {0}, which is no address of this host, and the wire is closed"
+    )]
     OtherHost(Gid),
-    #[error("at {0} does not answer: no such peer may exist. Check its number, its GID, that it is in RTR, and that UDP port 4791 is open")]
+    #[error(
+        "at {0} does not answer: no such peer may exist. Check its number, its GID, that it is in RTR, and that UDP port 4791 is open"
+    )]
     NoPackets(Gid),
     #[error("is gone: its process, pid {0}, has ended")]
     Ended(u32),
@@ -188,8 +196,8 @@ impl Failure {
             Self::NoAnswer(..) | Self::PortMtu { .. } => WcStatus::RetryExceeded,
             Self::NoReceive(..) => WcStatus::RnrRetryExceeded,
             Self::Answered(_, status) => status,
- Self::NotOnTheWire => WcStatus::LocalQpOperation,
- Self::NoAccess(_) => WcStatus::RemoteOperation,
+            Self::NotOnTheWire => WcStatus::LocalQpOperation,
+            Self::NoAccess(_) => WcStatus::RemoteOperation,
         }
     }
 }

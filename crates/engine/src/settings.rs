@@ -21,8 +21,8 @@ pub struct Settings {
 impl Settings {
     pub fn from_environment() -> Result<Self> {
         Ok(Self {
- local_only: is_set("SOFTFABRIC_LOCAL_ONLY"),
- always_wire: is_set("SOFTFABRIC_WIRE"),
+            local_only: is_set("SOFTFABRIC_LOCAL_ONLY"),
+            always_wire: is_set("SOFTFABRIC_WIRE"),
             fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {
                 name.parse().ok()
             })?,

@@ -21,7 +21,9 @@ const SOCKET_BUFFER_BYTES: usize = 16 << 20;
 
 fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: T) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `value`.
-    match unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as _) } {
+    match unsafe {
+        libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as _)
+    } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
@@ -58,11 +60,23 @@ pub fn listen(port: u16, shared: bool) -> io::Result<OwnedFd> {
 
 /// Has a group pick its socket by bits of the big-endian word at `offset` in each datagram: `(word >> shift) & mask` is
 /// looked up in `routes`, which gives the socket's place in the order of binding. Anything else goes to the first.
-pub fn steer(group: impl AsFd, offset: u32, shift: u32, mask: u32, routes: impl Iterator<Item = (u32, u32)>) -> io::Result<()> {
+pub fn steer(
+    group: impl AsFd,
+    offset: u32,
+    shift: u32,
+    mask: u32,
+    routes: impl Iterator<Item = (u32, u32)>,
+) -> io::Result<()> {
     use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_RSH, BPF_W};
     let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut program = vec![step(BPF_LD | BPF_W | BPF_ABS, offset, 0), step(BPF_ALU | BPF_RSH | BPF_K, shift, 0), step(BPF_ALU | BPF_AND | BPF_K, mask, 0)];
-    program.extend(routes.flat_map(|(key, place)| [step(BPF_JMP | BPF_JEQ | BPF_K, key, 1), step(BPF_RET | BPF_K, place, 0)]));
+    let mut program = vec![
+        step(BPF_LD | BPF_W | BPF_ABS, offset, 0),
+        step(BPF_ALU | BPF_RSH | BPF_K, shift, 0),
+        step(BPF_ALU | BPF_AND | BPF_K, mask, 0),
+    ];
+    program.extend(
+        routes.flat_map(|(key, place)| [step(BPF_JMP | BPF_JEQ | BPF_K, key, 1), step(BPF_RET | BPF_K, place, 0)]),
+    );
     program.push(step(BPF_RET | BPF_K, 0, 0));
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     set_option(group, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
@@ -122,8 +136,10 @@ impl Outlet {
             (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
             (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
             if run.len() > each {
-                (control.0.cmsg_len, control.0.cmsg_level, control.0.cmsg_type) = (libc::CMSG_LEN(2) as _, libc::IPPROTO_UDP, libc::UDP_SEGMENT);
-                (message.msg_control, message.msg_controllen) = ((&raw mut control).cast(), size_of::<Segmenting>() as _);
+                (control.0.cmsg_len, control.0.cmsg_level, control.0.cmsg_type) =
+                    (libc::CMSG_LEN(2) as _, libc::IPPROTO_UDP, libc::UDP_SEGMENT);
+                (message.msg_control, message.msg_controllen) =
+                    ((&raw mut control).cast(), size_of::<Segmenting>() as _);
             }
             if libc::syscall(libc::SYS_sendmsg, self.socket.as_raw_fd(), &raw const message, 0) < 0 {
                 return Err(io::Error::last_os_error());
@@ -185,14 +201,25 @@ impl Intake {
         unsafe {
             let mut envelopes: [Envelope; RUNS_PER_CALL] = mem::zeroed();
             let mut messages: [libc::mmsghdr; RUNS_PER_CALL] = mem::zeroed();
-            for ((message, envelope), buffer) in messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES)) {
+            for ((message, envelope), buffer) in
+                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES))
+            {
                 let header = &mut message.msg_hdr;
                 envelope.piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-                (header.msg_name, header.msg_namelen) = ((&raw mut envelope.from).cast(), size_of::<libc::sockaddr_in6>() as _);
-                (header.msg_control, header.msg_controllen) = ((&raw mut envelope.control).cast(), size_of_val(&envelope.control) as _);
+                (header.msg_name, header.msg_namelen) =
+                    ((&raw mut envelope.from).cast(), size_of::<libc::sockaddr_in6>() as _);
+                (header.msg_control, header.msg_controllen) =
+                    ((&raw mut envelope.control).cast(), size_of_val(&envelope.control) as _);
                 (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.piece, 1);
             }
-            let count = libc::syscall(libc::SYS_recvmmsg, socket.as_raw_fd(), messages.as_mut_ptr(), RUNS_PER_CALL, libc::MSG_DONTWAIT, ptr::null::<()>());
+            let count = libc::syscall(
+                libc::SYS_recvmmsg,
+                socket.as_raw_fd(),
+                messages.as_mut_ptr(),
+                RUNS_PER_CALL,
+                libc::MSG_DONTWAIT,
+                ptr::null::<()>(),
+            );
             self.arrived.extend(messages.iter().take(count.max(0) as usize).map(|message| describe(message)));
         }
         !self.arrived.is_empty()
@@ -200,7 +227,9 @@ impl Intake {
 
     pub fn datagrams(&self) -> impl Iterator<Item = (&Arrived, &[u8])> {
         let runs = self.arrived.iter().zip(self.bytes.chunks(BUFFER_BYTES));
-        runs.flat_map(|(arrived, buffer)| buffer[..arrived.length].chunks(arrived.each.max(1)).map(move |datagram| (arrived, datagram)))
+        runs.flat_map(|(arrived, buffer)| {
+            buffer[..arrived.length].chunks(arrived.each.max(1)).map(move |datagram| (arrived, datagram))
+        })
     }
 }
 
@@ -215,14 +244,23 @@ unsafe fn describe(message: &libc::mmsghdr) -> Arrived {
             libc::AF_INET6 => Ipv6Addr::from(name.sin6_addr.s6_addr).to_canonical(),
             _ => header.msg_name.cast::<libc::sockaddr_in>().read().sin_addr.s_addr.to_ne_bytes().into(),
         };
-        let mut arrived = Arrived { from: SocketAddr::new(from, u16::from_be(name.sin6_port)), to: Ipv4Addr::UNSPECIFIED.into(), length, each: length };
+        let mut arrived = Arrived {
+            from: SocketAddr::new(from, u16::from_be(name.sin6_port)),
+            to: Ipv4Addr::UNSPECIFIED.into(),
+            length,
+            each: length,
+        };
         let mut next = libc::CMSG_FIRSTHDR(header);
         while let Some(control) = next.as_ref() {
             let data = libc::CMSG_DATA(control);
             match (control.cmsg_level, control.cmsg_type) {
                 (libc::IPPROTO_UDP, libc::UDP_GRO) => arrived.each = data.cast::<c_int>().read() as usize,
-                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => arrived.to = Ipv6Addr::from(data.cast::<[u8; 16]>().read()).to_canonical(),
-                (libc::IPPROTO_IP, libc::IP_PKTINFO) => arrived.to = data.cast::<libc::in_pktinfo>().read().ipi_addr.s_addr.to_ne_bytes().into(),
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                    arrived.to = Ipv6Addr::from(data.cast::<[u8; 16]>().read()).to_canonical()
+                }
+                (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                    arrived.to = data.cast::<libc::in_pktinfo>().read().ipi_addr.s_addr.to_ne_bytes().into()
+                }
                 _ => {}
             }
             next = libc::CMSG_NXTHDR(header, control);
@@ -248,7 +286,8 @@ mod tests {
             rustix::event::poll(&mut waiting, Duration::from_secs(10).try_into().ok().as_ref()).unwrap();
             let mut intake = Intake::default();
             assert!(intake.fill(socket.as_fd()));
-            let seen: Vec<_> = intake.datagrams().map(|(arrived, datagram)| (arrived.from, arrived.to, datagram.len())).collect();
+            let seen: Vec<_> =
+                intake.datagrams().map(|(arrived, datagram)| (arrived.from, arrived.to, datagram.len())).collect();
             assert_eq!(seen, [10, 10, 5].map(|length| (outlet.address, Ipv4Addr::LOCALHOST.into(), length)));
         }
     }

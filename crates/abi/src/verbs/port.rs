@@ -34,7 +34,9 @@ fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Po
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
-    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr,
+    Ok(ibv_port_attr {
+        bad_pkey_cntr,
+        qkey_viol_cntr,
         state: ACTIVE,
         max_mtu: Mtu::Bytes4096.code(),
         active_mtu: port.mtu.code(),

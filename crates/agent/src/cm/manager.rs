@@ -28,6 +28,9 @@ pub struct Manager {
     epoch: u64,
     /// The GIDs that processes have called this host's.
     local: HashSet<Gid>,
+    on_wire: HashSet<usize>,
+    /// While a MAD from the wire is handled, the address that it really came to.
+    arrived_at: Option<Gid>,
     /// Until it is over, calls are put off, and MADs from other hosts are left for their senders to repeat.
     roll_call: Option<RollCall>,
     put_off: Vec<(Owner, Call)>,
@@ -47,6 +50,8 @@ impl Manager {
             owners: HashMap::new(),
             epoch: u64::from(fastrand::u32(1 << 31..)) << 32,
             local: HashSet::new(),
+            on_wire: HashSet::new(),
+            arrived_at: None,
             roll_call: Some(RollCall::default()),
             put_off: Vec::new(),
             unmatched: Vec::new(),
@@ -69,14 +74,16 @@ impl Manager {
         if !self.is_ready(now) {
             return Ok(());
         }
+        self.arrived_at = Some(local);
         let outcome = self.cm.handle_mad(now, source, local, mad);
         self.run(now);
+        self.arrived_at = None;
         outcome
     }
 
-    /// Whether a listener could be meant for other hosts. It can come true at [`Call::Listen`] and [`Call::RestorePort`].
-    pub fn listens_beyond_loopback(&self) -> bool {
-        self.ports.listens_beyond_loopback()
+    /// Lets requests from other hosts reach this process's listeners, but for those on a loopback address.
+    pub fn admit_other_hosts(&mut self, number: usize) {
+        self.on_wire.insert(number);
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -99,6 +106,7 @@ impl Manager {
 
     /// Frees a dead process's ports, and tells its peers.
     pub fn handle_leave(&mut self, now: Instant, number: usize) {
+        self.on_wire.remove(&number);
         self.put_off.retain(|(owner, _)| owner.0 != number);
         self.ports.unbind_process(&self.board.leases, number);
         self.board.leases.free_all(number);
@@ -278,6 +286,9 @@ impl Manager {
         let found = service.port().zip(IpHeader::decode(private)).and_then(|((space, port), (header, private))| {
             // The GIDs are where the request travelled. The header could claim to be for a listener on loopback.
             let listener = self.ports.listener((space, port), to.ip(), kind)?;
+            if self.arrived_at.is_some_and(|local| local != to || !self.on_wire.contains(&listener.0)) {
+                return None;
+            }
             let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), (to.ip(), port).into());
             Some((listener, Offer { space, source, destination, handshake, private: private.into() }))
         });

@@ -99,10 +99,6 @@ impl Ports {
         self.claims.get(&key)?.iter().find(serves).map(|claim| claim.owner)
     }
 
-    pub fn listens_beyond_loopback(&self) -> bool {
-        self.claims.values().flatten().any(|claim| claim.service.is_some() && !claim.binding.ip().is_loopback())
-    }
-
     fn is_contested(&self, owner: Owner, binding: &Binding) -> bool {
         let mut claims = self.claims.get(&binding.key()).into_iter().flatten();
         claims.any(|claim| claim.owner != owner && claim.binding.excludes(binding))

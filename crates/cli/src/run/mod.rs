@@ -67,7 +67,11 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
     ];
-    let switches = [("SOFTFABRIC_QUIET", options.quiet), ("SOFTFABRIC_LOCAL_ONLY", options.local_only), ("SOFTFABRIC_WIRE", options.wire)];
+    let switches = [
+        ("SOFTFABRIC_QUIET", options.quiet),
+        ("SOFTFABRIC_LOCAL_ONLY", options.local_only),
+        ("SOFTFABRIC_WIRE", options.wire),
+    ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
     for (name, value) in settings.into_iter().chain(switched_on) {
         // SAFETY: this process has one thread.

@@ -8,7 +8,7 @@ use super::attributes::shut_down;
 use super::table::{Entry, Phase};
 use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
 use crate::limits::MAX_RD_ATOMIC;
-use crate::{Port, Transport, report};
+use crate::{Transport, report};
 
 /// Larger retry counts are cut to their three bits' worth, as Linux does.
 const MAX_RETRIES: u8 = 7;
@@ -93,7 +93,7 @@ impl Id {
             });
             let offer = Box::new(Offer { space: entry.space, source, destination, handshake, private });
             (entry.phase, entry.has_connection) = (Phase::Connecting, true);
-            table.call(self.handle, Call::Connect { offer, is_local: Port::get().is_local(path.destination) });
+            table.call(self.handle, Call::Connect { offer, is_local: self.device.stays_here(path.destination) });
             Ok(())
         })
     }

@@ -27,8 +27,10 @@ pub enum Error {
     NoPortFree,
     #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
     MixedFamilies { from: IpAddr, to: IpAddr },
-    #[error("{0} is another host, and connections reach only this one")]
-    OtherHost(IpAddr),
+    #[error("there is no route to {0}: {1}")]
+    NoRoute(IpAddr, std::io::Error),
+    #[error("{0} is reached over the wire, but {1}")]
+    NoWire(IpAddr, crate::Error),
     #[error("the connection is established already")]
     Established,
     #[error("the id has joined {0} already")]
@@ -44,7 +46,8 @@ impl Error {
             Self::Reported(errno) => return *errno,
             Self::NotLocal(_) | Self::NoPortFree | Self::NotJoined(_) => Errno::ADDRNOTAVAIL,
             Self::InUse(_) | Self::Joined(_) => Errno::ADDRINUSE,
-            Self::OtherHost(_) => Errno::HOSTUNREACH,
+            Self::NoRoute(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
+            Self::NoWire(..) => Errno::HOSTUNREACH,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {
                 Errno::INVAL

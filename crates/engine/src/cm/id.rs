@@ -132,6 +132,12 @@ impl Id {
             entry.phase = Phase::Listening;
             Ok((entry.service(), address))
         })?;
+        if self.device.settings.always_wire || !address.ip().to_canonical().is_loopback() {
+            match self.device.open_wire() {
+                Ok(_) | Err(crate::Error::LocalOnly) => {}
+                Err(error) => report("wire", format_args!("the listener on {address} hears this host only: {error}")),
+            }
+        }
         self.device.cm.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| {
             self.with_entry(|entry| {
                 (entry.phase, entry.backlog) = (Phase::Bound, None);
@@ -155,7 +161,14 @@ impl Id {
         if phase == Phase::Idle && (source.port() != 0 || !self.lease(source)?) {
             self.bind(source)?;
         }
-        let routed = source_for(to).inspect_err(|error| report("RDMA_CM_EVENT_ADDR_ERROR", error));
+        let needs_wire = !to.is_multicast() && !self.device.stays_here(to.into());
+        let opened = if needs_wire {
+            self.device.open_wire().map(drop).map_err(|error| Error::NoWire(to, error))
+        } else {
+            Ok(())
+        };
+        let routed =
+            opened.and_then(|()| source_for(to)).inspect_err(|error| report("RDMA_CM_EVENT_ADDR_ERROR", error));
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             let (kind, status) = match routed {

@@ -1,8 +1,9 @@
 //! Which of the host's addresses reaches a destination.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use wire::Gid;
+use wire::roce::UDP_PORT;
 
 use super::{Error, Result};
 use crate::Port;
@@ -15,7 +16,15 @@ pub fn source_for(destination: IpAddr) -> Result<IpAddr> {
     } else if destination.is_multicast() {
         Ok(port.gids[usize::from(source_index(destination.into()))].gid.ip())
     } else {
-        Err(Error::OtherHost(destination))
+        // Connecting a UDP socket asks the routing table, and sends nothing.
+        let any: IpAddr =
+            if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let mut to = SocketAddr::new(destination, UDP_PORT);
+        if let SocketAddr::V6(to) = &mut to {
+            to.set_scope_id(port.gids[0].interface_index);
+        }
+        let routed = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(to).and_then(|()| socket.local_addr()));
+        routed.map(|source| source.ip()).map_err(|error| Error::NoRoute(destination, error))
     }
 }
 

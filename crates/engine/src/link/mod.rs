@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use crate::address::Reach;
 use crate::{Attributes, Error, Failure, Payload, QueuePair, Result, SendRequest, Silence, Transport, report};
-use roce::Connection;
 use local::LocalLink;
+use roce::Connection;
 
 /// The circumstances in which a request is tried.
 #[derive(Clone, Copy)]
@@ -71,7 +71,9 @@ impl Link {
             opened => opened.transpose()?,
         };
         match endpoint.filter(|_| !is_datagram) {
-            Some(endpoint) => Ok(Self { roce: Some(Box::new(Connection::open(endpoint, qp, attributes)?)), ..Self::default() }),
+            Some(endpoint) => {
+                Ok(Self { roce: Some(Box::new(Connection::open(endpoint, qp, attributes)?)), ..Self::default() })
+            }
             None => Ok(Self { local: LocalLink::open(qp, attributes), roce: None }),
         }
     }

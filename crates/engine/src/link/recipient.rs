@@ -39,7 +39,8 @@ impl Recipient<'_> {
         }
         let (number, index) = (Qpn::new(self.srq), MAX_QP + slot_of(Qpn::new(self.srq)));
         let queue = &device.arena().published.queues[index];
-        let is_ours = process_of(number) == device.id.number() && queue.xrc_domain.load(SeqCst) == record.xrc_domain.load(Relaxed);
+        let is_ours = process_of(number) == device.id.number()
+            && queue.xrc_domain.load(SeqCst) == record.xrc_domain.load(Relaxed);
         is_ours.then(|| (index, queue.domain.load(Relaxed))).ok_or(Refusal::NoSuchSrq(self.srq))
     }
 
@@ -49,13 +50,18 @@ impl Recipient<'_> {
         self.qp.record.allows(needs)?;
         let claimant = Claimant { domain: self.inbox()?.1, responder: Some(self.qp.qpn) };
         let resolved = self.qp.device.arena().resolve(remote.rkey.0, claimant, remote.address, length.into(), needs);
-        resolved.map(|resolved| (resolved.extent, resolved.is_on_demand())).map_err(|fault| Refusal::Key(remote.rkey, fault))
+        resolved
+            .map(|resolved| (resolved.extent, resolved.is_on_demand()))
+            .map_err(|fault| Refusal::Key(remote.rkey, fault))
     }
 
     #[inline]
     fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), Refusal> {
         let (extent, on_demand) = self.open(remote, bytes.len() as u32, needs)?;
-        self.qp.device.copy_own(direction, bytes, &[extent], on_demand).map_err(|fault| Refusal::Key(remote.rkey, fault))
+        self.qp
+            .device
+            .copy_own(direction, bytes, &[extent], on_demand)
+            .map_err(|fault| Refusal::Key(remote.rkey, fault))
     }
 
     #[inline]
@@ -99,12 +105,21 @@ impl Recipient<'_> {
             None => device.srqs.get(queue - MAX_QP).and_then(|srq| srq.xrc.as_ref().map(|(_, cq)| cq.clone())),
         };
         let is_open = arena.published.queues[queue].paused.load(SeqCst) == 0;
-        let (Some(cq), Some(receives)) = (cq, is_open.then(|| arena.receives(queue)).flatten()) else { return Ok(false) };
-        let Some(receive) = std::iter::from_fn(|| receives.peek()).find(|receive| receives.claim(receive)) else { return Ok(false) };
+        let (Some(cq), Some(receives)) = (cq, is_open.then(|| arena.receives(queue)).flatten()) else {
+            return Ok(false);
+        };
+        let Some(receive) = std::iter::from_fn(|| receives.peek()).find(|receive| receives.claim(receive)) else {
+            return Ok(false);
+        };
         if receives.crossed_limit(&receive) {
             arena.signal(&arena.live.signalled_srqs, queue.wrapping_sub(MAX_QP));
         }
-        *self.claimed = Some(Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.record.domain.load(Relaxed) });
+        *self.claimed = Some(Claimed {
+            id: receive.id(),
+            cq,
+            list: receive.list().collect(),
+            domain: receives.record.domain.load(Relaxed),
+        });
         receives.release(&receive, true);
         Ok(true)
     }
@@ -114,12 +129,19 @@ impl Recipient<'_> {
     pub fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Refusal> {
         let (device, Some(claimed)) = (self.qp.device, self.claimed.as_ref()) else { return Ok(()) };
         let (mut extents, mut on_demand) = (ArrayVec::<Extent, MAX_PIECES>::new(), false);
-        let fits = device.arena().scatter(claimed.domain, claimed.list.iter().copied(), offset, bytes.len() as u32, |extent, paged| {
-            extents.push(extent);
-            on_demand |= paged;
-        });
+        let fits = device.arena().scatter(
+            claimed.domain,
+            claimed.list.iter().copied(),
+            offset,
+            bytes.len() as u32,
+            |extent, paged| {
+                extents.push(extent);
+                on_demand |= paged;
+            },
+        );
         let blame = |fault: KeyFault| Refusal::ReceiveKey(claimed.list[0].lkey, fault);
-        let placed = fits.and_then(|()| device.copy_own(Direction::ToPeer, Span::source(bytes), &extents, on_demand).map_err(blame));
+        let placed = fits
+            .and_then(|()| device.copy_own(Direction::ToPeer, Span::source(bytes), &extents, on_demand).map_err(blame));
         placed.inspect_err(|refusal| self.spoil(refusal.receive_status().unwrap_or(WcStatus::LocalAccess)))
     }
 

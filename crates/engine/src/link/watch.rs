@@ -59,7 +59,14 @@ extern "C" fn before_exit() {
 impl Watch {
     pub fn new() -> Result<Self> {
         let (mode, polls) = (AtomicU8::new(IDLE), AtomicU32::new(0));
-        Ok(Self { source: OnceLock::new(), mode, bell: Bell::new()?, polls, active: AtomicBool::new(false), one_sided: AtomicBool::new(false) })
+        Ok(Self {
+            source: OnceLock::new(),
+            mode,
+            bell: Bell::new()?,
+            polls,
+            active: AtomicBool::new(false),
+            one_sided: AtomicBool::new(false),
+        })
     }
 
     pub fn start(&'static self, source: &'static dyn Source) -> Result<()> {
@@ -139,7 +146,8 @@ impl Watch {
                 if self.one_sided.swap(false, Relaxed) {
                     one_sided_at = Some(now);
                 }
-                let spins = self.polls.swap(0, Relaxed) >= SPINNING && one_sided_at.is_none_or(|then| now - then > LINGER);
+                let spins =
+                    self.polls.swap(0, Relaxed) >= SPINNING && one_sided_at.is_none_or(|then| now - then > LINGER);
                 let busy = if spins { STANDING_BY } else { WATCHING };
                 // The mode goes first, so that activity after our look at the flag finds us idle and wakes us.
                 let before = self.mode.swap(if now - active_at > LINGER { IDLE } else { busy }, SeqCst);
@@ -157,11 +165,13 @@ impl Watch {
 
     fn sleep(&self, source: &dyn Source, now: Instant) {
         let (mode, descriptor) = (self.mode.load(SeqCst), source.descriptor());
-        let due = source.deadline().filter(|_| mode != STANDING_BY).map(|deadline| deadline.saturating_duration_since(now));
+        let due =
+            source.deadline().filter(|_| mode != STANDING_BY).map(|deadline| deadline.saturating_duration_since(now));
         let longest = if mode != IDLE { Some(TICK) } else { descriptor.is_none().then_some(LINGER) };
         let timeout = due.into_iter().chain(longest).min().and_then(|timeout| timeout.try_into().ok());
         let watched = descriptor.as_deref().filter(|_| mode != STANDING_BY).map(AsFd::as_fd);
-        let mut descriptors = [self.bell.as_fd(), watched.unwrap_or(self.bell.as_fd())].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let mut descriptors = [self.bell.as_fd(), watched.unwrap_or(self.bell.as_fd())]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let _ = rustix::event::poll(&mut descriptors, timeout.as_ref());
         if !descriptors[0].revents().is_empty() {
             self.bell.unring(1);

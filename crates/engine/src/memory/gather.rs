@@ -8,8 +8,8 @@ use sys::{Direction, Extent, MAX_PIECES, Span};
 use wire::Lkey;
 
 use crate::arena::{Arena, Claimant};
-use crate::limits::MAX_MESSAGE;
 use crate::device::Device;
+use crate::limits::MAX_MESSAGE;
 use crate::{Access, Failure, KeyFault, Operation, Payload, QueuePair};
 
 #[inline(always)]
@@ -55,7 +55,13 @@ impl<'a> Gather<'a> {
 
     /// Copies between `other` and as many of these bytes, from `offset` on. [`Direction::ToPeer`] writes these.
     #[inline]
-    pub fn copy_part(&self, device: &Device, offset: u32, direction: Direction, other: Span<'_>) -> Result<(), Failure> {
+    pub fn copy_part(
+        &self,
+        device: &Device,
+        offset: u32,
+        direction: Direction,
+        other: Span<'_>,
+    ) -> Result<(), Failure> {
         let (mut to_skip, mut left) = (offset as usize, other.len());
         let mut parts = ArrayVec::<Span<'_>, MAX_PIECES>::new();
         for span in &self.spans {
@@ -110,7 +116,13 @@ impl<'a> Gather<'a> {
 impl Device {
     /// Copies between `other` and ranges that our own keys resolved to. [`Direction::ToPeer`] writes the ranges.
     #[inline]
-    pub fn copy_own(&self, direction: Direction, other: Span<'_>, extents: &[Extent], on_demand: bool) -> Result<(), KeyFault> {
+    pub fn copy_own(
+        &self,
+        direction: Direction,
+        other: Span<'_>,
+        extents: &[Extent],
+        on_demand: bool,
+    ) -> Result<(), KeyFault> {
         if !self.own.settle(self, extents.iter().copied()) {
             self.settle_all();
         }

@@ -231,7 +231,12 @@ impl QueuePair {
     }
 
     fn expected_psn(&self, sender: &Sender) -> Psn {
-        sender.link.roce.as_ref().and_then(|connection| connection.expected_psn()).unwrap_or_else(|| self.live.expected_psn())
+        sender
+            .link
+            .roce
+            .as_ref()
+            .and_then(|connection| connection.expected_psn())
+            .unwrap_or_else(|| self.live.expected_psn())
     }
 
     pub(crate) fn receive_cq(&self) -> Option<&Arc<CompletionQueue>> {
@@ -247,7 +252,9 @@ impl QueuePair {
         let current = Attributes { state: to, receive_psn: self.expected_psn(&sender), ..sender.attributes };
         let attributes = change.applied(mask, current)?;
         if mask.contains(Mask::AV) && sender.has_released_requests() {
-            return Err(Error::Rule("the path cannot change until the send queue has drained: wait for IBV_EVENT_SQ_DRAINED"));
+            return Err(Error::Rule(
+                "the path cannot change until the send queue has drained: wait for IBV_EVENT_SQ_DRAINED",
+            ));
         }
         match to {
             QpState::Reset => self.reset(&mut sender, Some(QpState::Reset)),

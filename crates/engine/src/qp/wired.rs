@@ -32,7 +32,9 @@ impl QueuePair {
                 connection.endpoint.remember_ack(self);
             }
             if let Some(deadline) = connection.deadline() {
-                connection.endpoint.call_at(deadline, (!std::mem::replace(&mut connection.is_timed, true)).then_some(self));
+                connection
+                    .endpoint
+                    .call_at(deadline, (!std::mem::replace(&mut connection.is_timed, true)).then_some(self));
             }
             if let Err(refusal) = outcome {
                 self.refuse(sender, refusal);
@@ -57,7 +59,10 @@ impl QueuePair {
     fn submit(self: &Arc<Self>, sender: &mut Sender) {
         loop {
             let released = sender.released();
-            let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.submitted < released) else { return };
+            let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.submitted < released)
+            else {
+                return;
+            };
             let (ahead, attributes) = (connection.submitted, &mut sender.attributes);
             let queued = &sender.backlog[ahead];
             let outcome = if matches!(queued.request.operation, Operation::Bind(_) | Operation::Invalidate(_)) {
@@ -88,7 +93,11 @@ impl QueuePair {
         let mut any = false;
         while let Some(connection) = sender.link.roce.as_deref_mut() {
             let (mtu, submitted) = (sender.attributes.mtu, sender.backlog.iter().take(connection.submitted));
-            let first_psn = || Psn::new(submitted.fold(sender.attributes.send_psn.get(), |psn, queued| psn.wrapping_sub(mtu.packets(queued.length() as u32))));
+            let first_psn = || {
+                Psn::new(submitted.fold(sender.attributes.send_psn.get(), |psn, queued| {
+                    psn.wrapping_sub(mtu.packets(queued.length() as u32))
+                }))
+            };
             match connection.poll_completion(first_psn) {
                 None => break,
                 Some(Ok(())) => self.end_first(sender, WcStatus::Success, sender.backlog[0].length() as u32),
@@ -106,7 +115,12 @@ impl QueuePair {
     }
 
     /// Takes packets that are all for this queue pair, and answers them together.
-    pub(crate) fn handle_packets<'a>(self: &Arc<Self>, endpoint: &Endpoint, first: &Incoming<'a>, rest: impl Iterator<Item = Incoming<'a>>) {
+    pub(crate) fn handle_packets<'a>(
+        self: &Arc<Self>,
+        endpoint: &Endpoint,
+        first: &Incoming<'a>,
+        rest: impl Iterator<Item = Incoming<'a>>,
+    ) {
         let (sender, now) = (&mut *self.sender.lock(), Instant::now());
         let mut mark = None;
         let mut handle = |incoming: &Incoming<'_>| {
@@ -141,7 +155,9 @@ impl QueuePair {
     /// Returns whether it has a timer running still.
     pub(crate) fn handle_wire_timer(self: &Arc<Self>, now: Instant) -> bool {
         let sender = &mut *self.sender.lock();
-        let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.is_timed) else { return false };
+        let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.is_timed) else {
+            return false;
+        };
         match connection.deadline() {
             None => connection.is_timed = false,
             Some(deadline) if deadline > now => connection.endpoint.call_at(deadline, None),

@@ -31,7 +31,11 @@ impl LocalLink {
         let Errand { device, qp, request, local, .. } = *errand;
         if local.length > device.port_mtu.bytes() {
             let limit = "a datagram is one packet of the port's active_mtu";
-            return Err(Obstacle::Failed(Failure::TooLong { length: local.length.into(), most: device.port_mtu.bytes(), limit }));
+            return Err(Obstacle::Failed(Failure::TooLong {
+                length: local.length.into(),
+                most: device.port_mtu.bytes(),
+                limit,
+            }));
         }
         let grh = address.grh(local.length as usize);
         let mut payload = Gather { on_demand: local.on_demand, ..Gather::default() };
@@ -48,7 +52,8 @@ impl LocalLink {
 
         let stays_here = address.reach == Reach::ThisHost && !device.settings.always_wire;
         if let Some(endpoint) = device.wire.get().filter(|_| !stays_here) {
-            send_datagram(endpoint, qp, request, local, (address, qpn, sent), attributes.send_psn).map_err(Obstacle::Failed)?;
+            send_datagram(endpoint, qp, request, local, (address, qpn, sent), attributes.send_psn)
+                .map_err(Obstacle::Failed)?;
             // A group's members on this host get their copies directly.
             if address.reach != Reach::Multicast {
                 return Ok(());

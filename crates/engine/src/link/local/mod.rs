@@ -18,8 +18,8 @@ use crate::limits::MAX_QP;
 use crate::memory::Gather;
 use crate::peer::{Mapped, MemoryFault, Peer};
 use crate::{
-    Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState, QueuePair, Refusal,
-    SendFlags, SendRequest, Silence, Transport, report,
+    Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState, QueuePair, Refusal, SendFlags,
+    SendRequest, Silence, Transport, report,
 };
 use deliver::{Inbox, Message};
 

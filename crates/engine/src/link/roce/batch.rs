@@ -45,7 +45,12 @@ impl<'a> Batch<'a> {
 
     /// Adds a packet, whose payload `fill` writes.
     #[inline]
-    pub fn push<E>(&mut self, header: &Header, payload: usize, fill: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
+    pub fn push<E>(
+        &mut self,
+        header: &Header,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let size = header.packet_bytes(payload);
         let joins = size <= self.each && self.used == self.count * self.each && self.count < MAX_RUN_DATAGRAMS;
         if !joins || self.used + size > MAX_RUN_BYTES || !KERNEL_SEGMENTS.load(Relaxed) {
@@ -77,8 +82,18 @@ impl<'a> Batch<'a> {
             Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if count > 1 => KERNEL_SEGMENTS.store(false, Relaxed),
             // A full queue, a signal or a firewall: the same as a loss further on.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::INTR | Errno::PERM) => {}
-            Some(Errno::MSGSIZE) => report("wire", format_args!("packets of {} B are too long for the path to {}: lower path_mtu", self.each, self.path.to.ip())),
-            _ => report("wire", format_args!("cannot send from {} to {}: {error}", self.path.outlet.address.ip(), self.path.to.ip())),
+            Some(Errno::MSGSIZE) => report(
+                "wire",
+                format_args!(
+                    "packets of {} B are too long for the path to {}: lower path_mtu",
+                    self.each,
+                    self.path.to.ip()
+                ),
+            ),
+            _ => report(
+                "wire",
+                format_args!("cannot send from {} to {}: {error}", self.path.outlet.address.ip(), self.path.to.ip()),
+            ),
         }
     }
 }

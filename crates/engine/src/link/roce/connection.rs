@@ -67,7 +67,9 @@ fn gather(qp: &QueuePair, batch: &mut Batch<'_>, queued: &Queued, run: &Run) -> 
     }
     (0..run.packets).try_for_each(|packet| {
         let offset = run.offset + packet * run.payload;
-        batch.push(&run.header(packet), run.payload as usize, |payload| local.copy_part(qp.device, offset, Direction::FromPeer, Span::sink(payload)))
+        batch.push(&run.header(packet), run.payload as usize, |payload| {
+            local.copy_part(qp.device, offset, Direction::FromPeer, Span::sink(payload))
+        })
     })
 }
 
@@ -79,10 +81,14 @@ impl Connection {
             _ => Service::Rc,
         };
         let route = Route { service, peer: attributes.peer, mtu: attributes.mtu };
-        let Attributes { receive_psn: rq_psn, min_rnr_timer, responder_resources: max_dest_rd_atomic, .. } = *attributes;
+        let Attributes { receive_psn: rq_psn, min_rnr_timer, responder_resources: max_dest_rd_atomic, .. } =
+            *attributes;
         let machines = match service {
             Service::Uc => Machines::Unreliable { sender: None, receiver: uc::Receiver::new(route.mtu) },
-            _ => Machines::Reliable { requester: None, responder: Responder::new(ResponderConfig { route, rq_psn, min_rnr_timer, max_dest_rd_atomic }) },
+            _ => Machines::Reliable {
+                requester: None,
+                responder: Responder::new(ResponderConfig { route, rq_psn, min_rnr_timer, max_dest_rd_atomic }),
+            },
         };
         Ok(Self {
             endpoint,
@@ -104,17 +110,33 @@ impl Connection {
 
     /// Follows a change of attributes. With no request under way, the requester starts afresh from them.
     pub fn follow(&mut self, attributes: &Attributes) {
-        let Attributes { send_psn: sq_psn, timeout, retry_count: retry_cnt, rnr_retry, initiator_depth: max_rd_atomic, .. } = *attributes;
+        let Attributes {
+            send_psn: sq_psn,
+            timeout,
+            retry_count: retry_cnt,
+            rnr_retry,
+            initiator_depth: max_rd_atomic,
+            ..
+        } = *attributes;
         let (route, restarts) = (self.route, attributes.state == QpState::Rts && self.submitted == 0);
         match &mut self.machines {
             Machines::Reliable { requester, responder } => {
                 responder.set_min_rnr_timer(attributes.min_rnr_timer);
                 if restarts {
-                    *requester = Some(Requester::new(RequesterConfig { route, sq_psn, timeout, retry_cnt, rnr_retry, max_rd_atomic }));
+                    *requester = Some(Requester::new(RequesterConfig {
+                        route,
+                        sq_psn,
+                        timeout,
+                        retry_cnt,
+                        rnr_retry,
+                        max_rd_atomic,
+                    }));
                     self.front = RequestId(0);
                 }
             }
-            Machines::Unreliable { sender, .. } if restarts => *sender = Some(uc::Sender::new(route.peer, route.mtu, sq_psn)),
+            Machines::Unreliable { sender, .. } if restarts => {
+                *sender = Some(uc::Sender::new(route.peer, route.mtu, sq_psn))
+            }
             Machines::Unreliable { .. } => {}
         }
     }
@@ -154,7 +176,14 @@ impl Connection {
     }
 
     #[inline]
-    pub fn handle(&mut self, qp: &QueuePair, backlog: &VecDeque<Queued>, incoming: &Incoming<'_>, failed: bool, now: Instant) -> Result<(), Trouble> {
+    pub fn handle(
+        &mut self,
+        qp: &QueuePair,
+        backlog: &VecDeque<Queued>,
+        incoming: &Incoming<'_>,
+        failed: bool,
+        now: Instant,
+    ) -> Result<(), Trouble> {
         let packet = &incoming.packet;
         if incoming.from != self.path.to.ip() {
             return Err(Trouble::Dropped(Discard::Stranger(self.path.to.ip())));
@@ -168,10 +197,12 @@ impl Connection {
         }
         let mut target = Self::target(qp, &mut self.claimed, self.route.peer, packet.header.srq.get());
         match &mut self.machines {
-            Machines::Reliable { responder, .. } => responder.handle_request(packet, &mut target).map_err(|violation| {
-                self.has_refused = true;
-                Trouble::Refused(target.explain(violation))
-            }),
+            Machines::Reliable { responder, .. } => {
+                responder.handle_request(packet, &mut target).map_err(|violation| {
+                    self.has_refused = true;
+                    Trouble::Refused(target.explain(violation))
+                })
+            }
             Machines::Unreliable { receiver, .. } => match receiver.handle_packet(packet, &mut target) {
                 Err(uc::Dropped::Violation(violation)) => Err(match target.explain(violation) {
                     refusal if refusal.receive_status().is_some() => Trouble::Refused(refusal),
@@ -227,7 +258,13 @@ impl Connection {
     }
 
     /// Sends all that may go now. Returns whether an ACK was kept back for a reply to carry, which needs `may_keep_ack`.
-    pub fn transmit(&mut self, qp: &QueuePair, backlog: &VecDeque<Queued>, may_keep_ack: bool, now: Instant) -> Result<bool, Refusal> {
+    pub fn transmit(
+        &mut self,
+        qp: &QueuePair,
+        backlog: &VecDeque<Queued>,
+        may_keep_ack: bool,
+        now: Instant,
+    ) -> Result<bool, Refusal> {
         let Machines::Reliable { requester, responder } = &mut self.machines else { return Ok(false) };
         let mut batch = Batch::new(&self.path);
         let mut refused = None;
@@ -240,7 +277,9 @@ impl Connection {
                         [] => Ok(()),
                         _ => target.recipient.read(target::remote(source.plus(packet * run.payload)), payload),
                     };
-                    let pushed = (0..run.packets).try_for_each(|packet| batch.push(&run.header(packet), run.payload as usize, |payload| fill(packet, payload)));
+                    let pushed = (0..run.packets).try_for_each(|packet| {
+                        batch.push(&run.header(packet), run.payload as usize, |payload| fill(packet, payload))
+                    });
                     if let Err(refusal) = pushed {
                         responder.withdraw_response(&run);
                         (refused, self.has_refused) = (Some(refusal), true);
@@ -285,7 +324,10 @@ impl Connection {
             rc::Failure::RetryExceeded { .. } => {
                 let (sent, at) = (first_psn(), Gid::from(self.path.to.ip()));
                 let never_met = peer_expects.filter(|&expected| !requester.has_sent(expected));
-                Some(Failure::NoAnswer(peer, never_met.map_or(Silence::NoPackets(at), |expected| Silence::Psn { sent, expected })))
+                Some(Failure::NoAnswer(
+                    peer,
+                    never_met.map_or(Silence::NoPackets(at), |expected| Silence::Psn { sent, expected }),
+                ))
             }
             other => Some(Failure::Answered(peer, other.status())),
         }))

@@ -9,11 +9,23 @@ use super::{Discard, Endpoint, Incoming, Trouble};
 use crate::arena::Arrival;
 use crate::link::recipient::Recipient;
 use crate::memory::Gather;
-use crate::{Address, CompletionFlags, Extra, Failure, GRH_LENGTH, Operation, QueuePair, Refusal, SendFlags, SendRequest, report};
+use crate::{
+    Address, CompletionFlags, Extra, Failure, GRH_LENGTH, Operation, QueuePair, Refusal, SendFlags, SendRequest, report,
+};
 
-pub fn send_datagram(endpoint: &Endpoint, qp: &QueuePair, request: &SendRequest, local: &Gather<'_>, to: (&Address, Qpn, u32), psn: Psn) -> Result<(), Failure> {
+pub fn send_datagram(
+    endpoint: &Endpoint,
+    qp: &QueuePair,
+    request: &SendRequest,
+    local: &Gather<'_>,
+    to: (&Address, Qpn, u32),
+    psn: Psn,
+) -> Result<(), Failure> {
     let (address, qpn, qkey) = to;
-    let Ok(path) = endpoint.path(address, qpn).inspect_err(|error| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn))) else {
+    let Ok(path) = endpoint
+        .path(address, qpn)
+        .inspect_err(|error| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn)))
+    else {
         return Ok(());
     };
     let (opcode, immediate) = match request.operation {
@@ -26,7 +38,9 @@ pub fn send_datagram(endpoint: &Endpoint, qp: &QueuePair, request: &SendRequest,
         trailer: immediate.into(),
         ..Header::new(Service::Ud, opcode, qpn, psn)
     };
-    Batch::new(&path).push(&header, local.length as usize, |payload| local.copy_part(qp.device, 0, Direction::FromPeer, Span::sink(payload)))
+    Batch::new(&path).push(&header, local.length as usize, |payload| {
+        local.copy_part(qp.device, 0, Direction::FromPeer, Span::sink(payload))
+    })
 }
 
 pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> Result<(), Trouble> {
@@ -40,8 +54,15 @@ pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> R
         return Err(Trouble::Dropped(Discard::NoReceive));
     }
     let grh = Address::between(incoming.from.into(), incoming.to.into()).grh(payload.len());
-    let extra = if header.opcode.trailer() == Trailer::Immediate { Extra::Immediate(header.trailer.get().to_be()) } else { Extra::None };
-    let arrival = Arrival { flags: CompletionFlags::GRH, ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32) };
+    let extra = if header.opcode.trailer() == Trailer::Immediate {
+        Extra::Immediate(header.trailer.get().to_be())
+    } else {
+        Extra::None
+    };
+    let arrival = Arrival {
+        flags: CompletionFlags::GRH,
+        ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
+    };
     // The payload goes first, so that a receive that is too short is told the whole length.
     recipient
         .place(GRH_LENGTH as u32, payload)

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use sys::udp::{self, Arrived, Intake, Outlet};
 use sys::{Lock, ParentOnly};
-use wire::roce::{Flow, Kind, UDP_PORT, Packet, ParseError};
+use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT};
 use wire::{Gid, Qpn};
 
 use super::batch::Path;
@@ -106,7 +106,8 @@ impl Endpoint {
         let outlet = match outlets.get(&key) {
             Some(outlet) => outlet.clone(),
             None => {
-                let outlet = Outlet::new(source.gid.ip(), source.interface_index).map_err(|error| Error::Source(source.gid, error))?;
+                let outlet = Outlet::new(source.gid.ip(), source.interface_index)
+                    .map_err(|error| Error::Source(source.gid, error))?;
                 outlets.entry(key).or_insert(Arc::new(outlet)).clone()
             }
         };
@@ -157,8 +158,12 @@ impl Endpoint {
         let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
         let (to, discard) = match Packet::parse(datagram) {
             Err(error) => (None, Discard::Malformed(error)),
-            Ok(packet) if !arrived.is_merged() && flow.verify(datagram).is_none() => (Some(packet.header.destination), Discard::Corrupt),
-            Ok(Packet { header, .. }) if header.pkey | 0x8000 != PKEY => (Some(header.destination), Discard::Pkey(header.pkey)),
+            Ok(packet) if !arrived.is_merged() && flow.verify(datagram).is_none() => {
+                (Some(packet.header.destination), Discard::Corrupt)
+            }
+            Ok(Packet { header, .. }) if header.pkey | 0x8000 != PKEY => {
+                (Some(header.destination), Discard::Pkey(header.pkey))
+            }
             Ok(packet) => return Some(Incoming { from: arrived.from.ip(), to: arrived.to, packet }),
         };
         self.discard(arrived.from.ip(), to, discard);
@@ -185,14 +190,22 @@ impl Endpoint {
         let mut packets = intake.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
         while let Some(first) = packets.next() {
             let qpn = first.packet.header.destination;
-            if !matches!(first.packet.header.opcode.kind(), Kind::Send | Kind::Ack | Kind::ReadResponse | Kind::AtomicAck) {
+            if !matches!(
+                first.packet.header.opcode.kind(),
+                Kind::Send | Kind::Ack | Kind::ReadResponse | Kind::AtomicAck
+            ) {
                 self.watch.note_one_sided();
             }
             if qpn == Qpn::MULTICAST {
-                let members = device.arena().members(first.to.into()).filter_map(|member| device.qps.get(slot_of(member)));
+                let members =
+                    device.arena().members(first.to.into()).filter_map(|member| device.qps.get(slot_of(member)));
                 members.for_each(|qp| qp.handle_packets(self, &first, std::iter::empty()));
             } else if let Some(qp) = device.qps.get(slot_of(qpn)).filter(|qp| qp.qpn == qpn) {
-                qp.handle_packets(self, &first, std::iter::from_fn(|| packets.next_if(|next| next.packet.header.destination == qpn)));
+                qp.handle_packets(
+                    self,
+                    &first,
+                    std::iter::from_fn(|| packets.next_if(|next| next.packet.header.destination == qpn)),
+                );
             } else {
                 self.discard(first.from, Some(qpn), Discard::NoQp);
             }
@@ -210,11 +223,15 @@ impl Source for Endpoint {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        Some(self.soonest.load(SeqCst)).filter(|&nanos| nanos != NEVER).map(|nanos| self.epoch + Duration::from_nanos(nanos))
+        Some(self.soonest.load(SeqCst))
+            .filter(|&nanos| nanos != NEVER)
+            .map(|nanos| self.epoch + Duration::from_nanos(nanos))
     }
 
     fn serve(&self, wait_for_turn: bool) -> bool {
-        let Some(mut intake) = (if wait_for_turn { Some(self.intake.lock()) } else { self.intake.try_lock() }) else { return false };
+        let Some(mut intake) = (if wait_for_turn { Some(self.intake.lock()) } else { self.intake.try_lock() }) else {
+            return false;
+        };
         self.pay_debts();
         let socket = self.socket.lock().clone();
         let received = socket.is_some_and(|socket| intake.fill(socket.as_fd()));

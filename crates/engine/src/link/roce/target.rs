@@ -18,17 +18,22 @@ pub fn work(request: &SendRequest, length: u32, signal_all: bool) -> Work {
     let place = |remote: Remote| transport::Remote { address: remote.address, rkey: remote.rkey };
     let (operation, length) = match request.operation {
         Operation::Send(Extra::None) => (transport::Operation::Send(Tag::None), length),
-        Operation::Send(Extra::Immediate(data)) => (transport::Operation::Send(Tag::Immediate(u32::from_be(data))), length),
+        Operation::Send(Extra::Immediate(data)) => {
+            (transport::Operation::Send(Tag::Immediate(u32::from_be(data))), length)
+        }
         Operation::Send(Extra::Invalidate(rkey)) => (transport::Operation::Send(Tag::Invalidate(rkey)), length),
         Operation::Write(remote, data) => (transport::Operation::Write(place(remote), data.map(u32::from_be)), length),
         Operation::Read(remote) => (transport::Operation::Read(place(remote)), length),
-        Operation::Atomic(remote, Atomic::FetchAdd(add)) => (transport::Operation::Atomic(place(remote), transport::Atomic::FetchAdd(add)), 8),
+        Operation::Atomic(remote, Atomic::FetchAdd(add)) => {
+            (transport::Operation::Atomic(place(remote), transport::Atomic::FetchAdd(add)), 8)
+        }
         Operation::Atomic(remote, Atomic::CompareSwap { compare, swap }) => {
             (transport::Operation::Atomic(place(remote), transport::Atomic::CompareSwap { compare, swap }), 8)
         }
         Operation::AtomicWrite(remote) => (transport::Operation::AtomicWrite(place(remote)), 8),
         Operation::Flush { remote, length, placement } => {
-            let feth = Feth::new((placement.bits() / Access::FLUSH_GLOBAL.bits()) as u8, length.map_or(FLUSH_REGION, |_| 0));
+            let feth =
+                Feth::new((placement.bits() / Access::FLUSH_GLOBAL.bits()) as u8, length.map_or(FLUSH_REGION, |_| 0));
             (transport::Operation::Flush(place(remote), feth), length.unwrap_or(0))
         }
         Operation::Bind(_) | Operation::Invalidate(_) => (transport::Operation::Local, 0),
@@ -65,7 +70,9 @@ impl Target<'_> {
             Violation::Misaligned(address) => Refusal::Misaligned(address),
             Violation::TooManyReads(0) => Refusal::NoResponderResources,
             Violation::TooManyReads(most) => Refusal::TooManyReads(most),
-            Violation::PayloadLength(length) => Refusal::PacketLength { length: length as u32, mtu: self.recipient.qp.record.mtu() },
+            Violation::PayloadLength(length) => {
+                Refusal::PacketLength { length: length as u32, mtu: self.recipient.qp.record.mtu() }
+            }
             Violation::OpcodeSequence(_) | Violation::Refused(_) => Refusal::OutOfSequence,
         })
     }
@@ -73,7 +80,12 @@ impl Target<'_> {
 
 impl transport::Target for Target<'_> {
     #[inline]
-    fn check(&mut self, access: transport::Access, place: transport::Remote, length: u32) -> Result<(), transport::Refusal> {
+    fn check(
+        &mut self,
+        access: transport::Access,
+        place: transport::Remote,
+        length: u32,
+    ) -> Result<(), transport::Refusal> {
         let needs = if access == transport::Access::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         self.note(self.recipient.open(remote(place), length, needs).map(drop))
     }
@@ -98,7 +110,11 @@ impl transport::Target for Target<'_> {
     fn flush(&mut self, place: transport::Remote, length: u32, feth: Feth) -> Result<(), transport::Refusal> {
         let needs = Access::from_bits_truncate(u32::from(feth.placement() & 3) * Access::FLUSH_GLOBAL.bits());
         let length = if feth.selectivity() == FLUSH_REGION { 1 } else { length };
-        self.note(if length == 0 { self.recipient.qp.record.allows(needs) } else { self.recipient.open(remote(place), length, needs).map(drop) })
+        self.note(if length == 0 {
+            self.recipient.qp.record.allows(needs)
+        } else {
+            self.recipient.open(remote(place), length, needs).map(drop)
+        })
     }
 
     fn claim_receive(&mut self) -> Result<bool, transport::Refusal> {
@@ -118,7 +134,8 @@ impl transport::Target for Target<'_> {
             Tag::Immediate(data) => Extra::Immediate(data.to_be()),
             Tag::Invalidate(rkey) => Extra::Invalidate(rkey),
         };
-        let arrival = Arrival { is_write: received.written, ..Arrival::new(self.recipient.qp.qpn, self.peer, received.length) };
+        let arrival =
+            Arrival { is_write: received.written, ..Arrival::new(self.recipient.qp.qpn, self.peer, received.length) };
         let finished = self.recipient.finish(arrival, extra, received.solicited);
         self.note(finished)
     }
