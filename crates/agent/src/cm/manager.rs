@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use proto::cm::{Cm, Event, Record, State, Transmit};
 use sys::Segment;
@@ -16,6 +16,19 @@ use super::ports::Ports;
 use super::roll_call::RollCall;
 use super::{Call, Handle, Handshake, News, Offer, Owner, Service};
 use crate::{Board, Fabric};
+
+/// How long a request waits for somebody to listen. Programs such as perftest tell their peer to connect just before they
+/// listen, and count on a network being slower than that.
+const GRACE: Duration = Duration::from_millis(100);
+const MAX_EARLY: usize = 1024;
+
+/// A request that has no listener yet.
+struct Unplaced {
+    id: CommId,
+    offer: Offer,
+    arrived_at: Option<Gid>,
+    deadline: Instant,
+}
 
 pub struct Manager {
     cm: Cm,
@@ -36,6 +49,7 @@ pub struct Manager {
     put_off: Vec<(Owner, Call)>,
     /// Restored connections within this host, whose other ends may have died with the earlier agent.
     unmatched: Vec<Record>,
+    early: VecDeque<Unplaced>,
     news: VecDeque<(Owner, News)>,
     outbound: VecDeque<Transmit>,
 }
@@ -55,6 +69,7 @@ impl Manager {
             roll_call: Some(RollCall::default()),
             put_off: Vec::new(),
             unmatched: Vec::new(),
+            early: VecDeque::new(),
             news: VecDeque::new(),
             outbound: VecDeque::new(),
         }
@@ -87,12 +102,14 @@ impl Manager {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.roll_call.as_ref().map_or(self.cm.poll_timeout(), RollCall::next_look)
+        let timers = [self.cm.poll_timeout(), self.early.front().map(|request| request.deadline)];
+        self.roll_call.as_ref().map_or(timers.into_iter().flatten().min(), RollCall::next_look)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.poll_timeout().is_some_and(|deadline| deadline <= now) && self.is_ready(now) {
             self.cm.handle_timeout(now);
+            self.place_early(now);
             self.run(now);
         }
     }
@@ -154,6 +171,7 @@ impl Manager {
             Call::Bind(binding) => self.news.push_back((owner, News::Answer(self.ports.bind(leases, owner, binding)))),
             Call::Listen(service) => {
                 self.news.push_back((owner, News::Answer(self.ports.listen(leases, owner, service))));
+                self.place_early(now);
             }
             Call::Unbind => {
                 self.news.push_back((owner, News::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
@@ -251,10 +269,13 @@ impl Manager {
         let news = match event {
             Event::Request(Req { service, transport, endpoint, path, retry_count, private, .. }) => {
                 let handshake = Handshake { transport, endpoint, path, retry_count };
-                self.admit(now, id, service, Some(handshake), (path.source, path.destination), &private.0)?
+                let offer = read_offer(service, Some(handshake), (path.source, path.destination), &private.0);
+                self.admit(now, id, offer);
+                return None;
             }
             Event::Lookup { source, destination, service, private } => {
-                self.admit(now, id, service, None, (source, destination), &private.0)?
+                self.admit(now, id, read_offer(service, None, (source, destination), &private.0));
+                return None;
             }
             Event::Reply { endpoint, private } => {
                 News::Reply { endpoint, private: private.0.into(), record: self.cm.record(id)? }
@@ -272,32 +293,113 @@ impl Manager {
         Some(())
     }
 
-    /// Gives a request to its listener, or refuses it.
-    fn admit(
-        &mut self,
-        now: Instant,
-        id: CommId,
-        service: ServiceId,
-        handshake: Option<Handshake>,
-        (from, to): (Gid, Gid),
-        private: &[u8],
-    ) -> Option<News> {
-        let kind = if handshake.is_some() { Service::Connections } else { Service::Datagrams };
-        let found = service.port().zip(IpHeader::decode(private)).and_then(|((space, port), (header, private))| {
-            // The GIDs are where the request travelled. The header could claim to be for a listener on loopback.
-            let listener = self.ports.listener((space, port), to.ip(), kind)?;
-            if self.arrived_at.is_some_and(|local| local != to || !self.on_wire.contains(&listener.0)) {
-                return None;
+    fn admit(&mut self, now: Instant, id: CommId, offer: Option<Offer>) {
+        match offer {
+            Some(offer) => self.place(now, Unplaced { id, offer, arrived_at: self.arrived_at, deadline: now + GRACE }),
+            None => self.refuse(now, id),
+        }
+    }
+
+    /// Gives a request to its listener, keeps it until its deadline, or refuses it.
+    fn place(&mut self, now: Instant, request: Unplaced) {
+        let Unplaced { id, ref offer, arrived_at, deadline } = request;
+        let service = if offer.handshake.is_some() { Service::Connections } else { Service::Datagrams };
+        let (port, to) = (offer.destination.port(), offer.destination.ip());
+        let may_hear =
+            |&(number, _): &Owner| arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number));
+        match self.ports.listener((offer.space, port), to, service).filter(may_hear) {
+            Some((number, listener)) => {
+                let owner = (number, Handle(self.epoch | u64::from(id.0)));
+                self.adopt(owner, id);
+                self.news.push_back((owner, News::Request { listener, offer: Box::new(request.offer) }));
             }
-            let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), (to.ip(), port).into());
-            Some((listener, Offer { space, source, destination, handshake, private: private.into() }))
-        });
-        let Some(((number, listener), offer)) = found else {
-            let _ = self.cm.reject(now, id, RejectReason::InvalidServiceId, &[]);
-            self.cm.release(now, id);
-            return None;
-        };
-        self.adopt((number, Handle(self.epoch | u64::from(id.0))), id);
-        Some(News::Request { listener, offer: Box::new(offer) })
+            None if now < deadline && self.early.len() < MAX_EARLY => self.early.push_back(request),
+            None => self.refuse(now, id),
+        }
+    }
+
+    fn place_early(&mut self, now: Instant) {
+        for request in std::mem::take(&mut self.early) {
+            match self.cm.state(request.id) {
+                Some(State::ReqReceived | State::SidrReceived) => self.place(now, request),
+                _ => self.cm.release(now, request.id),
+            }
+        }
+    }
+
+    fn refuse(&mut self, now: Instant, id: CommId) {
+        let _ = self.cm.reject(now, id, RejectReason::InvalidServiceId, &[]);
+        self.cm.release(now, id);
+    }
+}
+
+/// `None` for a request that is not the RDMA CM's.
+fn read_offer(
+    service: ServiceId,
+    handshake: Option<Handshake>,
+    (from, to): (Gid, Gid),
+    private: &[u8],
+) -> Option<Offer> {
+    let ((space, port), (header, private)) = service.port().zip(IpHeader::decode(private))?;
+    // The GIDs are where the request travelled. The header could claim to be for a listener on loopback.
+    let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), SocketAddr::new(to.ip(), port));
+    Some(Offer { space, source, destination, handshake, private: private.into() })
+}
+
+#[cfg(test)]
+mod tests {
+    use wire::Qpn;
+    use wire::cm::PortSpace;
+
+    use super::super::Binding;
+    use super::*;
+
+    const OWNER: Owner = (1, Handle(1));
+
+    fn host() -> Manager {
+        let mut manager = Manager::new(Arc::new(Segment::create("board").unwrap().0));
+        manager.roll_call = None;
+        manager
+    }
+
+    fn carry(now: Instant, from: &mut Manager, to: &mut Manager) {
+        let Transmit { source, destination, mad } = from.poll_outbound().unwrap();
+        to.handle_inbound(now, source, destination, &mad).unwrap();
+    }
+
+    /// Two hosts, of which the second has a request that nobody listens for.
+    fn asking(now: Instant) -> (Manager, Manager, Offer) {
+        let (source, destination) = ("192.0.2.1:5".parse().unwrap(), "192.0.2.2:6".parse().unwrap());
+        let offer = Offer { space: PortSpace::Udp, source, destination, handshake: None, private: vec![7; 180] };
+        let (mut client, mut server) = (host(), host());
+        client.handle_call(now, OWNER, Call::Connect { offer: Box::new(offer.clone()), is_local: false });
+        carry(now, &mut client, &mut server);
+        (client, server, offer)
+    }
+
+    #[test]
+    fn a_request_from_another_host_reaches_a_listener_that_comes_just_after_it() {
+        let now = Instant::now();
+        let (mut client, mut server, offer) = asking(now);
+        let binding = Binding { space: offer.space, address: offer.destination, reuse: false, ipv6_only: false };
+        server.handle_call(now, OWNER, Call::Bind(binding));
+        server.admit_other_hosts(OWNER.0);
+        server.handle_call(now, OWNER, Call::Listen(Service::Datagrams));
+        let (owner, news) = std::iter::from_fn(|| server.poll_news()).last().unwrap();
+        assert_eq!(news, News::Request { listener: OWNER.1, offer: Box::new(offer) });
+
+        server.handle_call(now, owner, Call::AcceptLookup { qpn: Qpn::new(9), qkey: 3, private: Vec::new() });
+        carry(now, &mut server, &mut client);
+        assert!(matches!(client.poll_news(), Some((OWNER, News::LookupReply { status: 0, qkey: 3, .. }))));
+    }
+
+    #[test]
+    fn a_request_is_refused_when_its_grace_ends() {
+        let now = Instant::now();
+        let (mut client, mut server, _) = asking(now);
+        assert_eq!(server.poll_timeout(), Some(now + GRACE));
+        server.handle_timeout(now + GRACE);
+        carry(now + GRACE, &mut server, &mut client);
+        assert!(matches!(client.poll_news(), Some((OWNER, News::LookupReply { status: 1, .. }))));
     }
 }
