@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -57,6 +57,8 @@ impl AsFd for Bell {
 #[derive(Default)]
 pub struct Ledger {
     held: Mutex<u64>,
+    /// Set under the lock. A notification is a system call even when nobody waits.
+    is_awaited: AtomicBool,
     settled: Condvar,
 }
 
@@ -67,8 +69,8 @@ impl Ledger {
 
     pub fn acknowledge(&self, count: u64) {
         let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
-        if *held != 0 {
-            *held = held.saturating_sub(count);
+        *held = held.saturating_sub(count);
+        if self.is_awaited.load(Relaxed) {
             self.settled.notify_all();
         }
     }
@@ -76,6 +78,7 @@ impl Ledger {
     /// Blocks as a card's library does, but says after a second what for.
     pub fn wait(&self, call: &'static str, remedy: &str) {
         let held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        self.is_awaited.store(true, Relaxed);
         let (held, _) = self
             .settled
             .wait_timeout_while(held, Duration::from_secs(1), |held| *held != 0)
