@@ -41,6 +41,24 @@ macro_rules! programs {
 }
 
 programs! {
+    connections {
+        a_connection_carries_56_bytes_out_and_196_back,
+        a_reject_carries_148_bytes_and_status_28,
+        a_datagram_lookup_carries_180_bytes_out_and_136_back,
+        where_nobody_listens_the_status_is_8,
+        depths_are_negotiated_and_retry_counts_have_three_bits,
+        making_a_queue_fails_with_the_errno_of_the_verb,
+        each_family_of_calls_replaces_a_stale_errno,
+        a_port_has_one_owner_unless_all_share_it,
+        requests_beyond_the_backlog_wait_and_end_with_their_listener,
+        an_event_moves_with_its_id_and_ends_with_it,
+        both_sides_see_one_disconnect_and_then_the_end_of_timewait,
+        destroying_an_id_waits_for_its_events_and_says_so,
+        a_thread_that_waits_for_an_event_can_be_cancelled,
+        a_death_disconnects_and_rejects_and_frees_the_port,
+        ports_and_connections_outlive_the_agent,
+        a_peer_that_dies_before_it_rejoins_is_disconnected,
+    }
     costs {
         a_small_send_makes_no_system_call_and_no_allocation,
         a_small_send_through_the_wr_calls_makes_none_either,

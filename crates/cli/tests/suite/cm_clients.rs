@@ -10,9 +10,10 @@ fn start(fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start(&words)
 }
 
-/// A disconnect flushes the receives that are still posted, and a line says so.
+/// Two lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
 fn is_told_off(run: &Finished) -> bool {
-    run.stderr.lines().any(|line| line.contains("softfabric") && !line.contains("IBV_WC_WR_FLUSH_ERR"))
+    let is_deserved = |line: &str| line.contains("IBV_WC_WR_FLUSH_ERR") || line.contains("is still used by");
+    run.stderr.lines().any(|line| line.contains("softfabric") && !is_deserved(line))
 }
 
 /// Runs a client, again for as long as it finds nobody listening.

@@ -1,0 +1,459 @@
+/* librdmacm: limits, errors and rejects; ports and channels; the death of a peer or of the agent. */
+#include <arpa/inet.h>
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <rdma/rdma_verbs.h>
+#include <rdma/rsocket.h>
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "runner.h"
+
+/* A call that returns -1 and replaces a stale errno. */
+#define FAILS(call, expected) \
+    do { \
+        errno = EDOM; \
+        EQUAL(call, -1); \
+        EQUAL(errno, expected); \
+    } while (0)
+#define EVENT(name) RDMA_CM_EVENT_##name
+#define DATA(length) (&(struct rdma_conn_param){.private_data = pattern(), .private_data_len = (length)})
+
+enum { PORT = 7471 };
+typedef struct rdma_cm_id Id;
+
+static const uint8_t *pattern(void)
+{
+    static uint8_t bytes[255];
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = i + 1;
+    return bytes;
+}
+
+static struct sockaddr *address(const char *ip, int port)
+{
+    struct sockaddr_in6 *six = calloc(1, sizeof *six);
+    struct sockaddr_in *four = (void *)six;
+    six->sin6_family = strchr(ip, ':') ? AF_INET6 : AF_INET;
+    six->sin6_port = htons(port);
+    EQUAL(inet_pton(six->sin6_family, ip, strchr(ip, ':') ? (void *)&six->sin6_addr : &four->sin_addr), 1);
+    return (void *)six;
+}
+
+static bool is_readable(struct rdma_event_channel *channel, int milliseconds)
+{
+    return poll(&(struct pollfd){channel->fd, POLLIN}, 1, milliseconds) == 1;
+}
+
+static struct rdma_cm_event *take(Id *id, enum rdma_cm_event_type type)
+{
+    struct rdma_cm_event *event;
+    doing("waiting for %s", rdma_event_str(type));
+    CHECK(is_readable(id->channel, 20000));
+    OK(rdma_get_cm_event(id->channel, &event));
+    EQUAL(event->event, type);
+    return event;
+}
+
+static Id *acknowledged(struct rdma_cm_event *event)
+{
+    Id *id = event->id;
+    OK(rdma_ack_cm_event(event));
+    return id;
+}
+
+static Id *expect(Id *id, enum rdma_cm_event_type type) { return acknowledged(take(id, type)); }
+
+static void expect_status(Id *id, enum rdma_cm_event_type type, int status)
+{
+    struct rdma_cm_event *event = take(id, type);
+    EQUAL(event->status, status);
+    acknowledged(event);
+}
+
+/* The whole field arrives: what was sent, then zeros. */
+static Id *expect_data(Id *id, enum rdma_cm_event_type type, int status, int sent, int field)
+{
+    struct rdma_cm_event *event = take(id, type);
+    EQUAL(event->status, status);
+    EQUAL(event->param.conn.private_data_len, field);
+    for (int i = 0; i < field; i++)
+        EQUAL(((const uint8_t *)event->param.conn.private_data)[i], i < sent ? pattern()[i] : 0);
+    return acknowledged(event);
+}
+
+static Id *new_id(enum rdma_port_space space)
+{
+    Id *id;
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    CHECK(channel);
+    OK(rdma_create_id(channel, &id, NULL, space));
+    return id;
+}
+
+static Id *listening_at(enum rdma_port_space space, const char *ip, int backlog)
+{
+    Id *id = new_id(space);
+    OK(rdma_bind_addr(id, address(ip, PORT)));
+    OK(rdma_listen(id, backlog));
+    return id;
+}
+
+static Id *listening(enum rdma_port_space space) { return listening_at(space, "127.0.0.1", 0); }
+
+static struct ibv_qp_init_attr shape(const Id *id)
+{
+    return (struct ibv_qp_init_attr){.cap = {4, 4, 1, 1}, .qp_type = id->qp_type, .sq_sig_all = 1};
+}
+
+static Id *with_qp(Id *id)
+{
+    struct ibv_qp_init_attr init = shape(id);
+    OK(rdma_create_qp(id, NULL, &init));
+    return id;
+}
+
+static Id *routed(enum rdma_port_space space)
+{
+    Id *id = new_id(space);
+    OK(rdma_resolve_addr(id, NULL, address("127.0.0.1", PORT), 1000));
+    OK(rdma_resolve_route(expect(id, EVENT(ADDR_RESOLVED)), 1000));
+    return expect(id, EVENT(ROUTE_RESOLVED));
+}
+
+static Id *connecting(enum rdma_port_space space)
+{
+    Id *id = with_qp(routed(space));
+    OK(rdma_connect(id, NULL));
+    return id;
+}
+
+static Id *accepted(Id *listener)
+{
+    Id *id = with_qp(expect(listener, EVENT(CONNECT_REQUEST)));
+    OK(rdma_accept(id, NULL));
+    return id;
+}
+
+static void carry_a_message(Id *from, Id *to)
+{
+    char sent[8] = "message", received[8] = "";
+    struct ibv_mr *source = rdma_reg_msgs(from, sent, 8), *sink = rdma_reg_msgs(to, received, 8);
+    struct ibv_wc wc;
+    OK(rdma_post_recv(to, NULL, received, 8, sink));
+    OK(rdma_post_send(from, NULL, sent, 8, source, 0));
+    CHECK(rdma_get_send_comp(from, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
+    CHECK(rdma_get_recv_comp(to, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
+    OK(strcmp(sent, received));
+}
+
+CASE(a_connection_carries_56_bytes_out_and_196_back)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = with_qp(routed(RDMA_PS_TCP));
+    FAILS(rdma_connect(client, DATA(57)), EINVAL);
+    OK(rdma_connect(client, DATA(56)));
+    Id *server = with_qp(expect_data(listener, EVENT(CONNECT_REQUEST), 0, 56, 56));
+    FAILS(rdma_accept(server, DATA(197)), EINVAL);
+    OK(rdma_accept(server, DATA(196)));
+    expect_data(client, EVENT(ESTABLISHED), 0, 196, 196);
+    carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
+    EQUAL(rdma_get_dst_port(server), rdma_get_src_port(client));
+    stderr_names("limit of 56");
+    stderr_names("limit of 196");
+}
+
+CASE(a_reject_carries_148_bytes_and_status_28)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = routed(RDMA_PS_TCP);
+    OK(rdma_connect(client, DATA(3)));
+    Id *server = expect_data(listener, EVENT(CONNECT_REQUEST), 0, 3, 56);
+    FAILS(rdma_reject(server, pattern(), 149), EINVAL);
+    OK(rdma_reject(server, pattern(), 148));
+    expect_data(client, EVENT(REJECTED), 28, 148, 148);
+    const char *(*reject_msg)(Id *, int) = dlsym(RTLD_DEFAULT, "rdma_reject_msg");
+    CHECK(strstr(reject_msg(client, 28), "peer's program") && strstr(reject_msg(client, 999), "unknown"));
+    stderr_names("limit of 148");
+    stderr_names("peer's program");
+    stderr_names("not an errno");
+}
+
+CASE(a_datagram_lookup_carries_180_bytes_out_and_136_back)
+{
+    Id *listener = listening(RDMA_PS_UDP);
+    for (int accepts = 0; accepts < 2; accepts++) {
+        Id *client = with_qp(routed(RDMA_PS_UDP));
+        FAILS(rdma_connect(client, DATA(181)), EINVAL);
+        OK(rdma_connect(client, DATA(180)));
+        Id *server = with_qp(expect_data(listener, EVENT(CONNECT_REQUEST), 0, 180, 180));
+        FAILS(accepts ? rdma_accept(server, DATA(137)) : rdma_reject(server, pattern(), 137), EINVAL);
+        OK(accepts ? rdma_accept(server, DATA(136)) : rdma_reject(server, pattern(), 136));
+        expect_data(client, accepts ? EVENT(ESTABLISHED) : EVENT(UNREACHABLE), accepts ? 0 : 2, 136, 136);
+    }
+    stderr_names("limit of 180");
+    stderr_names("limit of 136");
+}
+
+CASE(where_nobody_listens_the_status_is_8)
+{
+    listening_at(RDMA_PS_TCP, "::1", 0);
+    expect_status(connecting(RDMA_PS_TCP), EVENT(REJECTED), 8);
+    expect_status(connecting(RDMA_PS_UDP), EVENT(UNREACHABLE), 1);
+    Id *synchronous = with_qp(routed(RDMA_PS_TCP));
+    OK(rdma_migrate_id(synchronous, NULL));
+    FAILS(rdma_connect(synchronous, NULL), ECONNREFUSED);
+    stderr_names("nobody listens");
+    stderr_names("127.0.0.1:%d", PORT);
+}
+
+CASE(depths_are_negotiated_and_retry_counts_have_three_bits)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = with_qp(routed(RDMA_PS_TCP));
+    struct rdma_conn_param asked = {.responder_resources = 200, .initiator_depth = 5, .retry_count = 10, .rnr_retry_count = 2};
+    FAILS(rdma_connect(client, &asked), EINVAL);
+    asked.responder_resources = 3;
+    OK(rdma_connect(client, &asked));
+    struct rdma_cm_event *request = take(listener, EVENT(CONNECT_REQUEST));
+    CHECK(request->param.conn.responder_resources == 5 && request->param.conn.initiator_depth == 3);
+    Id *server = with_qp(acknowledged(request));
+    OK(rdma_accept(server, &(struct rdma_conn_param){.responder_resources = 4, .initiator_depth = RDMA_MAX_INIT_DEPTH, .rnr_retry_count = 6}));
+    struct ibv_qp_attr attr;
+    struct ibv_qp_init_attr init;
+    OK(ibv_query_qp(expect(client, EVENT(ESTABLISHED))->qp, &attr, ~0, &init));
+    CHECK(attr.max_rd_atomic == 4 && attr.max_dest_rd_atomic == 3 && attr.retry_cnt == 7 && attr.rnr_retry == 6);
+    OK(ibv_query_qp(server->qp, &attr, ~0, &init));
+    CHECK(attr.max_rd_atomic == 3 && attr.max_dest_rd_atomic == 4 && attr.retry_cnt == 7 && attr.rnr_retry == 2);
+    stderr_names("responder_resources");
+}
+
+CASE(making_a_queue_fails_with_the_errno_of_the_verb)
+{
+    Id *id = routed(RDMA_PS_TCP);
+    struct ibv_qp_init_attr init = shape(id);
+    init.cap.max_send_sge = 10000;
+    FAILS(rdma_create_qp(id, NULL, &init), EINVAL);
+    FAILS(rdma_create_qp_ex(id, &(struct ibv_qp_init_attr_ex){.cap = init.cap, .qp_type = IBV_QPT_RC}), EINVAL);
+    init = shape(id);
+    init.qp_type = IBV_QPT_RAW_PACKET;
+    FAILS(rdma_create_qp(id, NULL, &init), EOPNOTSUPP);
+    FAILS(rdma_create_qp_ex(id, &(struct ibv_qp_init_attr_ex){.cap = init.cap, .qp_type = init.qp_type}), EOPNOTSUPP);
+    FAILS(rdma_create_srq(id, NULL, &(struct ibv_srq_init_attr){.attr = {4, 10000}}), EINVAL);
+    CHECK(!id->qp && !id->send_cq && !id->recv_cq_channel);
+    stderr_names("max_send_sge");
+}
+
+CASE(each_family_of_calls_replaces_a_stale_errno)
+{
+    Id *id = new_id(RDMA_PS_TCP), *other;
+    struct rdma_cm_event *event;
+    struct rdma_addrinfo *info;
+    int mask;
+    FAILS(rdma_create_id(id->channel, &other, NULL, 12345), EINVAL);
+    OK(fcntl(id->channel->fd, F_SETFL, O_NONBLOCK));
+    FAILS(rdma_get_cm_event(id->channel, &event), EAGAIN);
+    FAILS(rdma_ack_cm_event(NULL), EINVAL);
+    FAILS(rdma_bind_addr(id, address("192.0.2.77", 0)), EADDRNOTAVAIL);
+    FAILS(rdma_bind_addr(id, &(struct sockaddr){AF_UNIX}), EAFNOSUPPORT);
+    FAILS(rdma_resolve_route(id, 1000), EINVAL);
+    FAILS(rdma_connect(id, NULL), EINVAL);
+    FAILS(rdma_accept(id, NULL), EINVAL);
+    FAILS(rdma_disconnect(id), EINVAL);
+    FAILS(rdma_notify(id, IBV_EVENT_COMM_EST), EINVAL);
+    FAILS(rdma_get_request(id, &other), EINVAL);
+    FAILS(rdma_init_qp_attr(id, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTR}, &mask), EINVAL);
+    FAILS(rdma_set_option(id, RDMA_OPTION_ID, 99, &mask, sizeof mask), ENOSYS);
+    FAILS(rdma_leave_multicast(id, address("239.1.1.1", 0)), EADDRNOTAVAIL);
+    FAILS(rdma_getaddrinfo("no number", "1", &(struct rdma_addrinfo){.ai_flags = RAI_NUMERICHOST}, &info), EADDRNOTAVAIL);
+    FAILS(rsocket(AF_INET, SOCK_STREAM, 0), EOPNOTSUPP);
+    stderr_names("rdma_resolve_route");
+}
+
+CASE(a_port_has_one_owner_unless_all_share_it)
+{
+    Id *first = listening(RDMA_PS_TCP), *second = new_id(RDMA_PS_TCP), *third = new_id(RDMA_PS_TCP);
+    listening(RDMA_PS_UDP);
+    FAILS(rdma_bind_addr(second, address("0.0.0.0", PORT)), EADDRINUSE);
+    FAILS(rdma_bind_addr(second, rdma_get_local_addr(routed(RDMA_PS_TCP))), EADDRINUSE);
+    OK(rdma_destroy_id(first));
+    for (Id **id = (Id *[]){second, third, NULL}; *id; id++) {
+        OK(rdma_set_option(*id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){1}, sizeof(int)));
+        OK(rdma_bind_addr(*id, address("127.0.0.1", PORT)));
+    }
+    FAILS(rdma_listen(second, 0), EADDRINUSE);
+    OK(rdma_destroy_id(third));
+    OK(rdma_listen(second, 0));
+    Id *any = new_id(RDMA_PS_TCP);
+    OK(rdma_bind_addr(any, address("::1", 0)));
+    CHECK(rdma_get_src_port(any) && any->verbs);
+    stderr_names("in use");
+}
+
+CASE(requests_beyond_the_backlog_wait_and_end_with_their_listener)
+{
+    Id *listener = listening_at(RDMA_PS_TCP, "127.0.0.1", 1), *clients[4];
+    for (int i = 0; i < 4; i++)
+        clients[i] = connecting(RDMA_PS_TCP);
+    /* A bind is answered behind the requests. */
+    listening(RDMA_PS_UDP);
+    Id *servers[] = {accepted(listener), accepted(listener)};
+    OK(rdma_destroy_id(listener));
+    CHECK(!is_readable(servers[0]->channel, 0));
+    for (int i = 0; i < 4; i++)
+        expect_status(clients[i], i < 2 ? EVENT(ESTABLISHED) : EVENT(REJECTED), i < 2 ? 0 : 28);
+    stderr_names("destroyed the id");
+}
+
+CASE(an_event_moves_with_its_id_and_ends_with_it)
+{
+    Id *id = new_id(RDMA_PS_TCP);
+    struct rdma_event_channel *old = id->channel, *new = rdma_create_event_channel();
+    OK(rdma_resolve_addr(id, NULL, address("::1", PORT), 1000));
+    CHECK(is_readable(old, 20000));
+    OK(rdma_migrate_id(id, new));
+    CHECK(!is_readable(old, 0) && is_readable(new, 0));
+    OK(rdma_destroy_id(id));
+    CHECK(!is_readable(new, 0));
+}
+
+CASE(both_sides_see_one_disconnect_and_then_the_end_of_timewait)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP);
+    Id *server = expect(listener, EVENT(CONNECT_REQUEST));
+    OK(rdma_create_srq(server, NULL, &(struct ibv_srq_init_attr){.attr = {4, 1}}));
+    OK(rdma_accept(with_qp(server), NULL));
+    expect(client, EVENT(ESTABLISHED));
+    carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
+    FAILS(rdma_notify(server, IBV_EVENT_COMM_EST), EISCONN);
+    OK(rdma_disconnect(client));
+    OK(rdma_disconnect(server));
+    expect(expect(client, EVENT(DISCONNECTED)), EVENT(TIMEWAIT_EXIT));
+    expect(expect(server, EVENT(DISCONNECTED)), EVENT(TIMEWAIT_EXIT));
+}
+
+static void *destroy(void *id)
+{
+    OK(rdma_destroy_id(id));
+    return NULL;
+}
+
+CASE(destroying_an_id_waits_for_its_events_and_says_so)
+{
+    Id *id = new_id(RDMA_PS_TCP);
+    OK(rdma_resolve_addr(id, NULL, address("127.0.0.1", PORT), 1000));
+    struct rdma_cm_event *event = take(id, EVENT(ADDR_RESOLVED));
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, destroy, id));
+    WAIT_UNTIL(lseek(2, 0, SEEK_CUR) > 0);
+    EQUAL(pthread_tryjoin_np(thread, NULL), EBUSY);
+    OK(rdma_ack_cm_event(event));
+    OK(pthread_join(thread, NULL));
+    stderr_names("rdma_ack_cm_event");
+}
+
+static void *wait_for_ever(void *channel)
+{
+    rdma_get_cm_event(channel, &(struct rdma_cm_event *){NULL});
+    return NULL;
+}
+
+CASE(a_thread_that_waits_for_an_event_can_be_cancelled)
+{
+    pthread_t thread;
+    void *result;
+    OK(pthread_create(&thread, NULL, wait_for_ever, rdma_create_event_channel()));
+    OK(pthread_cancel(thread));
+    OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED);
+}
+
+static void kill_the_target(void)
+{
+    OK(kill(target_pid, SIGKILL));
+    EQUAL(waitpid(target_pid, NULL, 0), target_pid);
+    target_pid = 0;
+    peer_socket = -1;
+}
+
+/* The target accepts one connection and leaves a second unanswered. It was forked from a user of the library. */
+static void connect_to_the_target(Id **connected, Id **unanswered)
+{
+    new_id(RDMA_PS_TCP);
+    split();
+    if (!initiator) {
+        Id *listener = listening(RDMA_PS_TCP);
+        meet();
+        expect(accepted(listener), EVENT(ESTABLISHED));
+        meet();
+        expect(listener, EVENT(CONNECT_REQUEST));
+        meet();
+        pause();
+    }
+    meet();
+    *connected = expect(connecting(RDMA_PS_TCP), EVENT(ESTABLISHED));
+    meet();
+    *unanswered = connecting(RDMA_PS_TCP);
+    meet();
+}
+
+CASE(a_death_disconnects_and_rejects_and_frees_the_port)
+{
+    Id *connected, *unanswered;
+    connect_to_the_target(&connected, &unanswered);
+    kill_the_target();
+    expect(connected, EVENT(DISCONNECTED));
+    expect_status(unanswered, EVENT(REJECTED), 28);
+    listening(RDMA_PS_TCP);
+    stderr_names("ended");
+}
+
+/* Each test has its own copy of the binary, so the one process that runs it is the agent that this case started. */
+static void kill_the_agent(void)
+{
+    DIR *processes = opendir("/proc");
+    int found = 0;
+    pid_t agent = 0;
+    for (struct dirent *entry; (entry = readdir(processes));) {
+        char link[300], program[PATH_MAX] = "";
+        snprintf(link, sizeof link, "/proc/%s/exe", entry->d_name);
+        if (readlink(link, program, sizeof program - 1) > 0 && !strcmp(program, getenv("SOFTFABRIC_AGENT")))
+            found++, agent = atoi(entry->d_name);
+    }
+    EQUAL(found, 1);
+    OK(kill(agent, SIGKILL));
+}
+
+CASE(ports_and_connections_outlive_the_agent)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
+    expect(client, EVENT(ESTABLISHED));
+    expect(server, EVENT(ESTABLISHED));
+    kill_the_agent();
+    FAILS(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", PORT)), EADDRINUSE);
+    FAILS(rdma_bind_addr(new_id(RDMA_PS_TCP), rdma_get_local_addr(client)), EADDRINUSE);
+    carry_a_message(client, server);
+    OK(rdma_disconnect(client));
+    expect(client, EVENT(DISCONNECTED));
+    expect(server, EVENT(DISCONNECTED));
+    expect(server, EVENT(TIMEWAIT_EXIT));
+    Id *later = connecting(RDMA_PS_TCP);
+    accepted(listener);
+    expect(later, EVENT(ESTABLISHED));
+    stderr_names("in use");
+}
+
+CASE(a_peer_that_dies_before_it_rejoins_is_disconnected)
+{
+    Id *connected, *unanswered;
+    connect_to_the_target(&connected, &unanswered);
+    OK(kill(target_pid, SIGSTOP));
+    EQUAL(waitpid(target_pid, NULL, WUNTRACED), target_pid);
+    kill_the_agent();
+    expect_status(unanswered, EVENT(UNREACHABLE), -ECONNRESET);
+    kill_the_target();
+    expect(connected, EVENT(DISCONNECTED));
+    stderr_names("agent ended");
+}
