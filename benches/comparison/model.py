@@ -12,6 +12,8 @@ class Unit(Enum):
     MICROSECONDS = "µs"
     MESSAGE_RATE = "M messages/s"
     BANDWIDTH = "GB/s"
+    # The probe of such a row returns bytes, not seconds.
+    KIBIBYTES = "KiB"
 
     def of(self, seconds: float, size: int) -> float:
         """The figure for messages of `size` bytes that take `seconds` each."""
@@ -22,6 +24,8 @@ class Unit(Enum):
                 return 1e-6 / seconds
             case Unit.BANDWIDTH:
                 return size * 1e-9 / seconds
+            case Unit.KIBIBYTES:
+                return seconds / 1024
 
 
 # Runs that many iterations with messages of that size, and returns the seconds that one message took.
@@ -40,7 +44,7 @@ class Row:
     @property
     def name(self) -> str:
         size = f"{self.size >> 20} MiB" if self.size >= 1 << 20 else f"{self.size} B"
-        return f"{self.program}, {size}"
+        return f"{self.program}, {size}" if self.size else self.program
 
 
 class Bound(Enum):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from .launch import Launcher
-from .model import Row
+from .model import Row, Unit
 
 FIRST_ITERATIONS = 1000
 # Aims past the minimum, so that a slightly faster run need not be repeated.
@@ -16,7 +16,7 @@ def _sample(launcher: Launcher, row: Row, iterations: int, seconds: float) -> tu
     while True:
         per_message = row.probe(launcher, iterations, row.size)
         per_iteration = per_message * row.messages_per_iteration
-        if per_iteration * iterations >= seconds:
+        if row.unit is Unit.KIBIBYTES or per_iteration * iterations >= seconds:
             return row.unit.of(per_message, row.size), iterations
         iterations = int(HEADROOM * seconds / per_iteration) + 1
 
