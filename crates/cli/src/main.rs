@@ -3,6 +3,7 @@
 // Rust's own start-up ignores SIGPIPE and reopens closed standard streams. A program under `run` must inherit neither.
 #![cfg_attr(not(test), no_main)]
 
+mod bench;
 mod explain;
 mod run;
 
@@ -25,6 +26,8 @@ enum Command {
     Run(run::Options),
     /// Say what a reject reason, completion status or event number means
     Explain(explain::Options),
+    /// Measure latency, message rate and bandwidth between two processes
+    Bench(bench::Options),
     /// Serve a fabric on the listening socket that is standard input. The library starts this
     #[command(hide = true)]
     Agent,
@@ -45,6 +48,13 @@ extern "C" fn main() -> c_int {
                 1
             }
         },
+        Command::Bench(options) => bench::run(&options).map_or_else(
+            |error| {
+                eprintln!("softfabric: bench: {error}");
+                1
+            },
+            |()| 0,
+        ),
         Command::Agent => agent::serve_standard_input().map_or_else(
             |error| {
                 eprintln!("softfabric: agent: {error}");

@@ -1,5 +1,6 @@
 //! End-to-end tests: the built `softfabric` binary runs Debian's programs and the C programs in `tests/c`.
 
+mod bench_command;
 mod c_programs;
 mod clients;
 mod cm_clients;

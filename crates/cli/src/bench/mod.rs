@@ -1,0 +1,117 @@
+//! `softfabric bench`: measures verbs between two processes, and checks the bytes that they moved.
+//!
+//! The *leader* chooses and times the rounds; its *partner* serves them. They agree on everything over a byte stream.
+
+mod dialogue;
+mod endpoint;
+mod report;
+mod rounds;
+mod session;
+mod workload;
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use engine::{Launch, Settings};
+use indicatif::{ProgressBar, ProgressStyle};
+use wire::WcStatus;
+
+use report::Report;
+use workload::Workload;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// About how long to measure, in all
+    #[arg(long, default_value = "3", value_parser = seconds)]
+    seconds: Duration,
+
+    /// Serve the leader at the other end of standard input
+    #[arg(long, hide = true)]
+    partner: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 3600")
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Verbs(#[from] engine::Error),
+    #[error("cannot start the second process: {0}")]
+    Start(io::Error),
+    #[error("the other process ended before the measurements did")]
+    PeerGone,
+    #[error("cannot understand the other process: {0}")]
+    Dialogue(serde_json::Error),
+    #[error("a request failed with {0}")]
+    Failed(WcStatus),
+    #[error("{workload} left {found:#x} in word {index} of the buffer, not {expected:#x}")]
+    Corrupt { workload: Workload, index: usize, found: u64, expected: u64 },
+    #[error("cannot print the results: {0}")]
+    Output(io::Error),
+}
+
+pub fn run(options: &Options) -> Result<(), Error> {
+    let program = std::env::current_exe().map_err(Error::Start)?;
+    let asked = Settings::from_environment()?;
+    // One fabric of a host owns the RoCE port, and this short-lived one must not take it unasked.
+    let settings = Settings { launch: Launch::Program(program.clone()), local_only: !asked.always_wire, ..asked };
+    if options.partner {
+        let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Start)?);
+        return match session::serve(stream, &settings) {
+            Err(Error::PeerGone) => Ok(()),
+            outcome => outcome,
+        };
+    }
+    // A closed pipe or socket must come back as an error.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+
+    let fabric = format!("bench-{}", std::process::id());
+    let (ours, theirs) = UnixStream::pair().map_err(Error::Start)?;
+    let mut partner = Command::new(program)
+        .args(["bench", "--partner"])
+        .env("SOFTFABRIC_FABRIC", &fabric)
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .spawn()
+        .map_err(Error::Start)?;
+    let settings = Settings { fabric: fabric.parse().expect("letters, a dash and digits"), ..settings };
+    let report = measure(&ours, &settings, options.seconds);
+    let _ = partner.kill();
+    let _ = partner.wait();
+
+    let text = if options.json { report?.json() } else { report?.table() };
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
+        _ => Ok(()),
+    }
+}
+
+/// The bar shows only where stderr is a terminal.
+fn measure(stream: impl io::Read + Write, settings: &Settings, time: Duration) -> Result<Report, Error> {
+    let workloads = Workload::all();
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("a valid template");
+    let bar = ProgressBar::new(workloads.len() as u64).with_style(style);
+    let share = time / workloads.len() as u32;
+    let timings = session::Leader::connect(stream, settings).and_then(|mut leader| {
+        let time_one = |&workload: &Workload| {
+            bar.set_message(workload.to_string());
+            let timing = leader.time(workload, share)?;
+            bar.inc(1);
+            Ok(timing)
+        };
+        workloads.iter().map(time_one).collect::<Result<Vec<_>, Error>>()
+    });
+    bar.finish_and_clear();
+    Ok(Report::new(&timings?))
+}
