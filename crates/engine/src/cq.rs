@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use agent::{MAX_PROCESSES, ProcessId};
 use arrayvec::ArrayVec;
 use rustix::time::ClockId;
-use sys::{Backoff, Lock, MAX_PIECES};
+use sys::{Backoff, Lock, MAX_PIECES, Span};
 use wire::{AsyncEventType, Code, Qpn, WcStatus};
 
-use crate::arena::{Arming, Block, CqLive, Entry, Lane, MAX_LANE_SLOTS, process_of, slot_of};
+use crate::arena::{Arming, Block, CqLive, Entry, Lane, MAX_LANE_SLOTS, Place, process_of, slot_of};
 use crate::device::Device;
 use crate::events::Ledger;
 use crate::limits::{MAX_CQE, MAX_QP};
@@ -151,7 +151,7 @@ impl CompletionQueue {
         if inner.entries.is_empty() {
             return if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
         }
-        let (mut count, mut failed) = (0, None);
+        let (mut count, mut failed) = (0, Vec::new());
         while count < most
             && let Some(completion) = inner.entries.pop_front()
         {
@@ -161,7 +161,7 @@ impl CompletionQueue {
             if completion.status != WcStatus::Success
                 && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)
             {
-                failed.get_or_insert_with(Vec::new).push(completion);
+                failed.push(completion);
             }
             take(count, &completion);
             count += 1;
@@ -172,7 +172,9 @@ impl CompletionQueue {
             self.set_room(inner.size);
         }
         drop(inner);
-        failed.iter().flatten().for_each(|completion| self.explain(completion));
+        for completion in &failed {
+            self.explain(completion);
+        }
         Ok(count)
     }
 
@@ -265,23 +267,33 @@ impl CompletionQueue {
         let (place, arrival) = (entry.place(), entry.arrival());
         let receives = self.device.arena().receives(place.queue)?;
         let (receive, mut status) = (receives.at(place.slot), arrival.status);
-        if let Some(payload) = entry.payload().filter(|_| unsettled) {
-            let mut sinks = ArrayVec::<_, MAX_PIECES>::new();
-            match receives.scatter(&receive, payload.len() as u32, |extent, _| sinks.push(own_span(extent))) {
-                Ok(()) => sys::copy(&[payload], &sinks),
-                Err(refusal) => {
-                    status = WcStatus::LocalProtection;
-                    report(
-                        status.name(),
-                        format_args!("QP {}: a message arrived as its region was deregistered: {refusal}", arrival.qpn),
-                    );
-                }
+        if unsettled && let Some(payload) = entry.payload() {
+            match receives.plain_buffer(&receive, payload.len() as u32) {
+                Some(buffer) => own_span(buffer).fill(payload),
+                None => status = self.scatter(place, payload, arrival.qpn),
             }
         }
         let completion = arrival.completion(receive.id(), status);
         // A datagram queue's slots are freed by the wire too.
         receives.release(&receive, place.queue >= MAX_QP || arrival.flags.contains(CompletionFlags::GRH));
         Some(completion)
+    }
+
+    #[inline(never)]
+    fn scatter(&self, place: Place, payload: Span<'_>, qpn: Qpn) -> WcStatus {
+        let Some(receives) = self.device.arena().receives(place.queue) else { return WcStatus::General };
+        let mut sinks = ArrayVec::<_, MAX_PIECES>::new();
+        if let Err(refusal) =
+            receives.scatter(&receives.at(place.slot), payload.len() as u32, |extent, _| sinks.push(own_span(extent)))
+        {
+            report(
+                WcStatus::LocalProtection.name(),
+                format_args!("QP {qpn}: a message arrived as its region was deregistered: {refusal}"),
+            );
+            return WcStatus::LocalProtection;
+        }
+        sys::copy(&[payload], &sinks);
+        WcStatus::Success
     }
 
     #[cold]

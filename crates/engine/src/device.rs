@@ -27,6 +27,7 @@ pub struct Device {
     pub settings: Settings,
     /// This process as its own peer.
     pub own: Arc<Peer>,
+    arena: &'static Arena,
     pub agent: Client,
     pub qps: Registry<QueuePair>,
     pub srqs: Registry<SharedReceiveQueue>,
@@ -88,6 +89,7 @@ impl Device {
             generation: Generation::current(),
             settings: settings.clone(),
             own: own.clone(),
+            arena: &own.arena,
             groups: Groups::new(agent.board()),
             cm: cm::Manager::new(agent.cm_line()),
             agent,
@@ -112,9 +114,9 @@ impl Device {
         Ok(ready.get_or_init(|| device))
     }
 
-    #[inline]
-    pub fn arena(&self) -> &Arena {
-        &self.own.arena
+    #[inline(always)]
+    pub fn arena(&self) -> &'static Arena {
+        self.arena
     }
 
     /// Never zero, and not repeated for a very long time.

@@ -130,7 +130,7 @@ impl Error {
     }
 
     /// Refuses a value above a limit. `limit` says where the limit comes from.
-    #[inline]
+    #[inline(always)]
     pub fn at_most<T: Into<u64>>(what: &'static str, value: T, most: T, limit: &'static str) -> Result<()> {
         let (value, most) = (value.into(), most.into());
         if value <= most { Ok(()) } else { Err(Self::AboveLimit { what, value, most, limit }) }

@@ -19,7 +19,7 @@ thread_local! {
     static UNANSWERED_BATCHES: Cell<u32> = const { Cell::new(0) };
 }
 
-#[inline]
+#[inline(always)]
 pub fn note_send() {
     UNANSWERED_BATCHES.set(0);
 }
@@ -31,7 +31,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    #[inline]
+    #[inline(always)]
     pub fn note_batch(&mut self, size: usize) {
         let unanswered = UNANSWERED_BATCHES.get();
         UNANSWERED_BATCHES.set(unanswered.saturating_add(1));
@@ -39,7 +39,7 @@ impl Pace {
     }
 
     /// It waits, as returning empty-handed would hide a completion that is there.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self) {
         if let Some(end) = self.not_before.take() {
             while UNANSWERED_BATCHES.get() != 0 && clock() < end {

@@ -46,10 +46,17 @@ pub struct Mapped {
     owner: ProcessId,
     slot: usize,
     version: u32,
-    pub window: Option<FileWindow>,
+    window: Option<FileWindow>,
 }
 
 impl Mapped {
+    #[inline]
+    pub fn span(&self, resolved: &Resolved) -> Option<Span<'_>> {
+        self.window
+            .as_ref()?
+            .span(resolved.extent.address.wrapping_sub(resolved.grant.memory.address), resolved.extent.length as u32)
+    }
+
     #[inline]
     pub fn is_for(&self, owner: &Peer, resolved: &Resolved) -> bool {
         (self.owner, self.slot, self.version) == (owner.id, key_slot(resolved.grant.rkey.0), resolved.version)

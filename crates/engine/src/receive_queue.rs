@@ -41,7 +41,7 @@ impl ReceiveQueue {
     }
 
     /// `qp` is the queue pair whose own queue this is.
-    #[inline]
+    #[inline(always)]
     pub fn poster<'a>(&'a self, qp: Option<&'a QueuePair>) -> ReceivePoster<'a> {
         ReceivePoster { queue: self, ring: Some(self.ring.lock()), qp }
     }
@@ -123,7 +123,7 @@ impl Ring {
         Ok(Self { block: Some(block), view, max_wr, tail: 0, posted: 0 })
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, id: u64, list: &[Sge]) {
         self.tail = self.view.post(self.tail, id, list);
         self.posted = self.posted.wrapping_add(1);
@@ -138,7 +138,7 @@ pub struct ReceivePoster<'a> {
 }
 
 impl ReceivePoster<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
         Error::at_most("num_sge", list.len() as u64, self.queue.max_sge.into(), "the queue's max_recv_sge")?;
         let ring = self.ring.as_mut().expect("held until dropped");
@@ -151,7 +151,7 @@ impl ReceivePoster<'_> {
 }
 
 impl Drop for ReceivePoster<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Some(ring) = self.ring.take() else { return };
         // No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.

@@ -30,7 +30,7 @@ pub enum Extra {
 }
 
 impl Extra {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn in_completion(self) -> (u32, CompletionFlags) {
         match self {
             Self::None => (0, CompletionFlags::empty()),
@@ -86,7 +86,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn opcode(&self) -> Opcode {
         match self {
             Self::Send(_) => Opcode::Send,
@@ -102,13 +102,13 @@ impl Operation {
     }
 
     /// Whether the scatter list is written, not read.
-    #[inline]
+    #[inline(always)]
     pub fn fills_local_memory(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
 
     /// The peer's memory that it names, and the access that it needs there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remote(&self) -> Option<(Remote, Access)> {
         match *self {
             Self::Write(remote, _) | Self::AtomicWrite(remote) => Some((remote, Access::REMOTE_WRITE)),
@@ -202,7 +202,7 @@ pub struct Completion {
 }
 
 impl Completion {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(id: u64, qpn: Qpn, opcode: Opcode, status: WcStatus) -> Self {
         let (source, flags) = (Qpn::new(0), CompletionFlags::empty());
         Self {
@@ -221,7 +221,7 @@ impl Completion {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_receive(&self) -> bool {
         matches!(self.opcode, Opcode::Receive | Opcode::ReceiveWrite)
     }

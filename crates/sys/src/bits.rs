@@ -31,7 +31,7 @@ impl<const WORDS: usize> SharedSet<WORDS> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, number: usize) -> bool {
         self.words.get(number / 64).is_some_and(|word| word.load(SeqCst) >> (number % 64) & 1 == 1)
     }
@@ -43,7 +43,7 @@ impl<const WORDS: usize> SharedSet<WORDS> {
     }
 
     /// False until the first insertion, and cheaper than a scan.
-    #[inline]
+    #[inline(always)]
     pub fn was_ever_used(&self) -> bool {
         self.words_used.load(SeqCst) != 0
     }

@@ -40,7 +40,7 @@ impl LifeSign {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_alive(&self) -> bool {
         self.word.load(Acquire) & THREAD_ID_BITS != 0
     }

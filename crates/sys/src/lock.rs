@@ -47,14 +47,21 @@ impl<T> Lock<T> {
         Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<LockGuard<'_, T>> {
-        (!self.held.swap(true, Acquire)).then(|| LockGuard { lock: self, borrows: std::marker::PhantomData })
+        if self.held.swap(true, Acquire) {
+            None
+        } else {
+            Some(LockGuard { lock: self, borrows: std::marker::PhantomData })
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> LockGuard<'_, T> {
-        self.try_lock().unwrap_or_else(|| self.wait())
+        match self.try_lock() {
+            Some(guard) => guard,
+            None => self.wait(),
+        }
     }
 
     #[cold]
@@ -79,7 +86,7 @@ pub struct LockGuard<'a, T> {
 impl<T> Deref for LockGuard<'_, T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the guard holds the flag.
         unsafe { &*self.lock.value.get() }
@@ -87,7 +94,7 @@ impl<T> Deref for LockGuard<'_, T> {
 }
 
 impl<T> DerefMut for LockGuard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the guard holds the flag, and is borrowed uniquely.
         unsafe { &mut *self.lock.value.get() }
@@ -95,7 +102,7 @@ impl<T> DerefMut for LockGuard<'_, T> {
 }
 
 impl<T> Drop for LockGuard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.lock.held.store(false, Release);
     }

@@ -66,6 +66,28 @@ impl PeerMemory {
     /// Fails with EFAULT where a page is missing, and with ESRCH once the process is gone.
     #[inline]
     pub fn transfer(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
+        // One word, or any read, needs no cutting.
+        if let (Self::CrossMemory(pid), [span], [extent]) = (self, local, remote)
+            && span.len()
+                <= if direction == Direction::ToPeer {
+                    last_word_length((extent.address + extent.length) as usize)
+                } else {
+                    MOST_PER_CALL
+                }
+        {
+            let address = if direction == Direction::ToPeer { span.address() } else { span.writable_address() };
+            let moved = cross_memory(
+                *pid,
+                direction,
+                &[libc::iovec { iov_base: address as *mut _, iov_len: span.len() }],
+                remote,
+            )?;
+            return if moved == span.len() { Ok(()) } else { Err(Errno::FAULT.into()) };
+        }
+        self.transfer_lists(direction, local, remote)
+    }
+
+    fn transfer_lists(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
         let Some(last) = remote.iter().rfind(|extent| extent.length != 0) else { return Ok(()) };
         let total: usize = local.iter().map(|span| span.len()).sum();
         let tail = match direction {

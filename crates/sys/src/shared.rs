@@ -58,7 +58,7 @@ unsafe impl<const N: usize> Sync for SharedBytes<N> {}
 unsafe impl<const N: usize> Shared for SharedBytes<N> {}
 
 impl<const N: usize> SharedBytes<N> {
-    #[inline]
+    #[inline(always)]
     pub fn span(&self, offset: usize, length: usize) -> Option<Span<'_>> {
         (offset <= N && length <= N - offset).then(|| {
             // SAFETY: the range lies inside `self`, which is interior-mutable.
@@ -117,7 +117,7 @@ impl<T: Shared> Segment<T> {
 impl<T: Shared> Deref for Segment<T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the mapping is as large as `T`, page-aligned and alive, and any bytes are a valid `T`.
         unsafe { self.root.as_ref() }
@@ -132,14 +132,15 @@ impl<T: Shared> Drop for Segment<T> {
 }
 
 /// Views shared words, from `offset`, as `count` values of `T`. `None` if they do not fit or are misaligned.
-#[inline]
+#[inline(always)]
 pub fn view<T: Shared>(words: &[AtomicU64], offset: usize, count: usize) -> Option<&[T]> {
     let words = words.get(offset..)?;
     let start = words.as_ptr().cast::<T>();
-    (start.is_aligned() && count.checked_mul(size_of::<T>())? <= size_of_val(words)).then(|| {
-        // SAFETY: checked to fit and be aligned; any bytes are valid for a `Shared` type.
-        unsafe { std::slice::from_raw_parts(start, count) }
-    })
+    if !start.is_aligned() || count.checked_mul(size_of::<T>())? > size_of_val(words) {
+        return None;
+    }
+    // SAFETY: checked to fit and be aligned; any bytes are valid for a `Shared` type.
+    Some(unsafe { std::slice::from_raw_parts(start, count) })
 }
 
 /// Zeroes part of a segment, and gives its whole pages back to the system.
@@ -164,7 +165,7 @@ pub fn release_pages<T: Shared>(values: &[T]) {
 }
 
 /// Starts to fetch a cache line that will be read soon.
-#[inline]
+#[inline(always)]
 pub fn prefetch<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect that a program can see.
@@ -175,7 +176,7 @@ pub fn prefetch<T>(value: &T) {
 }
 
 /// Starts to take a cache line away from other cores, ahead of a store to it.
-#[inline]
+#[inline(always)]
 pub fn prefetch_for_write<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect that a program can see.

@@ -19,60 +19,73 @@ pub struct Span<'a> {
 impl<'a> Span<'a> {
     /// # Safety
     /// For `'a`, the range may be read and written behind Rust's back: no reference covers it. It is under 4 GiB.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(address: usize, length: usize) -> Self {
         Self { address, length: length as u32, writable: true, borrows: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn source(bytes: &'a [u8]) -> Self {
         Self { address: bytes.as_ptr() as usize, length: bytes.len() as u32, writable: false, borrows: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn sink(bytes: &'a mut [u8]) -> Self {
         Self { address: bytes.as_mut_ptr() as usize, length: bytes.len() as u32, writable: true, borrows: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn address(self) -> usize {
         self.address
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.length as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.length == 0
     }
 
     /// The first `length` bytes, or as many as there are, and the rest.
-    #[inline]
+    #[inline(always)]
     pub fn split(self, length: usize) -> (Self, Self) {
         let length = length.min(self.len());
         let rest = Self { address: self.address + length, length: self.length - length as u32, ..self };
         (Self { length: length as u32, ..self }, rest)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn writable_address(self) -> usize {
         assert!(self.writable, "a source was used as a sink");
         self.address
     }
 
-    /// Copies an equally long span into this one.
-    #[inline]
-    fn fill(self, from: Span<'_>) {
-        let (to, length) = (self.writable_address() as *mut u8, self.len().min(from.len()));
+    /// Copies as much as both spans have, in no set order. An aligned word is moved whole.
+    #[inline(always)]
+    pub fn fill(self, from: Span<'_>) {
+        /// Moves the first and the last `T` of the range, which between them cover it.
+        #[inline(always)]
+        unsafe fn ends<T: Copy>(from: *const u8, to: *mut u8, length: usize) {
+            let last = length - size_of::<T>();
+            // SAFETY: the caller's ranges hold at least one `T`.
+            unsafe {
+                let (head, tail) = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+                to.cast::<T>().write_unaligned(head);
+                to.add(last).cast::<T>().write_unaligned(tail);
+            }
+        }
+        let (length, from, to) =
+            (self.len().min(from.len()), from.address as *const u8, self.writable_address() as *mut u8);
         // SAFETY: both ranges are valid by construction. They may overlap when a program talks to itself.
         unsafe {
-            if length == 8 {
-                to.cast::<u64>().write_unaligned((from.address as *const u64).read_unaligned());
-            } else {
-                ptr::copy(from.address as *const u8, to, length);
+            match length {
+                8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
+                9..=16 => ends::<u64>(from, to, length),
+                17..=32 => ends::<u128>(from, to, length),
+                _ => ptr::copy(from, to, length),
             }
         }
     }
@@ -87,17 +100,22 @@ impl<'a> Span<'a> {
 }
 
 /// How many bytes before `end` share the last aligned word. Programs watch that word to see a write arrive.
-#[inline]
+#[inline(always)]
 pub(crate) fn last_word_length(end: usize) -> usize {
     end.wrapping_sub(1) % 8 + 1
 }
 
 /// Copies until either list ends. The last word of each piece lands after all that comes before it.
-#[inline]
+#[inline(always)]
 pub fn copy(from: &[Span<'_>], to: &[Span<'_>]) {
-    if let ([from], [to]) = (from, to) {
-        return copy_piece(*from, *to);
+    match (from, to) {
+        ([from], [to]) => copy_piece(*from, *to),
+        _ => copy_lists(from, to),
     }
+}
+
+#[inline(never)]
+fn copy_lists(from: &[Span<'_>], to: &[Span<'_>]) {
     let mut sinks = to.iter().copied();
     let Some(mut sink) = sinks.next() else { return };
     for mut source in from.iter().copied() {
@@ -112,7 +130,7 @@ pub fn copy(from: &[Span<'_>], to: &[Span<'_>]) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn copy_piece(from: Span<'_>, to: Span<'_>) {
     let length = from.len().min(to.len());
     let body = length.saturating_sub(last_word_length(to.address + length));

@@ -81,15 +81,23 @@ pub(crate) fn destroy<C: Object>(
 /// An argument that the call reads.
 #[inline(always)]
 pub(crate) fn input<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T, Error> {
+    let Some(value) = present(pointer) else { return Err(Error::Null(name)) };
+    Ok(value)
+}
+
+/// An argument that may be NULL, or a list's next element.
+#[inline(always)]
+pub(crate) fn present<'a, T>(pointer: *const T) -> Option<&'a T> {
     // SAFETY: null or a live value, by the crate's pointer rules.
-    unsafe { pointer.as_ref() }.ok_or(Error::Null(name))
+    unsafe { pointer.as_ref() }
 }
 
 /// An argument that the call writes.
 #[inline(always)]
 pub(crate) fn output<'a, T>(pointer: *mut T, name: &'static str) -> Result<&'a mut T, Error> {
     // SAFETY: null or a live value, by the crate's pointer rules.
-    unsafe { pointer.as_mut() }.ok_or(Error::Null(name))
+    let Some(value) = (unsafe { pointer.as_mut() }) else { return Err(Error::Null(name)) };
+    Ok(value)
 }
 
 /// Fills a structure that may be shorter or longer in the program's headers than in ours.
@@ -154,7 +162,8 @@ impl<T> Section<T> {
     #[inline]
     pub(crate) fn current(&'static self, begun_by: &'static str) -> Result<&'static mut T, Error> {
         // SAFETY: the manual pages allow these calls only on the thread that began the section.
-        unsafe { (*self.held.get()).as_deref_mut() }.ok_or(Error::OutsideSection(begun_by))
+        let Some(guard) = (unsafe { &mut *self.held.get() }) else { return Err(Error::OutsideSection(begun_by)) };
+        Ok(guard)
     }
 
     #[inline]

@@ -131,7 +131,7 @@ fn with_bad_wr<W>(
 
 #[inline(always)]
 fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_recv_wr) -> Result<(), Error> {
-    while let Ok(wr) = input(*current, "wr") {
+    while let Some(wr) = present(*current) {
         poster.post(wr.wr_id, scatter_list(wr.sg_list, count("num_sge", wr.num_sge)? as usize)?)?;
         *current = wr.next;
     }
@@ -144,7 +144,7 @@ operations! {
         with_bad_wr(wr, bad_wr, |current| {
             let pair = &inner(qp)?.pair;
             let mut poster = pair.poster();
-            while let Ok(wr) = input(*current, "wr") {
+            while let Some(wr) = present(*current) {
                 post_one(pair, &mut poster, wr)?;
                 *current = wr.next;
             }

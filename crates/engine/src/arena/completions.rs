@@ -63,7 +63,7 @@ impl Events {
     }
 
     /// Whether a new completion uses up the arming. A failure counts as solicited.
-    #[inline]
+    #[inline(always)]
     pub fn disarm(&self, solicited: bool) -> bool {
         let least = if solicited { Arming::Solicited } else { Arming::Any } as u32;
         self.armed.fetch_update(SeqCst, SeqCst, |armed| (armed >= least).then_some(0)).is_ok()

@@ -50,8 +50,8 @@ impl Arena {
     }
 
     /// The structure at an offset that came from shared memory.
-    #[inline]
+    #[inline(always)]
     pub fn at<T: sys::Shared>(&self, offset: u32) -> Option<&T> {
-        sys::view(&self.heap, offset as usize, 1).filter(|_| offset != 0)?.first()
+        if offset == 0 { None } else { sys::view(&self.heap, offset as usize & !(ALIGNMENT - 1), 1)?.first() }
     }
 }

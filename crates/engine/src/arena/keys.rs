@@ -10,12 +10,12 @@ use wire::{Lkey, Qpn, Rkey};
 
 use super::Arena;
 use crate::limits::MAX_MESSAGE;
-use crate::{Access, KeyFault};
+use crate::{Access, KeyFault, Sge};
 
 pub const KEY_SLOTS: usize = 1 << 19;
 const LOCAL_BIT: u32 = 1 << 30;
 
-#[inline]
+#[inline(always)]
 pub fn key_slot(key: u32) -> usize {
     (key >> 8) as usize % KEY_SLOTS
 }
@@ -64,10 +64,18 @@ sys::shared_structs! {
         domain: AtomicU32,
         access: AtomicU32,
         backing: AtomicU32,
+        /// For an ordinary region, its lkey above its domain: first if it may be read, then if it may be written. Else zero.
+        plain: [AtomicU64; 2],
         start: AtomicU64,
         address: AtomicU64,
         length: AtomicU64,
     }
+}
+
+/// Never zero, as no domain is.
+#[inline(always)]
+fn plain_word(lkey: Lkey, domain: u32) -> u64 {
+    u64::from(lkey.0) << 32 | u64::from(domain)
 }
 
 impl KeyRecord {
@@ -88,9 +96,16 @@ impl KeyRecord {
         self.address.store(grant.memory.address, Relaxed);
         self.length.store(grant.memory.length, Relaxed);
         self.version.fetch_add(1, SeqCst);
+        if grant.kind == KeyKind::Region && !grant.access.contains(Access::ON_DEMAND) {
+            let ways = 1 + usize::from(grant.access.contains(Access::LOCAL_WRITE));
+            self.plain[..ways]
+                .iter()
+                .for_each(|word| word.store(plain_word(lkey_of(grant.rkey), grant.domain), SeqCst));
+        }
     }
 
     pub fn withdraw(&self) {
+        self.plain.iter().for_each(|word| word.store(0, SeqCst));
         self.version.fetch_or(1, SeqCst);
     }
 
@@ -139,7 +154,7 @@ pub struct Resolved {
 
 impl Resolved {
     /// Pages may come and go, so only the kernel may touch them.
-    #[inline]
+    #[inline(always)]
     pub fn is_on_demand(&self) -> bool {
         self.grant.access.contains(Access::ON_DEMAND)
     }
@@ -148,8 +163,10 @@ impl Resolved {
 impl Arena {
     #[inline(always)]
     fn grant(&self, key: u32, claimant: Claimant) -> Result<(Grant, u32), KeyFault> {
-        let found = self.published.keys[key_slot(key)].read();
-        let (grant, version) = found.filter(|(grant, _)| grant.rkey.0 == key & !LOCAL_BIT).ok_or(KeyFault::Unknown)?;
+        let (grant, version) = match self.published.keys[key_slot(key)].read() {
+            Some((grant, version)) if grant.rkey.0 == key & !LOCAL_BIT => (grant, version),
+            _ => return Err(KeyFault::Unknown),
+        };
         match (claimant.responder, key & LOCAL_BIT != 0, grant.kind) {
             (None, true, KeyKind::Region | KeyKind::Null) | (Some(_), false, KeyKind::Region | KeyKind::Window) => {}
             (None, false, _) => return Err(KeyFault::IsRkey),
@@ -191,6 +208,24 @@ impl Arena {
             return Err(KeyFault::Range { address, length, start: grant.start, size });
         }
         Ok(Resolved { extent: Extent { address: grant.memory.address.wrapping_add(offset), length }, grant, version })
+    }
+
+    /// As [`Self::resolve`], for a scatter entry that lies in an ordinary region. It does not say why one does not.
+    #[inline(always)]
+    pub fn plain(&self, sge: &Sge, domain: u32, write: bool) -> Option<Extent> {
+        let record = &self.published.keys[key_slot(sge.lkey.0)];
+        let (word, expected) = (&record.plain[usize::from(write)], plain_word(sge.lkey, domain));
+        if word.load(SeqCst) != expected {
+            return None;
+        }
+        let (offset, length) = (sge.address.wrapping_sub(record.start.load(Acquire)), u64::from(sge.length));
+        let (room, address) =
+            (record.length.load(Acquire).checked_sub(offset)?, record.address.load(Acquire).wrapping_add(offset));
+        if length <= room && sge.length <= MAX_MESSAGE && word.load(Relaxed) == expected {
+            Some(Extent { address, length })
+        } else {
+            None
+        }
     }
 
     /// Checks that a queue pair may invalidate a key.

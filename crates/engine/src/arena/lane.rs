@@ -108,9 +108,16 @@ pub struct Arrival {
     pub timestamp: u64,
 }
 
+impl Slot {
+    #[inline(always)]
+    fn bytes(&self, length: usize) -> Option<Span<'_>> {
+        sys::view::<SharedBytes<IN_LINE>>(&self.payload, 0, 1)?[0].span(0, length)
+    }
+}
+
 impl Arrival {
     /// A plain send that succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn new(qpn: Qpn, source: Qpn, length: u32) -> Self {
         let (flags, status) = (CompletionFlags::empty(), WcStatus::Success);
         Self { qpn, source, length, extra: 0, flags, status, service_level: 0, is_write: false, timestamp: 0 }
@@ -132,30 +139,44 @@ pub struct Lane<'a> {
     ring: &'a Ring,
 }
 
+#[inline(always)]
 fn service(cq: usize, process: usize) -> u32 {
     (cq * MAX_PROCESSES + process + 1) as u32
 }
 
 /// How far `to` is ahead of `from`, or zero if it is behind.
-#[inline]
+#[inline(always)]
 fn ahead(to: u32, from: u32) -> u32 {
     (to.wrapping_sub(from) as i32).max(0) as u32
 }
 
 impl Arena {
-    #[inline]
+    #[inline(always)]
     pub fn lane(&self, index: usize) -> Lane<'_> {
         let index = index % MAX_LANES;
         Lane { index, arena: self, header: &self.live.lanes[index], ring: &self.rings[index] }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lane_of(&self, cq: &CqLive, process: usize) -> Option<Lane<'_>> {
         Some(self.lane(usize::from(cq.lanes[process % MAX_PROCESSES].load(Acquire).checked_sub(1)?)))
     }
 
-    /// Locks the caller's lane into a completion queue, making it if need be. `None` if it is not to be had just now.
+    /// Locks the caller's lane into a completion queue, if it has one that it has used and nobody holds it.
     #[inline(always)]
+    pub fn try_write_lane<'a>(
+        &'a self,
+        me: &impl Locker,
+        slot: usize,
+        record: &CqRecord,
+        cq: &'a CqLive,
+    ) -> Option<LaneWriter<'a>> {
+        let lane = self.lane_of(cq, me.id().number())?;
+        let writer = lane.writer_under(lane.header.producer.lock.try_lock(me)?, me, slot, record, cq)?;
+        if lane.writer() == me.id() { Some(writer) } else { None }
+    }
+
+    /// Locks the caller's lane, making it if need be. `None` if it is not to be had just now.
     pub fn write_lane<'a>(
         &'a self,
         me: &impl Locker,
@@ -163,18 +184,15 @@ impl Arena {
         record: &CqRecord,
         cq: &'a CqLive,
     ) -> Option<LaneWriter<'a>> {
-        let (process, mask) = (me.id().number(), record.lane_mask.load(Relaxed) % MAX_LANE_SLOTS as u32);
-        let lane = self.lane_of(cq, process).or_else(|| self.open_lane(slot, mask, cq, process))?;
-        let producer = &lane.header.producer;
-        let held = lane.lock_producer(me)?;
-        if producer.serves.load(Relaxed) != service(slot, process) {
-            return None;
+        let process = me.id().number();
+        let lane =
+            self.lane_of(cq, process).or_else(|| self.open_lane(slot, record.lane_mask.load(Relaxed), cq, process))?;
+        let writer = lane.writer_under(lane.lock_producer(me)?, me, slot, record, cq)?;
+        if lane.writer() != me.id() {
+            writer.producer().writer.store(me.id().bits(), Relaxed);
+            writer.producer().reserved.store(0, Relaxed);
         }
-        if producer.writer.load(Relaxed) != me.id().bits() {
-            producer.writer.store(me.id().bits(), Relaxed);
-            producer.reserved.store(0, Relaxed);
-        }
-        Some(LaneWriter { lane, cq, process, mask, _held: held })
+        Some(writer)
     }
 
     #[cold]
@@ -191,18 +209,35 @@ impl Arena {
 }
 
 impl<'a> Lane<'a> {
-    #[inline]
+    /// The lane may have been closed, and given to another, since it was looked up.
+    #[inline(always)]
+    fn writer_under(
+        self,
+        held: Held<'a>,
+        me: &impl Locker,
+        slot: usize,
+        record: &CqRecord,
+        cq: &'a CqLive,
+    ) -> Option<LaneWriter<'a>> {
+        let (process, mask) = (me.id().number(), record.lane_mask.load(Relaxed));
+        if self.header.producer.serves.load(Relaxed) != service(slot, process) {
+            return None;
+        }
+        Some(LaneWriter { lane: self, cq, process, mask, _held: held })
+    }
+
+    #[inline(always)]
     fn slot(&self, position: u32, mask: u32) -> &'a Slot {
         &self.ring.slots[(position & mask) as usize % MAX_LANE_SLOTS]
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(&self, position: u32) -> Option<Entry<'a>> {
         let slot = self.slot(position, self.header.consumer.mask.load(Relaxed));
         (slot.sequence.load(Acquire) == position.wrapping_add(1)).then_some(Entry { slot, ring: self.ring, position })
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock_producer(&self, me: &impl Locker) -> Option<Held<'a>> {
         let producer = &self.header.producer;
         let held = producer.lock.lock_briefly(me)?;
@@ -212,20 +247,21 @@ impl<'a> Lane<'a> {
         Some(held)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_entries(&self) -> bool {
         self.entry(self.header.consumer.head.load(Acquire)).is_some()
     }
 
     /// As [`Self::has_entries`], for the poller. It also fetches the slot after, which it will look at as soon as it has
     /// taken the entry, so that the message does not wait for a second cache line.
-    #[inline]
+    #[inline(always)]
     pub fn expect_entry(&self) -> bool {
         let consumer = &self.header.consumer;
         sys::prefetch(self.slot(consumer.head.load(Relaxed).wrapping_add(1), consumer.mask.load(Relaxed)));
         self.has_entries()
     }
 
+    #[inline(always)]
     pub fn writer(&self) -> ProcessId {
         ProcessId::from_bits(self.header.producer.writer.load(Relaxed))
     }
@@ -258,7 +294,7 @@ impl<'a> Lane<'a> {
         held.inspect(|_| _ = self.header.producer.flags.fetch_and(!WARM, Relaxed)).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_read(self, me: &impl Locker) -> Option<LaneReader<'a>> {
         Some(LaneReader { _held: self.header.consumer.lock.try_lock(me)?, lane: self })
     }
@@ -295,6 +331,21 @@ impl<'a> Lane<'a> {
     }
 }
 
+/// Gives a lane the `wanted` flags, and puts it where they say.
+#[cold]
+fn raise_flags(arena: &Arena, index: usize, cq: &CqLive, process: usize, wanted: u32) {
+    let flags = &arena.lane(index).header.producer.flags;
+    let old = flags.load(Relaxed);
+    if wanted & !old & LISTED != 0 {
+        arena.live.deferring.insert(index);
+    }
+    if old & WARM == 0 {
+        cq.warmed.insert(process);
+        cq.stirred.store(1, SeqCst);
+    }
+    flags.store((old | wanted) & !GIVEN_UP, Relaxed);
+}
+
 pub struct LaneWriter<'a> {
     lane: Lane<'a>,
     cq: &'a CqLive,
@@ -304,13 +355,13 @@ pub struct LaneWriter<'a> {
 }
 
 impl LaneWriter<'_> {
-    #[inline]
+    #[inline(always)]
     fn producer(&self) -> &Producer {
         &self.lane.header.producer
     }
 
     /// Whether more than `count` entries wait for the owner.
-    #[inline]
+    #[inline(always)]
     pub fn holds_more_than(&self, count: u32) -> bool {
         let producer = self.producer();
         let end = producer.tail.load(Relaxed).wrapping_add(producer.reserved.load(Relaxed));
@@ -321,13 +372,13 @@ impl LaneWriter<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_full(&self) -> bool {
         self.holds_more_than(self.mask)
     }
 
     /// Where payload of this length would start and end. It never wraps around the ring's end.
-    #[inline]
+    #[inline(always)]
     fn data_place(&self, length: u32) -> (u32, u32) {
         let (tail, size) = (self.producer().data_tail.load(Relaxed), length.next_multiple_of(64));
         let to_end = DATA_BYTES as u32 - tail % DATA_BYTES as u32;
@@ -335,13 +386,15 @@ impl LaneWriter<'_> {
         (start, start.wrapping_add(size))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn can_carry(&self, length: u32) -> bool {
         let known = &self.producer().known_data_head;
-        let fits = || self.data_place(length).1.wrapping_sub(known.load(Relaxed)) <= DATA_BYTES as u32;
-        length as usize <= IN_LINE || fits() || {
-            known.store(self.lane.header.consumer.data_head.load(Acquire), Relaxed);
-            fits()
+        length as usize <= IN_LINE || {
+            let end = self.data_place(length).1;
+            if end.wrapping_sub(known.load(Relaxed)) > DATA_BYTES as u32 {
+                known.store(self.lane.header.consumer.data_head.load(Acquire), Relaxed);
+            }
+            end.wrapping_sub(known.load(Relaxed)) <= DATA_BYTES as u32
         }
     }
 
@@ -360,19 +413,6 @@ impl LaneWriter<'_> {
         self.producer().flags.fetch_or(GIVEN_UP, Relaxed);
     }
 
-    #[cold]
-    fn announce(&self, wanted: u32) {
-        let flags = self.producer().flags.load(Relaxed);
-        if wanted & !flags & LISTED != 0 {
-            self.lane.arena.live.deferring.insert(self.lane.index);
-        }
-        if flags & WARM == 0 {
-            self.cq.warmed.insert(self.process);
-            self.cq.stirred.store(1, SeqCst);
-        }
-        self.producer().flags.store((flags | wanted) & !GIVEN_UP, Relaxed);
-    }
-
     /// Adds a completion, with its payload if that is deferred. The caller has checked for room.
     #[inline(always)]
     pub fn publish(&self, place: Place, arrival: &Arrival, payload: Option<&[Span<'_>]>) {
@@ -380,30 +420,30 @@ impl LaneWriter<'_> {
         let payload = payload.filter(|_| length != 0);
         let wanted = if payload.is_some() { WARM | LISTED } else { WARM };
         if producer.flags.load(Relaxed) & (wanted | GIVEN_UP) != wanted {
-            self.announce(wanted);
+            raise_flags(self.lane.arena, self.lane.index, self.cq, self.process, wanted);
         }
         let tail = producer.tail.load(Relaxed);
-        let mut bytes = [0; IN_LINE];
+        let slot = self.lane.slot(tail, self.mask);
         if let Some(payload) = payload {
-            if length as usize <= IN_LINE {
-                sys::copy(payload, &[Span::sink(&mut bytes)]);
+            let room = if length as usize <= IN_LINE {
+                slot.bytes(length as usize)
             } else {
+                self.lane.ring.data.span(self.data_place(length).0 as usize % DATA_BYTES, length as usize)
+            };
+            match (payload, room) {
+                ([only], Some(room)) => room.fill(*only),
+                _ => sys::copy(payload, room.as_slice()),
+            }
+            if length as usize > IN_LINE {
                 let (start, end) = self.data_place(length);
-                sys::copy(payload, self.lane.ring.data.span(start as usize % DATA_BYTES, length as usize).as_slice());
                 producer.data_tail.store(end, Relaxed);
-                bytes[..4].copy_from_slice(&start.to_ne_bytes());
+                slot.payload[0].store(start.into(), Relaxed);
             }
             producer.deferred_until.store(tail.wrapping_add(1), Release);
         }
         let flags = arrival.flags.bits()
             | if arrival.is_write { WRITE } else { 0 }
             | if payload.is_some() { DEFERRED } else { 0 };
-        // These stores come back to back, so that a polling owner takes the line away only once.
-        let slot = self.lane.slot(tail, self.mask);
-        slot.payload
-            .iter()
-            .zip(bytes.as_chunks().0)
-            .for_each(|(word, chunk)| word.store(u64::from_ne_bytes(*chunk), Relaxed));
         slot.length.store(length, Relaxed);
         slot.extra.store(arrival.extra, Relaxed);
         slot.queue.store(place.queue as u16, Relaxed);
@@ -465,12 +505,12 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn place(&self) -> Place {
         Place { queue: self.slot.queue.load(Relaxed).into(), slot: self.slot.receive.load(Relaxed).into() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn arrival(&self) -> Arrival {
         let slot = self.slot;
         let (qpn_status, source_flags) = (slot.qpn_status.load(Relaxed), slot.source_flags.load(Relaxed));
@@ -491,22 +531,22 @@ impl<'a> Entry<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deferred_length(&self) -> Option<usize> {
         (self.slot.source_flags.load(Relaxed) as u8 & DEFERRED != 0).then(|| self.slot.length.load(Relaxed) as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     fn data_end(&self) -> Option<u32> {
         let length = self.deferred_length().filter(|&length| length > IN_LINE)?;
         Some((self.slot.payload[0].load(Relaxed) as u32).wrapping_add(length.next_multiple_of(64) as u32))
     }
 
     /// The payload, if it is deferred.
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> Option<Span<'a>> {
         match self.deferred_length()? {
-            length @ ..=IN_LINE => sys::view::<SharedBytes<IN_LINE>>(&self.slot.payload, 0, 1)?[0].span(0, length),
+            length @ ..=IN_LINE => self.slot.bytes(length),
             length => self.ring.data.span(self.slot.payload[0].load(Relaxed) as u32 as usize % DATA_BYTES, length),
         }
     }

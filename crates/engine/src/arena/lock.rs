@@ -26,18 +26,18 @@ pub struct Held<'a> {
 }
 
 impl OwnedLock {
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self, me: &impl Locker) -> Option<Held<'_>> {
         self.take_from(0, me)
     }
 
     /// Gives up if another process keeps the lock for longer than a running one would.
-    #[inline]
+    #[inline(always)]
     pub fn lock_briefly(&self, me: &impl Locker) -> Option<Held<'_>> {
         self.try_lock(me).or_else(|| self.contend(me))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_from(&self, holder: u32, me: &impl Locker) -> Option<Held<'_>> {
         self.holder.compare_exchange(holder, me.id().bits(), Acquire, Relaxed).ok()?;
         Some(Held { lock: self, inherited: holder != 0 })
@@ -62,7 +62,7 @@ impl OwnedLock {
 }
 
 impl Drop for Held<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.lock.holder.store(0, Release);
     }

@@ -83,20 +83,31 @@ impl Drop for Mark<'_> {
 
 impl Marks {
     /// `serial` tells successive requests apart, so that a waiter does not mistake the next for the last.
+    #[inline(always)]
+    pub fn try_enter(&self, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
+        self.take_line(me.number() * 4 + queue % 4, me, queue, touches, serial)
+    }
+
+    /// As [`Self::try_enter`], but moves on from a line that is taken.
     #[inline]
     pub fn enter(&self, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
+        match self.try_enter(me, queue, touches, serial) {
+            None => (me.number() * 4..).take(MARKS).find_map(|index| self.take_line(index, me, queue, touches, serial)),
+            mark => mark,
+        }
+    }
+
+    #[inline(always)]
+    fn take_line(&self, index: usize, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
         let word = u64::from(me.bits())
             | (queue as u64) << QUEUE_SHIFT
             | touches.0 << KEY_SHIFT
             | u64::from(serial) << SERIAL_SHIFT;
-        let first = me.number() * 4 + queue % 4;
-        (first..first + MARKS).map(|index| index % MARKS).find_map(|index| {
-            if !self.ever_used.contains(index) {
-                self.ever_used.insert(index);
-            }
-            let line = &self.lines[index].word;
-            line.compare_exchange(0, word, SeqCst, Relaxed).ok().map(|_| Mark(line))
-        })
+        let line = &self.lines[index % MARKS].word;
+        if !self.ever_used.contains(index % MARKS) {
+            self.ever_used.insert(index % MARKS);
+        }
+        if line.compare_exchange(0, word, SeqCst, Relaxed).is_ok() { Some(Mark(line)) } else { None }
     }
 
     fn current(&self) -> impl Iterator<Item = (&AtomicU64, Seen)> {

@@ -124,12 +124,12 @@ pub fn number_of(process: usize, slot: usize) -> Qpn {
     Qpn::new((process << QP_SLOT_BITS | slot) as u32)
 }
 
-#[inline]
+#[inline(always)]
 pub fn process_of(number: Qpn) -> usize {
     (number.get() >> QP_SLOT_BITS) as usize
 }
 
-#[inline]
+#[inline(always)]
 pub fn slot_of(number: Qpn) -> usize {
     number.get() as usize % MAX_QP
 }

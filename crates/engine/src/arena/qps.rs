@@ -17,6 +17,8 @@ sys::shared_structs! {
         pub mtu: AtomicU8,
         pub min_rnr_timer: AtomicU8,
         pub responder_resources: AtomicU8,
+        /// For RC in RTS, its peer above its MTU. Else zero.
+        ready: AtomicU32,
         pub access: AtomicU32,
         pub domain: AtomicU32,
         pub peer: AtomicU32,
@@ -55,27 +57,34 @@ bitflags::bitflags! {
 }
 
 impl QpRecord {
-    #[inline]
+    #[inline(always)]
     pub fn state(&self) -> Option<QpState> {
         QpState::from_number(u32::from(self.state.load(SeqCst)).wrapping_sub(1))
     }
 
+    #[inline(always)]
+    pub fn is_ready_for(&self, requester: Qpn, mtu: Mtu) -> bool {
+        self.ready.load(SeqCst) == requester.get() << 8 | mtu.code()
+    }
+
     pub fn set_state(&self, state: Option<QpState>) {
+        let is_ready = state == Some(QpState::Rts) && self.transport() == Transport::Rc;
+        self.ready.store(if is_ready { self.peer.load(Relaxed) << 8 | self.mtu().code() } else { 0 }, SeqCst);
         self.state.store(state.map_or(0, |state| state as u8 + 1), SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transport(&self) -> Transport {
         Transport::from_number(self.transport.load(Relaxed).into()).unwrap_or(Transport::Rc)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mtu(&self) -> Mtu {
         Mtu::from_code(self.mtu.load(Relaxed).into()).unwrap_or(Mtu::Bytes4096)
     }
 
     /// Whether the queue pair serves a request that needs this access.
-    #[inline]
+    #[inline(always)]
     pub fn allows(&self, needs: Access) -> Result<(), Refusal> {
         let missing = needs - Access::from_bits_retain(self.access.load(Relaxed));
         if !missing.is_empty() {
@@ -91,7 +100,7 @@ impl QpRecord {
 }
 
 impl QpLive {
-    #[inline]
+    #[inline(always)]
     pub fn signals(&self) -> Signals {
         Signals::from_bits_retain(self.signals.load(Acquire))
     }
@@ -100,12 +109,12 @@ impl QpLive {
         self.signals.store(0, Release);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn expected_psn(&self) -> Psn {
         Psn::new(self.expected_psn.value.load(Relaxed))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn expect(&self, psn: Psn) {
         self.expected_psn.value.store(psn.get(), Relaxed);
     }

@@ -11,11 +11,13 @@ use sys::Extent;
 use wire::Lkey;
 
 use super::lane::AHEAD;
-use super::{Arena, Claimant, MAX_QUEUES};
+use super::{Arena, Claimant, HEAP_WORDS, MAX_QUEUES};
 use crate::limits::MAX_SGE;
 use crate::{Access, Refusal, Sge};
 
 const SKIPPED: u64 = 1 << 63;
+/// Words between a ring and its flags, which keep them off each other's cache lines.
+const GAP: usize = 16;
 
 sys::shared_structs! {
     #[repr(align(32))]
@@ -64,7 +66,8 @@ pub struct Receives<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Receive<'a> {
-    words: &'a [AtomicU64],
+    arena: &'a Arena,
+    first_word: usize,
     pub position: u32,
     pub slot: u32,
 }
@@ -75,44 +78,66 @@ impl Arena {
         let (record, live) = (&self.published.queues[queue % MAX_QUEUES], &self.live.queues[queue % MAX_QUEUES]);
         let ring = record.ring.load(Acquire) as usize;
         let (mask, stride) = (record.mask.load(Relaxed), Receives::stride(record.max_sge.load(Relaxed).into()));
-        let fits = ring + Receives::bytes(mask.saturating_add(1), stride as u32 / 2 - 1).div_ceil(8) <= self.heap.len();
-        (ring != 0 && fits).then_some(Receives { record, live, arena: self, ring, mask, stride })
+        if ring == 0 { None } else { Some(Receives { record, live, arena: self, ring, mask, stride }) }
+    }
+
+    /// As [`Self::receives`], for one who would claim. The caller's mark must be set.
+    #[inline(always)]
+    pub fn open_receives(&self, queue: usize) -> Option<Receives<'_>> {
+        if self.published.queues[queue % MAX_QUEUES].paused.load(SeqCst) == 0 { self.receives(queue) } else { None }
     }
 }
 
 impl<'a> Receives<'a> {
-    #[inline]
+    #[inline(always)]
     fn stride(max_sge: u32) -> usize {
-        2 + 2 * max_sge.min(MAX_SGE) as usize
+        2 + 2 * max_sge as usize
     }
 
     /// The size of a ring, with the busy flags that follow it.
-    #[inline]
     pub fn bytes(slots: u32, max_sge: u32) -> usize {
-        (slots as usize * Self::stride(max_sge)).next_multiple_of(16) * 8 + slots as usize
+        (slots as usize * Self::stride(max_sge) + GAP) * 8 + slots as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, position: u32) -> Receive<'a> {
         let slot = position & self.mask;
-        Receive { words: &self.arena.heap[self.ring + slot as usize * self.stride..][..self.stride], position, slot }
+        Receive { arena: self.arena, first_word: self.ring + slot as usize * self.stride, position, slot }
     }
 
     /// Only the owner touches these flags.
-    #[inline]
+    #[inline(always)]
     fn busy(&self, position: u32) -> &'a AtomicU8 {
-        let slots = self.mask as usize + 1;
-        let flags = sys::view(&self.arena.heap, self.ring + (slots * self.stride).next_multiple_of(16), slots);
-        &flags.expect("checked against the heap's end")[(position & self.mask) as usize]
+        let bytes = sys::view(&self.arena.heap, 0, HEAP_WORDS * 8).expect("the heap's own size");
+        let first = (self.ring + (self.mask as usize + 1) * self.stride + GAP) * 8;
+        &bytes[(first + (position & self.mask) as usize) % (HEAP_WORDS * 8)]
+    }
+
+    /// As [`Self::peek`], but gives up at a skipped position or a race.
+    #[inline(always)]
+    pub fn peek_once(&self) -> Option<Receive<'a>> {
+        let receive = self.at(self.live.claims.head.load(Acquire));
+        let header = receive.word(0).load(Acquire) & (SKIPPED | u64::from(u32::MAX));
+        if header == u64::from(receive.position.wrapping_add(1)) { Some(receive) } else { None }
+    }
+
+    /// Where `length` bytes go, if they all fit the first scatter entry and that lies in an ordinary region.
+    #[inline(always)]
+    pub fn plain_buffer(&self, receive: &Receive<'_>, length: u32) -> Option<Extent> {
+        let first = receive.entry(0);
+        if receive.entries() == 0 || first.length < length {
+            return None;
+        }
+        self.arena.plain(&Sge { length, ..first }, self.record.domain.load(Relaxed), true)
     }
 
     /// The oldest unclaimed receive. What is read from it holds only if [`Self::claim`] then succeeds.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Option<Receive<'a>> {
         let head = &self.live.claims.head;
         loop {
             let receive = self.at(head.load(Acquire));
-            let header = receive.words[0].load(Acquire);
+            let header = receive.word(0).load(Acquire);
             if header as u32 != receive.position.wrapping_add(1) {
                 if head.load(Acquire) == receive.position {
                     return None;
@@ -125,7 +150,7 @@ impl<'a> Receives<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, receive: &Receive<'_>) -> bool {
         self.live
             .claims
@@ -135,47 +160,55 @@ impl<'a> Receives<'a> {
     }
 
     /// Whether this claim is the one that takes a shared queue below its limit.
-    #[inline]
+    #[inline(always)]
     pub fn crossed_limit(&self, claimed: &Receive<'_>) -> bool {
         let limit = &self.live.claims.limit;
         let wanted = limit.load(Relaxed);
-        let is_posted = |position: u32| self.at(position).words[0].load(Relaxed) as u32 == position.wrapping_add(1);
+        let is_posted = |position: u32| self.at(position).word(0).load(Relaxed) as u32 == position.wrapping_add(1);
         wanted != 0 && !is_posted(claimed.position.wrapping_add(wanted)) && limit.swap(0, AcqRel) != 0
     }
 
     /// Starts to fetch receives that are some way ahead, so that no later message waits for them.
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_after(&self, claimed: &Receive<'_>) {
-        sys::prefetch(&self.at(claimed.position.wrapping_add(AHEAD)).words[0]);
+        sys::prefetch(self.at(claimed.position.wrapping_add(AHEAD)).word(0));
     }
 
     /// Posts at `tail` or the first free slot after it, and returns the new tail. The owner sees to it that one is free.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, mut tail: u32, id: u64, list: &[Sge]) -> u32 {
+        if self.busy(tail).load(Acquire) != 0 {
+            tail = self.skip_busy(tail);
+        }
+        let receive = self.at(tail);
+        self.busy(tail).store(1, Relaxed);
+        receive.word(1).store(id, Relaxed);
+        match list {
+            [only] => receive.set_entry(0, only),
+            _ => list.iter().enumerate().for_each(|(index, sge)| receive.set_entry(index, sge)),
+        }
+        tail = tail.wrapping_add(1);
+        receive.word(0).store((list.len() as u64) << 32 | u64::from(tail), Release);
+        // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
+        sys::prefetch_for_write(self.at(tail.wrapping_add(AHEAD)).word(0));
+        tail
+    }
+
+    #[cold]
+    fn skip_busy(self, mut tail: u32) -> u32 {
         for _ in 0..self.mask {
             if self.busy(tail).load(Acquire) == 0 {
                 break;
             }
-            let header = &self.at(tail).words[0];
+            let header = self.at(tail).word(0);
             tail = tail.wrapping_add(1);
             header.store(header.load(Relaxed) >> 32 << 32 | SKIPPED | u64::from(tail), Release);
         }
-        let words = self.at(tail).words;
-        self.busy(tail).store(1, Relaxed);
-        words[1].store(id, Relaxed);
-        for (pair, sge) in words[2..].chunks_exact(2).zip(list) {
-            pair[0].store(sge.address, Relaxed);
-            pair[1].store(u64::from(sge.lkey.0) << 32 | u64::from(sge.length), Relaxed);
-        }
-        tail = tail.wrapping_add(1);
-        words[0].store((list.len() as u64) << 32 | u64::from(tail), Release);
-        // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
-        sys::prefetch_for_write(&self.at(tail.wrapping_add(AHEAD)).words[0]);
         tail
     }
 
     /// Frees a completed receive's slot. `shared` if several completion queues may do so at once.
-    #[inline]
+    #[inline(always)]
     pub fn release(&self, receive: &Receive<'_>, shared: bool) {
         let completed = &self.live.owner.completed;
         self.busy(receive.position).store(0, Release);
@@ -236,18 +269,40 @@ impl Arena {
     }
 }
 
-impl Receive<'_> {
-    #[inline]
-    pub fn id(&self) -> u64 {
-        self.words[1].load(Relaxed)
+impl<'a> Receive<'a> {
+    #[inline(always)]
+    fn word(&self, index: usize) -> &'a AtomicU64 {
+        &self.arena.heap[(self.first_word + index) % HEAP_WORDS]
     }
 
-    #[inline]
-    pub fn list(&self) -> impl Iterator<Item = Sge> {
-        let count = usize::from((self.words[0].load(Relaxed) >> 32) as u8);
-        self.words[2..].chunks_exact(2).take(count).map(|pair| {
-            let second = pair[1].load(Relaxed);
-            Sge { address: pair[0].load(Relaxed), length: second as u32, lkey: Lkey((second >> 32) as u32) }
-        })
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.word(1).load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> usize {
+        usize::from((self.word(0).load(Relaxed) >> 32) as u8)
+    }
+
+    #[inline(always)]
+    fn entry(&self, index: usize) -> Sge {
+        let second = self.word(3 + 2 * index).load(Relaxed);
+        Sge {
+            address: self.word(2 + 2 * index).load(Relaxed),
+            length: second as u32,
+            lkey: Lkey((second >> 32) as u32),
+        }
+    }
+
+    #[inline(always)]
+    fn set_entry(&self, index: usize, sge: &Sge) {
+        self.word(2 + 2 * index).store(sge.address, Relaxed);
+        self.word(3 + 2 * index).store(u64::from(sge.lkey.0) << 32 | u64::from(sge.length), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn list(self) -> impl Iterator<Item = Sge> {
+        (0..self.entries().min(MAX_SGE as usize)).map(move |index| self.entry(index))
     }
 }

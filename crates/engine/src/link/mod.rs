@@ -50,7 +50,7 @@ impl From<Failure> for Halt {
 
 #[derive(Default)]
 pub struct Link {
-    local: LocalLink,
+    pub local: LocalLink,
     /// Present if the peer is reached over the wire. Its requests then overlap, and do not go through `execute`.
     pub roce: Option<Box<Connection>>,
 }

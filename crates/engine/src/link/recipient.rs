@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use sys::{Backoff, Direction, Extent, MAX_PIECES, Span};
 use wire::{Qpn, WcStatus};
 
+use super::local::claim;
 use crate::arena::{Arrival, Claimant, process_of, slot_of};
 use crate::limits::MAX_QP;
 use crate::{Access, CompletionFlags, CompletionQueue, Extra, KeyFault, QueuePair, Refusal, Remote, Sge, Transport};
@@ -104,16 +105,12 @@ impl Recipient<'_> {
             Some(cq) => Some(cq.clone()),
             None => device.srqs.get(queue - MAX_QP).and_then(|srq| srq.xrc.as_ref().map(|(_, cq)| cq.clone())),
         };
-        let is_open = arena.published.queues[queue].paused.load(SeqCst) == 0;
-        let (Some(cq), Some(receives)) = (cq, is_open.then(|| arena.receives(queue)).flatten()) else {
+        let (Some(cq), Some(receives)) = (cq, arena.open_receives(queue)) else { return Ok(false) };
+        let Some(receive) =
+            std::iter::from_fn(|| receives.peek()).find(|receive| claim(arena, queue, &receives, receive))
+        else {
             return Ok(false);
         };
-        let Some(receive) = std::iter::from_fn(|| receives.peek()).find(|receive| receives.claim(receive)) else {
-            return Ok(false);
-        };
-        if receives.crossed_limit(&receive) {
-            arena.signal(&arena.live.signalled_srqs, queue.wrapping_sub(MAX_QP));
-        }
         *self.claimed = Some(Claimed {
             id: receive.id(),
             cq,

@@ -314,7 +314,7 @@ impl QueuePair {
         self.live.clear_signals();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive_poster(&self) -> Result<ReceivePoster<'_>> {
         match (&self.receives, self.record.state()) {
             (None, _) if self.queues.srq.is_some() => {

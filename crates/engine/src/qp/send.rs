@@ -138,6 +138,22 @@ impl Poster<'_> {
 
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
+        let (qp, sender) = (self.qp, &mut *self.sender);
+        if sender.attributes.state == QpState::Rts
+            && sender.backlog.is_empty()
+            && sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)) < qp.capacity.send_wr
+            && matches!(request.destination, Destination::Connected)
+            && let Some(length) = sender.link.local.express(qp, &mut sender.attributes, request, payload)
+        {
+            sender.posted = sender.posted.wrapping_add(1);
+            qp.complete(sender, request, WcStatus::Success, length);
+            return Ok(());
+        }
+        self.post_in_general(request, payload)
+    }
+
+    #[inline(never)]
+    fn post_in_general(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
         self.check(request, payload, 0)?;
         let (qp, sender) = (self.qp, &mut *self.sender);
         sender.posted = sender.posted.wrapping_add(1);
@@ -236,6 +252,13 @@ impl QueuePair {
         while sender.has_released_requests() {
             let Some(attempt) = sender.attempt(occasion) else { return };
             let first = &sender.backlog[0];
+            let mark = self.device.mark_own(sender.ended);
+            let quick = sender.link.local.express(self, &mut sender.attributes, &first.request, first.payload());
+            drop(mark);
+            if let Some(length) = quick {
+                self.end_first(sender, WcStatus::Success, length);
+                continue;
+            }
             match self.execute(&mut sender.link, &mut sender.attributes, &first.request, first.payload(), attempt) {
                 Ok(length) => self.end_first(sender, WcStatus::Success, length),
                 Err(halt) => return self.halt(sender, halt, occasion),

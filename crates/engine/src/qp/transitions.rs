@@ -20,7 +20,9 @@ pub enum QpState {
 impl QpState {
     #[inline]
     pub fn from_number(number: u32) -> Option<Self> {
-        [Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Err].get(number as usize).copied()
+        const ALL: [QpState; 7] =
+            [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts, QpState::Sqd, QpState::Sqe, QpState::Err];
+        ALL.get(number as usize).copied()
     }
 
     #[inline]

@@ -8,7 +8,8 @@ use sys::{Backoff, Direction, Extent, MAX_PIECES, Span};
 use wire::WcStatus;
 
 use super::{Errand, Obstacle, Responder};
-use crate::arena::{Arrival, CqLive, CqRecord, EAGER_LIMIT, LaneWriter, Mark, Place, Receive, Receives};
+use crate::arena::{Arena, Arrival, CqLive, CqRecord, EAGER_LIMIT, LaneWriter, Mark, Place, Receive, Receives};
+use crate::device::Device;
 use crate::limits::MAX_QP;
 use crate::memory::Gather;
 use crate::peer::{MemoryFault, Peer};
@@ -70,8 +71,7 @@ impl<'a> Inbox<'a> {
         message: &'a Message<'a>,
     ) -> Result<Delivery<'a>, Obstacle> {
         let arena = &self.host.arena;
-        let paused = arena.published.queues.get(self.queue).is_none_or(|record| record.paused.load(SeqCst) != 0);
-        let receives = arena.receives(self.queue).filter(|_| !paused).ok_or(Obstacle::Busy)?;
+        let receives = arena.open_receives(self.queue).ok_or(Obstacle::Busy)?;
         let (record, cq) = arena.cq(self.cq).ok_or(Obstacle::Busy)?;
         Ok(Delivery { inbox: self, errand, message, receives, record, cq })
     }
@@ -133,11 +133,6 @@ impl<'a> Delivery<'a> {
         !lane.has_given_up()
     }
 
-    fn ask_owner_to_absorb(&self) {
-        let arena = &self.inbox.host.arena;
-        arena.signal(&arena.live.signalled_cqs, self.inbox.cq);
-    }
-
     /// Locks the lane, with room for one more completion.
     #[inline(always)]
     fn lane_with_room(&self) -> Result<LaneWriter<'a>, Obstacle> {
@@ -148,7 +143,8 @@ impl<'a> Delivery<'a> {
     #[inline(never)]
     fn crowded(&self, lane: &LaneWriter<'_>) -> Obstacle {
         if self.errand.attempt.waited > POLLER_PATIENCE {
-            self.ask_owner_to_absorb();
+            let arena = &self.inbox.host.arena;
+            arena.signal(&arena.live.signalled_cqs, self.inbox.cq);
         }
         if self.errand.qp.transport.is_reliable() || self.unreliable_may_wait(lane) {
             Obstacle::Busy
@@ -159,14 +155,7 @@ impl<'a> Delivery<'a> {
 
     #[inline(always)]
     fn claim(&self, receive: &Receive<'_>) -> bool {
-        if !self.receives.claim(receive) {
-            return false;
-        }
-        if self.receives.crossed_limit(receive) {
-            let arena = &self.inbox.host.arena;
-            arena.signal(&arena.live.signalled_srqs, self.inbox.queue.wrapping_sub(MAX_QP));
-        }
-        true
+        claim(&self.inbox.host.arena, self.inbox.queue, &self.receives, receive)
     }
 
     /// Sends the payload along with the completion. False if it has to be copied instead, or may be refused.
@@ -286,17 +275,47 @@ impl<'a> Delivery<'a> {
             timestamp: if self.record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 },
         };
         lane.publish(Place { queue: inbox.queue, slot: receive.slot }, &arrival, payload);
-        let may_overflow = lane.holds_more_than(self.cq.room.load(Relaxed));
-        drop(lane);
-        if may_overflow {
-            self.ask_owner_to_absorb();
-        }
-        if self.record.channel.load(Relaxed) != 0 {
-            // Either we see the queue armed, or the poll that follows arming sees the completion.
-            fence(SeqCst);
-            if self.cq.events.disarm(message.solicited || status != WcStatus::Success) {
-                self.errand.device.ring_channel(inbox.host, inbox.cq, self.record, self.cq);
-            }
+        announce(
+            self.errand.device,
+            inbox.host,
+            (inbox.cq, self.record, self.cq),
+            lane,
+            message.solicited || status != WcStatus::Success,
+        );
+    }
+}
+
+/// Takes a receive, unless another initiator was first.
+#[inline(always)]
+pub fn claim(arena: &Arena, queue: usize, receives: &Receives<'_>, receive: &Receive<'_>) -> bool {
+    if !receives.claim(receive) {
+        return false;
+    }
+    if receives.crossed_limit(receive) {
+        arena.signal(&arena.live.signalled_srqs, queue.wrapping_sub(MAX_QP));
+    }
+    true
+}
+
+/// Unlocks a lane that has a new completion, and tells the queue's owner if it needs telling.
+#[inline(always)]
+pub fn announce(
+    device: &Device,
+    host: &Peer,
+    (slot, record, cq): (usize, &CqRecord, &CqLive),
+    lane: LaneWriter<'_>,
+    solicited: bool,
+) {
+    let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
+    drop(lane);
+    if may_overflow {
+        host.arena.signal(&host.arena.live.signalled_cqs, slot);
+    }
+    if record.channel.load(Relaxed) != 0 {
+        // Either we see the queue armed, or the poll that follows arming sees the completion.
+        fence(SeqCst);
+        if cq.events.disarm(solicited) {
+            device.ring_channel(host, slot, record, cq);
         }
     }
 }

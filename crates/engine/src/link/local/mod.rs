@@ -3,6 +3,7 @@
 
 mod datagram;
 mod deliver;
+mod express;
 mod one_sided;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use crate::{
     Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState, QueuePair, Refusal, SendFlags,
     SendRequest, Silence, Transport, report,
 };
+pub use deliver::claim;
 use deliver::{Inbox, Message};
 
 #[derive(Default)]
@@ -30,6 +32,8 @@ pub struct LocalLink {
     /// The process of the last XRC shared receive queue.
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
+    /// The target, if the connection is of the kind that `express` serves.
+    express_peer: Option<Arc<Peer>>,
 }
 
 /// Why a request did not get through, before the transport decides what comes of that.
@@ -188,7 +192,9 @@ impl LocalLink {
     pub fn open(qp: &QueuePair, attributes: &Attributes) -> Self {
         let is_here = qp.transport != Transport::Ud && attributes.address.reach == Reach::ThisHost;
         let target = is_here.then(|| qp.device.peer(process_of(attributes.peer))).flatten();
-        Self { target, ..Self::default() }
+        let express_peer =
+            target.clone().filter(|_| qp.transport == Transport::Rc && attributes.mtu <= qp.device.port_mtu);
+        Self { target, express_peer, ..Self::default() }
     }
 
     #[inline(always)]

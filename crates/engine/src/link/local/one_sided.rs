@@ -128,9 +128,6 @@ impl Inbox<'_> {
         if last.as_ref().is_none_or(|last| !last.is_for(self.host, resolved)) {
             *last = Some(self.host.map(resolved));
         }
-        last.as_ref()?
-            .window
-            .as_ref()?
-            .span(resolved.extent.address - resolved.grant.memory.address, resolved.extent.length as u32)
+        last.as_ref()?.span(resolved)
     }
 }
