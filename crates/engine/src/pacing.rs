@@ -8,12 +8,12 @@ use std::cell::Cell;
 
 use crate::clock;
 
-/// A few trips of a cache line between distant cores.
-pub const PAUSE_NANOS: u64 = 1500;
+/// About ten trips of a cache line between distant cores.
+pub const PAUSE_NANOS: u64 = 4000;
 /// This many batches in a row, with no send between them, are a stream.
 const STREAM: u32 = 4;
 /// A batch this large takes longer to hand out than the pause.
-const LARGE_BATCH: usize = 128;
+const LARGE_BATCH: usize = 256;
 
 thread_local! {
     static UNANSWERED_BATCHES: Cell<u32> = const { Cell::new(0) };

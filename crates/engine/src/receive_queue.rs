@@ -74,6 +74,7 @@ impl ReceiveQueue {
         }
         let (device, record) = (self.device, ring.view.record);
         record.paused.store(1, SeqCst);
+        record.version.fetch_add(1, SeqCst);
         device.arena().live.marks.wait(device, true, |_| true);
         device.cqs.all().iter().for_each(|cq| _ = cq.drain_lanes(true));
         let outcome = (|| {
@@ -87,6 +88,7 @@ impl ReceiveQueue {
             std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| device.free(old));
             Ok(())
         })();
+        record.version.fetch_add(1, SeqCst);
         record.paused.store(0, SeqCst);
         device.wake_waiters();
         outcome

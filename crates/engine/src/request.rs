@@ -164,6 +164,14 @@ pub struct SendRequest {
     pub destination: Destination,
 }
 
+impl SendRequest {
+    /// What its completion needs.
+    #[inline(always)]
+    pub(crate) fn summary(&self) -> (u64, SendFlags, Opcode) {
+        (self.id, self.flags, self.operation.opcode())
+    }
+}
+
 /// `enum ibv_wc_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

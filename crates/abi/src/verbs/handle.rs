@@ -147,6 +147,7 @@ pub(crate) struct Section<T: 'static> {
     lock: Lock<T>,
 }
 
+#[expect(clippy::mut_from_ref, reason = "the lock, held across calls, is what makes the borrow unique")]
 impl<T> Section<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { held: UnsafeCell::new(None), lock: Lock::new(value) }

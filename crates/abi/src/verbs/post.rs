@@ -93,7 +93,32 @@ fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
     input_list(sge.address as *const u8, sge.length as usize, "an inline entry's addr")
 }
 
+/// Tries a plain send or write of one buffer before anything else about it is decoded.
 #[inline(always)]
+fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
+    let (1, 0, Some(sge)) = (wr.num_sge, wr.send_flags & CHECKSUM, present(wr.sg_list.cast::<Sge>())) else {
+        return false;
+    };
+    let payload = match wr.send_flags & INLINE {
+        0 => Payload::Gather(std::slice::from_ref(sge)),
+        _ if sge.address == 0 => return false,
+        _ => Payload::Inline(bytes_of(sge).unwrap_or_default()),
+    };
+    // SAFETY: the member is two integers.
+    let (flags, rdma) = (SendFlags::from_bits_truncate(wr.send_flags), unsafe { &wr.wr.rdma });
+    match wr.opcode {
+        0 => poster.try_at_once(
+            wr.wr_id,
+            flags,
+            Operation::Write(Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) }, None),
+            payload,
+        ),
+        2 => poster.try_at_once(wr.wr_id, flags, Operation::Send(Extra::None), payload),
+        _ => false,
+    }
+}
+
+#[inline(never)]
 fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
     let request = request(wr, pair.transport)?;
     let list = match request.operation {
@@ -145,7 +170,9 @@ operations! {
             let pair = &inner(qp)?.pair;
             let mut poster = pair.poster();
             while let Some(wr) = present(*current) {
-                post_one(pair, &mut poster, wr)?;
+                if !post_plain(&mut poster, wr) {
+                    post_one(pair, &mut poster, wr)?;
+                }
                 *current = wr.next;
             }
             Ok(())

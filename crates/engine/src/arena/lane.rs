@@ -162,20 +162,6 @@ impl Arena {
         Some(self.lane(usize::from(cq.lanes[process % MAX_PROCESSES].load(Acquire).checked_sub(1)?)))
     }
 
-    /// Locks the caller's lane into a completion queue, if it has one that it has used and nobody holds it.
-    #[inline(always)]
-    pub fn try_write_lane<'a>(
-        &'a self,
-        me: &impl Locker,
-        slot: usize,
-        record: &CqRecord,
-        cq: &'a CqLive,
-    ) -> Option<LaneWriter<'a>> {
-        let lane = self.lane_of(cq, me.id().number())?;
-        let writer = lane.writer_under(lane.header.producer.lock.try_lock(me)?, me, slot, record, cq)?;
-        if lane.writer() == me.id() { Some(writer) } else { None }
-    }
-
     /// Locks the caller's lane, making it if need be. `None` if it is not to be had just now.
     pub fn write_lane<'a>(
         &'a self,
@@ -187,7 +173,12 @@ impl Arena {
         let process = me.id().number();
         let lane =
             self.lane_of(cq, process).or_else(|| self.open_lane(slot, record.lane_mask.load(Relaxed), cq, process))?;
-        let writer = lane.writer_under(lane.lock_producer(me)?, me, slot, record, cq)?;
+        let writer =
+            LaneWriter { lane, cq, process, mask: record.lane_mask.load(Relaxed), _held: lane.lock_producer(me)? };
+        // It may have been closed, and given to another, since it was looked up.
+        if writer.producer().serves.load(Relaxed) != service(slot, process) {
+            return None;
+        }
         if lane.writer() != me.id() {
             writer.producer().writer.store(me.id().bits(), Relaxed);
             writer.producer().reserved.store(0, Relaxed);
@@ -209,21 +200,17 @@ impl Arena {
 }
 
 impl<'a> Lane<'a> {
-    /// The lane may have been closed, and given to another, since it was looked up.
+    /// Locks a lane that the caller has written to before, for a queue pair that it knows still exists.
     #[inline(always)]
-    fn writer_under(
-        self,
-        held: Held<'a>,
-        me: &impl Locker,
-        slot: usize,
-        record: &CqRecord,
-        cq: &'a CqLive,
-    ) -> Option<LaneWriter<'a>> {
-        let (process, mask) = (me.id().number(), record.lane_mask.load(Relaxed));
-        if self.header.producer.serves.load(Relaxed) != service(slot, process) {
-            return None;
-        }
-        Some(LaneWriter { lane: self, cq, process, mask, _held: held })
+    pub fn try_write(self, me: &impl Locker, record: &CqRecord, cq: &'a CqLive) -> Option<LaneWriter<'a>> {
+        let held = self.header.producer.lock.try_lock(me)?;
+        Some(LaneWriter {
+            lane: self,
+            cq,
+            process: me.id().number(),
+            mask: record.lane_mask.load(Relaxed),
+            _held: held,
+        })
     }
 
     #[inline(always)]
@@ -471,11 +458,17 @@ impl<'a> LaneReader<'a> {
         let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
         let mask = consumer.mask.load(Relaxed);
         // One lap at most, so that a fast producer cannot keep the poller here.
-        while let Some(entry) = self.lane.entry(head).filter(|_| head.wrapping_sub(first) < MAX_LANE_SLOTS as u32) {
-            match head.wrapping_sub(first) {
-                0 | 1 => {}
-                2 => (1..=AHEAD).for_each(|step| sys::prefetch(self.lane.slot(head.wrapping_add(step), mask))),
-                _ => sys::prefetch(self.lane.slot(head.wrapping_add(AHEAD), mask)),
+        let mut count = MAX_LANE_SLOTS as u32;
+        while head.wrapping_sub(first) < count
+            && let Some(entry) = self.lane.entry(head)
+        {
+            // A second entry makes it a stream. Reading past its end would take lines that the producer is about to write.
+            let (taken, mut fetch) = (head.wrapping_sub(first), AHEAD..AHEAD + 1);
+            if taken == 1 {
+                (count, fetch.start) = (ahead(self.lane.header.producer.tail.load(Acquire), first).min(count), 1);
+            }
+            for step in fetch.filter(|step| taken != 0 && taken + step < count) {
+                sys::prefetch(self.lane.slot(head.wrapping_add(step), mask));
             }
             take(entry, ahead(settled, head) == 0);
             data_head = entry.data_end().unwrap_or(data_head);

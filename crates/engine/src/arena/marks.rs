@@ -81,33 +81,44 @@ impl Drop for Mark<'_> {
     }
 }
 
-impl Marks {
+/// A place for one process's marks on one queue.
+pub struct MarkLine<'a> {
+    word: &'a AtomicU64,
+    names: u64,
+}
+
+impl<'a> MarkLine<'a> {
     /// `serial` tells successive requests apart, so that a waiter does not mistake the next for the last.
     #[inline(always)]
-    pub fn try_enter(&self, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
-        self.take_line(me.number() * 4 + queue % 4, me, queue, touches, serial)
+    pub fn try_enter(&self, touches: Touches, serial: u32) -> Option<Mark<'a>> {
+        let mark = self.names | touches.0 << KEY_SHIFT | u64::from(serial) << SERIAL_SHIFT;
+        if self.word.compare_exchange(0, mark, SeqCst, Relaxed).is_ok() { Some(Mark(self.word)) } else { None }
     }
+}
 
-    /// As [`Self::try_enter`], but moves on from a line that is taken.
-    #[inline]
-    pub fn enter(&self, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
-        match self.try_enter(me, queue, touches, serial) {
-            None => (me.number() * 4..).take(MARKS).find_map(|index| self.take_line(index, me, queue, touches, serial)),
-            mark => mark,
-        }
+impl Marks {
+    #[inline(always)]
+    pub fn line(&self, me: ProcessId, queue: usize) -> MarkLine<'_> {
+        self.line_at(me.number() * 4 + queue % 4, me, queue)
     }
 
     #[inline(always)]
-    fn take_line(&self, index: usize, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
-        let word = u64::from(me.bits())
-            | (queue as u64) << QUEUE_SHIFT
-            | touches.0 << KEY_SHIFT
-            | u64::from(serial) << SERIAL_SHIFT;
-        let line = &self.lines[index % MARKS].word;
+    fn line_at(&self, index: usize, me: ProcessId, queue: usize) -> MarkLine<'_> {
         if !self.ever_used.contains(index % MARKS) {
             self.ever_used.insert(index % MARKS);
         }
-        if line.compare_exchange(0, word, SeqCst, Relaxed).is_ok() { Some(Mark(line)) } else { None }
+        MarkLine { word: &self.lines[index % MARKS].word, names: u64::from(me.bits()) | (queue as u64) << QUEUE_SHIFT }
+    }
+
+    /// Sets a mark on the usual line, or else on the next that is free.
+    #[inline(always)]
+    pub fn enter(&self, me: ProcessId, queue: usize, touches: Touches, serial: u32) -> Option<Mark<'_>> {
+        match self.line(me, queue).try_enter(touches, serial) {
+            None => (me.number() * 4..)
+                .take(MARKS)
+                .find_map(|index| self.line_at(index, me, queue).try_enter(touches, serial)),
+            mark => mark,
+        }
     }
 
     fn current(&self) -> impl Iterator<Item = (&AtomicU64, Seen)> {

@@ -25,7 +25,7 @@ pub use heap::{Block, Heap};
 pub use keys::{Claimant, Grant, KEY_SLOTS, KeyKind, KeyRecord, Resolved, key_slot, lkey_of, random_rkey};
 pub use lane::{Arrival, EAGER_LIMIT, Entry, Lane, LaneWriter, MAX_LANE_SLOTS, Place};
 pub use lock::{Locker, OwnedLock};
-pub use marks::{Mark, Touches};
+pub use marks::{Mark, MarkLine, Touches};
 pub use qps::{QpLive, QpRecord, Signals};
 pub use receives::{QueueLive, QueueRecord, Receive, Receives};
 

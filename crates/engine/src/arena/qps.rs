@@ -17,8 +17,8 @@ sys::shared_structs! {
         pub mtu: AtomicU8,
         pub min_rnr_timer: AtomicU8,
         pub responder_resources: AtomicU8,
-        /// For RC in RTS, its peer above its MTU. Else zero.
-        ready: AtomicU32,
+        /// Changes after anything else here has, and never repeats for a later queue pair in the slot.
+        pub version: AtomicU32,
         pub access: AtomicU32,
         pub domain: AtomicU32,
         pub peer: AtomicU32,
@@ -62,15 +62,9 @@ impl QpRecord {
         QpState::from_number(u32::from(self.state.load(SeqCst)).wrapping_sub(1))
     }
 
-    #[inline(always)]
-    pub fn is_ready_for(&self, requester: Qpn, mtu: Mtu) -> bool {
-        self.ready.load(SeqCst) == requester.get() << 8 | mtu.code()
-    }
-
     pub fn set_state(&self, state: Option<QpState>) {
-        let is_ready = state == Some(QpState::Rts) && self.transport() == Transport::Rc;
-        self.ready.store(if is_ready { self.peer.load(Relaxed) << 8 | self.mtu().code() } else { 0 }, SeqCst);
         self.state.store(state.map_or(0, |state| state as u8 + 1), SeqCst);
+        self.version.fetch_add(1, SeqCst);
     }
 
     #[inline(always)]

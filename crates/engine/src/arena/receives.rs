@@ -28,6 +28,8 @@ sys::shared_structs! {
         pub max_sge: AtomicU8,
         /// The owner is rebuilding the ring: claim nothing.
         pub paused: AtomicU8,
+        /// Changes once it is paused, and again before it goes on.
+        pub version: AtomicU32,
         pub domain: AtomicU32,
         /// An XRC queue has a CQ of its own.
         pub cq: AtomicU32,

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use smallvec::SmallVec;
-use sys::LockGuard;
-use wire::{AsyncEventType, WcStatus};
+use sys::{Direction, LockGuard, Span};
+use wire::{AsyncEventType, Psn, WcStatus};
 
 use super::waiting::{Occasion, Waiting, Watch};
 use super::{Attributes, QpState, QueuePair, Transport};
 use crate::arena::Signals;
 use crate::link::{Attempt, Halt, Link};
+use crate::memory::own_span;
 use crate::{
-    Completion, Destination, Error, Extra, Failure, FlushCause, Operation, Payload, Result, SendFlags, SendRequest, Sge,
+    Completion, Destination, Error, Extra, Failure, FlushCause, Opcode, Operation, Payload, Result, SendFlags,
+    SendRequest, Sge,
 };
 
 /// What a queue pair's lock guards.
@@ -138,18 +140,28 @@ impl Poster<'_> {
 
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
-        let (qp, sender) = (self.qp, &mut *self.sender);
-        if sender.attributes.state == QpState::Rts
-            && sender.backlog.is_empty()
-            && sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)) < qp.capacity.send_wr
-            && matches!(request.destination, Destination::Connected)
-            && let Some(length) = sender.link.local.express(qp, &mut sender.attributes, request, payload)
-        {
-            sender.posted = sender.posted.wrapping_add(1);
-            qp.complete(sender, request, WcStatus::Success, length);
-            return Ok(());
+        let Destination::Connected = request.destination else { return self.post_in_general(request, payload) };
+        if self.try_at_once(request.id, request.flags, request.operation, payload) {
+            Ok(())
+        } else {
+            self.post_in_general(request, payload)
         }
-        self.post_in_general(request, payload)
+    }
+
+    /// Posts and finishes a request on a connection, if the short way serves it. Otherwise nothing happens.
+    #[inline(always)]
+    pub fn try_at_once(&mut self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        let (qp, sender) = (self.qp, &mut *self.sender);
+        let has_room = sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)) < qp.capacity.send_wr;
+        if !(has_room && sender.attributes.state == QpState::Rts && sender.backlog.is_empty()) {
+            return false;
+        }
+        let Some(length) = qp.express(&sender.link, &mut sender.attributes.send_psn, flags, operation, payload) else {
+            return false;
+        };
+        sender.posted = sender.posted.wrapping_add(1);
+        qp.complete(sender, (id, flags, operation.opcode()), WcStatus::Success, length);
+        true
     }
 
     #[inline(never)]
@@ -162,7 +174,7 @@ impl Poster<'_> {
             return Ok(());
         }
         match qp.execute(&mut sender.link, &mut sender.attributes, request, payload, Attempt::FIRST) {
-            Ok(length) => qp.complete(sender, request, WcStatus::Success, length),
+            Ok(length) => qp.complete(sender, request.summary(), WcStatus::Success, length),
             Err(halt) => qp.queue(sender, request, payload, Some(halt)),
         }
         Ok(())
@@ -203,6 +215,34 @@ impl QueuePair {
             self.capacity.inline.into(),
             "the queue pair's max_inline_data",
         )
+    }
+
+    /// Returns how many bytes it moved, or `None` if the short way does not serve the request.
+    #[inline(always)]
+    fn express(
+        &self,
+        link: &Link,
+        psn: &mut Psn,
+        flags: SendFlags,
+        operation: Operation,
+        payload: Payload<'_>,
+    ) -> Option<u32> {
+        let is_read = matches!(operation, Operation::Read(_));
+        let _own_mark = if is_read { Some(self.device.mark_own(psn.get())) } else { None };
+        let local = match payload {
+            Payload::Gather([sge]) => own_span(self.device.arena().plain(sge, self.domain, is_read)?),
+            Payload::Inline(bytes) if !is_read && bytes.len() <= self.capacity.inline as usize => Span::source(bytes),
+            _ => return None,
+        };
+        match operation {
+            Operation::Send(extra) => {
+                link.local.express_send(psn, local, extra, flags.contains(SendFlags::SOLICITED))?
+            }
+            Operation::Write(remote, None) => link.local.express_copy(psn, local, remote, Direction::ToPeer)?,
+            Operation::Read(remote) => link.local.express_copy(psn, local, remote, Direction::FromPeer)?,
+            _ => return None,
+        }
+        Some(local.len() as u32)
     }
 
     /// Runs one request as far as it goes, and returns how many bytes it moved.
@@ -253,7 +293,13 @@ impl QueuePair {
             let Some(attempt) = sender.attempt(occasion) else { return };
             let first = &sender.backlog[0];
             let mark = self.device.mark_own(sender.ended);
-            let quick = sender.link.local.express(self, &mut sender.attributes, &first.request, first.payload());
+            let quick = self.express(
+                &sender.link,
+                &mut sender.attributes.send_psn,
+                first.request.flags,
+                first.request.operation,
+                first.payload(),
+            );
             drop(mark);
             if let Some(length) = quick {
                 self.end_first(sender, WcStatus::Success, length);
@@ -276,18 +322,24 @@ impl QueuePair {
     pub(super) fn end_first(&self, sender: &mut Sender, status: WcStatus, length: u32) {
         sender.waiting = None;
         if let Some(first) = sender.backlog.pop_front() {
-            self.complete(sender, &first.request, status, length);
+            self.complete(sender, first.request.summary(), status, length);
         }
     }
 
     #[inline(always)]
-    fn complete(&self, sender: &mut Sender, request: &SendRequest, status: WcStatus, length: u32) {
+    fn complete(
+        &self,
+        sender: &mut Sender,
+        (id, flags, opcode): (u64, SendFlags, Opcode),
+        status: WcStatus,
+        length: u32,
+    ) {
         sender.ended = sender.ended.wrapping_add(1);
-        if status != WcStatus::Success || request.flags.contains(SendFlags::SIGNALED) || self.options.signal_all {
+        if status != WcStatus::Success || flags.contains(SendFlags::SIGNALED) || self.options.signal_all {
             self.report_send(Completion {
                 length,
                 retires: sender.ended,
-                ..Completion::new(request.id, self.qpn, request.operation.opcode(), status)
+                ..Completion::new(id, self.qpn, opcode, status)
             });
         }
     }

@@ -1,130 +1,163 @@
 //! The short way through the local link, for the requests that programs are timed by: sends, writes and reads of one
-//! buffer on a healthy reliable connection.
+//! buffer on a reliable connection.
 //!
-//! It only recognises success. At anything else it changes nothing and declines, and the general way finds out why.
+//! Once a request has gone the general way, everything that it looked up is remembered, and holds until the peer changes
+//! a version. The short way only recognises success. At anything else it changes nothing and declines, and the general
+//! way finds out why.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use sys::{Direction, Span};
-use wire::Qpn;
+use wire::{Mtu, Psn, Qpn};
 
-use super::LocalLink;
 use super::deliver::{announce, claim};
-use crate::arena::{Arrival, Claimant, EAGER_LIMIT, Place, QpRecord, Signals, Touches, slot_of};
-use crate::memory::own_span;
+use super::{LocalLink, Responder};
+use crate::arena::{
+    Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, Lane, Mark, MarkLine, Place, Receives, Signals, Touches, slot_of,
+};
+use crate::device::Device;
 use crate::peer::Peer;
-use crate::{Access, Attributes, Extra, Operation, Payload, QueuePair, Remote, SendFlags, SendRequest, clock};
+use crate::{Access, Attributes, Extra, QueuePair, Remote, Transport, clock};
+
+self_cell::self_cell! {
+    pub struct Express {
+        owner: Arc<Peer>,
+        #[covariant]
+        dependent: Way,
+    }
+}
+
+pub struct Way<'a> {
+    device: &'static Device,
+    from: Qpn,
+    mtu: Mtu,
+    responder: Responder<'a>,
+    version: u32,
+    line: MarkLine<'a>,
+    /// Absent until a message has made the lane.
+    inbox: Option<Inbox<'a>>,
+}
+
+struct Inbox<'a> {
+    queue: usize,
+    receives: Receives<'a>,
+    version: u32,
+    lane: Lane<'a>,
+    cq: (usize, &'a CqRecord, &'a CqLive),
+}
+
+impl Express {
+    /// `version` is the responder's from before the checks that a request has just passed.
+    pub(super) fn remember(qp: &QueuePair, attributes: &Attributes, peer: &Arc<Peer>, version: u32) -> Option<Self> {
+        let (device, mtu) = (qp.device, attributes.mtu);
+        let suits = qp.transport == Transport::Rc
+            && mtu <= device.port_mtu
+            && Responder::new(peer, attributes.peer).record.mtu() == mtu;
+        suits.then(|| {
+            Self::new(peer.clone(), |peer| {
+                let (arena, responder) = (&*peer.arena, Responder::new(peer, attributes.peer));
+                let inbox = || {
+                    let (queue, slot) =
+                        (responder.record.queue.load(Relaxed) as usize, responder.record.cq.load(Relaxed) as usize);
+                    let (version, (record, cq)) =
+                        (arena.published.queues.get(queue)?.version.load(SeqCst), arena.cq(slot)?);
+                    let lane = arena.lane_of(cq, device.id.number()).filter(|lane| lane.writer() == device.id)?;
+                    Some(Inbox { queue, receives: arena.open_receives(queue)?, version, lane, cq: (slot, record, cq) })
+                };
+                let line = arena.live.marks.line(device.id, slot_of(responder.qpn));
+                Way { device, from: qp.qpn, mtu, responder, version, line, inbox: inbox() }
+            })
+        })
+    }
+
+    /// Whether remembering again would change nothing. `sent` if a message has just gone.
+    pub(super) fn is_current(&self, version: u32, sent: bool) -> bool {
+        let way = self.borrow_dependent();
+        way.version == version && (!sent || way.inbox.as_ref().is_some_and(Inbox::is_current))
+    }
+}
+
+impl Inbox<'_> {
+    #[inline(always)]
+    fn is_current(&self) -> bool {
+        self.receives.record.version.load(SeqCst) == self.version
+    }
+}
+
+impl Way<'_> {
+    #[inline(always)]
+    fn enter(&self, touches: Touches, psn: Psn) -> Option<Mark<'_>> {
+        let (mark, Responder { peer, record, live, .. }) = (self.line.try_enter(touches, psn.get())?, self.responder);
+        let is_as_it_was = record.version.load(SeqCst) == self.version && !live.signals().contains(Signals::REFUSED);
+        if is_as_it_was && live.expected_psn() == psn && peer.is_alive() { Some(mark) } else { None }
+    }
+
+    #[inline(always)]
+    fn advance(&self, psn: &mut Psn, length: u32) {
+        *psn = psn.plus(self.mtu.packets(length));
+        self.responder.live.expect(*psn);
+    }
+}
 
 impl LocalLink {
-    /// Returns how many bytes it moved, or `None` if it declines.
+    /// `None` if it declines.
     #[inline(always)]
-    pub fn express(
-        &mut self,
-        qp: &QueuePair,
-        attributes: &mut Attributes,
-        request: &SendRequest,
-        payload: Payload<'_>,
-    ) -> Option<u32> {
-        let (device, peer) = (qp.device, self.express_peer.as_deref()?);
-        let is_read = matches!(request.operation, Operation::Read(_));
-        let _own_mark = if is_read { Some(device.mark_own(attributes.send_psn.get())) } else { None };
-        let local = match payload {
-            Payload::Gather([sge]) => own_span(device.arena().plain(sge, qp.domain, is_read)?),
-            Payload::Inline(bytes) if !is_read && bytes.len() <= qp.capacity.inline as usize => Span::source(bytes),
-            _ => return None,
+    pub fn express_send(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<()> {
+        let (way, length) = (self.express.as_ref()?.borrow_dependent(), payload.len() as u32);
+        let (inbox, peer) = (way.inbox.as_ref()?, way.responder.peer);
+        let _mark = way.enter(Touches::NOTHING, *psn)?;
+        if length > EAGER_LIMIT || matches!(extra, Extra::Invalidate(_)) || !inbox.is_current() {
+            return None;
+        }
+        let (receives, (_, record, cq)) = (&inbox.receives, inbox.cq);
+        let receive = receives.peek_once()?;
+        receives.plain_buffer(&receive, length)?;
+        let lane = inbox.lane.try_write(way.device, record, cq)?;
+        if lane.is_full() || !lane.can_carry(length) || !claim(&peer.arena, inbox.queue, receives, &receive) {
+            return None;
+        }
+        let ((extra, flags), timestamp) =
+            (extra.in_completion(), if record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 });
+        let arrival = Arrival { extra, flags, timestamp, ..Arrival::new(way.responder.qpn, way.from, length) };
+        lane.publish(Place { queue: inbox.queue, slot: receive.slot }, &arrival, Some(&[payload]));
+        announce(way.device, peer, inbox.cq, lane, solicited);
+        receives.prefetch_after(&receive);
+        way.advance(psn, length);
+        Some(())
+    }
+
+    /// A write or a read. One that is declined may have moved some bytes; the general way repeats it, which does no harm.
+    #[inline(always)]
+    pub fn express_copy(&self, psn: &mut Psn, local: Span<'_>, remote: Remote, direction: Direction) -> Option<()> {
+        let way = self.express.as_ref()?.borrow_dependent();
+        let (device, Responder { peer, record, qpn, .. }) = (way.device, way.responder);
+        let _mark = way.enter(Touches::key(remote.rkey.0), *psn)?;
+        let needs = if direction == Direction::ToPeer { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let claimant = Claimant { domain: record.domain.load(Relaxed), responder: Some(qpn) };
+        let (Ok(()), Ok(resolved)) = (
+            record.allows(needs),
+            peer.arena.resolve(remote.rkey.0, claimant, remote.address, local.len() as u64, needs),
+        ) else {
+            return None;
         };
-        let (length, slot) = (local.len() as u32, slot_of(attributes.peer));
-        let touches = match request.operation {
-            Operation::Send(Extra::None | Extra::Immediate(_)) if length <= EAGER_LIMIT => Touches::NOTHING,
-            Operation::Write(remote, None) | Operation::Read(remote) if length != 0 => Touches::key(remote.rkey.0),
-            _ => return None,
-        };
-        let _mark = peer.arena.live.marks.try_enter(device.id, slot, touches, attributes.send_psn.get())?;
-        let (record, live) = (&peer.arena.published.qps[slot], &peer.arena.live.qps[slot]);
-        if !record.is_ready_for(qp.qpn, attributes.mtu)
-            || live.signals().contains(Signals::REFUSED)
-            || live.expected_psn() != attributes.send_psn
-            || !peer.is_alive()
+        if !peer.settle(device, [resolved.extent].into_iter()) || !device.own.settle(device, [local.into()].into_iter())
         {
             return None;
         }
-        match request.operation {
-            Operation::Send(extra) => send(qp, peer, record, attributes.peer, request, extra, local)?,
-            Operation::Write(remote, _) | Operation::Read(remote) => {
-                let direction = if is_read { Direction::FromPeer } else { Direction::ToPeer };
-                let claimant = Claimant { domain: record.domain.load(Relaxed), responder: Some(attributes.peer) };
-                move_bytes(qp, peer, record, &self.mapped, (remote, claimant), direction, local)?;
-            }
+        let mapped = match self.mapped.as_deref() {
+            _ if resolved.grant.backing == 0 || peer.is_own() => None,
+            Some(mapped) if mapped.is_for(peer, &resolved) => mapped.span(&resolved),
             _ => return None,
+        };
+        match (mapped, direction) {
+            (Some(span), Direction::ToPeer) => sys::copy(&[local], &[span]),
+            (Some(span), Direction::FromPeer) => sys::copy(&[span], &[local]),
+            (None, _) => {
+                peer.transfer(device, direction, &[local], &[resolved.extent], resolved.is_on_demand()).ok()?
+            }
         }
-        attributes.send_psn = attributes.send_psn.plus(attributes.mtu.packets(length));
-        live.expect(attributes.send_psn);
-        Some(length)
+        way.advance(psn, local.len() as u32);
+        Some(())
     }
-}
-
-#[inline(always)]
-fn send(
-    qp: &QueuePair,
-    peer: &Peer,
-    record: &QpRecord,
-    to: Qpn,
-    request: &SendRequest,
-    extra: Extra,
-    payload: Span<'_>,
-) -> Option<()> {
-    let (arena, length) = (&*peer.arena, payload.len() as u32);
-    let (queue, cq_slot) = (record.queue.load(Relaxed) as usize, record.cq.load(Relaxed) as usize);
-    let receives = arena.open_receives(queue)?;
-    let receive = receives.peek_once()?;
-    receives.plain_buffer(&receive, length)?;
-    let (cq_record, cq) = arena.cq(cq_slot)?;
-    let lane = arena.try_write_lane(qp.device, cq_slot, cq_record, cq)?;
-    if lane.is_full() || !lane.can_carry(length) || !claim(arena, queue, &receives, &receive) {
-        return None;
-    }
-    let ((extra, flags), timestamp) =
-        (extra.in_completion(), if cq_record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 });
-    lane.publish(
-        Place { queue, slot: receive.slot },
-        &Arrival { extra, flags, timestamp, ..Arrival::new(to, qp.qpn, length) },
-        Some(&[payload]),
-    );
-    announce(qp.device, peer, (cq_slot, cq_record, cq), lane, request.flags.contains(SendFlags::SOLICITED));
-    receives.prefetch_after(&receive);
-    Some(())
-}
-
-/// A write that fails here may have landed in part. The general way repeats it, which does no harm.
-#[inline(always)]
-fn move_bytes(
-    qp: &QueuePair,
-    peer: &Peer,
-    record: &QpRecord,
-    mapped: &Option<std::sync::Arc<crate::peer::Mapped>>,
-    (remote, claimant): (Remote, Claimant),
-    direction: Direction,
-    local: Span<'_>,
-) -> Option<()> {
-    let needs = if direction == Direction::ToPeer { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
-    let (Ok(()), Ok(resolved)) =
-        (record.allows(needs), peer.arena.resolve(remote.rkey.0, claimant, remote.address, local.len() as u64, needs))
-    else {
-        return None;
-    };
-    if !peer.settle(qp.device, [resolved.extent].into_iter())
-        || !qp.device.own.settle(qp.device, [local.into()].into_iter())
-    {
-        return None;
-    }
-    if resolved.grant.backing != 0 && !peer.is_own() {
-        let mapped = mapped.as_deref()?;
-        match (mapped.is_for(peer, &resolved), mapped.span(&resolved), direction) {
-            (false, ..) => return None,
-            (true, Some(span), Direction::ToPeer) => return Some(sys::copy(&[local], &[span])),
-            (true, Some(span), Direction::FromPeer) => return Some(sys::copy(&[span], &[local])),
-            (true, None, _) => {}
-        }
-    }
-    peer.transfer(qp.device, direction, &[local], &[resolved.extent], resolved.is_on_demand()).ok()
 }

@@ -24,6 +24,7 @@ use crate::{
 };
 pub use deliver::claim;
 use deliver::{Inbox, Message};
+use express::Express;
 
 #[derive(Default)]
 pub struct LocalLink {
@@ -32,8 +33,7 @@ pub struct LocalLink {
     /// The process of the last XRC shared receive queue.
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
-    /// The target, if the connection is of the kind that `express` serves.
-    express_peer: Option<Arc<Peer>>,
+    express: Option<Express>,
 }
 
 /// Why a request did not get through, before the transport decides what comes of that.
@@ -192,9 +192,7 @@ impl LocalLink {
     pub fn open(qp: &QueuePair, attributes: &Attributes) -> Self {
         let is_here = qp.transport != Transport::Ud && attributes.address.reach == Reach::ThisHost;
         let target = is_here.then(|| qp.device.peer(process_of(attributes.peer))).flatten();
-        let express_peer =
-            target.clone().filter(|_| qp.transport == Transport::Rc && attributes.mtu <= qp.device.port_mtu);
-        Self { target, express_peer, ..Self::default() }
+        Self { target, ..Self::default() }
     }
 
     #[inline(always)]
@@ -255,6 +253,7 @@ impl LocalLink {
         };
         let mark = errand.mark(&host.arena, queue, touches, attributes.send_psn.get())?;
 
+        let version = responder.record.version.load(SeqCst);
         let (state, reliable) = (responder.admit(qp.transport)?, qp.transport.is_reliable());
         let (its_peer, expected) = (Qpn::new(responder.record.peer.load(Relaxed)), responder.live.expected_psn());
         if reliable && its_peer != qp.qpn {
@@ -285,6 +284,14 @@ impl LocalLink {
         match served {
             Ok(()) => responder.live.expect(attributes.send_psn.plus(attributes.mtu.packets(local.length))),
             Err(obstacle) => return Err(errand.tell_responder(responder, obstacle)),
+        }
+        drop(mark);
+        if self
+            .express
+            .as_ref()
+            .is_none_or(|known| !known.is_current(version, matches!(request.operation, Operation::Send(_))))
+        {
+            self.express = self.target.as_ref().and_then(|peer| Express::remember(qp, attributes, peer, version));
         }
         Ok(())
     }
