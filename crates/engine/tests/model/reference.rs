@@ -1,0 +1,373 @@
+//! The reference: verbs on plain vectors, one request at a time, with no code of the engine's.
+
+use std::collections::VecDeque;
+
+use softfabric_engine::{Access, Atomic, CompletionFlags, Opcode, QpState, Transport};
+use wire::WcStatus;
+
+use crate::calls::*;
+
+const GRH: usize = 40;
+
+#[derive(Clone, Copy)]
+pub struct Binding {
+    pub tag: u8,
+    pub to: Range,
+    access: Access,
+    qp: usize,
+}
+
+#[derive(Default)]
+pub struct Side {
+    pub memory: Vec<u8>,
+    /// Bytes that the last call may have left in any state.
+    pub unspecified: Vec<usize>,
+    pub regions: Vec<Option<Registration>>,
+    pub windows: [Option<Binding>; WINDOWS],
+    shared_receives: VecDeque<Receive>,
+}
+
+pub struct Qp {
+    pub shape: Shape,
+    pub state: QpState,
+    pub sends: VecDeque<Request>,
+    receives: VecDeque<Receive>,
+    /// Since they were last taken.
+    pub completions: Completions,
+}
+
+pub struct Model {
+    pub sides: [Side; 2],
+    pub qps: Vec<Qp>,
+    pub mtu: usize,
+}
+
+/// Why a request has no effect at its responder.
+enum Rebuff {
+    Silence,
+    NoReceive,
+    Refusal(WcStatus),
+}
+
+impl Side {
+    fn region_opens(&self, range: Range, needs: Access) -> bool {
+        let Key::Region(index) = range.key else { return false };
+        self.regions[index].is_some_and(|region| {
+            !region.in_other_domain && region.access.contains(needs) && lies_in(range, region.start, region.length)
+        })
+    }
+
+    fn list_opens(&self, list: &[Range], needs: Access) -> bool {
+        list.iter().all(|&range| range.length == 0 || self.region_opens(range, needs))
+    }
+
+    /// The window that this key names, if that queue pair bound it.
+    fn window(&self, key: Key, qp: usize) -> Option<(usize, Binding)> {
+        let Key::Window(index, tag) = key else { return None };
+        self.windows[index].filter(|binding| binding.tag == tag && binding.qp == qp).map(|binding| (index, binding))
+    }
+
+    fn opens_to_peer(&self, range: Range, needs: Access, qp: usize) -> bool {
+        let window = self.window(range.key, qp).map(|(_, binding)| binding);
+        range.length == 0
+            || self.region_opens(range, needs)
+            || window.is_some_and(|it| it.access.contains(needs) && lies_in(range, it.to.start, it.to.length))
+    }
+
+    fn load(&self, list: &[Range]) -> Vec<u8> {
+        addresses(list).map(|address| self.memory[address]).collect()
+    }
+
+    fn store(&mut self, list: &[Range], skip: usize, bytes: &[u8]) {
+        addresses(list).skip(skip).zip(bytes).for_each(|(address, &byte)| self.memory[address] = byte);
+    }
+}
+
+fn lies_in(range: Range, start: usize, length: usize) -> bool {
+    range.start >= start && range.start + range.length <= start + length
+}
+
+impl Model {
+    pub fn new(shapes: &[Shape], memories: [Vec<u8>; 2], mtu: usize) -> Self {
+        let qp = |&shape| {
+            let (sends, receives, completions) = Default::default();
+            Qp { shape, state: QpState::Reset, sends, receives, completions }
+        };
+        Self {
+            sides: memories.map(|memory| Side { memory, ..Side::default() }),
+            qps: shapes.iter().map(qp).collect(),
+            mtu,
+        }
+    }
+
+    /// One answer for each request of a chain, and one for any other call.
+    pub fn apply(&mut self, call: &Call) -> Vec<Answer> {
+        let answers = match *call {
+            Call::Post { qp, ref chain } => {
+                let answers = self.admit(qp, chain);
+                let taken = chain.iter().zip(&answers).filter(|(_, answer)| answer.is_ok());
+                self.qps[qp].sends.extend(taken.map(|(request, _)| request.clone()));
+                answers
+            }
+            Call::PostReceive { qp, ref receive } => vec![self.post_receive(qp, receive)],
+            Call::Modify { qp, to } => vec![self.modify(qp, to)],
+            Call::Connect { qp } => {
+                for end in [qp, qp ^ 1] {
+                    self.reset(end);
+                    self.qps[end].state = QpState::Rts;
+                }
+                vec![Ok(())]
+            }
+            Call::Register { side, region } => vec![self.register(side, region)],
+            Call::Deregister { side, region } => vec![self.deregister(side, region)],
+        };
+        while (0..self.qps.len()).any(|qp| self.step(qp)) {}
+        answers
+    }
+
+    /// Nobody polls during a chain, so each request that is taken keeps its slot.
+    pub fn admit(&self, qp: usize, chain: &[Request]) -> Vec<Answer> {
+        let qp = &self.qps[qp];
+        let mut used = qp.sends.len();
+        let answer = |request: &Request| {
+            let is_offered = match request.action {
+                Action::Send { .. } => true,
+                Action::Read { .. } | Action::Atomic { .. } => qp.shape.transport == Transport::Rc,
+                _ => qp.shape.transport != Transport::Ud,
+            };
+            let fits = match &request.data {
+                Data::List(list) => list.len() <= MAX_SGE,
+                Data::Inline(bytes) => bytes.len() <= MAX_INLINE,
+            };
+            if !is_offered || !fits || matches!(qp.state, QpState::Reset | QpState::Init | QpState::Rtr) {
+                return Err(Refused::Invalid);
+            }
+            used += 1;
+            if used > DEPTH { Err(Refused::Full) } else { Ok(()) }
+        };
+        chain.iter().map(answer).collect()
+    }
+
+    pub fn receives_of(&self, qp: usize) -> usize {
+        if self.qps[qp].shape.uses_srq { self.sides[qp % 2].shared_receives.len() } else { self.qps[qp].receives.len() }
+    }
+
+    fn receive_queue(&mut self, qp: usize) -> &mut VecDeque<Receive> {
+        if self.qps[qp].shape.uses_srq { &mut self.sides[qp % 2].shared_receives } else { &mut self.qps[qp].receives }
+    }
+
+    fn post_receive(&mut self, qp: usize, receive: &Receive) -> Answer {
+        if receive.list.len() > MAX_SGE || (self.qps[qp].state == QpState::Reset && !self.qps[qp].shape.uses_srq) {
+            return Err(Refused::Invalid);
+        }
+        if self.receives_of(qp) == DEPTH {
+            return Err(Refused::Full);
+        }
+        self.receive_queue(qp).push_back(receive.clone());
+        Ok(())
+    }
+
+    fn modify(&mut self, qp: usize, to: QpState) -> Answer {
+        use QpState::*;
+        match (self.qps[qp].state, to) {
+            (_, Reset) => self.reset(qp),
+            (Reset, Err) => return Result::Err(Refused::Invalid),
+            (_, Err) | (Reset | Init, Init) | (Rts | Sqd | Sqe, Rts) | (Rts | Sqd, Sqd) => self.qps[qp].state = to,
+            _ => return Result::Err(Refused::Invalid),
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self, qp: usize) {
+        let qp = &mut self.qps[qp];
+        qp.state = QpState::Reset;
+        qp.sends.clear();
+        qp.receives.clear();
+    }
+
+    fn register(&mut self, side: usize, region: Registration) -> Answer {
+        let is_changed_by_peers = region.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        if is_changed_by_peers && !region.access.contains(Access::LOCAL_WRITE) {
+            return Err(Refused::Invalid);
+        }
+        self.sides[side].regions.push(Some(region));
+        Ok(())
+    }
+
+    fn deregister(&mut self, side: usize, region: usize) -> Answer {
+        let side = &mut self.sides[side];
+        if side.windows.iter().flatten().any(|binding| binding.to.key == Key::Region(region)) {
+            return Err(Refused::Busy);
+        }
+        side.regions[region] = None;
+        Ok(())
+    }
+
+    /// Ends one request of this queue pair, if any can end.
+    fn step(&mut self, qp: usize) -> bool {
+        let this = &mut self.qps[qp];
+        if this.state == QpState::Err
+            && let Some(receive) = this.receives.pop_front()
+        {
+            this.completions.receives.push((receive.id, Outcome::Failed(WcStatus::Flushed)));
+            return true;
+        }
+        let Some(request) = this.sends.front().cloned() else { return false };
+        let outcome = match this.state {
+            QpState::Sqd => None,
+            QpState::Rts => self.execute(qp, &request),
+            _ => Some(Outcome::Failed(WcStatus::Flushed)),
+        };
+        let (Some(outcome), this) = (outcome, &mut self.qps[qp]) else { return false };
+        let has_failed = matches!(outcome, Outcome::Failed(_));
+        if has_failed && this.state == QpState::Rts {
+            this.state = if this.shape.transport == Transport::Rc { QpState::Err } else { QpState::Sqe };
+        }
+        if has_failed || request.is_signalled {
+            this.completions.sends.push((request.id, outcome));
+        }
+        this.sends.pop_front();
+        true
+    }
+
+    /// `None` while the request waits.
+    fn execute(&mut self, qp: usize, request: &Request) -> Option<Outcome> {
+        let (shape, side) = (self.qps[qp].shape, &mut self.sides[qp % 2]);
+        let (opcode, needs) = match request.action {
+            Action::Send { .. } | Action::SendAndInvalidate(_) => (Opcode::Send, Access::empty()),
+            Action::Write { .. } => (Opcode::Write, Access::empty()),
+            Action::Read { .. } => (Opcode::Read, Access::LOCAL_WRITE),
+            Action::Atomic { atomic: Atomic::FetchAdd(_), .. } => (Opcode::FetchAdd, Access::LOCAL_WRITE),
+            Action::Atomic { .. } => (Opcode::CompareSwap, Access::LOCAL_WRITE),
+            Action::Bind { window, tag, to, access } => {
+                let writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+                let needs = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
+                if side.windows[window].is_some() || !side.region_opens(to, needs) {
+                    return Some(Outcome::Failed(WcStatus::WindowBind));
+                }
+                side.windows[window] = Some(Binding { tag, to, access, qp });
+                return Some(Outcome::Sent(Opcode::Bind));
+            }
+            Action::Invalidate(key) => {
+                let Some((window, _)) = side.window(key, qp) else {
+                    return Some(Outcome::Failed(WcStatus::WindowBind));
+                };
+                side.windows[window] = None;
+                return Some(Outcome::Sent(Opcode::Invalidate));
+            }
+        };
+        let (list, bytes) = match &request.data {
+            Data::List(list) if !side.list_opens(list, needs) => {
+                return Some(Outcome::Failed(WcStatus::LocalProtection));
+            }
+            Data::List(list) => (&list[..], side.load(list)),
+            Data::Inline(bytes) => (&[][..], bytes.clone()),
+        };
+        if shape.transport == Transport::Ud && bytes.len() > self.mtu {
+            return Some(Outcome::Failed(WcStatus::LocalLength));
+        }
+        Some(match self.respond(qp ^ 1, request, &bytes) {
+            Ok(answer) => {
+                self.sides[qp % 2].store(list, 0, &answer);
+                Outcome::Sent(opcode)
+            }
+            Err(_) if shape.transport != Transport::Rc => Outcome::Sent(opcode),
+            Err(Rebuff::Silence) => Outcome::Failed(WcStatus::RetryExceeded),
+            Err(Rebuff::NoReceive) if shape.is_patient => return None,
+            Err(Rebuff::NoReceive) => Outcome::Failed(WcStatus::RnrRetryExceeded),
+            Err(Rebuff::Refusal(status)) => {
+                self.qps[qp ^ 1].state = QpState::Err;
+                Outcome::Failed(status)
+            }
+        })
+    }
+
+    /// Returns the bytes that go back to the requester.
+    fn respond(&mut self, qp: usize, request: &Request, bytes: &[u8]) -> Result<Vec<u8>, Rebuff> {
+        if matches!(self.qps[qp].state, QpState::Reset | QpState::Init | QpState::Err) || request.qkey != QKEY {
+            return Err(Rebuff::Silence);
+        }
+        let reach = |key, start, needs| self.reach(qp, Range { key, start, length: bytes.len() }, needs);
+        match request.action {
+            Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(Carried::Immediate))?,
+            Action::SendAndInvalidate(key) => {
+                let (window, _) = self.sides[qp % 2].window(key, qp).ok_or(Rebuff::Refusal(WcStatus::RemoteAccess))?;
+                self.deliver(qp, bytes, Some(Carried::Invalidated(key)))?;
+                self.sides[qp % 2].windows[window] = None;
+            }
+            Action::Write { key, start, immediate } => {
+                let range = reach(key, start, Access::REMOTE_WRITE)?;
+                if let Some(data) = immediate {
+                    let receive = self.receive_queue(qp).pop_front().ok_or(Rebuff::NoReceive)?;
+                    let (flags, extra) = (CompletionFlags::WITH_IMM, Some(Carried::Immediate(data)));
+                    let outcome = Outcome::Received { opcode: Opcode::ReceiveWrite, length: bytes.len(), flags, extra };
+                    self.qps[qp].completions.receives.push((receive.id, outcome));
+                }
+                self.sides[qp % 2].store(&[range], 0, bytes);
+            }
+            Action::Read { key, start } => {
+                return Ok(self.sides[qp % 2].load(&[reach(key, start, Access::REMOTE_READ)?]));
+            }
+            Action::Atomic { start, .. } if start % 8 != 0 => {
+                return Err(Rebuff::Refusal(WcStatus::RemoteInvalidRequest));
+            }
+            Action::Atomic { key, start, atomic } => {
+                let word = [reach(key, start, Access::REMOTE_ATOMIC)?];
+                let old = u64::from_ne_bytes(self.sides[qp % 2].load(&word).try_into().unwrap());
+                let new = match atomic {
+                    Atomic::FetchAdd(add) => old.wrapping_add(add),
+                    Atomic::CompareSwap { compare, swap } => {
+                        if old == compare {
+                            swap
+                        } else {
+                            old
+                        }
+                    }
+                };
+                self.sides[qp % 2].store(&word, 0, &new.to_ne_bytes());
+                return Ok(old.to_ne_bytes().into());
+            }
+            Action::Bind { .. } | Action::Invalidate(_) => unreachable!("these never leave their side"),
+        }
+        Ok(Vec::new())
+    }
+
+    fn reach(&self, qp: usize, range: Range, needs: Access) -> Result<Range, Rebuff> {
+        if !self.qps[qp].shape.access.contains(needs) {
+            Err(Rebuff::Refusal(WcStatus::RemoteInvalidRequest))
+        } else if !self.sides[qp % 2].opens_to_peer(range, needs, qp) {
+            Err(Rebuff::Refusal(WcStatus::RemoteAccess))
+        } else {
+            Ok(range)
+        }
+    }
+
+    fn deliver(&mut self, qp: usize, bytes: &[u8], extra: Option<Carried>) -> Result<(), Rebuff> {
+        let Receive { id, list } = self.receive_queue(qp).pop_front().ok_or(Rebuff::NoReceive)?;
+        let (this, side) = (&mut self.qps[qp], &mut self.sides[qp % 2]);
+        let header = if this.shape.transport == Transport::Ud { GRH } else { 0 };
+        let length = header + bytes.len();
+        let is_writable = side.list_opens(&list, Access::LOCAL_WRITE);
+        let fault = if length > 0 && !is_writable {
+            Some((WcStatus::LocalProtection, WcStatus::RemoteOperation))
+        } else {
+            (length > room(&list)).then_some((WcStatus::LocalLength, WcStatus::RemoteInvalidRequest))
+        };
+        if let Some((here, there)) = fault {
+            side.unspecified.extend(addresses(&list).filter(|_| is_writable));
+            this.completions.receives.push((id, Outcome::Failed(here)));
+            this.state = QpState::Err;
+            return Err(Rebuff::Refusal(there));
+        }
+        side.unspecified.extend(addresses(&list).take(header));
+        side.store(&list, header, bytes);
+        let mut flags = match extra {
+            None => CompletionFlags::empty(),
+            Some(Carried::Immediate(_)) => CompletionFlags::WITH_IMM,
+            Some(Carried::Invalidated(_)) => CompletionFlags::WITH_INV,
+        };
+        flags.set(CompletionFlags::GRH, header != 0);
+        this.completions.receives.push((id, Outcome::Received { opcode: Opcode::Receive, length, flags, extra }));
+        Ok(())
+    }
+}
