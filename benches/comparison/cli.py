@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import connections, one_host, report
+from . import connections, one_host, report, two_hosts
 from .launch import BenchError, Launcher
 from .sampling import take_samples
 
-GROUPS = (one_host.GROUP, connections.GROUP)
+GROUPS = (one_host.GROUP, connections.GROUP, two_hosts.GROUP)
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
 

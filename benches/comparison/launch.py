@@ -1,4 +1,4 @@
-"""Starts pinned programs, alone or as a server and its client on loopback."""
+"""Starts pinned programs, alone or as a server and its client."""
 
 import os
 import shlex
@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
@@ -30,9 +30,9 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _is_listening(port: int) -> bool:
+def _is_listening(pid: int, port: int) -> bool:
     """Reads the kernel's table, because these servers would take a probing connection for their client."""
-    tables = (table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists())
+    tables = (table for table in (Path(f"/proc/{pid}/net/tcp"), Path(f"/proc/{pid}/net/tcp6")) if table.exists())
     sockets = (line.split() for table in tables for line in table.read_text().splitlines())
     return any(columns[1].endswith(f":{port:04X}") and columns[3] == "0A" for columns in sockets)
 
@@ -56,13 +56,30 @@ class _Running:
 
 
 @dataclass(frozen=True)
+class Cable:
+    loss_percent: int = 0
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Where a server and its client run. By default, both here."""
+
+    server_address: str = LOOPBACK
+    interface: str | None = None
+    server_prefix: Sequence[str] = ()
+    client_prefix: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Launcher:
     softfabric: Path
     cpus: tuple[int, int]
     scratch: Path
+    hosts: Hosts = field(default_factory=Hosts)
 
     def under_softfabric(self) -> list[str]:
-        return [str(self.softfabric), "run", "--fabric", f"compare-{os.getpid()}", "--"]
+        reach = [] if self.hosts.interface else ["--local-only"]
+        return [str(self.softfabric), "run", "--fabric", f"compare-{os.getpid()}", *reach, "--"]
 
     def alone(self, command: Sequence[str]) -> str:
         with self._start(command, set(self.cpus)) as program:
@@ -70,13 +87,13 @@ class Launcher:
 
     def pair(self, server_command: Sequence[str], client_command: Sequence[str], port: int) -> str:
         """Returns the client's output."""
-        with self._start(server_command, {self.cpus[0]}) as server:
+        with self._start([*self.hosts.server_prefix, *server_command], {self.cpus[0]}) as server:
             deadline = time.monotonic() + TIMEOUT_SECONDS
-            while not _is_listening(port):
+            while not _is_listening(server.process.pid, port):
                 if server.process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{shlex.join(server_command)} did not listen:\n{server.output()}")
                 time.sleep(0.005)
-            with self._start(client_command, {self.cpus[1]}) as client:
+            with self._start([*self.hosts.client_prefix, *client_command], {self.cpus[1]}) as client:
                 output = client.output()
             server.output()
         return output

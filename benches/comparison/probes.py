@@ -1,12 +1,15 @@
 """How to run each benchmark program and read its result. Every result is a mean over the run."""
 
+import json
 import re
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from .launch import LOOPBACK, BenchError, Launcher, free_port, require
+from .launch import BenchError, Cable, Launcher, free_port, require
 from .model import Probe
+from .namespaces import two_hosts
 
 
 def _last_figures(output: str, columns: int) -> list[float]:
@@ -26,7 +29,7 @@ def perftest(program: str, *, shared_mapping: bool = False) -> Probe:
         if program.endswith("_bw"):
             # The search for the peak takes time that is quadratic in the iterations.
             command.append("--noPeak")
-        sides = [command.copy(), [*command, LOOPBACK]]
+        sides = [command.copy(), [*command, launcher.hosts.server_address]]
         with ExitStack() as files:
             for side in sides if shared_mapping else []:
                 file = files.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm"))
@@ -44,9 +47,11 @@ def ucx(test: str) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require("ucx_perftest", "ucx-utils")
         port = free_port()
-        command = ["env", "UCX_TLS=sm", "ucx_perftest", f"-p{port}"]
+        interface = launcher.hosts.interface
+        transport = ["UCX_TLS=tcp", f"UCX_NET_DEVICES={interface}"] if interface else ["UCX_TLS=sm"]
+        command = ["env", *transport, "ucx_perftest", f"-p{port}"]
         options = [f"-t{test}", f"-s{size}", f"-n{iterations}", f"-w{min(10_000, iterations // 10)}", "-f", "-v"]
-        figures = _last_figures(launcher.pair(command, [*command, LOOPBACK, *options], port), 8)
+        figures = _last_figures(launcher.pair(command, [*command, launcher.hosts.server_address, *options], port), 8)
         # The overall message rate has more digits than the latency, and is its reciprocal.
         return 1 / figures[7]
 
@@ -58,7 +63,7 @@ def fi_pingpong(provider: str, endpoint: str) -> Probe:
         require("fi_pingpong", "libfabric-bin")
         port = free_port()
         command = ["fi_pingpong", f"-p{provider}", f"-e{endpoint}", f"-S{size}", f"-I{iterations}"]
-        output = launcher.pair([*command, f"-B{port}"], [*command, f"-P{port}", LOOPBACK], port)
+        output = launcher.pair([*command, f"-B{port}"], [*command, f"-P{port}", launcher.hosts.server_address], port)
         # Of its columns, the last two are microseconds per transfer and millions of transfers per second.
         return 1e-6 * _last_figures("\n".join(" ".join(line.split()[-2:]) for line in output.splitlines()), 2)[0]
 
@@ -73,5 +78,23 @@ def machine(limit: str) -> Probe:
             launcher.alone(["cc", "-O2", "-Wall", "-o", str(program), str(Path(__file__).with_name("limits.c"))])
         output = launcher.alone([str(program), limit, *map(str, (iterations, size, *launcher.cpus))])
         return _last_figures(output, 1)[0]
+
+    return probe
+
+
+def iperf3(launcher: Launcher, iterations: int, size: int) -> float:
+    require("iperf3", "iperf3")
+    port = free_port()
+    client = ["iperf3", f"-p{port}", f"-c{launcher.hosts.server_address}", f"-n{iterations * size}", "--json"]
+    received = json.loads(launcher.pair(["iperf3", f"-p{port}", "-s", "-1"], client, port))["end"]["sum_received"]
+    return size * 8 / float(received["bits_per_second"])
+
+
+def across(cable: Cable, inner: Probe) -> Probe:
+    """Runs a probe with its server and its client on two hosts."""
+
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        with two_hosts(cable) as hosts:
+            return inner(replace(launcher, hosts=hosts), iterations, size)
 
     return probe

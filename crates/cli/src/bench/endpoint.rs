@@ -1,5 +1,6 @@
 //! One end of a reliable connection, with a buffer to send from and one to receive into.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use super::workload::LARGE;
 /// Of the receive queue, and of the send queue less one slot for a probe.
 pub const DEPTH: u64 = 512;
 const WORDS: usize = LARGE as usize / 8;
-const GID_INDEX: u8 = 1;
+const PRIMARY_IPV4: u8 = 1;
 const SPINS_BEFORE_YIELDING: u32 = 2000;
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -49,8 +50,12 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// `exchange` trades this end's card for the other's.
-    pub fn connect(settings: &Settings, exchange: impl FnOnce(&Card) -> Result<Card, Error>) -> Result<Self, Error> {
+    /// `exchange` trades this end's card for the other's. `own` is the address by which the other reaches this host.
+    pub fn connect(
+        settings: &Settings,
+        own: Option<IpAddr>,
+        exchange: impl FnOnce(&Card) -> Result<Card, Error>,
+    ) -> Result<Self, Error> {
         let context = Context::open(settings)?;
         let domain = Domain::new(&context)?;
         let words: &[AtomicU64] = Vec::from_iter((0..2 * WORDS).map(|_| AtomicU64::new(0))).leak();
@@ -72,10 +77,11 @@ impl Endpoint {
         let qp = QueuePair::new(&context, Transport::Rc, queues, capacity, QpOptions::default())?;
 
         let port = Port::get();
-        let (gid, rkey) = (port.gid(GID_INDEX.into())?.gid, region.rkey());
+        let source_index = own.and_then(|ip| port.index_of(ip.into())).map_or(PRIMARY_IPV4, |index| index as u8);
+        let (gid, rkey) = (port.gid(source_index.into())?.gid, region.rkey());
         let peer =
             exchange(&Card { gid, qpn: qp.qpn, mtu: port.mtu, rkey, source: address(source), sink: address(sink) })?;
-        bring_up(&qp, &peer, remote_access)?;
+        bring_up(&qp, source_index, &peer, remote_access)?;
         // With one CPU, the other side cannot answer while this one spins.
         let has_company = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
         let spins = if has_company { SPINS_BEFORE_YIELDING } else { 0 };
@@ -161,12 +167,12 @@ fn address(words: &[AtomicU64]) -> u64 {
     words.as_ptr() as u64
 }
 
-fn bring_up(qp: &Arc<QueuePair>, peer: &Card, access: Access) -> engine::Result<()> {
+fn bring_up(qp: &Arc<QueuePair>, source_index: u8, peer: &Card, access: Access) -> engine::Result<()> {
     let route = AddressAttributes { is_global: true, port: Port::NUMBER, hop_limit: 64, ..Default::default() };
     let attributes = Modification {
         access: access.bits(),
         port: Port::NUMBER,
-        address: AddressAttributes { destination: peer.gid, source_index: GID_INDEX, ..route },
+        address: AddressAttributes { destination: peer.gid, source_index, ..route },
         mtu: peer.mtu.min(Port::get().mtu).code(),
         peer: peer.qpn.get(),
         timeout: 14,

@@ -4,14 +4,17 @@
 
 mod dialogue;
 mod endpoint;
+mod hosts;
 mod report;
 mod rounds;
 mod session;
 mod workload;
 
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -24,6 +27,17 @@ use workload::Workload;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Measure against `softfabric bench --listen` on this host, in place of a second process here
+    host: Option<String>,
+
+    /// Serve one `softfabric bench HOST` from another host
+    #[arg(long, conflicts_with_all = ["host", "json", "seconds"])]
+    listen: bool,
+
+    /// The TCP port on which two hosts meet
+    #[arg(long, default_value_t = hosts::DEFAULT_PORT)]
+    port: u16,
+
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
@@ -48,6 +62,10 @@ pub enum Error {
     Verbs(#[from] engine::Error),
     #[error("cannot start the second process: {0}")]
     Start(io::Error),
+    #[error("cannot listen on TCP port {port}: {cause}")]
+    Listen { port: u16, cause: io::Error },
+    #[error("cannot reach {host} on TCP port {port}: {cause}. Does `softfabric bench --listen` run there?")]
+    Connect { host: String, port: u16, cause: io::Error },
     #[error("the other process ended before the measurements did")]
     PeerGone,
     #[error("cannot understand the other process: {0}")]
@@ -61,21 +79,38 @@ pub enum Error {
 }
 
 pub fn run(options: &Options) -> Result<(), Error> {
-    let program = std::env::current_exe().map_err(Error::Start)?;
-    let asked = Settings::from_environment()?;
-    // One fabric of a host owns the RoCE port, and this short-lived one must not take it unasked.
-    let settings = Settings { launch: Launch::Program(program.clone()), local_only: !asked.always_wire, ..asked };
-    if options.partner {
-        let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Start)?);
-        return match session::serve(stream, &settings) {
-            Err(Error::PeerGone) => Ok(()),
-            outcome => outcome,
-        };
-    }
     // A closed pipe or socket must come back as an error.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let program = std::env::current_exe().map_err(Error::Start)?;
+    let shared = Settings { launch: Launch::Program(program.clone()), ..Settings::from_environment()? };
+    // One fabric of a host owns the RoCE port, and a short-lived one must not take it unasked.
+    let apart = Settings { local_only: !shared.always_wire, ..shared.clone() };
+    let report = if options.listen {
+        let (stream, address) = hosts::accept(options.port)?;
+        return serve(stream, &shared, Some(address));
+    } else if options.partner {
+        return serve(UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Start)?), &apart, None);
+    } else if let Some(host) = &options.host {
+        let (stream, address) = hosts::connect(host, options.port)?;
+        measure(stream, &shared, Some(address), options.seconds)?
+    } else {
+        measure_here(&program, apart, options.seconds)?
+    };
+    match writeln!(io::stdout(), "{}", if options.json { report.json() } else { report.table() }) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
+        _ => Ok(()),
+    }
+}
 
+fn serve(stream: impl io::Read + Write, settings: &Settings, address: Option<IpAddr>) -> Result<(), Error> {
+    match session::serve(stream, settings, address) {
+        Err(Error::PeerGone) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn measure_here(program: &Path, settings: Settings, time: Duration) -> Result<Report, Error> {
     let fabric = format!("bench-{}", std::process::id());
     let (ours, theirs) = UnixStream::pair().map_err(Error::Start)?;
     let mut partner = Command::new(program)
@@ -86,24 +121,24 @@ pub fn run(options: &Options) -> Result<(), Error> {
         .spawn()
         .map_err(Error::Start)?;
     let settings = Settings { fabric: fabric.parse().expect("letters, a dash and digits"), ..settings };
-    let report = measure(&ours, &settings, options.seconds);
+    let report = measure(&ours, &settings, None, time);
     let _ = partner.kill();
     let _ = partner.wait();
-
-    let text = if options.json { report?.json() } else { report?.table() };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
-        _ => Ok(()),
-    }
+    report
 }
 
 /// The bar shows only where stderr is a terminal.
-fn measure(stream: impl io::Read + Write, settings: &Settings, time: Duration) -> Result<Report, Error> {
+fn measure(
+    stream: impl io::Read + Write,
+    settings: &Settings,
+    address: Option<IpAddr>,
+    time: Duration,
+) -> Result<Report, Error> {
     let workloads = Workload::all();
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("a valid template");
     let bar = ProgressBar::new(workloads.len() as u64).with_style(style);
     let share = time / workloads.len() as u32;
-    let timings = session::Leader::connect(stream, settings).and_then(|mut leader| {
+    let timings = session::Leader::connect(stream, settings, address).and_then(|mut leader| {
         let time_one = |&workload: &Workload| {
             bar.set_message(workload.to_string());
             let timing = leader.time(workload, share)?;

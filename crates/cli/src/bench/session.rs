@@ -1,6 +1,7 @@
 //! The course of a session: connect, then run the rounds that the leader asks for.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use engine::Settings;
@@ -25,9 +26,9 @@ struct Session<S> {
 }
 
 impl<S: Read + Write> Session<S> {
-    fn connect(stream: S, settings: &Settings) -> Result<Self, Error> {
+    fn connect(stream: S, settings: &Settings, address: Option<IpAddr>) -> Result<Self, Error> {
         let mut dialogue = Dialogue::new(stream);
-        let endpoint = Endpoint::connect(settings, |own| dialogue.say(own).and_then(|()| dialogue.hear()))?;
+        let endpoint = Endpoint::connect(settings, address, |own| dialogue.say(own).and_then(|()| dialogue.hear()))?;
         Ok(Self { dialogue, endpoint })
     }
 
@@ -45,8 +46,8 @@ impl<S: Read + Write> Session<S> {
 }
 
 /// Serves rounds until the leader goes.
-pub fn serve(stream: impl Read + Write, settings: &Settings) -> Result<(), Error> {
-    let mut session = Session::connect(stream, settings)?;
+pub fn serve(stream: impl Read + Write, settings: &Settings, address: Option<IpAddr>) -> Result<(), Error> {
+    let mut session = Session::connect(stream, settings, address)?;
     loop {
         let round = session.dialogue.hear()?;
         session.play(round, Role::Partner)?;
@@ -56,8 +57,8 @@ pub fn serve(stream: impl Read + Write, settings: &Settings) -> Result<(), Error
 pub struct Leader<S>(Session<S>);
 
 impl<S: Read + Write> Leader<S> {
-    pub fn connect(stream: S, settings: &Settings) -> Result<Self, Error> {
-        Session::connect(stream, settings).map(Self)
+    pub fn connect(stream: S, settings: &Settings, address: Option<IpAddr>) -> Result<Self, Error> {
+        Session::connect(stream, settings, address).map(Self)
     }
 
     /// Takes about `time`. Short rounds come first, which warm both sides up and show how long a round should be.

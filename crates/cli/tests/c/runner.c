@@ -1,5 +1,7 @@
 #include "runner.h"
 
+#include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <sys/prctl.h>
@@ -76,6 +78,8 @@ void split(void)
     initiator = target_pid != 0;
     if (!initiator)
         OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+    if (!initiator && getenv("TARGET_HOST"))
+        OK(setns(open(getenv("TARGET_HOST"), O_RDONLY | O_CLOEXEC), CLONE_NEWNET));
     peer_socket = ends[initiator];
     close(ends[!initiator]);
 }

@@ -57,7 +57,8 @@ __attribute__((format(printf, 1, 2))) void doing(const char *format, ...);
 __attribute__((format(printf, 1, 2))) void stderr_names(const char *format, ...);
 void stderr_names_number(uint64_t number);
 
-/* Forks. Both processes go on through the case: the parent as the initiator, the child as the target. */
+/* Forks. Both processes go on through the case: the parent as the initiator, the child as the target.
+ * The target moves to the network namespace that $TARGET_HOST names, if it is set. */
 void split(void);
 extern bool initiator;
 extern pid_t target_pid;

@@ -1,19 +1,22 @@
 //! Runs each case of the C programs in `tests/c` as a test of its own.
 
-use crate::harness::{Fabric, compile};
+use crate::harness::{Fabric, Finished, compile};
 
-/// Runs a case, and holds stderr to what the case announced through `stderr_names`.
 fn run_case(program: &str, case: &str) -> Fabric {
     let program = compile(program);
     let fabric = Fabric::new();
-    let finished = fabric.start(&[&fabric.install(&program), case]).succeed();
+    check_case(&fabric.start(&[&fabric.install(&program), case]).succeed());
+    fabric
+}
+
+/// Holds stderr to what the case announced through `stderr_names`.
+pub fn check_case(finished: &Finished) {
     let (stderr, stdout) = (finished.stderr.to_lowercase(), finished.stdout.to_lowercase());
     for line in stdout.lines() {
         let facts = line.strip_prefix("stderr names: ").unwrap_or_else(|| panic!("stray output on stdout: {line}"));
         assert!(facts.split('|').any(|fact| stderr.contains(fact)), "stderr lacks {facts:?}:\n{}", finished.stderr);
     }
     assert!(!stderr.contains("panicked") && (stderr.is_empty() || !stdout.is_empty()), "{}", finished.stderr);
-    fabric
 }
 
 fn assert_lists_all(program: &str, listed: &[&str]) {

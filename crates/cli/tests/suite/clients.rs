@@ -30,30 +30,30 @@ fn ibv_asyncwatch_waits_for_events() {
     assert!(eventually(|| waits() || watcher.has_ended()) && !watcher.has_ended(), "{watcher}");
 }
 
-fn run_pair(line: &str, package: &str) -> [Finished; 2] {
+fn run_pair(fabric: &Fabric, line: &str, package: &str) -> [Finished; 2] {
     require(line.split(' ').next().unwrap(), package);
-    let sides = Fabric::new().server_and_client(line);
+    let sides = fabric.server_and_client(line);
     for side in &sides {
         assert!(!side.stderr.contains("softfabric"), "a correct program was told off:\n{}", side.stderr);
     }
     sides
 }
 
-fn pingpong(line: &str) {
-    for side in run_pair(line, "ibverbs-utils") {
+pub fn check_pingpong(fabric: &Fabric, line: &str) {
+    for side in run_pair(fabric, line, "ibverbs-utils") {
         assert!(side.stdout.contains("200 iters in") && !side.stdout.contains("invalid data"), "{}", side.stdout);
     }
 }
 
-fn xsrq_pingpong(line: &str) {
-    for side in run_pair(line, "ibverbs-utils") {
+pub fn check_xsrq_pingpong(fabric: &Fabric, line: &str) {
+    for side in run_pair(fabric, line, "ibverbs-utils") {
         assert!(side.stdout.contains("success"), "{side:?}");
     }
 }
 
 /// The client must print a row of figures for each size.
-fn perftest(line: &str) {
-    let [_, client] = run_pair(line, "perftest");
+pub fn check_perftest(fabric: &Fabric, line: &str) {
+    let [_, client] = run_pair(fabric, line, "perftest");
     let figures = |row: &str| row.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>().ok();
     let rows: Vec<_> = client.stdout.lines().filter_map(figures).filter(|row| row.len() >= 5).collect();
     let sizes = if line.contains(" -a") { 23 } else { 1 };
@@ -64,13 +64,13 @@ macro_rules! pairs {
     ($check:ident, $every:literal; $($name:ident: $line:literal,)+) => {$(
         #[test]
         fn $name() {
-            $check(concat!($line, " ", $every));
+            $check(&Fabric::new(), concat!($line, " ", $every));
         }
     )+};
 }
 
 pairs! {
-    pingpong, "-g 1 -c -n 200";
+    check_pingpong, "-g 1 -c -n 200";
     rc_pingpong_runs: "ibv_rc_pingpong",
     rc_pingpong_runs_on_events: "ibv_rc_pingpong -e",
     rc_pingpong_runs_through_the_wr_calls: "ibv_rc_pingpong -N",
@@ -84,12 +84,12 @@ pairs! {
 }
 
 pairs! {
-    xsrq_pingpong, "-g 1";
+    check_xsrq_pingpong, "-g 1";
     xsrq_pingpong_runs: "ibv_xsrq_pingpong",
 }
 
 pairs! {
-    perftest, "-F";
+    check_perftest, "-F";
     send_lat_runs: "ib_send_lat -n 200",
     send_lat_runs_at_all_sizes: "ib_send_lat -a -n 20",
     send_lat_runs_on_events: "ib_send_lat -e -n 200",

@@ -2,12 +2,16 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use crate::harness::{Fabric, Finished, Process, eventually, require};
+use crate::harness::{Fabric, Finished, Process, Side, eventually, require};
 
 fn start(fabric: &Fabric, line: &str, package: &str) -> Process {
+    start_on(Side::Server, fabric, line, package)
+}
+
+fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     let words: Vec<_> = line.split_whitespace().collect();
     require(words[0], package);
-    fabric.start(&words)
+    fabric.start_on(side, &[], &words)
 }
 
 /// Two lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
@@ -20,16 +24,21 @@ fn is_told_off(run: &Finished) -> bool {
 fn client_of(server: &Process, fabric: &Fabric, line: &str, package: &str) -> Finished {
     let mut last = None;
     let came_too_soon = |run: &Finished| run.stderr.contains("Nobody listens");
-    let met = eventually(|| !came_too_soon(last.insert(start(fabric, line, package).finish())) || server.has_ended());
+    let met = eventually(|| {
+        !came_too_soon(last.insert(start_on(Side::Client, fabric, line, package).finish())) || server.has_ended()
+    });
     let client = last.unwrap();
     assert!(met && client.status.success() && !is_told_off(&client), "{client:?}\nserver: {server}");
     client
 }
 
 fn pair(server: &str, client: &str, package: &str) -> [Finished; 2] {
-    let fabric = Fabric::new();
-    let server = start(&fabric, server, package);
-    let client = client_of(&server, &fabric, client, package);
+    check_pair(&Fabric::new(), server, client, package)
+}
+
+pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) -> [Finished; 2] {
+    let server = start(fabric, server, package);
+    let client = client_of(&server, fabric, client, package);
     let server = server.succeed();
     assert!(!is_told_off(&server), "a correct program was told off:\n{}", server.stderr);
     fabric.assert_nothing_stays_behind();

@@ -6,5 +6,6 @@ mod clients;
 mod cm_clients;
 mod explain;
 mod harness;
+mod roce;
 mod run_command;
 mod symbols;

@@ -1,6 +1,7 @@
 //! Runs programs as an ordinary user on a fabric of their own.
 
 mod compile;
+mod hosts;
 mod process;
 
 use std::fs::{self, File};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use compile::compile;
+pub use hosts::{Hosts, Side};
 pub use process::{Finished, Process};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
@@ -37,13 +39,15 @@ pub fn is_root() -> bool {
 
 /// Fails with the name of the Debian package if `program` is not installed.
 pub fn require(program: &str, package: &str) {
-    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|place| place.join(program).exists());
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).chain(["/usr/sbin".into()]).any(|place| place.join(program).exists());
     assert!(found, "this test needs {program}: apt install {package}");
 }
 
 /// A fresh fabric, and a home directory with a copy of the binary: the test user may be unable to read the checkout.
 pub struct Fabric {
     home: tempfile::TempDir,
+    hosts: Option<Hosts>,
     _cores: File,
 }
 
@@ -54,9 +58,24 @@ impl Fabric {
         if is_root() {
             std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let fabric = Self { home, _cores: cores };
+        let fabric = Self { home, hosts: None, _cores: cores };
         fabric.install(Path::new(env!("CARGO_BIN_EXE_softfabric")));
         fabric
+    }
+
+    /// Servers then run on one host and clients on another. Only here may programs open the wire.
+    pub fn on_two_hosts() -> Self {
+        let mut fabric = Self::new();
+        fabric.hosts = Some(Hosts::new());
+        fabric
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        self.hosts.as_ref().expect("a fabric on two hosts")
+    }
+
+    pub fn server_address(&self) -> &'static str {
+        if self.hosts.is_some() { Side::Server.ipv4() } else { "127.0.0.1" }
     }
 
     pub fn home(&self) -> &Path {
@@ -78,27 +97,45 @@ impl Fabric {
         self.home().join(program.file_name().unwrap()).to_str().unwrap().to_owned()
     }
 
-    /// A command of the test user, outside `softfabric run`.
-    pub fn plain(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
+    /// Gives a command this fabric's directory and environment.
+    pub fn prepare<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.current_dir(self.home()).env_clear().env("HOME", self.home());
         command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("SOFTFABRIC_FABRIC", self.name());
-        command.env("SOFTFABRIC_LOCAL_ONLY", "1");
-        if is_root() {
+        command.envs(self.hosts.is_none().then_some(("SOFTFABRIC_LOCAL_ONLY", "1")))
+    }
+
+    /// A command of the test user, outside `softfabric run`.
+    pub fn plain_on(&self, side: Side, program: impl AsRef<Path>) -> Command {
+        let on_a_host = self.hosts.as_ref().map(|hosts| hosts.command(side, Some(NOBODY), &program));
+        let mut command = on_a_host.unwrap_or_else(|| Command::new(program.as_ref()));
+        if is_root() && self.hosts.is_none() {
             command.uid(NOBODY).gid(NOBODY);
         }
+        self.prepare(&mut command);
         command
     }
 
+    pub fn plain(&self, program: impl AsRef<Path>) -> Command {
+        self.plain_on(Side::Server, program)
+    }
+
     /// `softfabric run FLAGS -- WORDS`.
-    pub fn command(&self, flags: &[&str], words: &[&str]) -> Command {
-        let mut command = self.plain(self.binary());
+    pub fn command_on(&self, side: Side, flags: &[&str], words: &[&str]) -> Command {
+        let mut command = self.plain_on(side, self.binary());
         command.arg("run").args(flags).arg("--").args(words);
         command
     }
 
+    pub fn command(&self, flags: &[&str], words: &[&str]) -> Command {
+        self.command_on(Side::Server, flags, words)
+    }
+
+    pub fn start_on(&self, side: Side, flags: &[&str], words: &[&str]) -> Process {
+        Process::start(&mut self.command_on(side, flags, words))
+    }
+
     pub fn start(&self, words: &[&str]) -> Process {
-        Process::start(&mut self.command(&[], words))
+        self.start_on(Side::Server, &[], words)
     }
 
     /// Runs `line` as a server and, with the server's address added, as its client. Both must succeed.
@@ -107,10 +144,10 @@ impl Fabric {
         let port_text = port.to_string();
         let mut words: Vec<_> = line.split_whitespace().chain(["-p", &port_text]).collect();
         let server = self.start(&words);
-        assert!(eventually(|| is_listening(port) || server.has_ended()), "nothing listens: {server}");
+        assert!(eventually(|| is_listening(&server, port) || server.has_ended()), "nothing listens: {server}");
         assert!(!server.has_ended(), "the server ended early: {server}");
-        words.push("127.0.0.1");
-        let client = self.start(&words);
+        words.push(self.server_address());
+        let client = self.start_on(Side::Client, &[], &words);
 
         // When one side fails, the other may wait for ever.
         let sides = [server, client];
@@ -145,8 +182,10 @@ fn reserve_two_cores() -> File {
 }
 
 /// Reads the kernel's table, because these servers would take a probing connection for their client.
-fn is_listening(port: u16) -> bool {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default()).concat();
+fn is_listening(server: &Process, port: u16) -> bool {
+    let tables = ["tcp", "tcp6"]
+        .map(|table| fs::read_to_string(format!("/proc/{}/net/{table}", server.id())).unwrap_or_default())
+        .concat();
     tables
         .lines()
         .map(|line| line.split_whitespace().collect::<Vec<_>>())
