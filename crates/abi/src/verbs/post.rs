@@ -189,7 +189,7 @@ operations! {
 
     fn ibv_bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, bind: *mut ibv_mw_bind) -> OrErrno {
         let (bind, old) = (input(bind, "mw_bind")?, input(mw, "mw")?.rkey);
-        let rkey = old & !0xff | (old + 1) & 0xff;
+        let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
         let operation = binding(mw, WindowType::One, rkey, &bind.bind_info)?;
         let request = SendRequest { id: bind.wr_id, flags: send_flags(bind.send_flags)?, operation, destination: Destination::Connected };
         inner(qp)?.pair.poster().post(&request, Payload::Gather(&[]))?;
