@@ -92,6 +92,14 @@ impl QueuePair {
         self.heed(&mut self.sender.lock());
     }
 
+    /// A queue pair that has refused a request is in error from then on, so this comes before anything is sent.
+    #[inline(always)]
+    pub(super) fn heed_refusal(self: &Arc<Self>, sender: &mut Sender) {
+        if self.live.signals().contains(Signals::REFUSED) {
+            self.heed(sender);
+        }
+    }
+
     /// Acts on what initiators have signalled. Signals stay set until a reset, so this may run any number of times.
     #[cold]
     pub(super) fn heed(self: &Arc<Self>, sender: &mut Sender) {

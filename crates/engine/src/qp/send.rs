@@ -10,7 +10,6 @@ use wire::{AsyncEventType, Psn, WcStatus};
 
 use super::waiting::{Occasion, Waiting, Watch};
 use super::{Attributes, QpState, QueuePair, Transport};
-use crate::arena::Signals;
 use crate::link::{Attempt, Halt, Link};
 use crate::memory::own_span;
 use crate::{
@@ -196,9 +195,7 @@ impl QueuePair {
     pub fn poster(self: &Arc<Self>) -> Poster<'_> {
         crate::pacing::note_send();
         let mut sender = self.sender.lock();
-        if self.live.signals().contains(Signals::REFUSED) {
-            self.heed(&mut sender);
-        }
+        self.heed_refusal(&mut sender);
         Poster { qp: self, sender }
     }
 

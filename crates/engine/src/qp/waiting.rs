@@ -120,6 +120,7 @@ impl QueuePair {
     /// Returns whether the CQ should call again.
     pub(crate) fn retry_from_poll(self: &Arc<Self>) -> bool {
         let Some(mut sender) = self.sender.try_lock() else { return true };
+        self.heed_refusal(&mut sender);
         sender.watch.polled = sender.waiting.as_ref().is_none_or(Waiting::suits_polls);
         self.advance(&mut sender, Occasion::Poll);
         sender.watch.by_cq = sender.waiting.is_some();
@@ -129,6 +130,7 @@ impl QueuePair {
     /// Returns how soon the progress thread should call again, if at all.
     pub(crate) fn retry_on_timer(self: &Arc<Self>) -> Option<Duration> {
         let Some(mut sender) = self.sender.try_lock() else { return Some(TICK) };
+        self.heed_refusal(&mut sender);
         self.flush_receives_if_owed(&mut sender);
         // A program with a channel polls too, but then sleeps.
         let polls = std::mem::take(&mut sender.watch.polled)
