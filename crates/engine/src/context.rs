@@ -1,8 +1,10 @@
 //! One opening of the device. Every other object belongs to a context, and ends when it closes.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::fs::{Mode, OFlags};
 
 use crate::device::Device;
 use crate::events::EventQueue;
@@ -11,11 +13,19 @@ use crate::{AsyncEvent, Error, Result, Settings};
 pub struct Context {
     pub(crate) device: &'static Device,
     pub(crate) events: Arc<EventQueue>,
+    inert: OwnedFd,
 }
 
 impl Context {
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { device: Device::open(settings)?, events: Arc::new(EventQueue::new()?) }))
+        let inert = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+            .map_err(Error::system("open a descriptor"))?;
+        Ok(Arc::new(Self { device: Device::open(settings)?, events: Arc::new(EventQueue::new()?), inert }))
+    }
+
+    /// Stands where a kernel driver's descriptor would. It can be duplicated, but every command on it fails.
+    pub fn command_descriptor(&self) -> BorrowedFd<'_> {
+        self.inert.as_fd()
     }
 
     /// A forked child has none of its parent's shared memory, so it must use no object that it inherited.

@@ -43,7 +43,7 @@ fn the_device() -> *mut ibv_device {
     *DEVICE as *mut ibv_device
 }
 
-fn operations(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
+fn operations(device: *mut ibv_device, context: &Context) -> verbs_context {
     let ops = ibv_context_ops {
         _compat_query_device: Some(ibv_query_device),
         _compat_query_port: Some(ibv_query_port),
@@ -81,8 +81,8 @@ fn operations(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
         context: ibv_context {
             device,
             ops,
-            cmd_fd: -1,
-            async_fd,
+            cmd_fd: context.command_descriptor().as_raw_fd(),
+            async_fd: context.event_descriptor().as_raw_fd(),
             num_comp_vectors,
             abi_compat: extended,
             ..Default::default()
@@ -120,7 +120,7 @@ export! {
     "IBVERBS_1.1" fn ibv_open_device(device: *mut ibv_device) -> OrNull<ibv_context> {
         input(device, "device")?;
         let context = Context::open(&Settings::from_environment()?)?;
-        Ok(hand_out(operations(device, context.event_descriptor().as_raw_fd()), context))
+        Ok(hand_out(operations(device, &context), context))
     }
 
     "IBVERBS_1.1" fn ibv_close_device(context: *mut ibv_context) -> OrMinusOne {
