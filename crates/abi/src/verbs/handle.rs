@@ -59,6 +59,13 @@ pub(crate) fn inner<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Erro
     if generation.is_current() { Ok(inner) } else { Err(engine::Error::Forked.into()) }
 }
 
+/// As [`inner`], even in a forked child. The caller must keep to private memory, and take no lock.
+pub(crate) fn inherited<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
+    let handle = handle_of(pointer)?;
+    // SAFETY: the handle came from `hand_out`, and `fork` copied it. The C part is not borrowed.
+    Ok(unsafe { &(*handle).inner })
+}
+
 /// As [`inner`], where NULL is allowed.
 pub(crate) fn optional<'a, C: Object>(pointer: *mut C) -> Result<Option<&'a C::Inner>, Error> {
     (!pointer.is_null()).then(|| inner(pointer)).transpose()
