@@ -7,5 +7,6 @@ mod cm_clients;
 mod explain;
 mod harness;
 mod roce;
+mod rdma_core;
 mod run_command;
 mod symbols;
