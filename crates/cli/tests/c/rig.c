@@ -28,6 +28,7 @@ static void create_queues(struct end *e)
     struct ibv_qp_init_attr_ex attr = {
         .send_cq = e->send_cq = create_cq(e),
         .recv_cq = e->recv_cq = create_cq(e),
+        .srq = e->srq,
         .cap = {e->options.depth, e->options.depth, MAX_SGE, MAX_SGE, MAX_INLINE},
         .qp_type = e->options.type,
         .comp_mask = IBV_QP_INIT_ATTR_PD,
@@ -37,7 +38,8 @@ static void create_queues(struct end *e)
         attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         attr.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_WRITE |
                               IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ |
-                              IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+                              IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD |
+                              e->options.more_operations;
     }
     CHECK(e->qp = ibv_create_qp_ex(e->context, &attr));
     e->cap = attr.cap;
@@ -58,6 +60,8 @@ struct end *open_end(struct options options)
     CHECK(e->mr = ibv_reg_mr(e->pd, e->buffer, options.size, options.mr_access));
     e->self = (struct address){.buffer = (uintptr_t)e->buffer, .rkey = e->mr->rkey, .lkey = e->mr->lkey};
     OK(ibv_query_gid(e->context, 1, GID_INDEX, &e->self.gid));
+    if (options.srq_depth)
+        CHECK(e->srq = ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {options.srq_depth, MAX_SGE}}));
     create_queues(e);
     return e;
 }
@@ -73,6 +77,8 @@ struct end *open_sibling(const struct end *first)
 void close_end(struct end *e)
 {
     OK(ibv_destroy_qp(e->qp));
+    if (e->srq)
+        OK(ibv_destroy_srq(e->srq));
     OK(ibv_destroy_cq(e->send_cq));
     OK(ibv_destroy_cq(e->recv_cq));
     if (e->channel)
@@ -106,8 +112,15 @@ void move_to(struct end *e, enum ibv_qp_state state)
 {
     static const int rc[IBV_QPS_ERR + 1] = {0, RC_INIT_MASK, RC_RTR_MASK, RC_RTS_MASK};
     static const int ud[IBV_QPS_ERR + 1] = {0, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN};
+    static const int uc[IBV_QPS_ERR + 1] = {
+        0, RC_INIT_MASK, RC_RTR_MASK & ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER), IBV_QP_SQ_PSN};
+    static const int xrc_send[IBV_QPS_ERR + 1] = {
+        0, RC_INIT_MASK, RC_RTR_MASK & ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER), RC_RTS_MASK};
+    static const int xrc_receive[IBV_QPS_ERR + 1] = {0, RC_INIT_MASK, RC_RTR_MASK, IBV_QP_TIMEOUT | IBV_QP_SQ_PSN};
+    static const int *const masks[] = {[IBV_QPT_RC] = rc, [IBV_QPT_UC] = uc, [IBV_QPT_UD] = ud,
+                                       [IBV_QPT_XRC_SEND] = xrc_send, [IBV_QPT_XRC_RECV] = xrc_receive};
     struct ibv_qp_attr attr = attributes(e, state);
-    OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | (e->options.type == IBV_QPT_UD ? ud : rc)[state]));
+    OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | masks[e->qp->qp_type][state]));
 }
 
 void bring_up(struct end *e)
@@ -226,7 +239,7 @@ void perform(struct end *e, enum ibv_wr_opcode opcode, size_t offset, size_t len
 void receive_list(struct end *e, uint64_t id, struct ibv_sge *list, int count)
 {
     struct ibv_recv_wr wr = {.wr_id = id, .sg_list = list, .num_sge = count}, *bad;
-    OK(ibv_post_recv(e->qp, &wr, &bad));
+    OK(e->srq ? ibv_post_srq_recv(e->srq, &wr, &bad) : ibv_post_recv(e->qp, &wr, &bad));
 }
 
 void receive(struct end *e, size_t offset, size_t length)

@@ -34,6 +34,10 @@ struct options {
     /* Post through `ibv_wr_*` and poll through the extended CQ. */
     bool extended;
     bool channel;
+    /* Take receives from a shared queue of this depth, which siblings share. */
+    int srq_depth;
+    /* `send_ops_flags` beyond the usual ones. */
+    uint64_t more_operations;
 };
 
 /* Options that work, with the given ones replaced. The PSNs wrap after a few packets. */
@@ -54,6 +58,7 @@ struct end {
     struct ibv_pd *pd;
     struct ibv_comp_channel *channel;
     struct ibv_cq *send_cq, *recv_cq;
+    struct ibv_srq *srq;
     struct ibv_qp *qp;
     /* As granted. */
     struct ibv_qp_cap cap;
@@ -93,7 +98,7 @@ void start(struct end *, enum ibv_wr_opcode, size_t offset, size_t length);
 /* Starts a request and waits for it to succeed. */
 void perform(struct end *, enum ibv_wr_opcode, size_t offset, size_t length);
 void receive_list(struct end *, uint64_t id, struct ibv_sge *, int count);
-/* Posts a receive whose id is its offset. */
+/* Posts a receive whose id is its offset, to the shared queue if there is one. */
 void receive(struct end *, size_t offset, size_t length);
 
 struct ibv_wc next_completion(struct end *, struct ibv_cq *);

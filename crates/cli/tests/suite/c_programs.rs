@@ -123,6 +123,38 @@ programs! {
         a_send_cq_that_overruns_raises_an_event,
         a_receive_cq_that_overruns_raises_an_event,
     }
+    limits {
+        each_count_of_queues_can_be_reached_and_not_passed,
+        each_other_count_can_be_reached_and_not_passed,
+        each_size_can_be_reached_and_not_passed,
+        the_depths_of_reads_can_be_reached_and_not_passed,
+        a_read_scatters_over_max_sge_rd_entries_and_no_more,
+        the_count_of_multicast_groups_can_be_reached_and_not_passed,
+        the_count_of_a_groups_members_can_be_reached_and_not_passed,
+        ten_thousand_queue_pairs_work_and_take_under_16_kib_each,
+        a_hundred_thousand_regions_are_each_reached_by_their_key,
+        sixty_four_processes_connect_all_to_all,
+    }
+    memory {
+        a_window_opens_its_range_alone_and_holds_its_region,
+        a_type_1_window_serves_its_whole_domain_until_it_is_bound_to_nothing,
+        a_type_2_window_serves_one_queue_pair,
+        a_local_invalidate_closes_a_window,
+        a_send_with_invalidate_closes_a_window_and_names_it,
+        reregistration_moves_a_region_and_changes_its_access,
+        reregistration_moves_a_region_to_another_domain,
+        a_region_is_named_by_its_iova_and_not_by_its_address,
+        an_implicit_region_covers_memory_mapped_later,
+        a_write_to_an_unmapped_page_fails,
+        a_send_from_an_absent_page_fails,
+        a_receive_into_an_absent_page_fails,
+        an_atomic_on_an_absent_page_fails,
+        advice_faults_pages_in_and_refuses_unmapped_ones,
+        device_memory_is_reached_by_copies_and_by_a_zero_based_region,
+        a_null_region_swallows_writes_and_reads_as_zeroes,
+        an_atomic_write_stores_eight_aligned_bytes,
+        a_flush_needs_the_regions_flag,
+    }
     ordering {
         a_chain_runs_in_order_and_reports_only_signalled_requests,
         a_batch_of_wr_calls_runs_in_order,
@@ -144,6 +176,13 @@ programs! {
         deregistration_settles_an_unpolled_send,
         an_unpolled_send_outlives_the_senders_queue_pair,
     }
+    queues {
+        resizing_a_cq_keeps_its_completions_and_makes_room,
+        a_timestamp_tells_when_the_work_ended_not_when_it_was_polled,
+        sqd_finishes_what_was_posted_and_holds_the_rest_until_rts,
+        a_waiting_send_is_flushed_once_its_queue_pair_has_refused_a_request,
+        a_parent_domain_shares_its_regions_and_holds_its_thread_domain,
+    }
     refusals {
         roce_needs_a_grh,
         a_source_gid_index_needs_an_entry,
@@ -163,6 +202,16 @@ programs! {
         what_is_in_use_cannot_be_destroyed,
         a_repeated_refusal_does_not_flood_stderr,
         quiet_leaves_no_line,
+    }
+    shared_queues {
+        the_limit_raises_one_event_and_disarms,
+        a_failed_queue_pair_reports_its_last_wqe_and_leaves_the_receives,
+        resizing_keeps_the_receives_in_order,
+        an_unpolled_cq_holds_up_no_receive_of_another,
+        a_sender_killed_under_load_loses_no_receive,
+        one_xrc_receiver_serves_the_queues_of_two_processes,
+        a_queue_of_another_xrc_domain_is_out_of_reach,
+        an_xrc_receiver_lasts_until_its_last_handle_is_closed,
     }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
@@ -194,5 +243,12 @@ programs! {
         transfers_work_through_proc_mem_when_chosen,
         a_sleeping_target_is_written_and_read,
         a_stopped_target_is_written_and_read,
+    }
+    unreliable {
+        uc_sends_and_writes_but_does_not_read,
+        uc_drops_a_send_without_a_receive_and_goes_on,
+        a_datagram_can_be_answered_from_its_completion_and_grh,
+        a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own,
+        multicast_reaches_each_member_once_until_it_detaches,
     }
 }

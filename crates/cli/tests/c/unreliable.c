@@ -1,0 +1,122 @@
+/* UC, UD and multicast. */
+#include "rig.h"
+
+enum { GRH = sizeof(struct ibv_grh), MULTICAST_QPN = 0xffffff };
+static const union ibv_gid GROUP = {.raw = {[10] = 0xff, 0xff, 239, 1, 2, 3}};
+
+static struct ibv_ah *handle_for(struct end *e, union ibv_gid gid)
+{
+    struct ibv_ah_attr attr = attributes(e, IBV_QPS_RTR).ah_attr;
+    attr.grh.dgid = gid;
+    return ibv_create_ah(e->pd, &attr) ?: (FAIL("no address handle"), NULL);
+}
+
+static void send_datagram(struct end *e, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey, uint32_t seed)
+{
+    struct request r;
+    fill(e->buffer + 8192, 100, seed);
+    prepare(&r, e, IBV_WR_SEND, 8192, 100);
+    r.wr.wr.ud.ah = ah;
+    r.wr.wr.ud.remote_qpn = qpn;
+    r.wr.wr.ud.remote_qkey = qkey;
+    OK(post(e, &r.wr));
+    SENT(e, IBV_WC_SUCCESS);
+}
+
+static struct ibv_wc expect_datagram(struct end *e, uint32_t seed)
+{
+    struct ibv_wc wc = RECEIVED(e, IBV_WC_SUCCESS);
+    EQUAL(wc.byte_len, GRH + 100);
+    CHECK(wc.wc_flags & IBV_WC_GRH);
+    check_filled(e->buffer + wc.wr_id + GRH, 100, seed);
+    return wc;
+}
+
+CASE(uc_sends_and_writes_but_does_not_read)
+{
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UC));
+    receive(e, 0, 5000);
+    meet();
+    if (initiator) {
+        fill(e->buffer, 25000, 1);
+        perform(e, IBV_WR_RDMA_WRITE, 5000, 20000);
+        perform(e, IBV_WR_SEND, 0, 5000);
+        struct request r;
+        prepare(&r, e, IBV_WR_RDMA_READ, 0, 8);
+        EQUAL(post(e, &r.wr), EINVAL);
+        stderr_names("UC");
+    } else {
+        EQUAL(RECEIVED(e, IBV_WC_SUCCESS).byte_len, 5000);
+        check_filled(e->buffer, 25000, 1);
+    }
+}
+
+CASE(uc_drops_a_send_without_a_receive_and_goes_on)
+{
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UC));
+    if (initiator)
+        perform(e, IBV_WR_SEND, 0, 10);
+    stderr_names("no receive");
+    meet();
+    receive(e, 0, 100);
+    meet();
+    if (initiator)
+        perform(e, IBV_WR_SEND, 0, 20);
+    else
+        EQUAL(RECEIVED(e, IBV_WC_SUCCESS).byte_len, 20);
+}
+
+CASE(a_datagram_can_be_answered_from_its_completion_and_grh)
+{
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
+    receive(e, 0, 1024);
+    meet();
+    if (initiator) {
+        send_datagram(e, handle_for(e, e->peer.gid), e->peer.qpn, QKEY, 1);
+        EQUAL(expect_datagram(e, 2).src_qp, e->peer.qpn);
+    } else {
+        struct ibv_wc wc = expect_datagram(e, 1);
+        struct ibv_ah *back = ibv_create_ah_from_wc(e->pd, &wc, (struct ibv_grh *)e->buffer, 1);
+        CHECK(back);
+        send_datagram(e, back, wc.src_qp, QKEY, 2);
+    }
+}
+
+CASE(a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own)
+{
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
+    receive(e, 0, 1024);
+    meet();
+    if (initiator) {
+        struct ibv_ah *ah = handle_for(e, e->peer.gid);
+        send_datagram(e, ah, e->peer.qpn, QKEY + 1, 1);
+        send_datagram(e, ah, e->peer.qpn, 1u << 31, 2);
+        stderr_names("Q_Key");
+    } else {
+        expect_datagram(e, 2);
+    }
+}
+
+CASE(multicast_reaches_each_member_once_until_it_detaches)
+{
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
+    struct ibv_ah *group = handle_for(e, GROUP);
+    for (int i = 0; i < 2; i++) {
+        OK(ibv_attach_mcast(e->qp, &GROUP, 0));
+        receive(e, i * 1024, 1024);
+    }
+    meet();
+    if (initiator)
+        send_datagram(e, group, MULTICAST_QPN, QKEY, 1);
+    expect_datagram(e, 1);
+    if (!initiator)
+        OK(ibv_detach_mcast(e->qp, &GROUP, 0));
+    meet();
+    if (initiator) {
+        send_datagram(e, group, MULTICAST_QPN, QKEY, 2);
+        send_datagram(e, handle_for(e, e->peer.gid), e->peer.qpn, QKEY, 3);
+        EQUAL(ibv_destroy_qp(e->qp), EBUSY);
+        stderr_names("ibv_detach_mcast");
+    }
+    expect_datagram(e, initiator ? 2 : 3);
+}
