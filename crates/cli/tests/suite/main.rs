@@ -6,7 +6,7 @@ mod clients;
 mod cm_clients;
 mod explain;
 mod harness;
-mod roce;
 mod rdma_core;
+mod roce;
 mod run_command;
 mod symbols;

@@ -16,17 +16,20 @@ fn figure_after(report: &str, label: &str) -> usize {
 }
 
 #[test]
-fn its_suite_has_no_failure_and_at_least_120_passes() {
+fn its_suite_has_no_failure_and_at_least_120_vendor_neutral_passes() {
     require("gunzip", "gzip");
     assert!(Path::new(SUITE).exists(), "this test needs {SUITE}: apt install rdma-core python3-pyverbs, with docs");
     let fabric = Fabric::new();
     Process::start(fabric.plain("cp").args(["-rL", SUITE, "tests"])).succeed();
     Process::start(fabric.plain("gunzip").args(["-r", "tests"])).succeed();
 
-    // It exits with 1 after any failure or error. The tests for one vendor's cards all skip, so no pass is theirs.
-    let report = fabric.start(&[PYTHON, "tests/run_tests.py", "-v"]).succeed().stderr;
+    // It exits with 1 after any failure or error.
+    let run =
+        |filter: &[&str]| fabric.start(&[&[PYTHON, "tests/run_tests.py", "-v"], filter].concat()).succeed().stderr;
+    let passes = |report: &str| figure_after(report, "\nRan ") - figure_after(report, "\nOK (skipped=");
+    let report = run(&[]);
     assert!(!report.contains("panicked"), "{report}");
-    let passes = figure_after(&report, "\nRan ") - figure_after(&report, "\nOK (skipped=");
-    assert!(passes >= LEAST_PASSES, "only {passes} passed:\n{report}");
-    println!("{report}{passes} passed");
+    let neutral = passes(&report) - passes(&run(&["-k", "tests.test_mlx5", "-k", "tests.test_efa"]));
+    assert!(neutral >= LEAST_PASSES, "only {neutral} vendor-neutral tests passed:\n{report}");
+    println!("{report}{neutral} vendor-neutral tests passed");
 }
