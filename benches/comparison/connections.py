@@ -1,8 +1,6 @@
 """What it costs to connect and disconnect, one connection at a time and with many open."""
 
-from pathlib import Path
-
-from .launch import Launcher, require
+from .launch import Launcher
 from .model import Bound, Group, Probe, Row, Target, Unit
 
 FEW = 1000
@@ -11,11 +9,7 @@ MANY = 10_000
 
 def _probe(mode: str, count: int) -> Probe:
     def probe(launcher: Launcher, iterations: int, _size: int) -> float:
-        program = launcher.scratch / "connect"
-        if not program.exists():
-            require("cc", "gcc")
-            source = Path(__file__).with_name("connect.c")
-            launcher.alone(["cc", "-O2", "-Wall", "-o", str(program), str(source), "-lrdmacm", "-libverbs"])
+        program = launcher.build("connect", "-lrdmacm", "-libverbs")
         command = [str(program), mode, *map(str, (iterations, count, *launcher.cpus))]
         return float(launcher.alone([*launcher.under_softfabric(), *command]).split()[-1])
 

@@ -81,6 +81,15 @@ class Launcher:
         reach = [] if self.hosts.interface else ["--local-only"]
         return [str(self.softfabric), "run", "--fabric", f"compare-{os.getpid()}", *reach, "--"]
 
+    def build(self, name: str, *libraries: str) -> Path:
+        """Compiles NAME.c of this directory, once."""
+        program = self.scratch / name
+        if not program.exists():
+            require("cc", "gcc")
+            source = Path(__file__).with_name(f"{name}.c")
+            self.alone(["cc", "-O2", "-Wall", "-o", str(program), str(source), *libraries])
+        return program
+
     def alone(self, command: Sequence[str]) -> str:
         with self._start(command, set(self.cpus)) as program:
             return program.output()

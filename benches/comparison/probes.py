@@ -5,7 +5,6 @@ import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from .launch import BenchError, Cable, Launcher, free_port, require
 from .model import Probe
@@ -72,10 +71,7 @@ def fi_pingpong(provider: str, endpoint: str) -> Probe:
 
 def machine(limit: str) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
-        program = launcher.scratch / "limits"
-        if not program.exists():
-            require("cc", "gcc")
-            launcher.alone(["cc", "-O2", "-Wall", "-o", str(program), str(Path(__file__).with_name("limits.c"))])
+        program = launcher.build("limits")
         output = launcher.alone([str(program), limit, *map(str, (iterations, size, *launcher.cpus))])
         return _last_figures(output, 1)[0]
 
