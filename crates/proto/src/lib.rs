@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod iwarp;
 pub mod message;
 pub mod rc;
 pub mod uc;

@@ -11,6 +11,7 @@ mod peer_memory;
 mod shared;
 mod span;
 mod spawn;
+pub mod tcp;
 pub mod udp;
 
 pub use bits::SharedSet;

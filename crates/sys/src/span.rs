@@ -90,6 +90,13 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Shows the bytes to a checksum. They are those of a request under way, which verbs forbids its program to change.
+    #[inline]
+    pub fn digest(self, update: impl FnOnce(&[u8])) {
+        // SAFETY: the range is valid by construction, and the reference ends with the call.
+        update(unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len()) });
+    }
+
     /// Replaces an aligned word by what `change` makes of it, atomically, and returns the old value.
     pub fn update_word(self, change: impl Fn(u64) -> u64) -> Option<u64> {
         let word = self.writable_address() as *mut u64;

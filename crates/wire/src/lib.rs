@@ -3,6 +3,7 @@
 
 pub mod cm;
 mod code;
+pub mod iwarp;
 pub mod mad;
 mod numbers;
 pub mod roce;

@@ -1,0 +1,192 @@
+//! Cuts a send queue's requests into segments, and matches responses with them.
+//!
+//! RDMAP acknowledges nothing: a send or a write is complete once TCP has all of it.
+
+use std::collections::VecDeque;
+
+use wire::Rkey;
+use wire::iwarp::{AtomicOperation, Buffer, Cause, MAX_PAYLOAD, Message};
+
+use super::stream::{Fault, Host, Piece, Source};
+use super::{Greeting, Terms};
+use crate::message::{Atomic, Operation, Remote, Tag, Work};
+
+/// An empty message's key is never checked, but some cards refuse zero all the same.
+const NOWHERE: Buffer = Buffer { rkey: Rkey(1), address: 0 };
+
+struct Request {
+    work: Work,
+    sink: Remote,
+}
+
+/// Requests are counted from the start of the connection.
+pub(super) struct Requester {
+    requests: VecDeque<Request>,
+    /// The numbers of the first of `requests`, of the first that TCP does not have whole, and of the first not yet cut up.
+    front: u64,
+    sent: u64,
+    next: u64,
+    /// How much of that one has been cut, and whether only its immediate data is left.
+    offset: u32,
+    owes_immediate: bool,
+    /// The reads and atomics that await responses, and how much of the first one's has come.
+    awaited: VecDeque<u64>,
+    received: u32,
+    most_awaited: usize,
+    greeting: Option<Greeting>,
+    awaits_greeting_response: bool,
+}
+
+impl Requester {
+    pub fn new(terms: Terms) -> Self {
+        Self {
+            requests: VecDeque::new(),
+            front: 0,
+            sent: 0,
+            next: 0,
+            offset: 0,
+            owes_immediate: false,
+            awaited: VecDeque::new(),
+            received: 0,
+            // With no depth at all, the peer gets to say why it refuses.
+            most_awaited: terms.depths.ord.max(1).into(),
+            greeting: terms.greeting.filter(|_| terms.is_active),
+            awaits_greeting_response: false,
+        }
+    }
+
+    pub fn post(&mut self, work: Work, sink: Remote) {
+        self.requests.push_back(Request { work, sink });
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn is_within_message(&self) -> bool {
+        self.offset != 0
+    }
+
+    /// Gives up the request at this place in the queue and all after it. It is the one last cut.
+    pub fn withdraw_from(&mut self, index: usize) {
+        self.requests.truncate(index);
+        (self.next, self.offset, self.owes_immediate) = (self.front + index as u64, 0, false);
+    }
+
+    #[inline]
+    pub fn poll_piece(&mut self) -> Option<Piece> {
+        if let Some(greeting) = self.greeting.take() {
+            self.awaits_greeting_response = greeting == Greeting::Read;
+            return Some(Piece::whole(match greeting {
+                Greeting::Write => Message::Write(NOWHERE),
+                Greeting::Read => Message::ReadRequest { sink: NOWHERE, length: 0, source: NOWHERE },
+                Greeting::Send => Message::Send { solicited: false, invalidate: None },
+            }));
+        }
+        let index = (self.next - self.front) as usize;
+        let Request { work, sink } = *self.requests.get(index)?;
+        let outstanding = self.awaited.len() + usize::from(self.awaits_greeting_response);
+        if work.fence && outstanding != 0 || work.operation.expects_response() && outstanding >= self.most_awaited {
+            return None;
+        }
+        let Work { solicited, length, .. } = work;
+        let message = match work.operation {
+            Operation::Write(_, Some(data)) if self.owes_immediate => {
+                Message::Immediate { solicited, data: u64::from(data) << 32 }
+            }
+            Operation::Write(remote, data) => {
+                return Some(self.cut(index, Message::Write(remote.plus(self.offset).into()), length, data.is_some()));
+            }
+            Operation::Send(tag) => {
+                let invalidate = if let Tag::Invalidate(rkey) = tag { Some(rkey) } else { None };
+                return Some(self.cut(index, Message::Send { solicited, invalidate }, length, false));
+            }
+            Operation::Read(source) => Message::ReadRequest { sink: sink.into(), length, source: source.into() },
+            Operation::Atomic(word, atomic) => {
+                let operation = match atomic {
+                    Atomic::FetchAdd(add) => AtomicOperation::FetchAdd { add, boundaries: 0 },
+                    Atomic::CompareSwap { compare, swap } => {
+                        AtomicOperation::CompareSwap { compare, compare_mask: u64::MAX, swap, swap_mask: u64::MAX }
+                    }
+                };
+                Message::AtomicRequest { id: self.next as u32, word: word.into(), operation }
+            }
+            Operation::Flush(..) | Operation::AtomicWrite(_) | Operation::Local => return None,
+        };
+        if !std::mem::take(&mut self.owes_immediate) {
+            self.awaited.push_back(self.next);
+        }
+        self.next += 1;
+        Some(Piece::whole(message))
+    }
+
+    #[inline]
+    fn cut(&mut self, index: usize, message: Message, total: u32, has_immediate: bool) -> Piece {
+        let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
+        let is_last = offset + length == total;
+        self.offset = if is_last { 0 } else { offset + length };
+        self.owes_immediate = is_last && has_immediate;
+        self.next += u64::from(is_last && !has_immediate);
+        Piece { message, is_last, offset, length, source: Source::Request { index, offset } }
+    }
+
+    pub fn handle_sent(&mut self) {
+        self.sent = self.next;
+    }
+
+    /// The oldest request that awaits a response, and its place in the queue.
+    fn oldest_awaited(&self) -> Result<(usize, &Request), Cause> {
+        let index = (self.awaited.front().ok_or(Cause::OPCODE)? - self.front) as usize;
+        Ok((index, self.requests.get(index).ok_or(Cause::OPCODE)?))
+    }
+
+    pub fn handle_read_response(
+        &mut self,
+        place: Buffer,
+        bytes: &[u8],
+        is_last: bool,
+        host: &mut impl Host,
+    ) -> Result<(), Fault> {
+        if std::mem::take(&mut self.awaits_greeting_response) {
+            return if is_last && bytes.is_empty() { Ok(()) } else { Err(Cause::SINK_BOUNDS.into()) };
+        }
+        let (index, &Request { work, sink }) = self.oldest_awaited()?;
+        let (left, expected) = ((work.length - self.received) as usize, Buffer::from(sink.plus(self.received)));
+        if !matches!(work.operation, Operation::Read(_)) {
+            return Err(Cause::OPCODE.into());
+        } else if bytes.len() > left || is_last && bytes.len() != left {
+            return Err(Cause::SINK_BOUNDS.into());
+        } else if !bytes.is_empty() {
+            if place != expected {
+                return Err(if place.rkey == expected.rkey { Cause::SINK_BOUNDS } else { Cause::SINK_KEY }.into());
+            }
+            host.deliver(index, self.received, bytes).map_err(Fault::Undeliverable)?;
+        }
+        self.received += bytes.len() as u32;
+        if is_last {
+            self.received = 0;
+            self.awaited.pop_front();
+        }
+        Ok(())
+    }
+
+    pub fn handle_atomic_response(&mut self, id: u32, original: u64, host: &mut impl Host) -> Result<(), Fault> {
+        let (index, request) = self.oldest_awaited()?;
+        if !matches!(request.work.operation, Operation::Atomic(..)) || id != (self.front + index as u64) as u32 {
+            return Err(Cause::OPCODE.into());
+        }
+        host.deliver(index, 0, &original.to_ne_bytes()).map_err(Fault::Undeliverable)?;
+        self.awaited.pop_front();
+        Ok(())
+    }
+
+    #[inline]
+    pub fn poll_completion(&mut self) -> bool {
+        let has_ended = self.front < self.sent && self.awaited.front() != Some(&self.front);
+        if has_ended {
+            self.requests.pop_front();
+            self.front += 1;
+        }
+        has_ended
+    }
+}

@@ -1,0 +1,125 @@
+//! Serves the peer's requests. Writes, sends and atomics act as they arrive; a read's bytes are taken as they leave.
+
+use std::collections::VecDeque;
+
+use wire::iwarp::{Buffer, Cause, MAX_PAYLOAD, Message, Segment};
+
+use super::stream::{Fault, Host, Piece, Source};
+use super::{Greeting, Terms};
+use crate::message::{Access, Received, Remote, Tag};
+
+enum Answer {
+    Read { sink: Remote, source: Remote, length: u32 },
+    Atomic { id: u32, original: u64 },
+}
+
+pub(super) struct Responder {
+    answers: VecDeque<Answer>,
+    most_answers: u8,
+    /// How much of the first answer has been cut.
+    offset: u32,
+    /// How much has come of the send, and of the write, that is under way.
+    placed: u32,
+    written: u32,
+    /// Immediate data is reported with the length of the write before it.
+    last_write: u32,
+    /// The first send only says that the peer is ready, and takes no receive.
+    skips_send: bool,
+}
+
+impl Responder {
+    pub fn new(terms: Terms) -> Self {
+        let skips_send = !terms.is_active && terms.greeting == Some(Greeting::Send);
+        let (answers, most_answers) = (VecDeque::new(), terms.depths.ird);
+        Self { answers, most_answers, offset: 0, placed: 0, written: 0, last_write: 0, skips_send }
+    }
+
+    pub fn is_within_message(&self) -> bool {
+        self.offset != 0
+    }
+
+    #[inline]
+    pub fn handle(&mut self, Segment { header, payload }: Segment<'_>, host: &mut impl Host) -> Result<(), Fault> {
+        let length = payload.len() as u32;
+        let expected = if matches!(header.message, Message::Send { .. } | Message::Immediate { .. }) { self.placed } else { 0 };
+        if header.offset != expected {
+            return Err(Cause::OFFSET.into());
+        }
+        match header.message {
+            Message::Write(sink) => {
+                if length != 0 {
+                    host.write(sink.into(), payload)?;
+                }
+                self.written = self.written.wrapping_add(length);
+                if header.is_last {
+                    self.last_write = std::mem::take(&mut self.written);
+                }
+            }
+            Message::Send { .. } if std::mem::take(&mut self.skips_send) && length == 0 && header.is_last => {}
+            Message::Send { solicited, invalidate } => {
+                let end = self.placed.checked_add(length).ok_or(Cause::TOO_LONG)?;
+                claim(host)?;
+                host.place(self.placed, payload)?;
+                self.placed = if header.is_last { 0 } else { end };
+                if header.is_last {
+                    let tag = invalidate.map_or(Tag::None, Tag::Invalidate);
+                    host.finish(Received { written: false, length: end, tag, solicited })?;
+                }
+            }
+            Message::Immediate { .. } if self.placed != 0 => return Err(Cause::OPCODE.into()),
+            Message::Immediate { solicited, data } => {
+                claim(host)?;
+                let (length, tag) = (std::mem::take(&mut self.last_write), Tag::Immediate((data >> 32) as u32));
+                host.finish(Received { written: true, length, tag, solicited })?;
+            }
+            Message::ReadRequest { sink, length, source } => {
+                self.check_room()?;
+                if length != 0 {
+                    host.check(Access::Read, source.into(), length)?;
+                }
+                self.answers.push_back(Answer::Read { sink: sink.into(), source: source.into(), length });
+            }
+            Message::AtomicRequest { word: Buffer { address, .. }, .. } if !address.is_multiple_of(8) => {
+                return Err(Fault::Misaligned(address));
+            }
+            Message::AtomicRequest { id, word, operation } => {
+                self.check_room()?;
+                let original = host.update(word.into(), operation)?;
+                self.answers.push_back(Answer::Atomic { id, original });
+            }
+            Message::ReadResponse(_) | Message::AtomicResponse { .. } | Message::Terminate(_) => {
+                return Err(Cause::OPCODE.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// There is always room for one, which a ready-to-receive message may need. The host refuses any other.
+    fn check_room(&self) -> Result<(), Fault> {
+        let has_room = self.answers.len() < self.most_answers.max(1).into();
+        if has_room { Ok(()) } else { Err(Fault::TooManyReads(self.most_answers)) }
+    }
+
+    #[inline]
+    pub fn poll_piece(&mut self) -> Option<Piece> {
+        let piece = match *self.answers.front()? {
+            Answer::Atomic { id, original } => Piece::whole(Message::AtomicResponse { id, original }),
+            Answer::Read { sink, source, length: total } => {
+                let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
+                let (message, source) = (Message::ReadResponse(sink.plus(offset).into()), Source::Memory(source.plus(offset)));
+                Piece { message, is_last: offset + length == total, offset, length, source }
+            }
+        };
+        self.offset += piece.length;
+        if piece.is_last {
+            self.offset = 0;
+            self.answers.pop_front();
+        }
+        Some(piece)
+    }
+}
+
+#[inline]
+fn claim(host: &mut impl Host) -> Result<(), Fault> {
+    if host.claim_receive()? { Ok(()) } else { Err(Fault::NoReceive) }
+}

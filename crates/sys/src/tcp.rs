@@ -1,0 +1,151 @@
+//! TCP that never blocks and never raises SIGPIPE, and an epoll set to wait on.
+
+use std::mem::{self, MaybeUninit};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use rustix::event::epoll;
+pub use rustix::event::epoll::EventFlags as Interest;
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+
+use crate::{ParentOnly, Span};
+
+/// The longest list that [`Socket::send_spans`] sends at once.
+const MAX_SPANS: usize = 256;
+const EVENTS_PER_WAIT: usize = 64;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// A host that has vanished is noticed after this long and as long again.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+const KEEPALIVE_PROBES: u32 = 3;
+
+pub struct Socket(ParentOnly);
+
+/// A full or an empty buffer is no error.
+fn unless_blocked<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+impl Socket {
+    /// Connections that linger on the port do not keep it from being bound.
+    pub fn bind(address: SocketAddr, ipv6_only: bool) -> Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?.into());
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, ipv6_only)?;
+        }
+        // Accepted sockets inherit these.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
+        sockopt::set_tcp_keepintvl(&socket, KEEPALIVE / KEEPALIVE_PROBES)?;
+        sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
+        // Asked for any port, the kernel could give two reusing sockets the same one.
+        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+        net::bind(&socket, &address)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        Ok(socket)
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        net::getsockname(self)?.try_into()
+    }
+
+    pub fn listen(&self) -> Result<()> {
+        net::listen(self, libc::SOMAXCONN)
+    }
+
+    pub fn accept(&self) -> Result<Option<(Self, SocketAddr)>> {
+        let Some((socket, from)) = unless_blocked(net::acceptfrom_with(self, FLAGS))? else { return Ok(None) };
+        Ok(Some((Self(socket.into()), from.ok_or(Errno::CONNABORTED)?.try_into()?)))
+    }
+
+    /// Begins to connect. The socket becomes writable when that has ended, and a send then tells how.
+    pub fn connect(&self, to: SocketAddr) -> Result<()> {
+        net::connect(self, &to).or_else(|errno| if errno == Errno::INPROGRESS { Ok(()) } else { Err(errno) })
+    }
+
+    /// Returns how many bytes the kernel took.
+    #[inline]
+    pub fn send(&self, bytes: &[u8]) -> Result<usize> {
+        unless_blocked(net::send(self, bytes, SendFlags::NOSIGNAL)).map(Option::unwrap_or_default)
+    }
+
+    pub fn send_spans<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> Result<usize> {
+        let vector = |span: Span<'_>| libc::iovec { iov_base: span.address() as *mut _, iov_len: span.len() };
+        let mut vectors: ArrayVec<_, MAX_SPANS> = spans.take(MAX_SPANS).map(vector).collect();
+        // SAFETY: all zeroes are an empty message.
+        let mut message: libc::msghdr = unsafe { mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
+        // SAFETY: the kernel only reads the spans. This is the raw system call, as libc's is a cancellation point.
+        let sent =
+            unsafe { libc::syscall(libc::SYS_sendmsg, self.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL) };
+        let errno = |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+        unless_blocked(usize::try_from(sent).map_err(errno)).map(Option::unwrap_or_default)
+    }
+
+    /// `None` if nothing has come, and no bytes at the end of the stream.
+    #[inline]
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
+        let length = unless_blocked(net::recv(self, &mut *buffer, RecvFlags::empty()))?;
+        Ok(length.map(|(length, _)| &buffer[..length]))
+    }
+
+    /// Ends the stream after what has been sent.
+    pub fn finish(&self) {
+        let _ = net::shutdown(self, Shutdown::Write);
+    }
+
+    /// Has closing reset the connection, which frees its pair of addresses at once.
+    pub fn reset_on_close(&self) {
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[derive(Clone)]
+pub struct Poller(Arc<ParentOnly>);
+
+impl Poller {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?.into())))
+    }
+
+    /// Readable while a member is ready.
+    pub fn descriptor(&self) -> Arc<ParentOnly> {
+        self.0.clone()
+    }
+
+    pub fn add(&self, member: impl AsFd, token: u64, interest: Interest) -> Result<()> {
+        epoll::add(&*self.0, member, epoll::EventData::new_u64(token), interest)
+    }
+
+    /// Does nothing for a descriptor that is no member.
+    pub fn change(&self, member: impl AsFd, token: u64, interest: Interest) {
+        let _ = epoll::modify(&*self.0, member, epoll::EventData::new_u64(token), interest);
+    }
+
+    pub fn remove(&self, member: impl AsFd) {
+        let _ = epoll::delete(&*self.0, member);
+    }
+
+    /// The tokens of some members that are ready, and what for.
+    pub fn wait(&self, timeout: Option<Duration>) -> ArrayVec<(u64, Interest), EVENTS_PER_WAIT> {
+        let mut events = [MaybeUninit::<epoll::Event>::uninit(); EVENTS_PER_WAIT];
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        let ready = epoll::wait(&*self.0, &mut events, timeout.as_ref()).map_or(&[][..], |(ready, _)| ready);
+        ready.iter().map(|&epoll::Event { data, flags, .. }| (data.u64(), flags)).collect()
+    }
+}
