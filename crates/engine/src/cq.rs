@@ -142,10 +142,10 @@ impl CompletionQueue {
             }
         }
         if inner.entries.is_empty()
-            && let Some(endpoint) = self.device.wire.get().filter(|endpoint| !endpoint.watch.is_idle())
+            && let Some(watch) = self.device.watch.get().filter(|watch| !watch.is_idle())
         {
             drop(inner);
-            endpoint.watch.poll(self.expects_event.load(Relaxed));
+            watch.poll(self.expects_event.load(Relaxed));
             inner = self.inner.lock();
         }
         if inner.entries.is_empty() {
@@ -461,7 +461,7 @@ impl CompletionQueue {
     pub fn arm(&self, arming: Arming) {
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
-        self.device.wire.get().iter().for_each(|endpoint| endpoint.watch.note_arming());
+        self.device.watch.get().iter().for_each(|watch| watch.note_arming());
     }
 
     pub(crate) fn lend_event(&self) {

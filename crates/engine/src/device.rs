@@ -14,7 +14,9 @@ use crate::arena::{Arena, Block, Heap, Locker, Mark, Touches};
 use crate::channel::Bells;
 use crate::domain::Quota;
 use crate::limits::{MAX_AH, MAX_CQ, MAX_DEVICE_MEMORY, MAX_PD, MAX_QP, MAX_SRQ};
+use crate::link::iwarp;
 use crate::link::roce::Endpoint;
+use crate::link::watch::Watch;
 use crate::memory::Keys;
 use crate::multicast::Groups;
 use crate::peer::{Peer, own_memory_file};
@@ -44,6 +46,9 @@ pub struct Device {
     pub port_mtu: Mtu,
     /// Opened when a queue pair first needs it.
     pub wire: OnceLock<&'static Endpoint>,
+    streams: OnceLock<&'static iwarp::Endpoint>,
+    /// That of whichever of the two is open.
+    pub watch: OnceLock<&'static Watch>,
     opening_wire: Mutex<()>,
     heap: Lock<Heap>,
     peers: Lock<HashMap<usize, Arc<Peer>>>,
@@ -91,7 +96,7 @@ impl Device {
             own: own.clone(),
             arena: &own.arena,
             groups: Groups::new(agent.board()),
-            cm: cm::Manager::new(agent.cm_line()),
+            cm: cm::Manager::new(agent.cm_line(), settings.link),
             agent,
             qps: Registry::new("queue pairs", MAX_QP),
             srqs: Registry::new("shared receive queues", MAX_SRQ),
@@ -104,6 +109,8 @@ impl Device {
             device_memory: Quota::new("bytes of device memory", MAX_DEVICE_MEMORY),
             port_mtu: Port::get().mtu,
             wire: OnceLock::new(),
+            streams: OnceLock::new(),
+            watch: OnceLock::new(),
             opening_wire: Mutex::default(),
             heap: Lock::default(),
             peers: Lock::default(),
@@ -159,8 +166,19 @@ impl Device {
         match self.wire.get() {
             Some(endpoint) => Ok(endpoint),
             None if self.settings.local_only => Err(Error::LocalOnly),
-            None => Endpoint::open(self).map(|endpoint| *self.wire.get_or_init(|| endpoint)),
+            None => {
+                let endpoint = Endpoint::open(self)?;
+                self.watch.get_or_init(|| &endpoint.watch);
+                Ok(self.wire.get_or_init(|| endpoint))
+            }
         }
+    }
+
+    pub fn open_streams(&self) -> Result<&'static iwarp::Endpoint> {
+        let _alone = self.opening_wire.lock().unwrap_or_else(PoisonError::into_inner);
+        let endpoint = self.streams.get().copied().map_or_else(iwarp::Endpoint::open, Ok)?;
+        self.watch.get_or_init(|| &endpoint.watch);
+        Ok(self.streams.get_or_init(|| endpoint))
     }
 
     /// Keeps this process's regions and receive queues in being for the length of one step of its own.

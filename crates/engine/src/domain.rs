@@ -79,6 +79,9 @@ pub struct AddressHandle {
 
 impl AddressHandle {
     pub fn new(domain: &Arc<Domain>, attributes: AddressAttributes) -> Result<Self> {
+        if domain.context.device.settings.link == crate::LinkKind::Iwarp {
+            return Err(Error::Unsupported(crate::link::NOT_ON_IWARP));
+        }
         let address = Address::new(attributes)?;
         domain.context.device.address_handles.take(1)?;
         domain.users.enter();

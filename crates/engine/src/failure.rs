@@ -72,6 +72,8 @@ pub enum Refusal {
     PacketLength { length: u32, mtu: Mtu },
     #[error("a packet does not follow from the one before it")]
     OutOfSequence,
+    #[error("no receive is posted, and on iWARP that ends the connection: post receives before the peer can send")]
+    NoReceive,
 }
 
 impl Refusal {
@@ -179,6 +181,12 @@ pub enum Failure {
     Answered(Qpn, WcStatus),
     #[error("the wire has no such operation for this type of queue pair")]
     NotOnTheWire,
+    #[error("on iWARP a queue pair gets its peer from rdma_connect or rdma_accept alone, and this one has none")]
+    NotConnected,
+    #[error("on iWARP the peer writes a read's response, so the region of lkey {0} needs IBV_ACCESS_REMOTE_WRITE")]
+    ReadSink(Lkey),
+    #[error("the peer refused it, and terminated the connection: {0}")]
+    Terminated(wire::iwarp::Cause),
 }
 
 impl Failure {
@@ -189,14 +197,15 @@ impl Failure {
 
     pub(crate) fn status(self) -> WcStatus {
         match self {
-            Self::Key(..) => WcStatus::LocalProtection,
+            Self::Key(..) | Self::ReadSink(_) => WcStatus::LocalProtection,
             Self::TooLong { .. } | Self::AtomicLength(_) => WcStatus::LocalLength,
             Self::Bind(_) | Self::Invalidate(..) => WcStatus::WindowBind,
             Self::Refused(_, refusal) => refusal.requester_status(),
             Self::NoAnswer(..) | Self::PortMtu { .. } => WcStatus::RetryExceeded,
             Self::NoReceive(..) => WcStatus::RnrRetryExceeded,
             Self::Answered(_, status) => status,
-            Self::NotOnTheWire => WcStatus::LocalQpOperation,
+            Self::NotOnTheWire | Self::NotConnected => WcStatus::LocalQpOperation,
+            Self::Terminated(cause) => cause.status(),
             Self::NoAccess(_) => WcStatus::RemoteOperation,
         }
     }
@@ -213,4 +222,6 @@ pub enum FlushCause {
     Refused,
     #[error("its CQ overflowed")]
     Overrun,
+    #[error("its iWARP connection has ended")]
+    Disconnected,
 }

@@ -50,5 +50,5 @@ pub use report::report;
 pub use request::{
     Atomic, Binding, Completion, Destination, Extra, Opcode, Operation, Payload, Remote, SendRequest, Sge,
 };
-pub use settings::Settings;
+pub use settings::{LinkKind, Settings};
 pub use srq::{SharedReceiveQueue, SrqAttributes};

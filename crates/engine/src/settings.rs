@@ -1,13 +1,36 @@
 //! How a process joins its fabric. `softfabric run` passes its flags in these variables.
 
 use std::env;
+use std::time::Duration;
 
 use agent::{Fabric, Launch};
 
 use crate::{Error, Result};
 
+/// Covers the TCP connection, the request, and the time that the peer's program takes to accept.
+const MPA_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What kind of device a process sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    #[default]
+    Roce,
+    Iwarp,
+}
+
+impl LinkKind {
+    pub fn from_environment() -> Result<Self> {
+        parse("SOFTFABRIC_LINK", "roce or iwarp", |name| match name {
+            "roce" => Some(Self::Roce),
+            "iwarp" => Some(Self::Iwarp),
+            _ => None,
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    pub link: LinkKind,
     pub fabric: Fabric,
     pub launch: Launch,
     /// Reach peers' memory through `/proc/PID/mem` alone.
@@ -16,11 +39,20 @@ pub struct Settings {
     pub local_only: bool,
     /// Use the wire even for peers on this host.
     pub always_wire: bool,
+    /// iWARP: the newest revision of MPA to speak, and how long its handshake may take.
+    pub mpa_revision: u8,
+    pub mpa_timeout: Duration,
 }
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
+        let revision = |text: &str| text.parse().ok().filter(|number| matches!(number, 1 | 2)).map(Some);
+        let timeout = |text: &str| text.parse().ok().filter(|&millis: &u32| millis != 0).map(Some);
         Ok(Self {
+            link: LinkKind::from_environment()?,
+            mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
+            mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
+                .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
             local_only: is_set("SOFTFABRIC_LOCAL_ONLY"),
             always_wire: is_set("SOFTFABRIC_WIRE"),
             fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {

@@ -90,7 +90,7 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// Shows the bytes to a checksum. They are those of a request under way, which verbs forbids its program to change.
+    /// Shows the bytes to a checksum or a copy. They are those of a request under way, which verbs forbids its program to change.
     #[inline]
     pub fn digest(self, update: impl FnOnce(&[u8])) {
         // SAFETY: the range is valid by construction, and the reference ends with the call.

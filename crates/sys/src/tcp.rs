@@ -84,8 +84,9 @@ impl Socket {
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
         // SAFETY: the kernel only reads the spans. This is the raw system call, as libc's is a cancellation point.
-        let sent =
-            unsafe { libc::syscall(libc::SYS_sendmsg, self.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL) };
+        let sent = unsafe {
+            libc::syscall(libc::SYS_sendmsg, self.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL)
+        };
         let errno = |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
         unless_blocked(usize::try_from(sent).map_err(errno)).map(Option::unwrap_or_default)
     }

@@ -69,7 +69,7 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
     let (mut id, mut listen_id) = (event.token as *mut rdma_cm_id, ptr::null_mut());
     match event.kind {
         CmEventType::AddrResolved => show_addresses(id)?,
-        CmEventType::RouteResolved => show_path(id)?,
+        CmEventType::RouteResolved if !is_iwarp() => show_path(id)?,
         CmEventType::ConnectRequest => {
             (listen_id, id) = (id, create_incoming(id, event.id).inspect_err(|_| event.id.destroy())?);
         }
@@ -166,6 +166,6 @@ export! {
 
     /// The words for the status of RDMA_CM_EVENT_REJECTED. The id may be NULL.
     "RDMACM_1.0" fn rdma_reject_msg(_id: *mut rdma_cm_id, reason: c_int) -> OrNull<c_char> {
-        Ok(reject_text(CmTransport::InfiniBand, reason).as_ptr().cast_mut())
+        Ok(reject_text(if is_iwarp() { CmTransport::Iwarp } else { CmTransport::InfiniBand }, reason).as_ptr().cast_mut())
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::{Arc, LazyLock};
 
-use engine::{Context, Port, Settings, limits};
+use engine::{Context, LinkKind, Port, Settings, limits};
 use wire::{AsyncEventType, Code};
 
 use super::*;
@@ -14,7 +14,9 @@ use crate::failure::Error;
 use crate::guard::{OrMinusOne, OrNull, OrZero, Void, export, guard_uncancellable};
 
 const NODE_CA: c_int = 1;
+const NODE_RNIC: c_int = 4;
 const TRANSPORT_IB: c_int = 0;
+const TRANSPORT_IWARP: c_int = 1;
 
 impl Object for ibv_context {
     const NAME: &'static str = "context";
@@ -27,12 +29,18 @@ pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).filter(|_| index < N - 1).map_or(0, |&byte| byte as c_char))
 }
 
+/// A setting that is not valid is reported when the device is opened.
+pub(crate) fn is_iwarp() -> bool {
+    static LINK: LazyLock<LinkKind> = LazyLock::new(|| LinkKind::from_environment().unwrap_or_default());
+    *LINK == LinkKind::Iwarp
+}
+
 /// It is never freed, so it outlives every list and context, and survives `fork`.
 fn the_device() -> *mut ibv_device {
     static DEVICE: LazyLock<usize> = LazyLock::new(|| {
         Box::into_raw(Box::new(ibv_device {
-            node_type: NODE_CA,
-            transport_type: TRANSPORT_IB,
+            node_type: if is_iwarp() { NODE_RNIC } else { NODE_CA },
+            transport_type: if is_iwarp() { TRANSPORT_IWARP } else { TRANSPORT_IB },
             name: c_text("soft0"),
             dev_name: c_text("uverbs0"),
             dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),

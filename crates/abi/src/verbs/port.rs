@@ -22,6 +22,8 @@ const GRH_REQUIRED: u8 = 1;
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 const SPEED_IN_100_MBPS: u64 = 1000;
+/// What Linux shows on iWARP too.
+const GID_IB: u32 = 0;
 const GID_ROCE_V2: u32 = 2;
 const SYSFS_GID_ROCE_V2: u32 = 1;
 
@@ -49,7 +51,7 @@ fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Er
         active_speed: SPEED_EDR,
         phys_state: LINK_UP,
         link_layer: ETHERNET,
-        flags: GRH_REQUIRED,
+        flags: if is_iwarp() { 0 } else { GRH_REQUIRED },
         ..Default::default()
     })
 }
@@ -61,7 +63,7 @@ fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
             gid: ibv_gid { raw: entry.gid.0 },
             gid_index: index as u32,
             port_num: Port::NUMBER.into(),
-            gid_type: GID_ROCE_V2,
+            gid_type: if is_iwarp() { GID_IB } else { GID_ROCE_V2 },
             ndev_ifindex: entry.interface_index,
         })),
         Err(error) if error.errno() == libc::ENODATA => Ok(None),
@@ -95,7 +97,7 @@ export! {
     }
 
     fn ibv_query_gid_type(context: *mut ibv_context, port_num: u8, index: u32, kind: *mut u32) -> OrMinusOne {
-        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.map_or(0, |_| SYSFS_GID_ROCE_V2);
+        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.filter(|_| !is_iwarp()).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
         Ok(())
     }
 

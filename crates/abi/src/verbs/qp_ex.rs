@@ -34,6 +34,7 @@ pub(crate) fn operations_of(transport: Transport) -> u64 {
     let connected = datagram | WRITE | WRITE_WITH_IMM | LOCAL_INV | BIND_MW | SEND_WITH_INV;
     match transport {
         Transport::XrcReceive => 0,
+        _ if is_iwarp() => connected & !SEND_WITH_IMM | READ | COMPARE_SWAP | FETCH_ADD,
         Transport::Ud => datagram,
         Transport::Uc => connected,
         Transport::Rc | Transport::XrcSend => connected | READ | COMPARE_SWAP | FETCH_ADD | FLUSH | ATOMIC_WRITE,

@@ -13,17 +13,20 @@ use crate::guard::{OrErrno, export, operations};
 const VENDOR_ID: u32 = 0x02_5346;
 /// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.
 const CAPABILITIES: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 13 | 1 << 17 | 1 << 20 | 1 << 21 | 1 << 24;
+/// RC_RNR_NAK_GEN and XRC.
+const NOT_ON_IWARP: u32 = 1 << 12 | 1 << 20;
 const ATOMIC_HCA: u32 = 1;
 const ODP_WITH_IMPLICIT: u64 = 0b11;
 /// Send, receive and SRQ receive; then also write; then also read, atomics, flush and atomic write.
 const ODP_UD: u32 = 0b10_0011;
 const ODP_UC: u32 = ODP_UD | 1 << 2;
 const ODP_RC: u32 = 0xff;
+const ODP_IWARP: u32 = 0x3f;
 const VALUES_RAW_CLOCK: u32 = 1;
 
 fn device_attributes() -> ibv_device_attr {
     let guid = u64::from_ne_bytes(Port::get().guid);
-    ibv_device_attr {
+    let all = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid,
         sys_image_guid: guid,
@@ -56,6 +59,18 @@ fn device_attributes() -> ibv_device_attr {
         local_ca_ack_delay: 15,
         phys_port_cnt: 1,
         ..Default::default()
+    };
+    if !is_iwarp() {
+        return all;
+    }
+    ibv_device_attr {
+        device_cap_flags: CAPABILITIES & !NOT_ON_IWARP,
+        max_sge_rd: 1,
+        max_mcast_grp: 0,
+        max_mcast_qp_attach: 0,
+        max_total_mcast_qp_attach: 0,
+        max_ah: 0,
+        ..all
     }
 }
 
@@ -71,15 +86,16 @@ operations! {
     control_path;
     fn ibv_query_device_ex(context: *mut ibv_context, _input: *const ibv_query_device_ex_input, attr: *mut ibv_device_attr_ex, size: usize) -> OrErrno {
         input(context, "context")?;
-        let per_transport_caps = ibv_odp_caps_per_transport_caps { rc_odp_caps: ODP_RC, uc_odp_caps: ODP_UC, ud_odp_caps: ODP_UD };
+        let [rc_odp_caps, uc_odp_caps, ud_odp_caps, xrc_odp_caps] = if is_iwarp() { [ODP_IWARP, 0, 0, 0] } else { [ODP_RC, ODP_UC, ODP_UD, ODP_RC] };
+        let per_transport_caps = ibv_odp_caps_per_transport_caps { rc_odp_caps, uc_odp_caps, ud_odp_caps };
         let attributes = ibv_device_attr_ex {
             orig_attr: device_attributes(),
             odp_caps: ibv_odp_caps { general_caps: ODP_WITH_IMPLICIT, per_transport_caps },
-            xrc_odp_caps: ODP_RC,
+            xrc_odp_caps,
             completion_timestamp_mask: u64::MAX >> 4,
             // In kHz: the clock counts nanoseconds.
             hca_core_clock: 1_000_000,
-            device_cap_flags_ex: CAPABILITIES.into(),
+            device_cap_flags_ex: device_attributes().device_cap_flags.into(),
             max_dm_size: MAX_DEVICE_MEMORY as u64,
             phys_port_cnt_ex: 1,
             ..Default::default()

@@ -14,6 +14,14 @@ pub struct Options {
     #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
     fabric: agent::Fabric,
 
+    /// The kind of device that the program sees. Both sides need the same
+    #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", value_parser = ["roce", "iwarp"])]
+    link: String,
+
+    /// On iWARP, the newest revision of MPA to speak. With 1, the active side must send first
+    #[arg(long, value_name = "N", env = "SOFTFABRIC_MPA_REVISION", default_value = "2", value_parser = ["1", "2"])]
+    mpa_revision: String,
+
     /// Do not explain refused calls and failed completions on stderr
     #[arg(long, short)]
     quiet: bool,
@@ -65,6 +73,8 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
         ("LD_LIBRARY_PATH", search_lists::library_path(&inherited("LD_LIBRARY_PATH"), &directory)),
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
+        ("SOFTFABRIC_LINK", options.link.into()),
+        ("SOFTFABRIC_MPA_REVISION", options.mpa_revision.into()),
         ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
     ];
     let switches = [

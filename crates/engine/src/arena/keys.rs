@@ -24,6 +24,10 @@ pub fn lkey_of(rkey: Rkey) -> Lkey {
     Lkey(rkey.0 | LOCAL_BIT)
 }
 
+pub fn rkey_of(lkey: Lkey) -> Rkey {
+    Rkey(lkey.0 & !LOCAL_BIT)
+}
+
 /// Never in slot zero, so that no key is zero whatever its tag.
 pub fn random_rkey(random: u32) -> Option<Rkey> {
     (key_slot(random) != 0).then_some(Rkey(random % LOCAL_BIT))

@@ -22,7 +22,7 @@ use wire::Qpn;
 
 pub use completions::{Arming, CqLive, CqRecord};
 pub use heap::{Block, Heap};
-pub use keys::{Claimant, Grant, KEY_SLOTS, KeyKind, KeyRecord, Resolved, key_slot, lkey_of, random_rkey};
+pub use keys::{Claimant, Grant, KEY_SLOTS, KeyKind, KeyRecord, Resolved, key_slot, lkey_of, random_rkey, rkey_of};
 pub use lane::{Arrival, EAGER_LIMIT, Entry, Lane, LaneWriter, MAX_LANE_SLOTS, Place};
 pub use lock::{Locker, OwnedLock};
 pub use marks::{Mark, MarkLine, Touches};

@@ -57,14 +57,16 @@ impl Parameters<&[u8]> {
     }
 }
 
-impl Entry {
-    fn private(&self, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
-        let limit = if self.transport == Transport::Ud { for_datagrams } else { for_connections };
+impl Id {
+    fn private(self, entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
+        let limit = match entry.transport {
+            _ if self.is_iwarp() => proto::iwarp::negotiate::MAX_PRIVATE,
+            Transport::Ud => for_datagrams,
+            _ => for_connections,
+        };
         if data.len() <= limit { Ok(data.to_vec()) } else { Err(Error::PrivateData { length: data.len(), limit }) }
     }
-}
 
-impl Id {
     pub fn connect(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
@@ -76,7 +78,7 @@ impl Id {
             if path.destination.is_multicast() {
                 return Err(crate::Error::Rule("the destination is a multicast group: use rdma_join_multicast").into());
             }
-            let private = entry.private(parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?;
+            let private = self.private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?;
             entry.own = parameters.endpoint(entry, qp)?;
             entry.retry_count = parameters.retry_count.min(MAX_RETRIES);
             let transport = match entry.transport {
@@ -102,7 +104,7 @@ impl Id {
     pub fn accept(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         let (call, phase) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::Requested])?;
-            let private = entry.private(parameters.private, limit::REP, limit::SIDR_REP)?;
+            let private = self.private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
             entry.own = parameters.endpoint(entry, qp)?;
             Ok(match entry.transport {
                 Transport::Ud => (Call::AcceptLookup { qpn: entry.own.qpn, qkey: UDP_QKEY, private }, Phase::Closed),
@@ -120,7 +122,7 @@ impl Id {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
-            let private = entry.private(private, limit::REJ, limit::SIDR_REP)?;
+            let private = self.private(entry, private, limit::REJ, limit::SIDR_REP)?;
             entry.phase = Phase::Closed;
             table.call(self.handle, Call::Reject { reason, private });
             Ok(())
@@ -162,14 +164,17 @@ impl Id {
 
     /// Does nothing if news has moved the id on from `from`, for an event then tells the program.
     fn advance(self, from: Phase, to: Phase, call: Call) -> Result<()> {
-        self.with(|table| {
+        let streaming = self.hand_stream_over()?;
+        let outcome = self.with(|table| {
             let entry = table.entry(self.handle)?;
             if entry.phase == from {
                 entry.phase = to;
                 table.call(self.handle, call);
             }
             Ok(())
-        })
+        });
+        streaming.inspect(|qp| qp.start_stream());
+        outcome
     }
 }
 
@@ -192,6 +197,8 @@ impl Event {
                     self.fail(CmEventType::MulticastError, &error);
                 }
             }
+            // There the handshake writes the line, as it knows more than the status says.
+            (CmEventType::Rejected | CmEventType::Unreachable, ..) if id.is_iwarp() => _ = qp.map(shut_down),
             (CmEventType::Rejected, ..) => {
                 let _ = qp.map(shut_down);
                 report(topic, format_args!("{}: {}", self.peer(), describe_reject(self.status)));

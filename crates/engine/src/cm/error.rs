@@ -31,6 +31,8 @@ pub enum Error {
     NoRoute(IpAddr, std::io::Error),
     #[error("{0} is reached over the wire, but {1}")]
     NoWire(IpAddr, crate::Error),
+    #[error("on iWARP an id's port is a TCP port, and {0} cannot be had: {1}")]
+    Tcp(SocketAddr, std::io::Error),
     #[error("the connection is established already")]
     Established,
     #[error("the id has joined {0} already")]
@@ -46,7 +48,7 @@ impl Error {
             Self::Reported(errno) => return *errno,
             Self::NotLocal(_) | Self::NoPortFree | Self::NotJoined(_) => Errno::ADDRNOTAVAIL,
             Self::InUse(_) | Self::Joined(_) => Errno::ADDRINUSE,
-            Self::NoRoute(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
+            Self::NoRoute(_, error) | Self::Tcp(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
             Self::NoWire(..) => Errno::HOSTUNREACH,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {

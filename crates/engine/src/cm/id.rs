@@ -9,7 +9,7 @@ use super::route::{or_loopback, source_for};
 use super::table::{Backlog, Entry, Phase, Table, Tenure};
 use super::{Channel, Detail, Error, Result};
 use crate::device::Device;
-use crate::{Port, Transport, report};
+use crate::{LinkKind, Port, Transport, report};
 
 /// Linux's `max_backlog`.
 const MAX_BACKLOG: usize = 1024;
@@ -52,6 +52,10 @@ impl Id {
             table.entries.insert(handle, Entry::new(channel.bell.clone(), space, transport));
             Self { device: channel.device, handle }
         })
+    }
+
+    pub(super) fn is_iwarp(self) -> bool {
+        self.device.settings.link == LinkKind::Iwarp
     }
 
     pub(super) fn with<T>(self, action: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
@@ -107,6 +111,9 @@ impl Id {
 
     pub fn bind(self, address: SocketAddr) -> Result<()> {
         check_local(address)?;
+        if self.is_iwarp() {
+            return self.bind_tcp(address);
+        }
         let binding = self.with_entry(|entry| entry.phase.require(&[Phase::Idle]).map(|()| entry.binding(address)))?;
         let record = |table: &mut Table, port| {
             if let Ok(entry) = table.entry(self.handle) {
@@ -124,7 +131,7 @@ impl Id {
         // A request may overtake the answer, so the id listens first.
         let (service, address) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::Bound, Phase::Listening])?;
-            let address = entry.source.filter(|_| entry.tenure == Tenure::Agent);
+            let address = entry.source.filter(|_| matches!(entry.tenure, Tenure::Agent | Tenure::Socket));
             let address =
                 address.ok_or(crate::Error::Rule("the id has its port for connecting: listen on a new id"))?;
             let room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
@@ -132,18 +139,22 @@ impl Id {
             entry.phase = Phase::Listening;
             Ok((entry.service(), address))
         })?;
+        let undo = |error| {
+            self.with_entry(|entry| {
+                (entry.phase, entry.backlog) = (Phase::Bound, None);
+                Err(error)
+            })
+        };
+        if self.is_iwarp() {
+            return self.listen_tcp(address).or_else(undo);
+        }
         if self.device.settings.always_wire || !address.ip().to_canonical().is_loopback() {
             match self.device.open_wire() {
                 Ok(_) | Err(crate::Error::LocalOnly) => {}
                 Err(error) => report("wire", format_args!("the listener on {address} hears this host only: {error}")),
             }
         }
-        self.device.cm.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| {
-            self.with_entry(|entry| {
-                (entry.phase, entry.backlog) = (Phase::Bound, None);
-                Err(refusal(error, address))
-            })
-        })
+        self.device.cm.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| undo(refusal(error, address)))
     }
 
     /// Ends in ADDR_RESOLVED or ADDR_ERROR. `source` counts only for an id that is not bound.
@@ -158,11 +169,19 @@ impl Id {
         if !from.is_unspecified() && from.is_ipv4() != to.is_ipv4() {
             return Err(Error::MixedFamilies { from, to });
         }
-        if phase == Phase::Idle && (source.port() != 0 || !self.lease(source)?) {
+        if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
             self.bind(source)?;
         }
         let needs_wire = !to.is_multicast() && !self.device.stays_here(to.into());
-        let opened = if needs_wire {
+        let opened = if self.is_iwarp() {
+            match to {
+                _ if to.is_multicast() => Err(crate::Error::Unsupported(crate::link::NOT_ON_IWARP).into()),
+                _ if self.device.settings.local_only && !to.is_loopback() => {
+                    Err(Error::NoWire(to, crate::Error::LocalOnly))
+                }
+                _ => Ok(()),
+            }
+        } else if needs_wire {
             self.device.open_wire().map(drop).map_err(|error| Error::NoWire(to, error))
         } else {
             Ok(())
@@ -257,7 +276,7 @@ impl Id {
 }
 
 impl Entry {
-    fn hold(&mut self, mut address: SocketAddr, port: u16, tenure: Tenure) {
+    pub(super) fn hold(&mut self, mut address: SocketAddr, port: u16, tenure: Tenure) {
         address.set_port(port);
         (self.source, self.tenure, self.phase) = (Some(address), tenure, Phase::Bound);
     }
@@ -267,7 +286,7 @@ impl Table {
     /// The id must have no events on a channel.
     pub(super) fn forget(&mut self, handle: Handle) -> Option<Entry> {
         let entry = self.entries.remove(&handle)?;
-        if entry.has_connection {
+        if entry.has_connection || entry.tenure == Tenure::Socket {
             self.call(handle, Call::Release);
         }
         if let (Some(source), Tenure::Lease) = (entry.source, entry.tenure) {

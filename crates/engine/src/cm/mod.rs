@@ -2,6 +2,7 @@
 //!
 //! The ids of a process are entries of one table under one lock, which is never held across a call to a queue pair.
 //! The protocol runs in the agent. Calls reach it through `Table::call`, and its news comes in through `news`.
+//! On iWARP the same calls go to `iwarp` instead.
 
 mod attributes;
 mod channel;
@@ -9,6 +10,7 @@ mod connection;
 mod error;
 mod groups;
 mod id;
+mod iwarp;
 mod news;
 mod route;
 mod table;

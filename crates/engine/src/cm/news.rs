@@ -8,7 +8,7 @@ use super::attributes::address_of;
 use super::table::{Entry, Manager, Pending, Phase, Table, Tenure};
 use super::{Detail, Parameters};
 use crate::limits::{MAX_QP, MAX_RD_ATOMIC};
-use crate::{Port, Transport};
+use crate::{LinkKind, Port, Transport};
 
 /// The status of UNREACHABLE for a handshake that was lost with the agent.
 pub(super) const AGENT_ENDED: i32 = -Errno::CONNRESET.raw_os_error();
@@ -26,10 +26,11 @@ impl Manager {
     pub fn move_to(&self, line: Line) {
         self.with(|table| {
             table.line = line;
-            for handle in table.entries.keys().copied().collect::<Vec<_>>() {
+            // On iWARP the agent holds nothing of an id's.
+            for handle in table.entries.keys().copied().filter(|_| table.link != LinkKind::Iwarp).collect::<Vec<_>>() {
                 table.restore(handle);
             }
-            table.call(Handle::default(), Call::Restored);
+            table.line.call(Handle::default(), Call::Restored);
             for (&handle, question) in &mut table.questions {
                 question.answer = None;
                 table.line.call(handle, question.call.clone());
@@ -40,7 +41,7 @@ impl Manager {
 
 impl Entry {
     /// Takes in the peer's half of the handshake, and returns it as the program is to see it.
-    fn meet(&mut self, peer: Endpoint, private: Vec<u8>) -> Detail {
+    pub(super) fn meet(&mut self, peer: Endpoint, private: Vec<u8>) -> Detail {
         let (responder_resources, initiator_depth) = (peer.initiator_depth, peer.responder_resources);
         self.own.responder_resources = responder_resources.min(MAX_RD_ATOMIC);
         self.own.initiator_depth = initiator_depth.min(MAX_RD_ATOMIC);
@@ -110,7 +111,7 @@ impl Table {
         self.hear(handle, News::TimewaitExit);
     }
 
-    fn admit(&mut self, handle: Handle, listener: Handle, offer: Offer) -> Option<()> {
+    pub(super) fn admit(&mut self, handle: Handle, listener: Handle, offer: Offer) -> Option<()> {
         let refusal = match self.entries.get(&listener).and_then(|entry| entry.backlog.as_ref()) {
             None => Some(RejectReason::InvalidServiceId),
             Some(backlog) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),

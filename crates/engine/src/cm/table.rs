@@ -10,9 +10,10 @@ use wire::cm::{CmEventType, Endpoint, Path, PortSpace};
 use wire::{Mtu, Psn};
 
 use super::groups::Membership;
+use super::iwarp::Sockets;
 use super::{Detail, Error, Result};
 use crate::events::{Bell, Ledger};
-use crate::{Port, Transport};
+use crate::{LinkKind, Port, Transport};
 
 /// What Linux derives on RoCE: 0.5 s.
 const ACK_TIMEOUT: u8 = 17;
@@ -69,6 +70,8 @@ pub(super) enum Tenure {
     None,
     Lease,
     Agent,
+    /// The kernel, on iWARP.
+    Socket,
 }
 
 /// An event that the program has yet to take.
@@ -168,9 +171,13 @@ impl Entry {
 
     /// As seen from this side.
     pub fn path(&self) -> Option<Path> {
+        Some(self.path_between(self.source_ip()?, self.destination?.ip()))
+    }
+
+    pub fn path_between(&self, source: IpAddr, destination: IpAddr) -> Path {
         let Self { mtu, flow_label, traffic_class, ack_timeout, .. } = *self;
-        let (source, destination) = (self.source_ip()?.into(), self.destination?.ip().into());
-        Some(Path { source, destination, mtu, flow_label, traffic_class, hop_limit: HOP_LIMIT, ack_timeout })
+        let (source, destination) = (source.into(), destination.into());
+        Path { source, destination, mtu, flow_label, traffic_class, hop_limit: HOP_LIMIT, ack_timeout }
     }
 
     pub fn group_path(&self, group: IpAddr) -> Option<Path> {
@@ -187,6 +194,9 @@ pub(super) struct Question {
 
 pub(super) struct Table {
     pub line: Line,
+    pub link: LinkKind,
+    /// Present on iWARP, once an id has been bound.
+    pub sockets: Option<Sockets>,
     pub entries: HashMap<Handle, Entry>,
     pub questions: HashMap<Handle, Question>,
     /// Every channel's events, by the address of its bell and then by age.
@@ -210,8 +220,11 @@ impl Table {
         self.entries.get_mut(&handle).ok_or(Error::Destroyed)
     }
 
-    pub fn call(&self, handle: Handle, call: Call) {
-        self.line.call(handle, call);
+    pub fn call(&mut self, handle: Handle, call: Call) {
+        match self.link {
+            LinkKind::Roce => self.line.call(handle, call),
+            LinkKind::Iwarp => _ = self.call_tcp(handle, call),
+        }
     }
 
     pub fn raise(&mut self, handle: Handle, kind: CmEventType, status: i32, detail: Detail) {
@@ -250,9 +263,9 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub fn new(line: Line) -> Self {
+    pub fn new(line: Line, link: LinkKind) -> Self {
         let (entries, questions, events, unrung) = Default::default();
-        let table = Mutex::new(Table { line, entries, questions, events, unrung, last_number: 0 });
+        let table = Mutex::new(Table { line, link, sockets: None, entries, questions, events, unrung, last_number: 0 });
         Self { table, answered: Condvar::new(), ringing: Mutex::new(()) }
     }
 

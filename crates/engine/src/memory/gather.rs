@@ -53,6 +53,19 @@ impl<'a> Gather<'a> {
         }
     }
 
+    /// `length` of these bytes, from `offset` on.
+    #[inline(always)]
+    pub fn part(&self, offset: u32, length: usize) -> ArrayVec<Span<'a>, MAX_PIECES> {
+        let (mut to_skip, mut left, mut parts) = (offset as usize, length, ArrayVec::new());
+        for span in &self.spans {
+            let (skipped, rest) = span.split(to_skip);
+            let part = rest.split(left).0;
+            (to_skip, left) = (to_skip - skipped.len(), left - part.len());
+            parts.extend((!part.is_empty()).then_some(part));
+        }
+        parts
+    }
+
     /// Copies between `other` and as many of these bytes, from `offset` on. [`Direction::ToPeer`] writes these.
     #[inline]
     pub fn copy_part(
@@ -62,14 +75,7 @@ impl<'a> Gather<'a> {
         direction: Direction,
         other: Span<'_>,
     ) -> Result<(), Failure> {
-        let (mut to_skip, mut left) = (offset as usize, other.len());
-        let mut parts = ArrayVec::<Span<'_>, MAX_PIECES>::new();
-        for span in &self.spans {
-            let (skipped, rest) = span.split(to_skip);
-            let part = rest.split(left).0;
-            (to_skip, left) = (to_skip - skipped.len(), left - part.len());
-            parts.extend((!part.is_empty()).then_some(part));
-        }
+        let parts = self.part(offset, other.len());
         match (self.on_demand, direction) {
             (None, Direction::ToPeer) => sys::copy(&[other], &parts),
             (None, Direction::FromPeer) => sys::copy(&parts, &[other]),

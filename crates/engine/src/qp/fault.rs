@@ -38,7 +38,7 @@ impl QueuePair {
         if std::mem::replace(&mut sender.attributes.state, QpState::Err) != QpState::Err {
             self.record.set_state(Some(QpState::Err));
             sender.flush_cause = Some(cause);
-            sender.link.roce.iter_mut().for_each(|connection| connection.abandon(self));
+            sender.link.abandon(self);
             self.flush_sends(sender);
             self.flush_receives(sender);
         }

@@ -3,6 +3,7 @@
 mod attributes;
 mod fault;
 mod send;
+mod streamed;
 mod transitions;
 mod waiting;
 mod wired;
@@ -20,11 +21,11 @@ pub use transitions::{QpState, Transport};
 use crate::arena::{QpLive, QpRecord, number_of, process_of, slot_of};
 use crate::device::Device;
 use crate::limits::{MAX_INLINE, MAX_SGE, MAX_WR};
-use crate::link::Link;
+use crate::link::{Link, NOT_ON_IWARP, Wire};
 use crate::receive_queue::ReceiveQueue;
 use crate::{
-    CompletionQueue, Context, Domain, Error, EventSource, FlushCause, Mask, ReceivePoster, Result, SharedReceiveQueue,
-    XrcDomain,
+    CompletionQueue, Context, Domain, Error, EventSource, FlushCause, LinkKind, Mask, ReceivePoster, Result,
+    SharedReceiveQueue, XrcDomain,
 };
 use send::Sender;
 
@@ -145,6 +146,9 @@ impl QueuePair {
         capacity: Capacity,
         options: QpOptions,
     ) -> Result<Arc<Self>> {
+        if context.device.settings.link == LinkKind::Iwarp && transport != Transport::Rc {
+            return Err(Error::Unsupported(NOT_ON_IWARP));
+        }
         let queues = queues.for_transport(transport, context)?;
         let has_receives = queues.receive_cq.is_some() && queues.srq.is_none();
         let capacity = capacity.granted(queues.send_cq.is_some(), has_receives)?;
@@ -231,12 +235,9 @@ impl QueuePair {
     }
 
     fn expected_psn(&self, sender: &Sender) -> Psn {
-        sender
-            .link
-            .roce
-            .as_ref()
-            .and_then(|connection| connection.expected_psn())
-            .unwrap_or_else(|| self.live.expected_psn())
+        let on_the_wire =
+            if let Some(Wire::Roce(connection)) = &sender.link.wire { connection.expected_psn() } else { None };
+        on_the_wire.unwrap_or_else(|| self.live.expected_psn())
     }
 
     pub(crate) fn receive_cq(&self) -> Option<&Arc<CompletionQueue>> {
@@ -260,13 +261,15 @@ impl QueuePair {
             QpState::Reset => self.reset(&mut sender, Some(QpState::Reset)),
             QpState::Err => self.enter_error(&mut sender, FlushCause::Modified),
             _ => {
-                if mask.contains(Mask::AV) || (from, to) == (QpState::Init, QpState::Rtr) {
+                if mask.contains(Mask::AV) && sender.link.iwarp().is_none()
+                    || (from, to) == (QpState::Init, QpState::Rtr)
+                {
                     sender.link = Link::open(self, &attributes)?;
                 }
                 if mask.contains(Mask::RQ_PSN) {
                     self.live.expect(attributes.receive_psn);
                 }
-                sender.link.roce.iter_mut().for_each(|connection| connection.follow(&attributes));
+                sender.link.roce().into_iter().for_each(|connection| connection.follow(&attributes));
                 sender.attributes = attributes;
                 self.publish(&attributes);
                 if from == QpState::Rts && to == QpState::Sqd {
@@ -305,7 +308,7 @@ impl QueuePair {
     /// Forgets all requests and completions. With no state, it also ceases to exist.
     fn reset(&self, sender: &mut Sender, state: Option<QpState>) {
         self.record.set_state(state);
-        sender.link.roce.iter_mut().for_each(|connection| connection.abandon(self));
+        sender.link.abandon(self);
         sender.reset();
         self.quiesce(true);
         self.receives.iter().for_each(|receives| receives.flush(None));

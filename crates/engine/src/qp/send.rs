@@ -13,8 +13,8 @@ use super::{Attributes, QpState, QueuePair, Transport};
 use crate::link::{Attempt, Halt, Link};
 use crate::memory::own_span;
 use crate::{
-    Completion, Destination, Error, Extra, Failure, FlushCause, Opcode, Operation, Payload, Result, SendFlags,
-    SendRequest, Sge,
+    Completion, Destination, Error, Extra, Failure, FlushCause, LinkKind, Opcode, Operation, Payload, Result,
+    SendFlags, SendRequest, Sge,
 };
 
 /// What a queue pair's lock guards.
@@ -116,6 +116,9 @@ impl Poster<'_> {
         if !offered {
             return Err(Error::WrongTransport { transport, action: request.operation.name() });
         }
+        if qp.device.settings.link == LinkKind::Iwarp {
+            super::streamed::check_request(&request.operation, payload)?;
+        }
         if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
             return Err(Error::NotReady { state, needed: QpState::Rts });
         }
@@ -168,7 +171,7 @@ impl Poster<'_> {
         self.check(request, payload, 0)?;
         let (qp, sender) = (self.qp, &mut *self.sender);
         sender.posted = sender.posted.wrapping_add(1);
-        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() || sender.link.roce.is_some() {
+        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() || sender.link.wire.is_some() {
             qp.queue(sender, request, payload, None);
             return Ok(());
         }
@@ -184,7 +187,7 @@ impl Drop for Poster<'_> {
     /// Over a network, the whole run shares its system calls.
     #[inline]
     fn drop(&mut self) {
-        if self.sender.link.roce.is_some() {
+        if self.sender.link.wire.is_some() {
             self.qp.drive_after_post(&mut self.sender);
         }
     }
@@ -276,14 +279,14 @@ impl QueuePair {
             (QpState::Err | QpState::Sqe, _) => self.flush_sends(sender),
             (QpState::Sqd, _) => sender.held += 1,
             (_, Some(halt)) => self.halt(sender, halt, Occasion::Post),
-            (_, None) if sender.link.roce.is_some() => {}
+            (_, None) if sender.link.wire.is_some() => {}
             (_, None) => self.advance(sender, Occasion::Post),
         }
     }
 
     /// Runs the backlog until a request has to wait.
     pub(super) fn advance(self: &Arc<Self>, sender: &mut Sender, occasion: Occasion) {
-        if sender.link.roce.is_some() {
+        if sender.link.wire.is_some() {
             return self.drive_after_post(sender);
         }
         while sender.has_released_requests() {

@@ -8,14 +8,14 @@ use wire::{Psn, WcStatus};
 use super::send::Sender;
 use super::{QpState, QueuePair, Transport};
 use crate::arena::{Mark, Signals};
-use crate::link::Halt;
 use crate::link::roce::{Discard, Endpoint, Incoming, Trouble, receive_datagram};
+use crate::link::{Halt, Wire};
 use crate::memory::Gather;
-use crate::{Failure, Operation, Refusal};
+use crate::{Operation, Refusal};
 
 impl QueuePair {
     /// Keeps this process's regions and receive queues in being while packets are read or written.
-    fn mark_own(&self) -> Mark<'_> {
+    pub(super) fn mark_own(&self) -> Mark<'_> {
         self.device.mark_own(0)
     }
 
@@ -24,7 +24,7 @@ impl QueuePair {
         loop {
             self.take_completions(sender);
             self.submit(sender);
-            let Some(connection) = sender.link.roce.as_deref_mut() else { return };
+            let Some(connection) = sender.link.roce() else { return };
             let mark = self.mark_own();
             let outcome = connection.transmit(self, &sender.backlog, may_keep_ack, now);
             drop(mark);
@@ -48,7 +48,12 @@ impl QueuePair {
     }
 
     pub(super) fn drive_after_post(self: &Arc<Self>, sender: &mut Sender) {
-        let (now, Some(connection)) = (Instant::now(), sender.link.roce.as_deref_mut()) else { return };
+        if let Some(Wire::Iwarp(connection)) = &sender.link.wire {
+            let watch = connection.as_ref().map(|connection| &connection.endpoint.watch);
+            self.drive_stream(sender);
+            return watch.into_iter().for_each(|watch| watch.note_activity());
+        }
+        let (now, Some(connection)) = (Instant::now(), sender.link.roce()) else { return };
         let watch = &connection.endpoint.watch;
         connection.note_post(now);
         self.drive(sender, false, now);
@@ -56,49 +61,50 @@ impl QueuePair {
     }
 
     /// A request that fails here, or that works on this side alone, waits until all before it have ended.
-    fn submit(self: &Arc<Self>, sender: &mut Sender) {
+    /// Returns whether any request was handed over.
+    pub(super) fn submit(self: &Arc<Self>, sender: &mut Sender) -> bool {
+        let mut any = false;
         loop {
             let released = sender.released();
-            let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.submitted < released)
-            else {
-                return;
+            let Some(wire) = sender.link.wire.as_mut().filter(|wire| wire.submitted() < released) else {
+                return any;
             };
-            let (ahead, attributes) = (connection.submitted, &mut sender.attributes);
+            let (ahead, attributes) = (wire.submitted(), &mut sender.attributes);
             let queued = &sender.backlog[ahead];
             let outcome = if matches!(queued.request.operation, Operation::Bind(_) | Operation::Invalidate(_)) {
                 if ahead != 0 {
-                    return;
+                    return any;
                 }
                 self.execute_here(&queued.request.operation).map(|()| Some(0))
             } else {
                 let (_mark, mut local) = (self.mark_own(), Gather::default());
-                local.of_request(self, &queued.request.operation, queued.payload()).and_then(|()| {
-                    Failure::check_port_mtu(local.length, attributes.mtu, self.device.port_mtu)?;
-                    let (packets, is_complete) = connection.submit(self, queued, local.length)?;
-                    attributes.send_psn = attributes.send_psn.plus(packets);
-                    Ok(is_complete.then_some(local.length))
-                })
+                local
+                    .of_request(self, &queued.request.operation, queued.payload())
+                    .and_then(|()| Ok(wire.submit(self, attributes, queued, local.length)?.then_some(local.length)))
             };
             match outcome {
-                Ok(None) => {}
+                Ok(None) => any = true,
                 Ok(Some(length)) => self.end_first(sender, WcStatus::Success, length),
-                Err(_) if ahead != 0 => return,
-                Err(failure) => return self.halt(sender, Halt::Fail(failure), super::waiting::Occasion::Post),
+                Err(_) if ahead != 0 => return any,
+                Err(failure) => {
+                    self.halt(sender, Halt::Fail(failure), super::waiting::Occasion::Post);
+                    return any;
+                }
             }
         }
     }
 
     /// Returns whether any request ended.
-    fn take_completions(self: &Arc<Self>, sender: &mut Sender) -> bool {
+    pub(super) fn take_completions(self: &Arc<Self>, sender: &mut Sender) -> bool {
         let mut any = false;
-        while let Some(connection) = sender.link.roce.as_deref_mut() {
-            let (mtu, submitted) = (sender.attributes.mtu, sender.backlog.iter().take(connection.submitted));
+        while let Some(wire) = &mut sender.link.wire {
+            let (mtu, submitted) = (sender.attributes.mtu, sender.backlog.iter().take(wire.submitted()));
             let first_psn = || {
                 Psn::new(submitted.fold(sender.attributes.send_psn.get(), |psn, queued| {
                     psn.wrapping_sub(mtu.packets(queued.length() as u32))
                 }))
             };
-            match connection.poll_completion(first_psn) {
+            match wire.poll_completion(first_psn) {
                 None => break,
                 Some(Ok(())) => self.end_first(sender, WcStatus::Success, sender.backlog[0].length() as u32),
                 Some(Err(None)) => self.end_first(sender, WcStatus::Flushed, 0),
@@ -126,7 +132,7 @@ impl QueuePair {
         let mut handle = |incoming: &Incoming<'_>| {
             let state = sender.attributes.state;
             mark.get_or_insert_with(|| self.mark_own());
-            let outcome = match sender.link.roce.as_deref_mut() {
+            let outcome = match sender.link.roce() {
                 Some(connection) => connection.handle(self, &sender.backlog, incoming, state == QpState::Err, now),
                 None if !state.receives() => Err(Trouble::Dropped(Discard::NotReady(state))),
                 None if self.transport == Transport::Ud => receive_datagram(self, sender.attributes.qkey, incoming),
@@ -155,7 +161,7 @@ impl QueuePair {
     /// Returns whether it has a timer running still.
     pub(crate) fn handle_wire_timer(self: &Arc<Self>, now: Instant) -> bool {
         let sender = &mut *self.sender.lock();
-        let Some(connection) = sender.link.roce.as_deref_mut().filter(|connection| connection.is_timed) else {
+        let Some(connection) = sender.link.roce().filter(|connection| connection.is_timed) else {
             return false;
         };
         match connection.deadline() {
@@ -166,14 +172,14 @@ impl QueuePair {
                 self.drive(sender, false, now);
             }
         }
-        let Some(connection) = sender.link.roce.as_deref_mut() else { return false };
+        let Some(connection) = sender.link.roce() else { return false };
         connection.is_timed &= connection.deadline().is_some();
         connection.is_timed
     }
 
     pub(crate) fn send_kept_ack(self: &Arc<Self>) {
         let sender = &mut *self.sender.lock();
-        if let Some(connection) = sender.link.roce.as_deref_mut() {
+        if let Some(connection) = sender.link.roce() {
             connection.owes_ack = false;
             self.drive(sender, false, Instant::now());
         }

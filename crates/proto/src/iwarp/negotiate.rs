@@ -35,7 +35,10 @@ pub enum Greeting {
 
 impl Greeting {
     fn choose(Readiness { send, write, read }: Readiness) -> Option<Self> {
-        [(write, Self::Write), (read, Self::Read), (send, Self::Send)].into_iter().find(|kind| kind.0).map(|kind| kind.1)
+        [(write, Self::Write), (read, Self::Read), (send, Self::Send)]
+            .into_iter()
+            .find(|kind| kind.0)
+            .map(|kind| kind.1)
     }
 }
 
@@ -80,7 +83,8 @@ pub fn request(revision: u8, Depths { ird, ord }: Depths, private: &[u8]) -> Fra
 pub fn accept(request: &Frame, newest: u8, depths: Depths, private: &[u8]) -> (Frame, Terms) {
     let (revision, depths) = (request.revision.min(newest), depths.within(request));
     let asked = request.enhanced.filter(|_| revision >= 2);
-    let greeting = asked.and_then(|asked| asked.readiness).map(|kinds| Greeting::choose(kinds).unwrap_or(Greeting::Write));
+    let greeting =
+        asked.and_then(|asked| asked.readiness).map(|kinds| Greeting::choose(kinds).unwrap_or(Greeting::Write));
     let readiness = greeting.map(|kind| Readiness {
         send: kind == Greeting::Send,
         write: kind == Greeting::Write,

@@ -6,7 +6,7 @@ use wire::iwarp::{Buffer, Cause, MAX_PAYLOAD, Message, Segment};
 
 use super::stream::{Fault, Host, Piece, Source};
 use super::{Greeting, Terms};
-use crate::message::{Access, Received, Remote, Tag};
+use crate::message::{Access, Received, Remote, Tag, Target, Violation};
 
 enum Answer {
     Read { sink: Remote, source: Remote, length: u32 },
@@ -41,14 +41,15 @@ impl Responder {
     #[inline]
     pub fn handle(&mut self, Segment { header, payload }: Segment<'_>, host: &mut impl Host) -> Result<(), Fault> {
         let length = payload.len() as u32;
-        let expected = if matches!(header.message, Message::Send { .. } | Message::Immediate { .. }) { self.placed } else { 0 };
+        let expected =
+            if matches!(header.message, Message::Send { .. } | Message::Immediate { .. }) { self.placed } else { 0 };
         if header.offset != expected {
             return Err(Cause::OFFSET.into());
         }
         match header.message {
             Message::Write(sink) => {
                 if length != 0 {
-                    host.write(sink.into(), payload)?;
+                    host.target().write(sink.into(), payload)?;
                 }
                 self.written = self.written.wrapping_add(length);
                 if header.is_last {
@@ -59,28 +60,28 @@ impl Responder {
             Message::Send { solicited, invalidate } => {
                 let end = self.placed.checked_add(length).ok_or(Cause::TOO_LONG)?;
                 claim(host)?;
-                host.place(self.placed, payload)?;
+                host.target().place(self.placed, payload)?;
                 self.placed = if header.is_last { 0 } else { end };
                 if header.is_last {
                     let tag = invalidate.map_or(Tag::None, Tag::Invalidate);
-                    host.finish(Received { written: false, length: end, tag, solicited })?;
+                    host.target().finish(Received { written: false, length: end, tag, solicited })?;
                 }
             }
             Message::Immediate { .. } if self.placed != 0 => return Err(Cause::OPCODE.into()),
             Message::Immediate { solicited, data } => {
                 claim(host)?;
                 let (length, tag) = (std::mem::take(&mut self.last_write), Tag::Immediate((data >> 32) as u32));
-                host.finish(Received { written: true, length, tag, solicited })?;
+                host.target().finish(Received { written: true, length, tag, solicited })?;
             }
             Message::ReadRequest { sink, length, source } => {
                 self.check_room()?;
                 if length != 0 {
-                    host.check(Access::Read, source.into(), length)?;
+                    host.target().check(Access::Read, source.into(), length)?;
                 }
                 self.answers.push_back(Answer::Read { sink: sink.into(), source: source.into(), length });
             }
             Message::AtomicRequest { word: Buffer { address, .. }, .. } if !address.is_multiple_of(8) => {
-                return Err(Fault::Misaligned(address));
+                return Err(Fault::Violation(Violation::Misaligned(address)));
             }
             Message::AtomicRequest { id, word, operation } => {
                 self.check_room()?;
@@ -97,7 +98,7 @@ impl Responder {
     /// There is always room for one, which a ready-to-receive message may need. The host refuses any other.
     fn check_room(&self) -> Result<(), Fault> {
         let has_room = self.answers.len() < self.most_answers.max(1).into();
-        if has_room { Ok(()) } else { Err(Fault::TooManyReads(self.most_answers)) }
+        if has_room { Ok(()) } else { Err(Fault::Violation(Violation::TooManyReads(self.most_answers))) }
     }
 
     #[inline]
@@ -106,7 +107,8 @@ impl Responder {
             Answer::Atomic { id, original } => Piece::whole(Message::AtomicResponse { id, original }),
             Answer::Read { sink, source, length: total } => {
                 let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
-                let (message, source) = (Message::ReadResponse(sink.plus(offset).into()), Source::Memory(source.plus(offset)));
+                let (message, source) =
+                    (Message::ReadResponse(sink.plus(offset).into()), Source::Memory(source.plus(offset)));
                 Piece { message, is_last: offset + length == total, offset, length, source }
             }
         };
@@ -121,5 +123,5 @@ impl Responder {
 
 #[inline]
 fn claim(host: &mut impl Host) -> Result<(), Fault> {
-    if host.claim_receive()? { Ok(()) } else { Err(Fault::NoReceive) }
+    if host.target().claim_receive()? { Ok(()) } else { Err(Fault::NoReceive) }
 }

@@ -5,10 +5,12 @@ use wire::iwarp::{AtomicOperation, Buffer, Cause, Header, Message, Segment};
 use super::Terms;
 use super::requester::Requester;
 use super::responder::Responder;
-use crate::message::{Refusal, Remote, Target, Work};
+use crate::message::{Refusal, Remote, Target, Violation, Work};
 
 /// The memory and the queues behind a stream.
-pub trait Host: Target {
+pub trait Host {
+    fn target(&mut self) -> &mut impl Target;
+
     /// Returns the value from before. The address is aligned.
     fn update(&mut self, word: Remote, operation: AtomicOperation) -> Result<u64, Refusal>;
 
@@ -21,14 +23,15 @@ pub trait Host: Target {
 pub enum Fault {
     /// The peer broke the protocol.
     Protocol(Cause),
-    /// The host would not serve a request, or would not take a response. It keeps the details.
-    Refused(Refusal),
+    Violation(Violation),
+    /// The host would not take a response. It keeps the details.
     Undeliverable(Refusal),
     NoReceive,
-    TooManyReads(u8),
-    Misaligned(u64),
     /// The peer sent a Terminate, which may blame a read or an atomic of ours.
-    Terminated { cause: Cause, blames_request: bool },
+    Terminated {
+        cause: Cause,
+        blames_request: bool,
+    },
 }
 
 impl From<Cause> for Fault {
@@ -39,7 +42,7 @@ impl From<Cause> for Fault {
 
 impl From<Refusal> for Fault {
     fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+        Self::Violation(refusal.into())
     }
 }
 
@@ -60,7 +63,10 @@ impl From<Remote> for Buffer {
 pub enum Source {
     None,
     /// In the request at this place in the send queue.
-    Request { index: usize, offset: u32 },
+    Request {
+        index: usize,
+        offset: u32,
+    },
     /// In what the peer reads. The key must be checked again.
     Memory(Remote),
 }
@@ -102,7 +108,14 @@ pub struct Stream {
 impl Stream {
     pub fn new(terms: Terms) -> Self {
         let (requester, responder) = (Requester::new(terms), Responder::new(terms));
-        Self { requester, responder, outbound: [1; 4], inbound: [1; 4], may_send: terms.is_active, answered_last: false }
+        Self {
+            requester,
+            responder,
+            outbound: [1; 4],
+            inbound: [1; 4],
+            may_send: terms.is_active,
+            answered_last: false,
+        }
     }
 
     /// Takes a send without immediate data, a write, a read or an atomic. `sink` is where a read's response is to go.

@@ -29,8 +29,16 @@ pub enum Queue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOperation {
     /// No carry leaves a bit that is set in `boundaries`.
-    FetchAdd { add: u64, boundaries: u64 },
-    CompareSwap { compare: u64, compare_mask: u64, swap: u64, swap_mask: u64 },
+    FetchAdd {
+        add: u64,
+        boundaries: u64,
+    },
+    CompareSwap {
+        compare: u64,
+        compare_mask: u64,
+        swap: u64,
+        swap_mask: u64,
+    },
 }
 
 impl AtomicOperation {
@@ -188,7 +196,8 @@ impl<'a> Segment<'a> {
     /// For a Terminate: whether the segment that it quotes is a read or an atomic request.
     pub fn quotes_request(&self) -> bool {
         let is_quoted = matches!(self.header.message, Message::Terminate(said) if said.quotes & 0x4000 != 0);
-        is_quoted && matches!(self.payload, [_, _, ddp, rdmap, ..] if ddp & TAGGED == 0 && matches!(rdmap & 0xf, 1 | 10))
+        is_quoted
+            && matches!(self.payload, [_, _, ddp, rdmap, ..] if ddp & TAGGED == 0 && matches!(rdmap & 0xf, 1 | 10))
     }
 }
 
@@ -263,7 +272,8 @@ impl Terminate {
             quoted.truncate(LENGTH_BYTES + bytes);
             quotes = Self::LENGTH_AND_DDP | more;
         }
-        let header = Header { message: Message::Terminate(Self { cause, quotes }), is_last: true, sequence: 1, offset: 0 };
+        let header =
+            Header { message: Message::Terminate(Self { cause, quotes }), is_last: true, sequence: 1, offset: 0 };
         Segment { header, payload: &quoted }.emit(out);
     }
 }

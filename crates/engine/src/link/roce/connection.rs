@@ -13,9 +13,9 @@ use wire::roce::{Kind, Nak, Packet, Service, Syndrome};
 use wire::{Gid, Psn, Qpn, WcStatus};
 
 use super::batch::{Batch, Path};
-use super::target::{self, Target};
 use super::{Discard, Endpoint, Incoming};
 use crate::link::recipient::{Claimed, Recipient};
+use crate::link::target::{self, Target};
 use crate::memory::Gather;
 use crate::qp::Queued;
 use crate::{Attributes, Failure, QpState, QueuePair, Refusal, Result, Silence, Transport};

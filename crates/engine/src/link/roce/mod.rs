@@ -5,7 +5,6 @@ mod batch;
 mod connection;
 mod datagram;
 mod endpoint;
-mod target;
 
 pub use connection::{Connection, Trouble};
 pub use datagram::{receive_datagram, send_datagram};

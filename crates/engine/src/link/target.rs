@@ -57,7 +57,7 @@ pub struct Target<'a> {
 
 impl Target<'_> {
     #[inline]
-    fn note<T>(&mut self, outcome: Result<T, Refusal>) -> Result<T, transport::Refusal> {
+    pub fn note<T>(&mut self, outcome: Result<T, Refusal>) -> Result<T, transport::Refusal> {
         outcome.map_err(|refusal| match *self.refusal.insert(refusal) {
             Refusal::Key(..) => transport::Refusal::Access,
             Refusal::ReceiveKey(..) => transport::Refusal::Operation,

@@ -1,0 +1,309 @@
+//! Takes connections and runs MPA's exchange on them, all at once, so that a slow peer holds up no other.
+
+use std::io;
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agent::cm::{Handle, Handshake, Offer};
+use proto::iwarp::Depths;
+use proto::iwarp::negotiate::{self, Mismatch};
+use rustix::io::Errno;
+use sys::tcp::{Interest, Poller, Socket};
+use wire::cm::{self, CmEventType, Endpoint};
+use wire::iwarp::{Frame, FrameError, Role};
+
+use super::{Dial, Sockets, Stage};
+use crate::cm::table::{Phase, Table};
+use crate::cm::{Detail, Parameters};
+use crate::device::Device;
+use crate::events::Bell;
+use crate::limits::MAX_RD_ATOMIC;
+use crate::{Error, Result, report};
+
+/// No id has this number.
+const BELL: u64 = 0;
+/// Programs such as perftest tell their peer to connect just before they listen, so a refusal is final only after this.
+const GRACE: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(10);
+/// Beyond this the oldest is dropped, so that silent peers cannot use up the program's descriptors.
+const MAX_STRANGERS: usize = 512;
+/// Revision 1 does not say what the peer can do.
+const UNSTATED: Depths = Depths { ird: MAX_RD_ATOMIC, ord: MAX_RD_ATOMIC };
+
+/// Why a handshake came to nothing.
+#[derive(Debug, thiserror::Error)]
+enum Setback {
+    #[error(transparent)]
+    Rubbish(#[from] FrameError),
+    #[error(transparent)]
+    Mismatch(#[from] Mismatch),
+    #[error("{}", io::Error::from(*.0))]
+    Tcp(#[from] Errno),
+    #[error("it closed the connection before its MPA frame was whole")]
+    Closed,
+    #[error("it sent no MPA frame within {0:?}")]
+    Silent(Duration),
+    #[error("it had sent no MPA frame, and newer connections needed its place")]
+    Crowded,
+}
+
+/// Reads no further than the frame's end, as what follows is the queue pair's.
+fn read_frame(socket: &Socket, role: Role, input: &mut Vec<u8>) -> Result<Option<Frame>, Setback> {
+    while let missing @ 1.. = Frame::missing(role, input)? {
+        match socket.receive(&mut vec![0; missing])? {
+            None => break,
+            Some([]) => return Err(Setback::Closed),
+            Some(bytes) => input.extend(bytes),
+        }
+    }
+    Ok(Frame::parse(role, input)?)
+}
+
+fn endpoint(Depths { ird, ord }: Depths) -> Endpoint {
+    Endpoint { responder_resources: ird, initiator_depth: ord, ..Endpoint::default() }
+}
+
+/// A socket of both families shows IPv4 addresses mapped.
+fn plain(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+fn report_dropped(peer: SocketAddr, setback: Setback) {
+    report("dropped", format_args!("a connection from {peer}: {setback}"));
+}
+
+impl Sockets {
+    pub(super) fn start(device: &'static Device) -> Result<Self> {
+        let (poller, bell) =
+            (Poller::new().map_err(Error::system("make an epoll descriptor"))?, Arc::new(Bell::new()?));
+        poller.add(&*bell, BELL, Interest::IN).map_err(Error::system("watch a descriptor"))?;
+        let (waiter, mut timeout) = (poller.clone(), None);
+        let run = move || {
+            loop {
+                let ready = waiter.wait(timeout);
+                let attend = || device.cm.with(|table| table.attend(ready.iter().map(|&(token, _)| Handle(token))));
+                timeout = catch_unwind(AssertUnwindSafe(attend)).unwrap_or(Some(PAUSE));
+            }
+        };
+        sys::spawn_thread("softfabric-mpa", run).map_err(Error::system("start a thread"))?;
+        let (stages, deadlines, strangers) = Default::default();
+        let (newest_revision, timeout) = (device.settings.mpa_revision, device.settings.mpa_timeout);
+        Ok(Self { poller, bell, stages, deadlines, strangers, newest_revision, timeout })
+    }
+
+    pub(super) fn call_at(&mut self, deadline: Instant, handle: Handle) {
+        if self.deadlines.first().is_none_or(|&(soonest, _)| deadline < soonest) {
+            self.bell.ring(1);
+        }
+        self.deadlines.insert((deadline, handle.0));
+    }
+
+    /// Returns whether there was one.
+    fn drop_oldest_stranger(&mut self) -> bool {
+        while let Some(oldest) = self.strangers.pop_front() {
+            if let Some(&Stage::Stranger { peer, .. }) = self.stages.get(&oldest) {
+                self.stages.remove(&oldest);
+                report_dropped(peer, Setback::Crowded);
+                return true;
+            }
+        }
+        false
+    }
+}
+
+impl Table {
+    /// Returns how soon to come back.
+    fn attend(&mut self, ready: impl Iterator<Item = Handle>) -> Option<Duration> {
+        for handle in ready {
+            self.step(handle);
+        }
+        loop {
+            let deadlines = &mut self.sockets.as_mut()?.deadlines;
+            let &(deadline, handle) = deadlines.first()?;
+            if let Some(left) = deadline.checked_duration_since(Instant::now()) {
+                return Some(left);
+            }
+            deadlines.pop_first();
+            self.step(Handle(handle));
+        }
+    }
+
+    /// Takes an id or a stranger as far as its socket and the time allow.
+    fn step(&mut self, handle: Handle) -> Option<()> {
+        let sockets = self.sockets.as_mut()?;
+        if handle.0 == BELL {
+            sockets.bell.unring(1);
+        }
+        match sockets.stages.get(&handle)? {
+            Stage::Bound(..) => self.take_connections(handle),
+            Stage::Stranger { .. } => self.hear_stranger(handle),
+            Stage::Dialling(_) => match sockets.stages.remove(&handle)? {
+                Stage::Dialling(dial) if dial.socket.is_none() => self.dial(handle, dial),
+                Stage::Dialling(dial) => self.hear_reply(handle, dial),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    fn take_connections(&mut self, listener: Handle) -> Option<()> {
+        loop {
+            let (handle, sockets) = (Handle(self.next_number()), self.sockets.as_mut()?);
+            let Stage::Bound(first, second) = sockets.stages.get(&listener)? else { return None };
+            let accepted = second.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
+            let watched = accepted.and_then(|new| sockets.poller.add(&new.0, handle.0, Interest::IN).map(|()| new));
+            let (socket, peer) = match watched {
+                Ok((socket, peer)) => (socket, plain(peer)),
+                Err(Errno::CONNABORTED) => continue,
+                Err(Errno::MFILE | Errno::NFILE) if sockets.drop_oldest_stranger() => continue,
+                Err(errno) => {
+                    report(
+                        "iWARP",
+                        format_args!("cannot take a connection (see ulimit -n): {}", io::Error::from(errno)),
+                    );
+                    sockets.call_at(Instant::now() + GRACE, listener);
+                    return None;
+                }
+            };
+            if sockets.strangers.len() >= MAX_STRANGERS {
+                sockets.strangers.retain(|known| matches!(sockets.stages.get(known), Some(Stage::Stranger { .. })));
+            }
+            if sockets.strangers.len() >= MAX_STRANGERS {
+                sockets.drop_oldest_stranger();
+            }
+            let deadline = Instant::now() + sockets.timeout;
+            sockets.stages.insert(handle, Stage::Stranger { socket, listener, peer, input: Vec::new(), deadline });
+            sockets.strangers.push_back(handle);
+            sockets.call_at(deadline, handle);
+            self.hear_stranger(handle);
+        }
+    }
+
+    fn hear_stranger(&mut self, handle: Handle) -> Option<()> {
+        let sockets = self.sockets.as_mut()?;
+        let Stage::Stranger { socket, input, deadline, .. } = sockets.stages.get_mut(&handle)? else { return None };
+        let outcome = read_frame(socket, Role::Request, input)
+            .transpose()
+            .or((*deadline <= Instant::now()).then_some(Err(Setback::Silent(sockets.timeout))))?;
+        let Stage::Stranger { socket, listener, peer, .. } = sockets.stages.remove(&handle)? else { return None };
+        sockets.poller.remove(&socket);
+        let request = outcome.map_err(|setback| report_dropped(peer, setback)).ok()?;
+        if let Err(mismatch) = negotiate::check(&request) {
+            let _ = socket.send(&negotiate::reject(&request, sockets.newest_revision, &[]).encode());
+            report_dropped(peer, mismatch.into());
+            return None;
+        }
+        let parent = self.entries.get(&listener)?;
+        let (source, destination) = (peer, plain(socket.address().ok()?));
+        let path = parent.path_between(destination.ip(), source.ip());
+        let endpoint = endpoint(Depths::of(&request).unwrap_or(UNSTATED));
+        let handshake = Some(Handshake { transport: cm::Transport::Rc, endpoint, path, retry_count: 0 });
+        let offer = Offer { space: parent.space, source, destination, handshake, private: request.private.clone() };
+        sockets.stages.insert(handle, Stage::Requested(Arc::new(socket), request));
+        self.admit(handle, listener, offer)
+    }
+
+    /// Begins an attempt to connect.
+    pub(super) fn dial(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
+        let sockets = self.sockets.as_mut()?;
+        let begun = dial.socket.take().map_or_else(|| Socket::bind(dial.source, false), Ok).and_then(|socket| {
+            socket.connect(dial.destination)?;
+            sockets.poller.add(&socket, handle.0, Interest::OUT).map(|()| socket)
+        });
+        match begun {
+            Ok(socket) => {
+                sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), has_asked: false, ..dial }));
+                Some(())
+            }
+            Err(errno) => self.retry_or_fail(handle, dial, errno.into()),
+        }
+    }
+
+    fn hear_reply(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
+        let (sockets, socket) = (self.sockets.as_mut()?, dial.socket.take()?);
+        let mut exchange = || {
+            if !dial.has_asked
+                && socket.send(&negotiate::request(dial.revision, dial.depths, &dial.private).encode())? != 0
+            {
+                dial.has_asked = true;
+                sockets.poller.change(&socket, handle.0, Interest::IN);
+            }
+            match read_frame(&socket, Role::Reply, &mut dial.input)? {
+                None if dial.began.elapsed() >= sockets.timeout => Err(Setback::Silent(sockets.timeout)),
+                None => Ok(None),
+                Some(reply) if reply.is_rejection => Ok(Some((None, reply))),
+                Some(reply) => Ok(Some((Some(negotiate::conclude(dial.depths, &reply)?), reply))),
+            }
+        };
+        let Some(outcome) = exchange().transpose() else {
+            sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), ..dial }));
+            return None;
+        };
+        sockets.poller.remove(&socket);
+        match outcome {
+            Ok((Some(terms), reply)) => {
+                sockets.stages.insert(handle, Stage::Replied(Arc::new(socket), terms));
+                let mirrored = Depths { ird: terms.depths.ord, ord: terms.depths.ird };
+                let detail = self.entries.get_mut(&handle)?.meet(endpoint(mirrored), reply.private);
+                self.announce(handle, Phase::Replied, CmEventType::ConnectResponse, 0, detail);
+            }
+            Ok((None, Frame { mut private, .. })) => {
+                private.truncate(negotiate::MAX_PRIVATE);
+                let detail = Detail::Connection(Parameters { private, ..Parameters::default() });
+                self.fail(handle, CmEventType::Rejected, Errno::CONNREFUSED, detail, &"the peer's program refused");
+            }
+            Err(setback) => {
+                socket.reset_on_close();
+                self.retry_or_fail(handle, dial, setback);
+            }
+        }
+        Some(())
+    }
+
+    fn retry_or_fail(&mut self, handle: Handle, mut dial: Dial, setback: Setback) -> Option<()> {
+        let (kind, errno) = match setback {
+            Setback::Tcp(Errno::CONNREFUSED) => (CmEventType::Rejected, Errno::CONNREFUSED),
+            Setback::Closed | Setback::Tcp(Errno::CONNRESET | Errno::PIPE) => (CmEventType::Rejected, Errno::CONNRESET),
+            Setback::Silent(_) => (CmEventType::Unreachable, Errno::TIMEDOUT),
+            Setback::Tcp(errno @ (Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)) => {
+                (CmEventType::Unreachable, errno)
+            }
+            Setback::Tcp(errno) => (CmEventType::ConnectError, errno),
+            _ => (CmEventType::ConnectError, Errno::PROTO),
+        };
+        // A peer that knows only revision 1 may answer a newer request by closing.
+        let falls_back = errno == Errno::CONNRESET && dial.revision > 1 && dial.input.is_empty();
+        let (sockets, waited) = (self.sockets.as_mut()?, dial.began.elapsed());
+        if waited < sockets.timeout && (falls_back || errno == Errno::CONNREFUSED && waited < GRACE) {
+            dial.revision -= u8::from(falls_back);
+            sockets.stages.insert(handle, Stage::Dialling(dial));
+            sockets.call_at(Instant::now() + PAUSE, handle);
+            // The first deadline may pass during the pause.
+            sockets.call_at(Instant::now() + (sockets.timeout - waited).max(2 * PAUSE), handle);
+            return None;
+        }
+        let why: &dyn std::fmt::Display =
+            if errno == Errno::CONNREFUSED { &"Nobody listens on that TCP port" } else { &setback };
+        self.fail(handle, kind, errno, Detail::None, why)
+    }
+
+    fn fail(
+        &mut self,
+        handle: Handle,
+        kind: CmEventType,
+        errno: Errno,
+        detail: Detail,
+        why: &dyn std::fmt::Display,
+    ) -> Option<()> {
+        let (peer, status) = (self.entries.get(&handle)?.destination?, -errno.raw_os_error());
+        report(
+            wire::Code::name(kind),
+            format_args!("{peer}: status {status} is a negative errno, as always on iWARP. {why}"),
+        );
+        self.announce(handle, Phase::Closed, kind, status, detail);
+        Some(())
+    }
+}

@@ -1,0 +1,65 @@
+//! The connection manager on iWARP. An id's port is a TCP port, so the kernel keeps the ports and no agent takes part.
+//!
+//! Its state is part of the table of ids, and no system call on it blocks. `calls` does what the program asks; a thread
+//! runs `handshakes`; a connection whose handshake is done goes to its queue pair.
+
+mod calls;
+mod handshakes;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use agent::cm::Handle;
+use proto::iwarp::{Depths, Terms};
+use sys::tcp::{Poller, Socket};
+use wire::iwarp::Frame;
+
+use crate::events::Bell;
+
+/// The sockets of a process's ids.
+pub(super) struct Sockets {
+    poller: Poller,
+    /// Tells the thread of a deadline that is sooner than those it knows.
+    bell: Arc<Bell>,
+    stages: HashMap<Handle, Stage>,
+    /// Entries outlast their reasons, so each is checked against its stage when it is due.
+    deadlines: BTreeSet<(Instant, u64)>,
+    /// Connections that had yet to send their request when last seen, oldest first.
+    strangers: VecDeque<Handle>,
+    newest_revision: u8,
+    timeout: Duration,
+}
+
+enum Stage {
+    /// The second socket is for IPv4, where a wildcard of both families stands for the loopback addresses.
+    Bound(Socket, Option<Socket>),
+    Dialling(Dial),
+    /// A connection that has come in and is no id yet.
+    Stranger {
+        socket: Socket,
+        listener: Handle,
+        peer: SocketAddr,
+        input: Vec<u8>,
+        deadline: Instant,
+    },
+    Requested(Arc<Socket>, Frame),
+    Replied(Arc<Socket>, Terms),
+    /// The queue pair owns it.
+    Open(Weak<Socket>),
+}
+
+/// The active side's handshake.
+struct Dial {
+    /// Absent during the pause before another attempt.
+    socket: Option<Socket>,
+    source: SocketAddr,
+    destination: SocketAddr,
+    revision: u8,
+    depths: Depths,
+    private: Vec<u8>,
+    has_asked: bool,
+    input: Vec<u8>,
+    began: Instant,
+}
