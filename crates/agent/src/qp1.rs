@@ -35,7 +35,7 @@ impl Qp1 {
     /// one. Returns whether there was a batch.
     pub fn receive(&mut self, socket: BorrowedFd<'_>, mut take: impl FnMut(Option<(Gid, Gid, &[u8])>)) -> bool {
         let received = self.intake.fill(socket);
-        for (arrived, datagram) in self.intake.datagrams() {
+        for (arrived, datagram) in self.intake.datagrams().filter(|(arrived, _)| !arrived.to.is_multicast()) {
             take(mad(arrived, datagram).map(|mad| (arrived.from.ip().into(), arrived.to.into(), mad)));
         }
         received

@@ -50,10 +50,8 @@ pub fn listen(port: u16, shared: bool) -> io::Result<OwnedFd> {
     };
     sockopt::set_socket_reuseport(&socket, shared)?;
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-    // Each of these only saves work, so a kernel may lack it.
+    // This only saves work, so a kernel may lack it.
     let _ = set_option(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
-    let _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0);
-    let _ = set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL, 0);
     rustix::net::bind(&socket, &SocketAddr::new(any, port))?;
     Ok(socket)
 }
@@ -82,7 +80,8 @@ pub fn steer(
     set_option(group, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
 }
 
-/// Joins or leaves a multicast group on one interface.
+/// Joins or leaves a multicast group on one interface. Every socket on the port then hears it: if only one did, recent
+/// kernels would steer its datagrams like any other.
 pub fn set_membership(socket: impl AsFd, group: IpAddr, interface: u32, member: bool) -> io::Result<()> {
     let any = &Ipv4Addr::UNSPECIFIED;
     Ok(match (group, member) {

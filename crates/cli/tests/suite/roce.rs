@@ -189,7 +189,7 @@ fn tshark_and_scapy_accept_every_packet() {
         "DisconnectRequest",
         "RDMA Write Middle",
         "RDMA Read Response Last",
-        "FetchAdd",
+        "Atomic Acknowledge",
         "UD Send Only",
     ] {
         assert!(all.contains(kind), "no {kind} among:\n{all}");

@@ -157,7 +157,7 @@ impl Link {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn execute(
         &mut self,
         qp: &QueuePair,

@@ -35,14 +35,14 @@ pub struct Gather<'a> {
 }
 
 impl<'a> Gather<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, span: Span<'a>) {
         self.spans.push(span);
         self.length += span.len() as u32;
     }
 
     /// Checks a request's scatter list, and fills in where it leads.
-    #[inline(always)]
+    #[inline]
     pub fn of_request(&mut self, qp: &QueuePair, operation: &Operation, payload: Payload<'a>) -> Result<(), Failure> {
         let needs = if operation.fills_local_memory() { Access::LOCAL_WRITE } else { Access::empty() };
         self.resolve(qp.device.arena(), qp.domain, payload, needs)?;
@@ -87,7 +87,7 @@ impl<'a> Gather<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn resolve(&mut self, arena: &Arena, domain: u32, payload: Payload<'a>, needs: Access) -> Result<(), Failure> {
         let list = match payload {
             Payload::Gather(list) => list,

@@ -64,7 +64,7 @@ impl<'a> Inbox<'a> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn delivery(
         &'a self,
         errand: &'a Errand<'a>,
@@ -76,7 +76,7 @@ impl<'a> Inbox<'a> {
         Ok(Delivery { inbox: self, errand, message, receives, record, cq })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn send(&self, errand: &Errand<'_>, message: &Message<'_>, mark: &Mark<'_>) -> Result<(), Obstacle> {
         if let Extra::Invalidate(rkey) = message.extra {
             self.host
@@ -94,12 +94,12 @@ impl<'a> Inbox<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    #[inline(always)]
+    #[inline]
     fn lane(&self) -> Option<LaneWriter<'a>> {
         self.inbox.host.arena.write_lane(self.errand.device, self.inbox.cq, self.record, self.cq)
     }
 
-    #[inline(always)]
+    #[inline]
     fn peek(&self) -> Result<Receive<'a>, Obstacle> {
         self.receives.peek().ok_or_else(|| self.no_receive())
     }
@@ -134,7 +134,7 @@ impl<'a> Delivery<'a> {
     }
 
     /// Locks the lane, with room for one more completion.
-    #[inline(always)]
+    #[inline]
     fn lane_with_room(&self) -> Result<LaneWriter<'a>, Obstacle> {
         let lane = self.lane().ok_or(Obstacle::Busy)?;
         if lane.is_full() { Err(self.crowded(&lane)) } else { Ok(lane) }
@@ -153,13 +153,13 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn claim(&self, receive: &Receive<'_>) -> bool {
         claim(&self.inbox.host.arena, self.inbox.queue, &self.receives, receive)
     }
 
     /// Sends the payload along with the completion. False if it has to be copied instead, or may be refused.
-    #[inline(always)]
+    #[inline]
     fn defer(&self) -> Result<bool, Obstacle> {
         let payload = self.message.payload;
         loop {
@@ -256,7 +256,7 @@ impl<'a> Delivery<'a> {
         Ok(Some(outcome))
     }
 
-    #[inline(always)]
+    #[inline]
     fn finish(&self, lane: LaneWriter<'_>, receive: &Receive<'_>, status: WcStatus, payload: Option<&[Span<'_>]>) {
         let (inbox, message) = (self.inbox, self.message);
         if let (Extra::Invalidate(rkey), WcStatus::Success) = (message.extra, status) {

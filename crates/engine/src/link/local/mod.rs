@@ -77,7 +77,7 @@ struct Responder<'a> {
 }
 
 /// The process with this number. One that was met and has ended stays, unless `replace_dead`.
-#[inline(always)]
+#[inline]
 fn reach<'a>(
     known: &'a mut Option<Arc<Peer>>,
     device: &Device,
@@ -95,13 +95,13 @@ fn reach<'a>(
 }
 
 impl<'a> Responder<'a> {
-    #[inline(always)]
+    #[inline]
     fn new(peer: &'a Peer, qpn: Qpn) -> Self {
         Self { peer, qpn, record: &peer.arena.published.qps[slot_of(qpn)], live: &peer.arena.live.qps[slot_of(qpn)] }
     }
 
     /// Checks that it exists and takes requests from this type. The caller's mark must be set.
-    #[inline(always)]
+    #[inline]
     fn admit(&self, from: Transport) -> Result<QpState, Silence> {
         let pid = self.peer.pid;
         let state = self.record.state().ok_or(Silence::NoQp(pid))?;
@@ -115,7 +115,7 @@ impl<'a> Responder<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn inbox(self) -> Inbox<'a> {
         let [queue, cq, domain] =
             [&self.record.queue, &self.record.cq, &self.record.domain].map(|field| field.load(Relaxed));
@@ -124,12 +124,12 @@ impl<'a> Responder<'a> {
 }
 
 impl Errand<'_> {
-    #[inline(always)]
+    #[inline]
     fn mark<'a>(&self, arena: &'a Arena, queue: usize, touches: Touches, serial: u32) -> Result<Mark<'a>, Obstacle> {
         arena.live.marks.enter(self.device.id, queue, touches, serial).ok_or(Obstacle::Busy)
     }
 
-    #[inline(always)]
+    #[inline]
     fn message(&self, extra: Extra, is_write: bool) -> Message<'_> {
         let solicited = self.request.flags.contains(SendFlags::SOLICITED);
         Message { payload: self.local, extra, is_write, has_grh: false, solicited, service_level: 0 }
@@ -195,7 +195,7 @@ impl LocalLink {
         Self { target, ..Self::default() }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn execute(
         &mut self,
         qp: &QueuePair,
@@ -223,7 +223,7 @@ impl LocalLink {
         Ok(if matches!(request.operation, Operation::Atomic(..)) { 8 } else { local.length })
     }
 
-    #[inline(always)]
+    #[inline]
     fn send_connected(&mut self, errand: &Errand<'_>, attributes: &Attributes) -> Result<(), Obstacle> {
         let Errand { device, qp, request, local, attempt } = *errand;
         if attributes.address.reach != Reach::ThisHost {

@@ -21,7 +21,7 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    #[inline(always)]
+    #[inline]
     fn transfer(&self, direction: Direction, local: &[Span<'_>]) -> Result<(), Obstacle> {
         match (self.mapped, direction) {
             (Some(span), Direction::ToPeer) => sys::copy(local, &[span]),
@@ -60,7 +60,7 @@ impl Target<'_> {
 }
 
 impl Inbox<'_> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn access(&self, errand: &Errand<'_>, mapped: &mut Option<Arc<Mapped>>) -> Result<(), Obstacle> {
         let Errand { device, request, local, .. } = *errand;
         let Some((remote, needs)) = request.operation.remote() else { return Ok(()) };
@@ -123,7 +123,7 @@ impl Inbox<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn mapping<'m>(&self, resolved: &Resolved, last: &'m mut Option<Arc<Mapped>>) -> Option<Span<'m>> {
         if last.as_ref().is_none_or(|last| !last.is_for(self.host, resolved)) {
             *last = Some(self.host.map(resolved));
