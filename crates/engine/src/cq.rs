@@ -135,7 +135,7 @@ impl CompletionQueue {
         if inner.batch < most {
             let before = inner.entries.len();
             inner.pace.wait();
-            self.absorb(&mut inner, false);
+            self.absorb(&mut inner, Some(most));
             match inner.entries.len().saturating_sub(before) {
                 0 => {}
                 arrived => inner.pace.note_batch(arrived),
@@ -199,8 +199,9 @@ impl CompletionQueue {
     }
 
     /// Moves what has arrived into the private queue. False if a lane is being settled and was left for later.
+    /// The data path says how many would be `enough`, and waits for no lane.
     #[inline(always)]
-    fn absorb(&self, inner: &mut Inner, wait_briefly: bool) -> bool {
+    fn absorb(&self, inner: &mut Inner, enough: Option<usize>) -> bool {
         let (device, live, before) = (self.device, self.live, inner.entries.len());
         if live.stirred.load(Acquire) != 0 {
             self.warm_up(inner);
@@ -213,7 +214,7 @@ impl CompletionQueue {
                 None => false,
                 Some(lane) if lane.expect_entry() => {
                     *idle = 0;
-                    complete &= self.absorb_lane(lane, entries, wait_briefly);
+                    complete &= self.absorb_lane(lane, entries, enough);
                     true
                 }
                 Some(lane) => {
@@ -235,12 +236,13 @@ impl CompletionQueue {
     }
 
     #[inline(never)]
-    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, wait_briefly: bool) -> bool {
+    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: Option<usize>) -> bool {
         self.live.holds_unpolled.value.store(1, Relaxed);
-        let Some(reader) = (if wait_briefly { lane.read(self.device) } else { lane.try_read(self.device) }) else {
+        let Some(reader) = (if enough.is_none() { lane.read(self.device) } else { lane.try_read(self.device) }) else {
             return false;
         };
         reader.consume(
+            enough.and_then(|enough| enough.try_into().ok()).unwrap_or(u32::MAX),
             #[inline(always)]
             |entry, unsettled| {
                 if let Some(completion) = self.receive(entry, unsettled) {
@@ -273,6 +275,7 @@ impl CompletionQueue {
                 None => status = self.scatter(place, payload, arrival.qpn),
             }
         }
+        receives.prefetch_after(&receive);
         let completion = arrival.completion(receive.id(), status);
         // A datagram queue's slots are freed by the wire too.
         receives.release(&receive, place.queue >= MAX_QP || arrival.flags.contains(CompletionFlags::GRH));
@@ -343,7 +346,7 @@ impl CompletionQueue {
     /// What waits in the lanes counts against the size too.
     #[inline(never)]
     fn push_when_crowded(&self, inner: &mut Inner, completion: Completion) {
-        self.absorb(inner, false);
+        self.absorb(inner, Some(usize::MAX));
         inner.entries.push_back(completion);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
@@ -365,7 +368,7 @@ impl CompletionQueue {
         let mut backoff = Backoff::default();
         loop {
             let mut inner = self.inner.lock();
-            if inner.block.is_none() || self.absorb(&mut inner, true) {
+            if inner.block.is_none() || self.absorb(&mut inner, None) {
                 return true;
             } else if !patient {
                 return false;
@@ -392,7 +395,7 @@ impl CompletionQueue {
         if owed != 0 {
             self.ring(owed.into());
         }
-        self.absorb(&mut inner, true);
+        self.absorb(&mut inner, None);
         self.set_room(if self.options.ignore_overrun {
             u32::MAX
         } else {
@@ -415,7 +418,7 @@ impl CompletionQueue {
         let lanes =
             (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
         for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
-            self.absorb(&mut inner, true);
+            self.absorb(&mut inner, None);
             lane.close(self.device, self.live, process, |writer| !has_ended(writer));
             if let Some(channel) =
                 self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))
@@ -476,7 +479,7 @@ impl CompletionQueue {
     pub fn resize(&self, size: u32) -> Result<()> {
         check_size(size)?;
         let mut inner = self.inner.lock();
-        self.absorb(&mut inner, true);
+        self.absorb(&mut inner, None);
         let held = inner.entries.len();
         if held > size as usize {
             return Err(Error::TooSmall { held, size });

@@ -18,7 +18,7 @@ pub const MAX_LANE_SLOTS: usize = 1024;
 /// Beyond this, one copy by the kernel beats two through the ring. It admits a full datagram with its GRH.
 pub const EAGER_LIMIT: u32 = 4096 + 64;
 /// How many entries or receives ahead a stream fetches: about as many as pass during one trip between distant cores.
-pub const AHEAD: u32 = 12;
+pub const AHEAD: u32 = 24;
 const IN_LINE: usize = 32;
 const DATA_BYTES: usize = 64 * 1024;
 
@@ -200,6 +200,12 @@ impl Arena {
 }
 
 impl<'a> Lane<'a> {
+    /// Starts to take the next slot's line from the poller, which then overlaps with the checks before a message.
+    #[inline(always)]
+    pub fn prepare(&self, record: &CqRecord) {
+        sys::prefetch_for_write(self.slot(self.header.producer.tail.load(Relaxed), record.lane_mask.load(Relaxed)));
+    }
+
     /// Locks a lane that the caller has written to before, for a queue pair that it knows still exists.
     #[inline(always)]
     pub fn try_write(self, me: &impl Locker, record: &CqRecord, cq: &'a CqLive) -> Option<LaneWriter<'a>> {
@@ -451,8 +457,9 @@ pub struct LaneReader<'a> {
 
 impl<'a> LaneReader<'a> {
     /// Hands each waiting entry to `take`, with whether its payload has yet to be put in place.
+    /// Once it has had `enough`, it leaves the newest entries of a stream for next time.
     #[inline(always)]
-    pub fn consume(&self, mut take: impl FnMut(Entry<'a>, bool)) {
+    pub fn consume(&self, enough: u32, mut take: impl FnMut(Entry<'a>, bool)) {
         let consumer = &self.lane.header.consumer;
         let (first, settled) = (consumer.head.load(Relaxed), consumer.settled.load(Relaxed));
         let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
@@ -462,13 +469,17 @@ impl<'a> LaneReader<'a> {
         while head.wrapping_sub(first) < count
             && let Some(entry) = self.lane.entry(head)
         {
-            // A second entry makes it a stream. Reading past its end would take lines that the producer is about to write.
-            let (taken, mut fetch) = (head.wrapping_sub(first), AHEAD..AHEAD + 1);
+            // A second entry makes it a stream. Reading near its end would have the processor fetch ahead, and take lines
+            // that the producer is about to write.
+            let taken = head.wrapping_sub(first);
             if taken == 1 {
-                (count, fetch.start) = (ahead(self.lane.header.producer.tail.load(Acquire), first).min(count), 1);
+                let waiting = ahead(self.lane.header.producer.tail.load(Acquire), first).min(count);
+                count = waiting.saturating_sub(AHEAD).max(enough.min(waiting));
+                (2..count.min(AHEAD + 1))
+                    .for_each(|step| sys::prefetch(self.lane.slot(first.wrapping_add(step), mask)));
             }
-            for step in fetch.filter(|step| taken != 0 && taken + step < count) {
-                sys::prefetch(self.lane.slot(head.wrapping_add(step), mask));
+            if taken != 0 && taken + AHEAD < count {
+                sys::prefetch(self.lane.slot(head.wrapping_add(AHEAD), mask));
             }
             take(entry, ahead(settled, head) == 0);
             data_head = entry.data_end().unwrap_or(data_head);

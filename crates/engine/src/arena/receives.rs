@@ -161,6 +161,12 @@ impl<'a> Receives<'a> {
             .is_ok()
     }
 
+    /// As [`Self::claim`], for a reliable queue pair's own queue, which has only the one initiator.
+    #[inline(always)]
+    pub fn claim_alone(&self, receive: &Receive<'_>) {
+        self.live.claims.head.store(receive.position.wrapping_add(1), Release);
+    }
+
     /// Whether this claim is the one that takes a shared queue below its limit.
     #[inline(always)]
     pub fn crossed_limit(&self, claimed: &Receive<'_>) -> bool {
@@ -170,7 +176,7 @@ impl<'a> Receives<'a> {
         wanted != 0 && !is_posted(claimed.position.wrapping_add(wanted)) && limit.swap(0, AcqRel) != 0
     }
 
-    /// Starts to fetch receives that are some way ahead, so that no later message waits for them.
+    /// Starts to fetch receives that are some way ahead, so that no later message or completion waits for them.
     #[inline(always)]
     pub fn prefetch_after(&self, claimed: &Receive<'_>) {
         sys::prefetch(self.at(claimed.position.wrapping_add(AHEAD)).word(0));
@@ -192,7 +198,7 @@ impl<'a> Receives<'a> {
         tail = tail.wrapping_add(1);
         receive.word(0).store((list.len() as u64) << 32 | u64::from(tail), Release);
         // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
-        sys::prefetch_for_write(self.at(tail.wrapping_add(AHEAD)).word(0));
+        sys::prefetch_for_write(self.at(tail.wrapping_add(2 * AHEAD)).word(0));
         tail
     }
 

@@ -17,6 +17,7 @@ use crate::arena::{
     Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, Lane, Mark, MarkLine, Place, Receives, Signals, Touches, slot_of,
 };
 use crate::device::Device;
+use crate::limits::MAX_QP;
 use crate::peer::Peer;
 use crate::{Access, Attributes, Extra, QueuePair, Remote, Transport, clock};
 
@@ -106,6 +107,7 @@ impl LocalLink {
     pub fn express_send(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<()> {
         let (way, length) = (self.express.as_ref()?.borrow_dependent(), payload.len() as u32);
         let (inbox, peer) = (way.inbox.as_ref()?, way.responder.peer);
+        inbox.lane.prepare(inbox.cq.1);
         let _mark = way.enter(Touches::NOTHING, *psn)?;
         if length > EAGER_LIMIT || matches!(extra, Extra::Invalidate(_)) || !inbox.is_current() {
             return None;
@@ -114,7 +116,11 @@ impl LocalLink {
         let receive = receives.peek_once()?;
         receives.plain_buffer(&receive, length)?;
         let lane = inbox.lane.try_write(way.device, record, cq)?;
-        if lane.is_full() || !lane.can_carry(length) || !claim(&peer.arena, inbox.queue, receives, &receive) {
+        if lane.is_full() || !lane.can_carry(length) {
+            return None;
+        } else if inbox.queue < MAX_QP {
+            receives.claim_alone(&receive);
+        } else if !claim(&peer.arena, inbox.queue, receives, &receive) {
             return None;
         }
         let ((extra, flags), timestamp) =
