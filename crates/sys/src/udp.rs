@@ -194,6 +194,8 @@ impl Default for Intake {
 impl Intake {
     /// Takes what is waiting, without blocking. Returns whether there was anything.
     pub fn fill(&mut self, socket: BorrowedFd<'_>) -> bool {
+        // After a lull, asking for more than one would only delay it by a second look at the socket.
+        let wanted = if self.arrived.is_empty() { 1 } else { RUNS_PER_CALL };
         self.arrived.clear();
         // SAFETY: all zeroes is valid for these structures. Each message points at its own envelope and buffer, which
         // outlive the call, and the kernel's lengths bound what is read back.
@@ -201,7 +203,7 @@ impl Intake {
             let mut envelopes: [Envelope; RUNS_PER_CALL] = mem::zeroed();
             let mut messages: [libc::mmsghdr; RUNS_PER_CALL] = mem::zeroed();
             for ((message, envelope), buffer) in
-                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES))
+                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES)).take(wanted)
             {
                 let header = &mut message.msg_hdr;
                 envelope.piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
@@ -214,8 +216,7 @@ impl Intake {
             let count = libc::syscall(
                 libc::SYS_recvmmsg,
                 socket.as_raw_fd(),
-                messages.as_mut_ptr(),
-                RUNS_PER_CALL,
+                messages.as_mut_ptr(), wanted,
                 libc::MSG_DONTWAIT,
                 ptr::null::<()>(),
             );

@@ -14,11 +14,12 @@ const ONE_PACKET: usize = 256;
 pub struct Generator {
     random: fastrand::Rng,
     last_id: u64,
+    uc_invalidates: bool,
 }
 
 impl Generator {
-    pub fn new(seed: u64) -> Self {
-        Self { random: fastrand::Rng::with_seed(seed), last_id: 0 }
+    pub fn new(seed: u64, uc_invalidates: bool) -> Self {
+        Self { random: fastrand::Rng::with_seed(seed), last_id: 0, uc_invalidates }
     }
 
     fn one_in(&mut self, odds: u32) -> bool {
@@ -171,7 +172,7 @@ impl Generator {
         match self.random.u32(kinds) {
             0..6 if shape.transport == Transport::Ud && self.one_in(20) => (Action::Send { immediate }, model.mtu + 1),
             0..6 => (Action::Send { immediate }, length),
-            6 if has_window(other) => (Action::SendAndInvalidate(self.window_key(other)), length),
+            6 if has_window(other) && (self.uc_invalidates || shape.transport != Transport::Uc) => (Action::SendAndInvalidate(self.window_key(other)), length),
             7 if has_window(own) || self.one_in(5) => (Action::Invalidate(self.window_key(own)), 0),
             8 if !has_window(own) || self.one_in(3) => {
                 let (window, tag) = (self.random.usize(..WINDOWS), self.random.u8(..3));
