@@ -21,7 +21,7 @@ codes! {
         BadResponse = 7, "IBV_WC_BAD_RESP_ERR", c"bad response error",
             "The peer answered with a packet that does not match the request.";
         LocalAccess = 8, "IBV_WC_LOC_ACCESS_ERR", c"local access error",
-            "An incoming write with immediate data was not allowed into this side's memory.";
+            "An incoming write with immediate data or send with invalidate named a key that does not allow it.";
         RemoteInvalidRequest = 9, "IBV_WC_REM_INV_REQ_ERR", c"remote invalid request error",
             "The peer refused the request: its receive was too short, an atomic was misaligned, or its queue pair does not allow the operation.";
         RemoteAccess = 10, "IBV_WC_REM_ACCESS_ERR", c"remote access error",

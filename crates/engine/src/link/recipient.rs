@@ -49,6 +49,10 @@ impl Recipient<'_> {
     #[inline]
     pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<(Extent, bool), Refusal> {
         self.qp.record.allows(needs)?;
+        // A request for no bytes names no memory, so its key is not looked at.
+        if length == 0 {
+            return Ok((Extent::default(), false));
+        }
         let claimant = Claimant { domain: self.inbox()?.1, responder: Some(self.qp.qpn) };
         let resolved = self.qp.device.arena().resolve(remote.rkey.0, claimant, remote.address, length.into(), needs);
         resolved
@@ -153,7 +157,10 @@ impl Recipient<'_> {
     pub fn finish(&mut self, arrival: Arrival, extra: Extra, solicited: bool) -> Result<(), Refusal> {
         if let Extra::Invalidate(rkey) = extra {
             let arena = self.qp.device.arena();
-            arena.check_invalidate(rkey, self.inbox()?.1, self.qp.qpn).map_err(|fault| Refusal::Key(rkey, fault))?;
+            if let Err(fault) = arena.check_invalidate(rkey, self.inbox()?.1, self.qp.qpn) {
+                self.spoil(WcStatus::LocalAccess);
+                return Err(Refusal::Key(rkey, fault));
+            }
             arena.invalidate(rkey);
         }
         let (extra, flags): (u32, CompletionFlags) = extra.in_completion();

@@ -110,11 +110,7 @@ impl transport::Target for Target<'_> {
     fn flush(&mut self, place: transport::Remote, length: u32, feth: Feth) -> Result<(), transport::Refusal> {
         let needs = Access::from_bits_truncate(u32::from(feth.placement() & 3) * Access::FLUSH_GLOBAL.bits());
         let length = if feth.selectivity() == FLUSH_REGION { 1 } else { length };
-        self.note(if length == 0 {
-            self.recipient.qp.record.allows(needs)
-        } else {
-            self.recipient.open(remote(place), length, needs).map(drop)
-        })
+        self.note(self.recipient.open(remote(place), length, needs).map(drop))
     }
 
     fn claim_receive(&mut self) -> Result<bool, transport::Refusal> {

@@ -291,8 +291,12 @@ impl Model {
         match request.action {
             Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(Carried::Immediate))?,
             Action::SendAndInvalidate(key) => {
-                let (window, _) = self.sides[qp % 2].window(key, qp).ok_or(Rebuff::Refusal(WcStatus::RemoteAccess))?;
                 self.deliver(qp, bytes, Some(Carried::Invalidated(key)))?;
+                let Some((window, _)) = self.sides[qp % 2].window(key, qp) else {
+                    self.qps[qp].completions.receives.last_mut().unwrap().1 = Outcome::Failed(WcStatus::LocalAccess);
+                    self.qps[qp].state = QpState::Err;
+                    return Err(Rebuff::Refusal(WcStatus::RemoteAccess));
+                };
                 self.sides[qp % 2].windows[window] = None;
             }
             Action::Write { key, start, immediate } => {

@@ -64,7 +64,7 @@ impl Assembly {
             Trailer::Invalidate => Tag::Invalidate(Rkey(header.trailer.get())),
         };
 
-        if written && position.is_first() && message.length > 0 {
+        if written && position.is_first() {
             target.check(Access::Write, message.remote, message.length)?;
         }
         let uses_receive = !written || tag != Tag::None;

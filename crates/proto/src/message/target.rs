@@ -56,7 +56,7 @@ pub struct Received {
     pub solicited: bool,
 }
 
-/// Empty reads and writes touch no memory, so their keys are never checked. On XRC, the caller picks the target by
+/// An empty read or write touches no memory, so a target checks only that it allows such requests. On XRC, the caller picks the target by
 /// each packet's `srq`.
 pub trait Target {
     /// Checks a whole write before its first byte lands, and a read before each run of its responses.

@@ -232,9 +232,8 @@ impl Responder {
                 length = header.reth.length.get();
                 if length > MOST_MESSAGE_BYTES {
                     return Err(Violation::PayloadLength(length as usize));
-                } else if length > 0 {
-                    target.check(Access::Read, remote, length)?;
                 }
+                target.check(Access::Read, remote, length)?;
             }
             Kind::Flush => target.flush(remote, header.reth.length.get(), header.feth)?,
             Kind::AtomicWrite => {

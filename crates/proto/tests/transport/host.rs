@@ -29,7 +29,7 @@ impl Host {
 
 impl Target for Host {
     fn check(&mut self, _: Access, remote: Remote, length: u32) -> Result<(), Refusal> {
-        self.range(remote, length as usize).map(drop)
+        if length == 0 { Ok(()) } else { self.range(remote, length as usize).map(drop) }
     }
 
     fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal> {

@@ -78,14 +78,8 @@ impl<'a> Inbox<'a> {
 
     #[inline]
     pub(super) fn send(&self, errand: &Errand<'_>, message: &Message<'_>, mark: &Mark<'_>) -> Result<(), Obstacle> {
-        if let Extra::Invalidate(rkey) = message.extra {
-            self.host
-                .arena
-                .check_invalidate(rkey, self.domain, self.responder.qpn)
-                .map_err(|fault| Refusal::Key(rkey, fault))?;
-        }
         let delivery = self.delivery(errand, message)?;
-        if message.payload.length <= EAGER_LIMIT && message.payload.on_demand.is_none() && delivery.defer()? {
+        if message.payload.length <= EAGER_LIMIT && message.payload.on_demand.is_none() && delivery.check_invalidate().is_ok() && delivery.defer()? {
             return Ok(());
         }
         mark.widen();
@@ -158,6 +152,12 @@ impl<'a> Delivery<'a> {
         claim(&self.inbox.host.arena, self.inbox.queue, &self.receives, receive)
     }
 
+    /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
+    fn check_invalidate(&self) -> Result<(), Obstacle> {
+        let (Inbox { host, domain, responder, .. }, Extra::Invalidate(rkey)) = (self.inbox, self.message.extra) else { return Ok(()) };
+        Ok(host.arena.check_invalidate(rkey, *domain, responder.qpn).map_err(|fault| Refusal::Key(rkey, fault))?)
+    }
+
     /// Sends the payload along with the completion. False if it has to be copied instead, or may be refused.
     #[inline]
     fn defer(&self) -> Result<bool, Obstacle> {
@@ -203,7 +203,7 @@ impl<'a> Delivery<'a> {
                 }
                 Err(refusal) => Err(refusal.into()),
             };
-            if let Some(outcome) = self.around(&receive, transfer)? {
+            if let Some(outcome) = self.around(&receive, || transfer().and_then(|()| self.check_invalidate()))? {
                 return outcome;
             }
         }

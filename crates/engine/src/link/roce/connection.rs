@@ -291,8 +291,11 @@ impl Connection {
         while let Some(requester) = requester.as_mut()
             && let Some((request, run)) = requester.poll_run(now, RUN)
         {
-            if let Err(failure) = gather(qp, &mut batch, &backlog[(request.0 - self.front.0) as usize], &run) {
-                requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status()));
+            match gather(qp, &mut batch, &backlog[(request.0 - self.front.0) as usize], &run) {
+                Ok(()) => {}
+                Err(failure) if request == self.front => requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status())),
+                // Its packets count as lost. It fails when they are due again, after those before it have had their turn.
+                Err(_) => break,
             }
         }
         let alone = batch.is_empty();
