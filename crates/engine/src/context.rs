@@ -46,7 +46,7 @@ impl Context {
 
     /// How many packets had a bad P_Key, and how many a bad Q_Key.
     pub fn violations(&self) -> (u32, u32) {
-        let counters = &self.device.arena().published.counters;
+        let counters = &self.device.arena().live.counters;
         (counters.bad_pkeys.load(Relaxed), counters.bad_qkeys.load(Relaxed))
     }
 

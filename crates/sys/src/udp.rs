@@ -216,7 +216,8 @@ impl Intake {
             let count = libc::syscall(
                 libc::SYS_recvmmsg,
                 socket.as_raw_fd(),
-                messages.as_mut_ptr(), wanted,
+                messages.as_mut_ptr(),
+                wanted,
                 libc::MSG_DONTWAIT,
                 ptr::null::<()>(),
             );

@@ -94,6 +94,9 @@ CASE(a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own)
         stderr_names("Q_Key");
     } else {
         expect_datagram(e, 2);
+        struct ibv_port_attr port;
+        OK(ibv_query_port(e->context, 1, &port));
+        EQUAL(port.qkey_viol_cntr, 1);
     }
 }
 

@@ -53,7 +53,6 @@ sys::shared_structs! {
         pub pid: AtomicU32,
         pub cookie: AtomicU64,
         pub cookie_address: AtomicU64,
-        pub counters: Counters,
         pub attachments_used: AtomicU32,
         pub attachments: [Attachment; MAX_ATTACHMENTS],
         pub qps: [QpRecord; MAX_QP],
@@ -62,7 +61,7 @@ sys::shared_structs! {
         pub keys: [KeyRecord; KEY_SLOTS],
     }
 
-    /// Packets from other hosts that were not taken.
+    /// Packets that were not taken. Whoever drops one counts it.
     pub struct Counters {
         pub discarded: AtomicU64,
         pub bad_pkeys: AtomicU32,
@@ -86,6 +85,7 @@ sys::shared_structs! {
         /// Completion queues with an event that their channel has yet to collect.
         pub fired: SharedSet<{ MAX_CQ / 64 }>,
         pub last_ticket: AtomicU64,
+        pub counters: Counters,
         /// Key slots of windows that have been invalidated.
         pub revoked: SharedSet<{ KEY_SLOTS / 64 }>,
         pub lanes_in_use: SharedSet<{ MAX_LANES / 64 }>,

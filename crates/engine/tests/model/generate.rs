@@ -172,7 +172,9 @@ impl Generator {
         match self.random.u32(kinds) {
             0..6 if shape.transport == Transport::Ud && self.one_in(20) => (Action::Send { immediate }, model.mtu + 1),
             0..6 => (Action::Send { immediate }, length),
-            6 if has_window(other) && (self.uc_invalidates || shape.transport != Transport::Uc) => (Action::SendAndInvalidate(self.window_key(other)), length),
+            6 if has_window(other) && (self.uc_invalidates || shape.transport != Transport::Uc) => {
+                (Action::SendAndInvalidate(self.window_key(other)), length)
+            }
             7 if has_window(own) || self.one_in(5) => (Action::Invalidate(self.window_key(own)), 0),
             8 if !has_window(own) || self.one_in(3) => {
                 let (window, tag) = (self.random.usize(..WINDOWS), self.random.u8(..3));

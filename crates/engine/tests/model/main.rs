@@ -5,6 +5,7 @@
 
 mod calls;
 mod generate;
+mod hosts;
 mod reference;
 mod subject;
 
@@ -21,7 +22,9 @@ const CALLS: usize = 150;
 /// What carries the requests between the two sides.
 pub struct Link {
     pub settings: [Settings; 2],
-    pub gid_index: u8,
+    pub gid_indexes: [u8; 2],
+    /// Each side's network namespace, or none.
+    pub hosts: &'static [std::fs::File],
     pub transports: &'static [Transport],
     /// The `timeout` attribute: long enough for any answer, and short because unanswered requests wait it out.
     pub ack_timeout: u8,
@@ -65,7 +68,10 @@ fn the_same_host_link_agrees_with_the_model() {
         ..Settings::from_environment().unwrap()
     };
     let transports = &[Transport::Rc, Transport::Uc, Transport::Ud];
-    let seen = explore(&Link { settings: [settings.clone(), settings], gid_index: 1, transports, ack_timeout: 1 }, 300);
+    let seen = explore(
+        &Link { settings: [settings.clone(), settings], gid_indexes: [1, 1], hosts: &[], transports, ack_timeout: 1 },
+        300,
+    );
 
     let expected = "Send Write Read FetchAdd CompareSwap Bind Invalidate Receive ReceiveWrite WITH_IMM WITH_INV GRH \
         LocalLength LocalProtection Flushed WindowBind RemoteInvalidRequest RemoteAccess RemoteOperation RetryExceeded \
@@ -74,25 +80,19 @@ fn the_same_host_link_agrees_with_the_model() {
     assert!(missing.is_empty() || number_in("MODEL_SEED").is_some(), "no sequence reached {missing:?}");
 }
 
-/// Runs the calling test again in a network namespace of its own. Returns true in that second run.
-fn is_isolated(test: &str) -> bool {
-    if env::var_os("MODEL_ISOLATED").is_some() {
-        return true;
-    }
-    let mut again = std::process::Command::new("unshare");
-    again.args(["--map-root-user", "--net", "sh", "-ec", r#"PATH=$PATH:/usr/sbin; ip link set lo up; exec "$0" --exact "$1""#]);
-    let run = again.arg(env::current_exe().unwrap()).arg(test).env("MODEL_ISOLATED", "1").output().expect("apt install util-linux");
-    let (stdout, stderr) = (String::from_utf8_lossy(&run.stdout), String::from_utf8_lossy(&run.stderr));
-    assert!(stdout.contains(" 1 passed"), "this test needs iproute2 and user namespaces:\n{stdout}{stderr}");
-    false
-}
-
 #[test]
-fn the_roce_link_agrees_with_the_model() {
-    if is_isolated("the_roce_link_agrees_with_the_model") {
-        let settings = Settings { launch: Launch::Thread, local_only: false, always_wire: true, ..Settings::from_environment().unwrap() };
+fn roce_between_two_hosts_agrees_with_the_model() {
+    if hosts::is_isolated("roce_between_two_hosts_agrees_with_the_model") {
+        let (hosts, gid_indexes) = hosts::join_two();
+        let settings = ["near", "far"].map(|fabric| Settings {
+            fabric: fabric.parse().unwrap(),
+            launch: Launch::Thread,
+            local_only: false,
+            always_wire: true,
+            ..Settings::from_environment().unwrap()
+        });
         let transports = &[Transport::Rc, Transport::Uc, Transport::Ud];
         // An unanswered request waits out the ACK timeout's floor, so fewer runs fit.
-        explore(&Link { settings: [settings.clone(), settings], gid_index: 1, transports, ack_timeout: 1 }, 60);
+        explore(&Link { settings, gid_indexes, hosts: Vec::from(hosts).leak(), transports, ack_timeout: 1 }, 60);
     }
 }

@@ -14,9 +14,9 @@ use softfabric_engine::{
 };
 use wire::{Lkey, Rkey, WcStatus};
 
-use crate::Link;
 use crate::calls::*;
 use crate::reference::Model;
+use crate::{Link, hosts};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -38,7 +38,8 @@ pub struct Subject {
     /// Those of the model, and then a reliable pair for [`Self::drain_link`].
     qps: Vec<(Arc<QueuePair>, Shape)>,
     completions: Vec<Completions>,
-    route: AddressAttributes,
+    routes: [AddressAttributes; 2],
+    hosts: &'static [std::fs::File],
     ack_timeout: u8,
     /// Differs for each connection, so that no packet of an earlier one is taken for its own.
     psn: u32,
@@ -138,22 +139,26 @@ fn answer(result: softfabric_engine::Result<()>) -> Answer {
 
 impl Subject {
     pub fn open(link: &Link, shapes: &[Shape]) -> (Self, Model) {
-        let sides = [0, 1].map(|side| Side::open(&link.settings[side], side as u64));
+        let sides = [0, 1].map(|side| {
+            link.hosts.get(side).into_iter().for_each(hosts::enter);
+            Side::open(&link.settings[side], side as u64)
+        });
         let port = Port::get();
         let model = Model::new(shapes, sides.each_ref().map(|side| side.bytes().collect()), port.mtu.bytes() as usize);
         let drain = Shape { transport: Transport::Rc, uses_srq: false, is_patient: true, access: Access::REMOTE_WRITE };
         let all = shapes.iter().chain([&drain; 2]).enumerate();
         let qps: Vec<_> = all.map(|(qp, &shape)| (sides[qp % 2].create_qp(shape), shape)).collect();
-        let route = AddressAttributes {
-            destination: port.gid(link.gid_index.into()).unwrap().gid,
-            source_index: link.gid_index,
+        let routes = [0, 1].map(|side| AddressAttributes {
+            destination: port.gid(link.gid_indexes[side ^ 1].into()).unwrap().gid,
+            source_index: link.gid_indexes[side],
             is_global: true,
             port: Port::NUMBER,
             hop_limit: 1,
             ..Default::default()
-        };
+        });
         let completions = vec![Completions::default(); qps.len()];
-        let mut subject = Self { sides, qps, completions, route, ack_timeout: link.ack_timeout, psn: 0xff_fff0 };
+        let mut subject =
+            Self { sides, qps, completions, routes, hosts: link.hosts, ack_timeout: link.ack_timeout, psn: 0xff_fff0 };
         subject.connect(shapes.len());
         (subject, model)
     }
@@ -168,6 +173,7 @@ impl Subject {
 
     /// Passes the attributes that the specification requires of the way up, and none otherwise.
     fn modify(&self, qp: usize, to: QpState) -> softfabric_engine::Result<()> {
+        self.hosts.get(qp % 2).into_iter().for_each(hosts::enter);
         let (pair, shape) = &self.qps[qp];
         let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
         let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
@@ -186,7 +192,7 @@ impl Subject {
             access: shape.access.bits(),
             port: Port::NUMBER,
             qkey: QKEY,
-            address: self.route,
+            address: self.routes[qp % 2],
             mtu: wire::Mtu::Bytes256.code(),
             peer: self.qps[qp ^ 1].0.qpn.get(),
             receive_psn: self.psn,
@@ -228,9 +234,11 @@ impl Subject {
             }),
         };
         let destination = match &self.qps[qp ^ 1] {
-            (peer, Shape { transport: Transport::Ud, .. }) => {
-                Destination::Datagram { address: Address::new(self.route).unwrap(), qpn: peer.qpn, qkey: request.qkey }
-            }
+            (peer, Shape { transport: Transport::Ud, .. }) => Destination::Datagram {
+                address: Address::new(self.routes[qp % 2]).unwrap(),
+                qpn: peer.qpn,
+                qkey: request.qkey,
+            },
             _ => Destination::Connected,
         };
         // Without the fence, a request may overtake the read or atomic before it.
@@ -239,6 +247,7 @@ impl Subject {
     }
 
     fn post(&self, qp: usize, chain: &[Request]) -> Vec<Answer> {
+        self.hosts.get(qp % 2).into_iter().for_each(hosts::enter);
         let mut poster = self.qps[qp].0.poster();
         let post = |request: &Request| match &request.data {
             Data::List(list) => {

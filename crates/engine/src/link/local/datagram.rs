@@ -69,7 +69,10 @@ impl LocalLink {
             )?;
             responder.admit(Transport::Ud)?;
             match responder.record.qkey.load(Relaxed) {
-                expected if expected != sent => Err(Silence::Qkey { sent, expected }.into()),
+                expected if expected != sent => {
+                    responder.peer.arena.live.counters.bad_qkeys.fetch_add(1, Relaxed);
+                    Err(Silence::Qkey { sent, expected }.into())
+                }
                 _ => responder.inbox().send(errand, &message, &mark),
             }
         };

@@ -79,7 +79,11 @@ impl<'a> Inbox<'a> {
     #[inline]
     pub(super) fn send(&self, errand: &Errand<'_>, message: &Message<'_>, mark: &Mark<'_>) -> Result<(), Obstacle> {
         let delivery = self.delivery(errand, message)?;
-        if message.payload.length <= EAGER_LIMIT && message.payload.on_demand.is_none() && delivery.check_invalidate().is_ok() && delivery.defer()? {
+        if message.payload.length <= EAGER_LIMIT
+            && message.payload.on_demand.is_none()
+            && delivery.check_invalidate().is_ok()
+            && delivery.defer()?
+        {
             return Ok(());
         }
         mark.widen();
@@ -154,7 +158,9 @@ impl<'a> Delivery<'a> {
 
     /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
     fn check_invalidate(&self) -> Result<(), Obstacle> {
-        let (Inbox { host, domain, responder, .. }, Extra::Invalidate(rkey)) = (self.inbox, self.message.extra) else { return Ok(()) };
+        let (Inbox { host, domain, responder, .. }, Extra::Invalidate(rkey)) = (self.inbox, self.message.extra) else {
+            return Ok(());
+        };
         Ok(host.arena.check_invalidate(rkey, *domain, responder.qpn).map_err(|fault| Refusal::Key(rkey, fault))?)
     }
 

@@ -293,7 +293,9 @@ impl Connection {
         {
             match gather(qp, &mut batch, &backlog[(request.0 - self.front.0) as usize], &run) {
                 Ok(()) => {}
-                Err(failure) if request == self.front => requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status())),
+                Err(failure) if request == self.front => {
+                    requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status()))
+                }
                 // Its packets count as lost. It fails when they are due again, after those before it have had their turn.
                 Err(_) => break,
             }

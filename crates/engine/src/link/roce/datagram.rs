@@ -63,13 +63,14 @@ pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> R
         flags: CompletionFlags::GRH,
         ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
     };
-    // The payload goes first, so that a receive that is too short is told the whole length.
     recipient
-        .place(GRH_LENGTH as u32, payload)
-        .and_then(|()| recipient.place(0, &grh))
+        .place(0, &grh)
+        .and_then(|()| recipient.place(GRH_LENGTH as u32, payload))
         .and_then(|()| recipient.finish(arrival, extra, header.solicited))
         .map_err(|refusal| match refusal {
-            Refusal::TooLong { length, room } => Trouble::Refused(Refusal::DatagramTooLong { length, room }),
+            Refusal::TooLong { room, .. } => {
+                Trouble::Refused(Refusal::DatagramTooLong { length: arrival.length, room })
+            }
             other => Trouble::Refused(other),
         })
 }

@@ -172,7 +172,7 @@ impl Endpoint {
 
     #[cold]
     pub fn discard(&self, from: IpAddr, to: Option<Qpn>, reason: Discard) {
-        let counters = &self.device.arena().published.counters;
+        let counters = &self.device.arena().live.counters;
         let count = counters.discarded.fetch_add(1, Relaxed) + 1;
         match reason {
             Discard::Pkey(_) => _ = counters.bad_pkeys.fetch_add(1, Relaxed),
