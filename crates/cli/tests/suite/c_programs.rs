@@ -19,7 +19,7 @@ pub fn check_case(finished: &Finished) {
     assert!(!stderr.contains("panicked") && (stderr.is_empty() || !stdout.is_empty()), "{}", finished.stderr);
 }
 
-fn assert_lists_all(program: &str, listed: &[&str]) {
+pub fn assert_lists_all(program: &str, listed: &[&str]) {
     let output = std::process::Command::new(compile(program)).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout).lines().collect::<Vec<_>>(), listed);
 }

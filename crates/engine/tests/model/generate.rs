@@ -88,6 +88,8 @@ impl Generator {
         use QpState::*;
         let this = &model.qps[qp];
         match self.random.choice([Reset, Init, Rtr, Rts, Sqd, Sqd, Sqe, Err]).unwrap() {
+            // An iWARP connection is made by the connection manager, and is then up or gone.
+            Init | Rtr | Sqd if model.is_iwarp => Rts,
             // One end cannot rejoin alone, as its PSNs start afresh. SQD may or may not hold back a request that waits.
             Rtr if this.state == Init => Init,
             Sqd if this.state == Rts && !this.sends.is_empty() => Rts,
@@ -216,7 +218,8 @@ impl Generator {
             }
             _ => {
                 let whole = self.range(&model.sides[qp % 2], length, 40);
-                Data::List(self.scatter(whole))
+                let is_whole = model.is_iwarp && matches!(action, Action::Read { .. }) && !self.one_in(10);
+                Data::List(if is_whole { vec![whole] } else { self.scatter(whole) })
             }
         };
         let qkey = if shape.transport == Transport::Ud && self.one_in(15) { QKEY + 1 } else { QKEY };
@@ -228,6 +231,13 @@ impl Generator {
     fn chain(&mut self, model: &Model, qp: usize) -> Vec<Request> {
         let length = if self.one_in(2) { 1 } else { self.random.usize(2..=DEPTH + 1) };
         let mut chain: Vec<_> = (0..length).map(|_| self.request(model, qp)).collect();
+        // On iWARP, what follows a refused request races with the connection's end.
+        let ends_connection = |length: &usize| {
+            let mut trial = model.clone();
+            trial.apply(&Call::Post { qp, chain: chain[..*length].to_vec() });
+            trial.qps[qp].state != model.qps[qp].state
+        };
+        chain.truncate((1..length).filter(|_| model.is_iwarp).find(ends_connection).unwrap_or(length));
         if let Some(last) = model.admit(qp, &chain).iter().rposition(Result::is_ok) {
             chain[last].is_signalled = true;
         }

@@ -4,6 +4,7 @@
 //! `MODEL_SEED=N` replays one sequence; `MODEL_SEEDS=N` runs the first N.
 
 mod calls;
+mod dialler;
 mod generate;
 mod hosts;
 mod reference;
@@ -12,7 +13,7 @@ mod subject;
 use std::collections::BTreeSet;
 use std::env;
 
-use softfabric_engine::{Launch, Settings, Transport};
+use softfabric_engine::{Launch, LinkKind, Settings, Transport};
 
 use generate::Generator;
 use subject::Subject;
@@ -76,6 +77,10 @@ fn the_same_host_link_agrees_with_the_model() {
     let expected = "Send Write Read FetchAdd CompareSwap Bind Invalidate Receive ReceiveWrite WITH_IMM WITH_INV GRH \
         LocalLength LocalProtection Flushed WindowBind RemoteInvalidRequest RemoteAccess RemoteOperation RetryExceeded \
         RnrRetryExceeded Invalid Full Busy";
+    assert_reached(&seen, expected);
+}
+
+fn assert_reached(seen: &BTreeSet<String>, expected: &str) {
     let missing: Vec<_> = expected.split(' ').filter(|kind| !seen.contains(*kind)).collect();
     assert!(missing.is_empty() || number_in("MODEL_SEED").is_some(), "no sequence reached {missing:?}");
 }
@@ -94,5 +99,34 @@ fn roce_between_two_hosts_agrees_with_the_model() {
         let transports = &[Transport::Rc, Transport::Uc, Transport::Ud];
         // An unanswered request waits out the ACK timeout's floor, so fewer runs fit.
         explore(&Link { settings, gid_indexes, hosts: Vec::from(hosts).leak(), transports, ack_timeout: 1 }, 60);
+    }
+}
+
+fn explore_iwarp(gid_indexes: [u8; 2], hosts: &'static [std::fs::File]) {
+    let settings = [0, 1].map(|side| Settings {
+        link: LinkKind::Iwarp,
+        fabric: format!("model-iwarp-{}-{side}", std::process::id()).parse().unwrap(),
+        launch: Launch::Thread,
+        local_only: hosts.is_empty(),
+        ..Settings::from_environment().unwrap()
+    });
+    let seen = explore(&Link { settings, gid_indexes, hosts, transports: &[Transport::Rc], ack_timeout: 1 }, 150);
+    assert_reached(
+        &seen,
+        "Send Write Read FetchAdd CompareSwap Bind Invalidate Receive ReceiveWrite WITH_IMM WITH_INV \
+        LocalLength LocalProtection Flushed WindowBind RemoteInvalidRequest RemoteAccess Invalid Full Busy",
+    );
+}
+
+#[test]
+fn iwarp_on_one_host_agrees_with_the_model() {
+    explore_iwarp([1, 1], &[]);
+}
+
+#[test]
+fn iwarp_between_two_hosts_agrees_with_the_model() {
+    if hosts::is_isolated("iwarp_between_two_hosts_agrees_with_the_model") {
+        let (hosts, gid_indexes) = hosts::join_two();
+        explore_iwarp(gid_indexes, Vec::from(hosts).leak());
     }
 }

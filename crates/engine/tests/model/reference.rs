@@ -17,7 +17,7 @@ pub struct Binding {
     qp: usize,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Side {
     pub memory: Vec<u8>,
     /// Bytes that the last call may have left in any state.
@@ -27,6 +27,7 @@ pub struct Side {
     shared_receives: VecDeque<Receive>,
 }
 
+#[derive(Clone)]
 pub struct Qp {
     pub shape: Shape,
     pub state: QpState,
@@ -36,10 +37,12 @@ pub struct Qp {
     pub completions: Completions,
 }
 
+#[derive(Clone)]
 pub struct Model {
     pub sides: [Side; 2],
     pub qps: Vec<Qp>,
     pub mtu: usize,
+    pub is_iwarp: bool,
 }
 
 /// Why a request has no effect at its responder.
@@ -88,7 +91,7 @@ fn lies_in(range: Range, start: usize, length: usize) -> bool {
 }
 
 impl Model {
-    pub fn new(shapes: &[Shape], memories: [Vec<u8>; 2], mtu: usize) -> Self {
+    pub fn new(shapes: &[Shape], memories: [Vec<u8>; 2], mtu: usize, is_iwarp: bool) -> Self {
         let qp = |&shape| {
             let (sends, receives, completions) = Default::default();
             Qp { shape, state: QpState::Reset, sends, receives, completions }
@@ -97,6 +100,7 @@ impl Model {
             sides: memories.map(|memory| Side { memory, ..Side::default() }),
             qps: shapes.iter().map(qp).collect(),
             mtu,
+            is_iwarp,
         }
     }
 
@@ -131,7 +135,8 @@ impl Model {
         let mut used = qp.sends.len();
         let answer = |request: &Request| {
             let is_offered = match request.action {
-                Action::Send { .. } => true,
+                Action::Send { immediate } => !(self.is_iwarp && immediate.is_some()),
+                Action::Read { .. } if self.is_iwarp => matches!(&request.data, Data::List(list) if list.len() <= 1),
                 Action::Read { .. } | Action::Atomic { .. } => qp.shape.transport == Transport::Rc,
                 _ => qp.shape.transport != Transport::Ud,
             };
@@ -205,6 +210,10 @@ impl Model {
 
     /// Ends one request of this queue pair, if any can end.
     fn step(&mut self, qp: usize) -> bool {
+        // On iWARP neither end outlives their connection.
+        if self.is_iwarp && self.qps[qp].state == QpState::Rts && self.qps[qp ^ 1].state != QpState::Rts {
+            self.qps[qp].state = QpState::Err;
+        }
         let this = &mut self.qps[qp];
         if this.state == QpState::Err
             && let Some(receive) = this.receives.pop_front()
@@ -236,6 +245,7 @@ impl Model {
         let (opcode, needs) = match request.action {
             Action::Send { .. } | Action::SendAndInvalidate(_) => (Opcode::Send, Access::empty()),
             Action::Write { .. } => (Opcode::Write, Access::empty()),
+            Action::Read { .. } if self.is_iwarp => (Opcode::Read, Access::LOCAL_WRITE | Access::REMOTE_WRITE),
             Action::Read { .. } => (Opcode::Read, Access::LOCAL_WRITE),
             Action::Atomic { atomic: Atomic::FetchAdd(_), .. } => (Opcode::FetchAdd, Access::LOCAL_WRITE),
             Action::Atomic { .. } => (Opcode::CompareSwap, Access::LOCAL_WRITE),
@@ -272,6 +282,11 @@ impl Model {
                 Outcome::Sent(opcode)
             }
             Err(_) if shape.transport != Transport::Rc => Outcome::Sent(opcode),
+            // Nothing acknowledges a send or a write there, so it has succeeded before it is refused.
+            Err(_) if self.is_iwarp && needs.is_empty() => {
+                self.qps[qp ^ 1].state = QpState::Err;
+                Outcome::Sent(opcode)
+            }
             Err(Rebuff::Silence) => Outcome::Failed(WcStatus::RetryExceeded),
             Err(Rebuff::NoReceive) if shape.is_patient => return None,
             Err(Rebuff::NoReceive) => Outcome::Failed(WcStatus::RnrRetryExceeded),
@@ -290,6 +305,12 @@ impl Model {
         let reach = |key, start, needs| self.reach(qp, Range { key, start, length: bytes.len() }, needs);
         match request.action {
             Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(Carried::Immediate))?,
+            // The bytes are placed first, so the receive is in hand when the connection ends.
+            Action::SendAndInvalidate(key) if self.is_iwarp && self.sides[qp % 2].window(key, qp).is_none() => {
+                self.deliver(qp, bytes, None)?;
+                self.qps[qp].completions.receives.last_mut().unwrap().1 = Outcome::Failed(WcStatus::Flushed);
+                return Err(Rebuff::Refusal(WcStatus::RemoteAccess));
+            }
             Action::SendAndInvalidate(key) => {
                 self.deliver(qp, bytes, Some(Carried::Invalidated(key)))?;
                 let Some((window, _)) = self.sides[qp % 2].window(key, qp) else {
@@ -301,6 +322,10 @@ impl Model {
             }
             Action::Write { key, start, immediate } => {
                 let range = reach(key, start, Access::REMOTE_WRITE)?;
+                // There the immediate data is a message of its own, after the write.
+                if self.is_iwarp {
+                    self.sides[qp % 2].store(&[range], 0, bytes);
+                }
                 if let Some(data) = immediate {
                     let receive = self.receive_queue(qp).pop_front().ok_or(Rebuff::NoReceive)?;
                     let (flags, extra) = (CompletionFlags::WITH_IMM, Some(Carried::Immediate(data)));

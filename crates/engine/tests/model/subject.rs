@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use softfabric_engine::{
     Access, Address, AddressAttributes, Binding, Capacity, Completion, CompletionFlags, CompletionQueue, Context,
-    CqOptions, Destination, Domain, Extra, Mask, Memory, Modification, Operation, Payload, Port, QpOptions, QpState,
-    QueuePair, Queues, Region, Remote, SendFlags, SendRequest, Settings, Sge, SharedReceiveQueue, Transport, Window,
-    WindowType,
+    CqOptions, Destination, Domain, Extra, LinkKind, Mask, Memory, Modification, Operation, Payload, Port, QpOptions,
+    QpState, QueuePair, Queues, Region, Remote, SendFlags, SendRequest, Settings, Sge, SharedReceiveQueue, Transport,
+    Window, WindowType,
 };
 use wire::{Lkey, Rkey, WcStatus};
 
 use crate::calls::*;
+use crate::dialler::Dialler;
 use crate::reference::Model;
 use crate::{Link, hosts};
 
@@ -35,6 +36,7 @@ struct Side {
 
 pub struct Subject {
     sides: [Side; 2],
+    dialler: Option<Dialler>,
     /// Those of the model, and then a reliable pair for [`Self::drain_link`].
     qps: Vec<(Arc<QueuePair>, Shape)>,
     completions: Vec<Completions>,
@@ -144,7 +146,11 @@ impl Subject {
             Side::open(&link.settings[side], side as u64)
         });
         let port = Port::get();
-        let model = Model::new(shapes, sides.each_ref().map(|side| side.bytes().collect()), port.mtu.bytes() as usize);
+        let dialler = (link.settings[0].link == LinkKind::Iwarp).then(|| Dialler::new(link));
+        let shapes: Vec<_> =
+            shapes.iter().map(|&shape| if dialler.is_some() { Dialler::shape(shape) } else { shape }).collect();
+        let memories = sides.each_ref().map(|side| side.bytes().collect());
+        let model = Model::new(&shapes, memories, port.mtu.bytes() as usize, dialler.is_some());
         let drain = Shape { transport: Transport::Rc, uses_srq: false, is_patient: true, access: Access::REMOTE_WRITE };
         let all = shapes.iter().chain([&drain; 2]).enumerate();
         let qps: Vec<_> = all.map(|(qp, &shape)| (sides[qp % 2].create_qp(shape), shape)).collect();
@@ -157,8 +163,16 @@ impl Subject {
             ..Default::default()
         });
         let completions = vec![Completions::default(); qps.len()];
-        let mut subject =
-            Self { sides, qps, completions, routes, hosts: link.hosts, ack_timeout: link.ack_timeout, psn: 0xff_fff0 };
+        let mut subject = Self {
+            sides,
+            dialler,
+            qps,
+            completions,
+            routes,
+            hosts: link.hosts,
+            ack_timeout: link.ack_timeout,
+            psn: 0xff_fff0,
+        };
         subject.connect(shapes.len());
         (subject, model)
     }
@@ -209,6 +223,12 @@ impl Subject {
     }
 
     fn connect(&mut self, qp: usize) {
+        if self.dialler.is_some() {
+            [qp | 1, qp & !1].into_iter().for_each(|end| self.modify(end, QpState::Reset).unwrap());
+        }
+        if let Some(dialler) = &mut self.dialler {
+            return dialler.connect(&self.qps[qp & !1].0, &self.qps[qp | 1].0);
+        }
         self.psn = (self.psn + 0x10_0000) & 0xff_ffff;
         for state in [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts] {
             [qp, qp ^ 1].into_iter().for_each(|end| self.modify(end, state).unwrap());
@@ -306,6 +326,18 @@ impl Subject {
         self.wait(|subject| (subject.completions[qp].sends != done).then(|| "the link does not drain".into()))
     }
 
+    /// On iWARP a write completes before it lands. A read on its connection shows that it has.
+    fn drain_connection(&mut self, qp: usize) -> Result<(), String> {
+        let (before, action) = (self.completions[qp].sends.len(), Action::Read { key: Key::Region(0), start: 0 });
+        self.post(qp, &[Request { id: 0, action, data: Data::List(Vec::new()), is_signalled: true, qkey: QKEY }]);
+        let done = [(0, Outcome::Sent(softfabric_engine::Opcode::Read))];
+        self.wait(|subject| {
+            (subject.completions[qp].sends[before..] != done).then(|| "the connection does not drain".into())
+        })?;
+        self.completions[qp].sends.pop();
+        Ok(())
+    }
+
     fn queue_difference(&self, model: &Model) -> Option<String> {
         model.qps.iter().zip(&self.qps).zip(&self.completions).enumerate().find_map(
             |(qp, ((its, (pair, shape)), found))| {
@@ -334,6 +366,13 @@ impl Subject {
             && self.qps[qp].1.transport != Transport::Rc
         {
             self.drain_link(qp % 2)?;
+            self.wait(|subject| subject.queue_difference(model))?;
+        }
+        if let Call::Post { qp, .. } = *call
+            && model.is_iwarp
+            && model.qps[qp].state == QpState::Rts
+        {
+            self.drain_connection(qp)?;
             self.wait(|subject| subject.queue_difference(model))?;
         }
         for (side, its) in self.sides.iter().zip(&mut model.sides) {

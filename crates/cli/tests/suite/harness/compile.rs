@@ -11,7 +11,8 @@ use super::require;
 pub fn compile(name: &str) -> PathBuf {
     require("cc", "gcc");
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c");
-    let sources = [&format!("{name}.c"), "runner.c", "rig.c", "runner.h", "rig.h"].map(|file| directory.join(file));
+    let sources =
+        [&format!("{name}.c"), "runner.c", "rig.c", "runner.h", "rig.h", "ids.h"].map(|file| directory.join(file));
     let mut hash = DefaultHasher::new();
     sources.iter().for_each(|source| hash.write(&fs::read(source).unwrap()));
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{:016x}", hash.finish()));

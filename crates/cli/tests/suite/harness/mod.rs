@@ -48,6 +48,7 @@ pub fn require(program: &str, package: &str) {
 pub struct Fabric {
     home: tempfile::TempDir,
     hosts: Option<Hosts>,
+    link: Option<&'static str>,
     _cores: File,
 }
 
@@ -58,7 +59,7 @@ impl Fabric {
         if is_root() {
             std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let fabric = Self { home, hosts: None, _cores: cores };
+        let fabric = Self { home, hosts: None, link: None, _cores: cores };
         fabric.install(Path::new(env!("CARGO_BIN_EXE_softfabric")));
         fabric
     }
@@ -68,6 +69,12 @@ impl Fabric {
         let mut fabric = Self::new();
         fabric.hosts = Some(Hosts::new());
         fabric
+    }
+
+    /// Every program then sees this kind of device.
+    pub fn with_link(mut self, link: &'static str) -> Self {
+        self.link = Some(link);
+        self
     }
 
     pub fn hosts(&self) -> &Hosts {
@@ -101,6 +108,7 @@ impl Fabric {
     pub fn prepare<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.current_dir(self.home()).env_clear().env("HOME", self.home());
         command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("SOFTFABRIC_FABRIC", self.name());
+        command.envs(self.link.map(|link| ("SOFTFABRIC_LINK", link)));
         command.envs(self.hosts.is_none().then_some(("SOFTFABRIC_LOCAL_ONLY", "1")))
     }
 
@@ -182,7 +190,7 @@ fn reserve_two_cores() -> File {
 }
 
 /// Reads the kernel's table, because these servers would take a probing connection for their client.
-fn is_listening(server: &Process, port: u16) -> bool {
+pub fn is_listening(server: &Process, port: u16) -> bool {
     let tables = ["tcp", "tcp6"]
         .map(|table| fs::read_to_string(format!("/proc/{}/net/{table}", server.id())).unwrap_or_default())
         .concat();

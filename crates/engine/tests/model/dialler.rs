@@ -1,0 +1,67 @@
+//! Connects queue pairs through the connection manager, which is the only way on iWARP.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use softfabric_engine::cm::{Channel, Connectable, Id, Parameters};
+use softfabric_engine::{Access, Port, QueuePair, Transport};
+use wire::cm::{CmEventType, PortSpace};
+
+use crate::Link;
+use crate::calls::Shape;
+
+pub struct Dialler {
+    channels: [Channel; 2],
+    /// The listener comes first.
+    ids: Vec<Id>,
+}
+
+/// Passes over the ends of earlier connections.
+fn expect(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connectable>) -> Id {
+    loop {
+        rustix::io::read(channel, &mut [0; 8]).unwrap();
+        let mut event = channel.take().unwrap();
+        event.settle(qp);
+        if event.kind != CmEventType::Disconnected {
+            assert_eq!(event.kind, kind);
+            return event.id;
+        }
+    }
+}
+
+impl Dialler {
+    /// Call it on the second side's host.
+    pub fn new(link: &Link) -> Self {
+        let far_host = Port::get().gids[usize::from(link.gid_indexes[1])].gid.ip();
+        let address = if link.hosts.is_empty() { Ipv4Addr::LOCALHOST.into() } else { far_host };
+        let channels = link.settings.each_ref().map(|settings| Channel::new(settings).unwrap());
+        let listener = Id::new(&channels[1], PortSpace::Tcp, Transport::Rc);
+        listener.bind((address, 0).into()).and_then(|()| listener.listen(0)).unwrap();
+        Self { channels, ids: vec![listener] }
+    }
+
+    /// What becomes of a shape when the connection manager sets the attributes.
+    pub fn shape(shape: Shape) -> Shape {
+        Shape { is_patient: false, access: Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC, ..shape }
+    }
+
+    /// Call it on the first side's host.
+    pub fn connect(&mut self, active: &Arc<QueuePair>, passive: &Arc<QueuePair>) {
+        let [near, far] = &self.channels;
+        let client = Id::new(near, PortSpace::Tcp, Transport::Rc);
+        client.resolve_address(None, self.ids[0].route().unwrap().source.unwrap()).unwrap();
+        expect(near, CmEventType::AddrResolved, None).resolve_route().unwrap();
+        expect(near, CmEventType::RouteResolved, None).connect(Parameters::generous(), Some(active)).unwrap();
+        let server = expect(far, CmEventType::ConnectRequest, None);
+        server.accept(Parameters::generous(), Some(passive)).unwrap();
+        expect(far, CmEventType::Established, None);
+        expect(near, CmEventType::Established, Some(active));
+        self.ids.extend([client, server]);
+    }
+}
+
+impl Drop for Dialler {
+    fn drop(&mut self) {
+        self.ids.iter().for_each(|id| id.destroy());
+    }
+}
