@@ -77,9 +77,9 @@ class Launcher:
     scratch: Path
     hosts: Hosts = field(default_factory=Hosts)
 
-    def under_softfabric(self) -> list[str]:
+    def under_softfabric(self, link: str = "roce") -> list[str]:
         reach = [] if self.hosts.interface else ["--local-only"]
-        return [str(self.softfabric), "run", "--fabric", f"compare-{os.getpid()}", *reach, "--"]
+        return [str(self.softfabric), "run", "--link", link, "--fabric", f"compare-{os.getpid()}", *reach, "--"]
 
     def build(self, name: str, *libraries: str) -> Path:
         """Compiles NAME.c of this directory, once."""

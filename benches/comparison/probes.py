@@ -20,11 +20,13 @@ def _last_figures(output: str, columns: int) -> list[float]:
     raise BenchError(f"no row of {columns} figures in:\n{output}")
 
 
-def perftest(program: str, *, shared_mapping: bool = False) -> Probe:
+def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require(program, "perftest")
         port = free_port()
-        command = [*launcher.under_softfabric(), program, "-F", f"-s{size}", f"-n{iterations}", f"-p{port}"]
+        command = [*launcher.under_softfabric(link), program, "-F", f"-s{size}", f"-n{iterations}", f"-p{port}"]
+        if link == "iwarp":
+            command.append("-R")
         if program.endswith("_bw"):
             # The search for the peak takes time that is quadratic in the iterations.
             command.append("--noPeak")

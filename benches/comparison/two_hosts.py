@@ -1,4 +1,4 @@
-"""RoCE v2 across one veth pair, against TCP across the same pair."""
+"""RoCE v2 and iWARP across one veth pair, against TCP across the same pair."""
 
 from .launch import Cable
 from .model import Bound, Group, Row, Target, Unit
@@ -9,20 +9,24 @@ CLEAN = Cable()
 LOSSY = Cable(loss_percent=1)
 
 send_lat = Row("RoCE ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat")), 2)
+iwarp_lat = Row("iWARP ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat", link="iwarp")), 2)
 tcp_lat = Row("fi_pingpong tcp", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("tcp", "msg")), 2)
 
 write_bw = Row("RoCE ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw")))
 lossy_bw = Row("RoCE ib_write_bw at 1% loss", LARGE, Unit.BANDWIDTH, across(LOSSY, perftest("ib_write_bw")))
+iwarp_bw = Row("iWARP ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw", link="iwarp")))
 put_bw = Row("UCX ucp_put_bw tcp", LARGE, Unit.BANDWIDTH, across(CLEAN, ucx("ucp_put_bw")))
 tcp_bw = Row("iperf3", LARGE, Unit.BANDWIDTH, across(CLEAN, iperf3))
 
 GROUP = Group(
     "Two hosts",
-    rows=(send_lat, tcp_lat, write_bw, lossy_bw, put_bw, tcp_bw),
+    rows=(send_lat, iwarp_lat, tcp_lat, write_bw, lossy_bw, iwarp_bw, put_bw, tcp_bw),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
         Target(write_bw, Bound.AT_LEAST, 1.0, (put_bw,)),
         Target(write_bw, Bound.AT_LEAST, 0.6, (tcp_bw,)),
         Target(lossy_bw, Bound.AT_LEAST, 0.25, (write_bw,)),
+        Target(iwarp_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
+        Target(iwarp_bw, Bound.AT_LEAST, 0.8, (tcp_bw,)),
     ),
 )

@@ -305,12 +305,6 @@ impl Model {
         let reach = |key, start, needs| self.reach(qp, Range { key, start, length: bytes.len() }, needs);
         match request.action {
             Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(Carried::Immediate))?,
-            // The bytes are placed first, so the receive is in hand when the connection ends.
-            Action::SendAndInvalidate(key) if self.is_iwarp && self.sides[qp % 2].window(key, qp).is_none() => {
-                self.deliver(qp, bytes, None)?;
-                self.qps[qp].completions.receives.last_mut().unwrap().1 = Outcome::Failed(WcStatus::Flushed);
-                return Err(Rebuff::Refusal(WcStatus::RemoteAccess));
-            }
             Action::SendAndInvalidate(key) => {
                 self.deliver(qp, bytes, Some(Carried::Invalidated(key)))?;
                 let Some((window, _)) = self.sides[qp % 2].window(key, qp) else {
