@@ -178,7 +178,7 @@ impl<'a> Segment<'a> {
         let has_payload = matches!(message, Message::Send { .. } | Message::Terminate(_));
         if message.queue().map(|its| its as u32) != Some(queue) {
             Err(Cause::QUEUE)
-        } else if !has_payload && !(is_last && fields.0.is_empty()) {
+        } else if !(has_payload || is_last && fields.0.is_empty()) {
             Err(Cause::STREAM)
         } else {
             Ok(Self { header: Header { message, is_last, sequence, offset }, payload: fields.0 })

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use agent::cm::{Call, Handle, Offer};
@@ -96,7 +96,13 @@ impl Id {
 impl Manager {
     /// A queue pair has closed the connection that this id made.
     pub fn hear_closed(&self, handle: Handle) {
-        self.with(|table| table.call_tcp(handle, Call::Disconnect));
+        self.with(|table| {
+            // The endpoint ends the stream, after any bytes that it still has for it.
+            if let Stage::Open(socket) = table.sockets.as_mut()?.stages.get_mut(&handle)? {
+                *socket = Weak::new();
+            }
+            table.call_tcp(handle, Call::Disconnect)
+        });
     }
 }
 

@@ -62,7 +62,7 @@ pub enum Trouble {
 pub struct Ending {
     pub trouble: Trouble,
     /// The segment at fault, and its payload's length.
-    culprit: Option<(Header, usize)>,
+    culprit: Option<Box<(Header, usize)>>,
 }
 
 impl From<Trouble> for Ending {
@@ -203,7 +203,7 @@ impl Connection {
                     Fault::Terminated { cause, blames_request: true } => Trouble::Failed(Failure::Terminated(cause)),
                     Fault::Terminated { cause, blames_request: false } => Trouble::Terminated(cause),
                 };
-                Ending { trouble, culprit: Some((segment.header, segment.payload.len())) }
+                Ending { trouble, culprit: Some(Box::new((segment.header, segment.payload.len()))) }
             })
         })
     }
@@ -217,7 +217,9 @@ impl Connection {
         let awaits_room = outcome == Ok(false);
         if std::mem::replace(&mut self.awaits_room, awaits_room) != awaits_room {
             self.endpoint.await_room(&self.made, awaits_room);
-            self.outbox.release_memory();
+            if !awaits_room {
+                self.outbox.release_memory();
+            }
         }
         refused.map_err(|refusal| Trouble::Refused(refusal).into())
     }
@@ -278,7 +280,8 @@ impl Connection {
 
     /// Queues the Terminate that tells the peer, if it has yet to learn.
     #[cold]
-    pub fn terminate(&mut self, &Ending { trouble, culprit }: &Ending) {
+    pub fn terminate(&mut self, ending: &Ending) {
+        let (trouble, culprit) = (ending.trouble, ending.culprit.as_deref().copied());
         let cause = match trouble {
             Trouble::Protocol(cause) => cause,
             Trouble::Refused(refusal) => cause_of(refusal, culprit.map(|(header, _)| header.message)),
