@@ -25,7 +25,7 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
 
 /// Abstract names have no permissions, so each end checks who the other is.
 pub fn is_ours(socket: impl AsFd) -> io::Result<bool> {
-    Ok(rustix::net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid())
+    Ok(sys::peer_user(socket.as_fd())? == rustix::process::geteuid().as_raw())
 }
 
 pub fn send(socket: impl AsFd, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -48,7 +48,7 @@ pub use qp::{Attributes, Capacity, Modification, Poster, QpOptions, QpState, Que
 pub use receive_queue::ReceivePoster;
 pub use report::report;
 pub use request::{
-    Atomic, Binding, Completion, Destination, Extra, Opcode, Operation, Payload, Remote, SendRequest, Sge,
+    Atomic, Binding, Completion, Destination, Extra, Opcode, Operation, Payload, PlainWrite, Remote, SendRequest, Sge,
 };
 pub use settings::{LinkKind, Settings};
 pub use srq::{SharedReceiveQueue, SrqAttributes};

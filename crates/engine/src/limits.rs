@@ -13,6 +13,8 @@ pub const MAX_MW: usize = 1 << 16;
 pub const MAX_WR: u32 = 1 << 15;
 /// One fewer than a copy takes, which leaves room for a datagram's GRH.
 pub const MAX_SGE: u32 = sys::MAX_PIECES as u32 - 1;
+/// Chained writes that share a system call. Each is two pieces of one copy.
+pub const MAX_WRITES_AT_ONCE: usize = sys::MAX_PIECES / 2;
 pub const MAX_INLINE: u32 = 1024;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 31;

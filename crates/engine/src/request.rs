@@ -164,6 +164,15 @@ pub struct SendRequest {
     pub destination: Destination,
 }
 
+/// A write with no immediate data, on a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainWrite<'a> {
+    pub id: u64,
+    pub flags: SendFlags,
+    pub remote: Remote,
+    pub payload: Payload<'a>,
+}
+
 impl SendRequest {
     /// What its completion needs.
     #[inline(always)]

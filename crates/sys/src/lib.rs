@@ -1,6 +1,7 @@
 //! What the engine needs from the kernel and the processor, behind safe interfaces.
 
 mod bits;
+mod credentials;
 mod doorbell;
 mod fork;
 mod interface;
@@ -15,6 +16,7 @@ pub mod tcp;
 pub mod udp;
 
 pub use bits::SharedSet;
+pub use credentials::peer_user;
 pub use doorbell::Doorbell;
 pub use fork::{Generation, ParentOnly, PerProcess, at_exit};
 pub use interface::Interface;
@@ -23,5 +25,5 @@ pub use lock::{Backoff, Lock, LockGuard};
 pub use mappings::{Backing, FileWindow, RangeFault, Scratch, inspect_range, prefault};
 pub use peer_memory::{Direction, Extent, PeerMemory, admit_peers};
 pub use shared::{Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, view};
-pub use span::{MAX_PIECES, Span, copy};
+pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread};

@@ -108,7 +108,7 @@ impl<'a> Span<'a> {
 
 /// How many bytes before `end` share the last aligned word. Programs watch that word to see a write arrive.
 #[inline(always)]
-pub(crate) fn last_word_length(end: usize) -> usize {
+pub fn last_word_length(end: usize) -> usize {
     end.wrapping_sub(1) % 8 + 1
 }
 

@@ -1,10 +1,10 @@
 //! Posting lists of work requests.
 
 use arrayvec::ArrayVec;
-use engine::limits::MAX_INLINE;
+use engine::limits::{MAX_INLINE, MAX_WRITES_AT_ONCE};
 use engine::{
-    Access, Atomic, Binding, Destination, Extra, Operation, Payload, Poster, QueuePair, ReceivePoster, Remote,
-    SendFlags, SendRequest, Sge, Transport, WindowType,
+    Access, Atomic, Binding, Destination, Extra, Operation, Payload, PlainWrite, Poster, QueuePair, ReceivePoster,
+    Remote, SendFlags, SendRequest, Sge, Transport, WindowType,
 };
 use wire::{Qpn, Rkey};
 
@@ -13,6 +13,8 @@ use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, operations};
 
+const WRITE: u32 = 0;
+const SEND: u32 = 2;
 const INLINE: u32 = 1 << 3;
 const CHECKSUM: u32 = 1 << 4;
 
@@ -64,9 +66,9 @@ fn request(wr: &ibv_send_wr, transport: Transport) -> Result<SendRequest, Error>
     let remote = || Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) };
     let word = || Remote { address: atomic.remote_addr, rkey: Rkey(atomic.rkey) };
     let operation = match wr.opcode {
-        0 => Operation::Write(remote(), None),
+        WRITE => Operation::Write(remote(), None),
         1 => Operation::Write(remote(), Some(wr.imm_data)),
-        2 => Operation::Send(Extra::None),
+        SEND => Operation::Send(Extra::None),
         3 => Operation::Send(Extra::Immediate(wr.imm_data)),
         4 => Operation::Read(remote()),
         5 => Operation::Atomic(word(), Atomic::CompareSwap { compare: atomic.compare_add, swap: atomic.swap }),
@@ -93,29 +95,41 @@ fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
     input_list(sge.address as *const u8, sge.length as usize, "an inline entry's addr")
 }
 
-/// Tries a plain send or write of one buffer before anything else about it is decoded.
+/// A request with one buffer and no unusual flag, read as if it were a write.
 #[inline(always)]
-fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
+fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
     let (1, 0, Some(sge)) = (wr.num_sge, wr.send_flags & CHECKSUM, present(wr.sg_list.cast::<Sge>())) else {
-        return false;
+        return None;
     };
     let payload = match wr.send_flags & INLINE {
         0 => Payload::Gather(std::slice::from_ref(sge)),
-        _ if sge.address == 0 => return false,
+        _ if sge.address == 0 => return None,
         _ => Payload::Inline(bytes_of(sge).unwrap_or_default()),
     };
     // SAFETY: the member is two integers.
-    let (flags, rdma) = (SendFlags::from_bits_truncate(wr.send_flags), unsafe { &wr.wr.rdma });
+    let rdma = unsafe { &wr.wr.rdma };
+    let remote = Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) };
+    Some(PlainWrite { id: wr.wr_id, flags: SendFlags::from_bits_truncate(wr.send_flags), remote, payload })
+}
+
+/// Tries a plain send or write before anything else about it is decoded.
+#[inline(always)]
+fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
+    let Some(PlainWrite { id, flags, remote, payload }) = plain(wr) else { return false };
     match wr.opcode {
-        0 => poster.try_at_once(
-            wr.wr_id,
-            flags,
-            Operation::Write(Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) }, None),
-            payload,
-        ),
-        2 => poster.try_at_once(wr.wr_id, flags, Operation::Send(Extra::None), payload),
+        WRITE => poster.try_at_once(id, flags, Operation::Write(remote, None), payload),
+        SEND => poster.try_at_once(id, flags, Operation::Send(Extra::None), payload),
         _ => false,
     }
+}
+
+/// Tries the plain writes at the head of a chain together. Returns the last of them if they were posted.
+#[inline(never)]
+fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'a ibv_send_wr> {
+    let chain = || std::iter::successors(Some(first), |wr| present(wr.next)).take(MAX_WRITES_AT_ONCE);
+    let writes: ArrayVec<_, MAX_WRITES_AT_ONCE> =
+        chain().map_while(|wr| plain(wr).filter(|_| wr.opcode == WRITE)).collect();
+    (writes.len() > 1 && poster.try_writes(&writes)).then(|| chain().nth(writes.len() - 1))?
 }
 
 #[inline(never)]
@@ -169,7 +183,15 @@ operations! {
         with_bad_wr(wr, bad_wr, |current| {
             let pair = &inner(qp)?.pair;
             let mut poster = pair.poster();
+            let mut may_join = true;
             while let Some(wr) = present(*current) {
+                if may_join && wr.opcode == WRITE && !wr.next.is_null() {
+                    match post_writes(&mut poster, wr) {
+                        Some(last) => *current = last.next,
+                        None => may_join = false,
+                    }
+                    continue;
+                }
                 if !post_plain(&mut poster, wr) {
                     post_one(pair, &mut poster, wr)?;
                 }

@@ -38,6 +38,34 @@ static void chain(struct options options)
 }
 
 CASE(a_chain_runs_in_order_and_reports_only_signalled_requests) { chain(WITH()); }
+/* Each write overlaps the one before, and the last has a bad key. The first request makes the connection known. */
+CASE(chained_writes_land_in_order_up_to_a_bad_one)
+{
+    enum { WRITES = 40, STEP = 61, LENGTH = 100 };
+    struct end *e = connected_pair(WITH());
+    if (initiator) {
+        perform(e, IBV_WR_RDMA_WRITE, 0, 1);
+        static struct request chain[WRITES + 1];
+        for (int i = WRITES; i >= 0; i--) {
+            prepare(&chain[i], e, IBV_WR_RDMA_WRITE, i * LENGTH, LENGTH);
+            fill(e->buffer + i * LENGTH, LENGTH, i);
+            chain[i].wr.wr.rdma.remote_addr = e->peer.buffer + i * STEP;
+            chain[i].wr.wr.rdma.rkey ^= i == WRITES;
+            chain[i].wr.next = i < WRITES ? &chain[i + 1].wr : NULL;
+        }
+        OK(post(e, &chain[0].wr));
+        for (int i = 0; i < WRITES; i++)
+            EQUAL(SENT(e, IBV_WC_SUCCESS).wr_id, i * LENGTH);
+        SENT(e, IBV_WC_REM_ACCESS_ERR);
+        stderr_names("rkey");
+    }
+    meet();
+    for (int i = 0; !initiator && i < WRITES; i++)
+        check_filled(e->buffer + i * STEP, i < WRITES - 1 ? STEP : LENGTH, i);
+    if (!initiator)
+        check_blank(e->buffer + (WRITES - 1) * STEP + LENGTH, LENGTH);
+}
+
 CASE(a_batch_of_wr_calls_runs_in_order) { chain(WITH(.extended = true)); }
 
 CASE(an_aborted_batch_posts_nothing)

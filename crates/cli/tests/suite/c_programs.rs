@@ -157,6 +157,7 @@ programs! {
     }
     ordering {
         a_chain_runs_in_order_and_reports_only_signalled_requests,
+        chained_writes_land_in_order_up_to_a_bad_one,
         a_batch_of_wr_calls_runs_in_order,
         an_aborted_batch_posts_nothing,
         a_fenced_send_carries_what_the_read_before_it_fetched,

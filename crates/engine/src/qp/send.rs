@@ -4,17 +4,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 use sys::{Direction, LockGuard, Span};
 use wire::{AsyncEventType, Psn, WcStatus};
 
 use super::waiting::{Occasion, Waiting, Watch};
 use super::{Attributes, QpState, QueuePair, Transport};
+use crate::limits::MAX_WRITES_AT_ONCE;
 use crate::link::{Attempt, Halt, Link};
 use crate::memory::own_span;
 use crate::{
-    Completion, Destination, Error, Extra, Failure, FlushCause, LinkKind, Opcode, Operation, Payload, Result,
-    SendFlags, SendRequest, Sge,
+    Completion, Destination, Error, Extra, Failure, FlushCause, LinkKind, Opcode, Operation, Payload, PlainWrite,
+    Result, SendFlags, SendRequest, Sge,
 };
 
 /// What a queue pair's lock guards.
@@ -154,8 +156,7 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn try_at_once(&mut self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
         let (qp, sender) = (self.qp, &mut *self.sender);
-        let has_room = sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)) < qp.capacity.send_wr;
-        if !(has_room && sender.attributes.state == QpState::Rts && sender.backlog.is_empty()) {
+        if !qp.is_clear_for(sender, 1) {
             return false;
         }
         let Some(length) = qp.express(&sender.link, &mut sender.attributes.send_psn, flags, operation, payload) else {
@@ -163,6 +164,27 @@ impl Poster<'_> {
         };
         sender.posted = sender.posted.wrapping_add(1);
         qp.complete(sender, (id, flags, operation.opcode()), WcStatus::Success, length);
+        true
+    }
+
+    /// As [`Self::try_at_once`], for up to [`MAX_WRITES_AT_ONCE`] plain writes, all or none.
+    pub fn try_writes(&mut self, writes: &[PlainWrite<'_>]) -> bool {
+        let (qp, sender) = (self.qp, &mut *self.sender);
+        let spans = writes
+            .iter()
+            .take(MAX_WRITES_AT_ONCE)
+            .map_while(|write| Some((qp.plain_span(write.payload, false)?, write.remote)));
+        let spans: ArrayVec<_, MAX_WRITES_AT_ONCE> = spans.collect();
+        if spans.len() != writes.len()
+            || !qp.is_clear_for(sender, writes.len() as u32)
+            || sender.link.local.express_writes(&mut sender.attributes.send_psn, &spans).is_none()
+        {
+            return false;
+        }
+        for (write, (span, _)) in writes.iter().zip(spans) {
+            sender.posted = sender.posted.wrapping_add(1);
+            qp.complete(sender, (write.id, write.flags, Opcode::Write), WcStatus::Success, span.len() as u32);
+        }
         true
     }
 
@@ -217,6 +239,26 @@ impl QueuePair {
         )
     }
 
+    /// Whether this many requests could run at once, with none waiting before them.
+    #[inline(always)]
+    fn is_clear_for(&self, sender: &Sender, requests: u32) -> bool {
+        sender.posted.wrapping_sub(self.live.retired.value.load(Acquire)) + requests <= self.capacity.send_wr
+            && sender.attributes.state == QpState::Rts
+            && sender.backlog.is_empty()
+    }
+
+    /// The payload, if it is inline or one buffer of an ordinary region.
+    #[inline(always)]
+    fn plain_span<'a>(&self, payload: Payload<'a>, write: bool) -> Option<Span<'a>> {
+        match payload {
+            Payload::Gather([sge]) => Some(own_span(self.device.arena().plain(sge, self.domain, write)?)),
+            Payload::Inline(bytes) if !write && bytes.len() <= self.capacity.inline as usize => {
+                Some(Span::source(bytes))
+            }
+            _ => None,
+        }
+    }
+
     /// Returns how many bytes it moved, or `None` if the short way does not serve the request.
     #[inline(always)]
     fn express(
@@ -229,11 +271,7 @@ impl QueuePair {
     ) -> Option<u32> {
         let is_read = matches!(operation, Operation::Read(_));
         let _own_mark = if is_read { Some(self.device.mark_own(psn.get())) } else { None };
-        let local = match payload {
-            Payload::Gather([sge]) => own_span(self.device.arena().plain(sge, self.domain, is_read)?),
-            Payload::Inline(bytes) if !is_read && bytes.len() <= self.capacity.inline as usize => Span::source(bytes),
-            _ => return None,
-        };
+        let local = self.plain_span(payload, is_read)?;
         match operation {
             Operation::Send(extra) => {
                 link.local.express_send(psn, local, extra, flags.contains(SendFlags::SOLICITED))?

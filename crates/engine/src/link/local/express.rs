@@ -8,16 +8,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use sys::{Direction, Span};
+use arrayvec::ArrayVec;
+use sys::{Direction, MAX_PIECES, Span};
 use wire::{Mtu, Psn, Qpn};
 
 use super::deliver::{announce, claim};
 use super::{LocalLink, Responder};
 use crate::arena::{
-    Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, Lane, Mark, MarkLine, Place, Receives, Signals, Touches, slot_of,
+    Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, Lane, Mark, MarkLine, Place, Receives, Resolved, Signals,
+    Touches, slot_of,
 };
 use crate::device::Device;
-use crate::limits::MAX_QP;
+use crate::limits::{MAX_QP, MAX_WRITES_AT_ONCE};
 use crate::peer::Peer;
 use crate::{Access, Attributes, Extra, QueuePair, Remote, Transport, clock};
 
@@ -94,6 +96,25 @@ impl Way<'_> {
         if is_as_it_was && live.expected_psn() == psn && peer.is_alive() { Some(mark) } else { None }
     }
 
+    /// Checks the peer's range for a write or a read, and settles both sides of it.
+    #[inline(always)]
+    fn open(&self, local: Span<'_>, remote: Remote, direction: Direction) -> Option<Resolved> {
+        let (device, Responder { peer, record, qpn, .. }) = (self.device, self.responder);
+        let needs = if direction == Direction::ToPeer { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let claimant = Claimant { domain: record.domain.load(Relaxed), responder: Some(qpn) };
+        let (Ok(()), Ok(resolved)) = (
+            record.allows(needs),
+            peer.arena.resolve(remote.rkey.0, claimant, remote.address, local.len() as u64, needs),
+        ) else {
+            return None;
+        };
+        if peer.settle(device, [resolved.extent].into_iter()) && device.own.settle(device, [local.into()].into_iter()) {
+            Some(resolved)
+        } else {
+            None
+        }
+    }
+
     #[inline(always)]
     fn advance(&self, psn: &mut Psn, length: u32) {
         *psn = psn.plus(self.mtu.packets(length));
@@ -137,20 +158,9 @@ impl LocalLink {
     #[inline(always)]
     pub fn express_copy(&self, psn: &mut Psn, local: Span<'_>, remote: Remote, direction: Direction) -> Option<()> {
         let way = self.express.as_ref()?.borrow_dependent();
-        let (device, Responder { peer, record, qpn, .. }) = (way.device, way.responder);
+        let (device, peer) = (way.device, way.responder.peer);
         let _mark = way.enter(Touches::key(remote.rkey.0), *psn)?;
-        let needs = if direction == Direction::ToPeer { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
-        let claimant = Claimant { domain: record.domain.load(Relaxed), responder: Some(qpn) };
-        let (Ok(()), Ok(resolved)) = (
-            record.allows(needs),
-            peer.arena.resolve(remote.rkey.0, claimant, remote.address, local.len() as u64, needs),
-        ) else {
-            return None;
-        };
-        if !peer.settle(device, [resolved.extent].into_iter()) || !device.own.settle(device, [local.into()].into_iter())
-        {
-            return None;
-        }
+        let resolved = way.open(local, remote, direction)?;
         let mapped = match self.mapped.as_deref() {
             _ if resolved.grant.backing == 0 || peer.is_own() => None,
             Some(mapped) if mapped.is_for(peer, &resolved) => mapped.span(&resolved),
@@ -164,6 +174,25 @@ impl LocalLink {
             }
         }
         way.advance(psn, local.len() as u32);
+        Some(())
+    }
+
+    /// Several writes in one system call. Shared memory needs none, so it is left to [`Self::express_copy`].
+    pub fn express_writes(&self, psn: &mut Psn, writes: &[(Span<'_>, Remote)]) -> Option<()> {
+        let way = self.express.as_ref()?.borrow_dependent();
+        let _mark = way.enter(Touches::ANY_KEY, *psn)?;
+        let (mut pieces, mut extents) = (ArrayVec::<_, MAX_PIECES>::new(), ArrayVec::<_, MAX_WRITES_AT_ONCE>::new());
+        for &(local, remote) in writes {
+            let resolved = way
+                .open(local, remote, Direction::ToPeer)
+                .filter(|resolved| resolved.grant.backing == 0 && !resolved.is_on_demand())?;
+            // Each write's last word lands last.
+            let tail = sys::last_word_length((resolved.extent.address + resolved.extent.length) as usize);
+            pieces.extend(<[_; 2]>::from(local.split(local.len().saturating_sub(tail))));
+            extents.push(resolved.extent);
+        }
+        way.responder.peer.transfer(way.device, Direction::ToPeer, &pieces, &extents, false).ok()?;
+        writes.iter().for_each(|(local, _)| way.advance(psn, local.len() as u32));
         Some(())
     }
 }
