@@ -24,6 +24,7 @@ use crate::{
 
 /// A lane is no longer polled after this many polls have found nothing in it.
 const IDLE_POLLS: u32 = 4096;
+const EVERYTHING: usize = usize::MAX;
 /// How many waiting queue pairs one poll retries.
 const RETRIES_PER_POLL: usize = 8;
 
@@ -135,7 +136,10 @@ impl CompletionQueue {
         if inner.batch < most {
             let before = inner.entries.len();
             inner.pace.wait();
-            self.absorb(&mut inner, Some(most));
+            // A program that is about to sleep must not miss a completion that it could not have just now.
+            if !self.absorb(&mut inner, most) && self.live.events.disarm(true) {
+                self.fire();
+            }
             match inner.entries.len().saturating_sub(before) {
                 0 => {}
                 arrived => inner.pace.note_batch(arrived),
@@ -198,10 +202,10 @@ impl CompletionQueue {
         }
     }
 
-    /// Moves what has arrived into the private queue. False if a lane is being settled and was left for later.
-    /// The data path says how many would be `enough`, and waits for no lane.
+    /// Moves what has arrived into the private queue. Each lane gives at least `enough`, if it has that many. False if
+    /// one was left for later, because a stopped process is settling it.
     #[inline(always)]
-    fn absorb(&self, inner: &mut Inner, enough: Option<usize>) -> bool {
+    fn absorb(&self, inner: &mut Inner, enough: usize) -> bool {
         let (device, live, before) = (self.device, self.live, inner.entries.len());
         if live.stirred.load(Acquire) != 0 {
             self.warm_up(inner);
@@ -236,13 +240,13 @@ impl CompletionQueue {
     }
 
     #[inline(never)]
-    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: Option<usize>) -> bool {
+    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: usize) -> bool {
         self.live.holds_unpolled.value.store(1, Relaxed);
-        let Some(reader) = (if enough.is_none() { lane.read(self.device) } else { lane.try_read(self.device) }) else {
+        let Some(reader) = lane.read(self.device) else {
             return false;
         };
         reader.consume(
-            enough.and_then(|enough| enough.try_into().ok()).unwrap_or(u32::MAX),
+            enough.try_into().unwrap_or(u32::MAX),
             #[inline(always)]
             |entry, unsettled| {
                 if let Some(completion) = self.receive(entry, unsettled) {
@@ -346,7 +350,7 @@ impl CompletionQueue {
     /// What waits in the lanes counts against the size too.
     #[inline(never)]
     fn push_when_crowded(&self, inner: &mut Inner, completion: Completion) {
-        self.absorb(inner, Some(usize::MAX));
+        self.absorb(inner, EVERYTHING);
         inner.entries.push_back(completion);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
@@ -368,7 +372,7 @@ impl CompletionQueue {
         let mut backoff = Backoff::default();
         loop {
             let mut inner = self.inner.lock();
-            if inner.block.is_none() || self.absorb(&mut inner, None) {
+            if inner.block.is_none() || self.absorb(&mut inner, EVERYTHING) {
                 return true;
             } else if !patient {
                 return false;
@@ -395,7 +399,7 @@ impl CompletionQueue {
         if owed != 0 {
             self.ring(owed.into());
         }
-        self.absorb(&mut inner, None);
+        self.absorb(&mut inner, EVERYTHING);
         self.set_room(if self.options.ignore_overrun {
             u32::MAX
         } else {
@@ -418,7 +422,7 @@ impl CompletionQueue {
         let lanes =
             (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
         for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
-            self.absorb(&mut inner, None);
+            self.absorb(&mut inner, EVERYTHING);
             lane.close(self.device, self.live, process, |writer| !has_ended(writer));
             if let Some(channel) =
                 self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))
@@ -479,7 +483,7 @@ impl CompletionQueue {
     pub fn resize(&self, size: u32) -> Result<()> {
         check_size(size)?;
         let mut inner = self.inner.lock();
-        self.absorb(&mut inner, None);
+        self.absorb(&mut inner, EVERYTHING);
         let held = inner.entries.len();
         if held > size as usize {
             return Err(Error::TooSmall { held, size });

@@ -135,6 +135,35 @@ CASE(a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else)
     stderr_names("IBV_WC_RETRY_EXC_ERR");
 }
 
+/* A killed reader is often in the middle of placing another process's message, with that process's lane locked. */
+CASE(a_peer_killed_while_it_settles_does_not_block_another_peers_messages)
+{
+    for (int round = 0; round < 40; round++) {
+        split();
+        struct end *reading = join(open_end(WITH(.depth = 256, .cq_size = 512)));
+        if (!initiator)
+            for (;;)
+                perform(reading, IBV_WR_RDMA_READ, 0, 8);
+        struct end *own = open_sibling(reading);
+        bring_up(own);
+        for (int batch = 0; batch < 4 + round % 5; batch++) {
+            for (int i = 0; i < 100; i++) {
+                receive(own, 0, 8);
+                perform(own, IBV_WR_SEND, 1024, 8);
+            }
+            if (batch == 3 + round % 5) {
+                usleep(round * 3);
+                OK(kill(target_pid, SIGKILL));
+            }
+            for (int i = 0; i < 100; i++)
+                RECEIVED(own, IBV_WC_SUCCESS);
+        }
+        EQUAL(waitpid(target_pid, NULL, 0), target_pid);
+        close(peer_socket);
+    }
+    target_pid = 0, peer_socket = -1;
+}
+
 CASE(no_write_lands_after_deregistration_returns)
 {
     enum { LENGTH = 1 << 20 };

@@ -216,6 +216,7 @@ programs! {
     }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
+        a_peer_killed_while_it_settles_does_not_block_another_peers_messages,
         no_write_lands_after_deregistration_returns,
         a_peer_that_has_called_exec_is_gone,
         a_child_does_not_keep_its_dead_parent_alive,

@@ -288,10 +288,6 @@ impl<'a> Lane<'a> {
     }
 
     #[inline(always)]
-    pub fn try_read(self, me: &impl Locker) -> Option<LaneReader<'a>> {
-        Some(LaneReader { _held: self.header.consumer.lock.try_lock(me)?, lane: self })
-    }
-
     pub fn read(self, me: &impl Locker) -> Option<LaneReader<'a>> {
         Some(LaneReader { _held: self.header.consumer.lock.lock_briefly(me)?, lane: self })
     }

@@ -34,7 +34,10 @@ impl OwnedLock {
     /// Gives up if another process keeps the lock for longer than a running one would.
     #[inline(always)]
     pub fn lock_briefly(&self, me: &impl Locker) -> Option<Held<'_>> {
-        self.try_lock(me).or_else(|| self.contend(me))
+        match self.try_lock(me) {
+            None => self.contend(me),
+            held => held,
+        }
     }
 
     #[inline(always)]
