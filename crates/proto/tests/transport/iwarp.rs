@@ -2,13 +2,15 @@
 
 use fastrand::Rng;
 use softfabric_proto::iwarp::negotiate::{self, Mismatch};
-use softfabric_proto::iwarp::{Deframer, Depths, Greeting, Stream, Terms};
-use softfabric_proto::message::{Operation, Remote, Tag, Work};
+use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, Greeting, Stream, Terms};
+use softfabric_proto::message::{Operation, Refusal, Remote, Tag, Target, Work};
 use wire::Rkey;
 use wire::iwarp::{
     AtomicOperation, Buffer, Cause, Enhanced, Frame, FrameError, Header, MAX_PAYLOAD, Message, Readiness, Role,
     Segment, Terminate,
 };
+
+use crate::host::Host;
 
 type Parsed = (Vec<(Header, Vec<u8>)>, Result<bool, Cause>);
 
@@ -131,4 +133,59 @@ fn requests_wait_for_the_read_depth_a_fence_and_the_active_side() {
     assert_eq!(sent_for(terms, &[read, Work { fence: true, ..send }]), 1);
     assert_eq!(sent_for(Terms { greeting: Some(Greeting::Read), ..terms }, &[read, read]), 2);
     assert_eq!(sent_for(Terms { is_active: false, ..terms }, &[send]), 0);
+}
+
+/// Serves sends and writes, and issues nothing that has a response.
+impl iwarp::Host for Host {
+    fn target(&mut self) -> &mut impl Target {
+        self
+    }
+
+    fn update(&mut self, _: Remote, _: AtomicOperation) -> Result<u64, Refusal> {
+        Err(Refusal::Access)
+    }
+
+    fn deliver(&mut self, _: usize, _: u32, _: &[u8]) -> Result<(), Refusal> {
+        Err(Refusal::Operation)
+    }
+}
+
+fn carry(from: &mut Stream, to: &mut Stream, host: &mut Host) -> Result<(), Fault> {
+    std::iter::from_fn(|| from.poll_segment()).try_for_each(|sent| {
+        to.handle_segment(Segment { header: sent.header, payload: &vec![7; sent.length as usize] }, host)
+    })
+}
+
+#[test]
+fn each_greeting_frees_the_passive_side_and_takes_no_receive() {
+    for greeting in [Greeting::Write, Greeting::Read, Greeting::Send].map(Some) {
+        let depths = Depths { ird: 0, ord: 0 };
+        let [mut active, mut passive] =
+            [true, false].map(|is_active| Stream::new(Terms { is_active, depths, greeting }));
+        let mut host = Host { receives: 1, ..Host::default() };
+        passive.post(Work::new(Operation::Send(Tag::None), 3), Remote::default());
+        assert!(passive.poll_segment().is_none());
+        assert_eq!(carry(&mut active, &mut passive, &mut Host::default()), Ok(()));
+        assert_eq!(carry(&mut passive, &mut active, &mut host), Ok(()));
+        assert_eq!(host.received[0].1, [7; 3]);
+    }
+}
+
+#[test]
+fn segments_out_of_place_end_the_stream() {
+    let (send, terms) = (
+        Message::Send { solicited: false, invalidate: None },
+        Terms { is_active: false, depths: DEPTHS, greeting: None },
+    );
+    let cases = [
+        (send, 2, 0, Cause::SEQUENCE),
+        (send, 1, 8, Cause::OFFSET),
+        (Message::ReadResponse(Buffer::default()), 0, 0, Cause::OPCODE),
+        (Message::AtomicResponse { id: 0, original: 0 }, 1, 0, Cause::OPCODE),
+    ];
+    for (message, sequence, offset, cause) in cases {
+        let segment = Segment { header: Header { message, is_last: true, sequence, offset }, payload: &[] };
+        let mut host = Host { receives: 1, ..Host::default() };
+        assert_eq!(Stream::new(terms).handle_segment(segment, &mut host), Err(Fault::Protocol(cause)));
+    }
 }
