@@ -4,5 +4,7 @@
 pub mod cm;
 pub mod iwarp;
 pub mod message;
+pub mod query;
 pub mod rc;
+pub mod rmpp;
 pub mod uc;
