@@ -21,6 +21,10 @@ pub enum Error {
     Name { errno: c_int, text: String },
     #[error("this call must follow {0}")]
     OutsideSection(&'static str),
+    #[error("there is no adapter {0:?}: the only one is soft0")]
+    NoAdapter(String),
+    #[error("{0} is no port that umad_open_port gave this process")]
+    NoMadPort(c_int),
     #[error("`{0}` is NULL")]
     Null(&'static str),
     #[error("not supported: it needs {0}")]
@@ -29,12 +33,20 @@ pub enum Error {
     Panic,
 }
 
+impl From<engine::subnet::Refusal> for Error {
+    fn from(refusal: engine::subnet::Refusal) -> Self {
+        Self::Engine(refusal.into())
+    }
+}
+
 impl Error {
     pub fn errno(&self) -> c_int {
         match self {
             Self::Silent(errno) => *errno,
             Self::Engine(error) => error.errno(),
             Self::Null(_) | Self::OutsideSection(_) => libc::EINVAL,
+            Self::NoAdapter(_) => libc::ENODEV,
+            Self::NoMadPort(_) => libc::EINVAL,
             Self::Cm(error) => error.errno(),
             Self::Family(_) => libc::EAFNOSUPPORT,
             Self::NoOption { .. } => libc::ENOSYS,

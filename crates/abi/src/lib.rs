@@ -11,4 +11,5 @@ mod deviceless;
 mod failure;
 pub mod guard;
 mod rdmacm;
+mod umad;
 mod verbs;

@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use sys::{Backoff, ParentOnly, Segment};
 
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{Fabric, MAX_PROCESSES, PortError, ProcessId, cm, server, socket};
+use crate::{Fabric, MAX_PROCESSES, PortError, ProcessId, cm, server, socket, subnet};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
@@ -85,8 +85,9 @@ struct Membership {
     _holder: ParentOnly,
 }
 
-struct Session {
-    requests: Arc<ParentOnly>,
+pub(crate) struct Session {
+    pub requests: Arc<ParentOnly>,
+    pub holdings: subnet::Holdings,
     board: Arc<Segment<Board>>,
 }
 
@@ -129,7 +130,10 @@ impl Membership {
         socket::send(&requests, &join, &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
         let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
-        Ok((Session { requests: Arc::new(requests), board: Arc::new(board) }, Notices(ours.into())))
+        Ok((
+            Session { requests: Arc::new(requests), holdings: subnet::Holdings::default(), board: Arc::new(board) },
+            Notices(ours.into()),
+        ))
     }
 
     fn start_agent(&self, listener: ParentOnly) -> Result<(), JoinError> {
@@ -150,7 +154,7 @@ pub struct Client {
 }
 
 impl Client {
-    fn session(&self) -> MutexGuard<'_, Session> {
+    pub(crate) fn session(&self) -> MutexGuard<'_, Session> {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -196,7 +200,9 @@ impl Notices {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
             let mut current = client.session();
             if let Ok((session, notices)) = client.membership.connect(true) {
-                (*current, *self) = (session, notices);
+                let holdings = std::mem::take(&mut current.holdings);
+                holdings.restore(&session.requests);
+                (*current, *self) = (Session { holdings, ..session }, notices);
                 return Notice::Rejoined;
             }
             drop(current);

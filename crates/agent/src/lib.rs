@@ -11,6 +11,7 @@ mod protocol;
 mod qp1;
 mod server;
 mod socket;
+pub mod subnet;
 
 pub use client::{Client, Credentials, Introduction, JoinError, Launch, Notices};
 pub use identity::{BadFabricName, Fabric, MAX_PROCESSES, ProcessId, QP_SLOT_BITS};

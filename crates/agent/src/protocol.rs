@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use serde::{Deserialize, Serialize};
 use sys::SharedSet;
 
-use crate::{MAX_PROCESSES, PortError, ProcessId, cm};
+use crate::{MAX_PROCESSES, PortError, ProcessId, cm, subnet};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -22,6 +22,7 @@ pub(crate) enum Request {
     BorrowPort,
     /// Has no reply.
     Cm(cm::Handle, cm::Call),
+    Subnet(subnet::Call),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +34,7 @@ pub(crate) enum Reply {
     Nobody,
     /// Comes with the socket.
     Port(Result<(), PortError>),
+    Subnet(Result<subnet::Answer, subnet::Refusal>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,5 +54,6 @@ sys::shared_structs! {
         pub leases: cm::Leases,
         /// Packets from other hosts that were for no process, or were no valid management datagram.
         pub discarded: AtomicU64,
+        pub traffic: subnet::Traffic,
     }
 }

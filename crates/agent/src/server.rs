@@ -18,7 +18,7 @@ use wire::Gid;
 use crate::port::SharedPort;
 use crate::protocol::{Board, Notice, Reply, Request};
 use crate::qp1::Qp1;
-use crate::{Fabric, PortError, ProcessId, cm, socket};
+use crate::{Fabric, PortError, ProcessId, cm, socket, subnet};
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
@@ -41,6 +41,7 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
     let board = Arc::new(board);
     let mut agent = Agent {
         cm: cm::Manager::new(board.clone()),
+        subnet: subnet::Manager::new(board.clone()),
         poll: Poll::new()?,
         connections: HashMap::new(),
         by_number: HashMap::new(),
@@ -59,12 +60,14 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
             return Ok(());
         }
         while !events.iter().any(|event| event.token() == LISTENER) && !agent.connections.is_empty() {
-            let timeout = agent.cm.poll_timeout().map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let deadline = agent.cm.poll_timeout().into_iter().chain(agent.subnet.poll_timeout(Instant::now())).min();
+            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match agent.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => events.iter().for_each(|event| agent.attend(event.token())),
             }
             agent.cm.handle_timeout(Instant::now());
+            agent.subnet.handle_timeout(Instant::now());
             agent.carry_cm_output();
         }
         events.clear();
@@ -77,6 +80,7 @@ struct Agent {
     by_number: HashMap<usize, Token>,
     last_token: usize,
     cm: cm::Manager,
+    subnet: subnet::Manager,
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
     board: Arc<Segment<Board>>,
@@ -194,12 +198,23 @@ impl Agent {
         }
     }
 
-    fn answer(&mut self, token: Token, request: Request, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    fn answer(&mut self, token: Token, request: Request, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let (reply, descriptors) = match request {
             Request::Cm(handle, call) => {
                 let member = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?;
                 self.cm.handle_call(Instant::now(), (member.id.number(), handle), call);
                 return Ok(());
+            }
+            Request::Subnet(subnet::Call::Attach(_, None)) if !self.cm.is_ready(Instant::now()) => {
+                (Reply::Subnet(Ok(subnet::Answer::NotYet)), Vec::new())
+            }
+            Request::Subnet(call) => {
+                let number = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id.number();
+                let listener = |space, address| self.cm.listener(space, address);
+                (
+                    Reply::Subnet(self.subnet.handle_call(Instant::now(), number, (call, descriptors.pop()), listener)),
+                    Vec::new(),
+                )
             }
             Request::Join { id, fabric, survivor } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
@@ -240,6 +255,7 @@ impl Agent {
         let notices = credentials.remove(0);
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
+        self.board.traffic.place(id.number(), subnet::Station::default());
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member { id, notices: notices.into(), unsent: VecDeque::new(), credentials });
         }
@@ -254,6 +270,7 @@ impl Agent {
         self.board.multicast.remove(id.number());
         self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
         self.cm.handle_leave(Instant::now(), id.number());
+        self.subnet.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {
             if let Some(member) = &mut connection.member {
                 member.notify(self.poll.registry(), token, Notice::Left(id));

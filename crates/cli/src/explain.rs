@@ -2,6 +2,7 @@
 
 use clap::{Args, ValueEnum};
 use wire::cm::{CmEventType, CmTransport, RejectReason, reject_text};
+use wire::mad::{MadStatus, SaStatus};
 use wire::{AsyncEventType, Code, WcStatus};
 
 #[derive(Args)]
@@ -22,6 +23,10 @@ enum Kind {
     Event,
     /// An asynchronous event of verbs
     Async,
+    /// The status of an answer from subnet administration, as a whole word (0x0300) or the class's part (3)
+    Sa,
+    /// The part of a MAD's status that all classes share
+    Mad,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,14 +44,26 @@ pub fn explain(Options { kind, code }: &Options) -> Result<String, Unknown> {
         (Kind::Wc, _) => look_up::<WcStatus>(code),
         (Kind::Event, _) => look_up::<CmEventType>(code),
         (Kind::Async, _) => look_up::<AsyncEventType>(code),
+        (Kind::Sa, _) => match code.and_then(number).filter(|word| (0x100..=0xffff).contains(word)) {
+            Some(word) => {
+                let common = MadStatus::from_number(word & 0xff).filter(|&status| status != MadStatus::Success);
+                let own = SaStatus::from_word(word as u16).ok_or_else(|| Unknown(format!("{word:#06x}")))?;
+                Ok(describe(own) + &common.map(describe).unwrap_or_default())
+            }
+            None => look_up::<SaStatus>(code),
+        },
+        (Kind::Mad, _) => look_up::<MadStatus>(code),
     }
+}
+
+fn number(text: &str) -> Option<u32> {
+    text.to_uppercase().strip_prefix("0X").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
 }
 
 fn look_up<C: Code>(text: Option<&str>) -> Result<String, Unknown> {
     let Some(text) = text else { return Ok(C::ALL.iter().copied().map(describe).collect()) };
     let upper = text.to_uppercase();
-    let number = upper.strip_prefix("0X").map_or_else(|| upper.parse(), |digits| u32::from_str_radix(digits, 16));
-    let found = C::ALL.iter().copied().find(|code| number == Ok(code.number()) || code.name() == upper);
+    let found = C::ALL.iter().copied().find(|code| number(text) == Some(code.number()) || code.name() == upper);
     found.map(describe).ok_or_else(|| Unknown(text.to_owned()))
 }
 

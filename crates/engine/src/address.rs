@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use wire::Gid;
+use wire::mad::attributes::FIRST_MULTICAST_LID;
 
 use crate::{Error, GidEntry, Port, Result};
 
@@ -10,6 +11,9 @@ pub const GRH_LENGTH: usize = 40;
 /// Around a datagram's payload: UDP, BTH, DETH and ICRC.
 const DATAGRAM_HEADERS: usize = 8 + 12 + 8 + 4;
 const UDP: u8 = 17;
+const UDP_HEADER: u16 = 8;
+/// The next header in an InfiniBand GRH.
+const TRANSPORT: u8 = 0x1b;
 
 /// `struct ibv_ah_attr`, not yet checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,13 +45,17 @@ pub struct Address {
     pub(crate) attributes: AddressAttributes,
     pub(crate) source: Gid,
     pub(crate) reach: Reach,
+    /// The destination on a subnet. Zero on the other links, which ignore the attribute.
+    pub(crate) lid: u16,
 }
 
 impl Address {
     pub fn new(attributes: AddressAttributes) -> Result<Self> {
         let (port, to) = (Port::get(), attributes.destination);
         Port::check_number(attributes.port.into())?;
-        if !attributes.is_global {
+        if port.node_name().is_some() {
+            return Self::on_subnet(port, attributes);
+        } else if !attributes.is_global {
             return Err(Error::NoGrh(port.gid(1)?.gid));
         }
         let source = port.gid(attributes.source_index.into())?.gid;
@@ -61,7 +69,21 @@ impl Address {
             _ if port.has_address(to) => Reach::ThisHost,
             _ => Reach::OtherHost,
         };
-        Ok(Self { attributes, source, reach })
+        Ok(Self { attributes, source, reach, lid: 0 })
+    }
+
+    fn on_subnet(port: &Port, attributes: AddressAttributes) -> Result<Self> {
+        let AddressAttributes { lid, is_global, destination, .. } = attributes;
+        let source = port.gid(if is_global { attributes.source_index.into() } else { 0 })?.gid;
+        Error::at_most("sl", attributes.service_level, 15, "a 4-bit field")?;
+        let is_multicast = lid >= FIRST_MULTICAST_LID;
+        if lid == 0 {
+            Err(Error::Rule("dlid is zero: on InfiniBand set it to the peer's LID, which ibv_query_port gives"))
+        } else if is_multicast != (is_global && destination.is_multicast()) {
+            Err(Error::Rule("a multicast address needs is_global = 1, a multicast grh.dgid and a dlid from 0xc000 on"))
+        } else {
+            Ok(Self { attributes, source, reach: if is_multicast { Reach::Multicast } else { Reach::ThisHost }, lid })
+        }
     }
 
     pub fn attributes(&self) -> AddressAttributes {
@@ -74,6 +96,7 @@ impl Address {
             attributes: AddressAttributes { destination, hop_limit: 64, ..Default::default() },
             source,
             reach: Reach::OtherHost,
+            lid: 0,
         }
     }
 
@@ -99,8 +122,9 @@ impl Address {
             grh[30..32].copy_from_slice(&checksum.to_be_bytes());
         } else {
             grh[..4].copy_from_slice(&(6 << 28 | u32::from(traffic_class) << 20 | flow_label & 0xf_ffff).to_be_bytes());
+            let (length, next) = if self.lid == 0 { (length, UDP) } else { (length - UDP_HEADER, TRANSPORT) };
             grh[4..6].copy_from_slice(&length.to_be_bytes());
-            grh[6..8].copy_from_slice(&[UDP, hop_limit]);
+            grh[6..8].copy_from_slice(&[next, hop_limit]);
             grh[8..24].copy_from_slice(&self.source.0);
             grh[24..].copy_from_slice(&destination.0);
         }

@@ -50,6 +50,11 @@ impl Context {
         (counters.bad_pkeys.load(Relaxed), counters.bad_qkeys.load(Relaxed))
     }
 
+    /// Present on InfiniBand.
+    pub fn node(&self) -> Option<&'static crate::Node> {
+        self.device.node.as_ref()
+    }
+
     pub(crate) fn check_owns(&self, other: &Self, what: &'static str) -> Result<()> {
         if std::ptr::eq(self, other) { Ok(()) } else { Err(Error::OtherContext(what)) }
     }

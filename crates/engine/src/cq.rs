@@ -280,7 +280,10 @@ impl CompletionQueue {
             }
         }
         receives.prefetch_after(&receive);
-        let completion = arrival.completion(receive.id(), status);
+        let mut completion = arrival.completion(receive.id(), status);
+        if let Some(node) = &self.device.node {
+            (completion.source_lid, completion.flags) = node.origin(arrival.source, arrival.flags);
+        }
         // A datagram queue's slots are freed by the wire too.
         receives.release(&receive, place.queue >= MAX_QP || arrival.flags.contains(CompletionFlags::GRH));
         Some(completion)

@@ -19,6 +19,7 @@ use crate::link::roce::Endpoint;
 use crate::link::watch::Watch;
 use crate::memory::Keys;
 use crate::multicast::Groups;
+use crate::node::Node;
 use crate::peer::{Peer, own_memory_file};
 use crate::registry::Registry;
 use crate::{CompletionQueue, Error, Port, QueuePair, Result, Settings, SharedReceiveQueue, cm, progress};
@@ -44,6 +45,8 @@ pub struct Device {
     pub address_handles: Quota,
     pub device_memory: Quota,
     pub port_mtu: Mtu,
+    /// Present on InfiniBand.
+    pub node: Option<Node>,
     /// Opened when a queue pair first needs it.
     pub wire: OnceLock<&'static Endpoint>,
     streams: OnceLock<&'static iwarp::Endpoint>,
@@ -89,6 +92,7 @@ impl Device {
         }
         let memory = own_memory_file();
         let (agent, notices) = introduction.join(settings.launch.clone(), Credentials { arena: arena_file, memory })?;
+        let node = Port::get().node_name().map(|name| Node::attach(&agent, name, &own.arena)).transpose()?;
         let device: &Self = Box::leak(Box::new(Self {
             id: own.id,
             generation: Generation::current(),
@@ -108,6 +112,7 @@ impl Device {
             address_handles: Quota::new("address handles", MAX_AH),
             device_memory: Quota::new("bytes of device memory", MAX_DEVICE_MEMORY),
             port_mtu: Port::get().mtu,
+            node,
             wire: OnceLock::new(),
             streams: OnceLock::new(),
             watch: OnceLock::new(),
@@ -207,6 +212,7 @@ impl Device {
                 Notice::Cm(handle, news) => self.cm.hear(handle, news),
                 Notice::Rejoined => {
                     self.wire.get().iter().for_each(|endpoint| endpoint.give_up_socket());
+                    self.node.iter().for_each(|node| node.move_to(self.agent.board()));
                     self.cm.move_to(self.agent.cm_line());
                     self.groups.move_to(self, self.agent.board());
                     self.clear_up(|process| self.is_gone(process));

@@ -12,6 +12,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error(transparent)]
+    Subnet(#[from] agent::subnet::Refusal),
     #[error("{0} is NULL")]
     Null(&'static str),
     #[error("{what} is {value}, but must be {expected}")]
@@ -111,6 +113,7 @@ impl Error {
             Self::Overrun(_) => Errno::OVERFLOW,
             Self::Forked => Errno::ACCESS,
             Self::Join(error) => error.errno(),
+            Self::Subnet(refusal) => refusal.errno(),
             Self::Port(error) => error.errno(),
             Self::LocalOnly => Errno::NETUNREACH,
             Self::System(_, error) | Self::Source(_, error) | Self::Range(RangeFault::Unknown(error)) => {

@@ -118,6 +118,10 @@ pub enum Silence {
         "at {0} does not answer: no such peer may exist. Check its number, its GID, that it is in RTR, and that UDP port 4791 is open"
     )]
     NoPackets(Gid),
+    #[error("is not at LID {sent}: its port has LID {actual}. Check dlid, and that both sides have the same --link")]
+    Lid { sent: u16, actual: u16 },
+    #[error("is not at GID {0}: check grh.dgid, or clear is_global to address it by LID alone")]
+    Gid(Gid),
     #[error("is gone: its process, pid {0}, has ended")]
     Ended(u32),
     #[error("of pid {pid} is in {state}, and takes requests only from RTR on")]

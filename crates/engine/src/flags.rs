@@ -34,6 +34,8 @@ bitflags! {
         const GRH = 1;
         const WITH_IMM = 1 << 1;
         const WITH_INV = 1 << 3;
+        /// Only in a lane: the datagram came by LID alone, so its first 40 bytes are no GRH.
+        const BY_LID = 1 << 5;
     }
 
     /// `enum ibv_qp_attr_mask`.

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::OnceLock;
 
+use agent::subnet::{NodeName, Station};
 use sys::{Interface, PerProcess};
 use wire::{Gid, Mtu};
 
@@ -30,6 +31,8 @@ pub struct Port {
     pub gids: Vec<GidEntry>,
     /// Every address of the host, of which the table holds only the first few.
     addresses: Vec<Gid>,
+    /// On InfiniBand, the adapter's name and its one GID. `gids` then serves only the connection manager.
+    adapter: Option<(NodeName, GidEntry)>,
 }
 
 impl Port {
@@ -76,7 +79,23 @@ impl Port {
         let addresses = gids.iter().map(|entry| entry.gid).collect();
         gids.truncate(GID_TABLE_LENGTH);
         let fits = |mtu: &Mtu| interface.is_none_or(|interface| mtu.bytes() + HEADERS <= interface.mtu);
-        Self { guid, mac, mtu: Mtu::ALL.into_iter().rfind(fits).unwrap_or(Mtu::Bytes256), gids, addresses }
+        let Ok(Some(name)) = crate::settings::node_name() else {
+            let mtu = Mtu::ALL.into_iter().rfind(fits).unwrap_or(Mtu::Bytes256);
+            return Self { guid, mac, mtu, gids, addresses, adapter: None };
+        };
+        let guid = name.guid();
+        let entry = GidEntry { gid: Station { guid, lid: 0 }.gid(), interface: String::new(), interface_index: 0 };
+        Self { guid: guid.to_be_bytes(), mac, mtu: Mtu::Bytes4096, gids, addresses, adapter: Some((name, entry)) }
+    }
+
+    /// Present on InfiniBand.
+    pub fn node_name(&self) -> Option<&NodeName> {
+        self.adapter.as_ref().map(|(name, _)| name)
+    }
+
+    /// The GID table that programs see.
+    pub fn table(&self) -> &[GidEntry] {
+        self.adapter.as_ref().map_or(&self.gids, |(_, entry)| std::slice::from_ref(entry))
     }
 
     pub fn check_number(number: u32) -> Result<()> {
@@ -84,12 +103,12 @@ impl Port {
     }
 
     pub fn gid(&self, index: i64) -> Result<&GidEntry> {
-        let entry = usize::try_from(index).ok().and_then(|index| self.gids.get(index));
-        entry.ok_or(Error::NoSuchGid { index, last: self.gids.len() - 1 })
+        let entry = usize::try_from(index).ok().and_then(|index| self.table().get(index));
+        entry.ok_or(Error::NoSuchGid { index, last: self.table().len() - 1 })
     }
 
     pub fn index_of(&self, gid: Gid) -> Option<usize> {
-        self.gids.iter().position(|entry| entry.gid == gid)
+        self.table().iter().position(|entry| entry.gid == gid)
     }
 
     pub fn has_address(&self, gid: Gid) -> bool {

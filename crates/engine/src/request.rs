@@ -212,6 +212,7 @@ pub struct Completion {
     pub opcode: Opcode,
     pub flags: CompletionFlags,
     pub service_level: u8,
+    pub source_lid: u16,
     /// Polling it frees the send queue's slots up to this count of requests.
     pub(crate) retires: u32,
     /// Set on the first of a run of flushed requests, which gets the line on stderr.
@@ -233,6 +234,7 @@ impl Completion {
             opcode,
             flags,
             service_level: 0,
+            source_lid: 0,
             retires: 0,
             flush_cause: None,
         }

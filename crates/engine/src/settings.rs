@@ -3,6 +3,7 @@
 use std::env;
 use std::time::Duration;
 
+use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
 
 use crate::{Error, Result};
@@ -16,13 +17,15 @@ pub enum LinkKind {
     #[default]
     Roce,
     Iwarp,
+    InfiniBand,
 }
 
 impl LinkKind {
     pub fn from_environment() -> Result<Self> {
-        parse("SOFTFABRIC_LINK", "roce or iwarp", |name| match name {
+        parse("SOFTFABRIC_LINK", "roce, iwarp or ib", |name| match name {
             "roce" => Some(Self::Roce),
             "iwarp" => Some(Self::Iwarp),
+            "ib" => Some(Self::InfiniBand),
             _ => None,
         })
     }
@@ -48,13 +51,15 @@ impl Settings {
     pub fn from_environment() -> Result<Self> {
         let revision = |text: &str| text.parse().ok().filter(|number| matches!(number, 1 | 2)).map(Some);
         let timeout = |text: &str| text.parse().ok().filter(|&millis: &u32| millis != 0).map(Some);
+        // A subnet has no way to other hosts.
+        let has_wire = node_name()?.is_none();
         Ok(Self {
             link: LinkKind::from_environment()?,
             mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
             mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
                 .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
-            local_only: is_set("SOFTFABRIC_LOCAL_ONLY"),
-            always_wire: is_set("SOFTFABRIC_WIRE"),
+            local_only: !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY"),
+            always_wire: has_wire && is_set("SOFTFABRIC_WIRE"),
             fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {
                 name.parse().ok()
             })?,
@@ -68,6 +73,13 @@ impl Settings {
             })?,
         })
     }
+}
+
+/// The adapter that this process is on, if its link is InfiniBand. It is the same for all of a process's fabrics.
+pub(crate) fn node_name() -> Result<Option<NodeName>> {
+    let name =
+        || parse("SOFTFABRIC_NODE", "1 to 48 letters, digits, dots, dashes and underscores", |name| name.parse().ok());
+    (LinkKind::from_environment()? == LinkKind::InfiniBand).then(name).transpose()
 }
 
 /// An unset or empty variable gives the default.

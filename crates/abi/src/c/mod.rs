@@ -60,6 +60,7 @@ mod layout;
 mod memory;
 mod queue;
 mod request;
+mod umad;
 
 pub use address::*;
 pub use cm::*;
@@ -70,3 +71,4 @@ pub use kernel::*;
 pub use memory::*;
 pub use queue::*;
 pub use request::*;
+pub use umad::*;

@@ -80,6 +80,10 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     shown.route.addr.dst_storage = address::stored(route.destination).0;
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
         let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
+        let (sgid, dgid) = match Port::get().node_name() {
+            Some(_) => (Port::get().table()[0].gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default()),
+            None => (sgid, dgid),
+        };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
         shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
         (shown.verbs, shown.port_num) = (device::context()?, Port::NUMBER);
@@ -109,6 +113,22 @@ pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
         ..Default::default()
     };
     let route = &mut output(id, "id")?.route;
+    if let Some(cm::SubnetPath { from, to, rate, lifetime }) = inner(id)?.id.route()?.subnet {
+        let (sgid, dgid) = (ibv_gid { raw: from.gid().0 }, ibv_gid { raw: to.gid().0 });
+        let (slid, dlid, packet_life_time) = (from.lid.to_be(), to.lid.to_be(), lifetime);
+        *extras.path = ibv_sa_path_rec {
+            sgid,
+            dgid,
+            slid,
+            dlid,
+            hop_limit: 0,
+            rate_selector: EXACTLY,
+            rate,
+            packet_life_time,
+            ..*extras.path
+        };
+        route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
+    }
     (route.path_rec, route.num_paths) = (&raw mut *extras.path, 1);
     Ok(())
 }

@@ -71,11 +71,18 @@ fn way_back(port: u8, wc: *mut ibv_wc, grh: *mut ibv_grh) -> Result<AddressAttri
     Port::check_number(port.into())?;
     let wc = input(wc, "wc")?;
     if wc.wc_flags & u32::from(CompletionFlags::GRH.bits()) == 0 {
+        if wc.slid != 0 {
+            return Ok(AddressAttributes { lid: wc.slid, service_level: wc.sl, port, ..Default::default() });
+        }
         return Err(
             engine::Error::Rule("the completion has no IBV_WC_GRH: it must be that of a received datagram").into()
         );
     }
-    Ok(AddressAttributes { service_level: wc.sl, ..AddressAttributes::reply_to(input(grh.cast(), "grh")?)? })
+    Ok(AddressAttributes {
+        lid: wc.slid,
+        service_level: wc.sl,
+        ..AddressAttributes::reply_to(input(grh.cast(), "grh")?)?
+    })
 }
 
 export! {

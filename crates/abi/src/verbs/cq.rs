@@ -44,7 +44,7 @@ impl From<&Completion> for ibv_wc {
             src_qp: completion.source.get(),
             wc_flags: completion.flags.bits().into(),
             pkey_index: 0,
-            slid: 0,
+            slid: completion.source_lid,
             sl: completion.service_level,
             dlid_path_bits: 0,
         }

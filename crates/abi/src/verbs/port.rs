@@ -14,6 +14,9 @@ use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
 
 const ACTIVE: u32 = 4;
 const LINK_UP: u8 = 5;
+const INFINIBAND: u8 = 1;
+/// About a second, as a power of two of 4.096 µs.
+const SUBNET_TIMEOUT: u8 = 18;
 const ETHERNET: u8 = 2;
 /// CM_SUP and IP_BASED_GIDS.
 const CAPABILITIES: u32 = 1 << 16 | 1 << 26;
@@ -21,7 +24,7 @@ const GRH_REQUIRED: u8 = 1;
 /// Four lanes of 25 Gb/s: about what one core copies.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
-const SPEED_IN_100_MBPS: u64 = 1000;
+pub(crate) const SPEED_IN_100_MBPS: u64 = 1000;
 /// What Linux shows on iWARP too.
 const GID_IB: u32 = 0;
 const GID_ROCE_V2: u32 = 2;
@@ -36,9 +39,11 @@ fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Po
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
-    Ok(ibv_port_attr {
-        bad_pkey_cntr,
-        qkey_viol_cntr,
+    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node()) })
+}
+
+pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_port_attr {
+    let ethernet = ibv_port_attr {
         state: ACTIVE,
         max_mtu: Mtu::Bytes4096.code(),
         active_mtu: port.mtu.code(),
@@ -53,7 +58,20 @@ fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Er
         link_layer: ETHERNET,
         flags: if is_iwarp() { 0 } else { GRH_REQUIRED },
         ..Default::default()
+    };
+    node.map_or(ethernet, |node| ibv_port_attr {
+        lid: node.station.lid,
+        sm_lid: engine::subnet::SM_LID,
+        subnet_timeout: SUBNET_TIMEOUT,
+        port_cap_flags: engine::subnet::ADAPTER_CAPABILITIES,
+        link_layer: INFINIBAND,
+        flags: 0,
+        ..ethernet
     })
+}
+
+fn is_roce() -> bool {
+    !is_iwarp() && Port::get().node_name().is_none()
 }
 
 /// `None` for an empty place in the table, which programs meet whenever they walk it.
@@ -63,7 +81,7 @@ fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
             gid: ibv_gid { raw: entry.gid.0 },
             gid_index: index as u32,
             port_num: Port::NUMBER.into(),
-            gid_type: if is_iwarp() { GID_IB } else { GID_ROCE_V2 },
+            gid_type: if is_roce() { GID_ROCE_V2 } else { GID_IB },
             ndev_ifindex: entry.interface_index,
         })),
         Err(error) if error.errno() == libc::ENODATA => Ok(None),
@@ -97,7 +115,7 @@ export! {
     }
 
     fn ibv_query_gid_type(context: *mut ibv_context, port_num: u8, index: u32, kind: *mut u32) -> OrMinusOne {
-        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.filter(|_| !is_iwarp()).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
+        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.filter(|_| is_roce()).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
         Ok(())
     }
 
@@ -110,11 +128,11 @@ export! {
     "IBVERBS_1.11" fn _ibv_query_gid_table(context: *mut ibv_context, entries: *mut ibv_gid_entry, most: usize, flags: u32, size: usize) -> OrNegativeErrno<isize> {
         check_table_query(flags, size)?;
         let port = port(context, Port::NUMBER)?;
-        engine::Error::at_most("the number of GIDs", port.gids.len() as u64, most as u64, "max_entries")?;
-        for index in 0..port.gids.len() {
+        engine::Error::at_most("the number of GIDs", port.table().len() as u64, most as u64, "max_entries")?;
+        for index in 0..port.table().len() {
             output_sized(entries.wrapping_byte_add(index * size), size, gid_entry(port, index as i64)?.unwrap_or_default(), "entries")?;
         }
-        Ok(port.gids.len() as isize)
+        Ok(port.table().len() as isize)
     }
 
     "IBVERBS_1.1" fn ibv_query_pkey(context: *mut ibv_context, port_num: u8, index: c_int, pkey: *mut u16) -> OrMinusOne {

@@ -9,8 +9,6 @@ use super::*;
 use crate::c::*;
 use crate::guard::{OrErrno, export, operations};
 
-/// A locally administered identifier, which no vendor can hold.
-const VENDOR_ID: u32 = 0x02_5346;
 /// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.
 const CAPABILITIES: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 13 | 1 << 17 | 1 << 20 | 1 << 21 | 1 << 24;
 /// RC_RNR_NAK_GEN and XRC.
@@ -32,7 +30,7 @@ fn device_attributes() -> ibv_device_attr {
         sys_image_guid: guid,
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
-        vendor_id: VENDOR_ID,
+        vendor_id: engine::subnet::VENDOR_ID,
         vendor_part_id: 1,
         max_qp: MAX_QP as c_int,
         max_qp_wr: MAX_WR as c_int,

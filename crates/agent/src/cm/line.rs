@@ -7,6 +7,7 @@ use wire::cm::PortSpace;
 
 use super::{Call, Handle};
 use crate::protocol::Request;
+use crate::subnet::Station;
 use crate::{Board, socket};
 
 /// It stays with its agent, so that no call reaches a successor ahead of what the process has to restore.
@@ -20,6 +21,12 @@ impl Line {
     /// A call to an agent that has ended is lost. [`crate::Notice::Rejoined`] follows.
     pub fn call(&self, handle: Handle, call: Call) {
         let _ = socket::send(&self.socket, &Request::Cm(handle, call), &[]);
+    }
+
+    /// This process's port and another's, if this one is on the subnet. Ours stands in for one that is not.
+    pub fn stations(&self, other: usize) -> Option<(Station, Station)> {
+        let own = self.board.traffic.station_of(self.number)?;
+        Some((own, self.board.traffic.station_of(other).unwrap_or(own)))
     }
 
     /// Takes an ephemeral port without a word to the agent. On `None`, ask it with [`Call::Bind`].

@@ -144,8 +144,14 @@ impl Manager {
         }
     }
 
+    /// The process that listens at this address.
+    pub fn listener(&self, space: wire::cm::PortSpace, address: SocketAddr) -> Option<usize> {
+        let find = |service| self.ports.listener((space, address.port()), address.ip(), service);
+        find(Service::Connections).or_else(|| find(Service::Datagrams)).map(|owner| owner.0)
+    }
+
     /// Ends the roll call if it can.
-    fn is_ready(&mut self, now: Instant) -> bool {
+    pub fn is_ready(&mut self, now: Instant) -> bool {
         if self.roll_call.take_if(|roll_call| roll_call.is_complete(now)).is_some() {
             self.board.leases.open();
             self.close_unmatched(now);

@@ -16,8 +16,16 @@ const HASH: &str = env!("SOFTFABRIC_LIBRARY_HASH");
 pub const FILE: &str = "libsoftfabric-dropin.so";
 
 /// The names that the library answers to. All lead to one inode, so the loader makes one instance.
-const ALIASES: &[&str] =
-    &["libibverbs.so.1", "libibverbs.so", "librdmacm.so.1", "librdmacm.so", "libmlx5.so.1", "libefa.so.1"];
+const ALIASES: &[&str] = &[
+    "libibverbs.so.1",
+    "libibverbs.so",
+    "librdmacm.so.1",
+    "librdmacm.so",
+    "libibumad.so.3",
+    "libibumad.so",
+    "libmlx5.so.1",
+    "libefa.so.1",
+];
 
 #[derive(Debug, thiserror::Error)]
 enum Unfit {

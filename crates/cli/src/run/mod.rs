@@ -15,8 +15,12 @@ pub struct Options {
     fabric: agent::Fabric,
 
     /// The kind of device that the program sees. Both sides need the same
-    #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", value_parser = ["roce", "iwarp"])]
+    #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", value_parser = ["roce", "iwarp", "ib"])]
     link: String,
+
+    /// On InfiniBand, the adapter that the program runs on. Each name is one node of the subnet
+    #[arg(long, value_name = "NAME", env = "SOFTFABRIC_NODE", default_value = "host")]
+    node: agent::subnet::NodeName,
 
     /// On iWARP, the newest revision of MPA to speak. With 1, the active side must send first
     #[arg(long, value_name = "N", env = "SOFTFABRIC_MPA_REVISION", default_value = "2", value_parser = ["1", "2"])]
@@ -74,6 +78,7 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_LINK", options.link.into()),
+        ("SOFTFABRIC_NODE", options.node.to_string().into()),
         ("SOFTFABRIC_MPA_REVISION", options.mpa_revision.into()),
         ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
     ];

@@ -53,6 +53,9 @@ sys::shared_structs! {
         pub pid: AtomicU32,
         pub cookie: AtomicU64,
         pub cookie_address: AtomicU64,
+        /// Its adapter on a subnet. Zero on the other links.
+        pub lid: AtomicU32,
+        pub guid: AtomicU64,
         pub attachments_used: AtomicU32,
         pub attachments: [Attachment; MAX_ATTACHMENTS],
         pub qps: [QpRecord; MAX_QP],

@@ -35,6 +35,10 @@ pub(super) fn address_of(path: Path) -> AddressAttributes {
 }
 
 impl Entry {
+    pub(super) fn address(&self) -> Option<AddressAttributes> {
+        self.subnet.map(|path| path.address()).or_else(|| self.path().map(address_of))
+    }
+
     fn attributes(&self, state: QpState) -> Result<Modification> {
         let is_connected = self.transport != Transport::Ud;
         let mask = match state {
@@ -61,7 +65,7 @@ impl Entry {
             access: access.bits(),
             port: Port::NUMBER,
             qkey: UDP_QKEY,
-            address: self.path().map(address_of).unwrap_or_default(),
+            address: self.address().unwrap_or_default(),
             mtu: self.mtu.code(),
             peer: peer.qpn.get(),
             receive_psn: self.own.receive_psn.get(),

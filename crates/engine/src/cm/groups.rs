@@ -1,10 +1,13 @@
-//! An id's multicast groups. On RoCE a group's GID is its IP address, and joining asks nobody.
+//! An id's multicast groups. On RoCE a group's GID is its IP address, and joining asks nobody. On InfiniBand
+//! the GID derives from the address, and the join goes through the SA.
 
 use std::net::IpAddr;
 
+use wire::Gid;
 use wire::cm::CmEventType;
 
 use super::attributes::address_of;
+use super::subnet::Join;
 use super::table::Phase;
 use super::{Connectable, Detail, Error, Id, Result};
 use crate::Transport;
@@ -13,6 +16,13 @@ pub(super) struct Membership {
     group: IpAddr,
     send_only: bool,
     is_attached: bool,
+    on_subnet: Option<Join>,
+}
+
+impl Membership {
+    fn gid(&self) -> Gid {
+        self.on_subnet.as_ref().map_or(self.group.into(), |join| join.address.destination)
+    }
 }
 
 impl Id {
@@ -32,8 +42,11 @@ impl Id {
             } else if entry.groups.iter().any(|joined| joined.group == group) {
                 return Err(Error::Joined(group));
             }
-            entry.groups.push(Membership { group, send_only, is_attached: false });
-            let detail = Detail::Group { group, token, address: address_of(path) };
+            let join = || Join::new(self.device, entry.space, group, send_only);
+            let on_subnet = self.device.node.is_some().then(join).transpose()?;
+            let address = on_subnet.as_ref().map_or_else(|| address_of(path), |join| join.address);
+            entry.groups.push(Membership { group, send_only, is_attached: false, on_subnet });
+            let detail = Detail::Group { group, token, address };
             table.raise(self.handle, CmEventType::MulticastJoin, 0, detail);
             Ok(())
         })
@@ -42,9 +55,12 @@ impl Id {
     pub(super) fn attach(self, group: IpAddr, qp: &dyn Connectable) -> Result<()> {
         let wanted = self.with_entry(|entry| {
             let joined = entry.groups.iter_mut().find(|joined| joined.group == group && !joined.send_only);
-            Ok(joined.map(|joined| joined.is_attached = true).is_some())
+            Ok(joined.map(|joined| {
+                joined.is_attached = true;
+                joined.gid()
+            }))
         })?;
-        if wanted { Ok(qp.pair().attach(group.into())?) } else { Ok(()) }
+        wanted.map_or(Ok(()), |gid| Ok(qp.pair().attach(gid)?))
     }
 
     /// Withdraws the group's event too, if the program has not taken it.
@@ -63,7 +79,7 @@ impl Id {
         })?;
         if let Some(qp) = qp.filter(|_| left.is_attached) {
             // The program may have detached it itself.
-            let _ = qp.pair().detach(group.into());
+            let _ = qp.pair().detach(left.gid());
         }
         Ok(())
     }

@@ -37,6 +37,8 @@ pub struct Route {
     pub destination: Option<SocketAddr>,
     /// Present once the address is resolved.
     pub path: Option<Path>,
+    /// On InfiniBand, present once the route is resolved.
+    pub subnet: Option<super::SubnetPath>,
 }
 
 impl Id {
@@ -74,7 +76,7 @@ impl Id {
     pub fn route(self) -> Result<Route> {
         self.with_entry(|entry| {
             let Entry { transport, source, destination, .. } = *entry;
-            Ok(Route { transport, source, destination, path: entry.path() })
+            Ok(Route { transport, source, destination, path: entry.path(), subnet: entry.subnet })
         })
     }
 
@@ -93,7 +95,7 @@ impl Id {
                 }
                 IdOption::AckTimeout(timeout) => {
                     crate::Error::at_most("the ACK timeout", timeout, 31, "a 5-bit field")?;
-                    entry.ack_timeout = timeout;
+                    (entry.ack_timeout, entry.keeps_ack_timeout) = (timeout, true);
                 }
             }
             Ok(())
@@ -219,6 +221,7 @@ impl Id {
     }
 
     pub fn resolve_route(self) -> Result<()> {
+        self.ask_for_path()?;
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::AddressResolved])?;

@@ -13,6 +13,7 @@ mod id;
 mod iwarp;
 mod news;
 mod route;
+mod subnet;
 mod table;
 
 pub use attributes::{Connectable, UDP_QKEY};
@@ -21,4 +22,5 @@ pub use connection::Parameters;
 pub use error::{Error, Result};
 pub use id::{Id, IdOption, Route};
 pub use route::source_for;
+pub use subnet::SubnetPath;
 pub(crate) use table::Manager;

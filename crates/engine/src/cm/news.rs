@@ -4,7 +4,6 @@ use agent::cm::{Call, Handle, Handshake, Line, News, Offer};
 use rustix::io::Errno;
 use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
-use super::attributes::address_of;
 use super::table::{Entry, Manager, Pending, Phase, Table, Tenure};
 use super::{Detail, Parameters};
 use crate::limits::{MAX_QP, MAX_RD_ATOMIC};
@@ -72,6 +71,7 @@ impl Table {
         let (phase, kind, status, detail) = match news {
             News::Reply { endpoint, private, record } => {
                 entry.record = Some(record);
+                entry.aim_at(&self.line, endpoint.qpn);
                 (Phase::Replied, Kind::ConnectResponse, 0, entry.meet(endpoint, private))
             }
             // The program's reject crossed it.
@@ -95,7 +95,8 @@ impl Table {
             News::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
             News::LookupReply { status, qpn, qkey, private } => {
                 let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
-                let address = address_of(entry.path()?);
+                entry.aim_at(&self.line, qpn);
+                let address = entry.address()?;
                 (Phase::Closed, kind, status.into(), Detail::Datagram { private, address, qpn, qkey })
             }
             News::Answer(_) | News::Request { .. } => return None,
@@ -138,6 +139,7 @@ impl Table {
                 };
                 (entry.mtu, entry.flow_label, entry.traffic_class) = (path.mtu, path.flow_label, path.traffic_class);
                 (entry.ack_timeout, entry.retry_count) = (path.ack_timeout, retry_count);
+                entry.aim_at(&self.line, endpoint.qpn);
                 entry.meet(endpoint, offer.private)
             }
             None => {

@@ -118,6 +118,9 @@ pub(super) struct Entry {
     pub traffic_class: u8,
     pub flow_label: u32,
     pub ack_timeout: u8,
+    /// The program has set it, so no path record changes it.
+    pub keeps_ack_timeout: bool,
+    pub subnet: Option<super::SubnetPath>,
     pub retry_count: u8,
     /// The depths are those in force, which the handshake may change.
     pub own: Endpoint,
@@ -150,6 +153,8 @@ impl Entry {
             traffic_class: 0,
             flow_label: 0,
             ack_timeout: ACK_TIMEOUT,
+            keeps_ack_timeout: false,
+            subnet: None,
             retry_count: 0,
             own: Endpoint { guid, receive_psn, ..Endpoint::default() },
             peer: None,
@@ -222,7 +227,7 @@ impl Table {
 
     pub fn call(&mut self, handle: Handle, call: Call) {
         match self.link {
-            LinkKind::Roce => self.line.call(handle, call),
+            LinkKind::Roce | LinkKind::InfiniBand => self.line.call(handle, call),
             LinkKind::Iwarp => _ = self.call_tcp(handle, call),
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sys::Span;
+use sys::{Direction, Span};
 use wire::Qpn;
 
 use super::deliver::Message;
@@ -13,7 +13,7 @@ use crate::arena::{Touches, process_of, slot_of};
 use crate::link::Attempt;
 use crate::link::roce::send_datagram;
 use crate::memory::Gather;
-use crate::{Address, Attributes, Extra, Failure, Operation, Silence, Transport};
+use crate::{Address, Attributes, CompletionFlags, Extra, Failure, Operation, Silence, Transport};
 
 /// A Q_Key with this bit stands for the sender's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -44,7 +44,11 @@ impl LocalLink {
         let extra = if let Operation::Send(extra) = request.operation { extra } else { Extra::None };
         let message = Message {
             payload: &payload,
-            has_grh: true,
+            routing: if address.attributes.is_global {
+                CompletionFlags::GRH
+            } else {
+                CompletionFlags::GRH | CompletionFlags::BY_LID
+            },
             service_level: address.attributes.service_level,
             ..errand.message(extra, false)
         };
@@ -67,13 +71,16 @@ impl LocalLink {
                 Touches::NOTHING,
                 attributes.send_psn.get(),
             )?;
+            responder.is_at(address)?;
             responder.admit(Transport::Ud)?;
             match responder.record.qkey.load(Relaxed) {
                 expected if expected != sent => {
                     responder.peer.arena.live.counters.bad_qkeys.fetch_add(1, Relaxed);
                     Err(Silence::Qkey { sent, expected }.into())
                 }
-                _ => responder.inbox().send(errand, &message, &mark),
+                _ => responder.inbox().send(errand, &message, &mark).map(|()| {
+                    device.count(responder.peer, Direction::ToPeer, local.length, device.port_mtu);
+                }),
             }
         };
         match address.reach {

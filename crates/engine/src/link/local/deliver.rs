@@ -37,7 +37,8 @@ pub struct Message<'a> {
     pub payload: &'a Gather<'a>,
     pub extra: Extra,
     pub is_write: bool,
-    pub has_grh: bool,
+    /// Empty unless it is a datagram, which starts with room for a GRH.
+    pub routing: CompletionFlags,
     pub solicited: bool,
     pub service_level: u8,
 }
@@ -204,7 +205,7 @@ impl<'a> Delivery<'a> {
                 Ok(()) => host
                     .transfer(device, Direction::ToPeer, &payload.spans, &extents, on_demand)
                     .map_err(Obstacle::Memory),
-                Err(Refusal::TooLong { length, room }) if self.message.has_grh => {
+                Err(Refusal::TooLong { length, room }) if !self.message.routing.is_empty() => {
                     Err(Refusal::DatagramTooLong { length, room }.into())
                 }
                 Err(refusal) => Err(refusal.into()),
@@ -274,7 +275,7 @@ impl<'a> Delivery<'a> {
             source: self.errand.qp.qpn,
             length: message.payload.length,
             extra,
-            flags: if message.has_grh { flags | CompletionFlags::GRH } else { flags },
+            flags: flags | message.routing,
             status,
             service_level: message.service_level,
             is_write: message.is_write,

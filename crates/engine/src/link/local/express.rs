@@ -116,9 +116,10 @@ impl Way<'_> {
     }
 
     #[inline(always)]
-    fn advance(&self, psn: &mut Psn, length: u32) {
+    fn advance(&self, psn: &mut Psn, direction: Direction, length: u32) {
         *psn = psn.plus(self.mtu.packets(length));
         self.responder.live.expect(*psn);
+        self.device.count(self.responder.peer, direction, length, self.mtu);
     }
 }
 
@@ -150,7 +151,7 @@ impl LocalLink {
         lane.publish(Place { queue: inbox.queue, slot: receive.slot }, &arrival, Some(&[payload]));
         announce(way.device, peer, inbox.cq, lane, solicited);
         receives.prefetch_after(&receive);
-        way.advance(psn, length);
+        way.advance(psn, Direction::ToPeer, length);
         Some(())
     }
 
@@ -173,7 +174,7 @@ impl LocalLink {
                 peer.transfer(device, direction, &[local], &[resolved.extent], resolved.is_on_demand()).ok()?
             }
         }
-        way.advance(psn, local.len() as u32);
+        way.advance(psn, direction, local.len() as u32);
         Some(())
     }
 
@@ -192,7 +193,7 @@ impl LocalLink {
             extents.push(resolved.extent);
         }
         way.responder.peer.transfer(way.device, Direction::ToPeer, &pieces, &extents, false).ok()?;
-        writes.iter().for_each(|(local, _)| way.advance(psn, local.len() as u32));
+        writes.iter().for_each(|(local, _)| way.advance(psn, Direction::ToPeer, local.len() as u32));
         Some(())
     }
 }

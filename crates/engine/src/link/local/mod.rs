@@ -9,6 +9,7 @@ mod one_sided;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
+use sys::Direction;
 use wire::Qpn;
 
 use super::{Attempt, Halt, Stall};
@@ -19,8 +20,8 @@ use crate::limits::MAX_QP;
 use crate::memory::Gather;
 use crate::peer::{Mapped, MemoryFault, Peer};
 use crate::{
-    Attributes, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState, QueuePair, Refusal, SendFlags,
-    SendRequest, Silence, Transport, report,
+    Address, Attributes, CompletionFlags, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState,
+    QueuePair, Refusal, SendFlags, SendRequest, Silence, Transport, report,
 };
 pub use deliver::claim;
 use deliver::{Inbox, Message};
@@ -100,6 +101,16 @@ impl<'a> Responder<'a> {
         Self { peer, qpn, record: &peer.arena.published.qps[slot_of(qpn)], live: &peer.arena.live.qps[slot_of(qpn)] }
     }
 
+    /// Checks that an address leads to its port. Off a subnet both LIDs are zero.
+    #[inline(always)]
+    fn is_at(&self, address: &Address) -> Result<(), Silence> {
+        let published = &self.peer.arena.published;
+        match (address.lid, published.lid.load(Relaxed) as u16) {
+            (0, 0) => Ok(()),
+            (sent, actual) => crate::node::check_route(address, sent, actual, published.guid.load(Relaxed)),
+        }
+    }
+
     /// Checks that it exists and takes requests from this type. The caller's mark must be set.
     #[inline]
     fn admit(&self, from: Transport) -> Result<QpState, Silence> {
@@ -132,7 +143,7 @@ impl Errand<'_> {
     #[inline]
     fn message(&self, extra: Extra, is_write: bool) -> Message<'_> {
         let solicited = self.request.flags.contains(SendFlags::SOLICITED);
-        Message { payload: self.local, extra, is_write, has_grh: false, solicited, service_level: 0 }
+        Message { payload: self.local, extra, is_write, routing: CompletionFlags::empty(), solicited, service_level: 0 }
     }
 
     /// Says why an unreliable request was lost. Its sender still completes it, as a card's would.
@@ -232,6 +243,7 @@ impl LocalLink {
         Failure::check_port_mtu(local.length, attributes.mtu, qp.device.port_mtu).map_err(Obstacle::Failed)?;
         let responder =
             Responder::new(reach(&mut self.target, device, process_of(attributes.peer), false)?, attributes.peer);
+        responder.is_at(&attributes.address)?;
         if attempt.wants_waking {
             responder.peer.arena.live.waiters.insert(device.id.number());
         }
@@ -286,6 +298,8 @@ impl LocalLink {
             Err(obstacle) => return Err(errand.tell_responder(responder, obstacle)),
         }
         drop(mark);
+        let direction = if request.operation.fills_local_memory() { Direction::FromPeer } else { Direction::ToPeer };
+        device.count(responder.peer, direction, local.length, attributes.mtu);
         if self
             .express
             .as_ref()

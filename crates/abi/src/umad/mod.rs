@@ -1,0 +1,6 @@
+//! libibumad: one file for each family of calls.
+
+mod adapter;
+mod buffer;
+mod port;
+mod text;

@@ -1,0 +1,165 @@
+//! A process's side of the subnet. It remembers what it holds, to claim it again from a new agent.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use sys::{Backoff, ParentOnly};
+use wire::Gid;
+use wire::cm::PortSpace;
+
+use super::calls::MAX_AGENTS;
+use super::mailbox::Body;
+use super::{Answer, Call, Envelope, MAX_MESSAGE, NodeName, Refusal, Registration};
+use crate::protocol::{Reply, Request};
+use crate::{Client, socket};
+
+#[derive(Default)]
+pub(crate) struct Holdings {
+    node: Option<(NodeName, u16)>,
+    /// The agent's end of each port's socket. Keeping it lets the program's descriptor outlast the agent.
+    ports: BTreeMap<u32, ParentOnly>,
+    last_port: u32,
+    agents: BTreeMap<(u32, u32), Registration>,
+    joins: Vec<(Gid, u8, u32)>,
+}
+
+fn ask(requests: &ParentOnly, call: Call, file: Option<BorrowedFd<'_>>) -> Result<Answer, Refusal> {
+    socket::send(requests, &Request::Subnet(call), file.as_slice())?;
+    match socket::receive(requests)? {
+        (Reply::Subnet(answer), _) => answer,
+        _ => Err(Refusal::System(Errno::PROTO.raw_os_error())),
+    }
+}
+
+fn record(answer: Answer) -> Result<Vec<u8>, Refusal> {
+    if let Answer::Record(record) = answer { Ok(record) } else { Err(Refusal::System(Errno::PROTO.raw_os_error())) }
+}
+
+impl Holdings {
+    /// What one step cannot restore does not hold up the rest.
+    pub fn restore(&self, requests: &ParentOnly) {
+        let node = self.node.iter().map(|(name, lid)| (Call::Attach(name.clone(), Some(*lid)), None));
+        let ports = self.ports.iter().map(|(&port, socket)| (Call::Open(port), Some(socket.as_fd())));
+        let agents =
+            self.agents.iter().map(|(&(port, agent), &registration)| Call::Register { port, agent, registration });
+        let joins = self.joins.iter().map(|&(group, state, qkey)| Call::Join { group, state, qkey });
+        for (call, file) in node.chain(ports).chain(agents.chain(joins).map(|call| (call, None))) {
+            let _ = ask(requests, call, file);
+        }
+    }
+}
+
+impl Client {
+    /// Puts this process on a node, and returns the node's LID.
+    pub fn attach(&self, name: &NodeName) -> Result<u16, Refusal> {
+        let (mut backoff, mut session) = (Backoff::default(), self.session());
+        loop {
+            if let Answer::Lid(lid) = ask(&session.requests, Call::Attach(name.clone(), None), None)? {
+                session.holdings.node = Some((name.clone(), lid));
+                return Ok(lid);
+            }
+            backoff.wait();
+        }
+    }
+
+    /// The SA's PathRecord to the node where this address is bound, or to our own if it is bound nowhere.
+    pub fn path_to(&self, space: PortSpace, address: SocketAddr) -> Result<Vec<u8>, Refusal> {
+        record(ask(&self.session().requests, Call::Path(space, address), None)?)
+    }
+
+    /// Joins or creates a group, and returns the SA's MCMemberRecord.
+    pub fn join_group(&self, group: Gid, state: u8, qkey: u32) -> Result<Vec<u8>, Refusal> {
+        let mut session = self.session();
+        let joined = record(ask(&session.requests, Call::Join { group, state, qkey }, None)?)?;
+        session.holdings.joins.push((group, state, qkey));
+        Ok(joined)
+    }
+
+    pub fn leave_group(&self, group: Gid, state: u8) {
+        let mut session = self.session();
+        if let Some(index) = session.holdings.joins.iter().position(|join| (join.0, join.1) == (group, state)) {
+            session.holdings.joins.swap_remove(index);
+            // An agent that has ended holds nothing.
+            let _ = ask(&session.requests, Call::Leave { group, state }, None);
+        }
+    }
+}
+
+/// An open port for MADs. Its descriptor is readable while a message waits.
+pub struct MadPort {
+    client: &'static Client,
+    number: u32,
+    socket: OwnedFd,
+    receiving: Mutex<()>,
+}
+
+impl MadPort {
+    pub fn open(client: &'static Client) -> Result<Self, Refusal> {
+        let ((socket, theirs), mut session) = (socket::pair()?, client.session());
+        session.holdings.last_port += 1;
+        let number = session.holdings.last_port;
+        ask(&session.requests, Call::Open(number), Some(theirs.as_fd()))?;
+        session.holdings.ports.insert(number, theirs.into());
+        Ok(Self { client, number, socket, receiving: Mutex::default() })
+    }
+
+    /// Returns the agent's number.
+    pub fn register(&self, registration: Registration) -> Result<u32, Refusal> {
+        let (port, mut session) = (self.number, self.client.session());
+        let agent = (0..MAX_AGENTS).find(|&agent| !session.holdings.agents.contains_key(&(port, agent)));
+        let agent = agent.ok_or(Refusal::TooManyAgents)?;
+        ask(&session.requests, Call::Register { port, agent, registration }, None)?;
+        session.holdings.agents.insert((port, agent), registration);
+        Ok(agent)
+    }
+
+    pub fn unregister(&self, agent: u32) -> Result<(), Refusal> {
+        let (port, mut session) = (self.number, self.client.session());
+        session.holdings.agents.remove(&(port, agent)).ok_or(Refusal::NoAgent(agent))?;
+        ask(&session.requests, Call::Unregister { port, agent }, None).map(drop)
+    }
+
+    pub fn send(&self, envelope: Envelope, mad: &[u8]) -> Result<(), Refusal> {
+        if mad.len() > MAX_MESSAGE {
+            return Err(Refusal::Length(mad.len()));
+        }
+        let (body, file) = Body::pack(mad)?;
+        let call = Call::Send { port: self.number, envelope, body };
+        ask(&self.client.session().requests, call, file.as_ref().map(AsFd::as_fd)).map(drop)
+    }
+
+    /// The next message, if one waits. One longer than `room` is shown but stays.
+    pub fn receive(&self, room: usize) -> Result<Option<(Envelope, Vec<u8>)>, Refusal> {
+        let _alone = self.receiving.lock().unwrap_or_else(PoisonError::into_inner);
+        let ((envelope, body), mut files): ((Envelope, Body), _) =
+            match socket::receive_with(&self.socket, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                peeked => peeked?,
+            };
+        let mad = body.unpack(files.pop())?;
+        if mad.len() <= room {
+            socket::receive_with::<(Envelope, Body)>(&self.socket, RecvFlags::DONTWAIT)?;
+        }
+        Ok(Some((envelope, mad)))
+    }
+}
+
+impl AsFd for MadPort {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for MadPort {
+    fn drop(&mut self) {
+        let mut session = self.client.session();
+        session.holdings.ports.remove(&self.number);
+        session.holdings.agents.retain(|&(port, _), _| port != self.number);
+        let _ = ask(&session.requests, Call::Close(self.number), None);
+    }
+}

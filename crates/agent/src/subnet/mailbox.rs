@@ -1,0 +1,90 @@
+//! Carries messages of any length between the agent and a program's open port.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::MemfdFlags;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use sys::ParentOnly;
+
+use super::{Envelope, MAX_MESSAGE};
+use crate::socket;
+
+const IN_LINE: usize = 2048;
+/// How much may wait for a program that does not read.
+const BACKLOG_BYTES: usize = 2 * MAX_MESSAGE;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Body {
+    Here(Vec<u8>),
+    /// This many bytes, in a file that comes with the message.
+    InFile(usize),
+}
+
+impl Body {
+    pub(super) fn pack(bytes: &[u8]) -> io::Result<(Self, Option<OwnedFd>)> {
+        if bytes.len() <= IN_LINE {
+            return Ok((Self::Here(bytes.to_vec()), None));
+        }
+        let mut file = File::from(rustix::fs::memfd_create("softfabric-mad", MemfdFlags::CLOEXEC)?);
+        file.write_all(bytes)?;
+        Ok((Self::InFile(bytes.len()), Some(file.into())))
+    }
+
+    pub(super) fn unpack(self, file: Option<OwnedFd>) -> io::Result<Vec<u8>> {
+        match (self, file) {
+            (Self::Here(bytes), _) => Ok(bytes),
+            (Self::InFile(length @ ..=MAX_MESSAGE), Some(file)) => {
+                let mut bytes = vec![0; length];
+                File::from(file).read_exact_at(&mut bytes, 0).map(|()| bytes)
+            }
+            _ => Err(Errno::PROTO.into()),
+        }
+    }
+}
+
+/// The agent's end. It never blocks.
+pub(super) struct Mailbox {
+    socket: ParentOnly,
+    backlog: VecDeque<(Envelope, Vec<u8>)>,
+    bytes: usize,
+}
+
+impl Mailbox {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Self { socket: socket.into(), backlog: VecDeque::new(), bytes: 0 })
+    }
+
+    /// False if there is no room for it.
+    pub fn post(&mut self, envelope: Envelope, mad: Vec<u8>) -> bool {
+        if self.bytes + mad.len() > BACKLOG_BYTES {
+            return false;
+        }
+        self.bytes += mad.len();
+        self.backlog.push_back((envelope, mad));
+        self.flush();
+        true
+    }
+
+    pub fn is_behind(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn flush(&mut self) {
+        while let Some((envelope, mad)) = self.backlog.front() {
+            let sent = Body::pack(mad).and_then(|(body, file)| {
+                socket::send(&self.socket, &(envelope, body), file.as_ref().map(AsFd::as_fd).as_slice())
+            });
+            if sent.is_err_and(|error| error.kind() != ErrorKind::BrokenPipe) {
+                return;
+            }
+            self.bytes -= mad.len();
+            self.backlog.pop_front();
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! An InfiniBand subnet: its nodes, the agents that manage them, and the routing of MADs between programs.
+//!
+//! The agent plays the switches, the subnet manager and every node's kernel. Data never comes this way.
+
+mod calls;
+mod client;
+mod exchange;
+mod mailbox;
+mod manager;
+mod pma;
+mod sa;
+mod sma;
+mod topology;
+mod traffic;
+
+pub(crate) use calls::{Answer, Call};
+pub use calls::{BadNodeName, Envelope, MAX_MESSAGE, NodeName, Peer, Refusal, Registration, Station};
+pub(crate) use client::Holdings;
+pub use client::MadPort;
+pub(crate) use manager::Manager;
+pub use sma::{ADAPTER_CAPABILITIES, VENDOR_ID};
+pub use topology::SM_LID;
+pub use traffic::Traffic;

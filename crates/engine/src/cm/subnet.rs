@@ -1,0 +1,104 @@
+//! What an id asks of subnet administration on InfiniBand: its path, and its multicast groups.
+//!
+//! All nodes share the host's IP addresses, so an address stands for the node on which something listens at it.
+
+use std::net::IpAddr;
+
+use agent::cm::Line;
+use agent::subnet::Station;
+use wire::cm::PortSpace;
+use wire::mad::records::{member, path};
+use wire::{Gid, Qpn};
+
+use super::table::{Entry, Phase};
+use super::{Id, Result, UDP_QKEY};
+use crate::arena::process_of;
+use crate::device::Device;
+use crate::{AddressAttributes, Port};
+
+const FULL_MEMBER: u8 = 1;
+const SEND_ONLY_FULL_MEMBER: u8 = 1 << 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SubnetPath {
+    pub from: Station,
+    pub to: Station,
+    /// Zero, for the port's own, on the passive side.
+    pub rate: u8,
+    pub lifetime: u8,
+}
+
+impl SubnetPath {
+    pub(super) fn address(&self) -> AddressAttributes {
+        AddressAttributes { lid: self.to.lid, static_rate: self.rate, port: Port::NUMBER, ..Default::default() }
+    }
+}
+
+impl Entry {
+    /// Points the path at the node of the queue pair that has answered or asked.
+    pub(super) fn aim_at(&mut self, line: &Line, qpn: Qpn) {
+        let known = self.subnet.map(|path| (path.rate, path.lifetime));
+        let (rate, lifetime) = known.unwrap_or((0, self.ack_timeout.saturating_sub(1)));
+        self.subnet = line.stations(process_of(qpn)).map(|(from, to)| SubnetPath { from, to, rate, lifetime });
+    }
+}
+
+impl Id {
+    /// Does nothing on the other links.
+    pub(super) fn ask_for_path(self) -> Result<()> {
+        let Some(node) = &self.device.node else { return Ok(()) };
+        let (space, destination) = self.with_entry(|entry| {
+            entry.phase.require(&[Phase::AddressResolved]).map(|()| (entry.space, entry.destination))
+        })?;
+        let Some(destination) = destination else { return Ok(()) };
+        let record = self.device.agent.path_to(space, destination).map_err(crate::Error::from)?;
+        let to = Station { lid: path::DLID.get(&record) as u16, guid: path::DGID.get(&record) as u64 };
+        let [rate, lifetime] = [path::RATE, path::LIFETIME].map(|field| field.get(&record) as u8);
+        self.with_entry(|entry| {
+            entry.subnet = Some(SubnetPath { from: node.station, to, rate, lifetime });
+            if !entry.keeps_ack_timeout {
+                // There and back, and the time that an adapter may take to answer, rounded as Linux does.
+                entry.ack_timeout = (lifetime + 1).clamp(ADAPTER_DELAY + 1, 31);
+            }
+            Ok(())
+        })
+    }
+}
+
+/// 0.27 s, as a power of two of 4.096 µs: a peer here answers only when it is scheduled.
+const ADAPTER_DELAY: u8 = 16;
+
+/// A membership that the SA has granted. Dropping it leaves the group.
+pub(super) struct Join {
+    device: &'static Device,
+    state: u8,
+    pub address: AddressAttributes,
+}
+
+impl Join {
+    pub fn new(device: &'static Device, space: PortSpace, group: IpAddr, send_only: bool) -> crate::Result<Self> {
+        let (destination, state) = (gid_of(space, group), if send_only { SEND_ONLY_FULL_MEMBER } else { FULL_MEMBER });
+        let record = device.agent.join_group(destination, state, UDP_QKEY)?;
+        let [service_level, static_rate] = [member::SL, member::RATE].map(|field| field.get(&record) as u8);
+        let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..Default::default() };
+        let lid = member::MLID.get(&record) as u16;
+        Ok(Self { device, state, address: AddressAttributes { destination, lid, service_level, static_rate, ..base } })
+    }
+}
+
+impl Drop for Join {
+    fn drop(&mut self) {
+        self.device.agent.leave_group(self.address.destination, self.state);
+    }
+}
+
+/// The mapping of IP over InfiniBand. RDMA_PS_UDP has a signature of its own, and an MGID from the SA stays as it is.
+fn gid_of(space: PortSpace, group: IpAddr) -> Gid {
+    let (family, bits) = match group {
+        IpAddr::V4(ip) => (0x40, u128::from(ip.to_bits() & 0x0fff_ffff)),
+        IpAddr::V6(ip) if ip.segments()[1] == 0xa01b => return Gid(ip.octets()),
+        IpAddr::V6(ip) => (0x60, ip.to_bits() & ((1 << 80) - 1)),
+    };
+    let signature = family << 8 | if space == PortSpace::Udp { 0x01 } else { 0x1b };
+    Gid((0xff12 << 112 | signature << 96 | 0xffff << 80 | bits).to_be_bytes())
+}
