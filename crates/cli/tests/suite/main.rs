@@ -6,6 +6,7 @@ mod clients;
 mod cm_clients;
 mod explain;
 mod harness;
+mod infiniband;
 mod iwarp;
 mod rdma_core;
 mod roce;

@@ -32,7 +32,7 @@ fn our_exports() -> BTreeSet<String> {
 #[test]
 fn every_symbol_of_the_system_libraries_is_exported_with_its_version() {
     let ours = our_exports();
-    for library in ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"] {
+    for library in ["libibverbs.so.1", "librdmacm.so.1", "libibumad.so.3", "libmlx5.so.1", "libefa.so.1"] {
         let path = output_of("cc", &[&format!("-print-file-name={library}")]);
         assert!(path.starts_with('/'), "this test needs {library}: apt install ibverbs-providers");
         let theirs = exports(path.trim());
@@ -65,7 +65,7 @@ fn the_public_symbols_of_newer_releases_are_exported() {
 /// The library is preloaded into every child, where a stray name would replace the program's own.
 #[test]
 fn nothing_but_rdma_names_is_exported() {
-    let families = ["ibv_", "rdma_", "verbs_", "mlx5dv_", "efadv_", "ioctl_final_num_attrs", "execute_ioctl"];
+    let families = ["ibv_", "rdma_", "umad_", "verbs_", "mlx5dv_", "efadv_", "ioctl_final_num_attrs", "execute_ioctl"];
     let is_rsocket = |name: &str| name.starts_with('r') && name.contains("@@RDMACM_");
     let strays: Vec<_> = our_exports()
         .into_iter()

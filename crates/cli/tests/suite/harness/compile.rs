@@ -24,7 +24,7 @@ pub fn compile(name: &str) -> PathBuf {
             .args(["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Werror", "-pthread", "-o"])
             .arg(&program)
             .args(&sources[..3])
-            .args(["-lrdmacm", "-libverbs", "-lrt"])
+            .args(["-lrdmacm", "-libumad", "-libverbs", "-lrt"])
             .output()
             .unwrap();
         let messages = String::from_utf8_lossy(&output.stderr);
