@@ -3,12 +3,12 @@
 import sys
 
 from scapy.contrib.roce import BTH
-from scapy.layers.inet import IP
+from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
 
 def main() -> None:
-    packets = [packet[IP] for packet in rdpcap(sys.argv[1]) if IP in packet and BTH in packet]
+    packets = [packet[IP] for packet in rdpcap(sys.argv[1]) if IP in packet and UDP in packet and BTH in packet]
     for number, packet in enumerate(packets):
         sent = bytes(packet)
         del packet[BTH].icrc

@@ -97,6 +97,7 @@ impl Peer {
     }
 
     fn new(arena: Segment<Arena>, cross_memory: Option<PeerMemory>) -> Self {
+        arena.hide_from_leak_search();
         Self {
             id: ProcessId::from_bits(arena.published.id.load(Relaxed)),
             pid: arena.published.pid.load(Relaxed),

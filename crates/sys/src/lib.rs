@@ -14,6 +14,7 @@ mod span;
 mod spawn;
 pub mod tcp;
 pub mod udp;
+mod valgrind;
 
 pub use bits::SharedSet;
 pub use credentials::peer_user;
@@ -27,3 +28,4 @@ pub use peer_memory::{Direction, Extent, PeerMemory, admit_peers};
 pub use shared::{Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, view};
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread};
+pub use valgrind::hide_from_leak_search;

@@ -21,10 +21,17 @@ struct RobustList {
     entry: usize,
 }
 
+thread_local! {
+    static IN_USE: std::cell::Cell<*const RobustList> = const { std::cell::Cell::new(std::ptr::null()) };
+}
+
 impl LifeSign {
     /// Ties the sign to the calling thread, which must use no robust mutex afterwards: this replaces libc's list.
     pub fn hold(&'static self) -> io::Result<()> {
+        // The kernel reads it as the thread ends, when the stack may be gone. The thread-local shows leak checkers that.
         let list = Box::leak(Box::new(RobustList { first: 0, futex_offset: 0, pending: 0, entry: 0 }));
+        IN_USE.set(list);
+        IN_USE.with(|cell| _ = std::hint::black_box(cell));
         let (head, entry) = (&raw const *list as usize, &raw const list.entry as usize);
         *list = RobustList {
             first: entry,

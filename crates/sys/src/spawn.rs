@@ -25,25 +25,28 @@ pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
 }
 
 struct Launch {
+    /// Not the exit status, which a tool such as Valgrind may replace.
+    errno: c_int,
     arguments: Vec<*mut c_char>,
     actions: MaybeUninit<libc::posix_spawn_file_actions_t>,
     attributes: MaybeUninit<libc::posix_spawnattr_t>,
 }
 
 extern "C" fn go_between(launch: *mut c_void) -> c_int {
-    // SAFETY: the parent is suspended until this returns, so its `Launch` stays as it is.
+    // SAFETY: the parent is suspended until this returns, so nothing else touches its `Launch`.
     unsafe {
-        let launch = &*launch.cast::<Launch>();
+        let launch = &mut *launch.cast::<Launch>();
         let (arguments, environment) = (launch.arguments.as_ptr(), [ptr::null_mut()]);
-        libc::posix_spawn(
+        launch.errno = libc::posix_spawn(
             ptr::null_mut(),
             *arguments,
             launch.actions.as_ptr(),
             launch.attributes.as_ptr(),
             arguments,
             environment.as_ptr(),
-        )
+        );
     }
+    0
 }
 
 /// Starts a program in a session of its own, with `input` as standard input and an empty environment.
@@ -51,13 +54,13 @@ extern "C" fn go_between(launch: *mut c_void) -> c_int {
 /// It is started by a short-lived child that has no exit signal, so the host gets no SIGCHLD and its `wait` sees nothing.
 pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<()> {
     let mut launch = Launch {
+        errno: 0,
         arguments: arguments.iter().map(|argument| argument.as_ptr().cast_mut()).chain([ptr::null_mut()]).collect(),
         actions: MaybeUninit::uninit(),
         attributes: MaybeUninit::uninit(),
     };
     let mut stack = vec![0_u128; 16 * 1024];
     let (mut all, mut none) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let mut status = 0;
     // SAFETY: each structure is initialised before use and destroyed after. The child shares our memory while we are
     // suspended, as with `vfork`, on a stack of its own and with signals blocked.
     unsafe {
@@ -77,7 +80,7 @@ pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<
         let outcome = without_signals(|| {
             let top = stack.as_mut_ptr_range().end.cast();
             let child = libc::clone(go_between, top, libc::CLONE_VM | libc::CLONE_VFORK, (&raw mut launch).cast());
-            if child < 0 || libc::waitpid(child, &raw mut status, libc::__WALL) < 0 {
+            if child < 0 || libc::waitpid(child, ptr::null_mut(), libc::__WALL) < 0 {
                 return Err(io::Error::last_os_error());
             }
             Ok(())
@@ -86,7 +89,7 @@ pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<
         libc::posix_spawnattr_destroy(launch.attributes.as_mut_ptr());
         outcome?;
     }
-    match libc::WEXITSTATUS(status) {
+    match launch.errno {
         0 => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno)),
     }

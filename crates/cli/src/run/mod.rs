@@ -75,6 +75,7 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
     let settings = [
         ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
         ("LD_LIBRARY_PATH", search_lists::library_path(&inherited("LD_LIBRARY_PATH"), &directory)),
+        ("ASAN_OPTIONS", search_lists::sanitizer_options(&inherited("ASAN_OPTIONS"))),
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_LINK", options.link.into()),

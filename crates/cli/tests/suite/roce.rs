@@ -181,7 +181,7 @@ fn tshark_and_scapy_accept_every_packet() {
         );
         Process::start(tshark.arg("-r").arg(&file).args(["-Y", filter])).succeed().stdout
     };
-    let all = frames("udp.dstport == 4791");
+    let all = frames("!icmp && udp.dstport == 4791");
     for kind in [
         "ConnectRequest",
         "ConnectReply",
@@ -194,7 +194,7 @@ fn tshark_and_scapy_accept_every_packet() {
     ] {
         assert!(all.contains(kind), "no {kind} among:\n{all}");
     }
-    assert_eq!(frames("udp.dstport == 4791 && (_ws.malformed || !infiniband)"), "");
+    assert_eq!(frames("!icmp && udp.dstport == 4791 && (_ws.malformed || !infiniband)"), "");
     let mut scapy = std::process::Command::new("/usr/bin/python3");
     let checked =
         Process::start(scapy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/check_icrc.py")).arg(&file)).finish();

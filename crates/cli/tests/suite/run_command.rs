@@ -162,3 +162,32 @@ fn a_damaged_copy_of_the_library_is_repaired() {
     assert_eq!(loaded_library(Process::start(&mut show_maps(&fabric))), library);
     assert!(alias.exists());
 }
+
+/// Builds and runs a program that opens the device and tidies up after itself.
+fn run_tidy_program(compiler_flags: &str, tool: &str) -> Finished {
+    let fabric = Fabric::new();
+    let source = "#include <infiniband/verbs.h>
+        int main(void) {
+            struct ibv_device **list = ibv_get_device_list(0);
+            struct ibv_context *context = ibv_open_device(list[0]);
+            ibv_free_device_list(list);
+            return ibv_destroy_cq(ibv_create_cq(context, 8, 0, 0, 0)) || ibv_close_device(context);
+        }";
+    fs::write(fabric.home().join("tidy.c"), source).unwrap();
+
+    shell(&fabric, &format!("cc {compiler_flags} tidy.c -o tidy -libverbs && ./softfabric run -- {tool} ./tidy"))
+}
+
+#[test]
+fn address_sanitizer_runs_and_finds_no_leak() {
+    assert_eq!(run_tidy_program("-fsanitize=address", "").stderr, "");
+}
+
+#[test]
+fn valgrind_runs_and_finds_no_error() {
+    crate::harness::require("valgrind", "valgrind");
+    run_tidy_program(
+        "",
+        "valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite",
+    );
+}

@@ -110,6 +110,11 @@ sys::shared_structs! {
 impl Arena {
     pub const READ_ONLY: usize = size_of::<Published>();
 
+    pub fn hide_from_leak_search(&self) {
+        sys::hide_from_leak_search(&self.rings);
+        sys::hide_from_leak_search(&self.heap);
+    }
+
     /// The lock that makes an atomic's read and write of this address one step.
     pub fn atomic_lock(&self, address: u64) -> &OwnedLock {
         &self.live.atomic_locks[(address / 8) as usize % ATOMIC_LOCKS].lock
