@@ -49,6 +49,8 @@ pub fn listen(port: u16, shared: bool) -> io::Result<OwnedFd> {
         Err(error) => return Err(error.into()),
     };
     sockopt::set_socket_reuseport(&socket, shared)?;
+    // See `set_membership`. This is the default everywhere but for IPv4 groups on an IPv6 socket.
+    set_option(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 1)?;
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
     // This only saves work, so a kernel may lack it.
     let _ = set_option(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
