@@ -40,6 +40,8 @@ class Row:
     probe: Probe
     # A ping-pong reports half of each iteration.
     messages_per_iteration: int = 1
+    # Where the search for a long enough run starts.
+    first_iterations: int = 1000
 
     @property
     def name(self) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from .launch import Launcher
 from .model import Row, Unit
 
-FIRST_ITERATIONS = 1000
 # Aims past the minimum, so that a slightly faster run need not be repeated.
 HEADROOM = 1.3
 
@@ -22,7 +21,7 @@ def _sample(launcher: Launcher, row: Row, iterations: int, seconds: float) -> tu
 
 
 def take_samples(launcher: Launcher, rows: Sequence[Row], rounds: int, seconds: float) -> dict[Row, list[float]]:
-    iterations = dict.fromkeys(rows, FIRST_ITERATIONS)
+    iterations = {row: row.first_iterations for row in rows}
     samples: dict[Row, list[float]] = {row: [] for row in rows}
     for number in range(1, rounds + 1):
         for row in rows:

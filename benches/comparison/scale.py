@@ -11,7 +11,7 @@ def _row(name: str, mode: str, count: int, size: int = 0) -> Row:
         command = [str(launcher.build("scale", "-libverbs")), mode, *map(str, (iterations, count, size))]
         return float(launcher.alone([*launcher.under_softfabric(), *command]).split()[-1])
 
-    return Row(name, size, Unit.MICROSECONDS, probe)
+    return Row(name, size, Unit.MICROSECONDS, probe, first_iterations=20)
 
 
 polls = [_row(f"empty poll with {count:,} idle queue pairs", "poll", count) for count in (2, 10_000)]

@@ -28,4 +28,4 @@ pub use peer_memory::{Direction, Extent, PeerMemory, admit_peers};
 pub use shared::{Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, view};
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread};
-pub use valgrind::hide_from_leak_search;
+pub use valgrind::{hide_from_leak_search, skip_in_leak_search};

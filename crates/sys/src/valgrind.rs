@@ -13,9 +13,17 @@ fn request(words: [usize; 6]) {
     let _ = words;
 }
 
-/// Keeps the search for leaks out of a sparse range, every page of which it would otherwise bring into being.
+fn request_for<T>(kind: usize, value: &T) {
+    request([kind, std::ptr::from_ref(value) as usize, size_of::<T>(), 0, 0, 0]);
+}
+
+/// Keeps the search for leaks from reading shared memory. It would bring every page into being, or in a forked child,
+/// which lacks the mapping, take a fault on every word.
 pub fn hide_from_leak_search<T>(value: &T) {
-    for kind in [MAKE_INACCESSIBLE, IGNORE_ACCESS_ERRORS] {
-        request([kind, std::ptr::from_ref(value) as usize, size_of::<T>(), 0, 0, 0]);
-    }
+    request_for(IGNORE_ACCESS_ERRORS, value);
+}
+
+/// Lets the search pass over a vast part of what is hidden in one step, not word by word.
+pub fn skip_in_leak_search<T>(value: &T) {
+    request_for(MAKE_INACCESSIBLE, value);
 }

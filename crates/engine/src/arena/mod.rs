@@ -111,8 +111,9 @@ impl Arena {
     pub const READ_ONLY: usize = size_of::<Published>();
 
     pub fn hide_from_leak_search(&self) {
-        sys::hide_from_leak_search(&self.rings);
-        sys::hide_from_leak_search(&self.heap);
+        sys::hide_from_leak_search(self);
+        sys::skip_in_leak_search(&self.rings);
+        sys::skip_in_leak_search(&self.heap);
     }
 
     /// The lock that makes an atomic's read and write of this address one step.
