@@ -4,15 +4,20 @@
 //! Up to 32 bytes of payload share that line; up to [`EAGER_LIMIT`] lie in a ring beside it. Such payload is *deferred*:
 //! it reaches the receive's buffer when the owner polls, or sooner if someone *settles* the lane.
 
+mod reader;
+mod writer;
+
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
 use agent::{MAX_PROCESSES, ProcessId};
 use sys::{SharedBytes, Span};
-use wire::{Code, Qpn, WcStatus};
+use wire::{Qpn, WcStatus};
 
 use super::lock::Held;
 use super::{Arena, CqLive, CqRecord, Locker, MAX_LANES, OwnedLock};
 use crate::CompletionFlags;
+pub use reader::{Entry, LaneReader};
+pub use writer::LaneWriter;
 
 pub const MAX_LANE_SLOTS: usize = 1024;
 /// Beyond this, one copy by the kernel beats two through the ring. It admits a full datagram with its GRH.
@@ -317,237 +322,5 @@ impl<'a> Lane<'a> {
             .iter()
             .for_each(|field| field.store(0, Relaxed));
         self.arena.live.lanes_in_use.remove(self.index);
-    }
-}
-
-/// Gives a lane the `wanted` flags, and puts it where they say.
-#[cold]
-fn raise_flags(arena: &Arena, index: usize, cq: &CqLive, process: usize, wanted: u32) {
-    let flags = &arena.lane(index).header.producer.flags;
-    let old = flags.load(Relaxed);
-    if wanted & !old & LISTED != 0 {
-        arena.live.deferring.insert(index);
-    }
-    if old & WARM == 0 {
-        cq.warmed.insert(process);
-        cq.stirred.store(1, SeqCst);
-    }
-    flags.store((old | wanted) & !GIVEN_UP, Relaxed);
-}
-
-pub struct LaneWriter<'a> {
-    lane: Lane<'a>,
-    cq: &'a CqLive,
-    process: usize,
-    mask: u32,
-    _held: Held<'a>,
-}
-
-impl LaneWriter<'_> {
-    #[inline(always)]
-    fn producer(&self) -> &Producer {
-        &self.lane.header.producer
-    }
-
-    /// Whether more than `count` entries wait for the owner.
-    #[inline(always)]
-    pub fn holds_more_than(&self, count: u32) -> bool {
-        let producer = self.producer();
-        let end = producer.tail.load(Relaxed).wrapping_add(producer.reserved.load(Relaxed));
-        end.wrapping_sub(producer.known_head.load(Relaxed)) > count && {
-            let head = self.lane.header.consumer.head.load(Acquire);
-            producer.known_head.store(head, Relaxed);
-            end.wrapping_sub(head) > count
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.holds_more_than(self.mask)
-    }
-
-    /// Where payload of this length would start and end. It never wraps around the ring's end.
-    #[inline(always)]
-    fn data_place(&self, length: u32) -> (u32, u32) {
-        let (tail, size) = (self.producer().data_tail.load(Relaxed), length.next_multiple_of(64));
-        let to_end = DATA_BYTES as u32 - tail % DATA_BYTES as u32;
-        let start = if size <= to_end { tail } else { tail.wrapping_add(to_end) };
-        (start, start.wrapping_add(size))
-    }
-
-    #[inline(always)]
-    pub fn can_carry(&self, length: u32) -> bool {
-        let known = &self.producer().known_data_head;
-        length as usize <= IN_LINE || {
-            let end = self.data_place(length).1;
-            if end.wrapping_sub(known.load(Relaxed)) > DATA_BYTES as u32 {
-                known.store(self.lane.header.consumer.data_head.load(Acquire), Relaxed);
-            }
-            end.wrapping_sub(known.load(Relaxed)) <= DATA_BYTES as u32
-        }
-    }
-
-    /// Keeps a slot for a completion that is published after a copy, or gives it back.
-    pub fn reserve(&self, slots: i32) {
-        let reserved = &self.producer().reserved;
-        reserved.store(reserved.load(Relaxed).saturating_add_signed(slots), Relaxed);
-    }
-
-    pub fn has_given_up(&self) -> bool {
-        self.producer().flags.load(Relaxed) & GIVEN_UP != 0
-    }
-
-    /// Lasts until the next message is published.
-    pub fn give_up(&self) {
-        self.producer().flags.fetch_or(GIVEN_UP, Relaxed);
-    }
-
-    /// Adds a completion, with its payload if that is deferred. The caller has checked for room.
-    #[inline(always)]
-    pub fn publish(&self, place: Place, arrival: &Arrival, payload: Option<&[Span<'_>]>) {
-        let (producer, length) = (self.producer(), arrival.length);
-        let payload = payload.filter(|_| length != 0);
-        let wanted = if payload.is_some() { WARM | LISTED } else { WARM };
-        if producer.flags.load(Relaxed) & (wanted | GIVEN_UP) != wanted {
-            raise_flags(self.lane.arena, self.lane.index, self.cq, self.process, wanted);
-        }
-        let tail = producer.tail.load(Relaxed);
-        let slot = self.lane.slot(tail, self.mask);
-        if let Some(payload) = payload {
-            let room = if length as usize <= IN_LINE {
-                slot.bytes(length as usize)
-            } else {
-                self.lane.ring.data.span(self.data_place(length).0 as usize % DATA_BYTES, length as usize)
-            };
-            match (payload, room) {
-                ([only], Some(room)) => room.fill(*only),
-                _ => sys::copy(payload, room.as_slice()),
-            }
-            if length as usize > IN_LINE {
-                let (start, end) = self.data_place(length);
-                producer.data_tail.store(end, Relaxed);
-                slot.payload[0].store(start.into(), Relaxed);
-            }
-            producer.deferred_until.store(tail.wrapping_add(1), Release);
-        }
-        let flags = arrival.flags.bits()
-            | if arrival.is_write { WRITE } else { 0 }
-            | if payload.is_some() { DEFERRED } else { 0 };
-        slot.length.store(length, Relaxed);
-        slot.extra.store(arrival.extra, Relaxed);
-        slot.queue.store(place.queue as u16, Relaxed);
-        slot.receive.store(place.slot as u16, Relaxed);
-        slot.qpn_status.store(arrival.qpn.get() << 8 | arrival.status as u32, Relaxed);
-        slot.source_flags.store(arrival.source.get() << 8 | u32::from(flags), Relaxed);
-        slot.stamp_level.store(arrival.timestamp << 4 | u64::from(arrival.service_level & 15), Relaxed);
-        slot.sequence.store(tail.wrapping_add(1), Release);
-        producer.tail.store(tail.wrapping_add(1), Relaxed);
-        sys::prefetch_for_write(self.lane.slot(tail.wrapping_add(AHEAD), self.mask));
-    }
-}
-
-pub struct LaneReader<'a> {
-    lane: Lane<'a>,
-    _held: Held<'a>,
-}
-
-impl<'a> LaneReader<'a> {
-    /// Hands each waiting entry to `take`, with whether its payload has yet to be put in place.
-    /// Once it has had `enough`, it leaves the newest entries of a stream for next time.
-    #[inline(always)]
-    pub fn consume(&self, enough: u32, mut take: impl FnMut(Entry<'a>, bool)) {
-        let consumer = &self.lane.header.consumer;
-        let (first, settled) = (consumer.head.load(Relaxed), consumer.settled.load(Relaxed));
-        let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
-        let mask = consumer.mask.load(Relaxed);
-        // One lap at most, so that a fast producer cannot keep the poller here.
-        let mut count = MAX_LANE_SLOTS as u32;
-        while head.wrapping_sub(first) < count
-            && let Some(entry) = self.lane.entry(head)
-        {
-            // A second entry makes it a stream. Reading near its end would have the processor fetch ahead, and take lines
-            // that the producer is about to write.
-            let taken = head.wrapping_sub(first);
-            if taken == 1 {
-                let waiting = ahead(self.lane.header.producer.tail.load(Acquire), first).min(count);
-                count = waiting.saturating_sub(AHEAD).max(enough.min(waiting));
-                (2..count.min(AHEAD + 1))
-                    .for_each(|step| sys::prefetch(self.lane.slot(first.wrapping_add(step), mask)));
-            }
-            if taken != 0 && taken + AHEAD < count {
-                sys::prefetch(self.lane.slot(head.wrapping_add(AHEAD), mask));
-            }
-            take(entry, ahead(settled, head) == 0);
-            data_head = entry.data_end().unwrap_or(data_head);
-            head = head.wrapping_add(1);
-        }
-        consumer.settled.store(head, Relaxed);
-        consumer.data_head.store(data_head, Release);
-        consumer.head.store(head, Release);
-    }
-
-    /// Has `place` put every deferred payload in its buffer. An entry for which that fails completes with an error.
-    pub fn settle(&self, mut place: impl FnMut(Entry<'a>) -> bool) {
-        for entry in self.lane.unsettled_entries() {
-            if !place(entry) {
-                entry.slot.qpn_status.fetch_or(WcStatus::LocalProtection as u32, Relaxed);
-            }
-            self.lane.header.consumer.settled.store(entry.position.wrapping_add(1), Release);
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Entry<'a> {
-    slot: &'a Slot,
-    ring: &'a Ring,
-    position: u32,
-}
-
-impl<'a> Entry<'a> {
-    #[inline(always)]
-    pub fn place(&self) -> Place {
-        Place { queue: self.slot.queue.load(Relaxed).into(), slot: self.slot.receive.load(Relaxed).into() }
-    }
-
-    #[inline(always)]
-    pub fn arrival(&self) -> Arrival {
-        let slot = self.slot;
-        let (qpn_status, source_flags) = (slot.qpn_status.load(Relaxed), slot.source_flags.load(Relaxed));
-        let stamp_level = slot.stamp_level.load(Relaxed);
-        Arrival {
-            qpn: Qpn::new(qpn_status >> 8),
-            source: Qpn::new(source_flags >> 8),
-            length: slot.length.load(Relaxed),
-            extra: slot.extra.load(Relaxed),
-            flags: CompletionFlags::from_bits_truncate(source_flags as u8),
-            status: match qpn_status & 0xff {
-                0 => WcStatus::Success,
-                number => WcStatus::from_number(number).unwrap_or(WcStatus::General),
-            },
-            service_level: stamp_level as u8 & 15,
-            is_write: source_flags as u8 & WRITE != 0,
-            timestamp: stamp_level >> 4,
-        }
-    }
-
-    #[inline(always)]
-    fn deferred_length(&self) -> Option<usize> {
-        (self.slot.source_flags.load(Relaxed) as u8 & DEFERRED != 0).then(|| self.slot.length.load(Relaxed) as usize)
-    }
-
-    #[inline(always)]
-    fn data_end(&self) -> Option<u32> {
-        let length = self.deferred_length().filter(|&length| length > IN_LINE)?;
-        Some((self.slot.payload[0].load(Relaxed) as u32).wrapping_add(length.next_multiple_of(64) as u32))
-    }
-
-    /// The payload, if it is deferred.
-    #[inline(always)]
-    pub fn payload(&self) -> Option<Span<'a>> {
-        match self.deferred_length()? {
-            length @ ..=IN_LINE => self.slot.bytes(length),
-            length => self.ring.data.span(self.slot.payload[0].load(Relaxed) as u32 as usize % DATA_BYTES, length),
-        }
     }
 }

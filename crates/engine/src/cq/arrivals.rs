@@ -1,0 +1,184 @@
+//! Absorbing: what other processes have put in a queue's lanes becomes completions in its private queue.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::*;
+
+use agent::{MAX_PROCESSES, ProcessId};
+use arrayvec::ArrayVec;
+use sys::{Backoff, MAX_PIECES, Span};
+use wire::{Code, Qpn, WcStatus};
+
+use super::{CompletionQueue, EVERYTHING, Inner};
+use crate::arena::{Arrival, Entry, Lane, Place};
+use crate::limits::MAX_QP;
+use crate::memory::own_span;
+use crate::{Completion, CompletionFlags, Opcode, report};
+
+/// A lane is no longer polled after this many polls have found nothing in it.
+const IDLE_POLLS: u32 = 4096;
+
+impl CompletionQueue {
+    /// Moves what has arrived into the private queue. Each lane gives at least `enough`, if it has that many. False if
+    /// one was left for later, because a stopped process is settling it.
+    #[inline(always)]
+    pub(super) fn absorb(&self, inner: &mut Inner, enough: usize) -> bool {
+        let (device, live, before) = (self.device, self.live, inner.entries.len());
+        if live.stirred.load(Acquire) != 0 {
+            self.warm_up(inner);
+        }
+        let Inner { warm, entries, .. } = inner;
+        let mut complete = true;
+        let mut index = 0;
+        while let Some((process, idle)) = warm.get_mut(index) {
+            let stays_warm = match device.arena().lane_of(live, *process) {
+                None => false,
+                Some(lane) if lane.expect_entry() => {
+                    *idle = 0;
+                    complete &= self.absorb_lane(lane, entries, enough);
+                    true
+                }
+                Some(lane) => {
+                    *idle += 1;
+                    *idle % IDLE_POLLS != 0 || !lane.cool(device)
+                }
+            };
+            if stays_warm {
+                index += 1;
+            } else {
+                warm.swap_remove(index);
+            }
+        }
+        if entries.len() != before && entries.len() > inner.size as usize {
+            self.overflow(inner);
+        }
+        inner.batch = inner.entries.len();
+        complete
+    }
+
+    #[inline(never)]
+    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: usize) -> bool {
+        self.live.holds_unpolled.value.store(1, Relaxed);
+        let Some(reader) = lane.read(self.device) else {
+            return false;
+        };
+        reader.consume(
+            enough.try_into().unwrap_or(u32::MAX),
+            #[inline(always)]
+            |entry, unsettled| {
+                if let Some(completion) = self.receive(entry, unsettled) {
+                    entries.push_back(completion);
+                }
+            },
+        );
+        true
+    }
+
+    #[cold]
+    fn warm_up(&self, inner: &mut Inner) {
+        self.live.stirred.store(0, SeqCst);
+        for process in self.live.warmed.drain() {
+            if inner.warm.iter().all(|&(known, _)| known != process) {
+                inner.warm.push((process, 0));
+            }
+        }
+    }
+
+    /// Finishes one receive: places its payload if that is still owed, and frees its slot.
+    #[inline(always)]
+    fn receive(&self, entry: Entry<'_>, unsettled: bool) -> Option<Completion> {
+        let (place, arrival) = (entry.place(), entry.arrival());
+        let receives = self.device.arena().receives(place.queue)?;
+        let (receive, mut status) = (receives.at(place.slot), arrival.status);
+        if unsettled && let Some(payload) = entry.payload() {
+            match receives.plain_buffer(&receive, payload.len() as u32) {
+                Some(buffer) => own_span(buffer).fill(payload),
+                None => status = self.scatter(place, payload, arrival.qpn),
+            }
+        }
+        receives.prefetch_after(&receive);
+        let mut completion = arrival.completion(receive.id(), status);
+        if let Some(node) = &self.device.node {
+            (completion.source_lid, completion.flags) = node.origin(arrival.source, arrival.flags);
+        }
+        // A datagram queue's slots are freed by the wire too.
+        receives.release(&receive, place.queue >= MAX_QP || arrival.flags.contains(CompletionFlags::GRH));
+        Some(completion)
+    }
+
+    #[inline(never)]
+    fn scatter(&self, place: Place, payload: Span<'_>, qpn: Qpn) -> WcStatus {
+        let Some(receives) = self.device.arena().receives(place.queue) else { return WcStatus::General };
+        let mut sinks = ArrayVec::<_, MAX_PIECES>::new();
+        if let Err(refusal) =
+            receives.scatter(&receives.at(place.slot), payload.len() as u32, |extent, _| sinks.push(own_span(extent)))
+        {
+            report(
+                WcStatus::LocalProtection.name(),
+                format_args!("QP {qpn}: a message arrived as its region was deregistered: {refusal}"),
+            );
+            return WcStatus::LocalProtection;
+        }
+        sys::copy(&[payload], &sinks);
+        WcStatus::Success
+    }
+
+    /// Absorbs everything that has arrived. Unless `patient`, gives up on a stopped process that holds a lane.
+    pub(crate) fn drain_lanes(&self, patient: bool) -> bool {
+        let mut backoff = Backoff::default();
+        loop {
+            let mut inner = self.inner.lock();
+            if inner.block.is_none() || self.absorb(&mut inner, EVERYTHING) {
+                return true;
+            } else if !patient {
+                return false;
+            }
+            drop(inner);
+            backoff.wait();
+        }
+    }
+
+    /// Frees the lanes of processes that have ended. One that was `interrupted` may also have owed an event.
+    pub(crate) fn clear_up(&self, has_ended: impl Fn(ProcessId) -> bool, interrupted: bool) {
+        let mut inner = self.inner.lock();
+        if inner.block.is_none() {
+            return;
+        }
+        let lanes =
+            (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
+        for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
+            self.absorb(&mut inner, EVERYTHING);
+            lane.close(self.device, self.live, process, |writer| !has_ended(writer));
+            if let Some(channel) =
+                self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))
+            {
+                let events = &self.live.events;
+                let lost = if events.is_armed() {
+                    !inner.entries.is_empty() && events.disarm(true)
+                } else {
+                    !channel.bell.is_ringing()
+                };
+                if lost {
+                    self.device.arena().record_event(self.slot, self.live);
+                }
+                channel.ring_if_silent();
+            }
+        }
+    }
+}
+
+impl Arrival {
+    #[inline]
+    pub(crate) fn completion(&self, id: u64, status: WcStatus) -> Completion {
+        let opcode = if self.is_write { Opcode::ReceiveWrite } else { Opcode::Receive };
+        let Self { timestamp, source, length, extra, flags, service_level, .. } = *self;
+        Completion {
+            timestamp,
+            source,
+            length,
+            extra,
+            flags,
+            service_level,
+            ..Completion::new(id, self.qpn, opcode, status)
+        }
+    }
+}
