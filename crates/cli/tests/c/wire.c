@@ -79,8 +79,10 @@ CASE(random_packets_touch_nothing_outside_the_region)
     int fd = socket(AF_INET, SOCK_DGRAM, 0);
     srandom(4791);
     for (int round = 0; round < 400; round++) {
+        /* No further than RTR, from where a late packet of the last round can put the queue pair in error. */
         move_to(e, IBV_QPS_RESET);
-        bring_up(e);
+        move_to(e, IBV_QPS_INIT);
+        move_to(e, IBV_QPS_RTR);
         if (!initiator)
             receive(e, 0, 2000);
         meet();
