@@ -20,6 +20,9 @@ static void fails(struct end *e, struct request *r, enum ibv_wc_status status)
     meet();
     if (!initiator)
         check_blank(e->buffer, e->options.size);
+    /* Over a network the refusal can outrun the target's reason, which is out by the time that its state shows. */
+    if (!initiator && (status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_OP_ERR))
+        EQUAL(state_of(e), IBV_QPS_ERR);
 }
 
 static void operation_fails(struct end *e, enum ibv_wr_opcode opcode, size_t offset, size_t length, int status)

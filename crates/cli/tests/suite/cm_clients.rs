@@ -16,7 +16,9 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
 
 /// Two lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
 fn is_told_off(run: &Finished) -> bool {
-    let is_deserved = |line: &str| line.contains("IBV_WC_WR_FLUSH_ERR") || line.contains("is still used by");
+    // The last is for rping, which destroys its event channel while a thread of its own still uses it.
+    let deserved = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this object"];
+    let is_deserved = |line: &str| deserved.iter().any(|words| line.contains(words));
     run.stderr.lines().any(|line| line.contains("softfabric") && !is_deserved(line))
 }
 
@@ -34,6 +36,11 @@ fn client_of(server: &Process, fabric: &Fabric, line: &str, package: &str) -> Fi
 
 fn pair(server: &str, client: &str, package: &str) -> [Finished; 2] {
     check_pair(&Fabric::new(), server, client, package)
+}
+
+/// Does not wait for the server, which may never hear that its client has gone.
+pub fn check_client(fabric: &Fabric, server: &str, client: &str, package: &str) -> Finished {
+    client_of(&start(fabric, server, package), fabric, client, package)
 }
 
 pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) -> [Finished; 2] {

@@ -147,7 +147,11 @@ fn survives_loss(percent: u32) {
     let fabric = Fabric::on_two_hosts();
     fabric.hosts().lose(percent);
     run_case(&fabric, &[], "wire", "seeded_transfers_arrive_whole_and_once");
-    rping(&fabric, Side::Server.ipv4());
+    // The client exits right after its disconnect request, so nothing repeats one that is lost.
+    let flags = format!("-a {} -S 20000", Side::Server.ipv4());
+    let (server, client) = (format!("rping -s {flags}"), format!("rping -c -v -V -C 20 {flags}"));
+    let client = crate::cm_clients::check_client(&fabric, &server, &client, "rdmacm-utils");
+    assert!(client.stdout.contains("rdma-ping-19:"), "{client:?}");
     assert!(fabric.hosts().lost_packets() > u64::from(percent) * 10);
 }
 
