@@ -52,6 +52,8 @@ pub struct Device {
     streams: OnceLock<&'static iwarp::Endpoint>,
     /// That of whichever of the two is open.
     pub watch: OnceLock<&'static Watch>,
+    /// Held by the thread that copies a chunk for an initiator.
+    pub helping: Lock<()>,
     opening_wire: Mutex<()>,
     heap: Lock<Heap>,
     peers: Lock<HashMap<usize, Arc<Peer>>>,
@@ -116,6 +118,7 @@ impl Device {
             wire: OnceLock::new(),
             streams: OnceLock::new(),
             watch: OnceLock::new(),
+            helping: Lock::default(),
             opening_wire: Mutex::default(),
             heap: Lock::default(),
             peers: Lock::default(),
@@ -159,6 +162,11 @@ impl Device {
         let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
         self.peers.lock().insert(number, peer.clone());
         Some(peer)
+    }
+
+    /// That process, if it has been met and lives.
+    pub fn known_peer(&self, id: ProcessId) -> Option<Arc<Peer>> {
+        self.peers.lock().get(&id.number()).filter(|peer| peer.id == id && peer.is_alive()).cloned()
     }
 
     /// Whether traffic to this address keeps off the wire.
@@ -224,6 +232,7 @@ impl Device {
     /// Undoes what processes left half done, and lets go of what they no longer need.
     fn clear_up(&self, has_ended: impl Fn(ProcessId) -> bool) {
         self.peers.lock().retain(|_, peer| peer.is_alive());
+        self.finish_helping();
         let interrupted = self.arena().live.marks.sweep(&has_ended);
         for cq in self.cqs.all() {
             cq.clear_up(&has_ended, !interrupted.is_empty());
@@ -247,9 +256,13 @@ impl Locker for Device {
 
     fn is_gone(&self, other: ProcessId) -> bool {
         let number = other.number();
-        let runs =
-            other == self.id || self.peers.lock().get(&number).is_some_and(|peer| peer.id == other && peer.is_alive());
         // A sign of life goes out with one thread. Only the process's number shows that the others have ended too.
-        !runs && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other))
+        let is_gone = other != self.id
+            && self.known_peer(other).is_none()
+            && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other));
+        if is_gone {
+            self.finish_helping();
+        }
+        is_gone
     }
 }

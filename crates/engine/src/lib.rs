@@ -31,6 +31,7 @@ mod report;
 mod request;
 mod settings;
 mod srq;
+mod teamwork;
 
 pub use address::{Address, AddressAttributes, GRH_LENGTH};
 pub use agent::{Fabric, Launch, subnet};

@@ -4,7 +4,7 @@
 //! between cores, the other end slows to that pace, and the first stays caught up. So an end that catches up with a stream
 //! stays away for a moment, and finds a batch when it returns. A thread that answers its messages is never held back.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::clock;
 
@@ -15,13 +15,19 @@ const STREAM: u32 = 4;
 /// A batch this large takes longer to hand out than the pause.
 const LARGE_BATCH: usize = 256;
 
-thread_local! {
-    static UNANSWERED_BATCHES: Cell<u32> = const { Cell::new(0) };
+#[repr(align(128))]
+struct Count(AtomicU32);
+
+/// How many batches this thread has had since it last sent. Threads that share a count are merely paced less.
+#[inline(always)]
+fn unanswered() -> &'static AtomicU32 {
+    static COUNTS: [Count; 64] = [const { Count(AtomicU32::new(0)) }; 64];
+    &COUNTS[(sys::thread_tag() >> 12) % COUNTS.len()].0
 }
 
 #[inline(always)]
 pub fn note_send() {
-    UNANSWERED_BATCHES.set(0);
+    unanswered().store(0, Relaxed);
 }
 
 /// When a poller may next look into its lanes.
@@ -33,16 +39,16 @@ pub struct Pace {
 impl Pace {
     #[inline(always)]
     pub fn note_batch(&mut self, size: usize) {
-        let unanswered = UNANSWERED_BATCHES.get();
-        UNANSWERED_BATCHES.set(unanswered.saturating_add(1));
-        self.not_before = (unanswered >= STREAM && size < LARGE_BATCH).then(|| clock() + PAUSE_NANOS);
+        let batches = unanswered().load(Relaxed);
+        unanswered().store(batches.saturating_add(1), Relaxed);
+        self.not_before = (batches >= STREAM && size < LARGE_BATCH).then(|| clock() + PAUSE_NANOS);
     }
 
     /// It waits, as returning empty-handed would hide a completion that is there.
     #[inline(always)]
     pub fn wait(&mut self) {
         if let Some(end) = self.not_before.take() {
-            while UNANSWERED_BATCHES.get() != 0 && clock() < end {
+            while unanswered().load(Relaxed) != 0 && clock() < end {
                 std::hint::spin_loop();
             }
         }

@@ -15,7 +15,7 @@ use sys::{Direction, Extent, FileWindow, Lock, PeerMemory, Segment, Span};
 use crate::arena::{Arena, Resolved, key_slot};
 use crate::device::Device;
 use crate::memory::{own_spans, random};
-use crate::{Result, Settings};
+use crate::{Result, Settings, teamwork};
 
 /// Mappings of one peer's regions that are kept at once.
 const MAX_MAPPED: usize = 1024;
@@ -24,6 +24,7 @@ pub struct Peer {
     pub id: ProcessId,
     pub pid: u32,
     pub arena: Segment<Arena>,
+    pub teamwork: teamwork::Record,
     is_own: bool,
     cross_memory: Option<PeerMemory>,
     /// A seccomp filter may come at any time.
@@ -52,9 +53,13 @@ pub struct Mapped {
 impl Mapped {
     #[inline]
     pub fn span(&self, resolved: &Resolved) -> Option<Span<'_>> {
-        self.window
-            .as_ref()?
-            .span(resolved.extent.address.wrapping_sub(resolved.grant.memory.address), resolved.extent.length as u32)
+        self.part(resolved.extent.address.wrapping_sub(resolved.grant.memory.address), resolved.extent.length as u32)
+    }
+
+    /// The mapping is of whole pages, so it may reach past the region.
+    #[inline(always)]
+    pub fn part(&self, offset: u64, length: u32) -> Option<Span<'_>> {
+        self.window.as_ref()?.span(offset, length)
     }
 
     #[inline]
@@ -102,6 +107,7 @@ impl Peer {
             id: ProcessId::from_bits(arena.published.id.load(Relaxed)),
             pid: arena.published.pid.load(Relaxed),
             arena,
+            teamwork: teamwork::Record::default(),
             is_own: false,
             cross_memory,
             cross_memory_denied: AtomicBool::new(false),
@@ -138,7 +144,13 @@ impl Peer {
             return Ok(());
         }
         if let Some(memory) = self.usable_cross_memory() {
-            match memory.transfer(direction, local, remote).map_err(|error| self.classify(&error)) {
+            let outcome = match (local, remote) {
+                (&[span], &[extent]) if span.len() >= teamwork::WORTH_SHARING && !on_demand => {
+                    self.transfer_together(device, memory, direction, (span, extent))
+                }
+                _ => memory.transfer(direction, local, remote),
+            };
+            match outcome.map_err(|error| self.classify(&error)) {
                 Err(MemoryFault::Denied) => self.cross_memory_denied.store(true, Relaxed),
                 outcome => return outcome,
             }
@@ -149,7 +161,7 @@ impl Peer {
     }
 
     #[inline]
-    fn usable_cross_memory(&self) -> Option<&PeerMemory> {
+    pub fn usable_cross_memory(&self) -> Option<&PeerMemory> {
         self.cross_memory.as_ref().filter(|_| !self.cross_memory_denied.load(Relaxed))
     }
 

@@ -1,5 +1,5 @@
-//! The thread that does what a card would do unasked: it retries requests on their timers, and acts on what peers have
-//! signalled. It sleeps for as long as there is neither.
+//! The thread that does what a card would do unasked: it retries requests on their timers, acts on what peers have
+//! signalled, and helps with their large copies. It sleeps for as long as there is none of that.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -10,7 +10,9 @@ pub fn run(device: &Device) -> ! {
     loop {
         // The thread also holds the process's sign of life, so it must outlast a bug.
         let timeout = catch_unwind(AssertUnwindSafe(|| attend(device))).unwrap_or(Some(Duration::from_secs(1)));
-        device.arena().live.doorbell.wait(timeout);
+        if timeout != Some(Duration::ZERO) {
+            device.arena().live.doorbell.wait(timeout);
+        }
     }
 }
 
@@ -29,5 +31,6 @@ fn attend(device: &Device) -> Option<Duration> {
     let mut current = device.watched.lock();
     watched.append(&mut current);
     *current = watched;
-    soonest
+    drop(current);
+    if device.help_with_stream() { Some(Duration::ZERO) } else { soonest }
 }

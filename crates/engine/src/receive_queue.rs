@@ -1,6 +1,6 @@
 //! The owner's side of a receive queue, a queue pair's own or a shared one.
 
-use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{AtomicU32, Ordering::*};
 
 use sys::{Lock, LockGuard};
 use wire::{Qpn, WcStatus};
@@ -44,6 +44,29 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn poster<'a>(&'a self, qp: Option<&'a QueuePair>) -> ReceivePoster<'a> {
         ReceivePoster { queue: self, ring: Some(self.ring.lock()), qp }
+    }
+
+    /// Posts a receive of one buffer if nothing is in the way, and otherwise does nothing.
+    #[inline(always)]
+    pub fn try_post(&self, id: u64, buffer: &Sge, is_open: impl FnOnce() -> bool) -> bool {
+        let Some(mut ring) = self.ring.try_lock() else { return false };
+        let owner = &ring.view.live.owner;
+        if ring.is_full() || ring.view.is_busy(ring.tail) || !is_open() {
+            return false;
+        }
+        ring.tail = ring.view.post_in_free_slot(ring.tail, id, std::slice::from_ref(buffer));
+        ring.posted = ring.posted.wrapping_add(1);
+        drop(ring);
+        self.wake_senders(&owner.awaited);
+        true
+    }
+
+    /// No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.
+    #[inline(always)]
+    fn wake_senders(&self, awaited: &AtomicU32) {
+        if awaited.load(Relaxed) != 0 && awaited.swap(0, SeqCst) != 0 {
+            self.device.wake_waiters();
+        }
     }
 
     /// Gives up every outstanding receive. No initiator may be claiming, and the lanes must have been drained.
@@ -126,6 +149,11 @@ impl Ring {
     }
 
     #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.posted.wrapping_sub(self.view.live.owner.completed.load(Acquire)) >= self.max_wr
+    }
+
+    #[inline(always)]
     fn post(&mut self, id: u64, list: &[Sge]) {
         self.tail = self.view.post(self.tail, id, list);
         self.posted = self.posted.wrapping_add(1);
@@ -144,7 +172,7 @@ impl ReceivePoster<'_> {
     pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
         Error::at_most("num_sge", list.len() as u64, self.queue.max_sge.into(), "the queue's max_recv_sge")?;
         let ring = self.ring.as_mut().expect("held until dropped");
-        if ring.posted.wrapping_sub(ring.view.live.owner.completed.load(Acquire)) >= ring.max_wr {
+        if ring.is_full() {
             return Err(Error::ReceiveQueueFull(ring.max_wr));
         }
         ring.post(id, list);
@@ -156,13 +184,10 @@ impl Drop for ReceivePoster<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         let Some(ring) = self.ring.take() else { return };
-        // No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.
         let awaited = &ring.view.live.owner.awaited;
         let must_flush = self.qp.filter(|qp| qp.is_failed());
         drop(ring);
-        if awaited.load(Relaxed) != 0 && awaited.swap(0, SeqCst) != 0 {
-            self.queue.device.wake_waiters();
-        }
+        self.queue.wake_senders(awaited);
         if let Some(qp) = must_flush {
             qp.flush_late_receives();
         }

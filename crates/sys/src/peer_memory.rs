@@ -2,8 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use arrayvec::ArrayVec;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, PidfdFlags, PidfdGetfdFlags};
 
@@ -44,6 +46,32 @@ impl From<Span<'_>> for Extent {
 pub enum Direction {
     ToPeer,
     FromPeer,
+}
+
+crate::shared_structs! {
+    /// A copy that one process asks of another, as the one that makes it sees it. The kernel itself reads it, so the
+    /// asker can call it off until the moment that the copy begins.
+    pub struct CopyOrder {
+        local: [AtomicU64; 2],
+        remote: [AtomicU64; 2],
+    }
+}
+
+impl CopyOrder {
+    pub fn write(&self, local: Extent, remote: Extent) {
+        for (words, extent) in [(&self.local, local), (&self.remote, remote)] {
+            words[0].store(extent.address, Relaxed);
+            words[1].store(extent.length, Relaxed);
+        }
+    }
+
+    pub fn length(&self) -> usize {
+        self.remote[1].load(Relaxed) as usize
+    }
+
+    pub fn call_off(&self) {
+        self.local[1].store(0, SeqCst);
+    }
 }
 
 /// A way into one process's memory.
@@ -135,6 +163,32 @@ impl PeerMemory {
         Ok(())
     }
 
+    /// Moves one range, which the kernel reads from `order` as the call begins. Returns how many bytes that was.
+    pub fn carry_out(&self, direction: Direction, order: &CopyOrder) -> io::Result<usize> {
+        let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
+        let call = match direction {
+            Direction::ToPeer => libc::SYS_process_vm_writev,
+            Direction::FromPeer => libc::SYS_process_vm_readv,
+        };
+        let (pid, one) = (pid.as_raw_nonzero().get(), 1_usize);
+        // SAFETY: each half is laid out as an `iovec`. The peer that names our range could as well copy to it itself.
+        let moved = unsafe { libc::syscall(call, pid, order.local.as_ptr(), one, order.remote.as_ptr(), one, 0_usize) };
+        usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Whether a thread of the process is certainly not in the middle of a copy, because it is stopped or asleep.
+    pub fn is_at_rest(&self, thread: u32) -> bool {
+        let Self::CrossMemory(pid) = self else { return false };
+        let read = || {
+            let path = format!("/proc/{}/task/{thread}/stat", pid.as_raw_nonzero());
+            let (file, mut line) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?, [0; 64]);
+            rustix::io::read(file, &mut line).map(|_| line)
+        };
+        // The state follows the name, which is in brackets.
+        let state = read().ok().and_then(|line| line.get(line.iter().rposition(|&byte| byte == b')')? + 2).copied());
+        state.is_some_and(|state| !matches!(state, b'R' | b'D'))
+    }
+
     /// A copy of one of the process's descriptors. It takes the same permission as cross-memory attach.
     pub fn copy_descriptor(&self, fd: RawFd) -> io::Result<OwnedFd> {
         let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
@@ -170,6 +224,20 @@ fn through_file(file: &OwnedFd, direction: Direction, local: libc::iovec, addres
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_order_that_was_called_off_moves_nothing() {
+        let (order, _file) = crate::Segment::<CopyOrder>::create("test").unwrap();
+        let (memory, mut target) = (PeerMemory::CrossMemory(rustix::process::getpid()), [0; 3]);
+        let to = Extent::from(Span::sink(&mut target));
+        order.write(to, Span::source(&[1, 2, 3]).into());
+        assert_eq!(memory.carry_out(Direction::FromPeer, &order).unwrap(), 3);
+        order.write(to, Span::source(&[4, 5, 6]).into());
+        order.call_off();
+        assert_eq!(memory.carry_out(Direction::FromPeer, &order).unwrap(), 0);
+        assert_eq!(target, [1, 2, 3]);
+        assert!(!memory.is_at_rest(rustix::thread::gettid().as_raw_nonzero().get() as u32));
+    }
 
     #[test]
     fn both_ways_carry_uneven_lists_and_report_a_missing_page() {

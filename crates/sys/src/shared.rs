@@ -143,6 +143,38 @@ pub fn view<T: Shared>(words: &[AtomicU64], offset: usize, count: usize) -> Opti
     Some(unsafe { std::slice::from_raw_parts(start, count) })
 }
 
+/// A ring of rows, each at least `LEAST` words long. Its bounds are checked once, and not for each row.
+#[derive(Clone, Copy)]
+pub struct Rows<'a, const LEAST: usize> {
+    words: &'a [AtomicU64],
+    mask: u32,
+    stride: usize,
+}
+
+impl<'a, const LEAST: usize> Rows<'a, LEAST> {
+    /// Takes `mask + 1` rows from the start of `words`, and returns the words after them too.
+    #[inline(always)]
+    pub fn new(words: &'a [AtomicU64], mask: u32, stride: usize) -> Option<(Self, &'a [AtomicU64])> {
+        let (words, rest) = words.split_at_checked((mask as usize + 1).checked_mul(stride)?)?;
+        (stride >= LEAST).then_some((Self { words, mask, stride }, rest))
+    }
+
+    #[inline(always)]
+    pub fn mask(&self) -> u32 {
+        self.mask
+    }
+
+    #[inline(always)]
+    pub fn row(&self, position: u32) -> &'a [AtomicU64] {
+        let start = (position & self.mask) as usize * self.stride;
+        // SAFETY: a masked position is at most `mask`, and `new` checked the rest.
+        unsafe {
+            std::hint::assert_unchecked(self.stride >= LEAST);
+            std::slice::from_raw_parts(self.words.as_ptr().add(start), self.stride)
+        }
+    }
+}
+
 /// Zeroes part of a segment, and gives its whole pages back to the system.
 pub fn release_pages<T: Shared>(values: &[T]) {
     let page = rustix::param::page_size();
@@ -178,12 +210,17 @@ pub fn prefetch<T>(value: &T) {
 /// Starts to take a cache line away from other cores, ahead of a store to it.
 #[inline(always)]
 pub fn prefetch_for_write<T>(value: &T) {
+    prefetch_address_for_write(ptr::from_ref(value) as usize);
+}
+
+#[inline(always)]
+pub(crate) fn prefetch_address_for_write(address: usize) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see.
+    // SAFETY: a prefetch has no effect that a program can see, whatever its address.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
-    let _ = value;
+    let _ = address;
 }
 
 #[cfg(test)]
@@ -197,6 +234,14 @@ mod tests {
         release_pages(&segment[3..2000]);
         let kept: Vec<usize> = (0..2048).filter(|&index| segment[index].load(Relaxed) != 0).collect();
         assert_eq!(kept, (0..3).chain(2000..2048).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn rows_wrap_around_and_never_leave_their_words() {
+        let words: [_; 9] = std::array::from_fn(|index| AtomicU64::new(index as u64));
+        let (rows, rest) = Rows::<2>::new(&words, 1, 4).unwrap();
+        assert_eq!((rows.row(7)[3].load(Relaxed), rows.row(8).len(), rest.len()), (7, 4, 1));
+        assert!(Rows::<2>::new(&words, 3, 4).is_none() && Rows::<2>::new(&words, 1, 1).is_none());
     }
 
     #[test]

@@ -85,9 +85,18 @@ impl<'a> Span<'a> {
                 8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
                 9..=16 => ends::<u64>(from, to, length),
                 17..=32 => ends::<u128>(from, to, length),
+                4..=7 => ends::<u32>(from, to, length),
+                2..=3 => ends::<u16>(from, to, length),
+                1 => to.write(from.read()),
                 _ => ptr::copy(from, to, length),
             }
         }
+    }
+
+    /// Starts to take the first cache line away from other cores.
+    #[inline(always)]
+    pub fn prepare_to_write(self) {
+        crate::shared::prefetch_address_for_write(self.address);
     }
 
     /// Shows the bytes to a checksum or a copy. They are those of a request under way, which verbs forbids its program to change.

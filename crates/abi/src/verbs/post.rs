@@ -177,32 +177,62 @@ fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_recv_wr) 
     Ok(())
 }
 
+/// Tries a request that is alone and small. Whatever is wrong with it is left for the general way to say.
+#[inline(always)]
+fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
+    let (pair, wr) = (&inner(qp).ok()?.pair, present(wr).filter(|wr| wr.next.is_null())?);
+    let PlainWrite { id, flags, remote, payload } = plain(wr)?;
+    let done = match wr.opcode {
+        SEND => pair.try_small(id, flags, Operation::Send(Extra::None), payload),
+        WRITE => pair.try_small(id, flags, Operation::Write(remote, None), payload),
+        _ => false,
+    };
+    done.then_some(())
+}
+
+#[inline(never)]
+fn post_sends(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> Result<(), Error> {
+    with_bad_wr(first, bad_wr, |current| {
+        let pair = &inner(qp)?.pair;
+        let mut poster = pair.poster();
+        let mut may_join = true;
+        while let Some(wr) = present(*current) {
+            if may_join && wr.opcode == WRITE && !wr.next.is_null() {
+                match post_writes(&mut poster, wr) {
+                    Some(last) => *current = last.next,
+                    None => may_join = false,
+                }
+                continue;
+            }
+            if !post_plain(&mut poster, wr) {
+                post_one(pair, &mut poster, wr)?;
+            }
+            *current = wr.next;
+        }
+        Ok(())
+    })
+}
+
+/// As [`post_small`], for a receive of one buffer.
+#[inline(always)]
+fn post_lone_receive(qp: *mut ibv_qp, wr: *mut ibv_recv_wr) -> Option<()> {
+    let wr = present(wr).filter(|wr| wr.next.is_null() && wr.num_sge == 1)?;
+    inner(qp).ok()?.pair.try_receive(wr.wr_id, present(wr.sg_list.cast::<Sge>())?).then_some(())
+}
+
+#[inline(never)]
+fn post_own_receives(qp: *mut ibv_qp, first: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> Result<(), Error> {
+    with_bad_wr(first, bad_wr, |current| post_receives(inner(qp)?.pair.receive_poster()?, current))
+}
+
 operations! {
     data_path;
     fn ibv_post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> OrErrno {
-        with_bad_wr(wr, bad_wr, |current| {
-            let pair = &inner(qp)?.pair;
-            let mut poster = pair.poster();
-            let mut may_join = true;
-            while let Some(wr) = present(*current) {
-                if may_join && wr.opcode == WRITE && !wr.next.is_null() {
-                    match post_writes(&mut poster, wr) {
-                        Some(last) => *current = last.next,
-                        None => may_join = false,
-                    }
-                    continue;
-                }
-                if !post_plain(&mut poster, wr) {
-                    post_one(pair, &mut poster, wr)?;
-                }
-                *current = wr.next;
-            }
-            Ok(())
-        })
+        if post_small(qp, wr).is_some() { Ok(()) } else { post_sends(qp, wr, bad_wr) }
     }
 
     fn ibv_post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> OrErrno {
-        with_bad_wr(wr, bad_wr, |current| post_receives(inner(qp)?.pair.receive_poster()?, current))
+        if post_lone_receive(qp, wr).is_some() { Ok(()) } else { post_own_receives(qp, wr, bad_wr) }
     }
 
     fn ibv_post_srq_recv(srq: *mut ibv_srq, wr: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> OrErrno {

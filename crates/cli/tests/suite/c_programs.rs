@@ -214,6 +214,15 @@ programs! {
         a_queue_of_another_xrc_domain_is_out_of_reach,
         an_xrc_receiver_lasts_until_its_last_handle_is_closed,
     }
+    shortcuts {
+        large_copies_are_whole_with_a_target_that_polls,
+        large_copies_are_whole_with_a_target_that_sleeps,
+        a_target_stopped_while_it_helps_neither_blocks_a_write_nor_copies_later,
+        a_stream_of_small_sends_arrives_in_order_whatever_the_size_of_a_poll,
+        repeated_writes_to_shared_memory_stop_at_the_end_of_the_region,
+        repeated_writes_to_shared_memory_stop_at_deregistration,
+        repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them,
+    }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
         a_peer_killed_while_it_settles_does_not_block_another_peers_messages,

@@ -22,7 +22,7 @@ sys::shared_structs! {
     }
 
     pub struct CqLive {
-        /// Set after `warmed` changes. This line is read for every message and every poll, and seldom written.
+        /// Set after `warmed` changes, and when a lane may hold too much. This line is read for every message and every poll, and seldom written.
         pub stirred: AtomicU32,
         /// A producer with more completions waiting than this asks the owner to look for an overrun.
         pub room: AtomicU32,

@@ -113,8 +113,9 @@ impl KeyRecord {
         self.version.fetch_or(1, SeqCst);
     }
 
+    #[inline(always)]
     pub fn is_at(&self, version: u32) -> bool {
-        self.version.load(Relaxed) == version
+        self.version.load(SeqCst) == version
     }
 
     #[inline(always)]

@@ -31,6 +31,12 @@ impl OwnedLock {
         self.take_from(0, me)
     }
 
+    /// As [`Self::try_lock`], and takes it from the dead too.
+    pub fn try_lock_or_inherit(&self, me: &impl Locker) -> Option<Held<'_>> {
+        let holder = self.holder.load(Relaxed);
+        (holder == 0 || me.is_gone(ProcessId::from_bits(holder))).then(|| self.take_from(holder, me))?
+    }
+
     /// Gives up if another process keeps the lock for longer than a running one would.
     #[inline(always)]
     pub fn lock_briefly(&self, me: &impl Locker) -> Option<Held<'_>> {

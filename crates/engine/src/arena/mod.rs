@@ -11,6 +11,7 @@ mod keys;
 mod lane;
 mod lock;
 mod marks;
+mod offer;
 mod qps;
 mod receives;
 
@@ -23,9 +24,10 @@ use wire::Qpn;
 pub use completions::{Arming, CqLive, CqRecord};
 pub use heap::{Block, Heap};
 pub use keys::{Claimant, Grant, KEY_SLOTS, KeyKind, KeyRecord, Resolved, key_slot, lkey_of, random_rkey, rkey_of};
-pub use lane::{Arrival, EAGER_LIMIT, Entry, Lane, LaneWriter, MAX_LANE_SLOTS, Place};
+pub use lane::{Arrival, EAGER_LIMIT, Entry, IN_LINE, Lane, LaneReader, LaneWriter, MAX_LANE_SLOTS, Place};
 pub use lock::{Locker, OwnedLock};
 pub use marks::{Mark, MarkLine, Touches};
+pub use offer::{MAX_CHUNKS, Offered};
 pub use qps::{QpLive, QpRecord, Signals};
 pub use receives::{QueueLive, QueueRecord, Receive, Receives};
 
@@ -95,6 +97,7 @@ sys::shared_structs! {
         /// Lanes that may hold payload which has yet to reach its receive's buffer.
         pub deferring: SharedSet<{ MAX_LANES / 64 }>,
         atomic_locks: [AtomicLock; ATOMIC_LOCKS],
+        pub offer: offer::Offer,
         pub marks: marks::Marks,
         pub qps: [QpLive; MAX_QP],
         pub queues: [QueueLive; MAX_QUEUES],

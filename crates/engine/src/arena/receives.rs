@@ -7,11 +7,11 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 
-use sys::Extent;
+use sys::{Extent, Rows};
 use wire::Lkey;
 
 use super::lane::AHEAD;
-use super::{Arena, Claimant, HEAP_WORDS, MAX_QUEUES};
+use super::{Arena, Claimant, MAX_QUEUES};
 use crate::limits::MAX_SGE;
 use crate::{Access, Refusal, Sge};
 
@@ -61,15 +61,15 @@ pub struct Receives<'a> {
     pub record: &'a QueueRecord,
     pub live: &'a QueueLive,
     arena: &'a Arena,
-    ring: usize,
-    mask: u32,
-    stride: usize,
+    ring: Rows<'a, 4>,
+    /// Only the owner touches these flags.
+    busy: &'a [AtomicU8],
+    domain: u32,
 }
 
 #[derive(Clone, Copy)]
 pub struct Receive<'a> {
-    arena: &'a Arena,
-    first_word: usize,
+    words: &'a [AtomicU64],
     pub position: u32,
     pub slot: u32,
 }
@@ -78,9 +78,11 @@ impl Arena {
     #[inline(always)]
     pub fn receives(&self, queue: usize) -> Option<Receives<'_>> {
         let (record, live) = (&self.published.queues[queue % MAX_QUEUES], &self.live.queues[queue % MAX_QUEUES]);
-        let ring = record.ring.load(Acquire) as usize;
+        let words = self.heap.get(Some(record.ring.load(Acquire) as usize).filter(|&offset| offset != 0)?..)?;
         let (mask, stride) = (record.mask.load(Relaxed), Receives::stride(record.max_sge.load(Relaxed).into()));
-        if ring == 0 { None } else { Some(Receives { record, live, arena: self, ring, mask, stride }) }
+        let (ring, rest) = Rows::new(words, mask, stride)?;
+        let busy = sys::view(rest, GAP, mask as usize + 1)?;
+        Some(Receives { record, live, arena: self, ring, busy, domain: record.domain.load(Relaxed) })
     }
 
     /// As [`Self::receives`], for one who would claim. The caller's mark must be set.
@@ -103,16 +105,12 @@ impl<'a> Receives<'a> {
 
     #[inline(always)]
     pub fn at(&self, position: u32) -> Receive<'a> {
-        let slot = position & self.mask;
-        Receive { arena: self.arena, first_word: self.ring + slot as usize * self.stride, position, slot }
+        Receive { words: self.ring.row(position), position, slot: position & self.ring.mask() }
     }
 
-    /// Only the owner touches these flags.
     #[inline(always)]
     fn busy(&self, position: u32) -> &'a AtomicU8 {
-        let bytes = sys::view(&self.arena.heap, 0, HEAP_WORDS * 8).expect("the heap's own size");
-        let first = (self.ring + (self.mask as usize + 1) * self.stride + GAP) * 8;
-        &bytes[(first + (position & self.mask) as usize) % (HEAP_WORDS * 8)]
+        &self.busy[(position & self.ring.mask()) as usize]
     }
 
     /// As [`Self::peek`], but gives up at a skipped position or a race.
@@ -130,7 +128,7 @@ impl<'a> Receives<'a> {
         if receive.entries() == 0 || first.length < length {
             return None;
         }
-        self.arena.plain(&Sge { length, ..first }, self.record.domain.load(Relaxed), true)
+        self.arena.plain(&Sge { length, ..first }, self.domain, true)
     }
 
     /// The oldest unclaimed receive. What is read from it holds only if [`Self::claim`] then succeeds.
@@ -185,10 +183,20 @@ impl<'a> Receives<'a> {
     /// Posts at `tail` or the first free slot after it, and returns the new tail. The owner sees to it that one is free.
     #[inline(always)]
     pub fn post(&self, mut tail: u32, id: u64, list: &[Sge]) -> u32 {
-        if self.busy(tail).load(Acquire) != 0 {
+        if self.is_busy(tail) {
             tail = self.skip_busy(tail);
         }
-        let receive = self.at(tail);
+        self.post_in_free_slot(tail, id, list)
+    }
+
+    #[inline(always)]
+    pub fn is_busy(&self, position: u32) -> bool {
+        self.busy(position).load(Acquire) != 0
+    }
+
+    #[inline(always)]
+    pub fn post_in_free_slot(&self, mut tail: u32, id: u64, list: &[Sge]) -> u32 {
+        let (receive, later) = (self.at(tail), self.at(tail.wrapping_add(2 * AHEAD)));
         self.busy(tail).store(1, Relaxed);
         receive.word(1).store(id, Relaxed);
         match list {
@@ -198,14 +206,14 @@ impl<'a> Receives<'a> {
         tail = tail.wrapping_add(1);
         receive.word(0).store((list.len() as u64) << 32 | u64::from(tail), Release);
         // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
-        sys::prefetch_for_write(self.at(tail.wrapping_add(2 * AHEAD)).word(0));
+        sys::prefetch_for_write(later.word(0));
         tail
     }
 
     #[cold]
-    fn skip_busy(self, mut tail: u32) -> u32 {
-        for _ in 0..self.mask {
-            if self.busy(tail).load(Acquire) == 0 {
+    fn skip_busy(&self, mut tail: u32) -> u32 {
+        for _ in 0..self.ring.mask() {
+            if !self.is_busy(tail) {
                 break;
             }
             let header = self.at(tail).word(0);
@@ -230,9 +238,9 @@ impl<'a> Receives<'a> {
     /// The receives that have not completed, oldest first.
     pub fn outstanding(self, tail: u32, posted: u32) -> Vec<Receive<'a>> {
         let count = posted.wrapping_sub(self.live.owner.completed.load(Acquire)) as usize;
-        let newest_first = (1..=self.mask + 1).map(|back| tail.wrapping_sub(back));
+        let newest_first = (1..=self.ring.mask() + 1).map(|back| tail.wrapping_sub(back));
         let mut busy: Vec<_> = newest_first
-            .filter(|&position| self.busy(position).load(Acquire) != 0)
+            .filter(|&position| self.is_busy(position))
             .take(count)
             .map(|position| self.at(position))
             .collect();
@@ -244,7 +252,7 @@ impl<'a> Receives<'a> {
     /// on demand.
     #[inline(always)]
     pub fn scatter(&self, receive: &Receive<'_>, length: u32, each: impl FnMut(Extent, bool)) -> Result<(), Refusal> {
-        self.arena.scatter(self.record.domain.load(Relaxed), receive.list(), 0, length, each)
+        self.arena.scatter(self.domain, receive.list(), 0, length, each)
     }
 }
 
@@ -280,7 +288,7 @@ impl Arena {
 impl<'a> Receive<'a> {
     #[inline(always)]
     fn word(&self, index: usize) -> &'a AtomicU64 {
-        &self.arena.heap[(self.first_word + index) % HEAP_WORDS]
+        &self.words[index]
     }
 
     #[inline(always)]
@@ -311,6 +319,6 @@ impl<'a> Receive<'a> {
 
     #[inline(always)]
     pub fn list(self) -> impl Iterator<Item = Sge> {
-        (0..self.entries().min(MAX_SGE as usize)).map(move |index| self.entry(index))
+        (0..self.entries().min(MAX_SGE as usize).min(self.words.len() / 2 - 1)).map(move |index| self.entry(index))
     }
 }

@@ -1,4 +1,5 @@
-//! Absorbing: what other processes have put in a queue's lanes becomes completions in its private queue.
+//! What other processes have put in a queue's lanes becomes completions. They are *absorbed* into its private queue, or
+//! go straight to the program when there is one busy lane and nothing older.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::*;
@@ -9,7 +10,7 @@ use sys::{Backoff, MAX_PIECES, Span};
 use wire::{Code, Qpn, WcStatus};
 
 use super::{CompletionQueue, EVERYTHING, Inner};
-use crate::arena::{Arrival, Entry, Lane, Place};
+use crate::arena::{Arrival, Entry, Lane, LaneReader, MAX_LANE_SLOTS, Place, Receives};
 use crate::limits::MAX_QP;
 use crate::memory::own_span;
 use crate::{Completion, CompletionFlags, Opcode, report};
@@ -17,7 +18,69 @@ use crate::{Completion, CompletionFlags, Opcode, report};
 /// A lane is no longer polled after this many polls have found nothing in it.
 const IDLE_POLLS: u32 = 4096;
 
+/// The receive queue of the last entry, which is usually the next one's too.
+type LastQueue<'a> = Option<(usize, Receives<'a>)>;
+
 impl CompletionQueue {
+    /// Hands over up to `most` completions from the one busy lane. `None` if the private queue must be used, as it is
+    /// also for whatever follows a failure.
+    #[inline(always)]
+    pub(super) fn take_directly(
+        &self,
+        inner: &mut Inner,
+        most: usize,
+        take: &mut impl FnMut(usize, &Completion),
+    ) -> Option<usize> {
+        let [(process, idle)] = &mut inner.warm[..] else { return None };
+        if !inner.entries.is_empty() || inner.overrun || self.live.stirred.load(Acquire) != 0 {
+            return None;
+        }
+        let (lane, most) = (self.device.arena().lane_of(self.live, *process)?, most.min(MAX_LANE_SLOTS) as u32);
+        if inner.run < most {
+            inner.pace.wait();
+        }
+        if !lane.expect_entry() {
+            inner.run = 0;
+            // Absorbing cools the lane.
+            return ((*idle + 1) % IDLE_POLLS != 0).then(|| *idle += 1).map(|()| 0);
+        }
+        *idle = 0;
+        self.take_run(lane, inner, most, take)
+    }
+
+    #[inline(never)]
+    fn take_run(
+        &self,
+        lane: Lane<'_>,
+        inner: &mut Inner,
+        most: u32,
+        take: &mut impl FnMut(usize, &Completion),
+    ) -> Option<usize> {
+        let reader = lane.read(self.device)?;
+        if inner.run < most {
+            inner.run = reader.measure_run(most);
+            inner.pace.note_batch(inner.run as usize);
+        }
+        let mut count = 0;
+        self.receive_run(
+            &reader,
+            (inner.run, most),
+            #[inline(always)]
+            |completion| {
+                let succeeded = completion.status == WcStatus::Success;
+                if succeeded {
+                    take(count, &completion);
+                    count += 1;
+                } else {
+                    inner.entries.push_back(completion);
+                }
+                succeeded
+            },
+        );
+        inner.run = inner.run.saturating_sub(count as u32);
+        Some(count)
+    }
+
     /// Moves what has arrived into the private queue. Each lane gives at least `enough`, if it has that many. False if
     /// one was left for later, because a stopped process is settling it.
     #[inline(always)]
@@ -26,6 +89,7 @@ impl CompletionQueue {
         if live.stirred.load(Acquire) != 0 {
             self.warm_up(inner);
         }
+        inner.run = 0;
         let Inner { warm, entries, .. } = inner;
         let mut complete = true;
         let mut index = 0;
@@ -61,16 +125,59 @@ impl CompletionQueue {
         let Some(reader) = lane.read(self.device) else {
             return false;
         };
-        reader.consume(
-            enough.try_into().unwrap_or(u32::MAX),
+        let run = reader.measure_run(enough.try_into().unwrap_or(u32::MAX));
+        self.receive_run(
+            &reader,
+            (run, run),
             #[inline(always)]
-            |entry, unsettled| {
-                if let Some(completion) = self.receive(entry, unsettled) {
-                    entries.push_back(completion);
-                }
+            |completion| {
+                entries.push_back(completion);
+                true
             },
         );
         true
+    }
+
+    /// Finishes up to `most` receives of a run, for as long as `deliver` wants more.
+    #[inline(always)]
+    fn receive_run(
+        &self,
+        reader: &LaneReader<'_>,
+        (run, most): (u32, u32),
+        mut deliver: impl FnMut(Completion) -> bool,
+    ) {
+        let (mut last, off_subnet) = (None, self.device.node.is_none());
+        reader.consume(
+            run,
+            most,
+            #[inline(always)]
+            |entry, unsettled| {
+                if unsettled
+                    && off_subnet
+                    && let Some(completion) = self.receive_in_line(entry, &mut last)
+                {
+                    deliver(completion)
+                } else {
+                    self.receive(entry, unsettled).is_none_or(&mut deliver)
+                }
+            },
+        );
+    }
+
+    /// As [`Self::receive`], for a message in the entry's own line and an ordinary buffer. Otherwise nothing happens.
+    #[inline(always)]
+    fn receive_in_line(&self, entry: Entry<'_>, last: &mut LastQueue<'static>) -> Option<Completion> {
+        let (place, (arrival, payload)) = (entry.place(), entry.in_line()?);
+        if last.as_ref().is_none_or(|(queue, _)| *queue != place.queue) {
+            *last = Some((place.queue, self.device.arena().receives(place.queue)?));
+        }
+        let receives = &last.as_ref()?.1;
+        let receive = receives.at(place.slot);
+        let id = receive.id();
+        own_span(receives.plain_buffer(&receive, arrival.length)?).fill(payload);
+        receives.prefetch_after(&receive);
+        receives.release(&receive, place.queue >= MAX_QP);
+        Some(arrival.completion(id, WcStatus::Success))
     }
 
     #[cold]
@@ -84,7 +191,7 @@ impl CompletionQueue {
     }
 
     /// Finishes one receive: places its payload if that is still owed, and frees its slot.
-    #[inline(always)]
+    #[inline(never)]
     fn receive(&self, entry: Entry<'_>, unsettled: bool) -> Option<Completion> {
         let (place, arrival) = (entry.place(), entry.arrival());
         let receives = self.device.arena().receives(place.queue)?;

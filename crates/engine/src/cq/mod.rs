@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use agent::MAX_PROCESSES;
 use arrayvec::ArrayVec;
 use rustix::time::ClockId;
-use sys::Lock;
+use sys::{Lock, LockGuard};
 use wire::{AsyncEventType, Code, Qpn, WcStatus};
 
 use crate::arena::{Arming, Block, CqLive, MAX_LANE_SLOTS, process_of, slot_of};
@@ -61,6 +61,8 @@ struct Inner {
     size: u32,
     /// How many entries were there after the last absorbing. Whatever is in the lanes is younger than those.
     batch: usize,
+    /// How many more entries to take from the one busy lane before looking how many it has.
+    run: u32,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
     warm: Vec<(usize, u32)>,
     pace: Pace,
@@ -108,6 +110,7 @@ impl CompletionQueue {
                     entries,
                     size,
                     batch: 0,
+                    run: 0,
                     warm: Vec::with_capacity(4),
                     pace: Pace::default(),
                     overrun: false,
@@ -124,13 +127,29 @@ impl CompletionQueue {
     }
 
     /// Hands over up to `most` completions, oldest first. Fails once a queue that has overflowed is empty.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
         if self.has_waiting.load(Relaxed) {
             self.retry_waiting();
         }
         let mut inner = self.inner.lock();
-        if inner.batch < most {
+        let taken = self.take_directly(&mut inner, most, &mut take);
+        match taken {
+            Some(count @ 1..) if inner.entries.is_empty() => Ok(count),
+            _ => self.poll_in_general(inner, most, taken, take),
+        }
+    }
+
+    /// `taken` is what came of taking directly.
+    #[inline(always)]
+    fn poll_in_general<'a>(
+        &'a self,
+        mut inner: LockGuard<'a, Inner>,
+        most: usize,
+        taken: Option<usize>,
+        mut take: impl FnMut(usize, &Completion),
+    ) -> Result<usize> {
+        if taken.is_none() && inner.batch < most {
             let before = inner.entries.len();
             inner.pace.wait();
             // A program that is about to sleep must not miss a completion that it could not have just now.
@@ -150,9 +169,12 @@ impl CompletionQueue {
             inner = self.inner.lock();
         }
         if inner.entries.is_empty() {
-            return if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
+            let outcome = if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
+            drop(inner);
+            self.device.help_to_copy();
+            return outcome;
         }
-        let (mut count, mut failed) = (0, Vec::new());
+        let (mut count, mut failed) = (taken.unwrap_or(0), Vec::new());
         while count < most
             && let Some(completion) = inner.entries.pop_front()
         {
@@ -221,7 +243,7 @@ impl CompletionQueue {
     }
 
     /// Adds a completion that was made in this process.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&self, mut completion: Completion, solicited: bool) {
         if self.options.timestamps {
             completion.timestamp = clock();

@@ -95,9 +95,14 @@ impl QueuePair {
     /// A queue pair that has refused a request is in error from then on, so this comes before anything is sent.
     #[inline(always)]
     pub(super) fn heed_refusal(self: &Arc<Self>, sender: &mut Sender) {
-        if self.live.signals().contains(Signals::REFUSED) {
+        if self.has_refused() {
             self.heed(sender);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_refused(&self) -> bool {
+        self.live.signals().contains(Signals::REFUSED)
     }
 
     /// Acts on what initiators have signalled. Signals stay set until a reset, so this may run any number of times.

@@ -329,6 +329,13 @@ impl QueuePair {
         }
     }
 
+    /// Posts a receive of one buffer, if that needs no more than its slot. Otherwise nothing happens.
+    #[inline(always)]
+    pub fn try_receive(&self, id: u64, buffer: &crate::Sge) -> bool {
+        let is_open = || !matches!(self.record.state(), None | Some(QpState::Reset | QpState::Err));
+        self.receives.as_ref().is_some_and(|receives| receives.try_post(id, buffer, is_open))
+    }
+
     /// Takes back any receive that an initiator had claimed when it died. A connection's own are flushed in time.
     pub(crate) fn recover_receives(&self) {
         let own = self.receives.as_ref().filter(|_| self.transport == Transport::Ud);

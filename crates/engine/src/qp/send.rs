@@ -155,11 +155,18 @@ impl Poster<'_> {
     /// Posts and finishes a request on a connection, if the short way serves it. Otherwise nothing happens.
     #[inline(always)]
     pub fn try_at_once(&mut self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        self.qp.try_shortest(&mut self.sender, id, flags, operation, payload)
+            || self.try_express(id, flags, &operation, payload)
+    }
+
+    #[inline(never)]
+    fn try_express(&mut self, id: u64, flags: SendFlags, operation: &Operation, payload: Payload<'_>) -> bool {
         let (qp, sender) = (self.qp, &mut *self.sender);
         if !qp.is_clear_for(sender, 1) {
             return false;
         }
-        let Some(length) = qp.express(&sender.link, &mut sender.attributes.send_psn, flags, operation, payload) else {
+        let Some(length) = qp.express(&mut sender.link, &mut sender.attributes.send_psn, flags, *operation, payload)
+        else {
             return false;
         };
         sender.posted = sender.posted.wrapping_add(1);
@@ -224,6 +231,37 @@ impl QueuePair {
         Poster { qp: self, sender }
     }
 
+    /// Posts and finishes one small send or write, if the shortest way serves it. Otherwise nothing happens.
+    #[inline(always)]
+    pub fn try_small(&self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        crate::pacing::note_send();
+        let Some(mut sender) = self.sender.try_lock() else { return false };
+        !self.has_refused() && self.try_shortest(&mut sender, id, flags, operation, payload)
+    }
+
+    #[inline(always)]
+    fn try_shortest(
+        &self,
+        sender: &mut Sender,
+        id: u64,
+        flags: SendFlags,
+        operation: Operation,
+        payload: Payload<'_>,
+    ) -> bool {
+        let (true, Some(local)) = (self.is_clear_for(sender, 1), self.plain_span(payload, false)) else { return false };
+        let (link, psn) = (&sender.link.local, &mut sender.attributes.send_psn);
+        let done = match operation {
+            Operation::Send(extra) => link.send_in_line(psn, local, extra, flags.contains(SendFlags::SOLICITED)),
+            Operation::Write(remote, None) => link.write_again(psn, local, remote),
+            _ => None,
+        };
+        if done.is_some() {
+            sender.posted = sender.posted.wrapping_add(1);
+            self.complete(sender, (id, flags, operation.opcode()), WcStatus::Success, local.len() as u32);
+        }
+        done.is_some()
+    }
+
     #[inline]
     pub fn check_entries(&self, count: usize) -> Result<()> {
         Error::at_most("num_sge", count as u64, self.capacity.send_sge.into(), "the queue pair's max_send_sge")
@@ -263,7 +301,7 @@ impl QueuePair {
     #[inline(always)]
     fn express(
         &self,
-        link: &Link,
+        link: &mut Link,
         psn: &mut Psn,
         flags: SendFlags,
         operation: Operation,
@@ -332,7 +370,7 @@ impl QueuePair {
             let first = &sender.backlog[0];
             let mark = self.device.mark_own(sender.ended);
             let quick = self.express(
-                &sender.link,
+                &mut sender.link,
                 &mut sender.attributes.send_psn,
                 first.request.flags,
                 first.request.operation,
@@ -374,12 +412,13 @@ impl QueuePair {
     ) {
         sender.ended = sender.ended.wrapping_add(1);
         if status != WcStatus::Success || flags.contains(SendFlags::SIGNALED) || self.options.signal_all {
-            self.report_send(Completion {
-                length,
-                retires: sender.ended,
-                ..Completion::new(id, self.qpn, opcode, status)
-            });
+            self.report_end(id, opcode, status, length, sender.ended);
         }
+    }
+
+    #[inline(never)]
+    fn report_end(&self, id: u64, opcode: Opcode, status: WcStatus, length: u32, retires: u32) {
+        self.report_send(Completion { length, retires, ..Completion::new(id, self.qpn, opcode, status) });
     }
 
     #[inline(always)]

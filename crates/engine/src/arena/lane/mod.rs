@@ -24,7 +24,7 @@ pub const MAX_LANE_SLOTS: usize = 1024;
 pub const EAGER_LIMIT: u32 = 4096 + 64;
 /// How many entries or receives ahead a stream fetches: about as many as pass during one trip between distant cores.
 pub const AHEAD: u32 = 24;
-const IN_LINE: usize = 32;
+pub const IN_LINE: usize = 32;
 const DATA_BYTES: usize = 64 * 1024;
 
 /// The owner polls the lane.
@@ -207,21 +207,15 @@ impl Arena {
 impl<'a> Lane<'a> {
     /// Starts to take the next slot's line from the poller, which then overlaps with the checks before a message.
     #[inline(always)]
-    pub fn prepare(&self, record: &CqRecord) {
-        sys::prefetch_for_write(self.slot(self.header.producer.tail.load(Relaxed), record.lane_mask.load(Relaxed)));
+    pub fn prepare(&self, mask: u32) {
+        sys::prefetch_for_write(self.slot(self.header.producer.tail.load(Relaxed), mask));
     }
 
     /// Locks a lane that the caller has written to before, for a queue pair that it knows still exists.
     #[inline(always)]
-    pub fn try_write(self, me: &impl Locker, record: &CqRecord, cq: &'a CqLive) -> Option<LaneWriter<'a>> {
+    pub fn try_write(self, me: &impl Locker, mask: u32, cq: &'a CqLive) -> Option<LaneWriter<'a>> {
         let held = self.header.producer.lock.try_lock(me)?;
-        Some(LaneWriter {
-            lane: self,
-            cq,
-            process: me.id().number(),
-            mask: record.lane_mask.load(Relaxed),
-            _held: held,
-        })
+        Some(LaneWriter { lane: self, cq, process: me.id().number(), mask, _held: held })
     }
 
     #[inline(always)]

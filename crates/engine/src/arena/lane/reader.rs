@@ -15,34 +15,46 @@ pub struct LaneReader<'a> {
 }
 
 impl<'a> LaneReader<'a> {
-    /// Hands each waiting entry to `take`, with whether its payload has yet to be put in place.
-    /// Once it has had `enough`, it leaves the newest entries of a stream for next time.
+    /// How many of the waiting entries to take now: at least `enough`, if there are so many. The newest of a stream are
+    /// left for next time, as reading near its end would have the processor take lines that the producer is about to write.
     #[inline(always)]
-    pub fn consume(&self, enough: u32, mut take: impl FnMut(Entry<'a>, bool)) {
-        let consumer = &self.lane.header.consumer;
+    pub fn measure_run(&self, enough: u32) -> u32 {
+        let (lane, consumer) = (&self.lane, &self.lane.header.consumer);
+        let (first, mask) = (consumer.head.load(Relaxed), consumer.mask.load(Relaxed));
+        if lane.entry(first.wrapping_add(1)).is_none() {
+            return 1;
+        }
+        // The producer moves its tail after it has published, so the tail may lag.
+        let waiting = ahead(lane.header.producer.tail.load(Acquire), first).clamp(2, MAX_LANE_SLOTS as u32);
+        let run = waiting.saturating_sub(AHEAD).max(enough.min(waiting));
+        (2..run.min(AHEAD)).for_each(|step| sys::prefetch(lane.slot(first.wrapping_add(step), mask)));
+        run
+    }
+
+    /// Hands up to `most` entries of a run to `take`, with whether the payload has yet to be put in place. `take` says
+    /// whether to go on.
+    #[inline(always)]
+    pub fn consume(&self, run: u32, most: u32, mut take: impl FnMut(Entry<'a>, bool) -> bool) {
+        let (ring, consumer) = (self.lane.ring, &self.lane.header.consumer);
         let (first, settled) = (consumer.head.load(Relaxed), consumer.settled.load(Relaxed));
         let (mut head, mut data_head) = (first, consumer.data_head.load(Relaxed));
-        let mask = consumer.mask.load(Relaxed);
-        // One lap at most, so that a fast producer cannot keep the poller here.
-        let mut count = MAX_LANE_SLOTS as u32;
-        while head.wrapping_sub(first) < count
-            && let Some(entry) = self.lane.entry(head)
-        {
-            // A second entry makes it a stream. Reading near its end would have the processor fetch ahead, and take lines
-            // that the producer is about to write.
-            let taken = head.wrapping_sub(first);
-            if taken == 1 {
-                let waiting = ahead(self.lane.header.producer.tail.load(Acquire), first).min(count);
-                count = waiting.saturating_sub(AHEAD).max(enough.min(waiting));
-                (2..count.min(AHEAD + 1))
-                    .for_each(|step| sys::prefetch(self.lane.slot(first.wrapping_add(step), mask)));
+        let (mask, end) = (consumer.mask.load(Relaxed), first.wrapping_add(run.min(most)));
+        let stop_fetching = first.wrapping_add(run.saturating_sub(AHEAD));
+        while head != end {
+            let slot = self.lane.slot(head, mask);
+            if slot.sequence.load(Acquire) != head.wrapping_add(1) {
+                break;
             }
-            if taken != 0 && taken + AHEAD < count {
+            if ahead(stop_fetching, head) != 0 {
                 sys::prefetch(self.lane.slot(head.wrapping_add(AHEAD), mask));
             }
-            take(entry, ahead(settled, head) == 0);
+            let entry = Entry { slot, ring, position: head };
             data_head = entry.data_end().unwrap_or(data_head);
+            let goes_on = take(entry, ahead(settled, head) == 0);
             head = head.wrapping_add(1);
+            if !goes_on {
+                break;
+            }
         }
         consumer.settled.store(head, Relaxed);
         consumer.data_head.store(data_head, Release);
@@ -92,6 +104,21 @@ impl<'a> Entry<'a> {
             is_write: source_flags as u8 & WRITE != 0,
             timestamp: stamp_level >> 4,
         }
+    }
+
+    /// The arrival and payload of a successful message on a connection that lies in the entry's own line.
+    #[inline(always)]
+    pub fn in_line(&self) -> Option<(Arrival, Span<'a>)> {
+        let slot = self.slot;
+        let (qpn_status, source_flags) = (slot.qpn_status.load(Relaxed), slot.source_flags.load(Relaxed));
+        let immediate = CompletionFlags::WITH_IMM.bits();
+        if qpn_status as u8 != 0 || source_flags as u8 & !immediate != DEFERRED || slot.stamp_level.load(Relaxed) != 0 {
+            return None;
+        }
+        let payload = slot.bytes(slot.length.load(Relaxed) as usize)?;
+        let arrival = Arrival::new(Qpn::new(qpn_status >> 8), Qpn::new(source_flags >> 8), payload.len() as u32);
+        let flags = CompletionFlags::from_bits_retain(source_flags as u8 & immediate);
+        Some((Arrival { extra: slot.extra.load(Relaxed), flags, ..arrival }, payload))
     }
 
     #[inline(always)]

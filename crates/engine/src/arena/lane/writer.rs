@@ -54,6 +54,16 @@ impl LaneWriter<'_> {
         self.holds_more_than(self.mask)
     }
 
+    /// Whether a message with payload would go in without a look at the consumer or a word to it, and leave no more
+    /// than `room` waiting.
+    #[inline(always)]
+    pub fn is_ready(&self, room: u32) -> bool {
+        let producer = self.producer();
+        let end = producer.tail.load(Relaxed).wrapping_add(producer.reserved.load(Relaxed));
+        end.wrapping_sub(producer.known_head.load(Relaxed)) < room.min(self.mask)
+            && producer.flags.load(Relaxed) == WARM | LISTED
+    }
+
     /// Where payload of this length would start and end. It never wraps around the ring's end.
     #[inline(always)]
     fn data_place(&self, length: u32) -> (u32, u32) {
@@ -101,26 +111,41 @@ impl LaneWriter<'_> {
         }
         let tail = producer.tail.load(Relaxed);
         let slot = self.lane.slot(tail, self.mask);
-        if let Some(payload) = payload {
-            let room = if length as usize <= IN_LINE {
-                slot.bytes(length as usize)
-            } else {
-                self.lane.ring.data.span(self.data_place(length).0 as usize % DATA_BYTES, length as usize)
-            };
-            match (payload, room) {
-                ([only], Some(room)) => room.fill(*only),
-                _ => sys::copy(payload, room.as_slice()),
-            }
-            if length as usize > IN_LINE {
+        match payload {
+            Some(payload) if length as usize > IN_LINE => {
                 let (start, end) = self.data_place(length);
+                let room = self.lane.ring.data.span(start as usize % DATA_BYTES, length as usize);
+                match (payload, room) {
+                    ([only], Some(room)) => room.fill(*only),
+                    _ => sys::copy(payload, room.as_slice()),
+                }
                 producer.data_tail.store(end, Relaxed);
                 slot.payload[0].store(start.into(), Relaxed);
             }
+            Some(payload) => sys::copy(payload, slot.bytes(length as usize).as_slice()),
+            None => {}
+        }
+        self.commit(tail, place, arrival, payload.is_some());
+    }
+
+    /// As [`Self::publish`], for a payload of 1 to [`IN_LINE`] bytes and a lane that [`Self::is_ready`].
+    #[inline(always)]
+    pub fn publish_in_line(&self, place: Place, arrival: &Arrival, payload: Span<'_>) {
+        let tail = self.producer().tail.load(Relaxed);
+        if let Some(room) = self.lane.slot(tail, self.mask).bytes(payload.len()) {
+            room.fill(payload);
+        }
+        self.commit(tail, place, arrival, true);
+    }
+
+    #[inline(always)]
+    fn commit(&self, tail: u32, place: Place, arrival: &Arrival, is_deferred: bool) {
+        let (producer, slot, length) = (self.producer(), self.lane.slot(tail, self.mask), arrival.length);
+        if is_deferred {
             producer.deferred_until.store(tail.wrapping_add(1), Release);
         }
-        let flags = arrival.flags.bits()
-            | if arrival.is_write { WRITE } else { 0 }
-            | if payload.is_some() { DEFERRED } else { 0 };
+        let flags =
+            arrival.flags.bits() | if arrival.is_write { WRITE } else { 0 } | if is_deferred { DEFERRED } else { 0 };
         slot.length.store(length, Relaxed);
         slot.extra.store(arrival.extra, Relaxed);
         slot.queue.store(place.queue as u16, Relaxed);

@@ -316,8 +316,16 @@ pub fn announce(
     let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
     drop(lane);
     if may_overflow {
+        // The next poll then counts what waits.
+        cq.stirred.store(1, SeqCst);
         host.arena.signal(&host.arena.live.signalled_cqs, slot);
     }
+    raise_event(device, host, (slot, record, cq), solicited);
+}
+
+/// Follows a new completion, whose lane is unlocked again.
+#[inline(always)]
+pub fn raise_event(device: &Device, host: &Peer, (slot, record, cq): (usize, &CqRecord, &CqLive), solicited: bool) {
     if record.channel.load(Relaxed) != 0 {
         // Either we see the queue armed, or the poll that follows arming sees the completion.
         fence(SeqCst);

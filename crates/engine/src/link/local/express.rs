@@ -4,23 +4,26 @@
 //! Once a request has gone the general way, everything that it looked up is remembered, and holds until the peer changes
 //! a version. The short way only recognises success. At anything else it changes nothing and declines, and the general
 //! way finds out why.
+//!
+//! Two kinds of request have a shorter way still, with fewer checks to make: a send that fits its completion's cache line, and
+//! a write to the shared memory that the last one went to.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use arrayvec::ArrayVec;
-use sys::{Direction, MAX_PIECES, Span};
-use wire::{Mtu, Psn, Qpn};
+use sys::{Direction, LifeSign, MAX_PIECES, Span};
+use wire::{Mtu, Psn, Qpn, Rkey};
 
-use super::deliver::{announce, claim};
+use super::deliver::{announce, claim, raise_event};
 use super::{LocalLink, Responder};
 use crate::arena::{
-    Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, Lane, Mark, MarkLine, Place, Receives, Resolved, Signals,
-    Touches, slot_of,
+    Arrival, Claimant, CqLive, CqRecord, EAGER_LIMIT, IN_LINE, KeyKind, Lane, Mark, MarkLine, Place, Receives,
+    Resolved, Touches, key_slot, slot_of,
 };
 use crate::device::Device;
 use crate::limits::{MAX_QP, MAX_WRITES_AT_ONCE};
-use crate::peer::Peer;
+use crate::peer::{Mapped, Peer};
 use crate::{Access, Attributes, Extra, QueuePair, Remote, Transport, clock};
 
 self_cell::self_cell! {
@@ -37,6 +40,7 @@ pub struct Way<'a> {
     mtu: Mtu,
     responder: Responder<'a>,
     version: u32,
+    life: &'a LifeSign,
     line: MarkLine<'a>,
     /// Absent until a message has made the lane.
     inbox: Option<Inbox<'a>>,
@@ -47,7 +51,19 @@ struct Inbox<'a> {
     receives: Receives<'a>,
     version: u32,
     lane: Lane<'a>,
+    lane_mask: u32,
     cq: (usize, &'a CqRecord, &'a CqLive),
+    /// The receive queue is the responder's own, and a message needs no timestamp, and no count on a subnet.
+    is_plain: bool,
+}
+
+/// Shared memory of the peer's, whose key has let this queue pair write.
+pub struct Opening {
+    rkey: Rkey,
+    version: u32,
+    start: u64,
+    length: u64,
+    mapped: Arc<Mapped>,
 }
 
 impl Express {
@@ -66,10 +82,12 @@ impl Express {
                     let (version, (record, cq)) =
                         (arena.published.queues.get(queue)?.version.load(SeqCst), arena.cq(slot)?);
                     let lane = arena.lane_of(cq, device.id.number()).filter(|lane| lane.writer() == device.id)?;
-                    Some(Inbox { queue, receives: arena.open_receives(queue)?, version, lane, cq: (slot, record, cq) })
+                    let is_plain = queue < MAX_QP && record.has_timestamps.load(Relaxed) == 0 && device.node.is_none();
+                    let (receives, lane_mask) = (arena.open_receives(queue)?, record.lane_mask.load(Relaxed));
+                    Some(Inbox { queue, receives, version, lane, lane_mask, cq: (slot, record, cq), is_plain })
                 };
                 let line = arena.live.marks.line(device.id, slot_of(responder.qpn));
-                Way { device, from: qp.qpn, mtu, responder, version, line, inbox: inbox() }
+                Way { device, from: qp.qpn, mtu, responder, version, life: &arena.published.life, line, inbox: inbox() }
             })
         })
     }
@@ -89,11 +107,15 @@ impl Inbox<'_> {
 }
 
 impl Way<'_> {
+    /// The sequence numbers need no check: they matched once, and only this queue pair or a new version moves them.
     #[inline(always)]
     fn enter(&self, touches: Touches, psn: Psn) -> Option<Mark<'_>> {
-        let (mark, Responder { peer, record, live, .. }) = (self.line.try_enter(touches, psn.get())?, self.responder);
-        let is_as_it_was = record.version.load(SeqCst) == self.version && !live.signals().contains(Signals::REFUSED);
-        if is_as_it_was && live.expected_psn() == psn && peer.is_alive() { Some(mark) } else { None }
+        let mark = self.line.try_enter(touches, psn.get())?;
+        if self.responder.record.version.load(SeqCst) == self.version && self.life.is_alive() {
+            Some(mark)
+        } else {
+            None
+        }
     }
 
     /// Checks the peer's range for a write or a read, and settles both sides of it.
@@ -117,19 +139,71 @@ impl Way<'_> {
 
     #[inline(always)]
     fn advance(&self, psn: &mut Psn, direction: Direction, length: u32) {
-        *psn = psn.plus(self.mtu.packets(length));
-        self.responder.live.expect(*psn);
+        self.advance_by(psn, self.mtu.packets(length));
         self.device.count(self.responder.peer, direction, length, self.mtu);
+    }
+
+    #[inline(always)]
+    fn advance_by(&self, psn: &mut Psn, packets: u32) {
+        *psn = psn.plus(packets);
+        self.responder.live.expect(*psn);
     }
 }
 
 impl LocalLink {
-    /// `None` if it declines.
+    /// `None` if it declines, as for all that follow.
+    #[inline(always)]
+    pub fn send_in_line(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<()> {
+        let (way, length) = (self.express.as_ref()?.borrow_dependent(), payload.len() as u32);
+        let inbox = way.inbox.as_ref().filter(|inbox| inbox.is_plain)?;
+        if !(1..=IN_LINE).contains(&payload.len()) || matches!(extra, Extra::Invalidate(_)) {
+            return None;
+        }
+        inbox.lane.prepare(inbox.lane_mask);
+        let (_mark, receives, cq) = (way.enter(Touches::NOTHING, *psn)?, &inbox.receives, inbox.cq.2);
+        let receive = receives.peek_once()?;
+        receives.plain_buffer(&receive, length)?;
+        let lane = inbox.lane.try_write(way.device, inbox.lane_mask, cq)?;
+        if !lane.is_ready(cq.room.load(Relaxed)) {
+            return None;
+        }
+        receives.claim_alone(&receive);
+        let (extra, flags) = extra.in_completion();
+        let arrival = Arrival { extra, flags, ..Arrival::new(way.responder.qpn, way.from, length) };
+        lane.publish_in_line(Place { queue: inbox.queue, slot: receive.slot }, &arrival, payload);
+        drop(lane);
+        receives.prefetch_after(&receive);
+        way.advance_by(psn, 1);
+        raise_event(way.device, way.responder.peer, inbox.cq, solicited);
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn write_again(&self, psn: &mut Psn, local: Span<'_>, remote: Remote) -> Option<()> {
+        let Opening { rkey, version, start, length, mapped } = self.opening.as_ref()?;
+        let (way, offset) = (self.express.as_ref()?.borrow_dependent(), remote.address.wrapping_sub(*start));
+        let target = mapped.part(offset, local.len() as u32)?;
+        if *rkey != remote.rkey || !(1..=IN_LINE).contains(&local.len()) || offset + local.len() as u64 > *length {
+            return None;
+        }
+        target.prepare_to_write();
+        let (_mark, arena) = (way.enter(Touches::key(rkey.0), *psn)?, &*way.responder.peer.arena);
+        if !arena.published.keys[key_slot(rkey.0)].is_at(*version)
+            || arena.live.deferring.was_ever_used()
+            || way.device.arena().live.deferring.was_ever_used()
+        {
+            return None;
+        }
+        sys::copy(&[local], &[target]);
+        way.advance_by(psn, 1);
+        Some(())
+    }
+
     #[inline(always)]
     pub fn express_send(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<()> {
         let (way, length) = (self.express.as_ref()?.borrow_dependent(), payload.len() as u32);
         let (inbox, peer) = (way.inbox.as_ref()?, way.responder.peer);
-        inbox.lane.prepare(inbox.cq.1);
+        inbox.lane.prepare(inbox.lane_mask);
         let _mark = way.enter(Touches::NOTHING, *psn)?;
         if length > EAGER_LIMIT || matches!(extra, Extra::Invalidate(_)) || !inbox.is_current() {
             return None;
@@ -137,7 +211,7 @@ impl LocalLink {
         let (receives, (_, record, cq)) = (&inbox.receives, inbox.cq);
         let receive = receives.peek_once()?;
         receives.plain_buffer(&receive, length)?;
-        let lane = inbox.lane.try_write(way.device, record, cq)?;
+        let lane = inbox.lane.try_write(way.device, inbox.lane_mask, cq)?;
         if lane.is_full() || !lane.can_carry(length) {
             return None;
         } else if inbox.queue < MAX_QP {
@@ -157,7 +231,7 @@ impl LocalLink {
 
     /// A write or a read. One that is declined may have moved some bytes; the general way repeats it, which does no harm.
     #[inline(always)]
-    pub fn express_copy(&self, psn: &mut Psn, local: Span<'_>, remote: Remote, direction: Direction) -> Option<()> {
+    pub fn express_copy(&mut self, psn: &mut Psn, local: Span<'_>, remote: Remote, direction: Direction) -> Option<()> {
         let way = self.express.as_ref()?.borrow_dependent();
         let (device, peer) = (way.device, way.responder.peer);
         let _mark = way.enter(Touches::key(remote.rkey.0), *psn)?;
@@ -168,7 +242,17 @@ impl LocalLink {
             _ => return None,
         };
         match (mapped, direction) {
-            (Some(span), Direction::ToPeer) => sys::copy(&[local], &[span]),
+            (Some(span), Direction::ToPeer) => {
+                sys::copy(&[local], &[span]);
+                let Resolved { grant, version, .. } = resolved;
+                if grant.kind == KeyKind::Region
+                    && device.node.is_none()
+                    && self.opening.as_ref().is_none_or(|last| (last.rkey, last.version) != (grant.rkey, version))
+                {
+                    let (rkey, start, length) = (grant.rkey, grant.start, grant.memory.length);
+                    self.opening = self.mapped.clone().map(|mapped| Opening { rkey, version, start, length, mapped });
+                }
+            }
             (Some(span), Direction::FromPeer) => sys::copy(&[span], &[local]),
             (None, _) => {
                 peer.transfer(device, direction, &[local], &[resolved.extent], resolved.is_on_demand()).ok()?

@@ -25,7 +25,7 @@ use crate::{
 };
 pub use deliver::claim;
 use deliver::{Inbox, Message};
-use express::Express;
+use express::{Express, Opening};
 
 #[derive(Default)]
 pub struct LocalLink {
@@ -35,6 +35,8 @@ pub struct LocalLink {
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
     express: Option<Express>,
+    /// Holds only as long as `express` does.
+    opening: Option<Opening>,
 }
 
 /// Why a request did not get through, before the transport decides what comes of that.
@@ -305,6 +307,7 @@ impl LocalLink {
             .as_ref()
             .is_none_or(|known| !known.is_current(version, matches!(request.operation, Operation::Send(_))))
         {
+            self.opening = None;
             self.express = self.target.as_ref().and_then(|peer| Express::remember(qp, attributes, peer, version));
         }
         Ok(())
