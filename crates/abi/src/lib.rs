@@ -11,5 +11,7 @@ mod deviceless;
 mod failure;
 pub mod guard;
 mod rdmacm;
+#[cfg(not(test))]
+mod sysfs;
 mod umad;
 mod verbs;

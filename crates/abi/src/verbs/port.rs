@@ -70,7 +70,7 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_p
     })
 }
 
-fn is_roce() -> bool {
+pub(crate) fn is_roce() -> bool {
     !is_iwarp() && Port::get().node_name().is_none()
 }
 

@@ -25,8 +25,8 @@ pub fn library_path(inherited: &OsStr, directory: &Path) -> OsString {
     join([directory.as_os_str().as_bytes()].into_iter().chain(theirs))
 }
 
-/// AddressSanitizer stops a program in which a preloaded library comes before it, though ours replaces nothing that it
-/// watches. The user's options come after this one, and so win.
+/// AddressSanitizer stops a program in which a preloaded library comes before it, though ours passes on every call that it
+/// replaces. The user's options come after this one, and so win.
 pub fn sanitizer_options(inherited: &OsStr) -> OsString {
     const OURS: &[u8] = b"verify_asan_link_order=0";
     let theirs =

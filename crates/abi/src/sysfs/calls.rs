@@ -1,0 +1,130 @@
+//! The C library's calls that take a path. These run in every program under `run`, in signal handlers and inside
+//! allocators too, so a path that is not ours costs a comparison and nothing else.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use super::tree::{PREFIXES, redirect};
+use crate::guard::{OrZero, guard_uncancellable};
+
+/// The definition that ours hides.
+struct Next {
+    name: &'static CStr,
+    /// For a name that `dlsym` does not find, or finds in a superseded version.
+    version: Option<&'static CStr>,
+    address: AtomicPtr<c_void>,
+}
+
+impl Next {
+    #[inline]
+    fn get(&self) -> *mut c_void {
+        let known = self.address.load(Relaxed);
+        if known.is_null() { self.find() } else { known }
+    }
+
+    #[cold]
+    fn find(&self) -> *mut c_void {
+        // SAFETY: the names are C strings, and the handles are the loader's own.
+        let in_scope = |scope: *mut c_void| unsafe {
+            let versioned = self.version.map(|version| libc::dlvsym(scope, self.name.as_ptr(), version.as_ptr()));
+            let found =
+                versioned.filter(|found| !found.is_null()).unwrap_or_else(|| libc::dlsym(scope, self.name.as_ptr()));
+            (!found.is_null()).then_some(found)
+        };
+        // Where this library comes after the C library, nothing is next, but our own calls may still arrive here.
+        // SAFETY: as above.
+        let c_library = || in_scope(unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD) });
+        let found = in_scope(libc::RTLD_NEXT).or_else(c_library).unwrap_or_default();
+        self.address.store(found, Relaxed);
+        found
+    }
+}
+
+#[inline]
+fn is_ours(path: *const c_char) -> bool {
+    // SAFETY: the path is a C string, and the comparison stops at its first byte that differs.
+    let starts_with = |prefix: &str| prefix.bytes().zip(0..).all(|(byte, at)| unsafe { *path.add(at) } as u8 == byte);
+    !path.is_null() && PREFIXES.into_iter().any(starts_with)
+}
+
+/// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
+#[inline(never)]
+fn redirected<R>(path: *const c_char, call: impl FnOnce(*const c_char) -> R) -> R {
+    let mut buffer = [0; libc::PATH_MAX as usize];
+    let is_redirected = guard_uncancellable::<OrZero<bool>>("sysfs", || {
+        // SAFETY: the path is a C string.
+        let target = redirect(unsafe { CStr::from_ptr(path) }.to_bytes())?.filter(|target| target.len() < buffer.len());
+        Ok(target.map(|target| buffer[..target.len()].copy_from_slice(&target)).is_some())
+    });
+    call(if is_redirected { buffer.as_ptr().cast() } else { path })
+}
+
+macro_rules! c_name {
+    ($text:expr) => {
+        match CStr::from_bytes_with_nul(concat!($text, "\0").as_bytes()) {
+            Ok(name) => name,
+            Err(_) => unreachable!(),
+        }
+    };
+}
+
+/// Each line gives names that share a signature, then the arguments before and after the path.
+macro_rules! path_calls {
+    ($($($name:ident $(@ $version:tt)?),+ : $signature:tt;)+) => {
+        $($(path_calls!(@one $name, path_calls!(@version $($version)?), $signature);)+)+
+
+        /// `dlsym` is not safe in a signal handler or after `fork`, so it runs as the library is loaded.
+        extern "C" fn find_all() {
+            $($($name::NEXT.get();)+)+
+            // SAFETY: it takes no argument. A name that this C library lacks must not show in the program's next call.
+            unsafe { libc::dlerror() };
+        }
+    };
+    (@version) => { None };
+    (@version $version:expr) => { Some($version) };
+    (@one $name:ident, $version:expr, [($($before:ident: $before_type:ty),*) ($($after:ident: $after_type:ty),*) -> $result:ty]) => {
+        mod $name {
+            use super::*;
+
+            pub static NEXT: Next =
+                Next { name: c_name!(stringify!($name)), version: $version, address: AtomicPtr::new(std::ptr::null_mut()) };
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C-unwind" fn $name($($before: $before_type,)* path: *const c_char $(, $after: $after_type)*) -> $result {
+                type Call = unsafe extern "C-unwind" fn($($before_type,)* *const c_char $(, $after_type)*) -> $result;
+                // SAFETY: a program that calls this name has a C library that defines it, with this signature.
+                let call = |path| unsafe { std::mem::transmute::<*mut c_void, Call>(NEXT.get())($($before,)* path $(, $after)*) };
+                if is_ours(path) { redirected(path, call) } else { call(path) }
+            }
+        }
+    };
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = find_all;
+
+const FIRST: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+type Any = *mut c_void;
+
+// `open` takes its mode as a variable argument, which 64-bit Linux passes as it does a fixed one.
+path_calls! {
+    open, open64: [() (flags: c_int, mode: c_uint) -> c_int];
+    openat, openat64: [(directory: c_int) (flags: c_int, mode: c_uint) -> c_int];
+    __open_2, __open64_2, access, euidaccess, eaccess: [() (flags: c_int) -> c_int];
+    __openat_2, __openat64_2: [(directory: c_int) (flags: c_int) -> c_int];
+    faccessat: [(directory: c_int) (mode: c_int, flags: c_int) -> c_int];
+    chdir: [() () -> c_int];
+    opendir, canonicalize_file_name: [() () -> Any];
+    fopen, fopen64, realpath @ c"GLIBC_2.3": [() (more: Any) -> Any];
+    __realpath_chk: [() (resolved: Any, room: usize) -> Any];
+    scandir, scandir64: [() (list: Any, filter: Any, compare: Any) -> c_int];
+    stat, stat64, lstat, lstat64: [() (status: Any) -> c_int];
+    fstatat, fstatat64: [(directory: c_int) (status: Any, flags: c_int) -> c_int];
+    statx: [(directory: c_int) (flags: c_int, mask: c_uint, status: Any) -> c_int];
+    __xstat @ FIRST, __xstat64 @ FIRST, __lxstat @ FIRST, __lxstat64 @ FIRST: [(form: c_int) (status: Any) -> c_int];
+    readlink, listxattr, llistxattr: [() (buffer: Any, size: usize) -> isize];
+    __readlink_chk: [() (buffer: Any, size: usize, room: usize) -> isize];
+    readlinkat: [(directory: c_int) (buffer: Any, size: usize) -> isize];
+    getxattr, lgetxattr: [() (name: Any, value: Any, size: usize) -> isize];
+}

@@ -1,0 +1,68 @@
+//! Keeps the tree on disk, beside the library in the user's private directory.
+//!
+//! A tree is named by a hash of its contents and never changes, so programs on different links or hosts share none, and
+//! none sees one half made.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::contents::{Entry, contents};
+use crate::failure::Error;
+
+pub const PREFIXES: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
+/// A tree this old is removed when another is made. A program that still wants it makes it again.
+const STALE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Where to look instead of `path`, if that is one of the device's.
+pub fn redirect(path: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+    let rest = PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix.as_bytes()));
+    if !matches!(rest, Some([] | [b'/' | b'_', ..])) {
+        return Ok(None);
+    }
+    let root = plant(&contents()?).map_err(engine::Error::system("write the device's files beside the library"))?;
+    Ok(Some([&root.into_os_string().into_vec(), path].concat()))
+}
+
+fn plant(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
+    let mut hash = DefaultHasher::new();
+    entries.hash(&mut hash);
+    let trees = library_directory()?.join("devices");
+    let root = trees.join(format!("{:016x}", hash.finish()));
+    if root.exists() {
+        return Ok(root);
+    }
+    let is_stale = |old: &fs::DirEntry| old.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age > STALE);
+    for old in fs::read_dir(&trees).into_iter().flatten().flatten().filter(|old| is_stale(old).is_some()) {
+        let _ = fs::remove_dir_all(old.path());
+    }
+    fs::create_dir_all(&trees)?;
+    let draft = tempfile::tempdir_in(&trees)?;
+    entries.iter().try_for_each(|(path, entry)| write(&draft.path().join(path), entry))?;
+    // Another process may have been first.
+    fs::rename(&draft, &root).or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
+    Ok(root)
+}
+
+fn write(path: &Path, entry: &Entry) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    match entry {
+        Entry::Line(text) => writeln!(File::options().write(true).create_new(true).mode(0o444).open(path)?, "{text}"),
+        Entry::Link(target) => symlink(target, path),
+    }
+}
+
+fn library_directory() -> io::Result<PathBuf> {
+    // SAFETY: the structure is all pointers, and `dladdr` fills it with the name that this library was loaded by.
+    let name = unsafe {
+        let mut library: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(library_directory as *const _, &mut library) != 0).then(|| CStr::from_ptr(library.dli_fname))
+    };
+    let directory = name.and_then(|name| Path::new(OsStr::from_bytes(name.to_bytes())).parent());
+    std::path::absolute(directory.ok_or(io::ErrorKind::NotFound)?)
+}
