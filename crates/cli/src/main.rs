@@ -5,12 +5,14 @@
 
 mod bench;
 mod explain;
+mod manual;
 mod run;
 
 use std::ffi::c_int;
+use std::fmt::Display;
 use std::io::Write;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// RDMA with no card, kernel module or root
 #[derive(Parser)]
@@ -24,10 +26,16 @@ struct Arguments {
 enum Command {
     /// Run a program with softfabric in place of the RDMA libraries
     Run(run::Options),
+    /// Print the variables that `run` sets, for a shell, an IDE or mpirun
+    Env(run::print::Options),
     /// Say what a reject reason, completion status or event number means
     Explain(explain::Options),
     /// Measure latency, message rate and bandwidth between two processes
     Bench(bench::Options),
+    /// Print a manual page
+    Man(manual::PageOptions),
+    /// Print a shell's completion script
+    Completions(manual::CompletionOptions),
     /// Serve a fabric on the listening socket that is standard input. The library starts this
     #[command(hide = true)]
     Agent,
@@ -41,13 +49,10 @@ extern "C" fn main() -> c_int {
             eprintln!("softfabric: {error}");
             error.exit_status()
         }
-        Command::Explain(options) => match explain::explain(&options) {
-            Ok(text) => std::io::stdout().write_all(text.as_bytes()).map_or(1, |()| 0),
-            Err(error) => {
-                eprintln!("softfabric: explain: {error}");
-                1
-            }
-        },
+        Command::Env(options) => print("env", run::print::print(options)),
+        Command::Explain(options) => print("explain", explain::explain(&options)),
+        Command::Man(options) => print("man", manual::page(Arguments::command(), &options)),
+        Command::Completions(options) => write_out(&manual::completions(Arguments::command(), &options)),
         Command::Bench(options) => bench::run(&options).map_or_else(
             |error| {
                 eprintln!("softfabric: bench: {error}");
@@ -65,4 +70,18 @@ extern "C" fn main() -> c_int {
     };
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(status)
+}
+
+fn print(command: &str, outcome: Result<impl AsRef<[u8]>, impl Display>) -> i32 {
+    match outcome {
+        Ok(text) => write_out(text.as_ref()),
+        Err(error) => {
+            eprintln!("softfabric: {command}: {error}");
+            1
+        }
+    }
+}
+
+fn write_out(text: &[u8]) -> i32 {
+    std::io::stdout().write_all(text).map_or(1, |()| 0)
 }

@@ -50,6 +50,11 @@ impl Context {
         (counters.bad_pkeys.load(Relaxed), counters.bad_qkeys.load(Relaxed))
     }
 
+    /// Those with which this process joined the fabric.
+    pub fn settings(&self) -> &Settings {
+        &self.device.settings
+    }
+
     /// Present on InfiniBand.
     pub fn node(&self) -> Option<&'static crate::Node> {
         self.device.node.as_ref()

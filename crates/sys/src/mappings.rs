@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::AsRawFd;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -208,6 +209,18 @@ impl FileWindow {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, offset)? };
         Ok(Self { base: base as usize, size, skew })
+    }
+
+    /// Maps a new anonymous file, which peers can open for as long as the descriptor lives.
+    pub fn create(size: usize) -> io::Result<(Self, OwnedFd)> {
+        let (file, access) = (crate::shared::sealed_file("exposed", size)?, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, &file, 0)? };
+        Ok((Self { base: base as usize, size, skew: 0 }, file))
+    }
+
+    pub fn address(&self) -> u64 {
+        (self.base + self.skew) as u64
     }
 
     #[inline]

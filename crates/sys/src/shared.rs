@@ -67,6 +67,18 @@ impl<const N: usize> SharedBytes<N> {
     }
 }
 
+/// An anonymous file whose size nobody can change.
+pub(crate) fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
+    // Growing a file past this limit raises SIGXFSZ, which would end the program.
+    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|most| most < size as u64) {
+        return Err(rustix::io::Errno::FBIG.into());
+    }
+    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, size as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
 /// A mapping of an anonymous file that holds one `T`. Pages cost memory only once touched.
 pub struct Segment<T: Shared> {
     root: NonNull<T>,
@@ -81,16 +93,7 @@ unsafe impl<T: Shared> Sync for Segment<T> {}
 impl<T: Shared> Segment<T> {
     /// Makes a zeroed segment, and the descriptor by which other processes map it.
     pub fn create(name: &str) -> io::Result<(Self, OwnedFd)> {
-        // Growing a file past this limit raises SIGXFSZ, which would end the program.
-        if rustix::process::getrlimit(rustix::process::Resource::Fsize)
-            .current
-            .is_some_and(|most| most < size_of::<T>() as u64)
-        {
-            return Err(rustix::io::Errno::FBIG.into());
-        }
-        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, size_of::<T>() as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = sealed_file(name, size_of::<T>())?;
         Ok((Self::open(file.as_fd(), 0)?, file))
     }
 

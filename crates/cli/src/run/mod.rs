@@ -1,6 +1,7 @@
 //! `softfabric run`: points the loader at the drop-in library, then becomes the program.
 
 mod library;
+pub mod print;
 mod search_lists;
 
 use std::convert::Infallible;
@@ -10,6 +11,17 @@ use std::{env, io, ptr};
 
 #[derive(clap::Args)]
 pub struct Options {
+    #[command(flatten)]
+    flags: Flags,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+// What `run` and `env` share.
+#[derive(clap::Args)]
+struct Flags {
     /// Programs of one user see each other only on the same fabric
     #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
     fabric: agent::Fabric,
@@ -42,10 +54,6 @@ pub struct Options {
     #[arg(long, value_name = "METHOD", env = "SOFTFABRIC_PEER_MEMORY", default_value = "auto")]
     #[arg(value_parser = ["auto", "proc-mem"])]
     peer_memory: String,
-
-    /// The program and its arguments
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,7 +77,8 @@ impl Error {
     }
 }
 
-pub fn run(options: Options) -> Result<Infallible, Error> {
+/// Unpacks the library, and gives the variables that bring it into a program.
+fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
     let directory = library::unpack()?;
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [
@@ -89,7 +98,11 @@ pub fn run(options: Options) -> Result<Infallible, Error> {
         ("SOFTFABRIC_WIRE", options.wire),
     ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
-    for (name, value) in settings.into_iter().chain(switched_on) {
+    Ok(settings.into_iter().chain(switched_on).collect())
+}
+
+pub fn run(options: Options) -> Result<Infallible, Error> {
+    for (name, value) in variables(options.flags)? {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
     }
