@@ -90,6 +90,16 @@ impl Address {
         self.attributes
     }
 
+    /// The `sl` of a datagram's completion. A RoCE packet has no service level, so cards put its kind there, and programs
+    /// read it to know which form the GRH has: bit 3 for UDP, above 2 for IPv4 or 1 for IPv6.
+    pub(crate) fn level_in_completion(&self) -> u8 {
+        match self.lid {
+            0 if self.source.ip().is_ipv4() && self.attributes.destination.ip().is_ipv4() => 8 | 2,
+            0 => 8 | 1,
+            _ => self.attributes.service_level,
+        }
+    }
+
     /// As an arriving packet shows it.
     pub(crate) fn between(source: Gid, destination: Gid) -> Self {
         Self {

@@ -80,7 +80,7 @@ fn way_back(port: u8, wc: *mut ibv_wc, grh: *mut ibv_grh) -> Result<AddressAttri
     }
     Ok(AddressAttributes {
         lid: wc.slid,
-        service_level: wc.sl,
+        service_level: if is_roce() { 0 } else { wc.sl },
         ..AddressAttributes::reply_to(input(grh.cast(), "grh")?)?
     })
 }

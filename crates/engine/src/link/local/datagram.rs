@@ -49,7 +49,7 @@ impl LocalLink {
             } else {
                 CompletionFlags::GRH | CompletionFlags::BY_LID
             },
-            service_level: address.attributes.service_level,
+            service_level: address.level_in_completion(),
             ..errand.message(extra, false)
         };
         let sent = if qkey & OWN_QKEY != 0 { attributes.qkey } else { qkey };

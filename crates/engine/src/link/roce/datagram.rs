@@ -53,7 +53,8 @@ pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> R
     } else if recipient.claim() != Ok(true) {
         return Err(Trouble::Dropped(Discard::NoReceive));
     }
-    let grh = Address::between(incoming.from.into(), incoming.to.into()).grh(payload.len());
+    let address = Address::between(incoming.from.into(), incoming.to.into());
+    let grh = address.grh(payload.len());
     let extra = if header.opcode.trailer() == Trailer::Immediate {
         Extra::Immediate(header.trailer.get().to_be())
     } else {
@@ -61,6 +62,7 @@ pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> R
     };
     let arrival = Arrival {
         flags: CompletionFlags::GRH,
+        service_level: address.level_in_completion(),
         ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
     };
     recipient
