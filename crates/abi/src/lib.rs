@@ -10,6 +10,8 @@ pub mod c;
 mod deviceless;
 mod failure;
 pub mod guard;
+#[cfg(not(test))]
+mod interposed;
 mod rdmacm;
 #[cfg(not(test))]
 mod sysfs;

@@ -3,7 +3,7 @@
 //! A tree is named by a hash of its contents and never changes, so programs on different links or hosts share none, and
 //! none sees one half made.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -58,11 +58,7 @@ fn write(path: &Path, entry: &Entry) -> io::Result<()> {
 }
 
 fn library_directory() -> io::Result<PathBuf> {
-    // SAFETY: the structure is all pointers, and `dladdr` fills it with the name that this library was loaded by.
-    let name = unsafe {
-        let mut library: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(library_directory as *const _, &mut library) != 0).then(|| CStr::from_ptr(library.dli_fname))
-    };
-    let directory = name.and_then(|name| Path::new(OsStr::from_bytes(name.to_bytes())).parent());
+    let directory =
+        crate::interposed::own_path().and_then(|path| Path::new(OsStr::from_bytes(path.to_bytes())).parent());
     std::path::absolute(directory.ok_or(io::ErrorKind::NotFound)?)
 }

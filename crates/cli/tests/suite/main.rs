@@ -1,14 +1,18 @@
 //! End-to-end tests: the built `softfabric` binary runs Debian's programs and the C programs in `tests/c`.
 
+mod applications;
 mod bench_command;
 mod c_programs;
 mod clients;
 mod cm_clients;
+mod env_command;
 mod explain;
 mod harness;
 mod infiniband;
 mod iwarp;
+mod loading;
 mod rdma_core;
 mod roce;
 mod run_command;
 mod symbols;
+mod sysfs;

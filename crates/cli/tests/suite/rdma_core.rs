@@ -31,5 +31,7 @@ fn its_suite_has_no_failure_and_at_least_120_vendor_neutral_passes() {
     assert!(!report.contains("panicked"), "{report}");
     let neutral = passes(&report) - passes(&run(&["-k", "tests.test_mlx5", "-k", "tests.test_efa"]));
     assert!(neutral >= LEAST_PASSES, "only {neutral} vendor-neutral tests passed:\n{report}");
+    let connections = run(&["-k", "tests.test_rdmacm"]);
+    assert!(connections.ends_with("\nOK\n") && figure_after(&connections, "\nRan ") >= 10, "{connections}");
     println!("{report}{neutral} vendor-neutral tests passed");
 }

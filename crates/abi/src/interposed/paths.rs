@@ -2,43 +2,10 @@
 //! allocators too, so a path that is not ours costs a comparison and nothing else.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use super::tree::{PREFIXES, redirect};
+use super::Next;
 use crate::guard::{OrZero, guard_uncancellable};
-
-/// The definition that ours hides.
-struct Next {
-    name: &'static CStr,
-    /// For a name that `dlsym` does not find, or finds in a superseded version.
-    version: Option<&'static CStr>,
-    address: AtomicPtr<c_void>,
-}
-
-impl Next {
-    #[inline]
-    fn get(&self) -> *mut c_void {
-        let known = self.address.load(Relaxed);
-        if known.is_null() { self.find() } else { known }
-    }
-
-    #[cold]
-    fn find(&self) -> *mut c_void {
-        // SAFETY: the names are C strings, and the handles are the loader's own.
-        let in_scope = |scope: *mut c_void| unsafe {
-            let versioned = self.version.map(|version| libc::dlvsym(scope, self.name.as_ptr(), version.as_ptr()));
-            let found =
-                versioned.filter(|found| !found.is_null()).unwrap_or_else(|| libc::dlsym(scope, self.name.as_ptr()));
-            (!found.is_null()).then_some(found)
-        };
-        // Where this library comes after the C library, nothing is next, but our own calls may still arrive here.
-        // SAFETY: as above.
-        let c_library = || in_scope(unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD) });
-        let found = in_scope(libc::RTLD_NEXT).or_else(c_library).unwrap_or_default();
-        self.address.store(found, Relaxed);
-        found
-    }
-}
+use crate::sysfs::{PREFIXES, redirect};
 
 #[inline]
 fn is_ours(path: *const c_char) -> bool {
@@ -73,11 +40,8 @@ macro_rules! path_calls {
     ($($($name:ident $(@ $version:tt)?),+ : $signature:tt;)+) => {
         $($(path_calls!(@one $name, path_calls!(@version $($version)?), $signature);)+)+
 
-        /// `dlsym` is not safe in a signal handler or after `fork`, so it runs as the library is loaded.
-        extern "C" fn find_all() {
+        pub fn find_all() {
             $($($name::NEXT.get();)+)+
-            // SAFETY: it takes no argument. A name that this C library lacks must not show in the program's next call.
-            unsafe { libc::dlerror() };
         }
     };
     (@version) => { None };
@@ -86,8 +50,7 @@ macro_rules! path_calls {
         mod $name {
             use super::*;
 
-            pub static NEXT: Next =
-                Next { name: c_name!(stringify!($name)), version: $version, address: AtomicPtr::new(std::ptr::null_mut()) };
+            pub static NEXT: Next = Next::new(c_name!(stringify!($name)), $version);
 
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name($($before: $before_type,)* path: *const c_char $(, $after: $after_type)*) -> $result {
@@ -99,10 +62,6 @@ macro_rules! path_calls {
         }
     };
 }
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = find_all;
 
 const FIRST: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 type Any = *mut c_void;
