@@ -25,6 +25,8 @@ pub enum Error {
     NoAdapter(String),
     #[error("{0} is no port that umad_open_port gave this process")]
     NoMadPort(c_int),
+    #[error("this {0} has been destroyed")]
+    Destroyed(&'static str),
     #[error("`{0}` is NULL")]
     Null(&'static str),
     #[error("not supported: it needs {0}")]
@@ -44,7 +46,7 @@ impl Error {
         match self {
             Self::Silent(errno) => *errno,
             Self::Engine(error) => error.errno(),
-            Self::Null(_) | Self::OutsideSection(_) => libc::EINVAL,
+            Self::Null(_) | Self::Destroyed(_) | Self::OutsideSection(_) => libc::EINVAL,
             Self::NoAdapter(_) => libc::ENODEV,
             Self::NoMadPort(_) => libc::EINVAL,
             Self::Cm(error) => error.errno(),

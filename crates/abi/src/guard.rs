@@ -106,9 +106,14 @@ fn fail(call: &'static str, error: Error) -> c_int {
     let errno = error.errno();
     // A panic while reporting must not reach C either, and has nowhere else to be told.
     let _ = catch_unwind(AssertUnwindSafe(move || report(call, &error)));
+    crate::watch::FAILURE.set(Some(errno));
+    set_errno(errno);
+    errno
+}
+
+pub(crate) fn set_errno(errno: c_int) {
     // SAFETY: libc returns the address of this thread's errno.
     unsafe { *libc::__errno_location() = errno };
-    errno
 }
 
 unsafe extern "C" {
@@ -116,12 +121,12 @@ unsafe extern "C" {
 }
 
 /// Defers `pthread_cancel` while it lives. Cancellation unwinds the stack, and would abort at `catch_unwind`.
-struct CancellationHeld {
+pub(crate) struct CancellationHeld {
     previous: c_int,
 }
 
 impl CancellationHeld {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         const PTHREAD_CANCEL_DISABLE: c_int = 1;
         let mut previous = 0;
         // SAFETY: the state is valid and `previous` is writable.
@@ -147,6 +152,24 @@ macro_rules! symbol_version {
 }
 pub(crate) use symbol_version;
 
+/// Opens an entry point: hands the call to [`crate::watch`] while a tool is on.
+macro_rules! watched {
+    ($name:ident($($arg:ident: $type:ty),*) -> $convention:ty) => {
+        #[cold]
+        #[inline(never)]
+        #[allow(clippy::too_many_arguments, reason = "they are those of the C function")]
+        fn watched($($arg: $type),*) -> Option<<$convention as $crate::guard::Convention>::C> {
+            let arguments = [$($crate::watch::Argument::new(stringify!($arg), &$arg)),*];
+            // SAFETY: these are the arguments that the program gave to the same function.
+            $crate::watch::call::<$convention>(stringify!($name), &arguments, || unsafe { $name($($arg),*) })
+        }
+        if $crate::watch::may_be_watched() && let Some(result) = watched($($arg),*) {
+            return result;
+        }
+    };
+}
+pub(crate) use watched;
+
 /// Defines exported functions. The version may be left out.
 ///
 /// ```text
@@ -163,7 +186,14 @@ macro_rules! export {
         $body:block)+) => {$(
         $(#[$meta])*
         #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $c $body
+        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $c {
+            let result = $body;
+            if $crate::watch::may_be_watched() {
+                let arguments = [$($crate::watch::Argument::new(stringify!($arg), &$arg)),*];
+                $crate::watch::returned(stringify!($name), &arguments, &$crate::watch::Argument::new("", &result));
+            }
+            result
+        }
         $crate::guard::symbol_version!($name $($version)?);
     )+};
     ($($(#[$meta:meta])* $($version:literal)? fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $convention:ty
@@ -171,6 +201,7 @@ macro_rules! export {
         $(#[$meta])*
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
+            $crate::guard::watched!($name($($arg: $type),*) -> $convention);
             $crate::guard::guard_uncancellable::<$convention>(stringify!($name), || $body)
         }
         $crate::guard::symbol_version!($name $($version)?);
@@ -189,6 +220,7 @@ macro_rules! operations {
         $body:block)+) => {$(
         $(#[$meta])*
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
+            $crate::guard::watched!($name($($arg: $type),*) -> $convention);
             $crate::guard::$guard::<$convention>(stringify!($name), || $body)
         }
     )+};

@@ -17,3 +17,4 @@ mod rdmacm;
 mod sysfs;
 mod umad;
 mod verbs;
+pub mod watch;

@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use sys::{Backoff, ParentOnly, Segment};
 
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::{Fabric, MAX_PROCESSES, PortError, ProcessId, cm, server, socket, subnet};
+use crate::{Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, cm, server, socket, subnet};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
@@ -53,6 +53,8 @@ pub struct Credentials {
     pub arena: OwnedFd,
     /// Its `/proc/self/mem`.
     pub memory: Option<OwnedFd>,
+    /// The file that records its traffic.
+    pub capture: Option<OwnedFd>,
 }
 
 /// A number on a fabric, held but not yet announced.
@@ -68,10 +70,17 @@ impl Introduction {
         Ok(Self { id, fabric: fabric.clone(), holder: holder.into() })
     }
 
-    pub fn join(self, launch: Launch, credentials: Credentials) -> Result<(Client, Notices), JoinError> {
+    pub fn join(
+        self,
+        launch: Launch,
+        tally: OwnedFd,
+        credentials: Credentials,
+    ) -> Result<(Client, Notices), JoinError> {
+        let (Self { id, fabric, holder }, Credentials { arena, memory, capture }) = (self, credentials);
+        let captures = capture.is_some();
         let credentials =
-            [Some(credentials.arena), credentials.memory].into_iter().flatten().map(ParentOnly::from).collect();
-        let membership = Membership { id: self.id, fabric: self.fabric, launch, credentials, _holder: self.holder };
+            [Some(tally), Some(arena), memory, capture].into_iter().flatten().map(ParentOnly::from).collect();
+        let membership = Membership { id, fabric, launch, credentials, captures, _holder: holder };
         let (session, notices) = membership.connect(false)?;
         Ok((Client { membership, session: Mutex::new(session) }, notices))
     }
@@ -82,6 +91,7 @@ struct Membership {
     fabric: Fabric,
     launch: Launch,
     credentials: Vec<ParentOnly>,
+    captures: bool,
     _holder: ParentOnly,
 }
 
@@ -126,7 +136,11 @@ impl Membership {
         let (ours, theirs) = socket::pair()?;
         let descriptors: Vec<_> =
             [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
-        let join = Request::Join { id: self.id, fabric: self.fabric.to_string(), survivor };
+        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+        let identity =
+            Identity { pid: std::process::id(), name: String::from_utf8_lossy(name.trim_ascii_end()).into() };
+        let join =
+            Request::Join { id: self.id, fabric: self.fabric.to_string(), survivor, identity, captures: self.captures };
         socket::send(&requests, &join, &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
         let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
@@ -182,9 +196,9 @@ impl Client {
     pub fn introduce(&self, number: usize) -> io::Result<Option<Credentials>> {
         let session = self.session();
         socket::send(&session.requests, &Request::Introduce(number), &[])?;
-        let (_, descriptors): (Reply, _) = socket::receive(&session.requests)?;
-        let mut descriptors = descriptors.into_iter();
-        Ok(descriptors.next().map(|arena| Credentials { arena, memory: descriptors.next() }))
+        let (Reply::Peer { captures }, mut descriptors) = socket::receive(&session.requests)? else { return Ok(None) };
+        let (capture, mut descriptors) = (descriptors.pop_if(|_| captures), descriptors.into_iter());
+        Ok(descriptors.next().map(|arena| Credentials { arena, memory: descriptors.next(), capture }))
     }
 }
 
@@ -192,9 +206,14 @@ impl Client {
 pub struct Notices(ParentOnly);
 
 impl Notices {
-    pub fn next(&mut self, client: &Client) -> Notice {
-        if let Ok((notice, _)) = socket::receive(&self.0) {
-            return notice;
+    pub fn next(&mut self, client: &Client) -> (Notice, Option<OwnedFd>) {
+        loop {
+            match socket::receive(&self.0) {
+                Ok((notice, mut descriptors)) => return (notice, descriptors.pop()),
+                // An order is lost on a process that has no descriptor to spare, but the agent lives.
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {}
+                Err(_) => break,
+            }
         }
         loop {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
@@ -203,7 +222,7 @@ impl Notices {
                 let holdings = std::mem::take(&mut current.holdings);
                 holdings.restore(&session.requests);
                 (*current, *self) = (Session { holdings, ..session }, notices);
-                return Notice::Rejoined;
+                return (Notice::Rejoined, None);
             }
             drop(current);
             std::thread::sleep(Duration::from_secs(1));

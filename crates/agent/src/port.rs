@@ -49,6 +49,11 @@ pub(crate) struct SharedPort {
     lent: HashMap<usize, usize>,
 }
 
+/// Whether an agent could open the port now.
+pub fn probe_port() -> Result<(), PortError> {
+    SharedPort::open().map(drop)
+}
+
 impl SharedPort {
     pub fn open() -> Result<Self, PortError> {
         let claim = socket::new()?;

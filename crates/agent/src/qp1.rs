@@ -25,6 +25,13 @@ fn mad<'a>(arrived: &Arrived, datagram: &'a [u8]) -> Option<&'a [u8]> {
     ((header.service, header.destination, header.deth.qkey.get()) == (Service::Ud, QP1, QKEY)).then_some(payload)
 }
 
+pub(crate) fn header(psn: Psn) -> Header {
+    Header {
+        deth: Deth { qkey: QKEY.into(), source: QP1.get().into() },
+        ..Header::new(Service::Ud, Opcode::SendOnly, QP1, psn)
+    }
+}
+
 fn interface_of(ip: IpAddr) -> u32 {
     let addresses = if_addrs::get_if_addrs().unwrap_or_default();
     addresses.iter().find(|address| address.ip() == ip).and_then(|address| address.index).unwrap_or(0)
@@ -49,10 +56,7 @@ impl Qp1 {
         }
         let Some(outlet) = self.outlets.get(&transmit.source) else { return };
         self.psn = self.psn.plus(1);
-        let header = Header {
-            deth: Deth { qkey: QKEY.into(), source: QP1.get().into() },
-            ..Header::new(Service::Ud, Opcode::SendOnly, QP1, self.psn)
-        };
+        let header = header(self.psn);
         let (mut packet, destination) =
             (vec![0; header.packet_bytes(transmit.mad.len())], SocketAddr::new(transmit.destination.ip(), UDP_PORT));
         header.emit(transmit.mad.len(), &mut packet).copy_from_slice(&transmit.mad[..]);

@@ -13,29 +13,31 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit};
 use sys::{ParentOnly, Segment};
-use wire::Gid;
+use wire::{Gid, Psn};
 
 use crate::port::SharedPort;
 use crate::protocol::{Board, Notice, Reply, Request};
-use crate::qp1::Qp1;
-use crate::{Fabric, PortError, ProcessId, cm, socket, subnet};
+use crate::qp1::{self, Qp1};
+use crate::{Capture, Census, Counters, Fabric, Identity, Order, PortError, ProcessId, Tally, cm, socket, subnet};
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
 /// So that a flood of packets does not keep the agent from its processes.
 const BATCHES_PER_TURN: usize = 16;
+/// So that watching a stopped process does not fill its socket.
+const MAX_UNREAD: u32 = 16;
 
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
 pub fn serve_standard_input() -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     std::env::set_current_dir("/")?;
-    // Each member costs four descriptors.
+    // Each member costs five descriptors.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     serve(io::stdin().as_fd())
 }
 
-/// Serves until the last member has left.
+/// Serves until the last member has left, and other hosts have heard of it.
 pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
     let (board, board_file) = Segment::<Board>::create("softfabric-board")?;
     let board = Arc::new(board);
@@ -49,6 +51,8 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
         wire: None,
         board,
         board_file,
+        ended: (0, Counters::default()),
+        recorded_psn: Psn::new(0),
     };
     rustix::io::ioctl_fionbio(listener, true)?;
     agent.watch(listener, LISTENER, Interest::READABLE)?;
@@ -56,10 +60,10 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
     loop {
         // The starter connects before it starts us, so there is someone to accept the first time.
         agent.accept(listener)?;
-        if agent.connections.is_empty() {
+        if agent.is_done() {
             return Ok(());
         }
-        while !events.iter().any(|event| event.token() == LISTENER) && !agent.connections.is_empty() {
+        while !events.iter().any(|event| event.token() == LISTENER) && !agent.is_done() {
             let deadline = agent.cm.poll_timeout().into_iter().chain(agent.subnet.poll_timeout(Instant::now())).min();
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match agent.poll.poll(&mut events, timeout) {
@@ -85,6 +89,9 @@ struct Agent {
     wire: Option<(SharedPort, Qp1)>,
     board: Arc<Segment<Board>>,
     board_file: OwnedFd,
+    /// How many members have left, and what they did.
+    ended: (u64, Counters),
+    recorded_psn: Psn,
 }
 
 struct Connection {
@@ -98,6 +105,9 @@ struct Member {
     unsent: VecDeque<Notice>,
     /// The arena, and the memory file if there is one.
     credentials: Vec<OwnedFd>,
+    capture: Option<Capture>,
+    identity: Identity,
+    tally: (Segment<Tally>, OwnedFd),
 }
 
 impl Member {
@@ -112,6 +122,15 @@ impl Member {
         self.unsent.push_back(notice);
     }
 
+    /// An order that cannot go now is dropped, which its sender sees as the end of `answers`.
+    fn pass_on(&self, order: Order, answers: OwnedFd) {
+        let unread = &self.tally.0.unread;
+        if order != Order::Describe || unread.load(Relaxed) < MAX_UNREAD {
+            unread.fetch_add(1, Relaxed);
+            let _ = socket::send(&self.notices, &Notice::Order(order), &[answers.as_fd()]);
+        }
+    }
+
     fn flush(&mut self, registry: &Registry) {
         while self.unsent.front().is_some_and(|notice| socket::send(&self.notices, notice, &[]).is_ok()) {
             self.unsent.pop_front();
@@ -123,6 +142,37 @@ impl Member {
 }
 
 impl Agent {
+    fn is_done(&mut self) -> bool {
+        self.connections.is_empty() && !(self.wire.is_some() && self.cm.is_parting(Instant::now()))
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.connections.values().filter_map(|connection| connection.member.as_ref())
+    }
+
+    fn census(&self) -> Census {
+        let (ended, past) = self.ended;
+        let totals = self.members().fold(past, |sum, member| sum + member.tally.0.total());
+        Census {
+            members: self.by_number.keys().map(|&number| number as u16).collect(),
+            ended,
+            totals,
+            has_port: self.wire.is_some(),
+        }
+    }
+
+    /// Writes the connection manager's datagrams to each capture file. `leaver`'s gets the last of its own.
+    fn record(&mut self, leaver: Option<&Capture>) {
+        for (from, to, mad) in self.cm.seen.as_mut().map(std::mem::take).unwrap_or_default() {
+            self.recorded_psn = self.recorded_psn.plus(1);
+            let all = self.members().filter_map(|member| member.capture.as_ref()).chain(leaver);
+            for capture in all.map(|capture| (capture.identity, capture)).collect::<HashMap<_, _>>().values() {
+                // The process finds the disk full too, and has a place to say so.
+                let _ = capture.record_as_roce((from, to), &qp1::header(self.recorded_psn), &mad);
+            }
+        }
+    }
+
     fn watch(&self, socket: impl AsFd, token: Token, interest: Interest) -> io::Result<()> {
         self.poll.registry().register(&mut SourceFd(&socket.as_fd().as_raw_fd()), token, interest)
     }
@@ -186,6 +236,7 @@ impl Agent {
     }
 
     fn carry_cm_output(&mut self) {
+        self.record(None);
         while let Some(((number, handle), news)) = self.cm.poll_news() {
             if let Some(&token) = self.by_number.get(&number)
                 && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
@@ -216,9 +267,10 @@ impl Agent {
                     Vec::new(),
                 )
             }
-            Request::Join { id, fabric, survivor } => {
+            Request::Join { id, fabric, survivor, identity, captures } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
-                self.admit(token, id, descriptors)?;
+                let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
+                self.admit(token, (id, identity), descriptors, capture)?;
                 self.cm.handle_join(fabric, id.number(), survivor);
                 (Reply::Welcome, vec![self.board_file.as_fd()])
             }
@@ -232,9 +284,31 @@ impl Agent {
                 };
             }
             Request::Introduce(number) => match self.member(number) {
-                Some(peer) => (Reply::Peer, peer.credentials.iter().map(AsFd::as_fd).collect()),
+                Some(Member { credentials, capture, .. }) => {
+                    let descriptors = credentials.iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
+                    (Reply::Peer { captures: capture.is_some() }, descriptors.collect())
+                }
                 None => (Reply::Nobody, Vec::new()),
             },
+            Request::Census => (Reply::Census(self.census()), Vec::new()),
+            Request::Profile(number) => match self.member(number) {
+                Some(Member { identity, tally, credentials, .. }) => {
+                    (Reply::Profile(identity.clone()), vec![tally.1.as_fd(), credentials[0].as_fd()])
+                }
+                None => (Reply::Nobody, Vec::new()),
+            },
+            Request::Order(number, order) => {
+                let answers = descriptors.pop().ok_or(Errno::PROTO)?;
+                self.member(number)
+                    .into_iter()
+                    .zip([answers])
+                    .for_each(|(member, answers)| member.pass_on(order, answers));
+                return Ok(());
+            }
+            Request::SetPortDown(is_down) => {
+                self.board.port_is_down.store(is_down.into(), Relaxed);
+                return Ok(());
+            }
         };
         socket::send(&self.connections[&token].requests, &reply, &descriptors)
     }
@@ -243,8 +317,14 @@ impl Agent {
         self.connections.get(self.by_number.get(&number)?)?.member.as_ref()
     }
 
-    fn admit(&mut self, token: Token, id: ProcessId, mut credentials: Vec<OwnedFd>) -> io::Result<()> {
-        if credentials.len() < 2 || self.connections[&token].member.is_some() {
+    fn admit(
+        &mut self,
+        token: Token,
+        (id, identity): (ProcessId, Identity),
+        mut credentials: Vec<OwnedFd>,
+        capture: Option<Capture>,
+    ) -> io::Result<()> {
+        if credentials.len() < 3 || self.connections[&token].member.is_some() {
             return Err(Errno::PROTO.into());
         }
         // The number was free to take, so its last holder has ended and we have yet to hear of it.
@@ -252,24 +332,43 @@ impl Agent {
             self.part_with(last_holder);
             self.carry_cm_output();
         }
-        let notices = credentials.remove(0);
+        let (notices, tally) = (credentials.remove(0), credentials.remove(0));
+        let tally = (Segment::open(tally.as_fd(), 0)?, tally);
+        if capture.is_some() {
+            self.cm.seen.get_or_insert_default();
+        }
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
         self.board.traffic.place(id.number(), subnet::Station::default());
         if let Some(connection) = self.connections.get_mut(&token) {
-            connection.member = Some(Member { id, notices: notices.into(), unsent: VecDeque::new(), credentials });
+            connection.member = Some(Member {
+                id,
+                notices: notices.into(),
+                unsent: VecDeque::new(),
+                credentials,
+                capture,
+                identity,
+                tally,
+            });
         }
         Ok(())
     }
 
     fn part_with(&mut self, token: Token) {
-        let Some(Member { id, .. }) = self.connections.remove(&token).and_then(|connection| connection.member) else {
+        let Some(Member { id, tally, capture, .. }) =
+            self.connections.remove(&token).and_then(|connection| connection.member)
+        else {
             return;
         };
+        self.ended = (self.ended.0 + 1, self.ended.1 + tally.0.total());
         self.by_number.remove(&id.number());
         self.board.multicast.remove(id.number());
         self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
         self.cm.handle_leave(Instant::now(), id.number());
+        self.record(capture.as_ref());
+        if capture.is_some() && self.members().all(|member| member.capture.is_none()) {
+            self.cm.seen = None;
+        }
         self.subnet.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {
             if let Some(member) = &mut connection.member {

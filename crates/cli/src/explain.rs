@@ -56,7 +56,7 @@ pub fn explain(Options { kind, code }: &Options) -> Result<String, Unknown> {
     }
 }
 
-fn number(text: &str) -> Option<u32> {
+pub fn number(text: &str) -> Option<u32> {
     text.to_uppercase().strip_prefix("0X").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
 }
 

@@ -4,9 +4,12 @@
 #![cfg_attr(not(test), no_main)]
 
 mod bench;
+mod doctor;
 mod explain;
+mod fault;
 mod manual;
 mod run;
+mod status;
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -28,6 +31,14 @@ enum Command {
     Run(run::Options),
     /// Print the variables that `run` sets, for a shell, an IDE or mpirun
     Env(run::print::Options),
+    /// Show a fabric's processes, queue pairs, listeners, regions and counters
+    Status(status::Options),
+    /// Show the status live, with rates
+    Top(status::top::Options),
+    /// Break a running fabric: its port, a queue pair or the device
+    Fault(fault::Options),
+    /// Say what this machine allows, and how to fix what it lacks
+    Doctor(status::Choice),
     /// Say what a reject reason, completion status or event number means
     Explain(explain::Options),
     /// Measure latency, message rate and bandwidth between two processes
@@ -39,6 +50,9 @@ enum Command {
     /// Serve a fabric on the listening socket that is standard input. The library starts this
     #[command(hide = true)]
     Agent,
+    /// Let a process read this one's memory. `doctor` starts this
+    #[command(hide = true)]
+    Probed,
 }
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -53,20 +67,19 @@ extern "C" fn main() -> c_int {
         Command::Explain(options) => print("explain", explain::explain(&options)),
         Command::Man(options) => print("man", manual::page(Arguments::command(), &options)),
         Command::Completions(options) => write_out(&manual::completions(Arguments::command(), &options)),
-        Command::Bench(options) => bench::run(&options).map_or_else(
-            |error| {
-                eprintln!("softfabric: bench: {error}");
-                1
-            },
-            |()| 0,
-        ),
-        Command::Agent => agent::serve_standard_input().map_or_else(
-            |error| {
-                eprintln!("softfabric: agent: {error}");
-                1
-            },
-            |()| 0,
-        ),
+        Command::Status(options) => print("status", status::run(&options)),
+        Command::Top(options) => print("top", status::top::run(&options)),
+        Command::Fault(options) => print("fault", fault::run(options)),
+        Command::Doctor(choice) => {
+            let (report, can_run) = doctor::run(&choice);
+            write_out(report.as_bytes()).max((!can_run).into())
+        }
+        Command::Bench(options) => print("bench", bench::run(&options).map(|()| String::new())),
+        Command::Agent => print("agent", agent::serve_standard_input().map(|()| String::new())),
+        Command::Probed => {
+            doctor::be_probed();
+            0
+        }
     };
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(status)

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use wire::Gid;
 use wire::mad::attributes::FIRST_MULTICAST_LID;
+use wire::pcapng::ipv4_checksum;
 
 use crate::{Error, GidEntry, Port, Result};
 
@@ -160,12 +161,6 @@ impl AddressAttributes {
         let base = Self { is_global: true, port: Port::NUMBER, hop_limit: u8::MAX, ..Self::default() };
         Ok(Self { destination: from, source_index, traffic_class, flow_label, ..base })
     }
-}
-
-fn ipv4_checksum(header: &[u8]) -> u16 {
-    let sum: u32 = header.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
-    let folded = (sum & 0xffff) + (sum >> 16);
-    !((folded + (folded >> 16)) as u16)
 }
 
 #[cfg(test)]

@@ -2,17 +2,18 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::device::Device;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Error, Result, Settings};
+use crate::{AsyncEvent, Error, EventSource, Injector, Port, Result, Settings};
 
 pub struct Context {
     pub(crate) device: &'static Device,
     pub(crate) events: Arc<EventQueue>,
+    pub(crate) has_failed: AtomicBool,
     inert: OwnedFd,
 }
 
@@ -20,7 +21,32 @@ impl Context {
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
         let inert = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
             .map_err(Error::system("open a descriptor"))?;
-        Ok(Arc::new(Self { device: Device::open(settings)?, events: Arc::new(EventQueue::new()?), inert }))
+        let (device, events) = (Device::open(settings)?, Arc::new(EventQueue::new()?));
+        let context = Arc::new(Self { device, events, has_failed: AtomicBool::new(false), inert });
+        let mut contexts = device.contexts.lock();
+        contexts.retain(|known| known.strong_count() != 0);
+        contexts.push(Arc::downgrade(&context));
+        Ok(context)
+    }
+
+    /// The faults of its settings. Those on calls strike only where an interface asks [`Injector::call`].
+    pub fn injector(&self) -> &Injector {
+        self.device.injector
+    }
+
+    pub fn is_port_down(&self) -> bool {
+        self.device.is_port_down()
+    }
+
+    /// Raises an event of the port or the device. Its token is the port's number.
+    pub(crate) fn raise(&self, kind: wire::AsyncEventType) {
+        let source = EventSource::new(&self.events);
+        source.set_token(Port::NUMBER.into());
+        source.raise(kind);
+    }
+
+    pub(crate) fn check_works(&self) -> Result<()> {
+        if self.has_failed.load(Relaxed) { Err(Error::DeviceFailed) } else { Ok(()) }
     }
 
     /// Stands where a kernel driver's descriptor would. It can be duplicated, but every command on it fails.
@@ -61,6 +87,7 @@ impl Context {
     }
 
     pub(crate) fn check_owns(&self, other: &Self, what: &'static str) -> Result<()> {
+        self.check_works()?;
         if std::ptr::eq(self, other) { Ok(()) } else { Err(Error::OtherContext(what)) }
     }
 

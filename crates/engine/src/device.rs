@@ -3,10 +3,10 @@
 //! A device lasts as long as the process, whatever contexts come and go.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU32, Ordering::*};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak, mpsc};
 
-use agent::{Client, Credentials, Introduction, Notice, Notices, ProcessId};
+use agent::{Client, Credentials, Introduction, Notice, Notices, ProcessId, Tally};
 use sys::{Backoff, Generation, Lock, PerProcess, Segment};
 use wire::{Gid, Mtu};
 
@@ -22,7 +22,10 @@ use crate::multicast::Groups;
 use crate::node::Node;
 use crate::peer::{Peer, own_memory_file};
 use crate::registry::Registry;
-use crate::{CompletionQueue, Error, Port, QueuePair, Result, Settings, SharedReceiveQueue, cm, progress};
+use crate::{
+    CompletionQueue, Context, Error, Injector, Port, QueuePair, Result, Settings, SharedReceiveQueue, capture, check,
+    cm, progress,
+};
 
 pub struct Device {
     pub id: ProcessId,
@@ -32,6 +35,14 @@ pub struct Device {
     pub own: Arc<Peer>,
     arena: &'static Arena,
     pub agent: Client,
+    pub tally: &'static Tally,
+    pub injector: &'static Injector,
+    pub is_checked: bool,
+    /// Each request gets a plan, and waits until it is due.
+    pub plans_requests: bool,
+    /// This process, or one that it has met, has a capture file.
+    pub is_recording: AtomicBool,
+    pub contexts: Lock<Vec<Weak<Context>>>,
     pub qps: Registry<QueuePair>,
     pub srqs: Registry<SharedReceiveQueue>,
     pub cqs: Registry<CompletionQueue>,
@@ -65,7 +76,8 @@ impl Device {
     pub fn open(settings: &Settings) -> Result<&'static Self> {
         static DEVICES: PerProcess<Mutex<Vec<&'static Device>>> = PerProcess::new();
         let mut devices = DEVICES.get().lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(device) = devices.iter().find(|device| device.settings.fabric == settings.fabric) {
+        let suits = |its: &Settings| its.fabric == settings.fabric && its.faults == settings.faults;
+        if let Some(device) = devices.iter().find(|device| suits(&device.settings)) {
             return Ok(device);
         }
         let device = Self::join(settings)?;
@@ -77,7 +89,12 @@ impl Device {
         let introduction = Introduction::new(&settings.fabric)?;
         let (arena, arena_file) = Segment::<Arena>::create("softfabric")
             .map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
-        let own: &'static Arc<Peer> = Box::leak(Box::new(Arc::new(Peer::own(introduction.id, arena, settings)?)));
+        let (tally, tally_file) =
+            Segment::<Tally>::create("softfabric-tally").map_err(Error::system("make shared memory"))?;
+        let capture = capture::own_file()?;
+        let shared = capture.as_ref().map(|file| capture::share(file.try_clone()?)).transpose();
+        let own = Peer::own(introduction.id, arena, shared.map_err(Error::system("open the capture file"))?, settings)?;
+        let own: &'static Arc<Peer> = Box::leak(Box::new(Arc::new(own)));
         // The sign of life must be up before any peer can look at it, so the thread starts ahead of its device.
         let ready: &'static OnceLock<&'static Self> = Box::leak(Box::default());
         let (started, has_started) = mpsc::channel();
@@ -93,7 +110,13 @@ impl Device {
             sys::admit_peers();
         }
         let memory = own_memory_file();
-        let (agent, notices) = introduction.join(settings.launch.clone(), Credentials { arena: arena_file, memory })?;
+        let (agent, notices) = introduction.join(
+            settings.launch.clone(),
+            tally_file,
+            Credentials { arena: arena_file, memory, capture },
+        )?;
+        own.arena.published.port_is_down.store(agent.board().port_is_down.load(Relaxed), SeqCst);
+        let injector: &Injector = Box::leak(Box::new(Injector::new(settings.faults.clone())));
         let node = Port::get().node_name().map(|name| Node::attach(&agent, name, &own.arena)).transpose()?;
         let device: &Self = Box::leak(Box::new(Self {
             id: own.id,
@@ -102,8 +125,14 @@ impl Device {
             own: own.clone(),
             arena: &own.arena,
             groups: Groups::new(agent.board()),
-            cm: cm::Manager::new(agent.cm_line(), settings.link),
+            cm: cm::Manager::new(agent.cm_line(), settings.link, own, injector),
             agent,
+            tally: Box::leak(Box::new(tally)),
+            injector,
+            is_checked: check::is_on(),
+            plans_requests: check::is_on() || settings.faults.touch_requests(),
+            is_recording: AtomicBool::new(own.capture.is_some()),
+            contexts: Lock::default(),
             qps: Registry::new("queue pairs", MAX_QP),
             srqs: Registry::new("shared receive queues", MAX_SRQ),
             cqs: Registry::new("completion queues", MAX_CQ),
@@ -134,6 +163,11 @@ impl Device {
         self.arena
     }
 
+    /// Whether no tool needs to see each request, so that the short way through the local link may be used.
+    pub fn is_unwatched(&self) -> bool {
+        !self.plans_requests && !self.is_recording.load(Relaxed)
+    }
+
     /// Never zero, and not repeated for a very long time.
     pub fn next_serial(&self) -> u32 {
         self.last_serial.fetch_add(1, Relaxed) % u32::MAX + 1
@@ -160,6 +194,7 @@ impl Device {
             .introduce(number)
             .inspect_err(|error| crate::report("agent", format_args!("cannot ask for a peer: {error}")));
         let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
+        self.is_recording.fetch_or(peer.capture.is_some(), Relaxed);
         self.peers.lock().insert(number, peer.clone());
         Some(peer)
     }
@@ -216,9 +251,10 @@ impl Device {
     fn listen(&self, mut notices: Notices) {
         loop {
             match notices.next(&self.agent) {
-                Notice::Left(id) => self.clear_up(|process| process == id),
-                Notice::Cm(handle, news) => self.cm.hear(handle, news),
-                Notice::Rejoined => {
+                (Notice::Order(order), answers) => answers.into_iter().for_each(|answers| self.obey(order, answers)),
+                (Notice::Left(id), _) => self.clear_up(|process| process == id),
+                (Notice::Cm(handle, news), _) => self.cm.hear(handle, news),
+                (Notice::Rejoined, _) => {
                     self.wire.get().iter().for_each(|endpoint| endpoint.give_up_socket());
                     self.node.iter().for_each(|node| node.move_to(self.agent.board()));
                     self.cm.move_to(self.agent.cm_line());

@@ -61,6 +61,7 @@ pub struct Domain {
 
 impl Domain {
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        context.check_works()?;
         context.device.domains.take(1)?;
         Ok(Arc::new(Self { context: context.clone(), handle: context.device.next_serial(), users: Users::default() }))
     }
@@ -82,6 +83,7 @@ impl AddressHandle {
         if domain.context.device.settings.link == crate::LinkKind::Iwarp {
             return Err(Error::Unsupported(crate::link::NOT_ON_IWARP));
         }
+        domain.context.check_works()?;
         let address = Address::new(attributes)?;
         domain.context.device.address_handles.take(1)?;
         domain.users.enter();

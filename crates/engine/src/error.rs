@@ -37,6 +37,14 @@ pub enum Error {
     Forked,
     #[error("{variable} is {value:?}, but must be {expected}")]
     Setting { variable: &'static str, value: String, expected: &'static str },
+    #[error("in the fault spec, {0}")]
+    BadFault(#[from] crate::BadFault),
+    #[error("call {turn} fails as --fault asked: {}", io::Error::from_raw_os_error(*errno))]
+    Injected { turn: u64, errno: i32 },
+    #[error("the device has failed (`softfabric fault`): close it and open it again")]
+    DeviceFailed,
+    #[error("the port is down (`softfabric fault`)")]
+    PortDown,
     #[error(transparent)]
     Join(#[from] agent::JoinError),
     #[error(transparent)]
@@ -112,6 +120,9 @@ impl Error {
             Self::InUse { .. } => Errno::BUSY,
             Self::Overrun(_) => Errno::OVERFLOW,
             Self::Forked => Errno::ACCESS,
+            Self::Injected { errno, .. } => return *errno,
+            Self::DeviceFailed => Errno::IO,
+            Self::PortDown => Errno::NETDOWN,
             Self::Join(error) => error.errno(),
             Self::Subnet(refusal) => refusal.errno(),
             Self::Port(error) => error.errno(),

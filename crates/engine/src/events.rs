@@ -12,7 +12,11 @@ use rustix::io::ReadWriteFlags;
 use sys::Lock;
 use wire::AsyncEventType;
 
+use crate::check::{self, Kind, Site};
 use crate::{Error, Result};
+
+/// Under `--check`, how much longer a call waits for acknowledgements before the process is ended.
+const CHECKED_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A descriptor that is readable once for each ring. The program decides whether reading it blocks.
 pub struct Bell(OwnedFd);
@@ -83,7 +87,18 @@ impl Ledger {
             .settled
             .wait_timeout_while(held, Duration::from_secs(1), |held| *held != 0)
             .unwrap_or_else(PoisonError::into_inner);
-        if *held != 0 {
+        if *held != 0 && Kind::DestroyWaits.is_sought() {
+            let what = format!("{call} waits for {held} event(s) that are not acknowledged: call {remedy} first");
+            check::find(Kind::DestroyWaits, std::ptr::from_ref(self).addr() as u64, what, ("called", &Site::here()));
+            if self
+                .settled
+                .wait_timeout_while(held, CHECKED_PATIENCE, |held| *held != 0)
+                .is_ok_and(|(_, wait)| wait.timed_out())
+            {
+                crate::report::insist(format!("check: {call} would wait for ever, so the process ends here"), "");
+                sys::exit_at_once(check::EXIT_STATUS);
+            }
+        } else if *held != 0 {
             crate::report(
                 call,
                 format_args!("waiting for {held} event(s) that are not acknowledged: call {remedy} first"),

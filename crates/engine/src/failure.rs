@@ -5,6 +5,20 @@ use wire::{AsyncEventType, Gid, Lkey, Mtu, Psn, Qpn, Rkey, WcStatus};
 
 use crate::{Access, QpState, Transport};
 
+/// The other side of a request. Its process is known if it is on this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Party {
+    pub qpn: Qpn,
+    pub pid: Option<u32>,
+}
+
+impl std::fmt::Display for Party {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "QP {}", self.qpn)?;
+        self.pid.map_or(Ok(()), |pid| write!(f, " of pid {pid}"))
+    }
+}
+
 /// Why a key does not open a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum KeyFault {
@@ -124,7 +138,7 @@ pub enum Silence {
     Gid(Gid),
     #[error("is gone: its process, pid {0}, has ended")]
     Ended(u32),
-    #[error("of pid {pid} is in {state}, and takes requests only from RTR on")]
+    #[error("of pid {pid} is {} {state}, and takes requests only from RTR on", if *state == QpState::Err { "in" } else { "still in" })]
     NotReady { pid: u32, state: QpState },
     #[error("is of type {0}")]
     Transport(Transport),
@@ -140,6 +154,10 @@ pub enum Silence {
     NoReceive,
     #[error("is not polling its CQ, which can take no more from this process")]
     Crowded,
+    #[error("is out of reach: the port of pid {0} is down (`softfabric fault`)")]
+    PortDown(u32),
+    #[error("never got it: --fault lost a packet on every try")]
+    Lost,
 }
 
 /// Why a window cannot be bound.
@@ -171,14 +189,14 @@ pub enum Failure {
         "the path MTU is {path} but the port's is {port}, so packets this long are lost: use the port's active_mtu"
     )]
     PortMtu { path: Mtu, port: Mtu },
-    #[error("QP {0} refused it: {1}")]
-    Refused(Qpn, Refusal),
+    #[error("{0} refused it: {1}")]
+    Refused(Party, Refusal),
     #[error("retries exhausted: QP {0} {1}")]
     NoAnswer(Qpn, Silence),
     #[error(
-        "the receive queue of QP {0} is empty, and rnr_retry is {1}: post a receive first, or set rnr_retry to 7, which means for ever"
+        "the receive queue of {0} is empty, and rnr_retry is {1}: post a receive first, or set rnr_retry to 7, which means for ever"
     )]
-    NoReceive(Qpn, u8),
+    NoReceive(Party, u8),
     #[error("the kernel gives no access to the memory of pid {0}, by process_vm_writev or by /proc/{0}/mem")]
     NoAccess(u32),
     #[error("QP {0} on another host refused it. {meaning}", meaning = wire::Code::meaning(*.1))]
@@ -191,6 +209,8 @@ pub enum Failure {
     ReadSink(Lkey),
     #[error("the peer refused it, and terminated the connection: {0}")]
     Terminated(wire::iwarp::Cause),
+    #[error("request {0} fails as --fault asked")]
+    Injected(u64, WcStatus),
 }
 
 impl Failure {
@@ -207,7 +227,7 @@ impl Failure {
             Self::Refused(_, refusal) => refusal.requester_status(),
             Self::NoAnswer(..) | Self::PortMtu { .. } => WcStatus::RetryExceeded,
             Self::NoReceive(..) => WcStatus::RnrRetryExceeded,
-            Self::Answered(_, status) => status,
+            Self::Answered(_, status) | Self::Injected(_, status) => status,
             Self::NotOnTheWire | Self::NotConnected => WcStatus::LocalQpOperation,
             Self::Terminated(cause) => cause.status(),
             Self::NoAccess(_) => WcStatus::RemoteOperation,
@@ -228,4 +248,6 @@ pub enum FlushCause {
     Overrun,
     #[error("its iWARP connection has ended")]
     Disconnected,
+    #[error("`softfabric fault` made it fail")]
+    Ordered,
 }

@@ -5,7 +5,9 @@
 
 mod address;
 mod arena;
+mod capture;
 mod channel;
+pub mod check;
 pub mod cm;
 mod context;
 mod cq;
@@ -14,6 +16,7 @@ mod domain;
 mod error;
 mod events;
 mod failure;
+mod faults;
 mod flags;
 pub mod limits;
 mod link;
@@ -31,18 +34,21 @@ mod report;
 mod request;
 mod settings;
 mod srq;
+pub mod status;
 mod teamwork;
 
 pub use address::{Address, AddressAttributes, GRH_LENGTH};
 pub use agent::{Fabric, Launch, subnet};
 pub use arena::Arming;
+pub use capture::create_capture;
 pub use channel::Channel;
 pub use context::Context;
 pub use cq::{CompletionQueue, CqOptions, clock};
 pub use domain::{AddressHandle, Domain, Users, XrcDomain};
 pub use error::{Error, Result};
 pub use events::{AsyncEvent, EventSource};
-pub use failure::{BindFault, Failure, FlushCause, KeyFault, Refusal, Silence};
+pub use failure::{BindFault, Failure, FlushCause, KeyFault, Party, Refusal, Silence};
+pub use faults::{BadFault, Faults, Injector, errno_name};
 pub use flags::{Access, CompletionFlags, Mask, SendFlags};
 pub use memory::{Advice, DeviceMemory, Memory, Region, Window, WindowType};
 pub use node::Node;
@@ -53,5 +59,5 @@ pub use report::report;
 pub use request::{
     Atomic, Binding, Completion, Destination, Extra, Opcode, Operation, Payload, PlainWrite, Remote, SendRequest, Sge,
 };
-pub use settings::{LinkKind, Settings};
+pub use settings::{LinkKind, Settings, is_set};
 pub use srq::{SharedReceiveQueue, SrqAttributes};

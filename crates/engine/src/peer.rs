@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use agent::{Credentials, ProcessId};
+use agent::{Capture, Credentials, ProcessId};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -25,6 +25,8 @@ pub struct Peer {
     pub pid: u32,
     pub arena: Segment<Arena>,
     pub teamwork: teamwork::Record,
+    /// Where its traffic is recorded.
+    pub capture: Option<Arc<Capture>>,
     is_own: bool,
     cross_memory: Option<PeerMemory>,
     /// A seccomp filter may come at any time.
@@ -74,13 +76,22 @@ pub fn own_memory_file() -> Option<OwnedFd> {
 }
 
 impl Peer {
-    pub fn own(id: ProcessId, arena: Segment<Arena>, settings: &Settings) -> Result<Self> {
+    pub fn own(
+        id: ProcessId,
+        arena: Segment<Arena>,
+        capture: Option<Arc<Capture>>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (published, pid) = (&arena.published, rustix::process::getpid());
         published.id.store(id.bits(), Relaxed);
         published.pid.store(pid.as_raw_nonzero().get() as u32, Relaxed);
         published.cookie.store(u64::from_ne_bytes(random()?), Relaxed);
         published.cookie_address.store(published.cookie.as_ptr() as u64, Relaxed);
-        Ok(Self { is_own: true, ..Self::new(arena, (!settings.proc_mem_only).then_some(PeerMemory::CrossMemory(pid))) })
+        Ok(Self {
+            is_own: true,
+            capture,
+            ..Self::new(arena, (!settings.proc_mem_only).then_some(PeerMemory::CrossMemory(pid)))
+        })
     }
 
     pub fn meet(credentials: Credentials, settings: &Settings) -> io::Result<Self> {
@@ -94,7 +105,8 @@ impl Peer {
         };
         let pid = Pid::from_raw(published.pid.load(Relaxed) as i32).filter(|_| !settings.proc_mem_only);
         let cross_memory = pid.map(PeerMemory::CrossMemory).filter(is_the_peer);
-        let peer = Self::new(arena, cross_memory);
+        let capture = credentials.capture.map(crate::capture::share).transpose()?;
+        let peer = Self { capture, ..Self::new(arena, cross_memory) };
         if peer.cross_memory.is_none() {
             peer.memory_file.get_or_init(|| credentials.memory.map(PeerMemory::File));
         }
@@ -108,6 +120,7 @@ impl Peer {
             pid: arena.published.pid.load(Relaxed),
             arena,
             teamwork: teamwork::Record::default(),
+            capture: None,
             is_own: false,
             cross_memory,
             cross_memory_denied: AtomicBool::new(false),

@@ -1,18 +1,28 @@
 //! The owner's side of a receive queue, a queue pair's own or a shared one.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
 use sys::{Lock, LockGuard};
-use wire::{Qpn, WcStatus};
+use wire::{Lkey, Qpn, WcStatus};
 
 use crate::arena::{Block, Receives};
+use crate::check::Site;
 use crate::device::Device;
+use crate::status::Depth;
 use crate::{Completion, CompletionQueue, Error, FlushCause, Opcode, QueuePair, Result, Sge};
+
+type Sites = Lock<HashMap<Lkey, Arc<Site>>>;
 
 pub struct ReceiveQueue {
     device: &'static Device,
     pub index: usize,
     pub max_sge: u32,
+    /// Under `--check`, where the latest receive into each region was posted.
+    sites: Option<Box<Sites>>,
+    /// Under `--check`, its depth once it has been posted to.
+    pub depth_in_use: AtomicU32,
     ring: Lock<Ring>,
 }
 
@@ -33,7 +43,32 @@ impl ReceiveQueue {
         record.xrc_domain.store(0, Relaxed);
         live.claims.limit.store(0, Relaxed);
         let ring = Ring::new(device, index, max_wr, max_sge)?;
-        Ok(Self { device, index, max_sge, ring: Lock::new(ring) })
+        let (sites, depth_in_use) = (device.is_checked.then(Box::default), AtomicU32::new(0));
+        Ok(Self { device, index, max_sge, sites, depth_in_use, ring: Lock::new(ring) })
+    }
+
+    /// `None` if the queue is busy.
+    pub fn depth(&self) -> Option<Depth> {
+        let ring = crate::status::briefly(&self.ring)?;
+        Some(Depth { used: ring.posted.wrapping_sub(ring.view.live.owner.completed.load(Acquire)), size: ring.max_wr })
+    }
+
+    #[cold]
+    fn witness(&self, list: &[Sge], depth: u32) {
+        let site = Arc::new(Site::here());
+        self.sites.iter().for_each(|sites| sites.lock().extend(list.iter().map(|sge| (sge.lkey, site.clone()))));
+        if self.depth_in_use.swap(depth, Relaxed) != depth {
+            self.device.audit_receivers(self, &site);
+        }
+    }
+
+    /// For a region that is being deregistered: the id of the newest receive that still names it, and where that was posted.
+    pub fn user_of(&self, lkey: Lkey) -> Option<(u64, Arc<Site>)> {
+        let (ring, site) = (self.ring.lock(), self.sites.as_ref()?.lock().get(&lkey)?.clone());
+        ring.block.as_ref()?;
+        let outstanding = ring.view.outstanding(ring.tail, ring.posted);
+        let user = outstanding.iter().rfind(|receive| receive.list().any(|sge| sge.lkey == lkey && sge.length != 0));
+        user.map(|receive| (receive.id(), site))
     }
 
     pub fn max_wr(&self) -> u32 {
@@ -51,7 +86,7 @@ impl ReceiveQueue {
     pub fn try_post(&self, id: u64, buffer: &Sge, is_open: impl FnOnce() -> bool) -> bool {
         let Some(mut ring) = self.ring.try_lock() else { return false };
         let owner = &ring.view.live.owner;
-        if ring.is_full() || ring.view.is_busy(ring.tail) || !is_open() {
+        if ring.is_full() || ring.view.is_busy(ring.tail) || !is_open() || self.sites.is_some() {
             return false;
         }
         ring.tail = ring.view.post_in_free_slot(ring.tail, id, std::slice::from_ref(buffer));
@@ -174,6 +209,9 @@ impl ReceivePoster<'_> {
         let ring = self.ring.as_mut().expect("held until dropped");
         if ring.is_full() {
             return Err(Error::ReceiveQueueFull(ring.max_wr));
+        }
+        if self.queue.sites.is_some() {
+            self.queue.witness(list, ring.max_wr);
         }
         ring.post(id, list);
         Ok(())

@@ -6,10 +6,13 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use sys::{Lock, PerProcess};
+use wire::{Code, WcStatus};
 
 /// Each topic may write this many lines at once, and then one per [`REFILL`].
 const BURST: u32 = 20;
 const REFILL: Duration = Duration::from_secs(1);
+
+static LAST: PerProcess<Lock<Option<String>>> = PerProcess::new();
 
 struct Allowance {
     lines: u32,
@@ -39,18 +42,36 @@ impl Allowance {
 pub fn report(topic: &'static str, reason: impl Display) {
     static QUIET: LazyLock<bool> = LazyLock::new(|| crate::settings::is_set("SOFTFABRIC_QUIET"));
     static ALLOWANCES: PerProcess<Lock<HashMap<&str, Allowance>>> = PerProcess::new();
-    if *QUIET {
-        return;
-    }
     let now = Instant::now();
     let fresh = Allowance { lines: BURST, counted_at: now, withheld: 0 };
     let Some(withheld) = ALLOWANCES.get().lock().entry(topic).or_insert(fresh).spend(now) else { return };
-    let line = match withheld {
-        0 => format!("softfabric: {topic}: {reason}\n"),
-        _ => format!("softfabric: {topic}: {reason} ({withheld} more lines withheld)\n"),
-    };
-    // One write, so that lines of several processes do not mix.
-    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+    let line = format!("{topic}: {reason}");
+    match withheld {
+        _ if *QUIET => {}
+        0 => write(&line, ""),
+        _ => write(&line, format_args!(" ({withheld} more lines withheld)")),
+    }
+    let mut last = LAST.get().lock();
+    // A flush follows from an earlier error, which says more.
+    if last.is_none() || topic != WcStatus::Flushed.name() {
+        *last = Some(line);
+    }
+}
+
+/// Writes a line and what follows it, whatever the limit and `--quiet`.
+pub fn insist(line: String, more: impl Display) {
+    write(&line, more);
+    *LAST.get().lock() = Some(line);
+}
+
+/// One write, so that lines of several processes do not mix.
+fn write(line: &str, more: impl Display) {
+    let _ = rustix::io::write(std::io::stderr(), format!("softfabric: {line}{more}\n").as_bytes());
+}
+
+/// This process's latest line, even if `--quiet` kept it from stderr.
+pub fn last() -> Option<String> {
+    LAST.get().lock().clone()
 }
 
 #[cfg(test)]

@@ -198,6 +198,14 @@ pub enum Opcode {
     ReceiveWrite = 129,
 }
 
+impl Opcode {
+    /// Whether the request involves a peer.
+    #[inline(always)]
+    pub(crate) fn is_message(self) -> bool {
+        !matches!(self, Self::Bind | Self::Invalidate)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
     pub id: u64,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
 
-use crate::{Error, Result};
+use crate::{Error, Faults, Result};
 
 /// Covers the TCP connection, the request, and the time that the peer's program takes to accept.
 const MPA_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,6 +45,8 @@ pub struct Settings {
     /// iWARP: the newest revision of MPA to speak, and how long its handshake may take.
     pub mpa_revision: u8,
     pub mpa_timeout: Duration,
+    /// Settings that differ in these open separate devices, even on one fabric.
+    pub faults: Faults,
 }
 
 impl Settings {
@@ -55,6 +57,7 @@ impl Settings {
         let has_wire = node_name()?.is_none();
         Ok(Self {
             link: LinkKind::from_environment()?,
+            faults: Faults::from_environment()?,
             mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
             mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
                 .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
@@ -75,6 +78,15 @@ impl Settings {
     }
 }
 
+impl Faults {
+    pub fn from_environment() -> Result<Self> {
+        let spec = env::var_os("SOFTFABRIC_FAULT").unwrap_or_default();
+        let mut faults: Self = if spec.is_empty() { Self::default() } else { spec.to_string_lossy().parse()? };
+        faults.seed = parse("SOFTFABRIC_SEED", "a whole number below 2^64", |seed| seed.parse().ok())?;
+        Ok(faults)
+    }
+}
+
 /// The adapter that this process is on, if its link is InfiniBand. It is the same for all of a process's fabrics.
 pub(crate) fn node_name() -> Result<Option<NodeName>> {
     let name =
@@ -88,6 +100,7 @@ fn parse<T: Default>(variable: &'static str, expected: &'static str, read: impl 
     if value.is_empty() { Ok(T::default()) } else { read(&value).ok_or(Error::Setting { variable, value, expected }) }
 }
 
-pub(crate) fn is_set(variable: &str) -> bool {
+/// Whether a variable that is a switch is on.
+pub fn is_set(variable: &str) -> bool {
     env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }

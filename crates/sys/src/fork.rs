@@ -39,6 +39,9 @@ extern "C" fn in_child() {
 pub struct Generation(u32);
 
 impl Generation {
+    /// That of no process.
+    pub const NONE: Self = Self(u32::MAX);
+
     pub fn current() -> Self {
         static WATCH: Once = Once::new();
         WATCH.call_once(|| {
@@ -46,6 +49,11 @@ impl Generation {
             unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         });
         Self(GENERATION.load(Relaxed))
+    }
+
+    /// Whether it is that of a process which this one was forked from.
+    pub fn is_inherited(self) -> bool {
+        self.0 < GENERATION.load(Relaxed)
     }
 
     #[inline]
@@ -125,4 +133,25 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
 pub fn at_exit(function: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the function stays.
     unsafe { libc::atexit(function) };
+}
+
+/// As [`at_exit`], for a function that is told the exit status.
+pub fn on_exit(function: extern "C" fn(i32, usize)) {
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(i32, usize), argument: usize) -> i32;
+    }
+    // SAFETY: as for `at_exit`.
+    unsafe { on_exit(function, 0) };
+}
+
+/// Ends the process with its C streams flushed, and runs none of its handlers.
+pub fn exit_at_once(status: i32) -> ! {
+    unsafe extern "C" {
+        fn fcloseall() -> i32;
+    }
+    // SAFETY: no stream is used again. Unlike `fflush`, this does not wait for a thread that is reading one.
+    unsafe {
+        fcloseall();
+        libc::_exit(status)
+    }
 }

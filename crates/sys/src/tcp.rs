@@ -22,7 +22,12 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 const KEEPALIVE_PROBES: u32 = 3;
 
-pub struct Socket(ParentOnly);
+/// Is shown the bytes that a socket has sent and received.
+pub trait Tap: Send + Sync {
+    fn see(&self, is_outgoing: bool, bytes: &[u8]);
+}
+
+pub struct Socket(ParentOnly, Option<Box<dyn Tap>>);
 
 /// A full or an empty buffer is no error.
 fn unless_blocked<T>(outcome: Result<T>) -> Result<Option<T>> {
@@ -36,7 +41,7 @@ impl Socket {
     /// Connections that linger on the port do not keep it from being bound.
     pub fn bind(address: SocketAddr, ipv6_only: bool) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?.into());
+        let socket = Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?.into(), None);
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, ipv6_only)?;
         }
@@ -53,6 +58,15 @@ impl Socket {
         Ok(socket)
     }
 
+    pub fn with_tap(self, tap: Option<Box<dyn Tap>>) -> Self {
+        Self(self.0, tap)
+    }
+
+    #[inline]
+    fn show(&self, is_outgoing: bool, bytes: &[u8]) {
+        self.1.iter().for_each(|tap| tap.see(is_outgoing, bytes));
+    }
+
     pub fn address(&self) -> Result<SocketAddr> {
         net::getsockname(self)?.try_into()
     }
@@ -63,7 +77,7 @@ impl Socket {
 
     pub fn accept(&self) -> Result<Option<(Self, SocketAddr)>> {
         let Some((socket, from)) = unless_blocked(net::acceptfrom_with(self, FLAGS))? else { return Ok(None) };
-        Ok(Some((Self(socket.into()), from.ok_or(Errno::CONNABORTED)?.try_into()?)))
+        Ok(Some((Self(socket.into(), None), from.ok_or(Errno::CONNABORTED)?.try_into()?)))
     }
 
     /// Begins to connect. The socket becomes writable when that has ended, and a send then tells how.
@@ -74,10 +88,17 @@ impl Socket {
     /// Returns how many bytes the kernel took.
     #[inline]
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
-        unless_blocked(net::send(self, bytes, SendFlags::NOSIGNAL)).map(Option::unwrap_or_default)
+        let sent = unless_blocked(net::send(self, bytes, SendFlags::NOSIGNAL))?.unwrap_or_default();
+        self.show(true, &bytes[..sent]);
+        Ok(sent)
     }
 
     pub fn send_spans<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> Result<usize> {
+        if self.1.is_some() {
+            let mut joined = Vec::new();
+            spans.for_each(|span| span.digest(|bytes| joined.extend_from_slice(bytes)));
+            return self.send(&joined);
+        }
         let vector = |span: Span<'_>| libc::iovec { iov_base: span.address() as *mut _, iov_len: span.len() };
         let mut vectors: ArrayVec<_, MAX_SPANS> = spans.take(MAX_SPANS).map(vector).collect();
         // SAFETY: all zeroes are an empty message.
@@ -95,7 +116,7 @@ impl Socket {
     #[inline]
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
         let length = unless_blocked(net::recv(self, &mut *buffer, RecvFlags::empty()))?;
-        Ok(length.map(|(length, _)| &buffer[..length]))
+        Ok(length.map(|(length, _)| &buffer[..length]).inspect(|bytes| self.show(false, bytes)))
     }
 
     /// Ends the stream after what has been sent.

@@ -6,6 +6,7 @@ mod code;
 pub mod iwarp;
 pub mod mad;
 mod numbers;
+pub mod pcapng;
 pub mod roce;
 mod status;
 

@@ -3,6 +3,7 @@
 use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{Void, export};
+use crate::verbs::{input, output};
 
 /// Assigns the fields that have one name in both structures. Their widths may differ.
 macro_rules! assign {
@@ -43,27 +44,27 @@ fn path_to_kernel(to: &mut ib_user_path_rec, from: &ibv_sa_path_rec) {
     assign_path!(to, from);
 }
 
-fn convert<To, From>(to: Option<&mut To>, from: Option<&From>, copy: fn(&mut To, &From)) -> Result<(), Error> {
-    copy(to.ok_or(Error::Null("dst"))?, from.ok_or(Error::Null("src"))?);
+fn convert<To, From>(to: *mut To, from: *const From, copy: fn(&mut To, &From)) -> Result<(), Error> {
+    copy(output(to, "dst")?, input(from, "src")?);
     Ok(())
 }
 
 export! {
-    "IBVERBS_1.1" fn ibv_copy_ah_attr_from_kern(to: Option<&mut ibv_ah_attr>, from: Option<&ib_uverbs_ah_attr>) -> Void {
+    "IBVERBS_1.1" fn ibv_copy_ah_attr_from_kern(to: *mut ibv_ah_attr, from: *const ib_uverbs_ah_attr) -> Void {
         convert(to, from, address_from_kernel)
     }
 
-    "IBVERBS_1.0" fn ibv_copy_qp_attr_from_kern(to: Option<&mut ibv_qp_attr>, from: Option<&ib_uverbs_qp_attr>) -> Void {
+    "IBVERBS_1.0" fn ibv_copy_qp_attr_from_kern(to: *mut ibv_qp_attr, from: *const ib_uverbs_qp_attr) -> Void {
         convert(to, from, qp_attr_from_kernel)
     }
 
-    "IBVERBS_1.0" fn ibv_copy_path_rec_from_kern(to: Option<&mut ibv_sa_path_rec>, from: Option<&ib_user_path_rec>)
+    "IBVERBS_1.0" fn ibv_copy_path_rec_from_kern(to: *mut ibv_sa_path_rec, from: *const ib_user_path_rec)
         -> Void
     {
         convert(to, from, path_from_kernel)
     }
 
-    "IBVERBS_1.0" fn ibv_copy_path_rec_to_kern(to: Option<&mut ib_user_path_rec>, from: Option<&ibv_sa_path_rec>)
+    "IBVERBS_1.0" fn ibv_copy_path_rec_to_kern(to: *mut ib_user_path_rec, from: *const ibv_sa_path_rec)
         -> Void
     {
         convert(to, from, path_to_kernel)

@@ -27,6 +27,7 @@ fn shared<T: 'static>(slot: &Shared<T>, make: impl FnOnce() -> Result<*mut T, Er
     let slot = slot.get().lock().unwrap_or_else(PoisonError::into_inner);
     if slot.load(Relaxed).is_null() {
         slot.store(make()?, Relaxed);
+        crate::watch::leaks::excuse(slot.load(Relaxed));
     }
     Ok(slot.load(Relaxed))
 }

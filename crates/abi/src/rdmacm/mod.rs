@@ -7,4 +7,4 @@ mod endpoint;
 mod event;
 mod id;
 mod queues;
-mod sockaddr;
+pub(crate) mod sockaddr;

@@ -29,7 +29,7 @@ pub(super) fn read_optional(address: *const sockaddr) -> Result<Option<SocketAdd
     }
 }
 
-pub(super) fn read(address: *const sockaddr, name: &'static str) -> Result<SocketAddr, Error> {
+pub(crate) fn read(address: *const sockaddr, name: &'static str) -> Result<SocketAddr, Error> {
     read_optional(address)?.ok_or(if address.is_null() { Error::Null(name) } else { Error::Family(libc::AF_UNSPEC) })
 }
 

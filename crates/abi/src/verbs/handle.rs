@@ -3,12 +3,18 @@
 //! The functions here are where the crate's pointer rules are relied on, so that entry points need no `unsafe` of their
 //! own. They must be given only pointers that came from the calling program.
 
+use std::alloc::Layout;
 use std::cell::UnsafeCell;
+use std::collections::VecDeque;
 use std::ffi::c_int;
 
-use sys::{Generation, Lock, LockGuard};
+use sys::{Generation, Lock, LockGuard, PerProcess};
 
 use crate::failure::Error;
+use crate::watch::leaks;
+
+/// How many destroyed handles keep their memory, so that a late use of one is recognised.
+const REMEMBERED: usize = 64;
 
 /// A C structure that programs hold by pointer.
 pub(crate) trait Object: Sized {
@@ -45,9 +51,10 @@ fn handle_of<C: Object>(pointer: *mut C) -> Result<*mut Handle<C>, Error> {
 }
 
 pub(crate) fn hand_out<C: Object>(whole: C::Whole, inner: C::Inner) -> *mut C {
-    Box::into_raw(Box::new(Handle::<C> { whole, generation: Generation::current(), inner }))
-        .wrapping_byte_add(C::OFFSET)
-        .cast()
+    let handle = Box::into_raw(Box::new(Handle::<C> { whole, generation: Generation::current(), inner }));
+    let pointer = handle.wrapping_byte_add(C::OFFSET).cast();
+    leaks::note_made(pointer);
+    pointer
 }
 
 /// The object behind a handle.
@@ -56,7 +63,12 @@ pub(crate) fn inner<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Erro
     let handle = handle_of(pointer)?;
     // SAFETY: the handle came from `hand_out`. The C part, which the program may write, is not borrowed.
     let (generation, inner) = unsafe { ((*handle).generation, &(*handle).inner) };
-    if generation.is_current() { Ok(inner) } else { Err(engine::Error::Forked.into()) }
+    if generation.is_current() { Ok(inner) } else { Err(unusable(generation, C::NAME)) }
+}
+
+#[cold]
+fn unusable(generation: Generation, name: &'static str) -> Error {
+    if generation.is_inherited() { engine::Error::Forked.into() } else { Error::Destroyed(name) }
 }
 
 /// As [`inner`], even in a forked child. The caller must keep to private memory, and take no lock.
@@ -76,11 +88,23 @@ pub(crate) fn destroy<C: Object>(
     pointer: *mut C,
     end: impl FnOnce(&C::Inner) -> engine::Result<()>,
 ) -> Result<(), Error> {
+    static DESTROYED: PerProcess<Lock<VecDeque<(usize, Layout)>>> = PerProcess::new();
     let handle = handle_of(pointer)?;
-    if let Ok(inner) = inner(pointer) {
-        end(inner)?;
-        // SAFETY: the handle came from `hand_out`, and the program gives it up.
-        drop(unsafe { Box::from_raw(handle) });
+    match inner(pointer) {
+        Err(Error::Engine(engine::Error::Forked)) => return Ok(()),
+        found => end(found?)?,
+    }
+    leaks::excuse(pointer);
+    // SAFETY: the handle came from `hand_out`, and the program gives it up. Its generation keeps `inner` from further use.
+    unsafe {
+        (*handle).generation = Generation::NONE;
+        (&raw mut (*handle).inner).drop_in_place();
+    }
+    let mut destroyed = DESTROYED.get().lock();
+    destroyed.push_back((handle.expose_provenance(), Layout::new::<Handle<C>>()));
+    if let Some((oldest, layout)) = (destroyed.len() > REMEMBERED).then(|| destroyed.pop_front()).flatten() {
+        // SAFETY: it was a box of that layout. Its C part needs no dropping.
+        unsafe { std::alloc::dealloc(std::ptr::with_exposed_provenance_mut(oldest), layout) };
     }
     Ok(())
 }

@@ -12,7 +12,9 @@ use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
 
+const DOWN: u32 = 1;
 const ACTIVE: u32 = 4;
+const POLLING: u8 = 2;
 const LINK_UP: u8 = 5;
 const INFINIBAND: u8 = 1;
 /// About a second, as a power of two of 4.096 µs.
@@ -39,7 +41,15 @@ fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Po
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
-    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node()) })
+    let is_down = inner(context).is_ok_and(|context| context.is_port_down());
+    let (state, phys_state) = if is_down { (DOWN, POLLING) } else { (ACTIVE, LINK_UP) };
+    Ok(ibv_port_attr {
+        state,
+        phys_state,
+        bad_pkey_cntr,
+        qkey_viol_cntr,
+        ..port_attributes(port, inherited(context)?.node())
+    })
 }
 
 pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_port_attr {

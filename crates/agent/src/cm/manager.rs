@@ -21,6 +21,8 @@ use crate::{Board, Fabric};
 /// listen, and count on a network being slower than that.
 const GRACE: Duration = Duration::from_millis(100);
 const MAX_EARLY: usize = 1024;
+/// Between the repeats of a DREQ once no process is left. The usual interval would keep the port for over a minute.
+const PARTING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A request that has no listener yet.
 struct Unplaced {
@@ -52,6 +54,8 @@ pub struct Manager {
     early: VecDeque<Unplaced>,
     news: VecDeque<(Owner, News)>,
     outbound: VecDeque<Transmit>,
+    /// While some process captures, each MAD that was sent or received, after its source and destination.
+    pub seen: Option<Vec<(Gid, Gid, Vec<u8>)>>,
 }
 
 impl Manager {
@@ -72,6 +76,7 @@ impl Manager {
             early: VecDeque::new(),
             news: VecDeque::new(),
             outbound: VecDeque::new(),
+            seen: None,
         }
     }
 
@@ -89,6 +94,7 @@ impl Manager {
         if !self.is_ready(now) {
             return Ok(());
         }
+        self.seen.iter_mut().for_each(|seen| seen.push((source, local, mad.to_vec())));
         self.arrived_at = Some(local);
         let outcome = self.cm.handle_mad(now, source, local, mad);
         self.run(now);
@@ -112,6 +118,11 @@ impl Manager {
             self.place_early(now);
             self.run(now);
         }
+    }
+
+    /// For an agent that would exit: whether another host has yet to answer a disconnect request.
+    pub fn is_parting(&mut self, now: Instant) -> bool {
+        self.cm.hasten_disconnects(now, PARTING_INTERVAL)
     }
 
     pub fn handle_join(&mut self, fabric: Fabric, number: usize, survivor: bool) {
@@ -260,6 +271,9 @@ impl Manager {
             if let Some((id, event)) = self.cm.poll_event() {
                 self.announce(now, id, event);
             } else if let Some(transmit) = self.cm.poll_transmit() {
+                self.seen
+                    .iter_mut()
+                    .for_each(|seen| seen.push((transmit.source, transmit.destination, transmit.mad.to_vec())));
                 if self.local.contains(&transmit.destination) {
                     let _ = self.cm.handle_mad(now, transmit.source, transmit.destination, &transmit.mad);
                 } else {

@@ -3,11 +3,15 @@
 mod library;
 pub mod print;
 mod search_lists;
+mod supervisor;
+mod tools;
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, io, ptr};
+
+pub use supervisor::die_of;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,6 +21,9 @@ pub struct Options {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    tools: tools::Tools,
 }
 
 // What `run` and `env` share.
@@ -62,6 +69,10 @@ pub enum Error {
     Library(#[from] library::NoPlace),
     #[error("cannot find the path of this program (is /proc mounted?): {0}")]
     OwnPath(io::Error),
+    #[error("cannot capture to {}: {cause}", file.display())]
+    Capture { file: std::path::PathBuf, cause: io::Error },
+    #[error("cannot start a process to check: {0}")]
+    Fork(io::Error),
     #[error("cannot run {}: {cause}", program.display())]
     Exec { program: OsString, cause: io::Error },
 }
@@ -72,7 +83,7 @@ impl Error {
         match self {
             Self::Exec { cause, .. } if cause.kind() == io::ErrorKind::NotFound => 127,
             Self::Exec { .. } => 126,
-            Self::Library(_) | Self::OwnPath(_) => 125,
+            _ => 125,
         }
     }
 }
@@ -102,9 +113,13 @@ fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
 }
 
 pub fn run(options: Options) -> Result<Infallible, Error> {
-    for (name, value) in variables(options.flags)? {
+    let tools = options.tools.prepare(options.flags.quiet)?;
+    for (name, value) in variables(options.flags)?.into_iter().chain(tools) {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
+    }
+    if options.tools.check {
+        supervisor::fork().map_err(Error::Fork)?;
     }
     let Err(cause) = exec(&options.command);
     Err(Error::Exec { program: options.command[0].clone(), cause })

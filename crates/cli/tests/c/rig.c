@@ -59,7 +59,10 @@ struct end *open_end(struct options options)
     memset(e->buffer, BLANK, options.size);
     CHECK(e->mr = ibv_reg_mr(e->pd, e->buffer, options.size, options.mr_access));
     e->self = (struct address){.buffer = (uintptr_t)e->buffer, .rkey = e->mr->rkey, .lkey = e->mr->lkey};
-    OK(ibv_query_gid(e->context, 1, GID_INDEX, &e->self.gid));
+    struct ibv_port_attr port;
+    OK(ibv_query_port(e->context, 1, &port));
+    e->self.lid = port.lid;
+    OK(ibv_query_gid(e->context, 1, port.lid ? 0 : GID_INDEX, &e->self.gid));
     if (options.srq_depth)
         CHECK(e->srq = ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {options.srq_depth, MAX_SGE}}));
     create_queues(e);
@@ -103,7 +106,8 @@ struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state)
     const struct options *o = &e->options;
     return (struct ibv_qp_attr){
         .qp_state = state, .port_num = 1, .qp_access_flags = o->qp_access, .qkey = QKEY, .path_mtu = o->mtu,
-        .ah_attr = {.is_global = 1, .port_num = 1, .grh = {.dgid = e->peer.gid, .sgid_index = GID_INDEX, .hop_limit = 1}},
+        .ah_attr = {.is_global = 1, .port_num = 1, .dlid = e->peer.lid,
+                    .grh = {.dgid = e->peer.gid, .sgid_index = e->self.lid ? 0 : GID_INDEX, .hop_limit = 1}},
         .dest_qp_num = e->peer.qpn, .rq_psn = o->rq_psn, .sq_psn = o->sq_psn, .max_dest_rd_atomic = 4, .max_rd_atomic = 4,
         .min_rnr_timer = o->min_rnr_timer, .timeout = o->timeout, .retry_cnt = o->retry_cnt, .rnr_retry = o->rnr_retry};
 }

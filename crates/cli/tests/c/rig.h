@@ -50,6 +50,8 @@ struct address {
     union ibv_gid gid;
     uint64_t buffer;
     uint32_t qpn, rkey, lkey;
+    /* Zero except on InfiniBand, where the only GID has index 0. */
+    uint16_t lid;
 };
 
 struct end {

@@ -17,7 +17,7 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
 /// Two lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
 fn is_told_off(run: &Finished) -> bool {
     // The last is for rping, which destroys its event channel while a thread of its own still uses it.
-    let deserved = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this object"];
+    let deserved = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this channel has been destroyed"];
     let is_deserved = |line: &str| deserved.iter().any(|words| line.contains(words));
     run.stderr.lines().any(|line| line.contains("softfabric") && !is_deserved(line))
 }
@@ -38,11 +38,6 @@ fn pair(server: &str, client: &str, package: &str) -> [Finished; 2] {
     check_pair(&Fabric::new(), server, client, package)
 }
 
-/// Does not wait for the server, which may never hear that its client has gone.
-pub fn check_client(fabric: &Fabric, server: &str, client: &str, package: &str) -> Finished {
-    client_of(&start(fabric, server, package), fabric, client, package)
-}
-
 pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) -> [Finished; 2] {
     let server = start(fabric, server, package);
     let client = client_of(&server, fabric, client, package);
@@ -52,24 +47,25 @@ pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) ->
     [server, client]
 }
 
-fn rping(flags: &str) {
-    let [_, client] = pair(&format!("rping -s {flags}"), &format!("rping -c -v -V -C 20 {flags}"), "rdmacm-utils");
+pub fn rping(fabric: &Fabric, flags: &str) {
+    let [_, client] =
+        check_pair(fabric, &format!("rping -s {flags}"), &format!("rping -c -v -V -C 20 {flags}"), "rdmacm-utils");
     assert!(client.stdout.contains("rdma-ping-19:"), "{client:?}");
 }
 
 #[test]
 fn rping_validates_its_data() {
-    rping("-a 127.0.0.1");
+    rping(&Fabric::new(), "-a 127.0.0.1");
 }
 
 #[test]
 fn rping_runs_over_ipv6() {
-    rping("-a ::1");
+    rping(&Fabric::new(), "-a ::1");
 }
 
 #[test]
 fn rping_readies_its_own_queue_pairs() {
-    rping("-a 127.0.0.1 -q");
+    rping(&Fabric::new(), "-a 127.0.0.1 -q");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::c_programs::check_case;
 use crate::clients::{check_perftest, check_pingpong, check_xsrq_pingpong};
-use crate::cm_clients::check_pair;
+use crate::cm_clients::{check_pair, rping};
 use crate::harness::{Fabric, Process, Side, compile, eventually, require};
 
 /// Runs a C case with its initiator on one host and its target on the other.
@@ -85,21 +85,11 @@ pairs! {
         atomic_bw_runs_both_ways: "ib_atomic_bw -F -b";
 }
 
-fn rping(fabric: &Fabric, address: &str) {
-    let [_, client] = check_pair(
-        fabric,
-        &format!("rping -s -a {address} -S 20000"),
-        &format!("rping -c -v -V -C 20 -a {address} -S 20000"),
-        "rdmacm-utils",
-    );
-    assert!(client.stdout.contains("rdma-ping-19:"), "{client:?}");
-}
-
 #[test]
 fn rping_runs_over_both_families() {
     let fabric = Fabric::on_two_hosts();
-    rping(&fabric, Side::Server.ipv4());
-    rping(&fabric, Side::Server.ipv6());
+    rping(&fabric, &format!("-S 20000 -a {}", Side::Server.ipv4()));
+    rping(&fabric, &format!("-S 20000 -a {}", Side::Server.ipv6()));
 }
 
 #[test]
@@ -147,11 +137,7 @@ fn survives_loss(percent: u32) {
     let fabric = Fabric::on_two_hosts();
     fabric.hosts().lose(percent);
     run_case(&fabric, &[], "wire", "seeded_transfers_arrive_whole_and_once");
-    // The client exits right after its disconnect request, so nothing repeats one that is lost.
-    let flags = format!("-a {} -S 20000", Side::Server.ipv4());
-    let (server, client) = (format!("rping -s {flags}"), format!("rping -c -v -V -C 20 {flags}"));
-    let client = crate::cm_clients::check_client(&fabric, &server, &client, "rdmacm-utils");
-    assert!(client.stdout.contains("rdma-ping-19:"), "{client:?}");
+    rping(&fabric, &format!("-S 20000 -a {}", Side::Server.ipv4()));
     assert!(fabric.hosts().lost_packets() > u64::from(percent) * 10);
 }
 
@@ -170,7 +156,7 @@ fn tshark_and_scapy_accept_every_packet() {
     let fabric = Fabric::on_two_hosts();
     let file = fabric.home().join("roce.pcapng");
     let capture = fabric.hosts().capture(&file);
-    rping(&fabric, Side::Server.ipv4());
+    rping(&fabric, &format!("-S 20000 -a {}", Side::Server.ipv4()));
     check_pingpong(&fabric, "ibv_ud_pingpong -g 1 -c -n 200 -s 61");
     check_perftest(&fabric, "ib_atomic_lat -F -n 20");
     capture.finish();

@@ -58,6 +58,8 @@ sys::shared_structs! {
         /// Its adapter on a subnet. Zero on the other links.
         pub lid: AtomicU32,
         pub guid: AtomicU64,
+        /// After setting it, the owner changes the version of each of its queue pairs.
+        pub port_is_down: AtomicU32,
         pub attachments_used: AtomicU32,
         pub attachments: [Attachment; MAX_ATTACHMENTS],
         pub qps: [QpRecord; MAX_QP],
@@ -117,6 +119,11 @@ impl Arena {
         sys::hide_from_leak_search(self);
         sys::skip_in_leak_search(&self.rings);
         sys::skip_in_leak_search(&self.heap);
+    }
+
+    #[inline(always)]
+    pub fn is_port_down(&self) -> bool {
+        self.published.port_is_down.load(std::sync::atomic::Ordering::SeqCst) != 0
     }
 
     /// The lock that makes an atomic's read and write of this address one step.

@@ -94,6 +94,11 @@ impl Id {
                 retry_count: entry.retry_count,
             });
             let offer = Box::new(Offer { space: entry.space, source, destination, handshake, private });
+            let transport = entry.transport;
+            if table.thwart(self.handle, transport) {
+                return Ok(());
+            }
+            let entry = table.entry(self.handle)?;
             (entry.phase, entry.has_connection) = (Phase::Connecting, true);
             table.call(self.handle, Call::Connect { offer, is_local: self.device.stays_here(path.destination) });
             Ok(())

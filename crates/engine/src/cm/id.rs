@@ -175,7 +175,9 @@ impl Id {
             self.bind(source)?;
         }
         let needs_wire = !to.is_multicast() && !self.device.stays_here(to.into());
-        let opened = if self.is_iwarp() {
+        let opened = if self.device.is_port_down() {
+            Err(crate::Error::PortDown.into())
+        } else if self.is_iwarp() {
             match to {
                 _ if to.is_multicast() => Err(crate::Error::Unsupported(crate::link::NOT_ON_IWARP).into()),
                 _ if self.device.settings.local_only && !to.is_loopback() => {

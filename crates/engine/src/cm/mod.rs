@@ -8,6 +8,7 @@ mod attributes;
 mod channel;
 mod connection;
 mod error;
+mod faults;
 mod groups;
 mod id;
 mod iwarp;

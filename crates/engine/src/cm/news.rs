@@ -115,12 +115,13 @@ impl Table {
     pub(super) fn admit(&mut self, handle: Handle, listener: Handle, offer: Offer) -> Option<()> {
         let refusal = match self.entries.get(&listener).and_then(|entry| entry.backlog.as_ref()) {
             None => Some(RejectReason::InvalidServiceId),
+            Some(_) if self.own.arena.is_port_down() => Some(RejectReason::Timeout),
             Some(backlog) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
             Some(_) => {
                 offer.handshake.filter(|asked| asked.path.mtu > Port::get().mtu).map(|_| RejectReason::InvalidMtu)
             }
         };
-        if let Some(reason) = refusal {
+        if let Some(reason) = refusal.or_else(|| self.injected_reject()) {
             self.call(handle, Call::Reject { reason, private: Vec::new() });
             self.call(handle, Call::Release);
             return None;

@@ -13,7 +13,9 @@ use super::groups::Membership;
 use super::iwarp::Sockets;
 use super::{Detail, Error, Result};
 use crate::events::{Bell, Ledger};
-use crate::{LinkKind, Port, Transport};
+use crate::peer::Peer;
+use crate::status::ListenerStatus;
+use crate::{Injector, LinkKind, Port, Transport};
 
 /// What Linux derives on RoCE: 0.5 s.
 const ACK_TIMEOUT: u8 = 17;
@@ -200,6 +202,9 @@ pub(super) struct Question {
 pub(super) struct Table {
     pub line: Line,
     pub link: LinkKind,
+    /// This process.
+    pub own: &'static Peer,
+    pub injector: &'static Injector,
     /// Present on iWARP, once an id has been bound.
     pub sockets: Option<Sockets>,
     pub entries: HashMap<Handle, Entry>,
@@ -268,10 +273,41 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub fn new(line: Line, link: LinkKind) -> Self {
+    pub fn new(line: Line, link: LinkKind, own: &'static Peer, injector: &'static Injector) -> Self {
         let (entries, questions, events, unrung) = Default::default();
-        let table = Mutex::new(Table { line, link, sockets: None, entries, questions, events, unrung, last_number: 0 });
+        let table = Mutex::new(Table {
+            line,
+            link,
+            own,
+            injector,
+            sockets: None,
+            entries,
+            questions,
+            events,
+            unrung,
+            last_number: 0,
+        });
         Self { table, answered: Condvar::new(), ringing: Mutex::new(()) }
+    }
+
+    pub fn listeners(&self) -> Vec<ListenerStatus> {
+        let describe = |entry: &Entry| {
+            let address = entry.source.filter(|_| entry.phase == Phase::Listening)?;
+            Some(ListenerStatus { address, port_space: format!("{:?}", entry.space).to_uppercase() })
+        };
+        let mut listeners: Vec<_> = self.lock().entries.values().filter_map(describe).collect();
+        listeners.sort_by_key(|listener| listener.address);
+        listeners
+    }
+
+    /// Tells each id that is tied to the device that it is gone.
+    pub fn announce_removal(&self) {
+        self.with(|table| {
+            let tied = table.entries.iter().filter(|(_, entry)| entry.source_ip().is_some()).map(|(&handle, _)| handle);
+            for handle in tied.collect::<Vec<_>>() {
+                table.raise(handle, CmEventType::DeviceRemoval, 0, Detail::None);
+            }
+        });
     }
 
     fn lock(&self) -> MutexGuard<'_, Table> {

@@ -81,6 +81,7 @@ fn check_size(size: u32) -> Result<()> {
 
 impl CompletionQueue {
     pub fn new(context: &Arc<Context>, size: u32, options: CqOptions) -> Result<Arc<Self>> {
+        context.check_works()?;
         check_size(size)?;
         options.channel.iter().try_for_each(|channel| context.check_owns(&channel.context, "completion channel"))?;
         let device = context.device;
@@ -314,6 +315,11 @@ impl CompletionQueue {
         if overrun {
             self.device.qps.all().iter().filter(|qp| qp.uses(self)).for_each(|qp| qp.fail_for_overrun());
         }
+    }
+
+    /// How many entries it takes before it overflows.
+    pub(crate) fn limit(&self) -> Option<u32> {
+        (!self.options.ignore_overrun).then(|| self.inner.lock().size)
     }
 
     pub(crate) fn has_channel(&self) -> bool {

@@ -7,16 +7,19 @@ pub mod roce;
 mod target;
 pub mod watch;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use wire::Psn;
 
 use crate::address::Reach;
+use crate::capture::local::{Recorder, Scene};
 use crate::qp::Queued;
 use crate::{
     Attributes, Error, Failure, LinkKind, Payload, QueuePair, Result, SendRequest, Silence, Transport, report,
 };
 use local::LocalLink;
+pub use target::work;
 
 /// What a program is told that iWARP lacks.
 pub const NOT_ON_IWARP: &str = "UD, UC, XRC or multicast on iWARP, which has only RC connections: use --link roce";
@@ -62,6 +65,7 @@ pub struct Link {
     pub local: LocalLink,
     /// Present if the peer is reached over the wire. Its requests then overlap, and do not go through `execute`.
     pub wire: Option<Wire>,
+    recorder: Recorder,
 }
 
 pub enum Wire {
@@ -153,7 +157,7 @@ impl Link {
                 let connection = roce::Connection::open(endpoint, qp, attributes)?;
                 Ok(Self { wire: Some(Wire::Roce(Box::new(connection))), ..Self::default() })
             }
-            None => Ok(Self { local: LocalLink::open(qp, attributes), wire: None }),
+            None => Ok(Self { local: LocalLink::open(qp, attributes), ..Self::default() }),
         }
     }
 
@@ -166,6 +170,31 @@ impl Link {
         payload: Payload<'_>,
         attempt: Attempt,
     ) -> Result<u32, Halt> {
+        // A first datagram may be what makes this process meet one that records.
+        if qp.device.is_recording.load(Relaxed) || self.local.is_stranger_to(request) {
+            return self.execute_on_record(qp, attributes, request, payload, attempt);
+        }
         self.local.execute(qp, attributes, request, payload, attempt)
+    }
+
+    #[inline(never)]
+    fn execute_on_record(
+        &mut self,
+        qp: &QueuePair,
+        attributes: &mut Attributes,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        attempt: Attempt,
+    ) -> Result<u32, Halt> {
+        let (scene, is_recording) =
+            (Scene { qp, attributes: *attributes, request, payload }, || qp.device.is_recording.load(Relaxed));
+        if is_recording() {
+            self.recorder.before(&scene);
+        }
+        let outcome = self.local.execute(qp, attributes, request, payload, attempt);
+        if is_recording() {
+            self.recorder.after(&scene, &outcome);
+        }
+        outcome
     }
 }

@@ -75,6 +75,11 @@ impl Keys {
         }
     }
 
+    pub fn regions(&self) -> Vec<Grant> {
+        let grant = |taken: &Taken| if let Holder::Region(books) = &taken.holder { Some(books.grant) } else { None };
+        self.taken.values().filter_map(grant).collect()
+    }
+
     /// Forgets which region a window was bound to.
     pub fn unbind(&mut self, window: usize) {
         if let Some(Taken { holder: Holder::Window { region, .. }, .. }) = self.taken.get_mut(&window)

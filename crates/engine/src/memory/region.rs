@@ -76,6 +76,7 @@ impl Region {
     /// Requests name the first byte as `start`, or as zero if the access is zero-based.
     pub fn new(domain: &Arc<Domain>, Memory(memory): Memory, start: u64, access: Access) -> Result<Self> {
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
+        domain.context.check_works()?;
         let backing = admit(domain.context.device, memory, start, access)?;
         Self::register(domain, KeyKind::Region, memory, start, access, backing, None)
     }
@@ -189,6 +190,9 @@ impl Region {
     /// Waits for requests that are under way. Afterwards none reaches the memory.
     pub fn destroy(&self) -> Result<()> {
         self.unwindowed()?;
+        if self.device.is_checked {
+            self.device.audit_deregistration(self.lkey());
+        }
         self.device.release_key(self.rkey);
         Ok(())
     }

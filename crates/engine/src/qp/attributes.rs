@@ -73,6 +73,13 @@ impl Default for Attributes {
     }
 }
 
+impl Attributes {
+    /// The Q_Key that a datagram carries. One with the top bit set stands for the sender's own.
+    pub(crate) fn qkey_for(&self, asked: u32) -> u32 {
+        if asked & 1 << 31 != 0 { self.qkey } else { asked }
+    }
+}
+
 impl Modification {
     /// The state that it leads to from `current`.
     pub(crate) fn target(&self, current: QpState) -> Result<QpState> {

@@ -1,15 +1,49 @@
 //! How a queue pair fails: by a request of its own, by one that it refused, or with its completion queue.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
+use rustix::io::Errno;
 use wire::{AsyncEventType, Code};
 
 use super::send::Sender;
 use super::{QpState, QueuePair};
-use crate::arena::{Signals, slot_of};
-use crate::{Failure, FlushCause, report};
+use crate::arena::{Signals, process_of, slot_of};
+use crate::link::iwarp::Trouble;
+use crate::{Failure, FlushCause, Party, report};
 
 impl QueuePair {
+    /// Tells stderr and `softfabric status`.
+    #[cold]
+    pub(super) fn note_error(&self, sender: &mut Sender, topic: &'static str, reason: impl std::fmt::Display) {
+        self.meter.errors.add(1);
+        sender.last_error = Some(format!("{topic}: {reason}").into());
+        report(topic, reason);
+    }
+
+    /// Returns whether it still exists.
+    pub(crate) fn fail_on_order(self: &Arc<Self>, event: Option<AsyncEventType>) -> bool {
+        let sender = &mut *self.sender.lock();
+        if !sender.is_destroyed && sender.attributes.state != QpState::Err {
+            if let Some(event) = event {
+                self.note_error(sender, event.name(), format_args!("`softfabric fault` has made QP {} fail", self.qpn));
+            }
+            self.enter_error(sender, FlushCause::Ordered);
+            event.into_iter().for_each(|event| self.events.raise(event));
+        }
+        !sender.is_destroyed
+    }
+
+    /// Has requests in both directions go the general way, which finds the port down. TCP would go on regardless.
+    pub(crate) fn lose_port(self: &Arc<Self>) {
+        let sender = &mut *self.sender.lock();
+        sender.link.local.forget_the_short_way();
+        self.record.version.fetch_add(1, SeqCst);
+        if sender.link.iwarp().is_some() {
+            self.end_stream(sender, Trouble::Lost(Errno::NETDOWN).into());
+        }
+    }
+
     /// Ends the backlog's first request with an error, and flushes what follows it.
     #[cold]
     pub(super) fn fail_first(self: &Arc<Self>, sender: &mut Sender, failure: Failure) {
@@ -17,7 +51,8 @@ impl QueuePair {
         if let Some(first) = sender.backlog.front() {
             let length = first.length();
             let (action, id) = (first.request.operation.name(), first.request.id);
-            report(
+            self.note_error(
+                sender,
                 status.name(),
                 format_args!("QP {} failed to {action} ({length} B, wr_id {id}): {failure}", self.qpn),
             );
@@ -122,7 +157,15 @@ impl QueuePair {
             });
             if let Some((requester, refusal)) = refusal {
                 let topic = refusal.receive_status().map_or(refusal.event().name(), Code::name);
-                report(topic, format_args!("QP {} refused a request of QP {requester}: {refusal}", self.qpn));
+                let is_here = sender.link.wire.is_none()
+                    && self.device.wire.get().is_none_or(|_| self.transport != super::Transport::Ud);
+                let pid = is_here.then(|| self.device.peer(process_of(requester))).flatten().map(|peer| peer.pid);
+                let requester = Party { qpn: requester, pid };
+                self.note_error(
+                    sender,
+                    topic,
+                    format_args!("QP {} refused a request of {requester}: {refusal}", self.qpn),
+                );
             }
             self.enter_error(sender, FlushCause::Refused);
             event.into_iter().for_each(|event| self.events.raise(event));

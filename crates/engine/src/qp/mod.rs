@@ -1,6 +1,8 @@
 //! Queue pairs: how one is made, moved between states and destroyed. `send` runs its requests; `fault` fails it.
 
 mod attributes;
+mod audit;
+mod deferred;
 mod fault;
 mod send;
 mod streamed;
@@ -9,8 +11,9 @@ mod waiting;
 mod wired;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{AtomicU32, Ordering::*};
 
+use agent::Meter;
 use sys::Lock;
 use wire::{Gid, Psn, Qpn};
 
@@ -23,6 +26,7 @@ use crate::device::Device;
 use crate::limits::{MAX_INLINE, MAX_SGE, MAX_WR};
 use crate::link::{Link, NOT_ON_IWARP, Wire};
 use crate::receive_queue::ReceiveQueue;
+use crate::status::{self, QpStatus};
 use crate::{
     CompletionQueue, Context, Domain, Error, EventSource, FlushCause, LinkKind, Mask, ReceivePoster, Result,
     SharedReceiveQueue, XrcDomain,
@@ -72,6 +76,10 @@ pub struct QueuePair {
     receives: Option<ReceiveQueue>,
     pub(crate) record: &'static QpRecord,
     live: &'static QpLive,
+    /// Written under `sender`'s lock.
+    pub(crate) meter: &'static Meter,
+    /// Under `--check`, how many signalled requests its send queue can hold, once it has had one.
+    signalled_depth: AtomicU32,
     sender: Lock<Sender>,
     further_handles: Lock<Vec<usize>>,
 }
@@ -164,6 +172,9 @@ impl QueuePair {
             record.xrc_domain.store(queues.xrc_domain.as_ref().map_or(0, |domain| domain.identity), Relaxed);
             live.retired.value.store(0, Relaxed);
             live.clear_signals();
+            let meter = &device.tally.meters[slot];
+            device.tally.starts[slot].set(meter.read());
+            device.tally.slots.fetch_max(slot as u32 + 1, Relaxed);
             record.set_state(Some(QpState::Reset));
             queues.users().for_each(crate::Users::enter);
             let (qpn, events) = (number_of(device.id.number(), slot), EventSource::new(&context.events));
@@ -181,6 +192,8 @@ impl QueuePair {
                 receives,
                 record,
                 live,
+                meter,
+                signalled_depth: AtomicU32::new(0),
                 sender,
                 further_handles: Lock::default(),
             })
@@ -234,6 +247,27 @@ impl QueuePair {
         Attributes { draining, receive_psn: self.expected_psn(&sender), ..sender.attributes }
     }
 
+    /// Adds what only this process knows.
+    pub(crate) fn describe(&self, status: &mut QpStatus) {
+        status.receive_queue = self.receive_queue().and_then(ReceiveQueue::depth);
+        let Some(mut sender) = status::briefly(&self.sender) else { return };
+        status.send_queue = self
+            .queues
+            .send_cq
+            .as_ref()
+            .map(|_| status::Depth { used: self.slots_used(&sender), size: self.capacity.send_wr });
+        status.waiting = sender.waiting.as_ref().map(|waiting| waiting.words(sender.attributes.peer));
+        status.last_error =
+            sender.last_error.as_deref().map(str::to_owned).or(sender.flush_cause.map(|cause| cause.to_string()));
+        let far_end =
+            sender.link.roce().is_some().then(|| sender.attributes.address.attributes.destination.ip().to_string());
+        status.peer_address = far_end.or(sender.link.iwarp().map(|connection| connection.made.peer.to_string()));
+    }
+
+    fn receive_queue(&self) -> Option<&ReceiveQueue> {
+        self.receives.as_ref().or(self.queues.srq.as_ref().map(|srq| &srq.queue))
+    }
+
     fn expected_psn(&self, sender: &Sender) -> Psn {
         let on_the_wire =
             if let Some(Wire::Roce(connection)) = &sender.link.wire { connection.expected_psn() } else { None };
@@ -249,6 +283,9 @@ impl QueuePair {
         self.heed(&mut sender);
         let from = sender.attributes.state;
         let to = change.target(from)?;
+        if !matches!(to, QpState::Reset | QpState::Err) {
+            self.context.check_works()?;
+        }
         let mask = transitions::check(self.transport, from, to, change.mask)?;
         let current = Attributes { state: to, receive_psn: self.expected_psn(&sender), ..sender.attributes };
         let attributes = change.applied(mask, current)?;

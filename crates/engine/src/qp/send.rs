@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use sys::{Direction, LockGuard, Span};
 use wire::{AsyncEventType, Psn, WcStatus};
 
+use super::deferred::{Plan, Schedule};
 use super::waiting::{Occasion, Waiting, Watch};
 use super::{Attributes, QpState, QueuePair, Transport};
 use crate::limits::MAX_WRITES_AT_ONCE;
@@ -30,7 +31,7 @@ pub struct Sender {
     pub watch: Watch,
     /// How many requests have been posted, and how many of those have ended.
     posted: u32,
-    ended: u32,
+    pub(super) ended: u32,
     /// How many at the backlog's end were posted in SQD, and wait for RTS.
     held: usize,
     pub owes_drained_event: bool,
@@ -40,11 +41,16 @@ pub struct Sender {
     /// The program has been told that a request arrived in RTR.
     pub is_established: bool,
     pub is_destroyed: bool,
+    pub last_error: Option<Box<str>>,
+    pub(super) schedule: Option<Box<Schedule>>,
+    /// Under `--check`, how many requests in a row were unsignalled.
+    pub(super) unsignalled: u32,
 }
 
 pub struct Queued {
     pub request: SendRequest,
     payload: Stored,
+    pub(super) plan: Option<Box<Plan>>,
 }
 
 enum Stored {
@@ -53,12 +59,12 @@ enum Stored {
 }
 
 impl Queued {
-    fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
+    pub(super) fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
         let payload = match payload {
             Payload::Gather(list) => Stored::Gather(SmallVec::from_slice(list)),
             Payload::Inline(bytes) => Stored::Inline(SmallVec::from_slice(bytes)),
         };
-        Self { request: *request, payload }
+        Self { request: *request, payload, plan: None }
     }
 
     pub fn length(&self) -> u64 {
@@ -134,9 +140,8 @@ impl Poster<'_> {
             }
             Payload::Inline(bytes) => qp.check_inline(bytes.len() as u64)?,
         }
-        if self.sender.posted.wrapping_sub(qp.live.retired.value.load(Acquire)).saturating_add(ahead)
-            >= qp.capacity.send_wr
-        {
+        if qp.slots_used(&self.sender).saturating_add(ahead) >= qp.capacity.send_wr {
+            qp.audit_full(&self.sender);
             return Err(Error::SendQueueFull(qp.capacity.send_wr));
         }
         Ok(())
@@ -200,7 +205,11 @@ impl Poster<'_> {
         self.check(request, payload, 0)?;
         let (qp, sender) = (self.qp, &mut *self.sender);
         sender.posted = sender.posted.wrapping_add(1);
-        if sender.attributes.state != QpState::Rts || !sender.backlog.is_empty() || sender.link.wire.is_some() {
+        if sender.attributes.state != QpState::Rts
+            || !sender.backlog.is_empty()
+            || sender.link.wire.is_some()
+            || qp.device.plans_requests
+        {
             qp.queue(sender, request, payload, None);
             return Ok(());
         }
@@ -277,10 +286,15 @@ impl QueuePair {
         )
     }
 
+    #[inline(always)]
+    pub(super) fn slots_used(&self, sender: &Sender) -> u32 {
+        sender.posted.wrapping_sub(self.live.retired.value.load(Acquire))
+    }
+
     /// Whether this many requests could run at once, with none waiting before them.
     #[inline(always)]
     fn is_clear_for(&self, sender: &Sender, requests: u32) -> bool {
-        sender.posted.wrapping_sub(self.live.retired.value.load(Acquire)) + requests <= self.capacity.send_wr
+        self.slots_used(sender) + requests <= self.capacity.send_wr
             && sender.attributes.state == QpState::Rts
             && sender.backlog.is_empty()
     }
@@ -350,7 +364,11 @@ impl QueuePair {
     /// `halt` is what came of trying the request, if it was first in line.
     #[inline(never)]
     fn queue(self: &Arc<Self>, sender: &mut Sender, request: &SendRequest, payload: Payload<'_>, halt: Option<Halt>) {
-        sender.backlog.push_back(Queued::new(request, payload));
+        let mut queued = Queued::new(request, payload);
+        if self.device.plans_requests {
+            queued.plan = self.plan(sender, &queued);
+        }
+        sender.backlog.push_back(queued);
         match (sender.attributes.state, halt) {
             (QpState::Err | QpState::Sqe, _) => self.flush_sends(sender),
             (QpState::Sqd, _) => sender.held += 1,
@@ -367,6 +385,13 @@ impl QueuePair {
         }
         while sender.has_released_requests() {
             let Some(attempt) = sender.attempt(occasion) else { return };
+            if sender.backlog[0].plan.is_some() {
+                match self.follow_plan(sender) {
+                    None => return,
+                    Some(false) => continue,
+                    Some(true) => {}
+                }
+            }
             let first = &sender.backlog[0];
             let mark = self.device.mark_own(sender.ended);
             let quick = self.express(
@@ -386,6 +411,9 @@ impl QueuePair {
                 Err(halt) => return self.halt(sender, halt, occasion),
             }
         }
+        if sender.schedule.is_some() {
+            self.release_late(sender, occasion);
+        }
         self.note_if_drained(sender);
     }
 
@@ -398,8 +426,21 @@ impl QueuePair {
     pub(super) fn end_first(&self, sender: &mut Sender, status: WcStatus, length: u32) {
         sender.waiting = None;
         if let Some(first) = sender.backlog.pop_front() {
+            if sender.link.wire.is_some()
+                && status == WcStatus::Success
+                && first.request.operation.opcode().is_message()
+            {
+                self.count_on_wire(length);
+            }
             self.complete(sender, first.request.summary(), status, length);
         }
+    }
+
+    /// The caller holds the lock.
+    #[inline]
+    pub(crate) fn count_on_wire(&self, length: u32) {
+        self.meter.wire_messages.add(1);
+        self.meter.wire_bytes.add(length.into());
     }
 
     #[inline(always)]
@@ -411,6 +452,10 @@ impl QueuePair {
         length: u32,
     ) {
         sender.ended = sender.ended.wrapping_add(1);
+        if status == WcStatus::Success && opcode.is_message() {
+            self.meter.messages.add(1);
+            self.meter.bytes.add(length.into());
+        }
         if status != WcStatus::Success || flags.contains(SendFlags::SIGNALED) || self.options.signal_all {
             self.report_end(id, opcode, status, length, sender.ended);
         }

@@ -9,7 +9,7 @@ use super::send::Sender;
 use super::{QpState, QueuePair};
 use crate::link::Wire;
 use crate::link::iwarp::{Connection, Ending, Handover, Trouble};
-use crate::{Error, Extra, FlushCause, Operation, Payload, Result, report};
+use crate::{Error, Extra, FlushCause, Operation, Payload, Result};
 
 /// Refuses what RDMAP has no message for.
 pub(super) fn check_request(operation: &Operation, payload: Payload<'_>) -> Result<()> {
@@ -74,6 +74,7 @@ impl QueuePair {
         let Some(connection) = sender.link.iwarp().filter(|connection| connection.made.handle.0 == token) else {
             return;
         };
+        self.meter.wire_bytes_received.add(input.map_or(0, <[u8]>::len) as u64);
         let mark = self.mark_own();
         let outcome = connection.receive(self, &sender.backlog, input);
         if let Err(Ending { trouble: Trouble::Refused(_), .. }) = outcome {
@@ -92,7 +93,7 @@ impl QueuePair {
     }
 
     #[cold]
-    fn end_stream(self: &Arc<Self>, sender: &mut Sender, ending: Ending) {
+    pub(super) fn end_stream(self: &Arc<Self>, sender: &mut Sender, ending: Ending) {
         self.take_completions(sender);
         let Some(connection) = sender.link.iwarp() else { return };
         connection.terminate(&ending);
@@ -114,7 +115,11 @@ impl QueuePair {
             },
             _ => (AsyncEventType::QpFatal.name(), Some(AsyncEventType::QpFatal), FlushCause::Disconnected),
         };
-        report(topic, format_args!("the connection of QP {} with {peer} has ended, as {trouble}", self.qpn));
+        self.note_error(
+            sender,
+            topic,
+            format_args!("the connection of QP {} with {peer} has ended, as {trouble}", self.qpn),
+        );
         self.enter_error(sender, cause);
         event.into_iter().for_each(|event| self.events.raise(event));
     }

@@ -7,13 +7,13 @@ use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use wire::{ack_timeout, rnr_delay};
+use wire::{Qpn, ack_timeout, rnr_delay};
 
 use super::send::Sender;
 use super::{Attributes, QueuePair};
 use crate::link::{Attempt, Halt, Stall};
 use crate::pacing::PAUSE_NANOS;
-use crate::{Failure, Silence};
+use crate::{Failure, Party, Silence};
 
 /// How often the progress thread looks in on a program that retries by polling.
 const TICK: Duration = Duration::from_millis(1);
@@ -49,15 +49,16 @@ pub struct Watch {
 
 impl Stall {
     /// How long the timers let it last, and the failure that it then becomes.
-    fn limit(self, attributes: &Attributes) -> Option<(Duration, Failure)> {
+    fn limit(self, Sender { attributes, link, .. }: &Sender) -> Option<(Duration, Failure)> {
         let Attributes { peer, rnr_retry, retry_count, timeout, .. } = *attributes;
         match self {
             Self::NoAnswer(silence) => {
                 Some((ack_timeout(timeout)? * (u32::from(retry_count) + 1), Failure::NoAnswer(peer, silence)))
             }
-            Self::NoReceive { timer, .. } if rnr_retry != RNR_FOR_EVER => {
-                Some((rnr_delay(timer) * rnr_retry.into(), Failure::NoReceive(peer, rnr_retry)))
-            }
+            Self::NoReceive { timer, .. } if rnr_retry != RNR_FOR_EVER => Some((
+                rnr_delay(timer) * rnr_retry.into(),
+                Failure::NoReceive(Party { qpn: peer, pid: link.local.peer_pid() }, rnr_retry),
+            )),
             Self::NoReceive { .. } | Self::Busy => None,
         }
     }
@@ -81,6 +82,14 @@ impl Sender {
 }
 
 impl Waiting {
+    pub fn words(&self, peer: Qpn) -> String {
+        match self.stall {
+            Stall::NoAnswer(silence) => format!("QP {peer} {silence}"),
+            Stall::NoReceive { .. } => format!("QP {peer} {}", Silence::NoReceive),
+            Stall::Busy => "its peer is not polling, or holds a lock".to_owned(),
+        }
+    }
+
     fn suits_polls(&self) -> bool {
         !matches!(self.stall, Stall::NoAnswer(Silence::NoProcess))
     }
@@ -97,14 +106,18 @@ impl QueuePair {
         let continued = sender.waiting.as_ref().filter(|waiting| discriminant(&waiting.stall) == discriminant(&stall));
         let (since, is_new) = (continued.map_or(now, |waiting| waiting.since), continued.is_none());
         sender.waiting = Some(Waiting { stall, since, tried_at: now });
-        if let Some((_, failure)) = stall.limit(&sender.attributes).filter(|(limit, _)| now - since >= *limit) {
+        if let Some((_, failure)) = stall.limit(sender).filter(|(limit, _)| now - since >= *limit) {
             return self.fail_first(sender, failure);
         }
-        if !std::mem::replace(&mut sender.watch.by_cq, true) {
-            self.queues.send_cq.iter().for_each(|cq| cq.retry_on_poll(self.clone()));
-        }
+        self.ask_for_polls(sender);
         if is_new && occasion != Occasion::Timer {
             self.call_thread(sender);
+        }
+    }
+
+    pub(super) fn ask_for_polls(self: &Arc<Self>, sender: &mut Sender) {
+        if !std::mem::replace(&mut sender.watch.by_cq, true) {
+            self.queues.send_cq.iter().for_each(|cq| cq.retry_on_poll(self.clone()));
         }
     }
 
@@ -123,7 +136,7 @@ impl QueuePair {
         self.heed_refusal(&mut sender);
         sender.watch.polled = sender.waiting.as_ref().is_none_or(Waiting::suits_polls);
         self.advance(&mut sender, Occasion::Poll);
-        sender.watch.by_cq = sender.waiting.is_some();
+        sender.watch.by_cq = sender.waiting.is_some() || sender.next_due().is_some();
         sender.watch.by_cq
     }
 
@@ -147,10 +160,14 @@ impl QueuePair {
                 Stall::Busy => LONGEST_UNWOKEN_SLEEP,
                 _ => LONGEST_SLEEP,
             };
-            let left = stall.limit(&sender.attributes).map_or(longest, |(limit, _)| limit.saturating_sub(waited));
+            let left = stall.limit(&sender).map_or(longest, |(limit, _)| limit.saturating_sub(waited));
             waited.clamp(FIRST_SLEEP, longest).min(left)
         });
         let pause = pause.or(sender.owes_receive_flush.then_some(LONGEST_UNWOKEN_SLEEP));
+        let pause =
+            pause.into_iter().chain(sender.next_due().map(|due| due.saturating_duration_since(Instant::now()))).min();
+        // A plan that has just asked for this thread must not keep the next one from waking it.
+        sender.watch.thread_is_near = false;
         sender.watch.by_thread = pause.is_some();
         pause
     }

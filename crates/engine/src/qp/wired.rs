@@ -66,12 +66,17 @@ impl QueuePair {
         let mut any = false;
         loop {
             let released = sender.released();
+            let next = sender.link.wire.as_ref().map(Wire::submitted).filter(|&next| next < released);
+            let planned = next.filter(|&next| sender.backlog[next].plan.is_some());
+            let Some(clearance) = planned.map_or(Some(Ok(())), |next| self.clearance(sender, next)) else { return any };
             let Some(wire) = sender.link.wire.as_mut().filter(|wire| wire.submitted() < released) else {
                 return any;
             };
             let (ahead, attributes) = (wire.submitted(), &mut sender.attributes);
             let queued = &sender.backlog[ahead];
-            let outcome = if matches!(queued.request.operation, Operation::Bind(_) | Operation::Invalidate(_)) {
+            let outcome = if let Err(failure) = clearance {
+                Err(failure)
+            } else if matches!(queued.request.operation, Operation::Bind(_) | Operation::Invalidate(_)) {
                 if ahead != 0 {
                     return any;
                 }
@@ -106,7 +111,12 @@ impl QueuePair {
             };
             match wire.poll_completion(first_psn) {
                 None => break,
-                Some(Ok(())) => self.end_first(sender, WcStatus::Success, sender.backlog[0].length() as u32),
+                Some(Ok(())) => {
+                    if sender.backlog[0].plan.is_some() {
+                        self.audit_ended(&sender.backlog[0]);
+                    }
+                    self.end_first(sender, WcStatus::Success, sender.backlog[0].length() as u32);
+                }
                 Some(Err(None)) => self.end_first(sender, WcStatus::Flushed, 0),
                 Some(Err(Some(failure))) => self.fail_first(sender, failure),
             }
@@ -131,6 +141,7 @@ impl QueuePair {
         let mut mark = None;
         let mut handle = |incoming: &Incoming<'_>| {
             let state = sender.attributes.state;
+            self.meter.wire_bytes_received.add(incoming.packet.payload.len() as u64);
             mark.get_or_insert_with(|| self.mark_own());
             let outcome = match sender.link.roce() {
                 Some(connection) => connection.handle(self, &sender.backlog, incoming, state == QpState::Err, now),
@@ -169,6 +180,9 @@ impl QueuePair {
             Some(deadline) if deadline > now => connection.endpoint.call_at(deadline, None),
             Some(_) => {
                 connection.handle_timeout(now);
+                if let Some(Err(failure)) = self.device.is_checked.then(|| self.audit_mappings(sender)) {
+                    self.fail_first(sender, failure);
+                }
                 self.drive(sender, false, now);
             }
         }

@@ -208,6 +208,18 @@ impl Cm {
         self.connections.get(&id).filter(|connection| !connection.released).map(|connection| connection.state)
     }
 
+    /// Repeats each unanswered DREQ at least this often from now on. Returns whether there is one.
+    pub fn hasten_disconnects(&mut self, now: Instant, interval: Duration) -> bool {
+        let closing = self.connections.values_mut().filter(|connection| connection.state == State::DreqSent);
+        closing.fold(false, |_, connection| {
+            if connection.response_timeout > interval {
+                connection.response_timeout = interval;
+                self.books.set_timer(connection, Some(now + interval));
+            }
+            true
+        })
+    }
+
     /// Whether every id has been released and has finished with its peer.
     pub fn is_empty(&self) -> bool {
         self.connections.is_empty()

@@ -4,6 +4,7 @@
 mod assembly;
 mod run;
 mod target;
+pub mod transcript;
 mod work;
 
 pub(crate) use assembly::{Assembly, Stop};

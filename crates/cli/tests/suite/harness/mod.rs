@@ -2,6 +2,7 @@
 
 mod compile;
 mod hosts;
+mod link;
 mod process;
 
 use std::fs::{self, File};
@@ -15,6 +16,7 @@ use std::{env, thread};
 
 pub use compile::compile;
 pub use hosts::{Hosts, Side};
+pub use link::Link;
 pub use process::{Finished, Process};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
@@ -48,7 +50,7 @@ pub fn require(program: &str, package: &str) {
 pub struct Fabric {
     home: tempfile::TempDir,
     hosts: Option<Hosts>,
-    link: Option<&'static str>,
+    variables: Vec<(&'static str, &'static str)>,
     _cores: File,
 }
 
@@ -59,7 +61,7 @@ impl Fabric {
         if is_root() {
             std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let fabric = Self { home, hosts: None, link: None, _cores: cores };
+        let fabric = Self { home, hosts: None, variables: Vec::new(), _cores: cores };
         fabric.install(Path::new(env!("CARGO_BIN_EXE_softfabric")));
         fabric
     }
@@ -72,8 +74,12 @@ impl Fabric {
     }
 
     /// Every program then sees this kind of device.
-    pub fn with_link(mut self, link: &'static str) -> Self {
-        self.link = Some(link);
+    pub fn with_link(self, link: &'static str) -> Self {
+        self.with_variable("SOFTFABRIC_LINK", link)
+    }
+
+    pub fn with_variable(mut self, name: &'static str, value: &'static str) -> Self {
+        self.variables.push((name, value));
         self
     }
 
@@ -108,7 +114,7 @@ impl Fabric {
     pub fn prepare<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.current_dir(self.home()).env_clear().env("HOME", self.home());
         command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("SOFTFABRIC_FABRIC", self.name());
-        command.envs(self.link.map(|link| ("SOFTFABRIC_LINK", link)));
+        command.envs(self.variables.iter().copied());
         command.envs(self.hosts.is_none().then_some(("SOFTFABRIC_LOCAL_ONLY", "1")))
     }
 

@@ -151,7 +151,14 @@ impl Table {
         Some(())
     }
 
-    pub(super) fn announce(&mut self, handle: Handle, phase: Phase, kind: CmEventType, status: i32, detail: Detail) {
+    pub(in crate::cm) fn announce(
+        &mut self,
+        handle: Handle,
+        phase: Phase,
+        kind: CmEventType,
+        status: i32,
+        detail: Detail,
+    ) {
         if let Some(entry) = self.entries.get_mut(&handle) {
             entry.phase = phase;
             self.raise(handle, kind, status, detail);

@@ -15,6 +15,7 @@ use wire::cm::{self, CmEventType, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
 use super::{Dial, Sockets, Stage};
+use crate::capture::stream::tapped;
 use crate::cm::table::{Phase, Table};
 use crate::cm::{Detail, Parameters};
 use crate::device::Device;
@@ -156,7 +157,7 @@ impl Table {
             let accepted = second.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
             let watched = accepted.and_then(|new| sockets.poller.add(&new.0, handle.0, Interest::IN).map(|()| new));
             let (socket, peer) = match watched {
-                Ok((socket, peer)) => (socket, plain(peer)),
+                Ok((socket, peer)) => (tapped(socket, self.own.capture.as_ref(), peer, false), plain(peer)),
                 Err(Errno::CONNABORTED) => continue,
                 Err(Errno::MFILE | Errno::NFILE) if sockets.drop_oldest_stranger() => continue,
                 Err(errno) => {
@@ -215,6 +216,7 @@ impl Table {
         });
         match begun {
             Ok(socket) => {
+                let socket = tapped(socket, self.own.capture.as_ref(), dial.destination, true);
                 sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), has_asked: false, ..dial }));
                 Some(())
             }

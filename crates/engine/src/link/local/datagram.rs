@@ -15,9 +15,6 @@ use crate::link::roce::send_datagram;
 use crate::memory::Gather;
 use crate::{Address, Attributes, CompletionFlags, Extra, Failure, Operation, Silence, Transport};
 
-/// A Q_Key with this bit stands for the sender's own.
-const OWN_QKEY: u32 = 1 << 31;
-
 impl LocalLink {
     #[inline(never)]
     pub(super) fn send_datagram(
@@ -52,7 +49,7 @@ impl LocalLink {
             service_level: address.level_in_completion(),
             ..errand.message(extra, false)
         };
-        let sent = if qkey & OWN_QKEY != 0 { attributes.qkey } else { qkey };
+        let sent = attributes.qkey_for(qkey);
 
         let stays_here = address.reach == Reach::ThisHost && !device.settings.always_wire;
         if let Some(endpoint) = device.wire.get().filter(|_| !stays_here) {

@@ -20,7 +20,7 @@ use crate::limits::MAX_QP;
 use crate::memory::Gather;
 use crate::peer::{Mapped, MemoryFault, Peer};
 use crate::{
-    Address, Attributes, CompletionFlags, Destination, Extra, Failure, KeyFault, Operation, Payload, QpState,
+    Address, Attributes, CompletionFlags, Destination, Extra, Failure, KeyFault, Operation, Party, Payload, QpState,
     QueuePair, Refusal, SendFlags, SendRequest, Silence, Transport, report,
 };
 pub use deliver::claim;
@@ -117,6 +117,9 @@ impl<'a> Responder<'a> {
     #[inline]
     fn admit(&self, from: Transport) -> Result<QpState, Silence> {
         let pid = self.peer.pid;
+        if self.peer.arena.is_port_down() {
+            return Err(Silence::PortDown(pid));
+        }
         let state = self.record.state().ok_or(Silence::NoQp(pid))?;
         let state = if self.live.signals().contains(Signals::REFUSED) { QpState::Err } else { state };
         if self.record.transport.load(Relaxed) != from.counterpart() as u8 {
@@ -183,7 +186,9 @@ impl Errand<'_> {
                 return Err(Halt::Stall(Stall::NoReceive { timer, newly_awaited }));
             }
             Obstacle::NoReceive { .. } => self.report_loss(to, Silence::NoReceive),
-            Obstacle::Refused(refusal) if reliable => return Err(Failure::Refused(to, refusal).into()),
+            Obstacle::Refused(refusal) if reliable => {
+                return Err(Failure::Refused(Party { qpn: to, pid: peer.map(|peer| peer.pid) }, refusal).into());
+            }
             Obstacle::Refused(refusal) => self.report_loss(to, format_args!("refused it: {refusal}")),
         }
         Ok(())
@@ -208,6 +213,21 @@ impl LocalLink {
         Self { target, ..Self::default() }
     }
 
+    pub fn peer_pid(&self) -> Option<u32> {
+        self.target.as_ref().map(|peer| peer.pid)
+    }
+
+    /// Whether the request may go to another process than the last one did.
+    #[inline]
+    pub fn is_stranger_to(&self, request: &SendRequest) -> bool {
+        let Some(peer) = &self.target else { return true };
+        matches!(request.destination, Destination::Datagram { qpn, .. } if process_of(qpn) != peer.id.number())
+    }
+
+    pub fn forget_the_short_way(&mut self) {
+        (self.express, self.opening) = (None, None);
+    }
+
     #[inline(never)]
     pub fn execute(
         &mut self,
@@ -223,7 +243,10 @@ impl LocalLink {
         let mut local = Gather::default();
         local.of_request(qp, &request.operation, payload)?;
         let errand = Errand { device, qp, request, local: &local, attempt };
+        let is_down = || Err(Silence::PortDown(device.own.pid).into());
         let (to, sent) = match &request.destination {
+            Destination::Datagram { qpn, .. } if device.is_port_down() => (*qpn, is_down()),
+            _ if device.is_port_down() => (attributes.peer, is_down()),
             Destination::Datagram { address, qpn, qkey } => {
                 (*qpn, self.send_datagram(&errand, attributes, address, *qpn, *qkey))
             }
@@ -302,10 +325,11 @@ impl LocalLink {
         drop(mark);
         let direction = if request.operation.fills_local_memory() { Direction::FromPeer } else { Direction::ToPeer };
         device.count(responder.peer, direction, local.length, attributes.mtu);
-        if self
-            .express
-            .as_ref()
-            .is_none_or(|known| !known.is_current(version, matches!(request.operation, Operation::Send(_))))
+        if device.is_unwatched()
+            && self
+                .express
+                .as_ref()
+                .is_none_or(|known| !known.is_current(version, matches!(request.operation, Operation::Send(_))))
         {
             self.opening = None;
             self.express = self.target.as_ref().and_then(|peer| Express::remember(qp, attributes, peer, version));

@@ -9,6 +9,8 @@ use rustix::io::Errno;
 use sys::udp::{MAX_RUN_BYTES, MAX_RUN_DATAGRAMS, Outlet};
 use wire::roce::{Flow, Header};
 
+use super::tap::Tap;
+use crate::device::Device;
 use crate::report;
 
 /// Cleared for good once an interface or a sandbox refuses a run.
@@ -22,6 +24,8 @@ thread_local! {
 pub struct Path {
     pub outlet: Arc<Outlet>,
     pub to: SocketAddr,
+    pub device: &'static Device,
+    pub tap: Option<Box<Tap>>,
 }
 
 /// Sends what is left in it when dropped. A packet that the kernel refuses counts as lost.
@@ -74,10 +78,14 @@ impl<'a> Batch<'a> {
 
     fn send(&mut self) {
         let (used, count) = (std::mem::take(&mut self.used), std::mem::take(&mut self.count));
-        if count == 0 {
+        if count == 0 || self.path.device.is_port_down() {
             return;
         }
-        let Err(error) = self.path.outlet.send(self.path.to, &self.bytes[..used], self.each) else { return };
+        let sent = match &self.path.tap {
+            None => self.path.outlet.send(self.path.to, &self.bytes[..used], self.each),
+            Some(tap) => tap.send(self.path, &mut self.bytes[..used], self.each),
+        };
+        let Err(error) = sent else { return };
         match Errno::from_io_error(&error) {
             Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if count > 1 => KERNEL_SEGMENTS.store(false, Relaxed),
             // A full queue, a signal or a firewall: the same as a loss further on.

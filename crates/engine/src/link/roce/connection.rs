@@ -18,7 +18,7 @@ use crate::link::recipient::{Claimed, Recipient};
 use crate::link::target::{self, Target};
 use crate::memory::Gather;
 use crate::qp::Queued;
-use crate::{Attributes, Failure, QpState, QueuePair, Refusal, Result, Silence, Transport};
+use crate::{Attributes, Failure, Party, QpState, QueuePair, Refusal, Result, Silence, Transport};
 
 const RUN: u32 = MAX_RUN_DATAGRAMS as u32;
 /// A program that posts this soon after a message has arrived is taken to be answering it.
@@ -73,13 +73,18 @@ fn gather(qp: &QueuePair, batch: &mut Batch<'_>, queued: &Queued, run: &Run) -> 
     })
 }
 
+pub fn service_of(transport: Transport) -> Service {
+    match transport {
+        Transport::Rc => Service::Rc,
+        Transport::Uc => Service::Uc,
+        Transport::Ud => Service::Ud,
+        Transport::XrcSend | Transport::XrcReceive => Service::Xrc,
+    }
+}
+
 impl Connection {
     pub fn open(endpoint: &'static Endpoint, qp: &QueuePair, attributes: &Attributes) -> Result<Self> {
-        let service = match qp.transport {
-            Transport::Uc => Service::Uc,
-            Transport::XrcSend | Transport::XrcReceive => Service::Xrc,
-            _ => Service::Rc,
-        };
+        let service = service_of(qp.transport);
         let route = Route { service, peer: attributes.peer, mtu: attributes.mtu };
         let Attributes { receive_psn: rq_psn, min_rnr_timer, responder_resources: max_dest_rd_atomic, .. } =
             *attributes;
@@ -92,7 +97,7 @@ impl Connection {
         };
         Ok(Self {
             endpoint,
-            path: endpoint.path(&attributes.address, attributes.peer)?,
+            path: endpoint.path(&attributes.address, attributes.peer, Some(qp.qpn))?,
             route,
             machines,
             claimed: None,
@@ -325,14 +330,16 @@ impl Connection {
         Some(completion.result.map_err(|failure| match failure {
             rc::Failure::Flushed => None,
             rc::Failure::Local(_) => self.local_failure,
-            rc::Failure::RnrRetryExceeded { retries } => Some(Failure::NoReceive(peer, retries)),
+            rc::Failure::RnrRetryExceeded { retries } => {
+                Some(Failure::NoReceive(Party { qpn: peer, pid: None }, retries))
+            }
             rc::Failure::RetryExceeded { .. } => {
                 let (sent, at) = (first_psn(), Gid::from(self.path.to.ip()));
+                let device = self.path.device;
+                let silence =
+                    if device.is_port_down() { Silence::PortDown(device.own.pid) } else { Silence::NoPackets(at) };
                 let never_met = peer_expects.filter(|&expected| !requester.has_sent(expected));
-                Some(Failure::NoAnswer(
-                    peer,
-                    never_met.map_or(Silence::NoPackets(at), |expected| Silence::Psn { sent, expected }),
-                ))
+                Some(Failure::NoAnswer(peer, never_met.map_or(silence, |expected| Silence::Psn { sent, expected })))
             }
             other => Some(Failure::Answered(peer, other.status())),
         }))

@@ -13,6 +13,19 @@ use crate::{
     Address, CompletionFlags, Extra, Failure, GRH_LENGTH, Operation, QueuePair, Refusal, SendFlags, SendRequest, report,
 };
 
+pub fn datagram_header(qp: &QueuePair, request: &SendRequest, (qpn, qkey): (Qpn, u32), psn: Psn) -> Header {
+    let (opcode, immediate) = match request.operation {
+        Operation::Send(Extra::Immediate(data)) => (Opcode::SendOnlyImmediate, u32::from_be(data)),
+        _ => (Opcode::SendOnly, 0),
+    };
+    Header {
+        solicited: request.flags.contains(SendFlags::SOLICITED),
+        deth: Deth { qkey: qkey.into(), source: qp.qpn.get().into() },
+        trailer: immediate.into(),
+        ..Header::new(Service::Ud, opcode, qpn, psn)
+    }
+}
+
 pub fn send_datagram(
     endpoint: &Endpoint,
     qp: &QueuePair,
@@ -23,24 +36,17 @@ pub fn send_datagram(
 ) -> Result<(), Failure> {
     let (address, qpn, qkey) = to;
     let Ok(path) = endpoint
-        .path(address, qpn)
+        .path(address, qpn, None)
         .inspect_err(|error| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn)))
     else {
         return Ok(());
     };
-    let (opcode, immediate) = match request.operation {
-        Operation::Send(Extra::Immediate(data)) => (Opcode::SendOnlyImmediate, u32::from_be(data)),
-        _ => (Opcode::SendOnly, 0),
-    };
-    let header = Header {
-        solicited: request.flags.contains(SendFlags::SOLICITED),
-        deth: Deth { qkey: qkey.into(), source: qp.qpn.get().into() },
-        trailer: immediate.into(),
-        ..Header::new(Service::Ud, opcode, qpn, psn)
-    };
+    let header = datagram_header(qp, request, (qpn, qkey), psn);
     Batch::new(&path).push(&header, local.length as usize, |payload| {
         local.copy_part(qp.device, 0, Direction::FromPeer, Span::sink(payload))
-    })
+    })?;
+    qp.count_on_wire(local.length);
+    Ok(())
 }
 
 pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> Result<(), Trouble> {

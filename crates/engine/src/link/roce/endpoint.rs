@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 
 use sys::udp::{self, Arrived, Intake, Outlet};
 use sys::{Lock, ParentOnly};
+use wire::pcapng::Carrier;
 use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT};
 use wire::{Gid, Qpn};
 
 use super::batch::Path;
+use super::tap::Tap;
 use crate::arena::{process_of, slot_of};
 use crate::device::Device;
 use crate::limits::PKEY;
@@ -99,9 +101,11 @@ impl Endpoint {
         self.watch.wake();
     }
 
-    pub(super) fn path(&self, address: &Address, to: Qpn) -> Result<Path> {
+    /// `connection` is the sender, unless it sends datagrams.
+    pub(super) fn path(&self, address: &Address, to: Qpn, connection: Option<Qpn>) -> Result<Path> {
         let (source, destination) = (address.source_for_wire(), address.attributes.destination.ip());
         let key = (source.gid, process_of(to) % OUTLETS_PER_ADDRESS);
+        let tap = Tap::new(self.device, (destination, to), connection);
         let mut outlets = self.outlets.lock();
         let outlet = match outlets.get(&key) {
             Some(outlet) => outlet.clone(),
@@ -111,7 +115,7 @@ impl Endpoint {
                 outlets.entry(key).or_insert(Arc::new(outlet)).clone()
             }
         };
-        Ok(Path { outlet, to: SocketAddr::new(destination, UDP_PORT) })
+        Ok(Path { outlet, to: SocketAddr::new(destination, UDP_PORT), device: self.device, tap })
     }
 
     pub fn set_membership(&self, group: Gid, member: bool) {
@@ -187,6 +191,15 @@ impl Endpoint {
 
     fn dispatch(&self, intake: &Intake) {
         let device = self.device;
+        if device.is_port_down() {
+            return;
+        } else if let Some(file) = &device.own.capture {
+            for (arrived, datagram) in intake.datagrams() {
+                let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
+                let carrier = Carrier::Udp { identification: flow.verify(datagram).unwrap_or(0) };
+                crate::capture::note(file.record(flow, carrier, datagram));
+            }
+        }
         let mut packets = intake.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
         while let Some(first) = packets.next() {
             let qpn = first.packet.header.destination;

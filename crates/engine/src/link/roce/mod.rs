@@ -5,7 +5,8 @@ mod batch;
 mod connection;
 mod datagram;
 mod endpoint;
+mod tap;
 
-pub use connection::{Connection, Trouble};
-pub use datagram::{receive_datagram, send_datagram};
+pub use connection::{Connection, Trouble, service_of};
+pub use datagram::{datagram_header, receive_datagram, send_datagram};
 pub use endpoint::{Discard, Endpoint, Incoming};

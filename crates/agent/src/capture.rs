@@ -1,0 +1,52 @@
+//! A capture file, which a process shares with the agent and with its peers on this host: they make packets for it too.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::SystemTime;
+
+use rustix::io::Errno;
+use wire::Gid;
+use wire::pcapng::{self, Carrier};
+use wire::roce::{Flow, Header, UDP_PORT};
+
+/// The first of the ports that RoCE senders use.
+const SOURCE_PORT: u16 = 0xc000;
+
+pub struct Capture {
+    /// Open for appending.
+    file: File,
+    /// Equal for two captures that share their file.
+    pub identity: (u64, u64),
+}
+
+impl Capture {
+    pub fn new(file: OwnedFd) -> io::Result<Self> {
+        let found = rustix::fs::fstat(&file)?;
+        Ok(Self { file: file.into(), identity: (found.st_dev, found.st_ino) })
+    }
+
+    /// One write for each packet, so that writers do not mix, and a killed one leaves nothing in a buffer.
+    pub fn record(&self, flow: Flow, carrier: Carrier, payload: &[u8]) -> io::Result<()> {
+        let mut block = Vec::with_capacity(payload.len() + 96);
+        pcapng::packet(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), flow, carrier, payload, &mut block);
+        if (&self.file).write(&block)? == block.len() { Ok(()) } else { Err(Errno::NOSPC.into()) }
+    }
+
+    /// Records as RoCE v2 what went another way.
+    pub fn record_as_roce(&self, (from, to): (Gid, Gid), header: &Header, payload: &[u8]) -> io::Result<()> {
+        let flow =
+            Flow { source: SocketAddr::new(from.ip(), SOURCE_PORT), destination: SocketAddr::new(to.ip(), UDP_PORT) };
+        let mut packet = vec![0; header.packet_bytes(payload.len())];
+        header.emit(payload.len(), &mut packet).copy_from_slice(payload);
+        flow.seal(0, &mut packet);
+        self.record(flow, Carrier::Udp { identification: 0 }, &packet)
+    }
+}
+
+impl AsFd for Capture {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

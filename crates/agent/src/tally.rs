@@ -1,0 +1,99 @@
+//! A process's counts of its traffic. They lie in shared memory, so they can be read while it is stopped and after it
+//! has been killed.
+
+use std::ops::{Add, Sub};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+use crate::QP_SLOT_BITS;
+
+sys::shared_structs! {
+    pub struct Tally {
+        /// One more than the highest queue-pair slot that has been used.
+        pub slots: AtomicU32,
+        /// Requests for its status that the agent has sent and the process has not read.
+        pub unread: AtomicU32,
+        /// By slot. Each goes on counting for the slot's next queue pair, so that their sum never falls.
+        pub meters: [Meter; 1 << QP_SLOT_BITS],
+        /// What each meter showed when its present queue pair was made.
+        pub starts: [Meter; 1 << QP_SLOT_BITS],
+    }
+
+    /// Only the holder of the queue pair's lock writes it, so it needs no atomic addition.
+    pub struct Count {
+        value: AtomicU64,
+    }
+}
+
+impl Count {
+    #[inline(always)]
+    pub fn add(&self, amount: u64) {
+        self.value.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        self.value.load(Relaxed)
+    }
+}
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)+) => {
+        sys::shared_structs! {
+            #[repr(align(64))]
+            pub struct Meter { $(pub $name: Count,)+ }
+        }
+
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub struct Counters { $($(#[$doc])* pub $name: u64,)+ }
+
+        impl Meter {
+            pub fn read(&self) -> Counters {
+                Counters { $($name: self.$name.get(),)+ }
+            }
+
+            pub fn set(&self, counters: Counters) {
+                $(self.$name.value.store(counters.$name, Relaxed);)+
+            }
+        }
+
+        impl Add for Counters {
+            type Output = Self;
+            fn add(self, other: Self) -> Self {
+                Self { $($name: self.$name.saturating_add(other.$name),)+ }
+            }
+        }
+
+        impl Sub for Counters {
+            type Output = Self;
+            fn sub(self, other: Self) -> Self {
+                Self { $($name: self.$name.saturating_sub(other.$name),)+ }
+            }
+        }
+    };
+}
+
+counters! {
+    /// Sends, writes, reads and atomics that were posted here and succeeded.
+    messages,
+    /// What they moved, in either direction.
+    bytes,
+    /// The part of those that went over RoCE or iWARP.
+    wire_messages,
+    wire_bytes,
+    /// What arrived over RoCE, as payload, or over iWARP, with its framing.
+    wire_bytes_received,
+    /// Requests that failed, and peers' requests that were refused. Flushes are not counted.
+    errors,
+}
+
+impl Tally {
+    pub fn used_slots(&self) -> usize {
+        (self.slots.load(Relaxed) as usize).min(self.meters.len())
+    }
+
+    pub fn total(&self) -> Counters {
+        self.meters[..self.used_slots()].iter().map(Meter::read).fold(Counters::default(), Add::add)
+    }
+}

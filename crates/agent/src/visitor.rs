@@ -1,0 +1,103 @@
+//! Looks at a fabric and gives its processes orders, without joining it or starting an agent.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use serde::{Deserialize, Serialize};
+use sys::Segment;
+use wire::Qpn;
+
+use crate::protocol::{Reply, Request};
+use crate::{Counters, Fabric, JoinError, Tally, socket};
+
+/// An agent that is a thread stops with its process.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    Describe,
+    PortDown,
+    PortUp,
+    FailQp(Qpn),
+    FailDevice,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Census {
+    /// The numbers of the living processes.
+    pub members: Vec<u16>,
+    pub ended: u64,
+    /// Of the living and the ended.
+    pub totals: Counters,
+    /// Whether this agent holds the RoCE port.
+    pub has_port: bool,
+}
+
+/// How a process saw itself when it joined.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: u32,
+    pub name: String,
+}
+
+pub struct Profile {
+    pub identity: Identity,
+    pub tally: Segment<Tally>,
+    pub arena: OwnedFd,
+}
+
+pub struct Visitor(OwnedFd);
+
+impl Visitor {
+    /// `None` if the fabric has no agent.
+    pub fn connect(fabric: &Fabric) -> Result<Option<Self>, JoinError> {
+        let (agent, address) = (socket::new()?, fabric.address("agent")?);
+        for timeout in [Timeout::Send, Timeout::Recv] {
+            set_socket_timeout(&agent, timeout, Some(PATIENCE)).map_err(io::Error::from)?;
+        }
+        match retry_on_intr(|| rustix::net::connect(&agent, &address)) {
+            Err(Errno::CONNREFUSED) => Ok(None),
+            Err(errno) => Err(JoinError::Io(errno.into())),
+            Ok(()) if socket::is_ours(&agent)? => Ok(Some(Self(agent))),
+            Ok(()) => Err(JoinError::Squatted(fabric.clone())),
+        }
+    }
+
+    fn ask(&self, request: &Request) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        let answer = socket::send(&self.0, request, &[]).and_then(|()| socket::receive(&self.0));
+        answer.map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Errno::TIMEDOUT.into() } else { error })
+    }
+
+    pub fn census(&self) -> io::Result<Census> {
+        match self.ask(&Request::Census) {
+            Ok((Reply::Census(census), _)) => Ok(census),
+            // The agent was on its way out.
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
+                Ok(Census::default())
+            }
+            other => other.and(Err(Errno::PROTO.into())),
+        }
+    }
+
+    /// `None` if the process has ended.
+    pub fn profile(&self, number: usize) -> io::Result<Option<Profile>> {
+        let (Reply::Profile(identity), descriptors) = self.ask(&Request::Profile(number))? else { return Ok(None) };
+        let [tally, arena] = descriptors.try_into().map_err(|_| Errno::PROTO)?;
+        Ok(Some(Profile { identity, tally: Segment::open(tally.as_fd(), size_of::<Tally>())?, arena }))
+    }
+
+    /// Returns where the process will answer. The stream ends with no answer if the order could not be passed on.
+    pub fn order(&self, number: usize, order: Order) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        socket::send(&self.0, &Request::Order(number, order), &[theirs.as_fd()]).map(|()| ours)
+    }
+
+    /// Sets the state in which processes that join from now on find their port.
+    pub fn set_port_down(&self, is_down: bool) -> io::Result<()> {
+        socket::send(&self.0, &Request::SetPortDown(is_down), &[])
+    }
+}

@@ -1,0 +1,162 @@
+//! `softfabric doctor`: tries what the library needs of this machine, and names the fix for each lack.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use agent::PortError;
+use engine::Port;
+use engine::status::Observer;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType, sockopt};
+use rustix::process::{Pid, Resource, getrlimit};
+use sys::{Direction, Extent, PeerMemory, Span};
+use wire::Mtu;
+
+use crate::status::Choice;
+use crate::status::words::bytes;
+
+/// A socket buffer that holds a full window of a fast link.
+const GOOD_BUFFER: usize = 4 << 20;
+/// A process maps this much sparse memory for itself and for each peer.
+const ARENA: u64 = 9 << 30;
+static PROBE: [u8; 8] = *b"a probe.";
+
+enum Verdict {
+    Good,
+    /// Programs run, but slower or with less reach.
+    Lack(String),
+    /// Programs do not run.
+    Bar(String),
+}
+
+struct Finding(String, Verdict);
+
+fn setting(name: &str) -> Option<u64> {
+    fs::read_to_string(format!("/proc/sys/{name}")).ok()?.trim().parse().ok()
+}
+
+/// Plays a peer for [`probe_peer`]: opens itself as the library does, says where to look, and waits.
+pub fn be_probed() {
+    sys::admit_peers();
+    println!("{}", PROBE.as_ptr().addr());
+    let _ = std::io::stdin().read_line(&mut String::new());
+}
+
+/// Reads a process that is no child of ours, since Yama lets any parent read its children.
+fn probe_peer() -> std::io::Result<()> {
+    let script = r#"exec 3<&0; "$0" probed <&3 & echo "pid $!""#;
+    let mut shell = Command::new("/bin/sh");
+    let mut shell = shell
+        .args(["-c", script])
+        .arg(std::env::current_exe()?)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let (_keeps_it_waiting, output) = (shell.stdin.take(), shell.stdout.take().ok_or(Errno::IO)?);
+    shell.wait()?;
+    let lines: Vec<_> = std::io::BufRead::lines(std::io::BufReader::new(output)).take(2).collect::<Result<_, _>>()?;
+    let pid = lines.iter().find_map(|line| Pid::from_raw(line.strip_prefix("pid ")?.parse().ok()?));
+    let (pid, address) = pid.zip(lines.iter().find_map(|line| line.parse().ok())).ok_or(Errno::IO)?;
+    let mut read = [0; 8];
+    PeerMemory::CrossMemory(pid).transfer(
+        Direction::FromPeer,
+        &[Span::sink(&mut read)],
+        &[Extent { address, length: 8 }],
+    )?;
+    if read == PROBE { Ok(()) } else { Err(Errno::IO.into()) }
+}
+
+fn peer_memory() -> Finding {
+    let Err(error) = probe_peer() else {
+        return Finding("process_vm_readv reaches another process".into(), Verdict::Good);
+    };
+    let fix = match setting("kernel/yama/ptrace_scope") {
+        Some(2..) => "sudo sysctl kernel.yama.ptrace_scope=1",
+        _ => "allow process_vm_readv and process_vm_writev in the seccomp profile (docker run --cap-add SYS_PTRACE)",
+    };
+    match fs::File::options().read(true).write(true).open("/proc/self/mem") {
+        Ok(_) => Finding(format!("refused ({error}), so large messages take two copies"), Verdict::Lack(fix.into())),
+        Err(second) => Finding(format!("refused ({error}), as is /proc/self/mem ({second})"), Verdict::Bar(fix.into())),
+    }
+}
+
+fn address_space() -> Finding {
+    let limits =
+        [(Resource::As, "-v"), (Resource::Fsize, "-f")].map(|(resource, flag)| (getrlimit(resource).current, flag));
+    match limits
+        .into_iter()
+        .find_map(|(limit, flag)| Some((limit?, flag)).filter(|&(limit, flag)| flag == "-v" || limit < ARENA))
+    {
+        None => Finding("ulimit -v and -f allow the sparse mappings".into(), Verdict::Good),
+        Some((limit, flag)) => {
+            let verdict = if limit < ARENA { Verdict::Bar } else { Verdict::Lack };
+            let fact = format!(
+                "ulimit {flag} allows {}, and each process met takes {}",
+                bytes(limit as f64),
+                bytes(ARENA as f64)
+            );
+            Finding(fact, verdict(format!("ulimit {flag} unlimited")))
+        }
+    }
+}
+
+fn roce_port(fabric: &agent::Fabric) -> Finding {
+    let is_ours = || Observer::new(fabric).and_then(|observer| observer.has_port()).unwrap_or(false);
+    let (fact, fix) = match agent::probe_port() {
+        Ok(()) => return Finding("free".into(), Verdict::Good),
+        Err(PortError::OtherFabric) if is_ours() => return Finding(format!("held by fabric {fabric}"), Verdict::Good),
+        Err(PortError::OtherFabric) => ("held by another fabric".into(), "use that --fabric, or end its programs"),
+        Err(PortError::InUse) => {
+            ("in use".into(), "find its owner with `ss -ulpn`; for Soft-RoCE, sudo rmmod rdma_rxe")
+        }
+        Err(error) => (error.to_string(), "allow UDP sockets, or use --link iwarp"),
+    };
+    Finding(format!("{fact}, so RoCE reaches this host only"), Verdict::Lack(fix.into()))
+}
+
+fn socket_buffers() -> Finding {
+    let granted = || {
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+        sockopt::set_socket_recv_buffer_size(&socket, 4 * GOOD_BUFFER)?;
+        sockopt::set_socket_send_buffer_size(&socket, 4 * GOOD_BUFFER)?;
+        // The kernel reports twice what it was allowed to grant.
+        rustix::io::Result::Ok(
+            sockopt::socket_recv_buffer_size(&socket)?.min(sockopt::socket_send_buffer_size(&socket)?) / 2,
+        )
+    };
+    let fix = || Verdict::Lack(format!("sudo sysctl net.core.rmem_max={0} net.core.wmem_max={0}", 4 * GOOD_BUFFER));
+    match granted() {
+        Ok(size @ GOOD_BUFFER..) => Finding(bytes(size as f64), Verdict::Good),
+        Ok(size) => Finding(format!("{}, so RoCE loses packets in bursts and is slower", bytes(size as f64)), fix()),
+        Err(errno) => Finding(format!("cannot be tried: {errno}"), Verdict::Lack("allow UDP sockets".into())),
+    }
+}
+
+fn mtu() -> Finding {
+    let (port, interface) = (Port::get(), &Port::get().gids[0].interface);
+    let fact = format!("{} on {interface}", port.mtu.bytes());
+    match port.mtu {
+        Mtu::Bytes4096 => Finding(fact, Verdict::Good),
+        _ => Finding(
+            format!("{fact}, so a larger path_mtu or datagram fails"),
+            Verdict::Lack(format!("where the network carries jumbo frames, sudo ip link set {interface} mtu 9000")),
+        ),
+    }
+}
+
+/// The report, and whether programs can run.
+pub fn run(Choice { fabric }: &Choice) -> (String, bool) {
+    let findings = [
+        ("cross-memory attach", peer_memory()),
+        ("shared memory", address_space()),
+        ("UDP port 4791", roce_port(fabric)),
+        ("socket buffers", socket_buffers()),
+        ("RoCE MTU", mtu()),
+    ];
+    let describe = |(subject, Finding(fact, verdict)): &(&str, Finding)| match verdict {
+        Verdict::Good => format!("ok    {subject}: {fact}\n"),
+        Verdict::Lack(fix) => format!("note  {subject}: {fact}\n      fix: {fix}\n"),
+        Verdict::Bar(fix) => format!("FAIL  {subject}: {fact}\n      fix: {fix}\n"),
+    };
+    (findings.iter().map(describe).collect(), !findings.iter().any(|(_, finding)| matches!(finding.1, Verdict::Bar(_))))
+}

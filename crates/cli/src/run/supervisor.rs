@@ -1,0 +1,84 @@
+//! With `--check`, `run` stays as the program's parent, so that a finding in any process can fail the whole run.
+//!
+//! Both stay in one process group, so the terminal treats them alike. Other signals are passed on, and the program's
+//! death is copied.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{env, io, ptr};
+
+use engine::check::{EXIT_STATUS, FINDINGS_FILE};
+use rustix::fs::MemfdFlags;
+use rustix::process::{Resource, Rlimit, Signal};
+
+/// These act on the supervisor itself, so that a shell sees its job stop and go on.
+const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
+
+/// Returns in the child, which is to become the program. The process must have one thread.
+pub fn fork() -> io::Result<()> {
+    let findings = rustix::fs::memfd_create(FINDINGS_FILE, MemfdFlags::CLOEXEC)?;
+    let (parent, mut awaited, mut before) = (rustix::process::getpid(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: there is one thread, and each set is written before it is read.
+    unsafe {
+        env::set_var("SOFTFABRIC_FINDINGS", format!("/proc/{parent}/fd/{}", findings.as_raw_fd()));
+        libc::sigfillset(awaited.as_mut_ptr());
+        JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
+        libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
+        // While it is ignored, a child leaves no status.
+        let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        match libc::fork() {
+            ..0 => return Err(io::Error::last_os_error()),
+            0 => {}
+            child => supervise(child, awaited.assume_init_ref(), &findings),
+        }
+        libc::signal(libc::SIGCHLD, on_child);
+        libc::sigprocmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+    }
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    if rustix::process::getppid() == Some(parent) { Ok(()) } else { die_of(libc::SIGKILL) }
+}
+
+fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: &OwnedFd) -> ! {
+    let mut status = 0;
+    // SAFETY: the pointers are to locals, zeroes are a valid `siginfo_t`, and the child's id is ours until it is reaped.
+    unsafe {
+        while libc::waitpid(child, &mut status, libc::WNOHANG) != child {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let signal = libc::sigwaitinfo(awaited, &mut info);
+            // What the terminal sent, or the program itself sent to its group, has reached the program already.
+            let is_ours_alone =
+                info.si_code <= 0 && info.si_pid() != child || matches!(signal, libc::SIGHUP | libc::SIGALRM);
+            if signal > 0 && is_ours_alone {
+                libc::kill(child, signal);
+            }
+        }
+    }
+    let count = rustix::fs::fstat(findings).map_or(0, |file| file.st_size as u64);
+    if count != 0 {
+        let _ = io::Write::write_all(
+            &mut io::stderr(),
+            format!("softfabric: check: {}\n", crate::status::words::plural(count, "finding")).as_bytes(),
+        );
+    }
+    match libc::WEXITSTATUS(status) {
+        _ if libc::WIFSIGNALED(status) => die_of(libc::WTERMSIG(status)),
+        0 if count != 0 => std::process::exit(EXIT_STATUS),
+        own => std::process::exit(own),
+    }
+}
+
+/// Ends this process by a signal, and leaves no core of its own.
+pub fn die_of(signal: c_int) -> ! {
+    let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    let mut only = MaybeUninit::uninit();
+    // SAFETY: the set is written before it is read.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::sigemptyset(only.as_mut_ptr());
+        libc::sigaddset(only.as_mut_ptr(), signal);
+        libc::sigprocmask(libc::SIG_UNBLOCK, only.as_ptr(), ptr::null_mut());
+        libc::raise(signal);
+    }
+    std::process::exit(128 + signal)
+}

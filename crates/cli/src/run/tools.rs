@@ -1,0 +1,71 @@
+//! The flags of `run` that watch a program or break things for it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use engine::Faults;
+use engine::check::Kind;
+
+use super::Error;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Debugging")]
+pub struct Tools {
+    /// Record the program's traffic for Wireshark
+    #[arg(long, value_name = "FILE.pcapng")]
+    capture: Option<PathBuf>,
+
+    /// Print each call on stderr, with its arguments and result
+    #[arg(long)]
+    trace: bool,
+
+    /// Report bugs that only some cards punish, and exit with 66 if there is one
+    #[arg(long)]
+    pub check: bool,
+
+    /// With --check, pass over this kind of finding. May be repeated
+    #[arg(long, value_name = "KIND", value_delimiter = ',', requires = "check", value_parser = Kind::NAMES)]
+    allow: Vec<String>,
+
+    /// Inject a fault, such as loss=1%, delay=5ms, bandwidth=1Gbit, ibv_reg_mr@3=ENOMEM, request@3=RETRY_EXC_ERR or
+    /// connect@1=28. May be repeated
+    #[arg(long, value_name = "SPEC", env = "SOFTFABRIC_FAULT", value_parser = spec)]
+    fault: Vec<String>,
+
+    /// Repeat the random decisions of an earlier run
+    #[arg(long, value_name = "N", env = "SOFTFABRIC_SEED")]
+    seed: Option<u64>,
+}
+
+fn spec(text: &str) -> Result<String, engine::BadFault> {
+    Some(text).filter(|text| !text.is_empty()).map(str::parse::<Faults>).transpose().map(|_| text.to_owned())
+}
+
+impl Tools {
+    /// Makes the capture file, and returns the variables that turn the tools on.
+    pub fn prepare(&self, quiet: bool) -> Result<Vec<(&'static str, OsString)>, Error> {
+        let mut variables = Vec::new();
+        if let Some(file) = &self.capture {
+            // The program may change its directory.
+            let made = engine::create_capture(file).and_then(|()| std::path::absolute(file));
+            variables.push((
+                "SOFTFABRIC_CAPTURE",
+                made.map_err(|cause| Error::Capture { file: file.clone(), cause })?.into(),
+            ));
+        }
+        let faults =
+            self.fault.iter().map(String::as_str).filter(|spec| !spec.is_empty()).collect::<Vec<_>>().join(",");
+        if faults.parse().is_ok_and(|faults: Faults| faults.is_random()) {
+            let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+            if self.seed.is_none() && !quiet {
+                eprintln!("softfabric: to repeat these faults, add --seed {seed}");
+            }
+            variables.push(("SOFTFABRIC_SEED", seed.to_string().into()));
+        }
+        variables.extend((!faults.is_empty()).then(|| ("SOFTFABRIC_FAULT", faults.into())));
+        variables.extend(self.trace.then(|| ("SOFTFABRIC_TRACE", "1".into())));
+        variables.extend(self.check.then(|| ("SOFTFABRIC_CHECK", "1".into())));
+        variables.extend((!self.allow.is_empty()).then(|| ("SOFTFABRIC_ALLOW", self.allow.join(",").into())));
+        Ok(variables)
+    }
+}

@@ -1,0 +1,110 @@
+//! `softfabric status`: what a fabric's processes hold and have done. `top` is the same, live.
+
+pub mod top;
+pub mod words;
+
+use std::fmt::Write;
+
+use engine::status::{Counters, FabricStatus, Observer, ProcessStatus};
+use words::{bytes, depth, peer, plural, text};
+
+/// Of one process's queue pairs, and of its regions. The JSON has them all.
+const MOST_ROWS: usize = 32;
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// The fabric that the programs run on
+    #[arg(long, global = true, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
+    pub fabric: agent::Fabric,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<String, engine::Error> {
+    let status = Observer::new(&options.choice.fabric)?.status()?;
+    Ok(if options.json { json(&status) } else { report(&status) })
+}
+
+/// JSON lets the control characters from 0x7f on stand as they are, and some terminals obey them.
+fn json(status: &FabricStatus) -> String {
+    let plain = serde_json::to_string_pretty(status).expect("every key is a string") + "\n";
+    let escape =
+        |next: char| if next.is_control() && next != '\n' { format!("\\u{:04x}", next as u32) } else { next.into() };
+    if plain.contains(|next: char| next.is_control() && next != '\n') {
+        plain.chars().map(escape).collect()
+    } else {
+        plain
+    }
+}
+
+fn traffic(counters: Counters) -> String {
+    let Counters { messages, wire_messages, wire_bytes, wire_bytes_received, errors, .. } = counters;
+    let wire = match wire_messages + wire_bytes_received {
+        0 => String::new(),
+        _ => format!(" (on the wire {} out, {} in)", bytes(wire_bytes as f64), bytes(wire_bytes_received as f64)),
+    };
+    format!("{}, {}{wire}, {}", plural(messages, "message"), bytes(counters.bytes as f64), plural(errors, "error"))
+}
+
+fn report(status: &FabricStatus) -> String {
+    let FabricStatus { fabric, totals, ended_processes, processes } = status;
+    if processes.is_empty() && *ended_processes == 0 {
+        return format!("Nothing runs on fabric {fabric}.\n");
+    }
+    let mut out =
+        format!("fabric {fabric}: {} running, {ended_processes} ended; {}\n", processes.len(), traffic(*totals));
+    processes.iter().try_for_each(|process| describe(process, &mut out)).expect("a string takes any text");
+    out
+}
+
+fn describe(
+    ProcessStatus { pid, name, answers, counters, holdings }: &ProcessStatus,
+    out: &mut String,
+) -> std::fmt::Result {
+    let link = holdings.link.as_deref().filter(|_| *answers).unwrap_or("not answering");
+    let port = if holdings.port_is_down { ", port down" } else { "" };
+    writeln!(out, "\npid {pid} {} ({}{port}): {}", text(name), text(link), traffic(*counters))?;
+    if let Some(error) = &holdings.last_error {
+        writeln!(out, "  last error: {}", text(error))?;
+    }
+    for listener in &holdings.listeners {
+        writeln!(out, "  listens on {} ({})", listener.address, text(&listener.port_space))?;
+    }
+    for qp in holdings.queue_pairs.iter().take(MOST_ROWS) {
+        let to = peer(qp).map_or(String::new(), |peer| format!(" to {peer}"));
+        let (send, receive) = (depth(qp.send_queue), depth(qp.receive_queue));
+        write!(
+            out,
+            "  QP {:#x} {} {}{to}: send queue {send}, receive queue {receive}",
+            qp.qpn,
+            text(&qp.transport),
+            text(&qp.state)
+        )?;
+        writeln!(out, "; {}, {}", plural(qp.counters.messages, "message"), bytes(qp.counters.bytes as f64))?;
+        for (label, note) in [("waiting", &qp.waiting), ("error", &qp.last_error)] {
+            note.iter().try_for_each(|note| writeln!(out, "    {label}: {}", text(note)))?;
+        }
+    }
+    for region in holdings.regions.iter().take(MOST_ROWS) {
+        let (size, access) = (bytes(region.length as f64), text(&region.access.join("|")));
+        let line = format!(
+            "  region of {size} at {:#x}: lkey {:#x}, rkey {:#x} {access}",
+            region.address, region.lkey, region.rkey
+        );
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    for (count, what) in [(holdings.queue_pairs.len(), "more queue pair"), (holdings.regions.len(), "more region")] {
+        if count > MOST_ROWS {
+            writeln!(out, "  and {}, which --json lists", plural((count - MOST_ROWS) as u64, what))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! `run --capture`. RoCE packets are recorded as they leave and arrive (`link::roce::tap`), and the connection
+//! manager's by the agent. `local` makes packets for what stays on this host, and `stream` for iWARP's TCP.
+
+pub mod local;
+pub mod stream;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Once, Weak};
+
+use agent::Capture;
+use sys::{Lock, PerProcess};
+
+use crate::{Error, Result, report};
+
+/// Starts a capture file afresh.
+pub fn create_capture(path: &Path) -> io::Result<()> {
+    // A pipe whose reader has gone would raise SIGPIPE in the program, and one that is full would stop the agent.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    File::create(path)?.write_all(&wire::pcapng::file_header())
+}
+
+/// The file that this process was told to record in. It is added to, as other processes may be recording there.
+pub fn own_file() -> Result<Option<OwnedFd>> {
+    let Some(path) = std::env::var_os("SOFTFABRIC_CAPTURE").filter(|path| !path.is_empty()) else { return Ok(None) };
+    let open = |path: &Path| {
+        if !path.metadata().is_ok_and(|found| found.is_file() && found.len() != 0) {
+            create_capture(path)?;
+        }
+        File::options().append(true).open(path)
+    };
+    Ok(Some(open(path.as_ref()).map_err(Error::system("open the capture file"))?.into()))
+}
+
+/// One value for each file, however many peers record in it.
+pub fn share(file: OwnedFd) -> io::Result<Arc<Capture>> {
+    static OPEN: PerProcess<Lock<Vec<Weak<Capture>>>> = PerProcess::new();
+    let (fresh, mut open) = (Arc::new(Capture::new(file)?), OPEN.get().lock());
+    open.retain(|known| known.strong_count() != 0);
+    let known = open.iter().filter_map(Weak::upgrade).find(|known| known.identity == fresh.identity);
+    open.extend(known.is_none().then(|| Arc::downgrade(&fresh)));
+    Ok(known.unwrap_or(fresh))
+}
+
+/// The program goes on when its capture cannot.
+pub fn note(outcome: io::Result<()>) {
+    static TOLD: Once = Once::new();
+    if let Err(error) = outcome {
+        TOLD.call_once(|| report("capture", format_args!("packets are missing from the file: {error}")));
+    }
+}

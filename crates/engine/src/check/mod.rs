@@ -1,0 +1,107 @@
+//! `run --check`: reports what passes on one card and fails on another. Findings belong to the process, as its exit
+//! status does. The checks on requests are in `qp::audit`.
+
+mod site;
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, fs};
+
+pub use site::Site;
+use sys::{Lock, PerProcess};
+
+/// The exit status after a finding. ThreadSanitizer has the same.
+pub const EXIT_STATUS: i32 = 66;
+/// The name of the anonymous file in which `run` collects the findings of all its processes, one byte for each.
+pub const FINDINGS_FILE: &str = "softfabric-findings";
+/// Further findings of a process are counted and not shown.
+const MAX_SHOWN: usize = 50;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    BufferChanged,
+    RegionDeregistered,
+    RegionUnmapped,
+    SendQueueStuck,
+    CqTooSmall,
+    DestroyWaits,
+    NeverFreed,
+}
+
+impl Kind {
+    pub const NAMES: [&str; 7] = [
+        "buffer-changed",
+        "region-deregistered",
+        "region-unmapped",
+        "send-queue-stuck",
+        "cq-too-small",
+        "destroy-waits",
+        "never-freed",
+    ];
+
+    fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    /// Whether the check is on, and `--allow` has not named this kind.
+    pub fn is_sought(self) -> bool {
+        static ALLOWED: LazyLock<String> = LazyLock::new(|| env::var("SOFTFABRIC_ALLOW").unwrap_or_default());
+        is_on() && ALLOWED.split(',').all(|allowed| allowed != self.name())
+    }
+}
+
+#[derive(Default)]
+struct Findings {
+    made: Lock<HashSet<(Kind, u64)>>,
+    /// `run` could not be told of one.
+    is_untold: AtomicBool,
+}
+
+static FINDINGS: PerProcess<Findings> = PerProcess::new();
+
+pub fn is_on() -> bool {
+    static IS_ON: LazyLock<bool> = LazyLock::new(|| crate::settings::is_set("SOFTFABRIC_CHECK"));
+    *IS_ON
+}
+
+/// The path leads through `run`'s process id, which may since have become another's.
+fn tell_run() -> Option<()> {
+    let path = env::var_os("SOFTFABRIC_FINDINGS")?;
+    fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(FINDINGS_FILE)?;
+    fs::File::options().append(true).open(path).ok()?.write_all(b"!").ok()
+}
+
+/// Reports a finding, once for each kind and subject. `call` says what happened at `site`.
+#[cold]
+pub fn find(kind: Kind, subject: u64, what: impl Display, (call, site): (&str, &Site)) {
+    if !kind.is_sought() {
+        return;
+    }
+    let findings = FINDINGS.get();
+    let (is_new, count) = {
+        let mut made = findings.made.lock();
+        (made.insert((kind, subject)), made.len())
+    };
+    if !is_new {
+        return;
+    }
+    if tell_run().is_none() {
+        findings.is_untold.store(true, Relaxed);
+    }
+    if count <= MAX_SHOWN {
+        crate::report::insist(
+            format!("check: {}: {what}", kind.name()),
+            format_args!("\n  {call} in pid {} at:{site}", std::process::id()),
+        );
+    } else if count == MAX_SHOWN + 1 {
+        crate::report::insist(format!("check: findings after the first {MAX_SHOWN} are not shown"), "");
+    }
+}
+
+/// Whether this process must show a finding in its own exit status.
+pub fn owes_exit_status() -> bool {
+    FINDINGS.get().is_untold.load(Relaxed)
+}
