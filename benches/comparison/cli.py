@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import connections, one_host, report, scale, two_hosts
+from . import connections, one_host, report, rust_api, scale, two_hosts
 from .launch import BenchError, Launcher
 from .sampling import take_samples
 
-GROUPS = (one_host.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP)
+GROUPS = (one_host.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP)
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
 

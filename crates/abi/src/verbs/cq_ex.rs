@@ -115,7 +115,7 @@ operations! {
             read_completion_wallclock_ns: Some(ibv_wc_read_completion_wallclock_ns),
             ..Default::default()
         };
-        let options = CqOptions { channel: None, timestamps: attr.wc_flags & TIMESTAMP_FIELDS != 0, ignore_overrun: flags & IGNORE_OVERRUN != 0 };
+        let options = CqOptions { timestamps: attr.wc_flags & TIMESTAMP_FIELDS != 0, ignore_overrun: flags & IGNORE_OVERRUN != 0, ..Default::default() };
         Ok(create_cq(shape, attr.comp_vector, options)?.cast())
     }
 }

@@ -37,6 +37,8 @@ pub struct CqOptions {
     pub timestamps: bool,
     /// The queue then grows past its size instead of failing.
     pub ignore_overrun: bool,
+    /// Flushed requests get no line on stderr, as the caller says why itself.
+    pub quiet_flushes: bool,
 }
 
 pub struct CompletionQueue {
@@ -205,7 +207,7 @@ impl CompletionQueue {
     /// The program may exit as soon as it sees a failure, so the reason must be out by then.
     #[cold]
     fn explain(&self, failed: &Completion) {
-        if let Some(cause) = failed.flush_cause {
+        if let Some(cause) = failed.flush_cause.filter(|_| !self.options.quiet_flushes) {
             report(
                 WcStatus::Flushed.name(),
                 format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn),

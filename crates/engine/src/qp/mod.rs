@@ -257,11 +257,17 @@ impl QueuePair {
             .as_ref()
             .map(|_| status::Depth { used: self.slots_used(&sender), size: self.capacity.send_wr });
         status.waiting = sender.waiting.as_ref().map(|waiting| waiting.words(sender.attributes.peer));
-        status.last_error =
-            sender.last_error.as_deref().map(str::to_owned).or(sender.flush_cause.map(|cause| cause.to_string()));
+        status.last_error = sender.last_error();
         let far_end =
             sender.link.roce().is_some().then(|| sender.attributes.address.attributes.destination.ip().to_string());
         status.peer_address = far_end.or(sender.link.iwarp().map(|connection| connection.made.peer.to_string()));
+    }
+
+    /// The last line that it wrote of a failure, or else why it flushes.
+    pub fn last_error(self: &Arc<Self>) -> Option<String> {
+        let mut sender = self.sender.lock();
+        self.heed(&mut sender);
+        sender.last_error()
     }
 
     fn receive_queue(&self) -> Option<&ReceiveQueue> {

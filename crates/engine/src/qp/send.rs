@@ -96,6 +96,10 @@ impl Sender {
         self.released() != 0
     }
 
+    pub(super) fn last_error(&self) -> Option<String> {
+        self.last_error.as_deref().map(str::to_owned).or(self.flush_cause.map(|cause| cause.to_string()))
+    }
+
     pub fn release_held(&mut self) {
         self.held = 0;
     }

@@ -1,0 +1,161 @@
+//! Memory that peers read and write unasked, and the name by which they do.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{Ordering, fence};
+
+use engine::{Memory, Region};
+use sys::{FileWindow, Span};
+use wire::Rkey;
+
+use crate::buffer::Registered;
+use crate::{Device, Error, Result};
+
+/// What peers may do to [`Exposed`] memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Reads only.
+    Read,
+    /// Reads, writes and atomics.
+    ReadWrite,
+}
+
+/// Memory that peers may reach at any moment until it is dropped. So it is never a slice, and a copy may catch a peer's
+/// write half done. An aligned copy of 8 bytes is whole, and the last such word of a write lands last.
+///
+/// It holds one descriptor, through which peers on this host map it and then need no system call.
+///
+/// ```
+/// use softfabric::{Access, Device};
+///
+/// let memory = Device::private()?.expose(4096, Access::ReadWrite)?;
+/// memory.write_at(8, b"abc");
+/// let mut copy = [0; 4];
+/// memory.read_at(7, &mut copy);
+/// assert_eq!(&copy, b"\0abc");
+/// # Ok::<(), softfabric::Error>(())
+/// ```
+pub struct Exposed {
+    // Fields drop in this order: the region goes before its memory.
+    _region: Registered,
+    window: FileWindow,
+    _file: OwnedFd,
+    remote: Remote,
+    _device: Device,
+}
+
+impl Exposed {
+    pub(crate) fn new(device: &Device, length: usize, access: Access) -> Result<Self> {
+        use engine::Access as Flags;
+        let flags = match access {
+            Access::Read => Flags::REMOTE_READ,
+            Access::ReadWrite => Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::REMOTE_ATOMIC,
+        };
+        let (window, file) = FileWindow::create(length.max(1)).map_err(Error::system("make shared memory"))?;
+        let (address, length) = (window.address(), length as u64);
+        // SAFETY: the mapping outlives the region, and no reference to it is ever made.
+        let memory = unsafe { Memory::new(address, length) };
+        let region = Registered(Region::new(&device.0.domain, memory, address, flags | Flags::LOCAL_WRITE)?);
+        let remote = Remote { address, length, key: region.0.rkey().0 };
+        Ok(Self { _region: region, window, _file: file, remote, _device: device.clone() })
+    }
+
+    /// What a peer must be told to reach it.
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+
+    /// Copies out from `offset`.
+    ///
+    /// # Panics
+    /// If the range passes the end.
+    pub fn read_at(&self, offset: usize, to: &mut [u8]) {
+        for (index, piece) in to.chunks_mut(PIECE).enumerate() {
+            sys::copy(&[self.span(offset, index, piece.len())], &[Span::sink(piece)]);
+        }
+        fence(Ordering::Acquire);
+    }
+
+    /// Copies in at `offset`.
+    ///
+    /// # Panics
+    /// If the range passes the end.
+    pub fn write_at(&self, offset: usize, from: &[u8]) {
+        fence(Ordering::Release);
+        for (index, piece) in from.chunks(PIECE).enumerate() {
+            sys::copy(&[Span::source(piece)], &[self.span(offset, index, piece.len())]);
+        }
+    }
+
+    fn span(&self, offset: usize, piece: usize, length: usize) -> Span<'_> {
+        let start = (offset as u64).saturating_add((piece * PIECE) as u64);
+        let inside = self.remote.part(start, length as u64).and_then(|_| self.window.span(start, length as u32));
+        inside
+            .unwrap_or_else(|| panic!("{length} bytes at {start} pass the end of {} exposed bytes", self.remote.length))
+    }
+}
+
+/// A span is shorter than 4 GiB.
+const PIECE: usize = 1 << 30;
+
+impl fmt::Debug for Exposed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exposed").field(&self.remote).finish()
+    }
+}
+
+/// A range of a peer's memory. Its owner checks every access, so a wrong one only fails the request.
+///
+/// ```
+/// use softfabric::Remote;
+///
+/// let whole = Remote { address: 0x1000, length: 64, key: 7 };
+/// assert_eq!(Remote::from_bytes(&whole.to_bytes()), Some(whole));
+/// assert_eq!(whole.part(8, 56).map(|part| part.address), Some(0x1008));
+/// assert_eq!(whole.part(8, 57), None);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Remote {
+    /// Where it starts, as its owner registered it.
+    pub address: u64,
+    /// How many bytes it has.
+    pub length: u64,
+    /// The rkey.
+    pub key: u32,
+}
+
+impl Remote {
+    /// `length` bytes from `offset`, if they lie inside.
+    #[inline]
+    pub fn part(self, offset: u64, length: u64) -> Option<Self> {
+        (offset.checked_add(length)? <= self.length).then_some(Self {
+            address: self.address.wrapping_add(offset),
+            length,
+            ..self
+        })
+    }
+
+    /// The address, length and key, in that order and big-endian. It fits a connection's private data.
+    pub fn to_bytes(self) -> [u8; 20] {
+        let bytes = [&self.address.to_be_bytes()[..], &self.length.to_be_bytes(), &self.key.to_be_bytes()].concat();
+        std::array::from_fn(|index| bytes[index])
+    }
+
+    /// Reads what [`Self::to_bytes`] made, from the start of `bytes`. `None` if they are too few.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (address, rest) = bytes.split_first_chunk()?;
+        let (length, rest) = rest.split_first_chunk()?;
+        let key = u32::from_be_bytes(*rest.first_chunk()?);
+        Some(Self { address: u64::from_be_bytes(*address), length: u64::from_be_bytes(*length), key })
+    }
+
+    /// Its start, for an access of this many bytes.
+    #[inline]
+    pub(crate) fn for_access(self, length: usize) -> Result<engine::Remote> {
+        if length as u64 > self.length {
+            return Err(Error::invalid(format!("{length} bytes do not fit a remote range of {}", self.length)));
+        }
+        Ok(engine::Remote { address: self.address, rkey: Rkey(self.key) })
+    }
+}

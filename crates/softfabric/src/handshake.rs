@@ -1,0 +1,145 @@
+//! The connection manager's side of a connection: what is asked for, and the events that follow.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use engine::Transport;
+use engine::cm::{Channel, Connectable, Detail, Event, Id};
+use wire::Code;
+use wire::cm::{CmEventType, PortSpace};
+
+use crate::waiting::{has_rung, never_block};
+use crate::{Buffer, Device, Error, ErrorKind, RejectReason, Result};
+
+/// How to make one side of a connection.
+#[derive(Debug)]
+#[must_use]
+pub struct Setup {
+    pub(crate) private_data: Vec<u8>,
+    pub(crate) depth: u32,
+    pub(crate) receives: Vec<Buffer>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self { private_data: Vec::new(), depth: 128, receives: Vec::new() }
+    }
+}
+
+impl Setup {
+    /// No private data, no receives, and a depth of 128.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Bytes for the peer: up to 56 when connecting and 196 when accepting, or 255 on iWARP.
+    pub fn private_data(self, bytes: impl AsRef<[u8]>) -> Self {
+        Self { private_data: bytes.as_ref().to_vec(), ..self }
+    }
+
+    /// How many receives may be in flight, and how many other requests: from 1 to 16,384. A request counts until the
+    /// program has taken its completion.
+    pub fn depth(self, depth: u32) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// Posts a receive before the peer can send. On iWARP a message that finds none ends the connection; on the other
+    /// links it waits.
+    pub fn receive(mut self, buffer: Buffer) -> Self {
+        self.receives.push(buffer);
+        self
+    }
+}
+
+/// An id with an event channel of its own.
+pub struct Line {
+    pub id: Id,
+    pub channel: Channel,
+}
+
+impl Line {
+    fn channel(device: &Device) -> Result<Channel> {
+        let channel = Channel::new(&device.0.settings)?;
+        never_block(channel.as_fd())?;
+        Ok(channel)
+    }
+
+    pub fn new(device: &Device) -> Result<Self> {
+        let channel = Self::channel(device)?;
+        Ok(Self { id: Id::new(&channel, PortSpace::Tcp, Transport::Rc), channel })
+    }
+
+    /// Takes over the id of a request.
+    pub fn adopt(device: &Device, id: Id) -> Result<Self> {
+        let line = Self { id, channel: Self::channel(device).inspect_err(|_| id.destroy())? };
+        id.migrate(&line.channel)?;
+        Ok(line)
+    }
+
+    /// One whose route is resolved. Neither step waits for a peer.
+    pub fn towards(device: &Device, address: SocketAddr) -> Result<Self> {
+        let line = Self::new(device)?;
+        line.id.resolve_address(None, address)?;
+        if let Some(event) = line.next_event(None).filter(|event| event.kind != CmEventType::AddrResolved) {
+            return Err(Ending::of(&event, address).error());
+        }
+        line.id.resolve_route()?;
+        line.next_event(None);
+        Ok(line)
+    }
+
+    pub fn next_event(&self, qp: Option<&dyn Connectable>) -> Option<Event> {
+        while has_rung(self.channel.as_fd()) {
+            if let Some(mut event) = self.channel.take() {
+                event.settle(qp);
+                return Some(event);
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.id.destroy();
+    }
+}
+
+pub fn private_data(event: &Event) -> Vec<u8> {
+    if let Detail::Connection(parameters) = &event.detail { parameters.private.clone() } else { Vec::new() }
+}
+
+/// Why there is no connection. Every later call fails with it.
+pub struct Ending {
+    kind: ErrorKind,
+    text: String,
+    private_data: Vec<u8>,
+}
+
+impl Ending {
+    pub fn disconnected(text: String) -> Self {
+        Self { kind: ErrorKind::Disconnected, text, private_data: Vec::new() }
+    }
+
+    pub fn of(event: &Event, peer: SocketAddr) -> Self {
+        // A reject's status is a reason, or on iWARP a negative errno, as that of every other event is.
+        let errno = || std::io::Error::from_raw_os_error(event.status.saturating_neg());
+        let (kind, text) = match (event.kind, u16::try_from(event.status).map(RejectReason::from_number)) {
+            (CmEventType::Disconnected, _) => (ErrorKind::Disconnected, format!("{peer} has disconnected or ended")),
+            (CmEventType::Rejected, Ok(reason)) => {
+                let meaning = reason.code().map_or("", Code::meaning);
+                (ErrorKind::Rejected(reason), format!("{peer} refused with reason {}. {meaning}", event.status))
+            }
+            (CmEventType::Rejected, _) => (ErrorKind::Rejected(RejectReason::Refused), format!("{peer}: {}", errno())),
+            (CmEventType::Unreachable | CmEventType::AddrError, _) => {
+                (ErrorKind::Unreachable, format!("cannot reach {peer}: {}", errno()))
+            }
+            (other, _) => (ErrorKind::Other, format!("{peer}: {} {}", other.meaning(), errno())),
+        };
+        Self { kind, text, private_data: private_data(event) }
+    }
+
+    pub fn error(&self) -> Error {
+        Error::caused(self.kind, self.text.clone()).with_private_data(self.private_data.clone())
+    }
+}

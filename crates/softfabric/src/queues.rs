@@ -1,0 +1,289 @@
+//! A connection's queue pair, and the buffers that its requests hold.
+//!
+//! Both queues complete in order, so a request needs no table: its completion is that of the oldest one in flight. A
+//! request that the link finishes within the posting call asks for no completion, except now and then to free slots.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use engine::limits::MAX_WR;
+use engine::{
+    Capacity, Channel, CompletionQueue, CqOptions, Destination, Operation, Payload, QpOptions, QueuePair, SendFlags,
+    SendRequest, Sge, Transport,
+};
+use wire::{Code, WcStatus};
+
+use crate::buffer::Registered;
+use crate::{Buffer, Completion, Device, Done, Error, ErrorKind, RequestId, Result};
+
+/// Receives have even ids, and the others odd ones.
+const SEND_QUEUE: u64 = 1;
+const WORD: usize = 8;
+const BATCH: usize = 16;
+
+/// What a request of the send queue holds.
+pub enum Held {
+    Send(Buffer),
+    Write(Buffer),
+    /// The registration comes first, and so is dropped first.
+    Read {
+        _sink: Option<Box<Registered>>,
+        buffer: Buffer,
+    },
+    /// Where in the connection's words its result lands.
+    Atomic(usize),
+}
+
+pub struct Queues {
+    pub qp: Arc<QueuePair>,
+    pub cq: Arc<CompletionQueue>,
+    pub channel: Arc<Channel>,
+    books: Books,
+    depth: usize,
+    /// How many receives, and how many other requests, have been posted.
+    posted: [u64; 2],
+    /// How many of those have completions that the program has taken.
+    taken: [u64; 2],
+    unsignalled: usize,
+}
+
+struct Books {
+    receives: VecDeque<Buffer>,
+    sends: VecDeque<Held>,
+    ready: VecDeque<Completion>,
+    /// Failures of the last poll. Their cause is asked for after it, as that takes the queue pair's lock.
+    failed: Vec<(RequestId, WcStatus, Option<Buffer>)>,
+    /// The results of atomics. It is never lent out, and only the word of a request that has ended is read.
+    words: Buffer,
+}
+
+/// Which completions a call waits for.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Any,
+    Message,
+    Request(RequestId),
+}
+
+impl Wanted {
+    #[inline]
+    fn is(self, id: RequestId) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Message => id.is_receive(),
+            Self::Request(wanted) => id == wanted,
+        }
+    }
+}
+
+impl RequestId {
+    #[inline]
+    fn is_receive(self) -> bool {
+        self.0 & SEND_QUEUE == 0
+    }
+}
+
+impl Queues {
+    pub fn new(device: &Device, depth: u32) -> Result<Self> {
+        if !(1..=MAX_WR / 2).contains(&depth) {
+            return Err(Error::invalid(format!("the depth is {depth}, but must be from 1 to {}", MAX_WR / 2)));
+        }
+        let (domain, words) = (&device.0.domain, device.buffer(WORD * depth as usize)?);
+        let channel = Channel::new(&domain.context)?;
+        let options = CqOptions { channel: Some(channel.clone()), quiet_flushes: true, ..CqOptions::default() };
+        // Well above what can wait in it, as a crowded queue is slower.
+        let cq = CompletionQueue::new(&domain.context, 4 * depth + 1, options)?;
+        let (send_cq, receive_cq) = (Some(cq.clone()), Some(cq.clone()));
+        let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, ..Default::default() };
+        // Up to `depth` unsignalled requests that have ended keep their slots.
+        let capacity = Capacity { send_wr: 2 * depth, receive_wr: depth, ..Capacity::default() };
+        let qp = QueuePair::new(&domain.context, Transport::Rc, queues, capacity, QpOptions::default())
+            .inspect_err(|_| _ = cq.destroy())?;
+        let (receives, sends, ready, failed) = Default::default();
+        let books = Books { receives, sends, ready, failed, words };
+        Ok(Self { qp, cq, channel, books, depth: depth as usize, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
+    }
+
+    /// The id of the next request of a queue, if that has room.
+    #[inline]
+    fn next_id(&self, queue: u64) -> Result<RequestId> {
+        let (posted, taken) = (self.posted[queue as usize], self.taken[queue as usize]);
+        if posted - taken < self.depth as u64 { Ok(RequestId(posted << 1 | queue)) } else { Err(self.full()) }
+    }
+
+    #[cold]
+    fn full(&self) -> Error {
+        let text = format!("{} requests are in flight: take a completion first, or raise Setup::depth", self.depth);
+        Error::caused(ErrorKind::QueueFull, text)
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, buffer: Buffer) -> Result<RequestId> {
+        let entry = Sge { length: buffer.capacity() as u32, ..buffer.entry() };
+        let posted = self.next_id(0).and_then(|id| {
+            if !self.qp.try_receive(id.0, &entry) {
+                self.qp.receive_poster()?.post(id.0, &[entry])?;
+            }
+            Ok(id)
+        });
+        match posted {
+            Ok(_) => {
+                self.posted[0] += 1;
+                self.books.receives.push_back(buffer);
+                posted
+            }
+            Err(error) => Err(error.with_buffer(Some(buffer))),
+        }
+    }
+
+    /// A word that no atomic in flight has, and the entry that names it.
+    pub fn spare_word(&self) -> (Held, Sge) {
+        let (offset, whole) = (self.posted[1] as usize % self.depth * WORD, self.books.words.entry());
+        (Held::Atomic(offset), Sge { address: whole.address + offset as u64, length: WORD as u32, ..whole })
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, held: Held, operation: Operation, entry: Sge) -> Result<RequestId> {
+        let id = match self.next_id(SEND_QUEUE) {
+            Ok(id) => id,
+            Err(error) => return Err(error.with_buffer(held.into_buffer())),
+        };
+        let payload = Payload::Gather(std::slice::from_ref(&entry));
+        if self.unsignalled < self.depth
+            && self.books.sends.is_empty()
+            && self.qp.try_small(id.0, SendFlags::empty(), operation, payload)
+        {
+            self.unsignalled += 1;
+            let outcome = Ok(self.books.finish(held));
+            self.books.ready.push_back(Completion { id, outcome });
+        } else {
+            self.post_signalled(id, held, operation, entry)?;
+        }
+        self.posted[1] += 1;
+        Ok(id)
+    }
+
+    #[inline(never)]
+    fn post_signalled(&mut self, id: RequestId, held: Held, operation: Operation, entry: Sge) -> Result<()> {
+        let request =
+            SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination: Destination::Connected };
+        let posted = self.qp.poster().post(&request, Payload::Gather(&[entry]));
+        if let Err(error) = posted {
+            return Err(Error::from(error).with_buffer(held.into_buffer()));
+        }
+        self.books.sends.push_back(held);
+        if std::mem::take(&mut self.unsignalled) != 0 {
+            // It has probably ended too, and until that is known no request can take the short way.
+            self.collect()?;
+        }
+        Ok(())
+    }
+
+    /// Moves completions from the completion queue to those that are ready. Returns whether there were any.
+    #[inline]
+    fn collect(&mut self) -> Result<bool> {
+        let count = self.cq.poll(
+            BATCH,
+            #[inline(always)]
+            |_, completion| self.books.complete(completion),
+        )?;
+        if !self.books.failed.is_empty() {
+            self.explain_failures();
+        }
+        Ok(count != 0)
+    }
+
+    #[cold]
+    fn explain_failures(&mut self) {
+        let cause = self.qp.last_error();
+        for (id, status, buffer) in self.books.failed.drain(..) {
+            let (kind, text) = match (status, cause.as_deref().unwrap_or(status.meaning())) {
+                (WcStatus::Flushed, cause) => (ErrorKind::Disconnected, format!("the connection has ended: {cause}")),
+                (WcStatus::RemoteAccess, cause) => (ErrorKind::RemoteAccess, cause.to_owned()),
+                (WcStatus::RetryExceeded, cause) => (ErrorKind::Unreachable, cause.to_owned()),
+                (other, cause) => (ErrorKind::Failed(other.number()), cause.to_owned()),
+            };
+            self.books.ready.push_back(Completion { id, outcome: Err(Error::caused(kind, text).with_buffer(buffer)) });
+        }
+    }
+
+    /// The oldest completion that is `wanted`.
+    #[inline]
+    pub fn take(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
+        let mut passed = 0;
+        loop {
+            let ready = &mut self.books.ready;
+            let found = match ready.front() {
+                Some(first) if wanted.is(first.id) => ready.pop_front(),
+                None => None,
+                _ => (passed..ready.len()).find(|&at| wanted.is(ready[at].id)).and_then(|at| ready.remove(at)),
+            };
+            if let Some(completion) = found {
+                self.taken[(completion.id.0 & SEND_QUEUE) as usize] += 1;
+                return Ok(Some(completion));
+            }
+            passed = ready.len();
+            if !self.collect()? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Whether a request that is `wanted` has yet to end.
+    pub fn expects(&self, wanted: Wanted) -> bool {
+        match wanted {
+            Wanted::Any => !self.books.receives.is_empty() || !self.books.sends.is_empty(),
+            Wanted::Message => !self.books.receives.is_empty(),
+            Wanted::Request(_) => true,
+        }
+    }
+}
+
+impl Held {
+    fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Send(buffer) | Self::Write(buffer) | Self::Read { buffer, .. } => Some(buffer),
+            Self::Atomic(_) => None,
+        }
+    }
+}
+
+impl Books {
+    #[inline(always)]
+    fn finish(&self, held: Held) -> Done {
+        match held {
+            Held::Send(buffer) => Done::Sent(buffer),
+            Held::Write(buffer) => Done::Written(buffer),
+            Held::Read { buffer, .. } => Done::Read(buffer),
+            Held::Atomic(offset) => Done::Fetched(self.words.word_at(offset)),
+        }
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, completion: &engine::Completion) {
+        let (id, status) = (RequestId(completion.id), completion.status);
+        let done = if id.is_receive() {
+            let Some(mut buffer) = self.receives.pop_front() else { return };
+            if status != WcStatus::Success {
+                return self.failed.push((id, status, Some(buffer)));
+            }
+            buffer.set_len(completion.length as usize);
+            Done::Received(buffer)
+        } else {
+            let Some(held) = self.sends.pop_front() else { return };
+            if status != WcStatus::Success {
+                return self.failed.push((id, status, held.into_buffer()));
+            }
+            self.finish(held)
+        };
+        self.ready.push_back(Completion { id, outcome: Ok(done) });
+    }
+}
+
+impl Drop for Queues {
+    /// The buffers are dropped after this, when no request can reach them.
+    fn drop(&mut self) {
+        // Only a multicast group or another user of the completion queue could refuse these.
+        let _ = self.qp.destroy().and_then(|()| self.cq.destroy());
+    }
+}

@@ -1,0 +1,67 @@
+//! The descriptors under an async runtime, which is edge-triggered and here has one thread for both sides.
+
+use std::io::Result;
+use std::os::fd::AsRawFd;
+
+use softfabric::{Connection, Device, Done, ErrorKind, Listener, Setup};
+use tokio::io::unix::AsyncFd;
+
+use crate::{LINKS, listening, options};
+
+const ROUNDS: u32 = 500;
+
+async fn until<S: AsRawFd, T>(
+    source: &mut AsyncFd<S>,
+    attempt: impl Fn(&mut S) -> softfabric::Result<Option<T>>,
+) -> Result<T> {
+    loop {
+        if let Some(found) = attempt(source.get_mut())? {
+            return Ok(found);
+        }
+        source.readable().await?.clear_ready();
+    }
+}
+
+/// Answers each number with the next, and returns how many it saw before the peer left.
+async fn count_on(mut connection: AsyncFd<Connection>, device: &Device) -> Result<u32> {
+    for seen in 0.. {
+        let number = loop {
+            match until(&mut connection, Connection::try_next).await?.outcome {
+                Ok(Done::Received(buffer)) => break u32::from_ne_bytes(buffer[..].try_into().unwrap()),
+                Err(error) if error.kind() == ErrorKind::Disconnected => return Ok(seen),
+                sent => drop(sent?),
+            }
+        };
+        if number == 2 * ROUNDS {
+            return Ok(seen + 1);
+        }
+        connection.get_mut().receive(device.buffer(4)?)?;
+        connection.get_mut().send(device.buffer_from(&(number + 1).to_ne_bytes())?)?;
+    }
+    unreachable!()
+}
+
+async fn serve(listener: Listener, device: Device) -> Result<u32> {
+    let request = until(&mut AsyncFd::new(listener)?, |listener| listener.try_next_request()).await?;
+    count_on(AsyncFd::new(request.accept(Setup::new().receive(device.buffer(4)?))?)?, &device).await
+}
+
+#[test]
+fn two_tasks_of_one_thread_connect_take_turns_and_part() -> Result<()> {
+    for link in LINKS {
+        let (device, listener) = listening(options().link(link));
+        let (address, runtime) =
+            (listener.address(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let server = runtime.spawn(serve(listener, device.clone()));
+        let both = async {
+            let mut client = AsyncFd::new(device.start_connect(address, Setup::new().receive(device.buffer(4)?))?)?;
+            until(&mut client, |client| Ok(client.try_ready()?.then_some(()))).await?;
+            client.get_mut().send(device.buffer_from(&1_u32.to_ne_bytes())?)?;
+            Result::Ok((count_on(client, &device).await?, server.await??))
+        };
+        let counts =
+            runtime.block_on(async { tokio::time::timeout(std::time::Duration::from_secs(60), both).await })??;
+        assert_eq!(counts, (ROUNDS, ROUNDS));
+    }
+    Ok(())
+}
