@@ -25,7 +25,7 @@ fn main() -> Result<()> {
 fn build_library(out: &Path) -> Result<Vec<u8>> {
     for entry in fs::read_dir("..")? {
         let entry = entry?;
-        if entry.file_name() != "cli" {
+        if entry.file_name() != "cli" && entry.file_name() != "softfabric" {
             println!("cargo::rerun-if-changed={}", entry.path().display());
         }
     }

@@ -1,1 +1,83 @@
-//! UCX, and Open MPI over it.
+//! UCX and Open MPI over it, unmodified, and the Rust API as a peer of C programs.
+
+use crate::harness::{Fabric, Process, Side, eventually, require};
+
+/// Runs `work`, and returns how many messages each host's programs sent, and how many of those went over the wire.
+fn counted(fabric: &Fabric, sides: &[Side], work: impl FnOnce()) -> Vec<[u64; 2]> {
+    require("ibv_asyncwatch", "ibverbs-utils");
+    let status = |side| -> serde_json::Value {
+        let output = Process::start(fabric.plain_on(side, fabric.binary()).args(["status", "--json"])).succeed().stdout;
+        serde_json::from_str(&output).unwrap()
+    };
+    let has_only_its_keeper = |&side: &Side| status(side)["processes"].as_array().is_some_and(|all| all.len() == 1);
+    // The totals last as long as the agent.
+    let _keepers: Vec<_> = sides.iter().map(|&side| fabric.start_on(side, &[], &["ibv_asyncwatch"])).collect();
+    assert!(eventually(|| sides.iter().all(has_only_its_keeper)));
+    work();
+    assert!(eventually(|| sides.iter().all(has_only_its_keeper)));
+    let totals = sides.iter().map(|&side| status(side)["totals"].clone());
+    totals.map(|totals| ["messages", "wire_messages"].map(|name| totals[name].as_u64().unwrap())).collect()
+}
+
+fn ucx_perftest(fabric: Fabric, transports: &'static str, tests: &[&str], sides: &[Side]) {
+    const ITERATIONS: u64 = 200;
+    require("ucx_perftest", "ucx-utils");
+    let fabric = fabric.with_variable("UCX_TLS", transports);
+    for test in tests {
+        let counts = counted(&fabric, sides, || {
+            let [server, client] = fabric.server_and_client(&format!("ucx_perftest -w 10 -n {ITERATIONS} -t {test}"));
+            assert!(client.stdout.contains(&format!("Final: {ITERATIONS:>21}")), "{test}: {client:?}");
+            assert!(
+                ![server, client].iter().any(|side| side.stdout.contains("ERROR") || side.stderr.contains("panic"))
+            );
+        });
+        let [messages, on_the_wire] = counts[sides.len() - 1];
+        assert!(messages >= ITERATIONS && (on_the_wire >= ITERATIONS) == (sides.len() == 2), "{test}: {counts:?}");
+    }
+}
+
+const TESTS: [&str; 7] = [
+    "tag_lat -s 8",
+    "tag_bw -s 8",
+    "tag_bw -s 600000",
+    "ucp_put_bw -s 5000",
+    "ucp_get -s 5000",
+    "ucp_fadd -s 8",
+    "ucp_am_bw -s 99",
+];
+
+#[test]
+fn ucx_runs_on_one_host() {
+    ucx_perftest(Fabric::new(), "rc_v,ud_v", &TESTS, &[Side::Server]);
+}
+
+#[test]
+fn ucx_runs_between_hosts() {
+    ucx_perftest(Fabric::on_two_hosts(), "rc_v,ud_v", &TESTS, &Side::BOTH);
+}
+
+#[test]
+fn ucx_runs_on_datagrams_alone_and_on_infiniband() {
+    ucx_perftest(Fabric::on_two_hosts(), "ud_v", &["tag_bw -s 5000"], &Side::BOTH);
+    ucx_perftest(Fabric::new().with_link("ib"), "rc_v,ud_v", &["tag_bw -s 5000"], &[Side::Server]);
+}
+
+#[test]
+fn a_rust_server_answers_a_c_client() {
+    use softfabric::{Options, Setup};
+    require("rdma_client", "rdmacm-utils");
+    let (fabric, options) = (Fabric::new(), Options::new().private().timeout(std::time::Duration::from_secs(60)));
+    let device = options.open().unwrap();
+    let listener = device.listen(([127, 0, 0, 1], 7471)).unwrap();
+    // Of this user, as a fabric belongs to one.
+    let mut command = std::process::Command::new(fabric.binary());
+    command.args(["run", "--local-only", "--fabric", &device.fabric(), "--", "rdma_client", "-s", "127.0.0.1"]);
+    let client = Process::start(&mut command);
+
+    let setup = Setup::new().receive(device.buffer(99).unwrap());
+    let mut connection = listener.next_request().unwrap().accept(setup).unwrap();
+    let message = connection.next_message().unwrap();
+    assert_eq!(message.len(), 16);
+    connection.send(message).unwrap().wait().unwrap();
+    assert!(client.succeed().stdout.contains("end 0"));
+}

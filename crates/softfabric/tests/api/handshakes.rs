@@ -98,6 +98,8 @@ fn on_infiniband_a_path_has_the_lids_that_the_subnet_gave() {
     }
     let (device, client, server) = pair(options());
     let path = device.path_to(client.peer()).unwrap();
-    assert!(path.lids.is_some_and(|(from, to)| from != 0 && from == to) && path.destination_gid.is_unicast_link_local());
+    assert!(
+        path.lids.is_some_and(|(from, to)| from != 0 && from == to) && path.destination_gid.is_unicast_link_local()
+    );
     assert_eq!((path.mtu, server.path().unwrap().lids), (4096, path.lids));
 }
