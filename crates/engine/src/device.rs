@@ -16,7 +16,7 @@ use crate::domain::Quota;
 use crate::limits::{MAX_AH, MAX_CQ, MAX_DEVICE_MEMORY, MAX_PD, MAX_QP, MAX_SRQ};
 use crate::link::iwarp;
 use crate::link::roce::Endpoint;
-use crate::link::watch::Watch;
+use crate::link::watch::{Source, Watch};
 use crate::memory::Keys;
 use crate::multicast::Groups;
 use crate::node::Node;
@@ -253,7 +253,12 @@ impl Device {
             match notices.next(&self.agent) {
                 (Notice::Order(order), answers) => answers.into_iter().for_each(|answers| self.obey(order, answers)),
                 (Notice::Left(id), _) => self.clear_up(|process| process == id),
-                (Notice::Cm(handle, news), _) => self.cm.hear(handle, news),
+                (Notice::Cm(handle, news), _) => {
+                    if matches!(news, agent::cm::News::Disconnected) {
+                        self.catch_up_with_wire();
+                    }
+                    self.cm.hear(handle, news)
+                }
                 (Notice::Rejoined, _) => {
                     self.wire.get().iter().for_each(|endpoint| endpoint.give_up_socket());
                     self.node.iter().for_each(|node| node.move_to(self.agent.board()));
@@ -262,6 +267,17 @@ impl Device {
                     self.clear_up(|process| self.is_gone(process));
                 }
             }
+        }
+    }
+
+    /// A peer's last acknowledgements left before its disconnect, but that came through the agent and may have passed
+    /// them. A program that heard of it first would flush requests that have succeeded.
+    fn catch_up_with_wire(&self) {
+        const MOST_BATCHES: usize = 64;
+        if let Some(endpoint) = self.wire.get()
+            && (0..MOST_BATCHES).take_while(|_| endpoint.serve(true)).count() != 0
+        {
+            endpoint.watch.note_activity();
         }
     }
 
