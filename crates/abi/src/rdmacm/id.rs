@@ -94,6 +94,15 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     Ok(())
 }
 
+/// On Linux a loopback address ties an id to no device. Libraries bind one, with no port, to learn that they must look
+/// further for an address to give their peers. So it gives none here either, where other hosts are in reach.
+fn asks_about_loopback(address: std::net::SocketAddr) -> Result<bool, Error> {
+    let has_other_address =
+        Port::get().gids.iter().any(|entry| entry.gid.ip().is_ipv4() && !entry.gid.ip().is_loopback());
+    let is_question = address.ip().is_loopback() && address.port() == 0;
+    Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
+}
+
 pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
     let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
     let mut extras = inner(id)?.extras.lock();
@@ -206,7 +215,12 @@ export! {
     }
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
-        bind(id, addr)
+        bind(id, addr)?;
+        if asks_about_loopback(address::read(addr, "addr")?)? {
+            let shown = output(id, "id")?;
+            (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
+        }
+        Ok(())
     }
 
     "RDMACM_1.0" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> OrMinusOne {
