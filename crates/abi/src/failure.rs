@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// What the body of an entry point fails with.
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +14,8 @@ pub enum Error {
     Engine(#[from] engine::Error),
     #[error(transparent)]
     Cm(#[from] engine::cm::Error),
+    #[error(transparent)]
+    Provider(#[from] provider::Error),
     #[error("the address family is {0}, but must be AF_INET or AF_INET6")]
     Family(c_int),
     #[error("level {level} has no option {name}")]
@@ -50,6 +53,7 @@ impl Error {
             Self::NoAdapter(_) => libc::ENODEV,
             Self::NoMadPort(_) => libc::EINVAL,
             Self::Cm(error) => error.errno(),
+            Self::Provider(error) => error.errno(),
             Self::Family(_) => libc::EAFNOSUPPORT,
             Self::NoOption { .. } => libc::ENOSYS,
             Self::Name { errno, .. } => *errno,
@@ -61,7 +65,17 @@ impl Error {
 
 /// Writes the line that says why `call` failed.
 pub fn report(call: &'static str, error: &Error) {
-    if !matches!(error, Error::Silent(_) | Error::Cm(engine::cm::Error::Reported(_))) {
+    // No attribute gives this limit, so libraries search for it with a dozen calls as they load.
+    static INLINE_LIMIT_TOLD: AtomicBool = AtomicBool::new(false);
+    if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. }))
+        && INLINE_LIMIT_TOLD.swap(true, Relaxed)
+    {
+        return;
+    }
+    if !matches!(
+        error,
+        Error::Silent(_) | Error::Provider(provider::Error::Again) | Error::Cm(engine::cm::Error::Reported(_))
+    ) {
         engine::report(call, error);
     }
 }

@@ -12,6 +12,7 @@ mod failure;
 pub mod guard;
 #[cfg(not(test))]
 mod interposed;
+mod libfabric;
 mod rdmacm;
 #[cfg(not(test))]
 mod sysfs;

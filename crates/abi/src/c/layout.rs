@@ -6,6 +6,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+const CURRENT_HEADERS: &str = "RDMA_CORE_INCLUDE";
+
 /// How C names a type.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
@@ -74,15 +76,20 @@ impl Layout<'_> {
 }
 
 pub fn check(module: &str, headers: &[&str], layouts: &[Layout]) {
-    let current = std::env::var_os("RDMA_CORE_INCLUDE");
+    let with_newer = std::env::var_os(CURRENT_HEADERS).is_some();
+    check_facts(module, headers, layouts.iter().flat_map(|layout| layout.facts(with_newer)));
+}
+
+/// Each fact is a C expression with the value that it must have.
+pub fn check_facts(module: &str, headers: &[&str], facts: impl Iterator<Item = (String, usize)>) {
     let mut source = String::from("#include <stddef.h>\n");
     source.extend(headers.iter().map(|header| format!("#include <{header}>\n")));
-    for (expression, value) in layouts.iter().flat_map(|layout| layout.facts(current.is_some())) {
-        source += &format!("_Static_assert({expression} == {value}, \"Rust has {expression} == {value}\");\n");
+    for (expression, value) in facts {
+        source += &format!("_Static_assert({expression} == {value}u, \"Rust has {expression} == {value}\");\n");
     }
 
     let mut compiler = Command::new("cc");
-    if let Some(directory) = current {
+    if let Some(directory) = std::env::var_os(CURRENT_HEADERS) {
         compiler.arg("-I").arg(directory);
     }
     compiler.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
@@ -91,7 +98,7 @@ pub fn check(module: &str, headers: &[&str], layouts: &[Layout]) {
     let output = compiler.wait_with_output().unwrap();
     assert!(
         output.status.success() && written.is_ok(),
-        "{module} differs from {headers:?} (Debian package libibverbs-dev):\n{}",
+        "{module} differs from {headers:?} (Debian packages libibverbs-dev, libfabric-dev):\n{}",
         String::from_utf8_lossy(&output.stderr)
     );
 }

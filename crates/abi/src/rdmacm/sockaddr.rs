@@ -7,7 +7,7 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use crate::failure::Error;
 
 /// `None` for NULL, and for a structure that the program left zeroed.
-pub(super) fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>, Error> {
+pub(crate) fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>, Error> {
     if address.is_null() {
         return Ok(None);
     }
@@ -34,7 +34,7 @@ pub(crate) fn read(address: *const sockaddr, name: &'static str) -> Result<Socke
 }
 
 /// The address, and how many of the bytes it takes.
-pub(super) fn stored(address: Option<SocketAddr>) -> (sockaddr_storage, libc::socklen_t) {
+pub(crate) fn stored(address: Option<SocketAddr>) -> (sockaddr_storage, libc::socklen_t) {
     // SAFETY: zero is a value of the storage, which is large enough and aligned for either family.
     unsafe {
         let mut storage: sockaddr_storage = std::mem::zeroed();

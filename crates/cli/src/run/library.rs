@@ -25,6 +25,8 @@ const ALIASES: &[&str] = &[
     "libibumad.so",
     "libmlx5.so.1",
     "libefa.so.1",
+    // libfabric loads each file of FI_PROVIDER_PATH whose name ends so.
+    "libsoftfabric-fi.so",
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -95,6 +95,7 @@ fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
     let settings = [
         ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
         ("LD_LIBRARY_PATH", search_lists::library_path(&inherited("LD_LIBRARY_PATH"), &directory)),
+        ("FI_PROVIDER_PATH", search_lists::provider_path(&inherited("FI_PROVIDER_PATH"), &directory)),
         ("ASAN_OPTIONS", search_lists::sanitizer_options(&inherited("ASAN_OPTIONS"))),
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),

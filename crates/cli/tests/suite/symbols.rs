@@ -76,6 +76,7 @@ fn nothing_is_exported_but_rdma_names_and_the_c_librarys_calls_on_paths() {
     let strays: Vec<_> = our_exports()
         .into_iter()
         .filter(|name| !is_rsocket(name) && !is_path_call(name) && !families.iter().any(|f| name.contains(f)))
+        .filter(|name| name != "fi_prov_ini")
         .collect();
     assert!(strays.is_empty(), "{strays:?}");
 }

@@ -1,0 +1,86 @@
+//! A domain's thread. It makes and ends connections, and makes progress whenever the program does not.
+//!
+//! It would only compete with a program that polls, so it then looks in less and less often. Once the program has
+//! stopped, it arms the engine's queue and sleeps until something arrives.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use engine::cm;
+use rustix::event::{PollFd, PollFlags};
+
+use crate::Result;
+use crate::domain::Shared;
+use crate::wake::take_ring;
+
+const FIRST_TICK: Duration = Duration::from_millis(1);
+const LONGEST_TICK: Duration = Duration::from_millis(8);
+
+/// Runs `turn` on a new thread until it returns false. The descriptors that it sleeps on are made not to block.
+pub fn spawn(descriptors: &[BorrowedFd<'_>], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
+    for descriptor in descriptors {
+        rustix::io::ioctl_fionbio(descriptor, true).map_err(engine::Error::system("set up a descriptor"))?;
+    }
+    let run = move || {
+        while catch_unwind(AssertUnwindSafe(&mut turn)).unwrap_or_else(|_| {
+            std::thread::sleep(LONGEST_TICK);
+            true
+        }) {}
+    };
+    Ok(sys::spawn_thread("softfabric-ofi", run).map_err(engine::Error::system("start a thread"))?)
+}
+
+/// Sleeps until a descriptor rings or the time runs out, and takes one ring from each that has one.
+pub fn sleep<const N: usize>(descriptors: [BorrowedFd<'_>; N], timeout: Option<Duration>) -> [bool; N] {
+    let mut polled = descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
+    let _ = rustix::event::poll(&mut polled, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
+    polled.map(|descriptor| !descriptor.revents().is_empty() && take_ring(descriptor))
+}
+
+struct Attendant {
+    shared: Arc<Shared>,
+    cm: cm::Channel,
+    channel: Arc<engine::Channel>,
+    tick: Option<Duration>,
+}
+
+pub fn start(shared: Arc<Shared>) -> Result<()> {
+    let (cm, channel) = {
+        let device = &shared.state.lock().device;
+        (device.cm.clone(), device.channel.clone())
+    };
+    let mut attendant = Attendant { shared, cm: cm.clone(), channel: channel.clone(), tick: Some(FIRST_TICK) };
+    spawn(&[cm.as_fd(), channel.descriptor()], move || attendant.turn())
+}
+
+impl Attendant {
+    /// Returns whether the domain is still open.
+    fn turn(&mut self) -> bool {
+        let signs = &self.shared.signs;
+        let [is_called, has_news, has_fired] =
+            sleep([signs.call.as_fd(), self.cm.as_fd(), self.channel.descriptor()], self.tick);
+        if has_fired && let Some(cq) = self.channel.take_event() {
+            cq.acknowledge_events(1);
+        }
+        if signs.polled.swap(false, Relaxed) && !is_called && !has_news {
+            self.tick = Some(self.tick.map_or(FIRST_TICK, |tick| (2 * tick).min(LONGEST_TICK)));
+            return true;
+        }
+        signs.wants_lock.store(true, Relaxed);
+        let state = &mut *self.shared.state.lock();
+        signs.wants_lock.store(false, Relaxed);
+        if state.device.everything.is_none() {
+            return false;
+        }
+        // Taken under the lock, so that its token still names what it did.
+        if has_news && let Some(event) = self.cm.take() {
+            state.hear(event);
+        }
+        state.rest();
+        self.tick = (!state.doomed.is_empty()).then_some(LONGEST_TICK);
+        true
+    }
+}

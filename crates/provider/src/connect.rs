@@ -1,0 +1,292 @@
+//! Making and ending connections, through the engine's connection manager.
+//!
+//! Two connectionless endpoints that first send at the same moment make two connections, and keep both. Each sends its
+//! requests on one alone, which keeps them in order, and answers on the connection that asked.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use engine::cm::{self, Detail, Parameters};
+use engine::{LinkKind, Port, Settings, Transport, report};
+use wire::cm::{CmEventType, PortSpace};
+
+use crate::addresses::Peer;
+use crate::connection::{Connection, Phase};
+use crate::domain::State;
+use crate::limits::MAX_CONNECTION_DATA;
+use crate::terms::own_address;
+use crate::{Endpoint, EndpointKind, Error, Event, Fault, Refusal, Result};
+
+/// The news that a peer has closed can overtake its last acknowledgements, which take another way.
+const GRACE: Duration = Duration::from_millis(100);
+
+/// A handshake's private data. Its first byte changes with the protocol, so that unlike ends refuse each other.
+pub(crate) enum Greeting {
+    /// From a connectionless endpoint: where it listens.
+    Name(SocketAddr),
+    /// From a connected endpoint: the program's own bytes.
+    Data(Vec<u8>),
+}
+
+impl Greeting {
+    const NAME: u8 = 0xf1;
+    const DATA: u8 = 0xf2;
+
+    pub fn with_data(data: &[u8]) -> Result<Vec<u8>> {
+        Error::at_most("the connection data", data.len(), MAX_CONNECTION_DATA)?;
+        Ok([&[Self::DATA, data.len() as u8], data].concat())
+    }
+
+    fn with_name(name: SocketAddr) -> Vec<u8> {
+        [&[Self::NAME][..], &name.port().to_be_bytes(), &wire::Gid::from(name.ip()).0].concat()
+    }
+
+    pub fn of(event: &cm::Event) -> Option<Self> {
+        let Detail::Connection(parameters) = &event.detail else { return None };
+        match parameters.private[..] {
+            [Self::DATA, length, ref rest @ ..] => Some(Self::Data(rest.get(..length.into())?.to_vec())),
+            [Self::NAME, high, low, ref rest @ ..] => {
+                let ip = Ipv6Addr::from(*rest.first_chunk::<16>()?).to_canonical();
+                Some(Self::Name((ip, u16::from_be_bytes([high, low])).into()))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// What an id belongs to.
+#[derive(Clone, Copy)]
+pub(crate) enum Token {
+    Listener(usize),
+    Connection(usize),
+}
+
+impl From<Token> for usize {
+    fn from(token: Token) -> Self {
+        match token {
+            Token::Listener(station) => station << 1,
+            Token::Connection(key) => key << 1 | 1,
+        }
+    }
+}
+
+impl From<usize> for Token {
+    fn from(number: usize) -> Self {
+        if number & 1 == 0 { Self::Listener(number >> 1) } else { Self::Connection(number >> 1) }
+    }
+}
+
+pub(crate) fn bind(channel: &cm::Channel, source: SocketAddr) -> Result<cm::Id> {
+    let id = cm::Id::new(channel, PortSpace::Tcp, Transport::Rc);
+    id.bind(source).inspect_err(|_| id.destroy())?;
+    Ok(id)
+}
+
+/// The address at which peers reach a bound id.
+pub(crate) fn name_of(id: cm::Id, settings: &Settings) -> Result<SocketAddr> {
+    let bound = id.route()?.source.ok_or(Error::State("the endpoint has no address"))?;
+    let ip = if bound.ip().is_unspecified() { own_address(settings, bound.is_ipv6()) } else { bound.ip() };
+    Ok((ip, bound.port()).into())
+}
+
+impl State {
+    /// Takes over `id`, even if it fails. `shake` starts the handshake or answers it.
+    fn add_connection(
+        &mut self,
+        (station, peer): (usize, Peer),
+        id: cm::Id,
+        shake: impl FnOnce(&Connection) -> cm::Result<()>,
+    ) -> Result<usize> {
+        let (key, settings) = (self.connections.vacant_key(), &self.device.settings);
+        let is_local = settings.link != LinkKind::Iwarp
+            && !settings.always_wire
+            && id.route().is_ok_and(|route| route.destination.is_some_and(|to| Port::get().is_local(to.ip().into())));
+        let made = Connection::new(&self.device, key, (station, peer), id, is_local).inspect_err(|_| id.destroy())?;
+        self.connections.insert(made);
+        if let Err(error) = self.connections[key].prepare().and_then(|()| Ok(shake(&self.connections[key])?)) {
+            self.remove_connection(key);
+            return Err(error);
+        }
+        let routes = &mut self.stations[station].routes;
+        routes.resize(routes.len().max(peer.0 as usize + 1), None);
+        routes[peer.0 as usize].get_or_insert(key);
+        Ok(key)
+    }
+
+    fn connect(&mut self, ends: (usize, Peer), id: cm::Id, to: SocketAddr, greeting: &[u8]) -> Result<usize> {
+        // Both steps end at once. The first says on stderr why it has failed, and the second then refuses.
+        let resolved = id.resolve_address(None, to).and_then(|()| {
+            id.resolve_route().map_err(|_| cm::Error::NoRoute(to.ip(), rustix::io::Errno::HOSTUNREACH.into()))
+        });
+        resolved.inspect_err(|_| id.destroy())?;
+        let parameters = Parameters { private: greeting, ..Parameters::generous() };
+        self.add_connection(ends, id, |connection| id.connect(parameters, Some(&connection.qp)))
+    }
+
+    fn accept(&mut self, ends: (usize, Peer), id: cm::Id, greeting: &[u8]) -> Result<usize> {
+        let parameters = Parameters { private: greeting, ..Parameters::generous() };
+        self.add_connection(ends, id, |connection| id.accept(parameters, Some(&connection.qp)))
+    }
+
+    /// For a connectionless endpoint that has no route to `peer`.
+    #[cold]
+    pub fn dial(&mut self, station: usize, peer: Peer) -> Result<usize> {
+        let greeting = Greeting::with_name(name_of(self.id_of(station)?, &self.device.settings)?);
+        let id = cm::Id::new(&self.device.cm, PortSpace::Tcp, Transport::Rc);
+        self.connect((station, peer), id, self.peers.name(peer), &greeting)
+    }
+
+    pub fn hear(&mut self, mut event: cm::Event) {
+        match (Token::from(event.token), event.kind) {
+            (Token::Listener(station), CmEventType::ConnectRequest) => {
+                event.settle(None);
+                let (id, greeting) = (event.id, Greeting::of(&event));
+                drop(event);
+                let Some(Greeting::Name(name)) = greeting else { return id.destroy() };
+                let peer = self.peers.meet(name).inspect_err(|_| id.destroy());
+                if let Err(error) = peer.and_then(|peer| self.accept((station, peer), id, &[Greeting::NAME])) {
+                    report("libfabric", format_args!("cannot accept a connection from {name}: {error}"));
+                }
+            }
+            (Token::Connection(key), _) if self.connections.contains(key) => self.hear_of(key, event),
+            _ => {}
+        }
+    }
+
+    fn hear_of(&mut self, key: usize, mut event: cm::Event) {
+        let connection = &self.connections[key];
+        // A refused queue pair is about to be destroyed, and flushing it first would only add a line on stderr.
+        event.settle((event.kind == CmEventType::ConnectResponse).then_some(&connection.qp as _));
+        let data = if let Some(Greeting::Data(data)) = Greeting::of(&event) { data } else { Vec::new() };
+        let kind = event.kind;
+        drop(event);
+        match kind {
+            CmEventType::Established => self.open(key, data),
+            CmEventType::Rejected => self.refuse(key, Fault::Refused, data),
+            CmEventType::Unreachable | CmEventType::ConnectError => self.refuse(key, Fault::Unreachable, data),
+            CmEventType::Disconnected => {
+                let grace = if connection.under_way == 0 { Duration::ZERO } else { GRACE };
+                self.doom(key, Fault::Closed, grace);
+            }
+            _ => {}
+        }
+    }
+
+    fn tell(&self, station: usize, event: impl FnOnce(crate::Identity) -> Result<Event, Refusal>) {
+        let station = &self.stations[station];
+        if let (EndpointKind::Connected, Some((events, identity))) = (station.kind, &station.events) {
+            events.push(event(*identity));
+        }
+    }
+
+    /// The handshake has ended, or a frame has shown that the peer's side of it has.
+    #[cold]
+    pub fn open(&mut self, key: usize, data: Vec<u8>) {
+        let connection = &mut self.connections[key];
+        if connection.phase == Phase::Connecting {
+            (connection.phase, connection.was_open) = (Phase::Open, true);
+            let station = connection.station;
+            self.tell(station, |endpoint| Ok(Event::Connected(endpoint, data)));
+            self.flush(key);
+        }
+    }
+
+    fn refuse(&mut self, key: usize, fault: Fault, data: Vec<u8>) {
+        self.connections[key].refusal = data;
+        self.doom(key, fault, Duration::ZERO);
+    }
+
+    /// Sends nothing more on a connection, and has it cleared away after `grace`.
+    #[cold]
+    pub fn doom(&mut self, key: usize, fault: Fault, grace: Duration) {
+        if std::mem::replace(&mut self.connections[key].phase, Phase::Ended) != Phase::Ended {
+            self.unroute(key);
+            self.doomed.push((key, Instant::now() + grace, fault));
+        }
+    }
+
+    fn unroute(&mut self, key: usize) {
+        let Connection { station, peer, .. } = self.connections[key];
+        self.stations[station].routes.get_mut(peer.0 as usize).and_then(|route| route.take_if(|route| *route == key));
+    }
+
+    /// Destroys the queue pair, after which the engine touches no buffer of the connection's operations.
+    pub fn remove_connection(&mut self, key: usize) -> Connection {
+        self.unroute(key);
+        self.doomed.retain(|&(doomed, ..)| doomed != key);
+        self.pausing.retain(|&pausing| pausing != key);
+        let connection = self.connections.remove(key);
+        self.stations[connection.station].matcher.orphan(key);
+        // Only a multicast attachment makes it refuse.
+        let _ = connection.qp.destroy();
+        connection.id.destroy();
+        connection
+    }
+
+    /// Clears a connection away, and ends what was left on it with `fault`.
+    pub fn bury(&mut self, key: usize, fault: Fault) {
+        let Connection { station, was_open, refusal: data, .. } = self.remove_connection(key);
+        let mut left: Vec<_> = self.operations.iter().filter(|(_, operation)| operation.connection == key).collect();
+        left.sort_by_key(|(_, operation)| operation.serial);
+        for operation in left.into_iter().map(|(operation, _)| operation).collect::<Vec<_>>() {
+            self.finish(operation, Some(fault));
+        }
+        if self.stations[station].kind == EndpointKind::Connected {
+            self.cancel_receives(station);
+        }
+        self.tell(station, |endpoint| {
+            if was_open { Ok(Event::Shutdown(endpoint)) } else { Err(Refusal { endpoint, fault, data }) }
+        });
+    }
+
+    /// Returns the greeting.
+    fn begin_handshake(&mut self, key: usize, data: &[u8]) -> Result<Vec<u8>> {
+        let station = &self.stations[key];
+        if station.kind != EndpointKind::Connected {
+            return Err(Error::Absent("connection calls on an FI_EP_RDM endpoint"));
+        } else if station.destination.is_some() {
+            return Err(Error::State("the endpoint has had a connection: open a new one"));
+        }
+        let greeting = Greeting::with_data(data)?;
+        self.enable(key).map(|()| greeting)
+    }
+
+    fn note_ends(&mut self, connection: usize) -> Result<()> {
+        let Connection { station, id, .. } = self.connections[connection];
+        let (route, station) = (id.route()?, &mut self.stations[station]);
+        (station.source, station.destination) = (route.source.unwrap_or(station.source), route.destination);
+        Ok(())
+    }
+}
+
+impl Endpoint {
+    pub fn connect(&self, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
+        let state = &mut *self.domain.lock();
+        let to = to.or(state.stations[self.key].default_destination).ok_or(engine::Error::Null("addr"))?;
+        let (greeting, id) = (state.begin_handshake(self.key, data)?, state.id_of(self.key)?);
+        state.stations[self.key].id = None;
+        let connection = state.connect((self.key, Peer::CONNECTED), id, to, &greeting)?;
+        state.note_ends(connection)
+    }
+
+    pub fn accept(&self, data: &[u8]) -> Result<()> {
+        let state = &mut *self.domain.lock();
+        let greeting = state.begin_handshake(self.key, data)?;
+        let request = state.stations[self.key].request.as_ref();
+        let id = request.ok_or(Error::State("open the endpoint with the fi_info of an FI_CONNREQ event"))?.take()?;
+        id.migrate(&state.device.cm).inspect_err(|_| id.destroy())?;
+        let connection = state.accept((self.key, Peer::CONNECTED), id, &greeting)?;
+        state.note_ends(connection)
+    }
+
+    /// Cancels what has not ended. Both ends get `FI_SHUTDOWN`.
+    pub fn shut_down(&self) -> Result<()> {
+        self.peer()?;
+        self.linger();
+        let state = &mut *self.domain.lock();
+        for key in state.connections_of(self.key) {
+            state.bury(key, Fault::Cancelled);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! libfabric's flags and codes, under their C names less `FI_`.
+
+macro_rules! constants {
+    ($($type:ty { $($name:ident = $value:expr,)+ })+) => {
+        $($(pub const $name: $type = $value;)+)+
+
+        /// Each name with its value, for the test that holds them to the headers.
+        pub const ALL: &[(&str, u64)] = &[$($((concat!("FI_", stringify!($name)), $name as u64),)+)+];
+    };
+}
+
+constants! {
+    u64 {
+        MSG = 1 << 1,
+        RMA = 1 << 2,
+        TAGGED = 1 << 3,
+        ATOMIC = 1 << 4,
+        MULTICAST = 1 << 5,
+        READ = 1 << 8,
+        WRITE = 1 << 9,
+        RECV = 1 << 10,
+        SEND = 1 << 11,
+        REMOTE_READ = 1 << 12,
+        REMOTE_WRITE = 1 << 13,
+        MULTI_RECV = 1 << 16,
+        REMOTE_CQ_DATA = 1 << 17,
+        MORE = 1 << 18,
+        PEEK = 1 << 19,
+        TRIGGER = 1 << 20,
+        FENCE = 1 << 21,
+        COMPLETION = 1 << 24,
+        INJECT = 1 << 25,
+        INJECT_COMPLETE = 1 << 26,
+        TRANSMIT_COMPLETE = 1 << 27,
+        DELIVERY_COMPLETE = 1 << 28,
+        AFFINITY = 1 << 29,
+        COMMIT_COMPLETE = 1 << 30,
+        MATCH_COMPLETE = 1 << 31,
+        LOCAL_COMM = 1 << 51,
+        REMOTE_COMM = 1 << 52,
+        NUMERICHOST = 1 << 55,
+        SOURCE = 1 << 57,
+        DIRECTED_RECV = 1 << 59,
+        CLAIM = 1 << 59,
+        DISCARD = 1 << 58,
+        SELECTIVE_COMPLETION = 1 << 59,
+        SYMMETRIC = 1 << 59,
+        SYNC_ERR = 1 << 58,
+        FETCH_ATOMIC = 1 << 58,
+        COMPARE_ATOMIC = 1 << 59,
+        ADDR_NOTAVAIL = u64::MAX,
+
+        ORDER_RAR = 1,
+        ORDER_RAW = 1 << 1,
+        ORDER_WAW = 1 << 4,
+        ORDER_SAW = 1 << 7,
+        ORDER_SAS = 1 << 8,
+        ORDER_RMA_RAR = 1 << 32,
+        ORDER_RMA_RAW = 1 << 33,
+        ORDER_RMA_WAW = 1 << 35,
+        ORDER_ATOMIC_RAR = 1 << 36,
+        ORDER_ATOMIC_RAW = 1 << 37,
+        ORDER_ATOMIC_WAR = 1 << 38,
+        ORDER_ATOMIC_WAW = 1 << 39,
+    }
+    u32 {
+        MR_BASIC = 1,
+        MR_VIRT_ADDR = 1 << 4,
+        MR_ALLOCATED = 1 << 5,
+        MR_PROV_KEY = 1 << 6,
+
+        SOCKADDR = 1,
+        SOCKADDR_IN = 2,
+        SOCKADDR_IN6 = 3,
+        EP_MSG = 1,
+        EP_RDM = 3,
+        THREAD_SAFE = 1,
+        PROGRESS_AUTO = 1,
+        RM_ENABLED = 2,
+        AV_TABLE = 2,
+        PROV_SPECIFIC = 1 << 31,
+
+        WAIT_NONE = 0,
+        WAIT_UNSPEC = 1,
+        WAIT_FD = 3,
+        WAIT_YIELD = 5,
+        CQ_FORMAT_UNSPEC = 0,
+        CQ_FORMAT_CONTEXT = 1,
+        CQ_FORMAT_MSG = 2,
+        CQ_FORMAT_DATA = 3,
+        CQ_FORMAT_TAGGED = 4,
+        CQ_COND_THRESHOLD = 1,
+        CONNREQ = 1,
+        CONNECTED = 2,
+        SHUTDOWN = 3,
+    }
+    usize {
+        CLASS_FABRIC = 1,
+        CLASS_DOMAIN = 2,
+        CLASS_EP = 3,
+        CLASS_PEP = 9,
+        CLASS_AV = 11,
+        CLASS_MR = 12,
+        CLASS_EQ = 13,
+        CLASS_CQ = 14,
+        CLASS_CNTR = 15,
+        CLASS_CONNREQ = 18,
+    }
+    i32 {
+        GETOPSFLAG = 2,
+        SETOPSFLAG = 3,
+        GETWAIT = 5,
+        ENABLE = 6,
+        BACKLOG = 7,
+        GETWAITOBJ = 16,
+        OPT_ENDPOINT = 0,
+        OPT_MIN_MULTI_RECV = 0,
+        OPT_CM_DATA_SIZE = 1,
+
+        ETOOSMALL = 257,
+        EOPBADSTATE = 258,
+        EAVAIL = 259,
+        EBADFLAGS = 260,
+        ENOEQ = 261,
+        EDOMAIN = 262,
+        ENOCQ = 263,
+        ETRUNC = 265,
+        ENOAV = 267,
+    }
+}

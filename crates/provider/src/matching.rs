@@ -1,0 +1,157 @@
+//! Pairs receives with messages. Each waits for the other in the order that it came, tagged apart from untagged.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::addresses::Peer;
+use crate::memory::Buffers;
+
+/// What a receive will take.
+#[derive(Clone, Copy)]
+pub struct Filter {
+    pub is_tagged: bool,
+    pub tag: u64,
+    pub ignore: u64,
+    pub source: Option<Peer>,
+}
+
+pub struct Receive {
+    pub filter: Filter,
+    pub context: usize,
+    pub buffers: Buffers,
+    pub reports: bool,
+    /// Held by a multi-receive and by each part cut from it. Whichever ends last releases the buffer.
+    pub share: Option<Arc<()>>,
+}
+
+/// All of a message but its body.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub peer: Peer,
+    pub tag: Option<u64>,
+    pub data: Option<u64>,
+    pub length: usize,
+    /// The body says where to read the message.
+    pub is_offer: bool,
+    /// Absent once the connection has ended.
+    pub connection: Option<usize>,
+    /// The sender waits to hear that it has been received.
+    pub ticket: Option<u32>,
+}
+
+pub struct Unexpected {
+    pub envelope: Envelope,
+    pub body: SmallVec<[u8; 32]>,
+}
+
+impl Filter {
+    #[inline(always)]
+    fn admits(&self, envelope: &Envelope) -> bool {
+        (envelope.tag.unwrap_or(0) ^ self.tag) & !self.ignore == 0
+            && self.source.is_none_or(|source| source == envelope.peer)
+    }
+}
+
+impl Receive {
+    /// Cuts the place for a message from a multi-receive. Also returns whether room for another remains.
+    pub fn cut(&mut self, length: usize, least_room: usize) -> (Self, bool) {
+        let part = Self { buffers: self.buffers.take_front(length), share: self.share.clone(), ..*self };
+        (part, self.buffers.bytes() >= least_room.max(1))
+    }
+}
+
+impl Unexpected {
+    fn cost(&self) -> usize {
+        size_of::<Self>() + self.body.len()
+    }
+}
+
+pub struct Matcher {
+    /// Untagged, then tagged.
+    posted: [VecDeque<Receive>; 2],
+    unexpected: [VecDeque<Unexpected>; 2],
+    /// Each with the context that claimed it.
+    claimed: Vec<(usize, Unexpected)>,
+    /// The memory that unexpected and claimed messages take.
+    pub kept_bytes: usize,
+    /// A multi-receive is released when it has less room than this.
+    pub least_room: usize,
+}
+
+impl Matcher {
+    pub fn new(least_room: usize) -> Self {
+        let posted = [(); 2].map(|()| VecDeque::with_capacity(4));
+        Self { posted, unexpected: Default::default(), claimed: Vec::new(), kept_bytes: 0, least_room }
+    }
+
+    #[inline(always)]
+    pub fn receives(&self) -> usize {
+        self.posted[0].len() + self.posted[1].len()
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, receive: Receive) {
+        self.posted[usize::from(receive.filter.is_tagged)].push_back(receive);
+    }
+
+    /// The place for a message that has just arrived.
+    #[inline(always)]
+    pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        let posted = &mut self.posted[usize::from(envelope.tag.is_some())];
+        let index = posted.iter().position(|receive| receive.filter.admits(envelope))?;
+        if posted[index].share.is_none() {
+            return if index == 0 { posted.pop_front() } else { posted.remove(index) };
+        }
+        let (part, has_room) = posted[index].cut(envelope.length, self.least_room);
+        if !has_room {
+            posted.remove(index);
+        }
+        Some(part)
+    }
+
+    /// The oldest receive with this context, or with any if there is none.
+    pub fn withdraw(&mut self, context: Option<usize>) -> Option<Receive> {
+        let is_it = |receive: &Receive| context.is_none_or(|context| context == receive.context);
+        self.posted.iter_mut().find_map(|posted| posted.remove(posted.iter().position(is_it)?))
+    }
+
+    pub fn keep(&mut self, envelope: Envelope, body: &[u8]) {
+        let message = Unexpected { envelope, body: SmallVec::from_slice(body) };
+        self.kept_bytes += message.cost();
+        self.unexpected[usize::from(envelope.tag.is_some())].push_back(message);
+    }
+
+    pub fn peek(&self, filter: &Filter) -> Option<Envelope> {
+        let mut envelopes = self.unexpected[usize::from(filter.is_tagged)].iter().map(|message| message.envelope);
+        envelopes.find(|envelope| filter.admits(envelope))
+    }
+
+    #[inline(always)]
+    pub fn take_message(&mut self, filter: &Filter) -> Option<Unexpected> {
+        let unexpected = &mut self.unexpected[usize::from(filter.is_tagged)];
+        let message = unexpected.remove(unexpected.iter().position(|message| filter.admits(&message.envelope))?)?;
+        self.kept_bytes -= message.cost();
+        Some(message)
+    }
+
+    /// Sets a message aside for [`Self::take_claimed`].
+    pub fn claim(&mut self, context: usize, message: Unexpected) {
+        self.kept_bytes += message.cost();
+        self.claimed.push((context, message));
+    }
+
+    pub fn take_claimed(&mut self, context: usize) -> Option<Unexpected> {
+        let (_, message) = self.claimed.remove(self.claimed.iter().position(|(claimer, _)| *claimer == context)?);
+        self.kept_bytes -= message.cost();
+        Some(message)
+    }
+
+    /// Messages outlive the connection that brought them.
+    pub fn orphan(&mut self, connection: usize) {
+        for message in self.unexpected.iter_mut().flatten().chain(self.claimed.iter_mut().map(|(_, message)| message)) {
+            message.envelope.connection.take_if(|its| *its == connection);
+        }
+    }
+}

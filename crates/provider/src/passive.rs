@@ -1,0 +1,141 @@
+//! Passive endpoints, and the requests that reach them. One belongs to no domain, so it has a thread of its own.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use engine::{Settings, cm};
+use sys::Lock;
+use wire::cm::{CmEventType, RejectReason};
+
+use crate::connect::{Greeting, bind, name_of};
+use crate::wake::Bell;
+use crate::{EndpointKind, Error, Event, EventQueue, Identity, Result, Terms, attendant};
+
+/// A peer that wants to connect. Dropping it unanswered refuses it.
+pub struct Request {
+    id: Lock<Option<cm::Id>>,
+    /// The passive endpoint's, with the two ends' addresses.
+    pub terms: Terms,
+    pub data: Vec<u8>,
+}
+
+impl Request {
+    pub(crate) fn take(&self) -> Result<cm::Id> {
+        self.id.lock().take().ok_or(Error::State("the request has been accepted or rejected already"))
+    }
+
+    pub fn reject(&self, data: &[u8]) -> Result<()> {
+        let (greeting, id) = (Greeting::with_data(data)?, self.take()?);
+        let outcome = id.reject(RejectReason::Consumer, &greeting);
+        id.destroy();
+        Ok(outcome?)
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.take().into_iter().for_each(cm::Id::destroy);
+    }
+}
+
+struct Listener {
+    source: SocketAddr,
+    id: Option<cm::Id>,
+    backlog: usize,
+    is_listening: bool,
+    /// Taken when the endpoint closes.
+    events: Option<(Arc<EventQueue>, Identity)>,
+}
+
+pub struct PassiveEndpoint {
+    settings: Settings,
+    terms: Terms,
+    channel: cm::Channel,
+    closed: Bell,
+    listener: Mutex<Listener>,
+}
+
+impl PassiveEndpoint {
+    pub fn new(terms: Terms) -> Result<Arc<Self>> {
+        if terms.kind()? != EndpointKind::Connected {
+            return Err(Error::rule("a passive endpoint needs the type FI_EP_MSG"));
+        }
+        let settings = Settings::from_environment()?;
+        let source = terms.source_or_default(&settings);
+        let listener = Mutex::new(Listener { source, id: None, backlog: 0, is_listening: false, events: None });
+        Ok(Arc::new(Self { channel: cm::Channel::new(&settings)?, closed: Bell::new()?, settings, terms, listener }))
+    }
+
+    fn listener(&self) -> MutexGuard<'_, Listener> {
+        self.listener.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn id(&self, listener: &mut Listener) -> Result<cm::Id> {
+        Ok(*listener.id.insert(listener.id.map_or_else(|| bind(&self.channel, listener.source), Ok)?))
+    }
+
+    pub fn bind(&self, events: &Arc<EventQueue>, identity: Identity) -> Result<()> {
+        match &mut self.listener().events {
+            Some(_) => return Err(Error::rule("the endpoint has an event queue already")),
+            unbound => *unbound = Some((events.clone(), identity)),
+        }
+        Ok(())
+    }
+
+    pub fn set_name(&self, name: SocketAddr) -> Result<()> {
+        let mut listener = self.listener();
+        if listener.is_listening {
+            return Err(Error::State("the endpoint listens already"));
+        }
+        listener.id.take().into_iter().for_each(cm::Id::destroy);
+        listener.source = name;
+        self.id(&mut listener).map(drop)
+    }
+
+    pub fn name(&self) -> Result<SocketAddr> {
+        name_of(self.id(&mut self.listener())?, &self.settings)
+    }
+
+    pub fn set_backlog(&self, backlog: usize) {
+        self.listener().backlog = backlog;
+    }
+
+    pub fn listen(self: &Arc<Self>) -> Result<()> {
+        let listener = &mut *self.listener();
+        listener.events.as_ref().ok_or(Error::NoEventQueue)?;
+        self.id(listener)?.listen(listener.backlog)?;
+        if !listener.is_listening {
+            let endpoint = self.clone();
+            attendant::spawn(&[self.channel.as_fd()], move || endpoint.turn())?;
+            listener.is_listening = true;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the endpoint is still open.
+    fn turn(&self) -> bool {
+        let [_, has_news] = attendant::sleep([self.closed.as_fd(), self.channel.as_fd()], None);
+        let Some((events, identity)) = &self.listener().events else { return false };
+        let event = has_news.then(|| self.channel.take()).flatten();
+        // A request that is withdrawn shows when the program answers it.
+        let Some(mut event) = event.filter(|event| event.kind == CmEventType::ConnectRequest) else { return true };
+        event.settle(None);
+        let (id, greeting) = (event.id, Greeting::of(&event));
+        drop(event);
+        if let (Some(Greeting::Data(data)), Ok(route)) = (greeting, id.route()) {
+            let terms = Terms { source: route.source, destination: route.destination, ..self.terms };
+            events.push(Ok(Event::Request(*identity, Arc::new(Request { id: Lock::new(Some(id)), terms, data }))));
+        } else {
+            id.destroy();
+        }
+        true
+    }
+
+    pub fn close(&self) {
+        let mut listener = self.listener();
+        listener.id.take().into_iter().for_each(cm::Id::destroy);
+        listener.events.take().into_iter().for_each(|(events, identity)| events.forget(identity));
+        self.closed.ring();
+    }
+}

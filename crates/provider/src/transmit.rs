@@ -1,0 +1,293 @@
+//! The transmitting side: sends, RMA and atomics, each as an operation made of steps on a connection.
+
+use engine::{Access, LinkKind, Remote};
+use smallvec::smallvec;
+use wire::Rkey;
+
+use crate::addresses::Peer;
+use crate::connection::{Bytes, Part, Phase, SHORT, Step, Work};
+use crate::domain::State;
+use crate::flags::*;
+use crate::frame::{Extent, Extents, Header, Kind};
+use crate::limits::{MAX_BACKLOG, MAX_EAGER, MAX_MESSAGE, MAX_TRANSMITS};
+use crate::operation::{Ending, Operation, Works};
+use crate::{AtomicOperation, Buffers, Endpoint, Entry, Error, Result};
+
+/// Where a call's flags come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    Default,
+    Flags(u64),
+    /// The buffer is free when the call returns, and only a failure is reported.
+    Inject,
+}
+
+/// The arguments that all transmitting calls have.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub destination: u64,
+    pub context: usize,
+    pub data: Option<u64>,
+    pub style: Style,
+}
+
+/// A range of a peer's region, in bytes.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub address: u64,
+    pub length: usize,
+    pub key: u64,
+}
+
+/// Those that the call does not take are empty.
+#[derive(Default)]
+pub struct AtomicBuffers {
+    pub operands: Buffers,
+    pub compares: Buffers,
+    pub results: Buffers,
+}
+
+impl AtomicBuffers {
+    /// How much of the peer's memory the operation covers.
+    pub fn target_bytes(&self, atomic: AtomicOperation) -> usize {
+        if atomic.writes() { self.operands.bytes() } else { self.results.bytes() }
+    }
+}
+
+/// The capabilities that it needs, which are also the flags of its completion, and their names.
+fn needs_of(atomic: AtomicOperation) -> (u64, &'static str) {
+    if atomic.fetches() { (ATOMIC | READ, "FI_ATOMIC | FI_READ") } else { (ATOMIC | WRITE, "FI_ATOMIC | FI_WRITE") }
+}
+
+/// Returns the ranges that are not empty, having checked that they come to `length` bytes.
+fn extents_of(places: &[Place], length: usize, unit: usize, what: &'static str) -> Result<Extents> {
+    let total = places.iter().fold(0, |total: usize, place| total.saturating_add(place.length));
+    if total != length {
+        return Err(Error::Unequal { what, count: total / unit, needed: length / unit });
+    }
+    let mut extents = Extents::new();
+    for place in places.iter().filter(|place| place.length != 0) {
+        let key = u32::try_from(place.key).map_err(|_| Error::rule("the key is not one that fi_mr_key gave"))?;
+        let extent = Extent { address: place.address, length: place.length as u32, key };
+        extents.try_push(extent).map_err(|_| Error::rule("the operation has more ranges than rma_iov_limit"))?;
+    }
+    Ok(extents)
+}
+
+/// A call that has passed the checks that all share.
+#[derive(Clone, Copy)]
+struct Admitted {
+    station: usize,
+    connection: usize,
+    transfer: Transfer,
+    flags: u64,
+    /// The flags of its completion.
+    kind: u64,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn send(&self, transfer: Transfer, tag: Option<u64>, payload: &Buffers) -> Result<()> {
+        let (kind, name) = if tag.is_some() { (TAGGED, "FI_TAGGED | FI_SEND") } else { (MSG, "FI_MSG | FI_SEND") };
+        let state = &mut *self.domain.lock();
+        let call = state.admit(self.key, transfer, (kind | SEND, name), payload.bytes())?;
+        let header = Header { kind: Kind::Message, tag, data: transfer.data, ..Header::default() };
+        let connection = &mut state.connections[call.connection];
+        // The short way: one frame, at once.
+        if payload.bytes() <= MAX_EAGER
+            && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE | FENCE) == 0
+            && connection.is_clear()
+        {
+            let is_tracked = transfer.style != Style::Inject || state.stations[self.key].tally(SEND).is_some();
+            let part = if is_tracked { Part::EndOf(state.operations.vacant_key()) } else { Part::Nothing };
+            if connection.post_frame(header.len() + payload.bytes(), part, |frame| payload.copy_to(header.write(frame)))
+            {
+                if is_tracked {
+                    let operation = state.add_transmit(call, false);
+                    state.operations[operation].begin(&mut state.connections[call.connection]);
+                }
+                return Ok(());
+            }
+        }
+        state.send_in_steps(call, header, payload)
+    }
+
+    pub fn write(&self, transfer: Transfer, local: &Buffers, remote: &[Place]) -> Result<()> {
+        self.access(transfer, (RMA | WRITE, "FI_RMA | FI_WRITE"), local, remote)
+    }
+
+    pub fn read(&self, transfer: Transfer, local: &Buffers, remote: &[Place]) -> Result<()> {
+        self.access(Transfer { data: None, ..transfer }, (RMA | READ, "FI_RMA | FI_READ"), local, remote)
+    }
+
+    fn access(&self, transfer: Transfer, needs: (u64, &'static str), local: &Buffers, remote: &[Place]) -> Result<()> {
+        let (state, is_read) = (&mut *self.domain.lock(), needs.0 & READ != 0);
+        let extents = extents_of(remote, local.bytes(), 1, "the remote side, in bytes,")?;
+        let call = state.admit(self.key, transfer, needs, local.bytes())?;
+        // A write ends when the peer has acknowledged it, but on iWARP when it has left.
+        let wants_proof = !is_read && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE) != 0;
+        let is_answered = wants_proof && (transfer.data.is_some() || state.device.settings.link == LinkKind::Iwarp);
+        state.transmit(call, is_answered, |state, operation| {
+            let mut works = if !is_read && (call.flags & INJECT != 0 || local.bytes() <= SHORT) {
+                let mut rest = local.clone();
+                let copy = |extent: &Extent| {
+                    let mut bytes: Bytes = smallvec![0; extent.length as usize];
+                    rest.take_front(bytes.len()).copy_to(&mut bytes);
+                    Work::Inject(bytes, Remote { address: extent.address, rkey: Rkey(extent.key) })
+                };
+                extents.iter().map(copy).collect()
+            } else {
+                state.pair_up(operation, local, &extents, is_read)?
+            };
+            if transfer.data.is_some() || is_answered || works.is_empty() {
+                let ticket = is_answered.then_some(operation as u32);
+                let header = Header { kind: Kind::Written, data: transfer.data, ticket, ..Header::default() };
+                works.push(Work::frame(&header, 4, |to| to.copy_from_slice(&(local.bytes() as u32).to_le_bytes())));
+            }
+            Ok(works)
+        })
+    }
+
+    pub fn offers(&self, atomic: AtomicOperation) -> bool {
+        needs_of(atomic).0 & !self.domain.lock().stations[self.key].caps == 0
+    }
+
+    pub fn atomic(
+        &self,
+        transfer: Transfer,
+        atomic: AtomicOperation,
+        buffers: AtomicBuffers,
+        remote: &[Place],
+    ) -> Result<()> {
+        let (size, length) = (atomic.element_size(), buffers.target_bytes(atomic));
+        let AtomicBuffers { operands, compares, results } = buffers;
+        if length == 0 {
+            return Err(Error::rule("an atomic operation needs at least one element"));
+        } else if length / size > atomic.max_count() {
+            return Err(Error::TooLong {
+                what: "count",
+                length: length / size,
+                most: atomic.max_count(),
+                unit: "elements",
+            });
+        }
+        let extents = extents_of(remote, length, size, "the remote side, in elements,")?;
+        let (operand_bytes, compare_bytes) = atomic.input_lengths(length);
+        for (what, given, needed) in [
+            ("the compare buffer, in elements,", compares.bytes(), compare_bytes),
+            ("the result buffer, in elements,", results.bytes(), if atomic.fetches() { length } else { 0 }),
+        ] {
+            if given != needed {
+                return Err(Error::Unequal { what, count: given / size, needed: needed / size });
+            }
+        }
+        let state = &mut *self.domain.lock();
+        let call = state.admit(self.key, transfer, needs_of(atomic), length)?;
+        Error::only_flags(call.flags, !TAGGED)?;
+        state.transmit(call, true, |state, operation| {
+            state.operations[operation].results = results;
+            let ticket = Some(operation as u32);
+            let header = Header { kind: Kind::Atomic, data: transfer.data, ticket, ..Header::default() };
+            let preamble = 4 + extents.len() * Extent::BYTES;
+            Ok(smallvec![Work::frame(&header, preamble + operand_bytes + compare_bytes, |body| {
+                body[..3].copy_from_slice(&atomic.encode());
+                body[3] = extents.len() as u8;
+                Extent::write_list(&extents, &mut body[4..]);
+                operands.copy_to(&mut body[preamble..][..operand_bytes]);
+                compares.copy_to(&mut body[preamble + operand_bytes..]);
+            })])
+        })
+    }
+}
+
+impl State {
+    /// Checks a call, and finds or starts its connection.
+    #[inline(always)]
+    fn admit(&mut self, key: usize, transfer: Transfer, needs: (u64, &'static str), length: usize) -> Result<Admitted> {
+        let station = &self.stations[key];
+        station.check_ready(needs.0, needs.1)?;
+        let flags = match transfer.style {
+            Style::Default => station.transmit.flags,
+            Style::Flags(flags) => flags,
+            Style::Inject => INJECT,
+        };
+        Error::only_flags(flags, !(TRIGGER | MULTICAST | COMMIT_COMPLETE))?;
+        if flags & INJECT != 0 && needs.0 & READ == 0 {
+            Error::at_most("the injected data", length, MAX_EAGER)?;
+        }
+        Error::at_most("the transfer", length, MAX_MESSAGE)?;
+        if station.transmits >= MAX_TRANSMITS
+            || station.transmit.queue.is_some_and(|queue| self.queues[queue].is_full())
+        {
+            self.progress();
+            return Err(Error::Again);
+        }
+        let connection = match station.table {
+            Some(table) => {
+                let peer = self.tables[table].peer(transfer.destination)?;
+                station.route(peer).map_or_else(|| self.dial(key, peer), Ok)?
+            }
+            None => {
+                let route = station.route(Peer::CONNECTED);
+                route.filter(|&route| self.connections[route].phase == Phase::Open).ok_or(Error::NotConnected)?
+            }
+        };
+        Ok(Admitted { station: key, connection, transfer, flags, kind: needs.0 })
+    }
+
+    #[inline(always)]
+    fn add_transmit(&mut self, call: Admitted, is_answered: bool) -> usize {
+        let (station, is_inject) = (&mut self.stations[call.station], call.transfer.style == Style::Inject);
+        station.transmits += 1;
+        let reports = !is_inject && station.transmit.reports(call.flags);
+        let ending = Ending { entry: Entry::new(call.transfer.context, call.kind), reports, share: None };
+        let operation = Operation::new(call.station, call.connection, ending);
+        self.add_operation(Operation { is_inject, is_fenced: call.flags & FENCE != 0, is_answered, ..operation })
+    }
+
+    /// Starts an operation whose steps `plan` makes. `is_answered` if the peer's answer ends it.
+    fn transmit(
+        &mut self,
+        call: Admitted,
+        is_answered: bool,
+        plan: impl FnOnce(&mut Self, usize) -> Result<Works>,
+    ) -> Result<()> {
+        if self.connections[call.connection].requests.len() >= MAX_BACKLOG {
+            self.progress();
+            return Err(Error::Again);
+        }
+        let operation = self.add_transmit(call, is_answered);
+        let works = plan(self, operation).inspect_err(|_| {
+            self.operations.remove(operation);
+            self.stations[call.station].transmits -= 1;
+        })?;
+        self.connections[call.connection].requests.extend(Step::all(works, operation, !is_answered));
+        self.flush(call.connection);
+        // A program that only injects reads no queue, and would leave its credits lying there.
+        if !self.connections[call.connection].requests.is_empty() {
+            self.progress();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_in_steps(&mut self, call: Admitted, mut header: Header, payload: &Buffers) -> Result<()> {
+        let is_long = payload.bytes() > MAX_EAGER;
+        header.on_match = is_long || call.flags & MATCH_COMPLETE != 0;
+        let is_answered = header.on_match || call.flags & DELIVERY_COMPLETE != 0;
+        self.transmit(call, is_answered, |state, operation| {
+            header.ticket = is_answered.then_some(operation as u32);
+            if !is_long {
+                return Ok(smallvec![Work::frame(&header, payload.bytes(), |body| payload.copy_to(body))]);
+            }
+            let mut extents = Extents::new();
+            for &piece in payload.pieces() {
+                let key = state.connections[call.connection].lend(&state.device, piece, Access::REMOTE_READ)?;
+                extents.push(Extent { address: piece.address() as u64, length: piece.len() as u32, key: key.rkey().0 });
+                state.operations[operation].loans.push(key);
+            }
+            let (header, length) = (Header { kind: Kind::Offer, ..header }, extents.len() * Extent::BYTES);
+            Ok(smallvec![Work::frame(&header, length, |body| Extent::write_list(&extents, body))])
+        })
+    }
+}
