@@ -13,6 +13,8 @@ mod faults;
 mod harness;
 mod infiniband;
 mod iwarp;
+mod libfabric_cases;
+mod libfabric_clients;
 mod loading;
 mod rdma_core;
 mod roce;

@@ -3,6 +3,7 @@
 mod compile;
 mod hosts;
 mod link;
+mod mpi;
 mod process;
 
 use std::fs::{self, File};
@@ -14,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-pub use compile::compile;
+pub use compile::{Recipe, compile};
 pub use hosts::{Hosts, Side};
 pub use link::Link;
 pub use process::{Finished, Process};
@@ -154,10 +155,16 @@ impl Fabric {
 
     /// Runs `line` as a server and, with the server's address added, as its client. Both must succeed.
     pub fn server_and_client(&self, line: &str) -> [Finished; 2] {
+        self.server_and_client_by(["-p", "-p"], line)
+    }
+
+    /// For a program whose server and client take their port by these options.
+    pub fn server_and_client_by(&self, port_options: [&str; 2], line: &str) -> [Finished; 2] {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let port_text = port.to_string();
-        let mut words: Vec<_> = line.split_whitespace().chain(["-p", &port_text]).collect();
-        let server = self.start(&words);
+        let [server_words, mut words] =
+            port_options.map(|option| line.split_whitespace().chain([option, &port_text]).collect::<Vec<_>>());
+        let server = self.start(&server_words);
         assert!(eventually(|| is_listening(&server, port) || server.has_ended()), "nothing listens: {server}");
         assert!(!server.has_ended(), "the server ended early: {server}");
         words.push(self.server_address());

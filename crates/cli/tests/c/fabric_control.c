@@ -1,0 +1,242 @@
+/* libfabric's control path: hints, addresses, connections, events, and what is refused. */
+#include "fabric_rig.h"
+
+#include <arpa/inet.h>
+#include <signal.h>
+#include <sys/wait.h>
+
+#define ASK(change, expected) \
+    do { \
+        struct fi_info *hints = hints_for((struct shape){0}); \
+        change; \
+        EQUAL(fi_getinfo(VERSION, NULL, NULL, 0, hints, &info), expected); \
+        fi_freeinfo(hints); \
+    } while (0)
+
+CASE(hints_are_honoured)
+{
+    struct fi_info *info;
+    ASK(hints->caps |= FI_COLLECTIVE, -FI_ENODATA);
+    ASK(hints->caps |= FI_RMA_EVENT, -FI_ENODATA);
+    ASK(hints->caps |= FI_HMEM, -FI_ENODATA);
+    ASK(hints->ep_attr->type = FI_EP_DGRAM, -FI_ENODATA);
+    ASK(hints->ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT, -FI_ENODATA);
+    ASK(hints->tx_attr->inject_size = 4097, -FI_ENODATA);
+    ASK(hints->tx_attr->msg_order = FI_ORDER_STRICT, -FI_ENODATA);
+    ASK(hints->tx_attr->op_flags = FI_COMMIT_COMPLETE, -FI_ENODATA);
+    ASK(hints->domain_attr->mr_mode = 0, -FI_ENODATA);
+    ASK(hints->domain_attr->name = strdup("other"), -FI_ENODATA);
+    ASK(hints->addr_format = FI_ADDR_STR, -FI_ENODATA);
+
+    ASK((hints->caps = FI_TAGGED | FI_SEND, hints->domain_attr->threading = FI_THREAD_DOMAIN), 0);
+    EQUAL(info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_SEND | FI_RECV | FI_DIRECTED_RECV), FI_TAGGED | FI_SEND);
+    CHECK(!info->next && !info->mode && !info->domain_attr->mr_mode && info->domain_attr->threading == FI_THREAD_DOMAIN);
+    ASK((hints->caps = 0, hints->domain_attr->mr_mode = 0), 0);
+    EQUAL(info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC), FI_MSG | FI_TAGGED);
+    ASK(hints->domain_attr->mr_mode |= FI_MR_LOCAL | FI_MR_ENDPOINT, 0);
+    EQUAL(info->domain_attr->mr_mode, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR);
+    EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
+
+    struct fi_info *hints = hints_for((struct shape){0});
+    OK(fi_getinfo(VERSION, "127.0.0.1", "4711", 0, hints, &info));
+    EQUAL(((struct sockaddr_in *)info->dest_addr)->sin_port, htons(4711));
+    OK(fi_getinfo(VERSION, "127.0.0.1", "4712", FI_SOURCE, hints, &info));
+    struct node node = open_fabric((struct shape){0});
+    struct sockaddr_in name;
+    open_endpoint(&node, fi_dupinfo(info), (struct shape){0});
+    OK(fi_getname(&node.ep->fid, &name, &(size_t){sizeof name}));
+    CHECK(!info->dest_addr && name.sin_port == htons(4712) && name.sin_addr.s_addr == htonl(INADDR_LOOPBACK));
+}
+
+static void check_address(struct node *node, fi_addr_t address, const char *expected)
+{
+    struct sockaddr_in6 name;
+    char text[64];
+    OK(fi_av_lookup(node->av, address, &name, &(size_t){sizeof name}));
+    size_t length = sizeof text;
+    OK(strcmp(fi_av_straddr(node->av, &name, text, &length), expected));
+    EQUAL(length, strlen(expected) + 1);
+}
+
+CASE(an_address_vector_keeps_what_it_is_given)
+{
+    struct node node = open_node((struct shape){0});
+    struct sockaddr_in names[3];
+    fi_addr_t addresses[4];
+    int statuses[3];
+    for (int i = 0; i < 3; i++)
+        names[i] = (struct sockaddr_in){AF_INET, htons(i == 1 ? 0 : 10 + i), {htonl(INADDR_LOOPBACK)}};
+    EQUAL(fi_av_insert(node.av, names, 3, addresses, FI_SYNC_ERR, statuses), 2);
+    CHECK(addresses[0] == 0 && addresses[1] == FI_ADDR_NOTAVAIL && addresses[2] == 1);
+    CHECK(!statuses[0] && statuses[1] == FI_EINVAL && !statuses[2]);
+    stderr_names("needs a host and a port");
+    check_address(&node, 1, "fi_sockaddr_in://127.0.0.1:12");
+
+    OK(fi_av_remove(node.av, addresses, 1, 0));
+    EQUAL(fi_inject(node.ep, NULL, 0, 0), -FI_EINVAL);
+    stderr_names("has no address 0x0");
+    EQUAL(fi_av_insertsvc(node.av, "::1", "80", addresses, 0, NULL), 1);
+    EQUAL(addresses[0], 0);
+    check_address(&node, 0, "fi_sockaddr_in6://[::1]:80");
+    EQUAL(fi_av_insertsym(node.av, "127.0.0.9", 2, "500", 2, addresses, 0, NULL), 4);
+    check_address(&node, addresses[1], "fi_sockaddr_in://127.0.0.9:501");
+    check_address(&node, addresses[2], "fi_sockaddr_in://127.0.0.10:500");
+}
+
+#define REFUSES(call, code, words) \
+    EQUAL(call, -code); \
+    stderr_names(words)
+
+CASE(calls_out_of_order_or_out_of_bounds_are_refused_with_a_reason)
+{
+    static char big[4097];
+    struct node node = open_node((struct shape){0}), other = open_node((struct shape){0});
+    fi_addr_t self = introduce(&node, &node);
+    struct iovec five[] = {{big, 1}, {big, 1}, {big, 1}, {big, 1}, {big, 1}};
+    struct fid_ep *ep;
+    struct fid_mr *mr;
+    REFUSES(fi_inject(node.ep, big, sizeof big, self), FI_EMSGSIZE, "4097 bytes, above the limit of 4096");
+    REFUSES(fi_send(node.ep, big, node.info->ep_attr->max_msg_size + 1, NULL, self, NULL), FI_EMSGSIZE, "the transfer");
+    REFUSES(fi_sendv(node.ep, five, NULL, 5, self, NULL), FI_EINVAL, "iov_limit");
+    REFUSES(fi_recv(node.ep, NULL, 1, NULL, 0, NULL), FI_EINVAL, "a buffer is NULL");
+    REFUSES(fi_sendmsg(node.ep, &(struct fi_msg){0}, FI_TRIGGER), FI_EBADFLAGS, "flags 0x100000");
+    REFUSES(fi_cq_sread(node.cq, big, 1, NULL, -1), FI_EINVAL, "FI_WAIT_NONE");
+    REFUSES(fi_mr_reg(node.domain, (void *)4096, 1, FI_REMOTE_READ, 0, 0, 0, &mr, NULL), FI_EFAULT, "nothing is mapped");
+    REFUSES(fi_scalable_ep(node.domain, node.info, &ep, NULL), FI_ENOSYS, "scalable endpoints");
+    REFUSES(fi_close(&node.cq->fid), FI_EBUSY, "completion queue is still used");
+    REFUSES(fi_close(&node.domain->fid), FI_EBUSY, "domain is still used");
+    REFUSES(fi_close(&node.fabric->fid), FI_EBUSY, "fabric is still used");
+
+    node.info->caps = node.info->tx_attr->caps = node.info->rx_attr->caps = FI_MSG | FI_SEND;
+    OK(fi_endpoint(node.domain, node.info, &ep, NULL));
+    REFUSES(fi_inject(ep, big, 1, self), FI_EOPBADSTATE, "call fi_enable");
+    REFUSES(fi_enable(ep), FI_ENOCQ, "bind a completion queue");
+    REFUSES(fi_ep_bind(ep, &other.cq->fid, FI_TRANSMIT), FI_EDOMAIN, "another domain");
+    OK(fi_ep_bind(ep, &node.cq->fid, FI_TRANSMIT));
+    REFUSES(fi_enable(ep), FI_ENOAV, "bind an address vector");
+    OK(fi_ep_bind(ep, &node.av->fid, 0) | fi_enable(ep));
+    REFUSES(fi_tinject(ep, big, 1, self, 0), FI_EOPNOTSUPP, "without FI_TAGGED");
+    EQUAL(fi_atomicvalid(ep, FI_UINT8, FI_SUM, &(size_t){0}), -FI_EOPNOTSUPP);
+    OK(fi_close(&ep->fid));
+
+    for (size_t i = 0; i < node.info->rx_attr->size; i++)
+        OK(fi_recv(node.ep, big, 1, NULL, 0, NULL));
+    EQUAL(fi_recv(node.ep, big, 1, NULL, 0, NULL), -FI_EAGAIN);
+    expect_nothing(&node);
+    close_node(&node);
+}
+
+static const struct shape connected = {.connected = true};
+
+CASE(a_connection_carries_data_both_ways_and_shuts_down)
+{
+    struct sockaddr_in name, peer;
+    struct fi_eq_cm_entry *entry = malloc(200);
+    size_t most;
+    split();
+    struct node node = open_fabric(connected);
+    struct fid_pep *pep = listen_in_target(&node, &name, sizeof name);
+    if (initiator) {
+        open_endpoint(&node, node.info, connected);
+        OK(fi_getopt(&node.ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &most, &(size_t){sizeof most}));
+        REFUSES(fi_inject(node.ep, NULL, 0, 0), FI_ENOTCONN, "not connected");
+        REFUSES(fi_connect(node.ep, &name, pattern(most + 1, 1), most + 1), FI_EMSGSIZE, "connection data");
+        OK(fi_connect(node.ep, &name, pattern(most, 1), most));
+        EQUAL(expect_event(&node, FI_CONNECTED, entry, 200), 5);
+        check_pattern(entry->data, 5, 2);
+        OK(fi_getpeer(node.ep, &peer, &(size_t){sizeof peer}));
+        OK(memcmp(&peer, &name, sizeof name));
+    } else {
+        OK(fi_getopt(&pep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &most, &(size_t){sizeof most}));
+        EQUAL(expect_event(&node, FI_CONNREQ, entry, 200), most);
+        CHECK(entry->fid == &pep->fid);
+        check_pattern(entry->data, most, 1);
+        open_endpoint(&node, entry->info, connected);
+        fi_freeinfo(entry->info);
+        OK(fi_accept(node.ep, pattern(5, 2), 5));
+        expect_event(&node, FI_CONNECTED, entry, 200);
+        OK(fi_close(&pep->fid));
+    }
+    CHECK(entry->fid == &node.ep->fid);
+    OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+    OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(2)));
+    meet();
+    if (initiator)
+        OK(fi_inject(node.ep, NULL, 0, 0) | fi_shutdown(node.ep, 0));
+    expect_event(&node, FI_SHUTDOWN, entry, 200);
+    expect(&node, 1, FI_MSG | FI_RECV, initiator ? FI_ECANCELED : 0);
+    expect(&node, 2, FI_MSG | FI_RECV, FI_ECANCELED);
+    close_node(&node);
+}
+
+CASE(a_reject_carries_its_data)
+{
+    struct sockaddr_in name;
+    struct fi_eq_cm_entry entry;
+    struct fi_eq_err_entry failure = {0};
+    uint32_t kind;
+    split();
+    struct node node = open_fabric(connected);
+    struct fid_pep *pep = listen_in_target(&node, &name, sizeof name);
+    if (!initiator) {
+        expect_event(&node, FI_CONNREQ, &entry, sizeof entry);
+        OK(fi_reject(pep, entry.info->handle, "busy", 5));
+        return;
+    }
+    open_endpoint(&node, node.info, connected);
+    OK(fi_connect(node.ep, &name, NULL, 0));
+    EQUAL(fi_eq_sread(node.eq, &kind, &entry, sizeof entry, 20000, 0), -FI_EAVAIL);
+    EQUAL(fi_eq_readerr(node.eq, &failure, 0), sizeof failure);
+    CHECK(failure.err == FI_ECONNREFUSED && failure.fid == &node.ep->fid && failure.context == &node);
+    CHECK(failure.err_data_size == 5 && !strcmp(failure.err_data, "busy"));
+    CHECK(strstr(fi_eq_strerror(node.eq, failure.prov_errno, NULL, NULL, 0), "refused"));
+    stderr_names("RDMA_CM_EVENT_REJECTED");
+}
+
+CASE(a_send_to_nobody_fails)
+{
+    struct node node = open_node((struct shape){0}), gone = open_node((struct shape){0});
+    fi_addr_t nobody = introduce(&node, &gone);
+    close_node(&gone);
+    OK(fi_send(node.ep, NULL, 0, NULL, nobody, CONTEXT(1)));
+    expect(&node, 1, FI_MSG | FI_SEND, FI_ECONNREFUSED);
+    OK(fi_inject(node.ep, NULL, 0, nobody));
+    expect(&node, 0, FI_MSG | FI_SEND, FI_ECONNREFUSED);
+    stderr_names("nobody listens");
+}
+
+CASE(the_death_of_a_peer_fails_what_waits_for_it)
+{
+    static char message[100000];
+    struct node node = pair((struct shape){0});
+    drain(&node);
+    OK(fi_inject(node.ep, "short", 6, node.peer));
+    OK(fi_send(node.ep, message, sizeof message, NULL, node.peer, CONTEXT(1)));
+    drain(&node);
+    if (!initiator)
+        raise(SIGKILL);
+    EQUAL(waitpid(target_pid, NULL, 0), target_pid);
+    (target_pid = 0, peer_socket = -1);
+    expect(&node, 1, FI_MSG | FI_SEND, FI_ECONNRESET);
+    /* What had arrived whole is still there. */
+    OK(fi_recv(node.ep, message, sizeof message, NULL, 0, CONTEXT(2)));
+    expect(&node, 2, FI_MSG | FI_RECV, 0);
+    OK(strcmp(message, "short"));
+    OK(fi_recv(node.ep, message, sizeof message, NULL, 0, CONTEXT(3)));
+    expect(&node, 3, FI_MSG | FI_RECV, FI_ECONNRESET);
+    close_node(&node);
+}
+
+CASE(an_event_queue_returns_what_is_written_to_it)
+{
+    struct node node = open_fabric(connected);
+    struct fi_eq_entry written = {.context = CONTEXT(1), .data = 2}, got;
+    uint32_t kind;
+    EQUAL(fi_eq_sread(node.eq, &kind, &got, sizeof got, 10, 0), -FI_EAGAIN);
+    EQUAL(fi_eq_write(node.eq, FI_NOTIFY, &written, sizeof written, 0), sizeof written);
+    EQUAL(fi_eq_read(node.eq, &kind, &got, sizeof got - 1, 0), -FI_ETOOSMALL);
+    EQUAL(fi_eq_read(node.eq, &kind, &got, sizeof got, FI_PEEK), sizeof got);
+    EQUAL(fi_eq_read(node.eq, &kind, &got, sizeof got, 0), sizeof got);
+    CHECK(kind == FI_NOTIFY && !memcmp(&got, &written, sizeof got));
+    EQUAL(fi_eq_read(node.eq, &kind, &got, sizeof got, 0), -FI_EAGAIN);
+}

@@ -1,0 +1,118 @@
+//! Runs the cases of the C programs `tests/c/fabric_*.c` on the libfabric provider.
+
+use crate::c_programs::check_case;
+use crate::harness::{Fabric, Finished, Process, Recipe, Side};
+use crate::libfabric_clients::complaints;
+
+const LIBFABRIC: Recipe = Recipe {
+    compiler: "cc",
+    files: &["runner.c", "fabric_rig.c", "runner.h", "fabric_rig.h"],
+    libraries: &["-lfabric"],
+    package: "libfabric-dev",
+};
+
+fn check(process: Process) {
+    let finished = process.succeed();
+    check_case(&Finished { stderr: complaints(&finished), ..finished });
+}
+
+fn one_host(program: &str, case: &str) {
+    let (program, fabric) = (LIBFABRIC.build(program), Fabric::new());
+    check(fabric.start(&[&fabric.install(&program), case]));
+}
+
+/// The target moves itself to the other host, which takes that host's administrator.
+fn between(fabric: Fabric, program: &str, case: &str) {
+    let program = fabric.install(&LIBFABRIC.build(program));
+    let mut command = fabric.hosts().command(Side::Client, None, fabric.binary());
+    fabric.prepare(&mut command).env("TARGET_HOST", fabric.hosts().namespace(Side::Server));
+    check(Process::start(command.args(["run", "--", &program, case])));
+}
+
+fn two_hosts(program: &str, case: &str) {
+    between(Fabric::on_two_hosts(), program, case);
+}
+
+fn lossy(program: &str, case: &str) {
+    let fabric = Fabric::on_two_hosts();
+    fabric.hosts().lose(2);
+    between(fabric, program, case);
+}
+
+fn iwarp(program: &str, case: &str) {
+    between(Fabric::on_two_hosts().with_link("iwarp"), program, case);
+}
+
+/// A module for each program and each case, and a test for each of the case's settings.
+macro_rules! programs {
+    ($($program:ident { $($case:ident: $($setting:ident)+,)+ })+) => {$(
+        mod $program {
+            $(mod $case {$(
+                #[test]
+                fn $setting() {
+                    crate::libfabric_cases::$setting(stringify!($program), stringify!($case));
+                }
+            )+})+
+
+            #[test]
+            fn every_case_is_listed() {
+                let output = std::process::Command::new(super::LIBFABRIC.build(stringify!($program))).output().unwrap();
+                assert_eq!(String::from_utf8_lossy(&output.stdout), concat!($(stringify!($case), "\n"),+));
+            }
+        }
+    )+};
+}
+
+programs! {
+    fabric_atomics {
+        every_operation_on_every_datatype_agrees_with_c: one_host two_hosts,
+        the_vector_and_message_forms_count_in_elements: one_host,
+        one_element_too_many_is_refused_and_changes_nothing: one_host,
+        a_bad_key_range_or_access_fails_and_changes_nothing: one_host,
+        four_processes_that_add_to_the_same_elements_lose_nothing: one_host two_hosts,
+        a_read_does_not_overtake_an_atomic: one_host,
+    }
+    fabric_cancel {
+        a_cancelled_receive_leaves_its_buffer_and_the_message: one_host,
+        a_cancel_after_the_match_changes_nothing: one_host,
+        a_send_that_has_not_begun_can_be_cancelled: one_host,
+        each_of_100000_races_ends_exactly_once: one_host,
+    }
+    fabric_control {
+        hints_are_honoured: one_host,
+        an_address_vector_keeps_what_it_is_given: one_host,
+        calls_out_of_order_or_out_of_bounds_are_refused_with_a_reason: one_host,
+        a_connection_carries_data_both_ways_and_shuts_down: one_host two_hosts iwarp,
+        a_reject_carries_its_data: one_host two_hosts,
+        a_send_to_nobody_fails: one_host,
+        the_death_of_a_peer_fails_what_waits_for_it: one_host two_hosts,
+        an_event_queue_returns_what_is_written_to_it: one_host,
+    }
+    fabric_messages {
+        every_size_arrives_whole_whether_expected_or_not: one_host two_hosts lossy iwarp,
+        every_size_arrives_whole_on_a_connected_endpoint: one_host,
+        tags_match_in_order_under_their_ignore_bits: one_host,
+        a_message_longer_than_its_receive_is_truncated: one_host,
+        a_message_can_be_peeked_claimed_and_discarded: one_host,
+        a_directed_receive_takes_only_its_source: one_host,
+        one_buffer_takes_many_messages_and_is_released_last: one_host,
+        a_flood_of_unexpected_messages_is_bounded_and_nothing_is_lost: one_host two_hosts,
+        streams_that_start_at_once_in_both_directions_keep_their_order: one_host lossy iwarp,
+        an_inject_arrives_though_its_endpoint_closes_at_once: one_host lossy,
+        a_send_can_complete_on_delivery_or_on_the_match: one_host,
+    }
+    fabric_queues {
+        each_format_holds_its_fields_and_no_more: one_host,
+        selective_completion_hides_successes_and_counters_see_all: one_host,
+        a_blocking_read_ends_by_an_entry_a_signal_or_its_timeout: one_host two_hosts,
+        the_descriptor_wakes_a_program_that_sleeps_on_it: one_host,
+        threads_share_an_endpoint: one_host,
+    }
+    fabric_rma {
+        reads_and_writes_reach_a_target_that_makes_no_call: one_host two_hosts iwarp,
+        pieces_may_be_cut_differently_on_each_side: one_host two_hosts,
+        a_write_with_data_is_reported_once_it_has_landed: one_host two_hosts iwarp,
+        without_virtual_addresses_a_region_starts_at_zero: one_host,
+        a_bad_key_fails_and_the_endpoint_goes_on: one_host two_hosts,
+    }
+}

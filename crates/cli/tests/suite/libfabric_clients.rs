@@ -1,0 +1,93 @@
+//! Debian's libfabric programs and Open MPI, on our provider and on libfabric's own for verbs.
+
+use crate::harness::{Fabric, Finished, Process, require};
+
+const OVER_OFI: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include softfabric --mca btl self";
+/// When `ofi_rxm` sees its peer leave, it destroys the queue pair before it polls once more, and so loses the last message
+/// if it was descheduled at that point. It does on a card too. This keeps it from looking while the run lasts.
+const RARE_CM_POLLS: &str = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000";
+
+/// What is on stderr, less the line that libfabric's own provider for verbs causes as it loads.
+pub fn complaints(finished: &Finished) -> String {
+    finished.stderr.split_inclusive('\n').filter(|line| !line.contains("ibv_create_qp: max_inline_data")).collect()
+}
+
+/// Runs each line of options with data checks, and holds the client's table to the sizes and the count asked for.
+fn ping_pong(fabric: &Fabric, lines: &[&str]) {
+    require("fi_pingpong", "libfabric-bin");
+    for (options, (size, shown)) in
+        lines.iter().flat_map(|line| [("8", "8"), ("1048576", "1m")].map(|size| (line, size)))
+    {
+        let sides = fabric.server_and_client_by(
+            ["-B", "-P"],
+            &format!("env {RARE_CM_POLLS} fi_pingpong -c -I 10 -S {size} {options}"),
+        );
+        let row: Vec<_> = sides[1].stdout.lines().last().unwrap().split_whitespace().take(3).collect();
+        assert_eq!(row, [shown, "10", "=10"], "{options}: {sides:?}");
+        assert!(!options.contains("softfabric") || sides.iter().all(|side| complaints(side).is_empty()), "{sides:?}");
+    }
+}
+
+const OURS: [&str; 3] = ["-p softfabric -e rdm", "-p softfabric -e msg", "-p softfabric -e rdm -m tagged"];
+const VERBS: [&str; 2] = ["-p verbs -e msg", "-p verbs;ofi_rxm -e rdm"];
+
+#[test]
+fn fi_pingpong_runs_on_one_host() {
+    ping_pong(&Fabric::new(), &OURS);
+}
+
+#[test]
+fn fi_pingpong_runs_between_hosts() {
+    ping_pong(&Fabric::on_two_hosts(), &OURS);
+}
+
+#[test]
+fn fi_pingpong_runs_on_iwarp() {
+    ping_pong(&Fabric::on_two_hosts().with_link("iwarp"), &OURS[..2]);
+}
+
+#[test]
+fn fi_pingpong_runs_on_infiniband() {
+    ping_pong(&Fabric::new().with_link("ib"), &OURS[..1]);
+}
+
+#[test]
+fn the_verbs_provider_runs_on_one_host() {
+    ping_pong(&Fabric::new(), &VERBS);
+}
+
+#[test]
+fn the_verbs_provider_runs_between_hosts() {
+    ping_pong(&Fabric::on_two_hosts(), &VERBS);
+}
+
+#[test]
+fn fi_info_lists_both_kinds_of_endpoint_and_nothing_layered_on_them() {
+    require("fi_info", "libfabric-bin");
+    let listing = Fabric::new().start(&["fi_info", "-p", "softfabric"]).succeed();
+    let values = |key| listing.stdout.lines().filter_map(|line| line.trim().strip_prefix(key)).collect::<Vec<_>>();
+    assert_eq!((values("provider: "), values("type: ")), (vec!["softfabric"; 2], vec!["FI_EP_RDM", "FI_EP_MSG"]));
+    assert_eq!(complaints(&listing), "");
+}
+
+#[test]
+fn the_users_own_provider_path_stays_in_front() {
+    let fabric = Fabric::new();
+    let ours = fabric.start(&["printenv", "LD_LIBRARY_PATH"]).succeed().stdout;
+    for theirs in ["/opt/a:/opt/b", "@/opt/a"] {
+        let mut nested = fabric.command(&[], &["./softfabric", "run", "--", "printenv", "FI_PROVIDER_PATH"]);
+        assert_eq!(Process::start(nested.env("FI_PROVIDER_PATH", theirs)).succeed().stdout, format!("{theirs}:{ours}"));
+    }
+}
+
+#[test]
+fn open_mpi_is_right_on_one_host() {
+    assert_eq!(complaints(&Fabric::new().run_mpi(OVER_OFI)), "");
+}
+
+#[test]
+fn open_mpi_is_right_on_two_hosts() {
+    // `mpirun` itself warns that the test user has no login shell.
+    let complaints = complaints(&Fabric::on_two_hosts().run_mpi(OVER_OFI));
+    assert!(!complaints.contains("softfabric"), "{complaints}");
+}
