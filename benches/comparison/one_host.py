@@ -26,6 +26,10 @@ tag_bw = Row("UCX tag_bw", LARGE, Unit.BANDWIDTH, ucx("tag_bw"))
 writev_bw = Row("process_vm_writev", LARGE, Unit.BANDWIDTH, machine("process_vm_writev"))
 memcpy_bw = Row("memcpy", LARGE, Unit.BANDWIDTH, machine("memcpy"))
 
+provider_lat = Row("fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, fi_pingpong("softfabric", "rdm"), 2)
+provider_bw = Row("fi_pingpong softfabric", LARGE, Unit.BANDWIDTH, fi_pingpong("softfabric", "rdm"), 2)
+shm_bw = Row("fi_pingpong shm", LARGE, Unit.BANDWIDTH, fi_pingpong("shm", "rdm"), 2)
+
 GROUP = Group(
     "One host",
     rows=(
@@ -34,6 +38,7 @@ GROUP = Group(
         *(write_lat, read_lat, writev_lat, cache_line),
         *(mapped_lat, put_lat),
         *(*bulk, tag_bw, writev_bw, memcpy_bw),
+        *(provider_lat, provider_bw, shm_bw),
     ),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tag_lat,)),
@@ -43,5 +48,7 @@ GROUP = Group(
         Target(mapped_lat, Bound.AT_MOST, 1.3, (put_lat,)),
         *(Target(row, Bound.AT_LEAST, 0.9, (writev_bw,)) for row in bulk),
         *(Target(row, Bound.ABOVE, 1.0, (tag_bw,)) for row in bulk),
+        Target(provider_lat, Bound.BELOW, 1.0, (shm_lat,)),
+        Target(provider_bw, Bound.AT_LEAST, 1.0, (shm_bw,)),
     ),
 )

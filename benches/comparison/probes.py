@@ -63,7 +63,8 @@ def fi_pingpong(provider: str, endpoint: str) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require("fi_pingpong", "libfabric-bin")
         port = free_port()
-        command = ["fi_pingpong", f"-p{provider}", f"-e{endpoint}", f"-S{size}", f"-I{iterations}"]
+        prefix = launcher.under_softfabric() if provider == "softfabric" else []
+        command = [*prefix, "fi_pingpong", f"-p{provider}", f"-e{endpoint}", f"-S{size}", f"-I{iterations}"]
         output = launcher.pair([*command, f"-B{port}"], [*command, f"-P{port}", launcher.hosts.server_address], port)
         # Of its columns, the last two are microseconds per transfer and millions of transfers per second.
         return 1e-6 * _last_figures("\n".join(" ".join(line.split()[-2:]) for line in output.splitlines()), 2)[0]

@@ -11,6 +11,9 @@ LOSSY = Cable(loss_percent=1)
 send_lat = Row("RoCE ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat")), 2)
 iwarp_lat = Row("iWARP ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat", link="iwarp")), 2)
 tcp_lat = Row("fi_pingpong tcp", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("tcp", "msg")), 2)
+provider_lat = Row(
+    "RoCE fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("softfabric", "rdm")), 2
+)
 
 write_bw = Row("RoCE ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw")))
 lossy_bw = Row("RoCE ib_write_bw at 1% loss", LARGE, Unit.BANDWIDTH, across(LOSSY, perftest("ib_write_bw")))
@@ -20,7 +23,7 @@ tcp_bw = Row("iperf3", LARGE, Unit.BANDWIDTH, across(CLEAN, iperf3))
 
 GROUP = Group(
     "Two hosts",
-    rows=(send_lat, iwarp_lat, tcp_lat, write_bw, lossy_bw, iwarp_bw, put_bw, tcp_bw),
+    rows=(send_lat, iwarp_lat, provider_lat, tcp_lat, write_bw, lossy_bw, iwarp_bw, put_bw, tcp_bw),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
         Target(write_bw, Bound.AT_LEAST, 1.0, (put_bw,)),
@@ -28,5 +31,6 @@ GROUP = Group(
         Target(lossy_bw, Bound.AT_LEAST, 0.25, (write_bw,)),
         Target(iwarp_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
         Target(iwarp_bw, Bound.AT_LEAST, 0.8, (tcp_bw,)),
+        Target(provider_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
     ),
 )
