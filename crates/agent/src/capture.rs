@@ -1,7 +1,6 @@
 //! A capture file, which a process shares with the agent and with its peers on this host: they make packets for it too.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::SystemTime;
@@ -16,7 +15,7 @@ const SOURCE_PORT: u16 = 0xc000;
 
 pub struct Capture {
     /// Open for appending.
-    file: File,
+    file: OwnedFd,
     /// Equal for two captures that share their file.
     pub identity: (u64, u64),
 }
@@ -24,14 +23,15 @@ pub struct Capture {
 impl Capture {
     pub fn new(file: OwnedFd) -> io::Result<Self> {
         let found = rustix::fs::fstat(&file)?;
-        Ok(Self { file: file.into(), identity: (found.st_dev, found.st_ino) })
+        Ok(Self { file, identity: (found.st_dev, found.st_ino) })
     }
 
     /// One write for each packet, so that writers do not mix, and a killed one leaves nothing in a buffer.
     pub fn record(&self, flow: Flow, carrier: Carrier, payload: &[u8]) -> io::Result<()> {
         let mut block = Vec::with_capacity(payload.len() + 96);
         pcapng::packet(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), flow, carrier, payload, &mut block);
-        if (&self.file).write(&block)? == block.len() { Ok(()) } else { Err(Errno::NOSPC.into()) }
+        // The raw system call, as libc's is a cancellation point.
+        if rustix::io::write(&self.file, &block)? == block.len() { Ok(()) } else { Err(Errno::NOSPC.into()) }
     }
 
     /// Records as RoCE v2 what went another way.

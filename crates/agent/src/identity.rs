@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
-const PROTOCOL_VERSION: u32 = 4;
+const PROTOCOL_VERSION: u32 = 5;
 
 const NUMBER_BITS: u32 = 10;
 /// One more than the highest process number. The first and last stay unused: their queue-pair numbers are special.

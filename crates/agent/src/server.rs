@@ -156,6 +156,7 @@ impl Agent {
         Census {
             members: self.by_number.keys().map(|&number| number as u16).collect(),
             ended,
+            past,
             totals,
             has_port: self.wire.is_some(),
         }

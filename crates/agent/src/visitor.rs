@@ -31,6 +31,8 @@ pub struct Census {
     /// The numbers of the living processes.
     pub members: Vec<u16>,
     pub ended: u64,
+    /// Of the ended alone.
+    pub past: Counters,
     /// Of the living and the ended.
     pub totals: Counters,
     /// Whether this agent holds the RoCE port.

@@ -101,6 +101,9 @@ fn address_space() -> Finding {
 }
 
 fn roce_port(fabric: &agent::Fabric) -> Finding {
+    if engine::is_set("SOFTFABRIC_LOCAL_ONLY") {
+        return Finding("not tried, as SOFTFABRIC_LOCAL_ONLY is set".into(), Verdict::Good);
+    }
     let is_ours = || Observer::new(fabric).and_then(|observer| observer.has_port()).unwrap_or(false);
     let (fact, fix) = match agent::probe_port() {
         Ok(()) => return Finding("free".into(), Verdict::Good),

@@ -35,7 +35,7 @@ pub struct Device {
     pub own: Arc<Peer>,
     arena: &'static Arena,
     pub agent: Client,
-    pub tally: &'static Tally,
+    pub tally: &'static Segment<Tally>,
     pub injector: &'static Injector,
     pub is_checked: bool,
     /// Each request gets a plan, and waits until it is due.

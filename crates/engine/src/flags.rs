@@ -89,6 +89,11 @@ impl Access {
     /// Hints that a device may ignore, such as relaxed ordering.
     const OPTIONAL: u32 = 0x3ff0_0000;
 
+    /// No flag of verbs: `--check` marks regions with it, so that unmapping one fails a request and crashes nothing.
+    pub(crate) const CHECKED: Self = Self::from_bits_retain(1 << 31);
+    /// With either, pages may be missing, so only the kernel may touch them.
+    pub(crate) const PAGED: Self = Self::ON_DEMAND.union(Self::CHECKED);
+
     pub fn from_c(bits: u32) -> crate::Result<Self> {
         Self::from_bits(bits & !Self::OPTIONAL)
             .ok_or(crate::Error::UnknownFlags { what: "access", bits: bits & !Self::all().bits() })

@@ -56,15 +56,21 @@ impl ReceiveQueue {
     #[cold]
     fn witness(&self, list: &[Sge], depth: u32) {
         let site = Arc::new(Site::here());
-        self.sites.iter().for_each(|sites| sites.lock().extend(list.iter().map(|sge| (sge.lkey, site.clone()))));
+        // No region has the default key, which stands for any.
+        let keys = || list.iter().map(|sge| sge.lkey).chain([Lkey::default()]);
+        self.sites.iter().for_each(|sites| sites.lock().extend(keys().map(|lkey| (lkey, site.clone()))));
         if self.depth_in_use.swap(depth, Relaxed) != depth {
             self.device.audit_receivers(self, &site);
         }
     }
 
+    pub fn site_of(&self, lkey: Lkey) -> Option<Arc<Site>> {
+        self.sites.as_ref()?.lock().get(&lkey).cloned()
+    }
+
     /// For a region that is being deregistered: the id of the newest receive that still names it, and where that was posted.
     pub fn user_of(&self, lkey: Lkey) -> Option<(u64, Arc<Site>)> {
-        let (ring, site) = (self.ring.lock(), self.sites.as_ref()?.lock().get(&lkey)?.clone());
+        let (ring, site) = (self.ring.lock(), self.sites.as_ref()?.lock().remove(&lkey)?);
         ring.block.as_ref()?;
         let outstanding = ring.view.outstanding(ring.tail, ring.posted);
         let user = outstanding.iter().rfind(|receive| receive.list().any(|sge| sge.lkey == lkey && sge.length != 0));

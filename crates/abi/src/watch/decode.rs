@@ -1,7 +1,7 @@
 //! Arguments and results in words. Only memory that the call itself reads or has written is looked at.
 
 use std::any::{Any, type_name};
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 
 use engine::{Access, Mask, QpState, Transport};
 use wire::cm::{CmEventType, PortSpace};
@@ -203,6 +203,10 @@ fn handle(argument: &Argument<'_>) -> Option<String> {
 fn input(call: &str, argument: &Argument<'_>, all: &[Argument<'_>]) -> Option<String> {
     if call.contains("query") || call.starts_with("ibv_init") || call.starts_with("rdma_init") {
         return handle(argument);
+    }
+    if let Some(text) = argument.pointer::<c_char>().filter(|_| matches!(argument.name, "node" | "service")) {
+        // SAFETY: arguments of these names are C strings.
+        return Some(format!("{:?}", unsafe { CStr::from_ptr(text) }));
     }
     let mask = || Mask::from_bits_truncate(all.iter().find(|it| it.name == "mask").map_or(0, Argument::as_int) as u32);
     let address = || crate::rdmacm::sockaddr::read(argument.pointer::<libc::sockaddr>()?, "").ok();

@@ -56,6 +56,8 @@ pub struct Manager {
     outbound: VecDeque<Transmit>,
     /// While some process captures, each MAD that was sent or received, after its source and destination.
     pub seen: Option<Vec<(Gid, Gid, Vec<u8>)>>,
+    /// The addresses that MADs have left from. One that comes back from the wire has been seen already.
+    sources: HashSet<Gid>,
 }
 
 impl Manager {
@@ -77,6 +79,7 @@ impl Manager {
             news: VecDeque::new(),
             outbound: VecDeque::new(),
             seen: None,
+            sources: HashSet::new(),
         }
     }
 
@@ -94,7 +97,9 @@ impl Manager {
         if !self.is_ready(now) {
             return Ok(());
         }
-        self.seen.iter_mut().for_each(|seen| seen.push((source, local, mad.to_vec())));
+        if let Some(seen) = self.seen.as_mut().filter(|_| !self.sources.contains(&source)) {
+            seen.push((source, local, mad.to_vec()));
+        }
         self.arrived_at = Some(local);
         let outcome = self.cm.handle_mad(now, source, local, mad);
         self.run(now);
@@ -277,6 +282,7 @@ impl Manager {
                 if self.local.contains(&transmit.destination) {
                     let _ = self.cm.handle_mad(now, transmit.source, transmit.destination, &transmit.mad);
                 } else {
+                    self.sources.insert(transmit.source);
                     self.outbound.push_back(transmit);
                 }
             } else {

@@ -72,13 +72,34 @@ CASE(a_region_is_deregistered_under_a_receive)
     close_end(e);
 }
 
+static void *map(void) { return mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+
+/* As `munmap`, but nothing else can come to lie there. */
+static void unmap(void *page) { CHECK(mmap(page, 4096, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == page); }
+
+CASE(a_region_is_unmapped_under_a_receive)
+{
+    struct end *e = connected_pair(WITH(.memory = map(), .size = 4096));
+    if (!initiator) {
+        receive(e, 0, 8);
+        unmap(e->buffer);
+    }
+    meet();
+    if (initiator) {
+        start(e, IBV_WR_SEND, 0, 8);
+        SENT(e, IBV_WC_REM_OP_ERR);
+    } else {
+        RECEIVED(e, IBV_WC_LOC_PROT_ERR);
+    }
+    meet();
+    close_end(e);
+}
+
 CASE(a_region_is_unmapped_under_a_write)
 {
-    void *memory = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct end *e = held_end(WITH(.memory = memory, .size = 4096));
+    struct end *e = held_end(WITH(.memory = map(), .size = 4096));
     start(e, IBV_WR_RDMA_WRITE, 0, 8);
-    /* As `munmap`, but nothing else can come to lie there. */
-    CHECK(mmap(memory, 4096, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == memory);
+    unmap(e->buffer);
     resume(e);
     SENT(e, IBV_WC_LOC_PROT_ERR);
     close_end(e);

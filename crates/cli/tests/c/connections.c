@@ -222,6 +222,14 @@ static void *wait_for_ever(void *channel)
     return NULL;
 }
 
+CASE(a_destroyed_channel_is_not_taken_for_an_inherited_one)
+{
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    rdma_destroy_event_channel(channel);
+    FAILS(rdma_get_cm_event(channel, &(struct rdma_cm_event *){0}), EINVAL);
+    stderr_names("this channel has been destroyed");
+}
+
 CASE(a_thread_that_waits_for_an_event_can_be_cancelled)
 {
     pthread_t thread;

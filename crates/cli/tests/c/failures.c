@@ -55,6 +55,7 @@ CASE(a_wrong_queue_pair_number_exceeds_the_retries)
         e->peer.qpn = 0xabcde;
     send_goes_unanswered(e);
     stderr_names_number(0xabcde);
+    stderr_names("no such peer");
 }
 
 CASE(a_wrong_gid_exceeds_the_retries)
@@ -64,6 +65,7 @@ CASE(a_wrong_gid_exceeds_the_retries)
         EQUAL(inet_pton(AF_INET6, "::ffff:127.0.0.77", e->peer.gid.raw), 1);
     send_goes_unanswered(e);
     stderr_names("127.0.0.77");
+    stderr_names("no such peer");
 }
 
 CASE(a_wrong_psn_exceeds_the_retries)
@@ -99,7 +101,8 @@ CASE(a_peer_that_never_gets_ready_exceeds_the_retries)
         move_to(e, IBV_QPS_INIT);
     meet();
     operation_fails(e, IBV_WR_RDMA_WRITE, 0, 8, IBV_WC_RETRY_EXC_ERR);
-    stderr_names("INIT|RTR");
+    if (initiator)
+        stderr_names("retries exhausted: QP %#x of pid %d is still in INIT", e->peer.qpn, target_pid);
 }
 
 CASE(a_destroyed_peer_exceeds_the_retries)
@@ -131,8 +134,8 @@ CASE(unlike_mtus_fail_a_message_longer_than_the_smaller)
 CASE(a_send_without_a_receive_fails_when_rnr_retry_is_0)
 {
     operation_fails(connected_pair(WITH(.rnr_retry = 0)), IBV_WR_SEND, 0, 8, IBV_WC_RNR_RETRY_EXC_ERR);
-    stderr_names("rnr_retry");
-    stderr_names("7");
+    stderr_names("is empty, and rnr_retry is 0");
+    stderr_names("7, which means for ever");
 }
 
 CASE(rnr_retries_run_out_by_the_peers_timer)
@@ -150,7 +153,7 @@ CASE(an_lkey_is_no_rkey)
     struct end *e = connected_pair(WITH());
     e->peer.rkey = e->peer.lkey;
     operation_fails(e, IBV_WR_RDMA_WRITE, 0, 8, IBV_WC_REM_ACCESS_ERR);
-    stderr_names("lkey");
+    stderr_names("that key is an lkey");
 }
 
 static void unknown_rkey(struct options options)
@@ -203,6 +206,20 @@ CASE(a_scatter_entry_may_not_pass_the_end_of_its_region) { out_of_range(1, 0, IB
 CASE(a_write_may_not_pass_the_end_of_the_region) { out_of_range(0, 1, IBV_WC_REM_ACCESS_ERR); }
 CASE(a_write_may_not_start_before_the_region) { out_of_range(0, -1, IBV_WC_REM_ACCESS_ERR); }
 
+CASE(a_refusal_is_explained_on_each_side_with_the_others_facts)
+{
+    struct end *e = connected_pair(WITH());
+    struct request r;
+    prepare(&r, e, IBV_WR_RDMA_WRITE, 0, 4096);
+    r.wr.wr.rdma.remote_addr += e->options.size - 4088;
+    fails(e, &r, IBV_WC_REM_ACCESS_ERR);
+    if (initiator)
+        stderr_names("QP %#x of pid %d refused it: rkey %#x: the range of 4096 B at %#lx ends 8 B past", e->peer.qpn,
+                     target_pid, e->peer.rkey, r.wr.wr.rdma.remote_addr);
+    else
+        stderr_names("refused a request of QP %#x of pid %d: rkey %#x", e->peer.qpn, getppid(), e->self.rkey);
+}
+
 CASE(a_range_may_not_wrap_around_the_address_space)
 {
     struct end *e = connected_pair(WITH());
@@ -218,11 +235,11 @@ static void foreign_domain(bool at_initiator, enum ibv_wc_status status)
     if (initiator == at_initiator) {
         struct ibv_mr *mr = ibv_reg_mr(ibv_alloc_pd(e->context), e->buffer, 64, FULL_ACCESS);
         CHECK(mr);
+        stderr_names("domain %u, the queue to protection domain %u", mr->pd->handle, e->pd->handle);
         e->self.lkey = mr->lkey;
         e->self.rkey = mr->rkey;
     }
     operation_fails(join(e), IBV_WR_RDMA_WRITE, 0, 8, status);
-    stderr_names("domain");
 }
 
 CASE(a_local_region_of_another_domain_fails) { foreign_domain(true, IBV_WC_LOC_PROT_ERR); }

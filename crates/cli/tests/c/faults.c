@@ -147,7 +147,7 @@ static void warm_up(struct end *e)
 
 CASE(nothing_gets_through_a_port_that_is_down)
 {
-    struct end *e = connected_pair(WITH(.timeout = 12, .retry_cnt = 7));
+    struct end *e = connected_pair(WITH());
     warm_up(e);
     if (initiator)
         INJECT("port-down");

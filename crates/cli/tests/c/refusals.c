@@ -28,7 +28,7 @@ CASE(a_source_gid_index_needs_an_entry)
     attr.ah_attr.grh.sgid_index = 213;
     int result = ibv_modify_qp(e->qp, &attr, RC_RTR_MASK);
     CHECK(result == EINVAL || result == ENODATA);
-    stderr_names("213");
+    stderr_names("213 has no entry: the valid indexes are 0 to");
 }
 
 CASE(a_missing_attribute_is_named_with_its_transition)

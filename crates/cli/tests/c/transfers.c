@@ -256,6 +256,7 @@ CASE(transfers_work_where_process_vm_calls_are_denied)
     OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
     OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(rules), rules}));
     CHECK(process_vm_writev(getpid(), NULL, 0, NULL, 0, 0) == -1 && errno == EPERM);
+    OK(system("\"$SOFTFABRIC_AGENT\" doctor | grep -q '^note  cross-memory attach: refused.*two copies'"));
     sweep(connected_pair(WITH(.size = MEDIUM)), SCATTERED);
 }
 

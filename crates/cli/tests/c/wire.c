@@ -165,3 +165,14 @@ CASE(traffic_resumes_after_the_agents_are_killed)
     }
     meet();
 }
+
+CASE(a_path_mtu_above_the_ports_fails_a_longer_message)
+{
+    struct end *e = connected_pair(WITH(.mtu = IBV_MTU_4096));
+    if (initiator) {
+        perform(e, IBV_WR_RDMA_WRITE, 0, 1024);
+        start(e, IBV_WR_RDMA_WRITE, 0, 1025);
+        SENT(e, IBV_WC_RETRY_EXC_ERR);
+    }
+    stderr_names("the path MTU is 4096 but the port's is 1024");
+}

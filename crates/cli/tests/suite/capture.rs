@@ -1,5 +1,6 @@
 //! `run --capture` and `run --trace`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
@@ -23,7 +24,12 @@ fn count(packets: &[String], kind: &str) -> usize {
 
 /// Holds a capture to what [`Fabric::rping`] does.
 fn check_rping(link: Link, file: &Path) {
-    let packets = fields(file, "_ws.col.Info");
+    let mut packets = fields(file, "_ws.col.Info");
+    if link == Link::Roce {
+        // A descheduled peer makes RoCE repeat itself.
+        let numbered: BTreeSet<_> = packets.into_iter().zip(fields(file, "infiniband.bth.psn")).collect();
+        packets = numbered.into_iter().map(|(summary, _)| summary).collect();
+    }
     let expected: &[_] = match link {
         Link::Iwarp => {
             &[("MPA Request Frame", 1), ("MPA Reply Frame", 1), ("Send", 20), ("Read Request", 5), ("Read Response", 5)]
@@ -33,9 +39,7 @@ fn check_rping(link: Link, file: &Path) {
         }
     };
     for &(kind, number) in expected {
-        // A descheduled peer makes RoCE repeat itself.
-        let is_right = count(&packets, kind) == number || link == Link::Roce && count(&packets, kind) > number;
-        assert!(is_right, "{link:?}: not {number} of {kind:?} in:\n{}", packets.join("\n"));
+        assert_eq!(count(&packets, kind), number, "{link:?}: {kind:?} in:\n{}", packets.join("\n"));
     }
     assert!(count(&packets, "Write") >= 5, "{link:?}:\n{}", packets.join("\n"));
     if link != Link::Iwarp {
@@ -117,4 +121,12 @@ fn a_trace_has_each_call_with_its_arguments_and_result() {
     let refused =
         fabric.start_case(&["--trace"], "refusals", "remote_write_and_atomic_access_need_local_write").succeed();
     assert!(refused.stderr.contains(") = NULL (EINVAL)\n"), "{refused:?}");
+}
+
+#[test]
+fn a_file_that_is_no_capture_is_not_added_to() {
+    let fabric = Fabric::new();
+    let script = "echo notes >mine; SOFTFABRIC_CAPTURE=mine ibv_devinfo; cat mine";
+    let run = fabric.start(&["sh", "-c", script]).succeed();
+    assert!(run.stdout == "notes\n" && run.stderr.contains("something other than a capture"), "{run:?}");
 }

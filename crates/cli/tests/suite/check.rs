@@ -32,6 +32,7 @@ findings! {
     Link::BY_HAND =>
         a_buffer_is_changed_before_its_completion: "buffer-changed: the buffer of the send (5000 B, wr_id 0)",
         a_region_is_deregistered_under_a_read: "region-deregistered",
+        a_region_is_unmapped_under_a_receive: "region-unmapped: the buffer of a receive",
         a_region_is_unmapped_under_a_write: "region-unmapped";
     [Link::OneHost] =>
         a_region_is_deregistered_under_a_receive: "region-deregistered",
@@ -40,6 +41,30 @@ findings! {
         a_cq_is_smaller_than_its_shared_receive_queue: "cq-too-small: a CQ of 256 entries serves queues that hold 0 signalled sends and 257",
         an_event_is_never_acknowledged: "destroy-waits: ibv_destroy_cq waits for 1 event",
         a_domain_is_never_freed: "never-freed: the ibv_pd";
+}
+
+#[test]
+fn a_changed_buffer_is_found_on_iwarp_too() {
+    let (flags, case) = (["--check", "--allow=never-freed"], "buffers_are_changed_right_after_their_posts");
+    let run = Link::Iwarp.fabric().start_case(&flags, "checks_on_ids", case).finish();
+    assert!(
+        run.status.code() == Some(66) && run.stderr.contains("buffer-changed") && run.stderr.contains(case),
+        "{run:?}"
+    );
+}
+
+#[test]
+fn correct_cases_keep_passing_and_have_no_finding() {
+    for link in [Link::OneHost, Link::Roce] {
+        let fabric = link.fabric();
+        for (program, case) in [
+            ("ordering", "a_fenced_send_carries_what_the_read_before_it_fetched"),
+            ("memory", "a_send_with_invalidate_closes_a_window_and_names_it"),
+            ("transfers", "inline_lists_move_every_byte"),
+        ] {
+            fabric.start_case(&["--check", "--allow=never-freed"], program, case).succeed();
+        }
+    }
 }
 
 #[test]

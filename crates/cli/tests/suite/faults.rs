@@ -130,6 +130,16 @@ fn a_running_rping_hears_of_each_fault() {
 }
 
 #[test]
+fn an_iwarp_queue_pair_that_is_made_to_fail_disconnects_its_peer() {
+    let fabric = Link::Iwarp.fabric();
+    let (server, client) = (fabric.rping_server(&[]), fabric.rping_client(&["--fault", "delay=5ms"], None));
+    assert!(eventually(|| fabric.status()["totals"]["messages"].as_u64() > Some(6)), "{client}");
+    let qpn = crate::status::entry_of(&fabric.status(), client.id())["queue_pairs"][0]["qpn"].to_string();
+    fabric.tool(&["fault", "qp-error", &qpn]).succeed();
+    assert!(eventually(|| server.to_string().contains("DISCONNECT EVENT")), "{server}");
+}
+
+#[test]
 fn a_mistyped_spec_is_refused_with_its_place_and_the_forms() {
     let fabric = Fabric::new();
     let flag = fabric.tool(&["run", "--fault", "loss=1%,dealy=5ms", "--", "true"]).finish();

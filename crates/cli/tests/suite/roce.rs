@@ -3,7 +3,7 @@
 use crate::c_programs::check_case;
 use crate::clients::{check_perftest, check_pingpong, check_xsrq_pingpong};
 use crate::cm_clients::{check_pair, rping};
-use crate::harness::{Fabric, Process, Side, compile, eventually, require};
+use crate::harness::{Fabric, Link, Process, Side, compile, eventually, require};
 
 /// Runs a C case with its initiator on one host and its target on the other.
 fn run_case(fabric: &Fabric, flags: &[&str], program: &str, case: &str) {
@@ -27,7 +27,7 @@ macro_rules! cases {
 cases! {
     wire: seeded_transfers_arrive_whole_and_once, random_packets_touch_nothing_outside_the_region,
         a_queue_pair_takes_packets_only_from_its_peers_address, the_port_opens_only_for_another_host_or_datagrams,
-        traffic_resumes_after_the_agents_are_killed;
+        traffic_resumes_after_the_agents_are_killed, a_path_mtu_above_the_ports_fails_a_longer_message;
     transfers: every_opcode_moves_every_byte, scatter_lists_move_every_byte, the_wr_calls_move_inline_lists,
         a_sleeping_target_is_written_and_read;
     ordering: a_chain_runs_in_order_and_reports_only_signalled_requests, a_fenced_send_carries_what_the_read_before_it_fetched,
@@ -41,6 +41,17 @@ cases! {
         a_write_needs_the_queue_pairs_flag, an_atomic_must_be_aligned, a_receive_too_short_for_a_large_send_fails_both_sides,
         a_receive_with_an_unknown_lkey_fails_both_sides, a_ud_receive_needs_room_for_the_grh;
     survival: no_write_lands_after_deregistration_returns, threads_may_share_a_queue_pair_and_a_cq;
+}
+
+#[test]
+fn a_peer_on_the_same_host_adds_its_facts_to_a_failure_on_the_wire() {
+    let fabric = Link::Roce.fabric();
+    for case in [
+        "a_refusal_is_explained_on_each_side_with_the_others_facts",
+        "a_peer_that_never_gets_ready_exceeds_the_retries",
+    ] {
+        check_case(&fabric.start_case(&[], "failures", case).succeed());
+    }
 }
 
 #[test]

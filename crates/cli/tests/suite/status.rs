@@ -9,7 +9,7 @@ fn signal(process: &Process, signal: Signal) {
     kill_process(Pid::from_raw(process.id() as i32).unwrap(), signal).unwrap();
 }
 
-fn entry_of(status: &Value, pid: u32) -> Value {
+pub fn entry_of(status: &Value, pid: u32) -> Value {
     status["processes"].as_array().unwrap().iter().find(|process| process["pid"] == pid).cloned().unwrap_or_default()
 }
 
@@ -135,7 +135,8 @@ fn doctor_names_each_lack_with_its_fix() {
     let fabric = Fabric::on_two_hosts();
     let doctor = |words: &[&str]| fabric.tool(&[&["doctor"], words].concat()).succeed().stdout;
     let report = doctor(&[]);
-    for fact in ["cross-memory attach", "ok    UDP port 4791: free", "socket buffers", "MTU: 1024 on cable", "mtu 9000"]
+    for fact in
+        ["ok    cross-memory attach", "ok    UDP port 4791: free", "socket buffers", "MTU: 1024 on cable", "mtu 9000"]
     {
         assert!(report.contains(fact), "no {fact:?} in:\n{report}");
     }

@@ -100,7 +100,7 @@ impl KeyRecord {
         self.address.store(grant.memory.address, Relaxed);
         self.length.store(grant.memory.length, Relaxed);
         self.version.fetch_add(1, SeqCst);
-        if grant.kind == KeyKind::Region && !grant.access.contains(Access::ON_DEMAND) {
+        if grant.kind == KeyKind::Region && !grant.access.intersects(Access::PAGED) {
             let ways = 1 + usize::from(grant.access.contains(Access::LOCAL_WRITE));
             self.plain[..ways]
                 .iter()
@@ -161,7 +161,7 @@ impl Resolved {
     /// Pages may come and go, so only the kernel may touch them.
     #[inline(always)]
     pub fn is_on_demand(&self) -> bool {
-        self.grant.access.contains(Access::ON_DEMAND)
+        self.grant.access.intersects(Access::PAGED)
     }
 }
 

@@ -7,11 +7,13 @@ pub mod stream;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Once, Weak};
 
 use agent::Capture;
 use sys::{Lock, PerProcess};
+use wire::pcapng::file_header;
 
 use crate::{Error, Result, report};
 
@@ -21,17 +23,26 @@ pub fn create_capture(path: &Path) -> io::Result<()> {
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }
-    File::create(path)?.write_all(&wire::pcapng::file_header())
+    File::create(path)?.write_all(&file_header())
 }
 
 /// The file that this process was told to record in. It is added to, as other processes may be recording there.
 pub fn own_file() -> Result<Option<OwnedFd>> {
     let Some(path) = std::env::var_os("SOFTFABRIC_CAPTURE").filter(|path| !path.is_empty()) else { return Ok(None) };
     let open = |path: &Path| {
-        if !path.metadata().is_ok_and(|found| found.is_file() && found.len() != 0) {
-            create_capture(path)?;
+        let (mut file, header) = (File::options().read(true).append(true).create(true).open(path)?, file_header());
+        file.lock()?;
+        if file.metadata()?.len() == 0 {
+            file.write_all(&header)?;
         }
-        File::options().append(true).open(path)
+        file.unlock()?;
+        let mut found = vec![0; header.len()];
+        let is_ours = file.read_exact_at(&mut found, 0).is_ok() && found == header;
+        if is_ours {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it holds something other than a capture of softfabric's"))
+        }
     };
     Ok(Some(open(path.as_ref()).map_err(Error::system("open the capture file"))?.into()))
 }

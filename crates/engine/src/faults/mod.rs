@@ -74,3 +74,23 @@ impl Injector {
         fastrand::Rng::with_seed(fastrand::Rng::with_seed(self.faults.seed).u64(..) ^ slot_of(qpn) as u64).fork()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Context, Launch, Settings};
+
+    #[test]
+    fn faults_belong_to_the_device_whose_settings_name_them() {
+        let fabric = format!("faults-{}", std::process::id()).parse().unwrap();
+        let sound = Settings { fabric, launch: Launch::Thread, ..Settings::from_environment().unwrap() };
+        let faulty = Settings { faults: "ibv_alloc_pd@2=ENOMEM".parse().unwrap(), ..sound.clone() };
+        let outcomes = |settings| {
+            let context = Context::open(settings).unwrap();
+            [(); 3].map(|()| context.injector().call("ibv_alloc_pd").map_err(|error| error.errno()))
+        };
+        assert_eq!(
+            [outcomes(&sound), outcomes(&faulty), outcomes(&sound)],
+            [[Ok(()); 3], [Ok(()), Err(12), Ok(())], [Ok(()); 3]]
+        );
+    }
+}

@@ -172,7 +172,11 @@ impl Link {
     ) -> Result<u32, Halt> {
         // A first datagram may be what makes this process meet one that records.
         if qp.device.is_recording.load(Relaxed) || self.local.is_stranger_to(request) {
-            return self.execute_on_record(qp, attributes, request, payload, attempt);
+            return self.execute_on_record(
+                Scene { qp, attributes: *attributes, request, payload },
+                attributes,
+                attempt,
+            );
         }
         self.local.execute(qp, attributes, request, payload, attempt)
     }
@@ -180,14 +184,12 @@ impl Link {
     #[inline(never)]
     fn execute_on_record(
         &mut self,
-        qp: &QueuePair,
+        scene: Scene<'_>,
         attributes: &mut Attributes,
-        request: &SendRequest,
-        payload: Payload<'_>,
         attempt: Attempt,
     ) -> Result<u32, Halt> {
-        let (scene, is_recording) =
-            (Scene { qp, attributes: *attributes, request, payload }, || qp.device.is_recording.load(Relaxed));
+        let Scene { qp, request, payload, .. } = scene;
+        let is_recording = || qp.device.is_recording.load(Relaxed);
         if is_recording() {
             self.recorder.before(&scene);
         }

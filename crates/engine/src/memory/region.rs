@@ -78,6 +78,7 @@ impl Region {
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
         domain.context.check_works()?;
         let backing = admit(domain.context.device, memory, start, access)?;
+        let access = if domain.context.device.is_checked { access | Access::CHECKED } else { access };
         Self::register(domain, KeyKind::Region, memory, start, access, backing, None)
     }
 
@@ -165,7 +166,7 @@ impl Region {
         let (old, true) = self.unwindowed()? else {
             return Err(Error::Rule("only a region of ordinary memory can be changed"));
         };
-        let access = access.unwrap_or(old.access);
+        let access = access.map_or(old.access, |access| access | old.access & Access::CHECKED);
         let (memory, start) = memory.map_or((old.memory, old.start), |Memory(memory)| (memory, memory.address));
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
         let mut backing = admit(self.device, memory, start, access)?;

@@ -81,7 +81,7 @@ impl Device {
             rkey: binding.rkey,
             kind,
             domain,
-            access: (binding.access - Access::ON_DEMAND) | (part.grant.access & Access::ON_DEMAND),
+            access: (binding.access - Access::ON_DEMAND) | (part.grant.access & Access::PAGED),
             start: if zero_based { 0 } else { binding.address },
             memory: part.extent,
             backing: 0,

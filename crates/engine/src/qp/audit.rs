@@ -12,7 +12,7 @@ use crate::check::{Kind, Site, find};
 use crate::device::Device;
 use crate::memory::Gather;
 use crate::receive_queue::ReceiveQueue;
-use crate::{CompletionQueue, Failure, KeyFault, Payload, SendFlags};
+use crate::{CompletionQueue, Failure, KeyFault, Payload, Refusal, SendFlags};
 
 const CHUNK: usize = 64 << 10;
 const POSTED: &str = "posted";
@@ -27,7 +27,7 @@ pub struct Witness {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Contents {
-    /// Inline, paged on demand, or behind a bad key, which fails by itself.
+    /// Inline, or behind a bad key, which fails by itself.
     Exempt,
     Unmapped(Lkey),
     Checksum(u64),
@@ -53,7 +53,7 @@ impl QueuePair {
     fn contents(&self, queued: &Queued) -> Contents {
         let (_mark, mut local) = (self.mark_own(), Gather::default());
         let Payload::Gather(list) = queued.payload() else { return Contents::Exempt };
-        if local.of_request(self, &queued.request.operation, queued.payload()).is_err() || local.on_demand.is_some() {
+        if local.of_request(self, &queued.request.operation, queued.payload()).is_err() {
             return Contents::Exempt;
         }
         let (mut digest, mut chunk) =
@@ -70,7 +70,10 @@ impl QueuePair {
                 digest.update(chunk);
             }
         }
-        Contents::Checksum(if queued.request.operation.fills_local_memory() { 0 } else { digest.finalize() })
+        // A fenced request may be there to carry what an earlier read has fetched.
+        let may_change =
+            queued.request.operation.fills_local_memory() || queued.request.flags.contains(SendFlags::FENCE);
+        Contents::Checksum(if may_change { 0 } else { digest.finalize() })
     }
 
     pub(super) fn witness(&self, sender: &mut Sender, queued: &Queued) -> Witness {
@@ -117,12 +120,14 @@ impl QueuePair {
         }
     }
 
-    /// Looks before the wire repeats requests, which reads their buffers again.
-    #[cold]
-    pub(super) fn audit_mappings(&self, sender: &Sender) -> Result<(), Failure> {
-        let mut unmapped =
-            sender.backlog.iter().filter(|queued| matches!(self.contents(queued), Contents::Unmapped(_)));
-        unmapped.try_for_each(|queued| self.audit(queued))
+    /// A message has been refused, perhaps as the memory of its receive is gone.
+    pub(super) fn audit_refusal(&self, refusal: Refusal) {
+        if let Refusal::ReceiveKey(lkey, KeyFault::Unmapped) = refusal
+            && let Some(site) = self.receive_queue().and_then(|queue| queue.site_of(lkey))
+        {
+            let what = format!("the buffer of a receive of QP {} was unmapped before its message came", self.qpn);
+            find(Kind::RegionUnmapped, self.qpn.get().into(), what, (POSTED, &site));
+        }
     }
 
     /// A post has found the send queue full.

@@ -10,7 +10,7 @@ use super::send::Sender;
 use super::{QpState, QueuePair};
 use crate::arena::{Signals, process_of, slot_of};
 use crate::link::iwarp::Trouble;
-use crate::{Failure, FlushCause, Party, report};
+use crate::{Failure, FlushCause, KeyFault, Party, Port, report};
 
 impl QueuePair {
     /// Tells stderr and `softfabric status`.
@@ -49,6 +49,9 @@ impl QueuePair {
     pub(super) fn fail_first(self: &Arc<Self>, sender: &mut Sender, failure: Failure) {
         let status = failure.status();
         if let Some(first) = sender.backlog.front() {
+            if matches!(failure, Failure::Key(_, KeyFault::Unmapped)) {
+                let _ = self.audit(first);
+            }
             let length = first.length();
             let (action, id) = (first.request.operation.name(), first.request.id);
             self.note_error(
@@ -157,8 +160,9 @@ impl QueuePair {
             });
             if let Some((requester, refusal)) = refusal {
                 let topic = refusal.receive_status().map_or(refusal.event().name(), Code::name);
+                self.audit_refusal(refusal);
                 let is_here = sender.link.wire.is_none()
-                    && self.device.wire.get().is_none_or(|_| self.transport != super::Transport::Ud);
+                    || Port::get().is_local(sender.attributes.address.attributes.destination);
                 let pid = is_here.then(|| self.device.peer(process_of(requester))).flatten().map(|peer| peer.pid);
                 let requester = Party { qpn: requester, pid };
                 self.note_error(

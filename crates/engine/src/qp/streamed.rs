@@ -100,6 +100,9 @@ impl QueuePair {
         let (peer, trouble) = (connection.made.peer, ending.trouble);
         let mut submitted = sender.backlog.iter().take(connection.submitted());
         let oldest_read = submitted.position(|queued| queued.request.operation.fills_local_memory());
+        if let Trouble::Refused(refusal) = trouble {
+            self.audit_refusal(refusal);
+        }
         let (topic, event, cause) = match (trouble, oldest_read) {
             (Trouble::Closed, _) => return self.enter_error(sender, FlushCause::Disconnected),
             (Trouble::Failed(failure), Some(ahead)) => {

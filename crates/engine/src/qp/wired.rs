@@ -157,9 +157,11 @@ impl QueuePair {
                 Err(Trouble::Dropped(reason)) => endpoint.discard(incoming.from, Some(self.qpn), reason),
                 Err(Trouble::Refused(refusal)) => {
                     mark = None;
-                    // Answers to earlier requests go before the NAK, and the queue pair's failure.
+                    // A requester on this host reads the reason when the NAK comes. Answers to earlier requests go
+                    // before that, and before the queue pair's failure.
+                    self.device.arena().refuse(self.qpn, sender.attributes.peer, refusal);
                     self.drive(sender, false, now);
-                    self.refuse(sender, refusal);
+                    self.heed(sender);
                 }
             }
         };
@@ -180,9 +182,6 @@ impl QueuePair {
             Some(deadline) if deadline > now => connection.endpoint.call_at(deadline, None),
             Some(_) => {
                 connection.handle_timeout(now);
-                if let Some(Err(failure)) = self.device.is_checked.then(|| self.audit_mappings(sender)) {
-                    self.fail_first(sender, failure);
-                }
                 self.drive(sender, false, now);
             }
         }

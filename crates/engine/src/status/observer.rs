@@ -90,7 +90,14 @@ impl Observer {
                 let peer = qp.peer_qpn.filter(|_| qp.peer_address.as_ref().is_none_or(is_here));
                 qp.peer_pid = peer.and_then(|peer| pids.get(&process_of(wire::Qpn::new(peer))).copied());
             }
-            io::Result::Ok(FabricStatus { totals: census.totals, ended_processes: census.ended, processes, ..empty })
+            // The processes were read after the census, and one that ended in between is in the census alone.
+            let later = processes.iter().fold(census.past, |sum, process| sum + process.counters);
+            io::Result::Ok(FabricStatus {
+                totals: census.totals + (later - census.totals),
+                ended_processes: census.ended,
+                processes,
+                ..empty
+            })
         };
         Ok(survey().map_err(JoinError::from)?)
     }

@@ -10,15 +10,16 @@ use proto::uc;
 use sys::udp::MAX_RUN_DATAGRAMS;
 use sys::{Direction, Span};
 use wire::roce::{Kind, Nak, Packet, Service, Syndrome};
-use wire::{Gid, Psn, Qpn, WcStatus};
+use wire::{Psn, Qpn, WcStatus};
 
 use super::batch::{Batch, Path};
+use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
 use crate::link::recipient::{Claimed, Recipient};
 use crate::link::target::{self, Target};
 use crate::memory::Gather;
 use crate::qp::Queued;
-use crate::{Attributes, Failure, Party, QpState, QueuePair, Refusal, Result, Silence, Transport};
+use crate::{Attributes, Failure, QpState, QueuePair, Refusal, Result, Silence, Transport};
 
 const RUN: u32 = MAX_RUN_DATAGRAMS as u32;
 /// A program that posts this soon after a message has arrived is taken to be answering it.
@@ -331,17 +332,14 @@ impl Connection {
             rc::Failure::Flushed => None,
             rc::Failure::Local(_) => self.local_failure,
             rc::Failure::RnrRetryExceeded { retries } => {
-                Some(Failure::NoReceive(Party { qpn: peer, pid: None }, retries))
+                Some(Failure::NoReceive(FarEnd::of(&self.path, peer).party(), retries))
             }
             rc::Failure::RetryExceeded { .. } => {
-                let (sent, at) = (first_psn(), Gid::from(self.path.to.ip()));
-                let device = self.path.device;
-                let silence =
-                    if device.is_port_down() { Silence::PortDown(device.own.pid) } else { Silence::NoPackets(at) };
                 let never_met = peer_expects.filter(|&expected| !requester.has_sent(expected));
-                Some(Failure::NoAnswer(peer, never_met.map_or(silence, |expected| Silence::Psn { sent, expected })))
+                let silence = never_met.map(|expected| Silence::Psn { sent: first_psn(), expected });
+                Some(Failure::NoAnswer(peer, silence.unwrap_or_else(|| FarEnd::of(&self.path, peer).silence())))
             }
-            other => Some(Failure::Answered(peer, other.status())),
+            other => Some(FarEnd::of(&self.path, peer).refusal(other.status())),
         }))
     }
 

@@ -5,6 +5,7 @@ mod batch;
 mod connection;
 mod datagram;
 mod endpoint;
+mod far_end;
 mod tap;
 
 pub use connection::{Connection, Trouble, service_of};
