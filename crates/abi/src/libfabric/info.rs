@@ -21,6 +21,9 @@ const FOR_LAYERING: u64 = 1 << 59;
 /// libfabric copies each structure at the size that it has in its own version, so each gets room to have grown.
 const ROOM: usize = 512;
 
+/// libfabric never frees a provider. This keeps it from a leak checker's report.
+static HANDED_OUT: sys::Lock<Vec<usize>> = sys::Lock::new(Vec::new());
+
 export! {
     fn fi_prov_ini() -> OrNull<fi_provider> {
         let number = |text: &str| text.parse().unwrap_or(0);
@@ -35,6 +38,7 @@ export! {
             fabric: Function(domain::fi_fabric as *const c_void),
             cleanup: Function(cleanup as *const c_void),
         })
+        .inspect(|&provider| HANDED_OUT.lock().push(provider as usize))
     }
 }
 
