@@ -96,7 +96,14 @@ CASE(each_of_100000_races_ends_exactly_once)
     drain(&node);
     for (uint64_t number = 0; !initiator && number < RACES; number++) {
         await(may_send, number + 1);
-        POST(fi_tinject(node.ep, &number, sizeof number, node.peer, number));
+        if (number % (100 * LANES) == LANES) {
+            /* The head start: the first message of this round is there before any cancel. */
+            struct fi_msg_tagged first = {&(struct iovec){&number, sizeof number}, NULL, 1, node.peer, number};
+            POST(fi_tsendmsg(node.ep, &first, FI_DELIVERY_COMPLETE));
+            expect(&node, 0, FI_TAGGED | FI_SEND, 0);
+        } else {
+            POST(fi_tinject(node.ep, &number, sizeof number, node.peer, number));
+        }
         *sent = number + 1;
     }
     int cancelled = 0, received = 0;
@@ -108,7 +115,7 @@ CASE(each_of_100000_races_ends_exactly_once)
             OK(fi_trecv(node.ep, &buffers[i], 8, NULL, 0, base + i, 0, &buffers[i]));
         *may_send = round % 100 == 0 ? base : base + LANES;
         if (round % 100 == 1)
-            await(sent, base + LANES / 2);
+            await(sent, base + 1);
         for (int i = 0; i < LANES; i++) {
             for (volatile int pause = random() % (1 << round % 12); pause; pause--) {}
             OK(fi_cancel(&node.ep->fid, &buffers[i]));
