@@ -26,7 +26,7 @@
 //!
 //! # Async
 //!
-//! A [`Listener`] and a [`Connection`] each have a descriptor. After a `try_` method has found nothing, that descriptor
+//! A [`Listener`] and a [`Connection`] each have one descriptor for life. After a `try_` method has found nothing, that descriptor
 //! turns readable when it is worth calling again. With tokio:
 //!
 //! ```

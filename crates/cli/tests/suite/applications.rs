@@ -2,6 +2,12 @@
 
 use crate::harness::{Fabric, Process, Side, eventually, require};
 
+const LAYOUTS: [&[Side]; 2] = [&[Side::Server], &Side::BOTH];
+
+fn fabric_on(sides: &[Side]) -> Fabric {
+    if sides.len() == 1 { Fabric::new() } else { Fabric::on_two_hosts() }
+}
+
 /// Runs `work`, and returns how many messages each host's programs sent, and how many of those went over the wire.
 fn counted(fabric: &Fabric, sides: &[Side], work: impl FnOnce()) -> Vec<[u64; 2]> {
     require("ibv_asyncwatch", "ibverbs-utils");
@@ -60,6 +66,35 @@ fn ucx_runs_between_hosts() {
 fn ucx_runs_on_datagrams_alone_and_on_infiniband() {
     ucx_perftest(Fabric::on_two_hosts(), "ud_v", &["tag_bw -s 5000"], &Side::BOTH);
     ucx_perftest(Fabric::new().with_link("ib"), "rc_v,ud_v", &["tag_bw -s 5000"], &[Side::Server]);
+}
+
+#[test]
+fn ucx_connects_through_rdmacm_and_checks_every_byte() {
+    require("io_demo", "ucx-utils");
+    for sides in LAYOUTS {
+        let fabric =
+            fabric_on(sides).with_variable("UCX_TLS", "rc_v,ud_v").with_variable("UCX_SOCKADDR_TLS_PRIORITY", "rdmacm");
+        let common = ["io_demo", "-p", "1337", "-d", "512:70000", "-q"];
+        let server = fabric.start(&common);
+        assert!(eventually(|| fabric.status().to_string().contains(":1337") || server.has_ended()), "{server}");
+        let words = [&common[..], &["-i", "200", "-o", "read,write", fabric.server_address()]].concat();
+        let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed();
+        assert!(client.stdout.contains("total:200") && client.stdout.contains("status 'OK'"), "{client:?}");
+        assert!(fabric.status()["totals"]["messages"].as_u64().unwrap() >= 200);
+    }
+}
+
+#[test]
+fn open_mpi_is_right_over_ucx_on_one_host_and_on_two() {
+    for sides in LAYOUTS {
+        let fabric = fabric_on(sides);
+        let options =
+            "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_TLS=rc_v,ud_v,self";
+        let counts = counted(&fabric, sides, || drop(fabric.run_mpi(options)));
+        let is_ours =
+            |&[messages, on_the_wire]: &[u64; 2]| messages >= 100 && (on_the_wire >= 50) == (sides.len() == 2);
+        assert!(counts.iter().all(is_ours), "{counts:?}");
+    }
 }
 
 #[test]

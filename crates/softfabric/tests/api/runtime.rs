@@ -10,6 +10,11 @@ use crate::{LINKS, listening, options};
 
 const ROUNDS: u32 = 500;
 
+fn watch<S: AsRawFd>(source: S) -> Result<AsyncFd<S>> {
+    // SAFETY: a listener or a connection keeps its one descriptor until it is dropped.
+    Ok(unsafe { AsyncFd::register(source) }?)
+}
+
 async fn until<S: AsRawFd, T>(
     source: &mut AsyncFd<S>,
     attempt: impl Fn(&mut S) -> softfabric::Result<Option<T>>,
@@ -42,8 +47,8 @@ async fn count_on(mut connection: AsyncFd<Connection>, device: &Device) -> Resul
 }
 
 async fn serve(listener: Listener, device: Device) -> Result<u32> {
-    let request = until(&mut AsyncFd::new(listener)?, |listener| listener.try_next_request()).await?;
-    count_on(AsyncFd::new(request.accept(Setup::new().receive(device.buffer(4)?))?)?, &device).await
+    let request = until(&mut watch(listener)?, |listener| listener.try_next_request()).await?;
+    count_on(watch(request.accept(Setup::new().receive(device.buffer(4)?))?)?, &device).await
 }
 
 #[test]
@@ -54,7 +59,7 @@ fn two_tasks_of_one_thread_connect_take_turns_and_part() -> Result<()> {
             (listener.address(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let server = runtime.spawn(serve(listener, device.clone()));
         let both = async {
-            let mut client = AsyncFd::new(device.start_connect(address, Setup::new().receive(device.buffer(4)?))?)?;
+            let mut client = watch(device.start_connect(address, Setup::new().receive(device.buffer(4)?))?)?;
             until(&mut client, |client| Ok(client.try_ready()?.then_some(()))).await?;
             client.get_mut().send(device.buffer_from(&1_u32.to_ne_bytes())?)?;
             Result::Ok((count_on(client, &device).await?, server.await??))
