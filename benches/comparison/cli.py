@@ -39,7 +39,9 @@ def main() -> int:
         print(report.method(launcher.cpus, options.rounds, options.seconds))
         try:
             for group in groups:
-                print("\n" + report.results(group, take_samples(launcher, group.rows, options.rounds, options.seconds)))
+                with launcher.cpus_kept_awake():
+                    samples = take_samples(launcher, group.rows, options.rounds, options.seconds)
+                print("\n" + report.results(group, samples))
         except BenchError as error:
             print(f"compare: {error}", file=sys.stderr)
             return 1

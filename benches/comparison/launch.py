@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -89,6 +89,14 @@ class Launcher:
             source = Path(__file__).with_name(f"{name}.c")
             self.alone(["cc", "-O2", "-Wall", "-o", str(program), str(source), *libraries])
         return program
+
+    @contextmanager
+    def cpus_kept_awake(self) -> Iterator[None]:
+        """A host moves a virtual CPU when it wakes, so two samples in a row would often be of different machines."""
+        with ExitStack() as spinners:
+            for cpu in self.cpus:
+                spinners.enter_context(self._start(["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"], {cpu}))
+            yield
 
     def alone(self, command: Sequence[str]) -> str:
         with self._start(command, set(self.cpus)) as program:

@@ -30,6 +30,9 @@ def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") 
         if program.endswith("_bw"):
             # The search for the peak takes time that is quadratic in the iterations.
             command.append("--noPeak")
+        else:
+            # The table has two decimals, which at a tenth of a microsecond are too few.
+            command.append("--output=latency")
         sides = [command.copy(), [*command, launcher.hosts.server_address]]
         with ExitStack() as files:
             for side in sides if shared_mapping else []:
@@ -39,7 +42,7 @@ def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") 
             output = launcher.pair(sides[0], sides[1], port)
         if program.endswith("_bw"):
             return 1e-6 / _last_figures(output, 5)[4]
-        return 1e-6 * _last_figures(output, 9)[5]
+        return 1e-6 * _last_figures(output, 1)[0]
 
     return probe
 
