@@ -14,6 +14,7 @@ const SENDS: usize = 128;
 /// Perftest has one buffer for all requests. Here each has its own, so large ones are few, to stay in the same cache.
 const LARGE_BUFFERS: usize = 2;
 
+#[inline(always)]
 fn next(connection: &mut Connection) -> Result<Done> {
     loop {
         if let Some(completion) = connection.poll()? {

@@ -158,7 +158,7 @@ impl Peer {
         }
         if let Some(memory) = self.usable_cross_memory() {
             let outcome = match (local, remote) {
-                (&[span], &[extent]) if span.len() >= teamwork::WORTH_SHARING && !on_demand => {
+                (&[span], &[extent]) if span.len() >= teamwork::WORTH_SHARING && !self.is_own => {
                     self.transfer_together(device, memory, direction, (span, extent))
                 }
                 _ => memory.transfer(direction, local, remote),

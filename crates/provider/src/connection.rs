@@ -203,7 +203,8 @@ impl Connection {
 
     #[inline(always)]
     fn post_slot(&self, inbox: &Slots, slot: usize) -> engine::Result<()> {
-        self.qp.receive_poster()?.post((self.key << 32 | slot) as u64, &[inbox.entry(slot, Slots::BYTES)])
+        let (id, entry) = ((self.key << 32 | slot) as u64, inbox.entry(slot, Slots::BYTES));
+        if self.qp.try_receive(id, &entry) { Ok(()) } else { self.qp.receive_poster()?.post(id, &[entry]) }
     }
 
     /// Whether a new request could go at once.
@@ -222,12 +223,18 @@ impl Connection {
             operation,
             destination: Destination::Connected,
         };
-        if self.qp.poster().post(&request, payload).is_err() {
+        if !self.qp.try_small(request.id, request.flags, operation, payload) && !self.post_in_general(&request, payload)
+        {
             return false;
         }
         self.unsignalled = if signal { 0 } else { self.unsignalled + 1 };
         self.unfinished += u32::from(signal);
         true
+    }
+
+    #[inline(never)]
+    fn post_in_general(&self, request: &SendRequest, payload: Payload<'_>) -> bool {
+        self.qp.poster().post(request, payload).is_ok()
     }
 
     /// Sends a frame of `length` bytes that `write` makes. False if it must wait.

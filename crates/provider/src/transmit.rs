@@ -100,8 +100,12 @@ impl Endpoint {
         {
             let is_tracked = transfer.style != Style::Inject || state.stations[self.key].tally(SEND).is_some();
             let part = if is_tracked { Part::EndOf(state.operations.vacant_key()) } else { Part::Nothing };
-            if connection.post_frame(header.len() + payload.bytes(), part, |frame| payload.copy_to(header.write(frame)))
-            {
+            if connection.post_frame(
+                header.len() + payload.bytes(),
+                part,
+                #[inline(always)]
+                |frame| payload.copy_to(header.write(frame)),
+            ) {
                 if is_tracked {
                     let operation = state.add_transmit(call, false);
                     state.operations[operation].begin(&mut state.connections[call.connection]);

@@ -221,7 +221,7 @@ impl Connection {
     }
 
     /// As [`Self::try_next`], for a thread that spins: it is faster, and leaves the descriptor alone.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         let found = self.queues.take(Wanted::Any)?;
         if found.is_none() {

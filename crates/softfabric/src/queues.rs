@@ -149,11 +149,11 @@ impl Queues {
             Err(error) => return Err(error.with_buffer(held.into_buffer())),
         };
         let payload = Payload::Gather(std::slice::from_ref(&entry));
-        if self.unsignalled < self.depth
-            && self.books.sends.is_empty()
-            && self.qp.try_small(id.0, SendFlags::empty(), operation, payload)
-        {
+        if self.unsignalled < self.depth && self.qp.try_small(id.0, SendFlags::empty(), operation, payload) {
             self.unsignalled += 1;
+            if !self.books.sends.is_empty() {
+                self.collect_earlier();
+            }
             let outcome = Ok(self.books.finish(held));
             self.books.ready.push_back(Completion { id, outcome });
         } else {
@@ -172,15 +172,18 @@ impl Queues {
             return Err(Error::from(error).with_buffer(held.into_buffer()));
         }
         self.books.sends.push_back(held);
-        if std::mem::take(&mut self.unsignalled) != 0 {
-            // It has probably ended too, and until that is known no request can take the short way.
-            self.collect()?;
-        }
+        self.unsignalled = 0;
         Ok(())
     }
 
+    /// A request has ended, so those before it have too, and their completions come first.
+    #[inline(never)]
+    fn collect_earlier(&mut self) {
+        while !self.books.sends.is_empty() && self.collect().unwrap_or(false) {}
+    }
+
     /// Moves completions from the completion queue to those that are ready. Returns whether there were any.
-    #[inline]
+    #[inline(never)]
     fn collect(&mut self) -> Result<bool> {
         let count = self.cq.poll(
             BATCH,
@@ -208,16 +211,26 @@ impl Queues {
     }
 
     /// The oldest completion that is `wanted`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
+        if self.books.ready.is_empty() && !self.collect()? {
+            return Ok(None);
+        }
+        match self.books.ready.front() {
+            Some(first) if wanted.is(first.id) => {
+                self.taken[(first.id.0 & SEND_QUEUE) as usize] += 1;
+                Ok(self.books.ready.pop_front())
+            }
+            _ => self.take_later(wanted),
+        }
+    }
+
+    #[inline(never)]
+    fn take_later(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
         let mut passed = 0;
         loop {
             let ready = &mut self.books.ready;
-            let found = match ready.front() {
-                Some(first) if wanted.is(first.id) => ready.pop_front(),
-                None => None,
-                _ => (passed..ready.len()).find(|&at| wanted.is(ready[at].id)).and_then(|at| ready.remove(at)),
-            };
+            let found = (passed..ready.len()).find(|&at| wanted.is(ready[at].id)).and_then(|at| ready.remove(at));
             if let Some(completion) = found {
                 self.taken[(completion.id.0 & SEND_QUEUE) as usize] += 1;
                 return Ok(Some(completion));

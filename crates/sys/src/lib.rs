@@ -27,7 +27,9 @@ pub use lock::{Backoff, Lock, LockGuard};
 pub use mappings::{Backing, FileWindow, RangeFault, Scratch, inspect_range, prefault};
 pub use modules::module_at;
 pub use peer_memory::{CopyOrder, Direction, Extent, PeerMemory, admit_peers};
-pub use shared::{Rows, Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, view};
+pub use shared::{
+    Rows, Segment, Shared, SharedBytes, prefetch, prefetch_address_for_write, prefetch_for_write, release_pages, view,
+};
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread, thread_tag};
 pub use valgrind::{hide_from_leak_search, skip_in_leak_search};

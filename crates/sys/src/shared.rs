@@ -216,8 +216,9 @@ pub fn prefetch_for_write<T>(value: &T) {
     prefetch_address_for_write(ptr::from_ref(value) as usize);
 }
 
+/// The address need not be mapped.
 #[inline(always)]
-pub(crate) fn prefetch_address_for_write(address: usize) {
+pub fn prefetch_address_for_write(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect that a program can see, whatever its address.
     unsafe {

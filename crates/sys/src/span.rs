@@ -93,12 +93,6 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// Starts to take the first cache line away from other cores.
-    #[inline(always)]
-    pub fn prepare_to_write(self) {
-        crate::shared::prefetch_address_for_write(self.address);
-    }
-
     /// Shows the bytes to a checksum or a copy. They are those of a request under way, which verbs forbids its program to change.
     #[inline]
     pub fn digest(self, update: impl FnOnce(&[u8])) {

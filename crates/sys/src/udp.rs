@@ -197,15 +197,22 @@ impl Intake {
     /// Takes what is waiting, without blocking. Returns whether there was anything.
     pub fn fill(&mut self, socket: BorrowedFd<'_>) -> bool {
         // After a lull, asking for more than one would only delay it by a second look at the socket.
-        let wanted = if self.arrived.is_empty() { 1 } else { RUNS_PER_CALL };
+        match self.arrived[..] {
+            [] => self.fill_with::<1>(socket),
+            _ => self.fill_with::<RUNS_PER_CALL>(socket),
+        }
+        !self.arrived.is_empty()
+    }
+
+    fn fill_with<const RUNS: usize>(&mut self, socket: BorrowedFd<'_>) {
         self.arrived.clear();
         // SAFETY: all zeroes is valid for these structures. Each message points at its own envelope and buffer, which
         // outlive the call, and the kernel's lengths bound what is read back.
         unsafe {
-            let mut envelopes: [Envelope; RUNS_PER_CALL] = mem::zeroed();
-            let mut messages: [libc::mmsghdr; RUNS_PER_CALL] = mem::zeroed();
+            let mut envelopes: [Envelope; RUNS] = mem::zeroed();
+            let mut messages: [libc::mmsghdr; RUNS] = mem::zeroed();
             for ((message, envelope), buffer) in
-                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES)).take(wanted)
+                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES))
             {
                 let header = &mut message.msg_hdr;
                 envelope.piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
@@ -215,17 +222,16 @@ impl Intake {
                     ((&raw mut envelope.control).cast(), size_of_val(&envelope.control) as _);
                 (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.piece, 1);
             }
-            let count = libc::syscall(
-                libc::SYS_recvmmsg,
-                socket.as_raw_fd(),
-                messages.as_mut_ptr(),
-                wanted,
-                libc::MSG_DONTWAIT,
-                ptr::null::<()>(),
-            );
+            let (socket, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+            let count = if let [only] = &mut messages[..] {
+                let length = libc::syscall(libc::SYS_recvmsg, socket, &raw mut only.msg_hdr, flags);
+                only.msg_len = length as _;
+                (length >= 0).into()
+            } else {
+                libc::syscall(libc::SYS_recvmmsg, socket, messages.as_mut_ptr(), RUNS, flags, ptr::null::<()>())
+            };
             self.arrived.extend(messages.iter().take(count.max(0) as usize).map(|message| describe(message)));
         }
-        !self.arrived.is_empty()
     }
 
     pub fn datagrams(&self) -> impl Iterator<Item = (&Arrived, &[u8])> {

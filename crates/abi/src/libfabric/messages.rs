@@ -80,14 +80,14 @@ pub fn flagged(destination: u64, data: u64, context: usize, flags: u64) -> Trans
     Transfer { destination, context, data: (flags & REMOTE_CQ_DATA != 0).then_some(data), style: Style::Flags(flags) }
 }
 
-/// One copy of each serves all the forms of its call.
+/// One copy serves all the forms of the call.
 #[inline(never)]
 fn send(ep: *mut fid_ep, transfer: Transfer, tag: Option<u64>, payload: &Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.send(transfer, tag, payload)?;
     Ok(0)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn receive(ep: *mut fid_ep, wanted: Wanted, buffers: Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.receive(wanted, buffers)?;
     Ok(0)

@@ -31,6 +31,10 @@ impl OwnedLock {
         self.take_from(0, me)
     }
 
+    pub fn is_held(&self) -> bool {
+        self.holder.load(SeqCst) != 0
+    }
+
     /// As [`Self::try_lock`], and takes it from the dead too.
     pub fn try_lock_or_inherit(&self, me: &impl Locker) -> Option<Held<'_>> {
         let holder = self.holder.load(Relaxed);
@@ -48,7 +52,7 @@ impl OwnedLock {
 
     #[inline(always)]
     fn take_from(&self, holder: u32, me: &impl Locker) -> Option<Held<'_>> {
-        self.holder.compare_exchange(holder, me.id().bits(), Acquire, Relaxed).ok()?;
+        self.holder.compare_exchange(holder, me.id().bits(), SeqCst, Relaxed).ok()?;
         Some(Held { lock: self, inherited: holder != 0 })
     }
 

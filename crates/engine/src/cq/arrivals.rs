@@ -229,6 +229,28 @@ impl CompletionQueue {
         WcStatus::Success
     }
 
+    /// Waits for the messages under way, whose writers may have seen the queue unarmed. False if one is stopped.
+    pub(super) fn wait_for_writers(&self) -> bool {
+        let mut inner = self.inner.lock();
+        if self.live.stirred.load(SeqCst) != 0 {
+            self.absorb(&mut inner, EVERYTHING);
+        }
+        inner.warm.iter().all(|&(process, _)| self.wait_for_writer(process, false))
+    }
+
+    /// Waits for a message that this process is writing under its lane's lock alone. Unless `patient`, gives up if it
+    /// is stopped.
+    pub(crate) fn wait_for_writer(&self, process: usize, patient: bool) -> bool {
+        let mut backoff = Backoff::default();
+        while self.device.arena().lane_of(self.live, process).is_some_and(|lane| !lane.wait_for_writer(self.device)) {
+            if !patient {
+                return false;
+            }
+            backoff.wait();
+        }
+        true
+    }
+
     /// Absorbs everything that has arrived. Unless `patient`, gives up on a stopped process that holds a lane.
     pub(crate) fn drain_lanes(&self, patient: bool) -> bool {
         let mut backoff = Backoff::default();
@@ -253,6 +275,7 @@ impl CompletionQueue {
         let lanes =
             (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
         for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
+            let interrupted = interrupted || lane.is_being_written();
             self.absorb(&mut inner, EVERYTHING);
             lane.close(self.device, self.live, process, |writer| !has_ended(writer));
             if let Some(channel) =

@@ -16,6 +16,9 @@ use crate::events::Bell;
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(1);
+/// Each look takes the core from a program that spins, so after several in a row they come only this often.
+const LONG_TICK: Duration = Duration::from_millis(4);
+const LOOKS_BEFORE_LONG: u32 = 8;
 /// The link counts as idle after this long without a packet or a post. Polls then leave it alone, and cost no system call.
 const LINGER: Duration = Duration::from_millis(20);
 /// This many empty polls in a tick are a program that spins, not one that looks before it sleeps.
@@ -132,6 +135,7 @@ impl Watch {
 
     fn keep(&self, source: &dyn Source) {
         let (mut judged_at, mut active_at, mut one_sided_at) = (Instant::now(), Instant::now(), None);
+        let mut looks_at_spinning = 0_u32;
         loop {
             // A stream is taken without going back to sleep between its batches.
             if !self.program_polls() && source.serve(true) {
@@ -148,6 +152,7 @@ impl Watch {
                 }
                 let spins =
                     self.polls.swap(0, Relaxed) >= SPINNING && one_sided_at.is_none_or(|then| now - then > LINGER);
+                looks_at_spinning = if spins { looks_at_spinning.saturating_add(1) } else { 0 };
                 let busy = if spins { STANDING_BY } else { WATCHING };
                 // The mode goes first, so that activity after our look at the flag finds us idle and wakes us.
                 let before = self.mode.swap(if now - active_at > LINGER { IDLE } else { busy }, SeqCst);
@@ -159,15 +164,16 @@ impl Watch {
                     continue;
                 }
             }
-            self.sleep(source, now);
+            self.sleep(source, now, looks_at_spinning >= LOOKS_BEFORE_LONG);
         }
     }
 
-    fn sleep(&self, source: &dyn Source, now: Instant) {
+    fn sleep(&self, source: &dyn Source, now: Instant, has_long_spun: bool) {
         let (mode, descriptor) = (self.mode.load(SeqCst), source.descriptor());
         let due =
             source.deadline().filter(|_| mode != STANDING_BY).map(|deadline| deadline.saturating_duration_since(now));
-        let longest = if mode != IDLE { Some(TICK) } else { descriptor.is_none().then_some(LINGER) };
+        let tick = if mode == STANDING_BY && has_long_spun { LONG_TICK } else { TICK };
+        let longest = if mode != IDLE { Some(tick) } else { descriptor.is_none().then_some(LINGER) };
         let timeout = due.into_iter().chain(longest).min().and_then(|timeout| timeout.try_into().ok());
         let watched = descriptor.as_deref().filter(|_| mode != STANDING_BY).map(AsFd::as_fd);
         let mut descriptors = [self.bell.as_fd(), watched.unwrap_or(self.bell.as_fd())]

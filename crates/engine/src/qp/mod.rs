@@ -11,7 +11,7 @@ mod waiting;
 mod wired;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::*};
 
 use agent::Meter;
 use sys::Lock;
@@ -80,6 +80,10 @@ pub struct QueuePair {
     pub(crate) meter: &'static Meter,
     /// Under `--check`, how many signalled requests its send queue can hold, once it has had one.
     signalled_depth: AtomicU32,
+    /// Where the shortest way expects the next send to land, and how far it expects a write to land from its address.
+    /// Fetching that line begins before any check, which then takes no time of its own.
+    next_slot: AtomicUsize,
+    write_distance: AtomicUsize,
     sender: Lock<Sender>,
     further_handles: Lock<Vec<usize>>,
 }
@@ -194,6 +198,8 @@ impl QueuePair {
                 live,
                 meter,
                 signalled_depth: AtomicU32::new(0),
+                next_slot: AtomicUsize::new(0),
+                write_distance: AtomicUsize::new(0),
                 sender,
                 further_handles: Lock::default(),
             })
@@ -344,8 +350,13 @@ impl QueuePair {
 
     /// Waits until no initiator is at work on it, and has its CQ take in what they left. Its record must turn them away.
     fn quiesce(&self, patient: bool) -> bool {
+        let peer = process_of(Qpn::new(self.record.peer.load(Relaxed)));
         self.device.arena().live.marks.wait(self.device, patient, |mark| mark.queue() == slot_of(self.qpn))
-            && self.queues.receive_cq.as_ref().is_none_or(|cq| cq.drain_lanes(patient))
+            && self
+                .queues
+                .receive_cq
+                .as_ref()
+                .is_none_or(|cq| cq.wait_for_writer(peer, patient) && cq.drain_lanes(patient))
     }
 
     /// Forgets all requests and completions. With no state, it also ceases to exist.

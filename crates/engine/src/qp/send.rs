@@ -247,9 +247,22 @@ impl QueuePair {
     /// Posts and finishes one small send or write, if the shortest way serves it. Otherwise nothing happens.
     #[inline(always)]
     pub fn try_small(&self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        self.prepare_for(operation);
         crate::pacing::note_send();
         let Some(mut sender) = self.sender.try_lock() else { return false };
         !self.has_refused() && self.try_shortest(&mut sender, id, flags, operation, payload)
+    }
+
+    /// Starts to take the peer's cache line, if it is known where the request will land.
+    #[inline(always)]
+    fn prepare_for(&self, operation: Operation) {
+        let (hint, address) = match operation {
+            Operation::Write(remote, _) => (self.write_distance.load(Relaxed), remote.address as usize),
+            _ => (self.next_slot.load(Relaxed), 0),
+        };
+        if hint != 0 {
+            sys::prefetch_address_for_write(hint.wrapping_add(address));
+        }
     }
 
     #[inline(always)]
@@ -264,8 +277,12 @@ impl QueuePair {
         let (true, Some(local)) = (self.is_clear_for(sender, 1), self.plain_span(payload, false)) else { return false };
         let (link, psn) = (&sender.link.local, &mut sender.attributes.send_psn);
         let done = match operation {
-            Operation::Send(extra) => link.send_in_line(psn, local, extra, flags.contains(SendFlags::SOLICITED)),
-            Operation::Write(remote, None) => link.write_again(psn, local, remote),
+            Operation::Send(extra) => link
+                .send_in_line(psn, local, extra, flags.contains(SendFlags::SOLICITED))
+                .map(|next| self.next_slot.store(next, Relaxed)),
+            Operation::Write(remote, None) => {
+                link.write_again(psn, local, remote).map(|distance| self.write_distance.store(distance, Relaxed))
+            }
             _ => None,
         };
         if done.is_some() {

@@ -8,7 +8,8 @@ use super::{Fabric, Finished, Process, Recipe, Side, eventually, require};
 const MPI: Recipe = Recipe { compiler: "mpicc", files: &[], libraries: &[], package: "libopenmpi-dev" };
 
 /// Stands in for ssh. The test user cannot enter another host, so it leaves the command for a process that waits there.
-const LAUNCHER: &str = r#"shift; echo "$@" >daemon.part; mv daemon.part daemon; exec sleep infinity"#;
+const LAUNCHER: &str =
+    r#"shift; echo "$@" >daemon.part; mv daemon.part daemon; while [ -d /proc/$PPID ]; do sleep 0.1; done"#;
 const FAR_SIDE: &str = "until [ -e daemon ]; do sleep 0.02; done; mkdir far; export TMPDIR=$PWD/far; . ./daemon";
 
 impl Fabric {

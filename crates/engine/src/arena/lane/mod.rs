@@ -211,7 +211,7 @@ impl<'a> Lane<'a> {
         sys::prefetch_for_write(self.slot(self.header.producer.tail.load(Relaxed), mask));
     }
 
-    /// Locks a lane that the caller has written to before, for a queue pair that it knows still exists.
+    /// Locks a lane that the caller has written to before. It may be another's by now, unless the queue pair still exists.
     #[inline(always)]
     pub fn try_write(self, me: &impl Locker, mask: u32, cq: &'a CqLive) -> Option<LaneWriter<'a>> {
         let held = self.header.producer.lock.try_lock(me)?;
@@ -237,6 +237,15 @@ impl<'a> Lane<'a> {
             producer.tail.fetch_add(1, Relaxed);
         }
         Some(held)
+    }
+
+    pub fn is_being_written(&self) -> bool {
+        self.header.producer.lock.is_held()
+    }
+
+    /// Waits for the message that is being written. False if a stopped process is in the middle of one.
+    pub fn wait_for_writer(&self, me: &impl Locker) -> bool {
+        !self.is_being_written() || self.lock_producer(me).is_some()
     }
 
     #[inline(always)]

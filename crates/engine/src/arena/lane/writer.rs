@@ -129,13 +129,15 @@ impl LaneWriter<'_> {
     }
 
     /// As [`Self::publish`], for a payload of 1 to [`IN_LINE`] bytes and a lane that [`Self::is_ready`].
+    /// Returns the address of the next slot.
     #[inline(always)]
-    pub fn publish_in_line(&self, place: Place, arrival: &Arrival, payload: Span<'_>) {
+    pub fn publish_in_line(&self, place: Place, arrival: &Arrival, payload: Span<'_>) -> usize {
         let tail = self.producer().tail.load(Relaxed);
         if let Some(room) = self.lane.slot(tail, self.mask).bytes(payload.len()) {
             room.fill(payload);
         }
         self.commit(tail, place, arrival, true);
+        std::ptr::from_ref(self.lane.slot(tail.wrapping_add(1), self.mask)).addr()
     }
 
     #[inline(always)]

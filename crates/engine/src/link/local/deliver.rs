@@ -320,17 +320,17 @@ pub fn announce(
         cq.stirred.store(1, SeqCst);
         host.arena.signal(&host.arena.live.signalled_cqs, slot);
     }
-    raise_event(device, host, (slot, record, cq), solicited);
-}
-
-/// Follows a new completion, whose lane is unlocked again.
-#[inline(always)]
-pub fn raise_event(device: &Device, host: &Peer, (slot, record, cq): (usize, &CqRecord, &CqLive), solicited: bool) {
     if record.channel.load(Relaxed) != 0 {
         // Either we see the queue armed, or the poll that follows arming sees the completion.
         fence(SeqCst);
-        if cq.events.disarm(solicited) {
-            device.ring_channel(host, slot, record, cq);
-        }
+        raise_event(device, host, (slot, record, cq), solicited);
+    }
+}
+
+/// Follows a new completion. It needs a fence before it, unless the lane is still locked: arming waits for that lock.
+#[inline(always)]
+pub fn raise_event(device: &Device, host: &Peer, (slot, record, cq): (usize, &CqRecord, &CqLive), solicited: bool) {
+    if record.channel.load(Relaxed) != 0 && cq.events.disarm(solicited) {
+        device.ring_channel(host, slot, record, cq);
     }
 }

@@ -107,15 +107,16 @@ impl Inbox<'_> {
 }
 
 impl Way<'_> {
-    /// The sequence numbers need no check: they matched once, and only this queue pair or a new version moves them.
+    /// Whether what was remembered is still so. The sequence numbers need no check: they matched once, and only this
+    /// queue pair or a new version moves them.
+    #[inline(always)]
+    fn holds(&self) -> bool {
+        self.responder.record.version.load(SeqCst) == self.version && self.life.is_alive()
+    }
+
     #[inline(always)]
     fn enter(&self, touches: Touches, psn: Psn) -> Option<Mark<'_>> {
-        let mark = self.line.try_enter(touches, psn.get())?;
-        if self.responder.record.version.load(SeqCst) == self.version && self.life.is_alive() {
-            Some(mark)
-        } else {
-            None
-        }
+        self.line.try_enter(touches, psn.get()).filter(|_| self.holds())
     }
 
     /// Checks the peer's range for a write or a read, and settles both sides of it.
@@ -151,42 +152,41 @@ impl Way<'_> {
 }
 
 impl LocalLink {
-    /// `None` if it declines, as for all that follow.
+    /// It sets no mark: the lane's lock stands for one, and the owner waits for that too. Returns the line that the
+    /// next message will take, or `None` if it declines, as all that follow do.
     #[inline(always)]
-    pub fn send_in_line(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<()> {
+    pub fn send_in_line(&self, psn: &mut Psn, payload: Span<'_>, extra: Extra, solicited: bool) -> Option<usize> {
         let (way, length) = (self.express.as_ref()?.borrow_dependent(), payload.len() as u32);
         let inbox = way.inbox.as_ref().filter(|inbox| inbox.is_plain)?;
         if !(1..=IN_LINE).contains(&payload.len()) || matches!(extra, Extra::Invalidate(_)) {
             return None;
         }
-        inbox.lane.prepare(inbox.lane_mask);
-        let (_mark, receives, cq) = (way.enter(Touches::NOTHING, *psn)?, &inbox.receives, inbox.cq.2);
-        let receive = receives.peek_once()?;
-        receives.plain_buffer(&receive, length)?;
+        let (receives, cq) = (&inbox.receives, inbox.cq.2);
         let lane = inbox.lane.try_write(way.device, inbox.lane_mask, cq)?;
-        if !lane.is_ready(cq.room.load(Relaxed)) {
+        if !way.holds() || !lane.is_ready(cq.room.load(Relaxed)) {
             return None;
         }
+        let receive = receives.peek_once()?;
+        receives.plain_buffer(&receive, length)?;
         receives.claim_alone(&receive);
+        receives.prefetch_after(&receive);
         let (extra, flags) = extra.in_completion();
         let arrival = Arrival { extra, flags, ..Arrival::new(way.responder.qpn, way.from, length) };
-        lane.publish_in_line(Place { queue: inbox.queue, slot: receive.slot }, &arrival, payload);
-        drop(lane);
-        receives.prefetch_after(&receive);
+        let next = lane.publish_in_line(Place { queue: inbox.queue, slot: receive.slot }, &arrival, payload);
         way.advance_by(psn, 1);
         raise_event(way.device, way.responder.peer, inbox.cq, solicited);
-        Some(())
+        Some(next)
     }
 
+    /// Returns how far our mapping lies from the addresses by which requests name it.
     #[inline(always)]
-    pub fn write_again(&self, psn: &mut Psn, local: Span<'_>, remote: Remote) -> Option<()> {
+    pub fn write_again(&self, psn: &mut Psn, local: Span<'_>, remote: Remote) -> Option<usize> {
         let Opening { rkey, version, start, length, mapped } = self.opening.as_ref()?;
         let (way, offset) = (self.express.as_ref()?.borrow_dependent(), remote.address.wrapping_sub(*start));
         let target = mapped.part(offset, local.len() as u32)?;
         if *rkey != remote.rkey || !(1..=IN_LINE).contains(&local.len()) || offset + local.len() as u64 > *length {
             return None;
         }
-        target.prepare_to_write();
         let (_mark, arena) = (way.enter(Touches::key(rkey.0), *psn)?, &*way.responder.peer.arena);
         if !arena.published.keys[key_slot(rkey.0)].is_at(*version)
             || arena.live.deferring.was_ever_used()
@@ -196,7 +196,7 @@ impl LocalLink {
         }
         sys::copy(&[local], &[target]);
         way.advance_by(psn, 1);
-        Some(())
+        Some(target.address().wrapping_sub(remote.address as usize))
     }
 
     #[inline(always)]
