@@ -94,8 +94,9 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     Ok(())
 }
 
-/// On Linux a loopback address ties an id to no device. Libraries bind one, with no port, to learn that they must look
-/// further for an address to give their peers. So it gives none here either, where other hosts are in reach.
+/// On Linux a loopback address ties an id to no device. Libraries bind a synchronous id to one, with no port, to learn
+/// that they must look further for an address to give their peers. So that gives none here either, where other hosts
+/// are in reach. Every other bind does give the device, as programs written for one host expect.
 fn asks_about_loopback(address: std::net::SocketAddr) -> Result<bool, Error> {
     let has_other_address =
         Port::get().gids.iter().any(|entry| entry.gid.ip().is_ipv4() && !entry.gid.ip().is_loopback());
@@ -216,7 +217,7 @@ export! {
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
         bind(id, addr)?;
-        if asks_about_loopback(address::read(addr, "addr")?)? {
+        if inner(id)?.extras.lock().is_synchronous && asks_about_loopback(address::read(addr, "addr")?)? {
             let shown = output(id, "id")?;
             (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
         }

@@ -14,7 +14,7 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start_on(side, &[], &words)
 }
 
-/// Two lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
+/// Some lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
 fn is_told_off(run: &Finished) -> bool {
     // The last is for rping, which destroys its event channel while a thread of its own still uses it.
     let deserved = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this channel has been destroyed"];

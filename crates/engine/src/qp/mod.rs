@@ -1,5 +1,6 @@
 //! Queue pairs: how one is made, moved between states and destroyed. `send` runs its requests; `fault` fails it.
 
+mod at_once;
 mod attributes;
 mod audit;
 mod deferred;
