@@ -167,3 +167,28 @@ CASE(repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them)
         OK(ibv_modify_qp(e->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS));
     write_is_denied(e, 32, IBV_WC_REM_INV_REQ_ERR);
 }
+
+/* A small message reaches its buffer late, so it may find that gone. */
+static struct end *with_a_message_for_unmapped_memory(void)
+{
+    split();
+    uint8_t *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct end *e = join(open_end(WITH(.memory = page, .size = 4096)));
+    if (initiator)
+        perform(e, IBV_WR_SEND, 0, 100);
+    else
+        receive(e, 0, 100);
+    meet();
+    OK(munmap(page, 4096));
+    return e;
+}
+
+CASE(a_queue_pair_can_be_destroyed_after_an_unpolled_buffer_is_unmapped)
+{
+    OK(ibv_destroy_qp(with_a_message_for_unmapped_memory()->qp));
+}
+
+CASE(a_region_can_be_deregistered_after_an_unpolled_buffer_is_unmapped)
+{
+    OK(ibv_dereg_mr(with_a_message_for_unmapped_memory()->mr));
+}

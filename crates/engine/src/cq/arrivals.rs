@@ -85,6 +85,16 @@ impl CompletionQueue {
     /// one was left for later, because a stopped process is settling it.
     #[inline(always)]
     pub(super) fn absorb(&self, inner: &mut Inner, enough: usize) -> bool {
+        self.absorb_with(inner, enough, false)
+    }
+
+    /// As [`Self::absorb`], when things are ending, and the program may have unmapped buffers that it will never poll for.
+    fn absorb_remains(&self, inner: &mut Inner) -> bool {
+        self.absorb_with(inner, EVERYTHING, true)
+    }
+
+    #[inline(always)]
+    fn absorb_with(&self, inner: &mut Inner, enough: usize, warily: bool) -> bool {
         let (device, live, before) = (self.device, self.live, inner.entries.len());
         if live.stirred.load(Acquire) != 0 {
             self.warm_up(inner);
@@ -98,7 +108,7 @@ impl CompletionQueue {
                 None => false,
                 Some(lane) if lane.expect_entry() => {
                     *idle = 0;
-                    complete &= self.absorb_lane(lane, entries, enough);
+                    complete &= self.absorb_lane(lane, entries, enough, warily);
                     true
                 }
                 Some(lane) => {
@@ -120,12 +130,15 @@ impl CompletionQueue {
     }
 
     #[inline(never)]
-    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: usize) -> bool {
+    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: usize, warily: bool) -> bool {
         self.live.holds_unpolled.value.store(1, Relaxed);
         let Some(reader) = lane.read(self.device) else {
             return false;
         };
         let run = reader.measure_run(enough.try_into().unwrap_or(u32::MAX));
+        if warily {
+            reader.settle(|entry| self.device.place_warily(entry));
+        }
         self.receive_run(
             &reader,
             (run, run),
@@ -256,7 +269,7 @@ impl CompletionQueue {
         let mut backoff = Backoff::default();
         loop {
             let mut inner = self.inner.lock();
-            if inner.block.is_none() || self.absorb(&mut inner, EVERYTHING) {
+            if inner.block.is_none() || self.absorb_remains(&mut inner) {
                 return true;
             } else if !patient {
                 return false;
@@ -276,7 +289,7 @@ impl CompletionQueue {
             (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
         for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
             let interrupted = interrupted || lane.is_being_written();
-            self.absorb(&mut inner, EVERYTHING);
+            self.absorb_remains(&mut inner);
             lane.close(self.device, self.live, process, |writer| !has_ended(writer));
             if let Some(channel) =
                 self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))

@@ -5,7 +5,7 @@ use sys::{Backoff, Direction, Extent, MAX_PIECES};
 
 use crate::arena::{Arena, Entry};
 use crate::device::Device;
-use crate::peer::Peer;
+use crate::peer::{MemoryFault, Peer};
 
 /// With more entries than this in a lane, placing them all once beats checking them all for every request.
 const WORTH_CHECKING: u32 = 32;
@@ -57,13 +57,24 @@ impl Peer {
 }
 
 impl Device {
+    /// Places a message of this process's through the kernel. A card would have written it long ago, so the program may
+    /// since have unmapped its buffer, as UCX does while its cache keeps the region.
+    pub fn place_warily(&self, entry: Entry<'_>) -> bool {
+        let Some(payload) = entry.payload() else { return true };
+        let Some(extents) = destination(self.arena(), entry, payload.len()) else { return false };
+        match self.own.transfer(self, Direction::ToPeer, &[payload], &extents, true) {
+            Err(MemoryFault::Denied) => self.own.place(self, entry),
+            outcome => outcome.is_ok(),
+        }
+    }
+
     /// Places every message deferred for this process, and waits for anyone who is placing one.
     pub fn settle_all(&self) {
         for lane in self.arena().live.deferring.iter().map(|index| self.arena().lane(index)) {
             let mut backoff = Backoff::default();
             while lane.unsettled().1 != 0 {
                 if let Some(reader) = lane.read(self) {
-                    reader.settle(|entry| self.own.place(self, entry));
+                    reader.settle(|entry| self.place_warily(entry));
                     break;
                 }
                 backoff.wait();
