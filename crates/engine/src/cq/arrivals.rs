@@ -242,13 +242,14 @@ impl CompletionQueue {
         WcStatus::Success
     }
 
-    /// Waits for the messages under way, whose writers may have seen the queue unarmed. False if one is stopped.
-    pub(super) fn wait_for_writers(&self) -> bool {
+    /// Waits for the messages under way, whose writers may have seen the queue unarmed. Giving up would
+    /// take an event with no completion, which programs that poll once for each event do not survive.
+    pub(super) fn wait_for_writers(&self) {
         let mut inner = self.inner.lock();
         if self.live.stirred.load(SeqCst) != 0 {
             self.absorb(&mut inner, EVERYTHING);
         }
-        inner.warm.iter().all(|&(process, _)| self.wait_for_writer(process, false))
+        inner.warm.iter().for_each(|&(process, _)| _ = self.wait_for_writer(process, true));
     }
 
     /// Waits for a message that this process is writing under its lane's lock alone. Unless `patient`, gives up if it

@@ -351,10 +351,7 @@ impl CompletionQueue {
     pub fn arm(&self, arming: Arming) {
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
-        // A program that is about to sleep must not miss a completion that it cannot have just now.
-        if !self.wait_for_writers() && self.live.events.disarm(true) {
-            self.fire();
-        }
+        self.wait_for_writers();
         self.device.watch.get().iter().for_each(|watch| watch.note_arming());
     }
 
