@@ -37,6 +37,8 @@ pub struct Response {
     pub run: Run,
     /// Where the run's first payload byte is, and the rest follow. The target has just checked that range.
     pub source: Remote,
+    /// The request had been answered in full before.
+    is_repeat: bool,
 }
 
 /// A request that is remembered, so that a duplicate is answered without being executed.
@@ -154,16 +156,24 @@ impl Responder {
             self.resources.truncate(at);
             return Err(self.refuse(refusal.into()));
         }
+        let is_repeat = resource.answered;
         resource.next += u64::from(run.packets);
         resource.answered |= resource.next == resource.end;
-        Ok(Some(Response { run, source }))
+        Ok(Some(Response { run, source, is_repeat }))
     }
 
-    /// The bytes of a run could not be read after all. From its start on, the answer is a NAK.
-    pub fn withdraw_response(&mut self, run: &Run) {
-        self.expected = unwrap_psn(run.psn(), self.expected);
-        self.resources.retain(|resource| resource.end <= self.expected);
-        self.refuse(Refusal::Access.into());
+    /// The bytes of the latest response could not be read after all. From its start on the answer is a NAK, and the error
+    /// is as in [`Self::handle_request`]. A late duplicate just ends, as its memory may rightly have gone since the check.
+    pub fn withdraw_response(&mut self, response: &Response) -> Result<(), Violation> {
+        let first = unwrap_psn(response.run.psn(), self.expected);
+        if response.is_repeat {
+            let repeated = self.resources.iter_mut().find(|resource| (resource.first..resource.end).contains(&first));
+            repeated.into_iter().for_each(|resource| resource.next = resource.stop);
+            return Ok(());
+        }
+        self.expected = first;
+        self.resources.retain(|resource| resource.end <= first);
+        Err(self.refuse(Refusal::Access.into()))
     }
 
     pub fn expected_psn(&self) -> Psn {

@@ -236,6 +236,37 @@ fn a_region_that_goes_in_the_middle_of_a_read_draws_a_nak_at_that_packet() {
 }
 
 #[test]
+fn a_first_answer_whose_bytes_cannot_be_read_draws_a_nak() {
+    let (mut responder, mut host, reads) = responder_and_reads();
+    responder.handle_request(&Packet::parse(&reads[0]).unwrap(), &mut host).unwrap();
+    let last = std::iter::from_fn(|| responder.poll_response(64, &mut host).unwrap()).last().unwrap();
+    assert_eq!(responder.withdraw_response(&last), Err(Violation::Refused(Refusal::Access)));
+    let nak = responder.poll_ack().unwrap();
+    assert_eq!((nak.psn, nak.aeth.syndrome()), (last.run.psn(), Syndrome::Nak(Nak::RemoteAccess)));
+}
+
+#[test]
+fn a_late_duplicate_of_a_read_outlives_its_region_in_silence() {
+    for goes_before_the_check in [true, false] {
+        let (mut responder, mut host, reads) = responder_and_reads();
+        let packets_for = |responder: &mut Responder, host: &mut Host, read: &[u8]| {
+            responder.handle_request(&Packet::parse(read).unwrap(), host).unwrap();
+            std::iter::from_fn(|| responder.poll_response(64, host).unwrap()).map(|it| it.run.packets).sum::<u32>()
+        };
+        assert_eq!(packets_for(&mut responder, &mut host, &reads[0]), 4);
+        responder.handle_request(&Packet::parse(&reads[0]).unwrap(), &mut host).unwrap();
+        if goes_before_the_check {
+            assert!(responder.poll_response(64, &mut Host::default()).unwrap().is_none());
+        } else {
+            let response = responder.poll_response(64, &mut host).unwrap().unwrap();
+            assert_eq!(responder.withdraw_response(&response), Ok(()));
+        }
+        assert_eq!((responder.response_srq(), responder.poll_ack()), (None, None));
+        assert_eq!(packets_for(&mut responder, &mut host, &reads[1]), 4);
+    }
+}
+
+#[test]
 fn random_packets_near_the_expected_psn_never_panic_either_side() {
     let rng = &mut fastrand::Rng::with_seed(1);
     let (mut violations, mut failures) = (0, 0);
@@ -257,7 +288,7 @@ fn random_packets_near_the_expected_psn_never_panic_either_side() {
             let packet = Packet { header, payload: &[0; 300][..[0, 8, 256, 300][rng.usize(..4)]] };
             requester.handle_response(now, &packet);
             violations += usize::from(responder.handle_request(&packet, &mut host).is_err());
-            while let Some(Response { run, source }) = responder.poll_response(2, &mut host).unwrap() {
+            while let Some(Response { run, source, .. }) = responder.poll_response(2, &mut host).unwrap() {
                 assert!(source.address + u64::from(run.packets * run.payload) <= 16 + 700);
             }
             failures += std::iter::from_fn(|| requester.poll_completion()).filter(|done| done.result.is_err()).count();

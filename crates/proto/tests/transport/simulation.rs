@@ -126,7 +126,7 @@ impl Simulation {
                 self.network.send(self.now, 0, datagram);
             }
         }
-        while let Ok(Some(Response { run, source })) = self.responder.poll_response(64, &mut self.host) {
+        while let Ok(Some(Response { run, source, .. })) = self.responder.poll_response(64, &mut self.host) {
             for datagram in datagrams(run, &self.host.memory[source.address as usize..]) {
                 self.network.send(self.now, 1, datagram);
             }

@@ -278,7 +278,7 @@ impl Connection {
             let mut target = Self::target(qp, &mut self.claimed, self.route.peer, srq);
             match responder.poll_response(RUN, &mut target) {
                 Ok(None) => break,
-                Ok(Some(rc::Response { run, source })) => {
+                Ok(Some(response @ rc::Response { run, source, .. })) => {
                     let fill = |packet: u32, payload: &mut [u8]| match payload {
                         [] => Ok(()),
                         _ => target.recipient.read(target::remote(source.plus(packet * run.payload)), payload),
@@ -286,8 +286,9 @@ impl Connection {
                     let pushed = (0..run.packets).try_for_each(|packet| {
                         batch.push(&run.header(packet), run.payload as usize, |payload| fill(packet, payload))
                     });
-                    if let Err(refusal) = pushed {
-                        responder.withdraw_response(&run);
+                    if let Err(refusal) = pushed
+                        && responder.withdraw_response(&response).is_err()
+                    {
                         (refused, self.has_refused) = (Some(refusal), true);
                     }
                 }
