@@ -25,9 +25,11 @@ static struct ibv_cq *create_cq(struct end *e)
 
 static void create_queues(struct end *e)
 {
+    e->send_cq = create_cq(e);
+    e->recv_cq = e->options.one_cq ? e->send_cq : create_cq(e);
     struct ibv_qp_init_attr_ex attr = {
-        .send_cq = e->send_cq = create_cq(e),
-        .recv_cq = e->recv_cq = create_cq(e),
+        .send_cq = e->send_cq,
+        .recv_cq = e->recv_cq,
         .srq = e->srq,
         .cap = {e->options.depth, e->options.depth, MAX_SGE, MAX_SGE, MAX_INLINE},
         .qp_type = e->options.type,
@@ -83,7 +85,8 @@ void close_end(struct end *e)
     if (e->srq)
         OK(ibv_destroy_srq(e->srq));
     OK(ibv_destroy_cq(e->send_cq));
-    OK(ibv_destroy_cq(e->recv_cq));
+    if (!e->options.one_cq)
+        OK(ibv_destroy_cq(e->recv_cq));
     if (e->channel)
         OK(ibv_destroy_comp_channel(e->channel));
     if (e->mr)

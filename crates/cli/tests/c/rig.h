@@ -34,6 +34,8 @@ struct options {
     /* Post through `ibv_wr_*` and poll through the extended CQ. */
     bool extended;
     bool channel;
+    /* Sends and receives complete on the same queue. */
+    bool one_cq;
     /* Take receives from a shared queue of this depth, which siblings share. */
     int srq_depth;
     /* `send_ops_flags` beyond the usual ones. */

@@ -6,7 +6,7 @@
 
 #include "rig.h"
 
-enum { LARGE = 5 << 20, MESSAGES = 20000, SLOT = 64, STOPS = 60 };
+enum { LARGE = 5 << 20, MESSAGES = 20000, SLOT = 64, PAGE = 4096, STOPS = 60 };
 
 /* A target that polls helps from its poll. */
 static void poll_until_told(struct end *e)
@@ -168,27 +168,63 @@ CASE(repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them)
     write_is_denied(e, 32, IBV_WC_REM_INV_REQ_ERR);
 }
 
-/* A small message reaches its buffer late, so it may find that gone. */
-static struct end *with_a_message_for_unmapped_memory(void)
+/* A small message reaches its buffer late, so it may find that gone. The buffer's second page stays. */
+static struct end *with_a_message_for_unmapped_memory(struct options options)
 {
     split();
-    uint8_t *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct end *e = join(open_end(WITH(.memory = page, .size = 4096)));
+    options.size = 2 * PAGE;
+    options.memory = mmap(NULL, options.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct end *e = join(open_end(options));
     if (initiator)
         perform(e, IBV_WR_SEND, 0, 100);
     else
         receive(e, 0, 100);
     meet();
-    OK(munmap(page, 4096));
+    OK(munmap(e->buffer, PAGE));
     return e;
 }
 
 CASE(a_queue_pair_can_be_destroyed_after_an_unpolled_buffer_is_unmapped)
 {
-    OK(ibv_destroy_qp(with_a_message_for_unmapped_memory()->qp));
+    OK(ibv_destroy_qp(with_a_message_for_unmapped_memory(WITH())->qp));
 }
 
 CASE(a_region_can_be_deregistered_after_an_unpolled_buffer_is_unmapped)
 {
-    OK(ibv_dereg_mr(with_a_message_for_unmapped_memory()->mr));
+    OK(ibv_dereg_mr(with_a_message_for_unmapped_memory(WITH())->mr));
+}
+
+CASE(a_cq_can_be_resized_after_an_unpolled_buffer_is_unmapped)
+{
+    OK(ibv_resize_cq(with_a_message_for_unmapped_memory(WITH())->recv_cq, 500));
+}
+
+CASE(a_cq_can_be_armed_after_an_unpolled_buffer_is_unmapped)
+{
+    OK(ibv_req_notify_cq(with_a_message_for_unmapped_memory(WITH(.channel = true))->recv_cq, 0));
+}
+
+CASE(sends_can_fill_a_cq_after_an_unpolled_buffer_is_unmapped)
+{
+    struct end *e = with_a_message_for_unmapped_memory(WITH(.one_cq = true, .cq_size = 8));
+    for (int i = 1; !initiator && i < e->send_cq->cqe; i++)
+        start(e, IBV_WR_RDMA_WRITE, PAGE, 8);
+    CHECK(!is_readable(e->context->async_fd));
+    if (!initiator) {
+        start(e, IBV_WR_RDMA_WRITE, PAGE, 8);
+        expect_event(e, IBV_EVENT_CQ_ERR);
+        stderr_names("overflowed");
+    }
+    meet();
+}
+
+CASE(a_peer_can_overrun_a_cq_after_an_unpolled_buffer_is_unmapped)
+{
+    struct end *e = with_a_message_for_unmapped_memory(WITH(.cq_size = 8));
+    for (int i = 0; i < e->recv_cq->cqe; i++)
+        initiator ? perform(e, IBV_WR_SEND, PAGE, 8) : receive(e, PAGE, 8);
+    if (!initiator)
+        expect_event(e, IBV_EVENT_CQ_ERR);
+    meet();
+    stderr_names("overflowed");
 }

@@ -226,6 +226,10 @@ programs! {
         repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them,
         a_queue_pair_can_be_destroyed_after_an_unpolled_buffer_is_unmapped,
         a_region_can_be_deregistered_after_an_unpolled_buffer_is_unmapped,
+        a_cq_can_be_resized_after_an_unpolled_buffer_is_unmapped,
+        a_cq_can_be_armed_after_an_unpolled_buffer_is_unmapped,
+        sends_can_fill_a_cq_after_an_unpolled_buffer_is_unmapped,
+        a_peer_can_overrun_a_cq_after_an_unpolled_buffer_is_unmapped,
     }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,

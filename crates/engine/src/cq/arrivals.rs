@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::*;
 
 use agent::{MAX_PROCESSES, ProcessId};
 use arrayvec::ArrayVec;
+use smallvec::SmallVec;
 use sys::{Backoff, MAX_PIECES, Span};
 use wire::{Code, Qpn, WcStatus};
 
-use super::{CompletionQueue, EVERYTHING, Inner};
+use super::{CompletionQueue, Inner};
 use crate::arena::{Arrival, Entry, Lane, LaneReader, MAX_LANE_SLOTS, Place, Receives};
 use crate::limits::MAX_QP;
 use crate::memory::own_span;
@@ -81,20 +82,37 @@ impl CompletionQueue {
         Some(count)
     }
 
-    /// Moves what has arrived into the private queue. Each lane gives at least `enough`, if it has that many. False if
-    /// one was left for later, because a stopped process is settling it.
-    #[inline(always)]
-    pub(super) fn absorb(&self, inner: &mut Inner, enough: usize) -> bool {
-        self.absorb_with(inner, enough, false)
+    /// Moves everything that has arrived into the private queue. False if a lane was left for later, because a stopped
+    /// process is settling it.
+    ///
+    /// The program has not asked for these, and may have unmapped buffers that it will never poll for, so the kernel
+    /// places their payload. That takes a system call each.
+    pub(super) fn absorb_unasked(&self, inner: &mut Inner) -> bool {
+        self.absorb(inner, usize::MAX, |reader| reader.settle(|entry| self.device.place_warily(entry)))
     }
 
-    /// As [`Self::absorb`], when things are ending, and the program may have unmapped buffers that it will never poll for.
-    fn absorb_remains(&self, inner: &mut Inner) -> bool {
-        self.absorb_with(inner, EVERYTHING, true)
+    /// As [`Self::absorb_unasked`], for the program's own poll. Each lane gives at least `enough`, if it has that many.
+    #[inline(always)]
+    pub(super) fn absorb_for_poll(&self, inner: &mut Inner, enough: usize) -> bool {
+        self.absorb(inner, enough, |_| ())
     }
 
+    /// What waits in the lanes counts against the size too, but stays there unless the queue overflows.
+    pub(super) fn look_for_overrun(&self, inner: &mut Inner) {
+        if self.live.stirred.load(Acquire) != 0 {
+            self.warm_up(inner);
+        }
+        let lanes = inner.warm.iter().filter_map(|&(process, _)| self.device.arena().lane_of(self.live, process));
+        if !self.options.ignore_overrun
+            && inner.entries.len() + lanes.map(|lane| lane.waiting() as usize).sum::<usize>() > inner.size as usize
+        {
+            self.absorb_unasked(inner);
+        }
+    }
+
+    /// `prepare` sees each lane before its entries are taken.
     #[inline(always)]
-    fn absorb_with(&self, inner: &mut Inner, enough: usize, warily: bool) -> bool {
+    fn absorb(&self, inner: &mut Inner, enough: usize, prepare: impl Fn(&LaneReader<'_>) + Copy) -> bool {
         let (device, live, before) = (self.device, self.live, inner.entries.len());
         if live.stirred.load(Acquire) != 0 {
             self.warm_up(inner);
@@ -108,7 +126,7 @@ impl CompletionQueue {
                 None => false,
                 Some(lane) if lane.expect_entry() => {
                     *idle = 0;
-                    complete &= self.absorb_lane(lane, entries, enough, warily);
+                    complete &= self.absorb_lane(lane, entries, enough, prepare);
                     true
                 }
                 Some(lane) => {
@@ -130,15 +148,19 @@ impl CompletionQueue {
     }
 
     #[inline(never)]
-    fn absorb_lane(&self, lane: Lane<'_>, entries: &mut VecDeque<Completion>, enough: usize, warily: bool) -> bool {
+    fn absorb_lane(
+        &self,
+        lane: Lane<'_>,
+        entries: &mut VecDeque<Completion>,
+        enough: usize,
+        prepare: impl Fn(&LaneReader<'_>),
+    ) -> bool {
         self.live.holds_unpolled.value.store(1, Relaxed);
         let Some(reader) = lane.read(self.device) else {
             return false;
         };
         let run = reader.measure_run(enough.try_into().unwrap_or(u32::MAX));
-        if warily {
-            reader.settle(|entry| self.device.place_warily(entry));
-        }
+        prepare(&reader);
         self.receive_run(
             &reader,
             (run, run),
@@ -247,9 +269,15 @@ impl CompletionQueue {
     pub(super) fn wait_for_writers(&self) {
         let mut inner = self.inner.lock();
         if self.live.stirred.load(SeqCst) != 0 {
-            self.absorb(&mut inner, EVERYTHING);
+            self.look_for_overrun(&mut inner);
         }
-        inner.warm.iter().for_each(|&(process, _)| _ = self.wait_for_writer(process, true));
+        let is_writing = |&process: &usize| {
+            self.device.arena().lane_of(self.live, process).is_some_and(|lane| lane.is_being_written())
+        };
+        let writers: SmallVec<[_; 4]> = inner.warm.iter().map(|&(process, _)| process).filter(is_writing).collect();
+        // Other threads go on polling while a writer is stopped.
+        drop(inner);
+        writers.into_iter().for_each(|process| _ = self.wait_for_writer(process, true));
     }
 
     /// Waits for a message that this process is writing under its lane's lock alone. Unless `patient`, gives up if it
@@ -270,7 +298,7 @@ impl CompletionQueue {
         let mut backoff = Backoff::default();
         loop {
             let mut inner = self.inner.lock();
-            if inner.block.is_none() || self.absorb_remains(&mut inner) {
+            if inner.block.is_none() || self.absorb_unasked(&mut inner) {
                 return true;
             } else if !patient {
                 return false;
@@ -290,7 +318,7 @@ impl CompletionQueue {
             (0..MAX_PROCESSES).filter_map(|process| Some((process, self.device.arena().lane_of(self.live, process)?)));
         for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
             let interrupted = interrupted || lane.is_being_written();
-            self.absorb_remains(&mut inner);
+            self.absorb_unasked(&mut inner);
             lane.close(self.device, self.live, process, |writer| !has_ended(writer));
             if let Some(channel) =
                 self.options.channel.as_ref().filter(|_| interrupted && self.expects_event.load(SeqCst))

@@ -21,7 +21,6 @@ use crate::limits::MAX_CQE;
 use crate::pacing::Pace;
 use crate::{Channel, Completion, Context, Error, EventSource, QueuePair, Result, Users, report};
 
-const EVERYTHING: usize = usize::MAX;
 /// How many waiting queue pairs one poll retries.
 const RETRIES_PER_POLL: usize = 8;
 
@@ -156,7 +155,7 @@ impl CompletionQueue {
             let before = inner.entries.len();
             inner.pace.wait();
             // A program that is about to sleep must not miss a completion that it could not have just now.
-            if !self.absorb(&mut inner, most) && self.live.events.disarm(true) {
+            if !self.absorb_for_poll(&mut inner, most) && self.live.events.disarm(true) {
                 self.fire();
             }
             match inner.entries.len().saturating_sub(before) {
@@ -268,11 +267,10 @@ impl CompletionQueue {
         }
     }
 
-    /// What waits in the lanes counts against the size too.
     #[inline(never)]
     fn push_when_crowded(&self, inner: &mut Inner, completion: Completion) {
-        self.absorb(inner, EVERYTHING);
         inner.entries.push_back(completion);
+        self.look_for_overrun(inner);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
         }
@@ -305,7 +303,7 @@ impl CompletionQueue {
         if owed != 0 {
             self.ring(owed.into());
         }
-        self.absorb(&mut inner, EVERYTHING);
+        self.absorb_unasked(&mut inner);
         self.set_room(if self.options.ignore_overrun {
             u32::MAX
         } else {
@@ -367,7 +365,7 @@ impl CompletionQueue {
     pub fn resize(&self, size: u32) -> Result<()> {
         check_size(size)?;
         let mut inner = self.inner.lock();
-        self.absorb(&mut inner, EVERYTHING);
+        self.absorb_unasked(&mut inner);
         let held = inner.entries.len();
         if held > size as usize {
             return Err(Error::TooSmall { held, size });

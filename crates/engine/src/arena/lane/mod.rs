@@ -253,6 +253,13 @@ impl<'a> Lane<'a> {
         self.entry(self.header.consumer.head.load(Acquire)).is_some()
     }
 
+    /// How many entries the owner has yet to take. The producer moves its tail after it has published, so the count may
+    /// lack a message that is being written.
+    pub fn waiting(&self) -> u32 {
+        let Header { producer, consumer } = self.header;
+        if self.has_entries() { ahead(producer.tail.load(Acquire), consumer.head.load(Acquire)).max(1) } else { 0 }
+    }
+
     /// As [`Self::has_entries`], for the poller. It also fetches the slot after, which it will look at as soon as it has
     /// taken the entry, so that the message does not wait for a second cache line.
     #[inline(always)]
