@@ -1,7 +1,7 @@
 //! Completion channels, and how a producer in any process rings one.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
@@ -9,8 +9,8 @@ use agent::ProcessId;
 use sys::Lock;
 
 use crate::arena::{CqLive, CqRecord};
+use crate::bell::Bell;
 use crate::device::Device;
-use crate::events::Bell;
 use crate::peer::Peer;
 use crate::{CompletionQueue, Context, Error, Result};
 
@@ -20,7 +20,8 @@ const MAX_BELLS: usize = 32;
 pub struct Channel {
     pub(crate) context: Arc<Context>,
     pub(crate) serial: u32,
-    pub(crate) bell: Bell,
+    /// Rung once for each event.
+    pub bell: Bell,
     members: Lock<Members>,
 }
 
@@ -41,12 +42,7 @@ impl Channel {
         }))
     }
 
-    /// Readable once for each event.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
-    }
-
-    /// Call it after each read of [`Self::descriptor`]. `None` if that event was withdrawn meanwhile.
+    /// Call it after each read of the bell. `None` if that event was withdrawn meanwhile.
     pub fn take_event(&self) -> Option<Arc<CompletionQueue>> {
         let mut members = self.members.lock();
         if members.fired.is_empty() {

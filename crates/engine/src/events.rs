@@ -1,61 +1,18 @@
 //! Asynchronous events, and the count of events that a program has taken but not yet acknowledged.
 
 use std::collections::VecDeque;
-use std::io::IoSliceMut;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
-use rustix::io::ReadWriteFlags;
 use sys::Lock;
 use wire::AsyncEventType;
 
 use crate::check::{self, Kind, Site};
-use crate::{Error, Result};
+use crate::{Bell, Result};
 
 /// Under `--check`, how much longer a call waits for acknowledgements before the process is ended.
 const CHECKED_PATIENCE: Duration = Duration::from_secs(3);
-
-/// A descriptor that is readable once for each ring. The program decides whether reading it blocks.
-pub struct Bell(OwnedFd);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        Ok(Self(
-            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
-                .map_err(Error::system("make a descriptor"))?,
-        ))
-    }
-
-    pub fn ring(&self, times: u64) {
-        let _ = rustix::io::write(&self.0, &times.to_ne_bytes());
-    }
-
-    /// Takes back the rings of events that were withdrawn. A reader that got one first just finds no event.
-    pub fn unring(&self, times: usize) {
-        for _ in 0..times {
-            let _ = rustix::io::preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
-        }
-    }
-
-    pub fn is_ringing(&self) -> bool {
-        rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
-    }
-}
-
-impl From<OwnedFd> for Bell {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd)
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 /// Events that the program holds. Their object cannot be destroyed until it has acknowledged them.
 #[derive(Default)]

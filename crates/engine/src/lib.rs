@@ -5,6 +5,7 @@
 
 mod address;
 mod arena;
+mod bell;
 mod capture;
 mod channel;
 pub mod check;
@@ -40,6 +41,7 @@ mod teamwork;
 pub use address::{Address, AddressAttributes, GRH_LENGTH};
 pub use agent::{Fabric, Launch, subnet};
 pub use arena::Arming;
+pub use bell::Bell;
 pub use capture::create_capture;
 pub use channel::Channel;
 pub use context::Context;
@@ -50,7 +52,7 @@ pub use events::{AsyncEvent, EventSource};
 pub use failure::{BindFault, Failure, FlushCause, KeyFault, Party, Refusal, Silence};
 pub use faults::{BadFault, Faults, Injector, errno_name};
 pub use flags::{Access, CompletionFlags, Mask, SendFlags};
-pub use memory::{Advice, DeviceMemory, Memory, Region, Window, WindowType};
+pub use memory::{Advice, DeviceMemory, Memory, OwnedRegion, Region, Window, WindowType};
 pub use node::Node;
 pub use port::{GidEntry, Port};
 pub use qp::{Attributes, Capacity, Modification, Poster, QpOptions, QpState, QueuePair, Queues, Transport};

@@ -3,27 +3,23 @@
 //! It would only compete with a program that polls, so it then looks in less and less often. Once the program has
 //! stopped, it arms the engine's queue and sleeps until something arrives.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use engine::cm;
+use engine::{Bell, cm};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::Result;
 use crate::domain::Shared;
-use crate::wake::take_ring;
 
 const FIRST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(8);
 
-/// Runs `turn` on a new thread until it returns false. The descriptors that it sleeps on are made not to block.
-pub fn spawn(descriptors: &[BorrowedFd<'_>], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
-    for descriptor in descriptors {
-        rustix::io::ioctl_fionbio(descriptor, true).map_err(engine::Error::system("set up a descriptor"))?;
-    }
+/// Runs `turn` on a new thread until it returns false. The bells that it sleeps on are made not to block.
+pub fn spawn(bells: &[&Bell], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
+    bells.iter().try_for_each(|bell| bell.never_block())?;
     let run = move || {
         while catch_unwind(AssertUnwindSafe(&mut turn)).unwrap_or_else(|_| {
             std::thread::sleep(LONGEST_TICK);
@@ -33,11 +29,11 @@ pub fn spawn(descriptors: &[BorrowedFd<'_>], mut turn: impl FnMut() -> bool + Se
     Ok(sys::spawn_thread("softfabric-ofi", run).map_err(engine::Error::system("start a thread"))?)
 }
 
-/// Sleeps until a descriptor rings or the time runs out, and takes one ring from each that has one.
-pub fn sleep<const N: usize>(descriptors: [BorrowedFd<'_>; N], timeout: Option<Duration>) -> [bool; N] {
-    let mut polled = descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
+/// Sleeps until a bell rings or the time runs out, and takes one ring from each that has one.
+pub fn sleep<const N: usize>(bells: [&Bell; N], timeout: Option<Duration>) -> [bool; N] {
+    let mut polled = bells.map(|bell| PollFd::new(bell, PollFlags::IN));
     let _ = rustix::event::poll(&mut polled, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
-    polled.map(|descriptor| !descriptor.revents().is_empty() && take_ring(descriptor))
+    std::array::from_fn(|index| !polled[index].revents().is_empty() && bells[index].take_ring())
 }
 
 struct Attendant {
@@ -52,16 +48,16 @@ pub fn start(shared: Arc<Shared>) -> Result<()> {
         let device = &shared.state.lock().device;
         (device.cm.clone(), device.channel.clone())
     };
+    let signs = shared.signs.clone();
     let mut attendant = Attendant { shared, cm: cm.clone(), channel: channel.clone(), tick: Some(FIRST_TICK) };
-    spawn(&[cm.as_fd(), channel.descriptor()], move || attendant.turn())
+    spawn(&[&signs.call, &cm.bell, &channel.bell], move || attendant.turn())
 }
 
 impl Attendant {
     /// Returns whether the domain is still open.
     fn turn(&mut self) -> bool {
         let signs = &self.shared.signs;
-        let [is_called, has_news, has_fired] =
-            sleep([signs.call.as_fd(), self.cm.as_fd(), self.channel.descriptor()], self.tick);
+        let [is_called, has_news, has_fired] = sleep([&signs.call, &self.cm.bell, &self.channel.bell], self.tick);
         if has_fired && let Some(cq) = self.channel.take_event() {
             cq.acknowledge_events(1);
         }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{
-    Access, Capacity, Completion, Destination, Extra, Payload, QpOptions, QueuePair, Queues, Remote, SendFlags,
-    SendRequest, Sge, Transport, cm,
+    Access, Capacity, Completion, Destination, Extra, OwnedRegion, Payload, QpOptions, QueuePair, Queues, Remote,
+    SendFlags, SendRequest, Sge, Transport, cm,
 };
 use smallvec::{SmallVec, smallvec};
 use wire::WcStatus;
@@ -19,7 +19,7 @@ use crate::connect::Token;
 use crate::domain::{Device, State};
 use crate::frame::{Flow, Header, Kind};
 use crate::limits::{MAX_PIECES, MAX_TRANSMITS};
-use crate::memory::{Buffer, Key, Slots};
+use crate::memory::{Buffer, Slots};
 use crate::{Fault, Result};
 
 /// The credits that each end starts with.
@@ -147,7 +147,7 @@ pub struct Connection {
     pub transmits: u32,
     pub atomics: u32,
     /// They stay with one peer, which may remember them.
-    spare_keys: Vec<Key>,
+    spare_keys: Vec<OwnedRegion>,
 }
 
 impl Connection {
@@ -294,17 +294,18 @@ impl Connection {
     }
 
     /// Registers a buffer for one operation.
-    pub fn lend(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<Key> {
+    pub fn lend(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<OwnedRegion> {
         // The kernel checks the pages as it copies, which spares us a look at the mappings.
         access.set(Access::ON_DEMAND, self.is_local);
-        match self.spare_keys.pop() {
-            Some(key) => key.move_to(buffer, access).map(|()| key),
-            None => Key::new(&device.domain, buffer, buffer.address() as u64, access),
-        }
+        Ok(match self.spare_keys.pop() {
+            Some(key) => key.change(None, Some(buffer.memory()), Some(access)).map(|()| key),
+            None => OwnedRegion::new(&device.domain, buffer.memory(), buffer.address() as u64, access),
+        }?)
     }
 
-    pub fn take_back(&mut self, key: Key) {
-        if self.spare_keys.len() < SPARE_KEYS && key.close().is_ok() {
+    /// Takes away the peer's access, and keeps the key for another buffer.
+    pub fn take_back(&mut self, key: OwnedRegion) {
+        if self.spare_keys.len() < SPARE_KEYS && key.change(None, None, Some(Access::ON_DEMAND)).is_ok() {
             self.spare_keys.push(key);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use engine::{Arming, Completion, Context, CqOptions, Settings, cm};
+use engine::{Arming, Bell, Completion, Context, CqOptions, OwnedRegion, Settings, cm};
 use slab::Slab;
 use sys::{Lock, LockGuard};
 
@@ -16,10 +16,9 @@ use crate::connection::Connection;
 use crate::counter::Tally;
 use crate::endpoint::Station;
 use crate::flags::{MR_BASIC, MR_PROV_KEY, MR_VIRT_ADDR};
-use crate::memory::Key;
+use crate::memory::register_everything;
 use crate::operation::Operation;
 use crate::region::Grant;
-use crate::wake::Bell;
 use crate::{Error, Fault, Result, Terms, Waiting, attendant};
 
 /// The engine's queue grows if it must. It is kept small to stay in the cache.
@@ -39,14 +38,14 @@ pub(crate) struct Device {
     pub cq: Arc<engine::CompletionQueue>,
     pub cm: cm::Channel,
     /// Present until the domain closes.
-    pub everything: Option<Key>,
+    pub everything: Option<OwnedRegion>,
 }
 
 impl Device {
     /// The key for any of the program's buffers.
     #[inline(always)]
     pub fn everything(&self) -> wire::Lkey {
-        self.everything.as_ref().map_or_else(Default::default, Key::lkey)
+        self.everything.as_ref().map_or_else(Default::default, |region| region.lkey())
     }
 }
 
@@ -96,7 +95,7 @@ impl Domain {
         let (context, cm) = (Context::open(&settings)?, cm::Channel::new(&settings)?);
         let (channel, call) = (engine::Channel::new(&context)?, Bell::new()?);
         let domain = engine::Domain::new(&context)?;
-        let everything = Some(Key::to_everything(&domain)?);
+        let everything = Some(register_everything(&domain)?);
         let options = CqOptions {
             channel: Some(channel.clone()),
             ignore_overrun: true,
@@ -181,7 +180,7 @@ impl Domain {
         let objects = state.stations.len() + state.queues.len() + state.tallies.len() + state.tables.len();
         Error::unused("domain", objects + state.regions, "endpoints, queues, counters, address vectors or regions")?;
         state.device.everything = None;
-        state.signs.call.ring();
+        state.signs.call.ring(1);
         state.device.cq.destroy()?;
         Ok(state.device.domain.destroy()?)
     }
@@ -234,7 +233,7 @@ impl State {
         let is_done = drain(false) & drain(true);
         self.signs.polled.store(false, Relaxed);
         if !is_done {
-            self.signs.call.ring();
+            self.signs.call.ring(1);
         }
     }
 }

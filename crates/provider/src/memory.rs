@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
 use arrayvec::ArrayVec;
-use engine::{Access, Memory, Region, Sge};
+use engine::{Access, Memory, OwnedRegion, Sge};
 use sys::{Lock, PerProcess, Scratch, Span};
-use wire::{Lkey, Rkey};
+use wire::Lkey;
 
 use crate::limits::{MAX_MESSAGE, MAX_PIECES};
 use crate::{Error, Result};
@@ -152,51 +152,17 @@ impl Buffers {
     }
 }
 
-/// A region that ends when it is dropped.
-pub(crate) struct Key(Region);
-
-impl Key {
-    /// Peers name the buffer's first byte as `start`.
-    pub fn new(domain: &Arc<engine::Domain>, buffer: Buffer, start: u64, access: Access) -> Result<Self> {
-        Ok(Self(Region::new(domain, buffer.memory(), start, access)?))
-    }
-
-    /// Opens every address to this process's own requests, which spares them a registration each.
-    pub fn to_everything(domain: &Arc<engine::Domain>) -> Result<Self> {
-        // SAFETY: no peer has access, and the provider names only `Buffer`s by this key.
-        let everything = unsafe { Memory::new(0, u64::MAX) };
-        Ok(Self(Region::new(domain, everything, 0, Access::LOCAL_WRITE | Access::ON_DEMAND)?))
-    }
-
-    pub fn move_to(&self, buffer: Buffer, access: Access) -> Result<()> {
-        Ok(self.0.change(None, Some(buffer.memory()), Some(access))?)
-    }
-
-    /// Takes away the peer's access, and keeps the key for another buffer.
-    pub fn close(&self) -> Result<()> {
-        Ok(self.0.change(None, None, Some(Access::ON_DEMAND))?)
-    }
-
-    pub fn lkey(&self) -> Lkey {
-        self.0.lkey()
-    }
-
-    pub fn rkey(&self) -> Rkey {
-        self.0.rkey()
-    }
-}
-
-impl Drop for Key {
-    fn drop(&mut self) {
-        // Only a bound window makes it refuse, and the provider has none.
-        let _ = self.0.destroy();
-    }
+/// Opens every address to this process's own requests, which spares them a registration each.
+pub(crate) fn register_everything(domain: &Arc<engine::Domain>) -> Result<OwnedRegion> {
+    // SAFETY: no peer has access, and the provider names only `Buffer`s by this key.
+    let everything = unsafe { Memory::new(0, u64::MAX) };
+    Ok(OwnedRegion::new(domain, everything, 0, Access::LOCAL_WRITE | Access::ON_DEMAND)?)
 }
 
 /// Registered room for frames. A slot is the engine's from when it is posted until its completion, and ours otherwise.
 pub(crate) struct Slots {
     /// Dropped before the pages.
-    key: Key,
+    region: OwnedRegion,
     pages: Scratch,
 }
 
@@ -207,14 +173,14 @@ impl Slots {
     pub fn new(domain: &Arc<engine::Domain>, count: usize) -> Result<Self> {
         let pages = Scratch::new(count * Self::BYTES).map_err(engine::Error::system("map memory"))?;
         let whole = Buffer { address: pages.extent().address as usize, length: count * Self::BYTES };
-        Ok(Self { key: Key::new(domain, whole, whole.address as u64, Access::LOCAL_WRITE)?, pages })
+        Ok(Self { region: OwnedRegion::new(domain, whole.memory(), whole.address as u64, Access::LOCAL_WRITE)?, pages })
     }
 
     #[inline(always)]
     pub fn entry(&self, slot: usize, length: usize) -> Sge {
         let (extent, offset) = (self.pages.extent(), (slot * Self::BYTES) as u64);
         assert!(offset < extent.length && length <= Self::BYTES, "a frame lies outside its slots");
-        Sge { address: extent.address + offset, length: length as u32, lkey: self.key.lkey() }
+        Sge { address: extent.address + offset, length: length as u32, lkey: self.region.lkey() }
     }
 
     /// The slot must be ours.

@@ -10,7 +10,6 @@ use crate::connection::{Bytes, Connection, Part, Step, Work};
 use crate::domain::State;
 use crate::flags::{ATOMIC, MULTI_RECV, RECV, RMA};
 use crate::frame::Extent;
-use crate::memory::Key;
 use crate::{Buffers, Entry, Fault, Result};
 
 /// Over a network, a buffer this long is registered for its operation. Otherwise each packet costs a system call.
@@ -38,7 +37,7 @@ pub struct Operation {
     /// Where an atomic's fetched values go.
     pub results: Buffers,
     /// What its steps need until it ends.
-    pub loans: SmallVec<[Key; 1]>,
+    pub loans: SmallVec<[engine::OwnedRegion; 1]>,
     pub copies: Vec<Bytes>,
     pub is_inject: bool,
     pub is_fenced: bool,

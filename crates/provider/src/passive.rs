@@ -1,15 +1,14 @@
 //! Passive endpoints, and the requests that reach them. One belongs to no domain, so it has a thread of its own.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use engine::Bell;
 use engine::{Settings, cm};
 use sys::Lock;
 use wire::cm::{CmEventType, RejectReason};
 
 use crate::connect::{Greeting, bind, name_of};
-use crate::wake::Bell;
 use crate::{EndpointKind, Error, Event, EventQueue, Identity, Result, Terms, attendant};
 
 /// A peer that wants to connect. Dropping it unanswered refuses it.
@@ -107,7 +106,7 @@ impl PassiveEndpoint {
         self.id(listener)?.listen(listener.backlog)?;
         if !listener.is_listening {
             let endpoint = self.clone();
-            attendant::spawn(&[self.channel.as_fd()], move || endpoint.turn())?;
+            attendant::spawn(&[&self.closed, &self.channel.bell], move || endpoint.turn())?;
             listener.is_listening = true;
         }
         Ok(())
@@ -115,7 +114,7 @@ impl PassiveEndpoint {
 
     /// Returns whether the endpoint is still open.
     fn turn(&self) -> bool {
-        let [_, has_news] = attendant::sleep([self.closed.as_fd(), self.channel.as_fd()], None);
+        let [_, has_news] = attendant::sleep([&self.closed, &self.channel.bell], None);
         let Some((events, identity)) = &self.listener().events else { return false };
         let event = has_news.then(|| self.channel.take()).flatten();
         // A request that is withdrawn shows when the program answers it.
@@ -136,6 +135,6 @@ impl PassiveEndpoint {
         let mut listener = self.listener();
         listener.id.take().into_iter().for_each(cm::Id::destroy);
         listener.events.take().into_iter().for_each(|(events, identity)| events.forget(identity));
-        self.closed.ring();
+        self.closed.ring(1);
     }
 }

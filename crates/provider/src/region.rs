@@ -1,11 +1,11 @@
 //! Memory regions. RMA reaches them through the engine's keys, and atomics through the domain's own list.
 
-use engine::Access;
+use engine::{Access, OwnedRegion};
 
 use crate::flags::{READ, RECV, REMOTE_READ, REMOTE_WRITE, SEND, WRITE};
 use crate::frame::Extent;
 use crate::limits::MAX_REGIONS;
-use crate::memory::{Buffer, Key};
+use crate::memory::Buffer;
 use crate::{Domain, Error, Result};
 
 /// What a key opens to peers.
@@ -14,7 +14,7 @@ pub(crate) struct Grant {
     /// The address by which peers name the first byte.
     start: u64,
     access: u64,
-    _key: Key,
+    _key: OwnedRegion,
 }
 
 impl Grant {
@@ -43,7 +43,7 @@ impl Region {
             rights.set(Access::REMOTE_READ, access & REMOTE_READ != 0);
             rights.set(Access::REMOTE_WRITE | Access::LOCAL_WRITE, access & REMOTE_WRITE != 0);
             let start = if state.uses_virtual_addresses { buffer.address() as u64 } else { 0 };
-            let key = Key::new(&state.device.domain, buffer, start, rights)?;
+            let key = OwnedRegion::new(&state.device.domain, buffer.memory(), start, rights)?;
             state.grants.insert(*granted.insert(key.rkey().0), Grant { buffer, start, access, _key: key });
         }
         state.regions += 1;

@@ -1,38 +1,13 @@
 //! How a thread sleeps until a queue or a counter changes.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::event::EventfdFlags;
+use engine::Bell;
 
 use crate::flags::{WAIT_FD, WAIT_NONE, WAIT_UNSPEC, WAIT_YIELD};
 use crate::{Error, Result};
-
-/// A descriptor that is readable from when it is rung until it is cleared.
-pub(crate) struct Bell(OwnedFd);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        let made = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Self(made.map_err(engine::Error::system("make a descriptor"))?))
-    }
-
-    pub fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// Takes a ring from a descriptor that does not block. False if there was none.
-pub(crate) fn take_ring(descriptor: impl AsFd) -> bool {
-    rustix::io::read(descriptor, &mut [0; 8]).is_ok()
-}
 
 /// An object's wait object.
 pub struct Waiting {
@@ -96,13 +71,14 @@ impl Alarm {
             WAIT_FD => Some(Bell::new()?),
             _ => return Err(Error::Absent("wait sets, FI_WAIT_POLLFD or FI_WAIT_MUTEX_COND: use FI_WAIT_FD")),
         };
+        bell.iter().try_for_each(Bell::never_block)?;
         let is_set = bell.is_some();
         Ok(Self { waiting: Arc::new(Waiting { kind, bell, round: Mutex::new(0), changed: Condvar::new() }), is_set })
     }
 
     pub fn set(&mut self) {
         if !std::mem::replace(&mut self.is_set, true) {
-            self.waiting.bell.as_ref().map(take_ring);
+            self.waiting.bell.as_ref().map(Bell::take_ring);
         }
     }
 
@@ -118,6 +94,6 @@ impl Alarm {
         self.is_set = false;
         *self.waiting.round() += 1;
         self.waiting.changed.notify_all();
-        self.waiting.bell.iter().for_each(Bell::ring);
+        self.waiting.bell.iter().for_each(|bell| bell.ring(1));
     }
 }

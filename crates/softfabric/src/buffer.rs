@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use engine::limits::MAX_MESSAGE;
-use engine::{Access, Memory, Region, Sge};
+use engine::{Access, Memory, OwnedRegion, Sge};
 
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -16,27 +16,39 @@ use crate::{Device, Error, ErrorKind, Result};
 pub struct Buffer(Box<Inner>);
 
 struct Inner {
-    /// A leaked box. While a request has the buffer no reference to these bytes exists, as it would borrow the buffer.
-    bytes: NonNull<[u8]>,
+    // Fields drop in this order: the region goes before its memory.
+    _region: OwnedRegion,
+    bytes: Bytes,
     /// The first `length` bytes, as a request names them.
     entry: Sge,
     capacity: u32,
-    region: Region,
     device: Device,
 }
 
+/// A leaked box. While a request has the buffer no reference to these bytes exists, as it would borrow the buffer.
+struct Bytes(NonNull<[u8]>);
+
 // SAFETY: it owns its bytes as a box would.
-unsafe impl Send for Inner {}
+unsafe impl Send for Bytes {}
 // SAFETY: as above.
-unsafe impl Sync for Inner {}
+unsafe impl Sync for Bytes {}
 
-/// Ends a registration when it is dropped.
-pub(crate) struct Registered(pub Region);
+impl Bytes {
+    fn address(&self) -> u64 {
+        self.0.cast::<u8>().as_ptr().expose_provenance() as u64
+    }
 
-impl Drop for Registered {
+    fn register(&self, device: &Device, access: Access) -> Result<OwnedRegion> {
+        // SAFETY: the bytes outlive the region. Only a request that has taken the buffer names its keys.
+        let memory = unsafe { Memory::new(self.address(), self.0.len() as u64) };
+        Ok(OwnedRegion::new(&device.0.domain, memory, self.address(), access)?)
+    }
+}
+
+impl Drop for Bytes {
     fn drop(&mut self) {
-        // Only a bound window could refuse this, and the crate makes none.
-        let _ = self.0.destroy();
+        // SAFETY: it is a leaked box that no region covers any more.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
@@ -44,10 +56,10 @@ impl Buffer {
     pub(crate) fn new(device: &Device, length: usize) -> Result<Self> {
         engine::Error::at_most("the length", length as u64, MAX_MESSAGE.into(), "the longest message")?;
         // A region has at least one byte.
-        let bytes = NonNull::from(Box::leak(vec![0_u8; length.max(1)].into_boxed_slice()));
-        let region = register(device, bytes, Access::LOCAL_WRITE).inspect_err(|_| free(bytes))?;
-        let entry = Sge { address: address_of(bytes), length: length as u32, lkey: region.lkey() };
-        Ok(Self(Box::new(Inner { bytes, entry, capacity: length as u32, region, device: device.clone() })))
+        let bytes = Bytes(NonNull::from(Box::leak(vec![0_u8; length.max(1)].into_boxed_slice())));
+        let region = bytes.register(device, Access::LOCAL_WRITE)?;
+        let entry = Sge { address: bytes.address(), length: length as u32, lkey: region.lkey() };
+        Ok(Self(Box::new(Inner { bytes, entry, capacity: length as u32, _region: region, device: device.clone() })))
     }
 
     /// The most that it can hold.
@@ -75,7 +87,7 @@ impl Buffer {
     pub(crate) fn word_at(&self, offset: usize) -> u64 {
         assert!(offset + 8 <= self.capacity());
         // SAFETY: checked to lie inside. No reference covers the other bytes.
-        unsafe { self.0.bytes.cast::<u8>().add(offset).cast::<u64>().read_unaligned() }
+        unsafe { self.0.bytes.0.cast::<u8>().add(offset).cast::<u64>().read_unaligned() }
     }
 
     #[inline]
@@ -89,31 +101,8 @@ impl Buffer {
 
     /// A second registration, through which the peer may write. iWARP needs one for a read. It must be dropped before
     /// the buffer goes back to the program.
-    pub(crate) fn open_to_peer(&self) -> Result<Registered> {
-        register(&self.0.device, self.0.bytes, Access::LOCAL_WRITE | Access::REMOTE_WRITE).map(Registered)
-    }
-}
-
-fn address_of(bytes: NonNull<[u8]>) -> u64 {
-    bytes.cast::<u8>().as_ptr().expose_provenance() as u64
-}
-
-fn register(device: &Device, bytes: NonNull<[u8]>, access: Access) -> Result<Region> {
-    // SAFETY: the bytes outlive the region. Only a request that has taken the buffer names its keys.
-    let memory = unsafe { Memory::new(address_of(bytes), bytes.len() as u64) };
-    Ok(Region::new(&device.0.domain, memory, address_of(bytes), access)?)
-}
-
-fn free(bytes: NonNull<[u8]>) {
-    // SAFETY: it is a leaked box that no region covers any more.
-    drop(unsafe { Box::from_raw(bytes.as_ptr()) });
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        if self.region.destroy().is_ok() {
-            free(self.bytes);
-        }
+    pub(crate) fn open_to_peer(&self) -> Result<OwnedRegion> {
+        self.0.bytes.register(&self.0.device, Access::LOCAL_WRITE | Access::REMOTE_WRITE)
     }
 }
 
@@ -123,7 +112,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the program has the buffer, so no request does.
-        unsafe { &self.0.bytes.as_ref()[..self.0.entry.length as usize] }
+        unsafe { &self.0.bytes.0.as_ref()[..self.0.entry.length as usize] }
     }
 }
 
@@ -131,7 +120,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and the buffer is borrowed uniquely.
-        unsafe { &mut self.0.bytes.as_mut()[..self.0.entry.length as usize] }
+        unsafe { &mut self.0.bytes.0.as_mut()[..self.0.entry.length as usize] }
     }
 }
 

@@ -12,7 +12,7 @@ use wire::cm::CmEventType;
 
 use crate::handshake::{Ending, Line, private_data};
 use crate::queues::{Held, Queues, Wanted};
-use crate::waiting::{Deadline, has_rung, never_block};
+use crate::waiting::Deadline;
 use crate::{Buffer, Completion, Device, Done, Error, Path, Pending, Remote, RequestId, Result, Setup};
 
 /// A blocking call polls this long before it sleeps, which is about what sleeping and waking cost.
@@ -67,9 +67,9 @@ impl Connection {
     pub(crate) fn start(device: &Device, line: Line, setup: Setup, asked: Option<Vec<u8>>) -> Result<Self> {
         let queues = Queues::new(device, setup.depth)?;
         line.id.prepare(&queues.qp)?;
-        never_block(queues.channel.descriptor())?;
+        queues.channel.bell.never_block()?;
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make a descriptor"))?;
-        for bell in [queues.channel.descriptor(), line.channel.as_fd()] {
+        for bell in [queues.channel.bell.as_fd(), line.channel.as_fd()] {
             epoll::add(&descriptor, bell, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
                 .map_err(Error::system("watch a descriptor"))?;
         }
@@ -153,7 +153,7 @@ impl Connection {
         let (buffer, (from, sink)) = self.admit(buffer, |buffer| {
             Ok((from.for_access(buffer.len())?, is_iwarp.then(|| buffer.open_to_peer().map(Box::new)).transpose()?))
         })?;
-        let entry = sink.as_ref().map_or(buffer.entry(), |sink| Sge { lkey: sink.0.lkey(), ..buffer.entry() });
+        let entry = sink.as_ref().map_or(buffer.entry(), |sink| Sge { lkey: sink.lkey(), ..buffer.entry() });
         let id = self.queues.post(Held::Read { _sink: sink, buffer }, Operation::Read(from), entry)?;
         Ok(self.pending(id))
     }
@@ -266,7 +266,7 @@ impl Connection {
     }
 
     fn take_or_arm(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
-        while has_rung(self.queues.channel.descriptor()) {
+        while self.queues.channel.bell.take_ring() {
             self.queues.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
         }
         self.queues.cq.arm(Arming::Any);

@@ -4,11 +4,10 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, fence};
 
-use engine::{Memory, Region};
+use engine::{Memory, OwnedRegion};
 use sys::{FileWindow, Span};
 use wire::Rkey;
 
-use crate::buffer::Registered;
 use crate::{Device, Error, Result};
 
 /// What peers may do to [`Exposed`] memory.
@@ -38,7 +37,7 @@ pub enum Access {
 /// ```
 pub struct Exposed {
     // Fields drop in this order: the region goes before its memory.
-    _region: Registered,
+    _region: OwnedRegion,
     window: FileWindow,
     _file: OwnedFd,
     remote: Remote,
@@ -56,8 +55,8 @@ impl Exposed {
         let (address, length) = (window.address(), length as u64);
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
         let memory = unsafe { Memory::new(address, length) };
-        let region = Registered(Region::new(&device.0.domain, memory, address, flags | Flags::LOCAL_WRITE)?);
-        let remote = Remote { address, length, key: region.0.rkey().0 };
+        let region = OwnedRegion::new(&device.0.domain, memory, address, flags | Flags::LOCAL_WRITE)?;
+        let remote = Remote { address, length, key: region.rkey().0 };
         Ok(Self { _region: region, window, _file: file, remote, _device: device.clone() })
     }
 

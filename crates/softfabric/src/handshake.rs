@@ -1,14 +1,12 @@
 //! The connection manager's side of a connection: what is asked for, and the events that follow.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 
 use engine::Transport;
 use engine::cm::{Channel, Connectable, Detail, Event, Id};
 use wire::Code;
 use wire::cm::{CmEventType, PortSpace};
 
-use crate::waiting::{has_rung, never_block};
 use crate::{Buffer, Device, Error, ErrorKind, RejectReason, Result};
 
 /// How to make one side of a connection.
@@ -60,7 +58,7 @@ pub struct Line {
 impl Line {
     fn channel(device: &Device) -> Result<Channel> {
         let channel = Channel::new(&device.0.settings)?;
-        never_block(channel.as_fd())?;
+        channel.bell.never_block()?;
         Ok(channel)
     }
 
@@ -89,7 +87,7 @@ impl Line {
     }
 
     pub fn next_event(&self, qp: Option<&dyn Connectable>) -> Option<Event> {
-        while has_rung(self.channel.as_fd()) {
+        while self.channel.bell.take_ring() {
             if let Some(mut event) = self.channel.take() {
                 event.settle(qp);
                 return Some(event);

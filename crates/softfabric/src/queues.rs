@@ -13,7 +13,6 @@ use engine::{
 };
 use wire::{Code, WcStatus};
 
-use crate::buffer::Registered;
 use crate::{Buffer, Completion, Device, Done, Error, ErrorKind, RequestId, Result};
 
 /// Receives have even ids, and the others odd ones.
@@ -27,7 +26,7 @@ pub enum Held {
     Write(Buffer),
     /// The registration comes first, and so is dropped first.
     Read {
-        _sink: Option<Box<Registered>>,
+        _sink: Option<Box<engine::OwnedRegion>>,
         buffer: Buffer,
     },
     /// Where in the connection's words its result lands.

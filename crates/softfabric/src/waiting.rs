@@ -30,13 +30,3 @@ impl Deadline {
         }
     }
 }
-
-/// Makes a bell's reads return at once.
-pub fn never_block(bell: BorrowedFd<'_>) -> Result<()> {
-    rustix::io::ioctl_fionbio(bell, true).map_err(Error::system("make a descriptor non-blocking"))
-}
-
-/// Takes one ring of a bell that never blocks.
-pub fn has_rung(bell: BorrowedFd<'_>) -> bool {
-    rustix::io::read(bell, &mut [0; 8]).is_ok()
-}

@@ -1,7 +1,7 @@
 //! Completion channels and their events.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use engine::{Arming, Channel};
@@ -17,7 +17,7 @@ objects! {
 export! {
     "IBVERBS_1.0" fn ibv_create_comp_channel(context: *mut ibv_context) -> OrNull<ibv_comp_channel> {
         let channel = Channel::new(inner(context)?)?;
-        Ok(hand_out(ibv_comp_channel { context, fd: channel.descriptor().as_raw_fd(), refcnt: 0 }, channel))
+        Ok(hand_out(ibv_comp_channel { context, fd: channel.bell.as_fd().as_raw_fd(), refcnt: 0 }, channel))
     }
 
     "IBVERBS_1.0" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> OrErrno {
@@ -32,7 +32,7 @@ export! {
 export! {
     cancellable;
     "IBVERBS_1.1" fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut *mut c_void) -> c_int {
-        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).map(|channel| channel.descriptor().as_raw_fd());
+        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).map(|channel| channel.bell.as_fd().as_raw_fd());
         await_event("ibv_get_cq_event", descriptor, || {
             let Some(fired) = inner(channel)?.take_event() else { return Ok(false) };
             let handle = fired.events.token() as *mut ibv_cq;

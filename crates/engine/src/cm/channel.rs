@@ -8,15 +8,16 @@ use wire::Qpn;
 use wire::cm::CmEventType;
 
 use super::{Id, Parameters, Result};
+use crate::bell::Bell;
 use crate::device::Device;
-use crate::events::{Bell, Ledger};
+use crate::events::Ledger;
 use crate::{AddressAttributes, Settings};
 
 /// Its descriptor is readable once for each event, and stays open while an id uses the channel.
 #[derive(Clone)]
 pub struct Channel {
     pub(super) device: &'static Device,
-    pub(super) bell: Arc<Bell>,
+    pub bell: Arc<Bell>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,7 @@
 mod arrivals;
 
 use std::collections::VecDeque;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 
@@ -96,7 +96,7 @@ impl CompletionQueue {
             record.channel.store(options.channel.as_ref().map_or(0, |channel| channel.serial), Relaxed);
             record
                 .channel_fd
-                .store(options.channel.as_ref().map_or(0, |channel| channel.descriptor().as_raw_fd() as u32), Relaxed);
+                .store(options.channel.as_ref().map_or(0, |channel| channel.bell.as_fd().as_raw_fd() as u32), Relaxed);
             record.live.store(block.offset, Release);
             // Pages that are never reached cost nothing, and the data path then has no need to allocate.
             let entries = VecDeque::with_capacity((size as usize + 1).min(1 << 16));

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use sys::{Lock, ParentOnly, PerProcess};
 
-use crate::events::Bell;
+use crate::bell::Bell;
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(1);

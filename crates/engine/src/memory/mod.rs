@@ -10,5 +10,5 @@ mod window;
 pub use device_memory::DeviceMemory;
 pub use gather::{Gather, own_span, own_spans};
 pub use keys::{Keys, random};
-pub use region::{Advice, Memory, Region};
+pub use region::{Advice, Memory, OwnedRegion, Region};
 pub use window::{Window, WindowType};

@@ -1,5 +1,6 @@
 //! Memory regions. Nothing is pinned or touched: a region is a range of addresses, checked once against the mappings.
 
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use sys::{Extent, PerProcess, Scratch};
@@ -196,6 +197,30 @@ impl Region {
         }
         self.device.release_key(self.rkey);
         Ok(())
+    }
+}
+
+/// A region that ends when it is dropped, for users of the engine that bind no windows.
+pub struct OwnedRegion(Region);
+
+impl OwnedRegion {
+    pub fn new(domain: &Arc<Domain>, memory: Memory, start: u64, access: Access) -> Result<Self> {
+        Region::new(domain, memory, start, access).map(Self)
+    }
+}
+
+impl Deref for OwnedRegion {
+    type Target = Region;
+
+    fn deref(&self) -> &Region {
+        &self.0
+    }
+}
+
+impl Drop for OwnedRegion {
+    fn drop(&mut self) {
+        // With no window it fails only if the context has been closed, which ended the region too.
+        let _ = self.0.destroy();
     }
 }
 

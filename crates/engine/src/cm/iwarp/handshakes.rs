@@ -15,11 +15,11 @@ use wire::cm::{self, CmEventType, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
 use super::{Dial, Sockets, Stage};
+use crate::bell::Bell;
 use crate::capture::stream::tapped;
 use crate::cm::table::{Phase, Table};
 use crate::cm::{Detail, Parameters};
 use crate::device::Device;
-use crate::events::Bell;
 use crate::limits::MAX_RD_ATOMIC;
 use crate::{Error, Result, report};
 

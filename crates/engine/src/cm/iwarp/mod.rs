@@ -16,7 +16,7 @@ use proto::iwarp::{Depths, Terms};
 use sys::tcp::{Poller, Socket};
 use wire::iwarp::Frame;
 
-use crate::events::Bell;
+use crate::bell::Bell;
 
 /// The sockets of a process's ids.
 pub(super) struct Sockets {
