@@ -7,10 +7,13 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
+
+use sys::PerProcess;
 
 use super::contents::{Entry, contents};
 use crate::failure::Error;
@@ -25,8 +28,16 @@ pub fn redirect(path: &[u8]) -> Result<Option<Vec<u8>>, Error> {
     if !matches!(rest, Some([] | [b'/' | b'_', ..])) {
         return Ok(None);
     }
-    let root = plant(&contents()?).map_err(engine::Error::system("write the device's files beside the library"))?;
-    Ok(Some([&root.into_os_string().into_vec(), path].concat()))
+    static ROOT: PerProcess<OnceLock<PathBuf>> = PerProcess::new();
+    let root = match ROOT.get().get().filter(|root| root.exists()) {
+        Some(root) => root,
+        None => {
+            let root =
+                plant(&contents()?).map_err(engine::Error::system("write the device's files beside the library"))?;
+            ROOT.get().get_or_init(|| root)
+        }
+    };
+    Ok(Some([root.as_os_str().as_bytes(), path].concat()))
 }
 
 fn plant(entries: &[(String, Entry)]) -> io::Result<PathBuf> {

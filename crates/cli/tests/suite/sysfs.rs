@@ -47,3 +47,9 @@ fn listings_tests_and_python_find_the_device_and_nothing_else_changes() {
     assert_eq!(shell(&fabric, Side::Server, script), format!("{DEVICE}/fw_ver\n{DEVICE}/ports/1\n"));
     assert!(!Process::start(fabric.plain("test").args(["-e", DEVICE])).finish().status.success());
 }
+
+#[test]
+fn a_program_makes_its_tree_again_if_that_is_removed() {
+    let script = format!("rm -r \"${{LD_PRELOAD%/*}}/devices\"; read -r state <{DEVICE}/ports/1/state; echo $state");
+    assert_eq!(shell(&Fabric::new(), Side::Server, &script), "4: ACTIVE\n");
+}
