@@ -21,9 +21,6 @@ pub struct Options {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-
-    #[command(flatten)]
-    tools: tools::Tools,
 }
 
 // What `run` and `env` share.
@@ -61,6 +58,9 @@ struct Flags {
     #[arg(long, value_name = "METHOD", env = "SOFTFABRIC_PEER_MEMORY", default_value = "auto")]
     #[arg(value_parser = ["auto", "proc-mem"])]
     peer_memory: String,
+
+    #[command(flatten)]
+    tools: tools::Tools,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +90,7 @@ impl Error {
 
 /// Unpacks the library, and gives the variables that bring it into a program.
 fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
-    let directory = library::unpack()?;
+    let (tools, directory) = (options.tools.prepare(options.quiet)?, library::unpack()?);
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [
         ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
@@ -110,16 +110,16 @@ fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
         ("SOFTFABRIC_WIRE", options.wire),
     ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
-    Ok(settings.into_iter().chain(switched_on).collect())
+    Ok(settings.into_iter().chain(switched_on).chain(tools).collect())
 }
 
 pub fn run(options: Options) -> Result<Infallible, Error> {
-    let tools = options.tools.prepare(options.flags.quiet)?;
-    for (name, value) in variables(options.flags)?.into_iter().chain(tools) {
+    let is_checked = options.flags.tools.check;
+    for (name, value) in variables(options.flags)? {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
     }
-    if options.tools.check {
+    if is_checked {
         supervisor::fork().map_err(Error::Fork)?;
     }
     let Err(cause) = exec(&options.command);

@@ -1,4 +1,4 @@
-//! The flags of `run` that watch a program or break things for it.
+//! The flags of `run` and `env` that watch a program or break things for it.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -14,9 +14,11 @@ fn sorted_lines(fabric: &Fabric, script: &str) -> Vec<String> {
 
 #[test]
 fn each_format_gives_a_program_what_run_gives_it() {
-    let (fabric, flags) = (Fabric::new(), "--link iwarp --quiet");
+    let (fabric, flags) = (Fabric::new(), "--link iwarp --quiet --trace --capture c.pcapng --fault loss=1% --seed 7");
     let under_run = sorted_lines(&fabric, &format!("./softfabric run {flags} -- env"));
-    assert!(under_run.contains(&"SOFTFABRIC_LINK=iwarp".to_owned()));
+    for expected in ["SOFTFABRIC_LINK=iwarp", "SOFTFABRIC_FAULT=loss=1%"] {
+        assert!(under_run.iter().any(|line| line == expected), "no {expected} in {under_run:?}");
+    }
     for script in [
         format!("eval \"$(./softfabric env {flags})\"; eval \"$(./softfabric env {flags})\"; env"),
         format!("./softfabric env {flags} --format lines | xargs -d '\\n' sh -c 'env \"$@\" env' sh"),
