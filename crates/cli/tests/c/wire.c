@@ -1,6 +1,7 @@
 /* Cases for two hosts: long seeded runs that a lossy cable must not spoil, and packets that no peer should send. */
 #include <arpa/inet.h>
 #include <netinet/udp.h>
+#include <rdma/rdma_cma.h>
 
 #include "rig.h"
 
@@ -175,4 +176,16 @@ CASE(a_path_mtu_above_the_ports_fails_a_longer_message)
         SENT(e, IBV_WC_RETRY_EXC_ERR);
     }
     stderr_names("the path MTU is 4096 but the port's is 1024");
+}
+
+/* Libraries bind such an id to learn whether they must look further for an address to give their peers. */
+CASE(a_synchronous_id_on_loopback_has_a_device_once_it_has_a_use)
+{
+    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct rdma_cm_id *id;
+    OK(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
+    OK(rdma_bind_addr(id, (struct sockaddr *)&loopback));
+    EQUAL(id->verbs != NULL, getenv("SOFTFABRIC_LOCAL_ONLY") != NULL);
+    OK(rdma_listen(id, 1));
+    CHECK(id->verbs);
 }

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use crate::c_programs::{assert_lists_all, check_case};
-use crate::cm_clients::check_pair;
+use crate::cm_clients::{self, check_pair};
 use crate::harness::{Fabric, Process, Side, compile, eventually, is_listening, require};
 
 fn one_host() -> Fabric {
@@ -67,7 +67,7 @@ fn perftest(fabric: &Fabric, line: &str, proof: &str) {
 }
 
 fn rping(fabric: &Fabric, flags: &str) {
-    check(fabric, &format!("rping -s {flags}"), &format!("rping -c -v -V -C 20 {flags} -a @"), "rdma-ping-19:");
+    cm_clients::rping(fabric, &format!("{flags} -a {} -p {}", fabric.server_address(), free_port()));
 }
 
 fn qperf(fabric: &Fabric) {

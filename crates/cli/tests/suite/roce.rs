@@ -27,7 +27,8 @@ macro_rules! cases {
 cases! {
     wire: seeded_transfers_arrive_whole_and_once, random_packets_touch_nothing_outside_the_region,
         a_queue_pair_takes_packets_only_from_its_peers_address, the_port_opens_only_for_another_host_or_datagrams,
-        traffic_resumes_after_the_agents_are_killed, a_path_mtu_above_the_ports_fails_a_longer_message;
+        traffic_resumes_after_the_agents_are_killed, a_path_mtu_above_the_ports_fails_a_longer_message,
+        a_synchronous_id_on_loopback_has_a_device_once_it_has_a_use;
     transfers: every_opcode_moves_every_byte, scatter_lists_move_every_byte, the_wr_calls_move_inline_lists,
         a_sleeping_target_is_written_and_read;
     ordering: a_chain_runs_in_order_and_reports_only_signalled_requests, a_fenced_send_carries_what_the_read_before_it_fetched,
@@ -52,6 +53,12 @@ fn a_peer_on_the_same_host_adds_its_facts_to_a_failure_on_the_wire() {
     ] {
         check_case(&fabric.start_case(&[], "failures", case).succeed());
     }
+}
+
+#[test]
+fn local_only_gives_every_id_on_loopback_the_device() {
+    let case = "a_synchronous_id_on_loopback_has_a_device_once_it_has_a_use";
+    run_case(&Fabric::on_two_hosts(), &["--local-only"], "wire", case);
 }
 
 #[test]
@@ -209,7 +216,6 @@ fn tshark_and_scapy_accept_every_packet() {
 
 #[test]
 fn wire_sends_one_hosts_traffic_through_the_protocol() {
-    require("rping", "rdmacm-utils");
     let fabric = Fabric::on_two_hosts();
     let datagrams = || {
         fabric
@@ -219,10 +225,8 @@ fn wire_sends_one_hosts_traffic_through_the_protocol() {
             .parse::<u32>()
             .unwrap()
     };
-    let server = fabric.start_on(Side::Server, &["--wire"], &["rping", "-s", "-a", "127.0.0.1"]);
-    let client =
-        || fabric.start_on(Side::Server, &["--wire"], &["rping", "-c", "-V", "-C", "50", "-a", "127.0.0.1"]).finish();
-    assert!(eventually(|| client().status.success() || server.has_ended()));
+    let server = fabric.rping_server(&["--wire"]);
+    fabric.rping_client(&["--wire"], Some("50")).succeed();
     server.succeed();
     assert!(datagrams() > 50 * 4, "{}", datagrams());
 }
