@@ -1,4 +1,4 @@
-//! No TCP stream makes the iWARP parsers panic, and how it is split changes nothing. Run `cargo +nightly fuzz run iwarp_stream`.
+//! No TCP stream makes the iWARP parsers panic, and how it is split changes nothing.
 #![no_main]
 
 use proto::iwarp::Deframer;

@@ -1,4 +1,4 @@
-//! No datagram makes a parser panic, and what parses survives a round trip. Run `cargo +nightly fuzz run parsers`.
+//! No datagram makes a parser panic, and what parses survives a round trip.
 #![no_main]
 
 use wire::cm::Message;
