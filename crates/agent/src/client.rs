@@ -152,7 +152,9 @@ impl Membership {
 
     fn start_agent(&self, listener: ParentOnly) -> Result<(), JoinError> {
         match &self.launch {
-            Launch::Thread => Ok(sys::spawn_thread("softfabric-agent", move || drop(server::serve(listener.as_fd())))?),
+            Launch::Thread => {
+                Ok(sys::spawn_thread("softfabric-agent", move || drop(server::serve(listener.as_fd()))).map(drop)?)
+            }
             Launch::Program(path) => CString::new(path.as_os_str().as_bytes())
                 .map_err(io::Error::from)
                 .and_then(|program| sys::spawn_detached(&[&program, c"agent"], listener.as_fd()))

@@ -103,7 +103,7 @@ impl Device {
             progress::run(ready.wait());
         };
         sys::spawn_thread("softfabric", run)
-            .and_then(|()| has_started.recv().unwrap_or(Ok(())))
+            .and_then(|_| has_started.recv().unwrap_or(Ok(())))
             .map_err(Error::system("start a thread"))?;
 
         if !settings.proc_mem_only {

@@ -6,10 +6,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use engine::{Bell, cm};
 use rustix::event::{PollFd, PollFlags};
+use sys::Lock;
 
 use crate::Result;
 use crate::domain::Shared;
@@ -17,16 +19,31 @@ use crate::domain::Shared;
 const FIRST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(8);
 
-/// Runs `turn` on a new thread until it returns false. The bells that it sleeps on are made not to block.
-pub fn spawn(bells: &[&Bell], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
-    bells.iter().try_for_each(|bell| bell.never_block())?;
-    let run = move || {
-        while catch_unwind(AssertUnwindSafe(&mut turn)).unwrap_or_else(|_| {
-            std::thread::sleep(LONGEST_TICK);
-            true
-        }) {}
-    };
-    Ok(sys::spawn_thread("softfabric-ofi", run).map_err(engine::Error::system("start a thread"))?)
+/// The thread of an object that the program closes.
+#[derive(Default)]
+pub struct Thread(Lock<Option<JoinHandle<()>>>);
+
+impl Thread {
+    /// Runs `turn` until it returns false. The bells that it sleeps on are made not to block.
+    pub fn start(&self, bells: &[&Bell], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
+        bells.iter().try_for_each(|bell| bell.never_block())?;
+        let run = move || {
+            while catch_unwind(AssertUnwindSafe(&mut turn)).unwrap_or_else(|_| {
+                std::thread::sleep(LONGEST_TICK);
+                true
+            }) {}
+        };
+        let handle = sys::spawn_thread("softfabric-ofi", run).map_err(engine::Error::system("start a thread"))?;
+        *self.0.lock() = Some(handle);
+        Ok(())
+    }
+
+    /// A close must wait for this. A thread that ends gives its stack back through `madvise`, which MPI libraries hook
+    /// with code that they unload straight after the close.
+    pub fn join(&self) {
+        let handle = self.0.lock().take();
+        let _ = handle.map(JoinHandle::join);
+    }
 }
 
 /// Sleeps until a bell rings or the time runs out, and takes one ring from each that has one.
@@ -43,14 +60,14 @@ struct Attendant {
     tick: Option<Duration>,
 }
 
-pub fn start(shared: Arc<Shared>) -> Result<()> {
+pub fn start(shared: &Arc<Shared>) -> Result<()> {
     let (cm, channel) = {
         let device = &shared.state.lock().device;
         (device.cm.clone(), device.channel.clone())
     };
-    let signs = shared.signs.clone();
-    let mut attendant = Attendant { shared, cm: cm.clone(), channel: channel.clone(), tick: Some(FIRST_TICK) };
-    spawn(&[&signs.call, &cm.bell, &channel.bell], move || attendant.turn())
+    let mut attendant =
+        Attendant { shared: shared.clone(), cm: cm.clone(), channel: channel.clone(), tick: Some(FIRST_TICK) };
+    shared.thread.start(&[&shared.signs.call, &cm.bell, &channel.bell], move || attendant.turn())
 }
 
 impl Attendant {

@@ -84,6 +84,7 @@ pub(crate) struct Signs {
 pub(crate) struct Shared {
     pub state: Lock<State>,
     pub signs: Arc<Signs>,
+    pub thread: attendant::Thread,
 }
 
 #[derive(Clone)]
@@ -122,8 +123,8 @@ impl Domain {
             pausing: Vec::new(),
             signs: signs.clone(),
         });
-        let domain = Self(Arc::new(Shared { state, signs }));
-        attendant::start(domain.0.clone()).inspect_err(|_| _ = domain.close())?;
+        let domain = Self(Arc::new(Shared { state, signs, thread: attendant::Thread::default() }));
+        attendant::start(&domain.0).inspect_err(|_| _ = domain.close())?;
         Ok(domain)
     }
 
@@ -176,11 +177,14 @@ impl Domain {
     }
 
     pub fn close(&self) -> Result<()> {
-        let state = &mut *self.lock();
+        let mut state = self.lock();
         let objects = state.stations.len() + state.queues.len() + state.tallies.len() + state.tables.len();
         Error::unused("domain", objects + state.regions, "endpoints, queues, counters, address vectors or regions")?;
         state.device.everything = None;
         state.signs.call.ring(1);
+        drop(state);
+        self.0.thread.join();
+        let state = self.lock();
         state.device.cq.destroy()?;
         Ok(state.device.domain.destroy()?)
     }

@@ -52,6 +52,7 @@ pub struct PassiveEndpoint {
     terms: Terms,
     channel: cm::Channel,
     closed: Bell,
+    thread: attendant::Thread,
     listener: Mutex<Listener>,
 }
 
@@ -63,7 +64,8 @@ impl PassiveEndpoint {
         let settings = Settings::from_environment()?;
         let source = terms.source_or_default(&settings);
         let listener = Mutex::new(Listener { source, id: None, backlog: 0, is_listening: false, events: None });
-        Ok(Arc::new(Self { channel: cm::Channel::new(&settings)?, closed: Bell::new()?, settings, terms, listener }))
+        let (channel, closed, thread) = (cm::Channel::new(&settings)?, Bell::new()?, attendant::Thread::default());
+        Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener }))
     }
 
     fn listener(&self) -> MutexGuard<'_, Listener> {
@@ -106,7 +108,7 @@ impl PassiveEndpoint {
         self.id(listener)?.listen(listener.backlog)?;
         if !listener.is_listening {
             let endpoint = self.clone();
-            attendant::spawn(&[&self.closed, &self.channel.bell], move || endpoint.turn())?;
+            self.thread.start(&[&self.closed, &self.channel.bell], move || endpoint.turn())?;
             listener.is_listening = true;
         }
         Ok(())
@@ -136,5 +138,7 @@ impl PassiveEndpoint {
         listener.id.take().into_iter().for_each(cm::Id::destroy);
         listener.events.take().into_iter().for_each(|(events, identity)| events.forget(identity));
         self.closed.ring(1);
+        drop(listener);
+        self.thread.join();
     }
 }

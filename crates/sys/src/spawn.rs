@@ -5,6 +5,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
+use std::thread::JoinHandle;
 
 /// Runs `action` with every signal blocked, so that what it starts inherits that mask.
 fn without_signals<T>(action: impl FnOnce() -> T) -> T {
@@ -20,8 +21,8 @@ fn without_signals<T>(action: impl FnOnce() -> T) -> T {
 }
 
 /// Starts a thread that takes none of the program's signals.
-pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body).map(drop))
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body))
 }
 
 struct Launch {

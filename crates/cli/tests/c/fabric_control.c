@@ -240,3 +240,24 @@ CASE(an_event_queue_returns_what_is_written_to_it)
     CHECK(kind == FI_NOTIFY && !memcmp(&got, &written, sizeof got));
     EQUAL(fi_eq_read(node.eq, &kind, &got, sizeof got, 0), -FI_EAGAIN);
 }
+
+/* Programs unload libraries straight after a close. The descriptors are the last thing that a thread lets go of. */
+CASE(closing_a_domain_or_a_listener_leaves_nothing_running)
+{
+    struct node node = open_fabric(connected);
+    struct fid_pep *pep;
+    /* The first domain joins the fabric, for good. */
+    OK(fi_domain(node.fabric, node.info, &node.domain, NULL));
+    int descriptors = open_descriptors();
+    for (int round = 0; round < 100; round++) {
+        struct fid_domain *domain;
+        OK(fi_domain(node.fabric, node.info, &domain, NULL));
+        OK(fi_close(&domain->fid));
+        EQUAL(open_descriptors(), descriptors);
+        OK(fi_passive_ep(node.fabric, node.info, &pep, NULL));
+        OK(fi_pep_bind(pep, &node.eq->fid, 0));
+        OK(fi_listen(pep));
+        OK(fi_close(&pep->fid));
+        EQUAL(open_descriptors(), descriptors);
+    }
+}

@@ -46,6 +46,7 @@ __attribute__((noreturn, format(printf, 3, 4))) void fail_at(const char *file, i
             FAIL("timed out waiting for %s", #condition)
 
 double now(void);
+int open_descriptors(void);
 
 /* Says what the case is doing, for the message of a failed check. */
 __attribute__((format(printf, 1, 2))) void doing(const char *format, ...);

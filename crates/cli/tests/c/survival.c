@@ -1,5 +1,4 @@
 /* Peers that die, regions that go away, threads and children. */
-#include <dirent.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/wait.h>
@@ -95,16 +94,6 @@ static void outlive(bool posting)
     check_filled(load.e->buffer + SOURCE * SLOT, SLOT, 1);
     check_blank(load.e->buffer + COUNTER * SLOT + 8, (UNTOUCHED + 1 - COUNTER) * SLOT - 8);
     close_end(load.e);
-}
-
-static int open_descriptors(void)
-{
-    int count = 0;
-    DIR *directory = opendir("/proc/self/fd");
-    while (readdir(directory))
-        count++;
-    closedir(directory);
-    return count;
 }
 
 /* The initiator outlives one victim after another. In turn the victim posts, the survivor does, or both do. */

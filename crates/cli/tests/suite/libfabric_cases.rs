@@ -87,6 +87,7 @@ programs! {
         a_send_to_nobody_fails: one_host,
         the_death_of_a_peer_fails_what_waits_for_it: one_host two_hosts,
         an_event_queue_returns_what_is_written_to_it: one_host,
+        closing_a_domain_or_a_listener_leaves_nothing_running: one_host,
     }
     fabric_messages {
         every_size_arrives_whole_whether_expected_or_not: one_host two_hosts lossy iwarp,

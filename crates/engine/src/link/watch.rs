@@ -81,7 +81,7 @@ impl Watch {
                 std::thread::sleep(LINGER);
             }
         };
-        sys::spawn_thread("softfabric-wire", run).map_err(Error::system("start a thread"))
+        sys::spawn_thread("softfabric-wire", run).map(drop).map_err(Error::system("start a thread"))
     }
 
     pub fn wake(&self) {
