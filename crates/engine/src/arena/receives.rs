@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 use sys::{Extent, Rows};
 use wire::Lkey;
 
-use super::lane::AHEAD;
+use super::lane::{AHEAD, LINES_AT_ONCE};
 use super::{Arena, Claimant, MAX_QUEUES};
 use crate::limits::MAX_SGE;
 use crate::{Access, Refusal, Sge};
@@ -18,6 +18,8 @@ use crate::{Access, Refusal, Sge};
 const SKIPPED: u64 = 1 << 63;
 /// Words between a ring and its flags, which keep them off each other's cache lines.
 const GAP: usize = 16;
+/// Two receives of one buffer share a cache line.
+const SLOTS_AT_ONCE: u32 = 2 * LINES_AT_ONCE;
 
 sys::shared_structs! {
     #[repr(align(32))]
@@ -207,7 +209,19 @@ impl<'a> Receives<'a> {
         receive.word(0).store((list.len() as u64) << 32 | u64::from(tail), Release);
         // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
         sys::prefetch_for_write(later.word(0));
+        if tail.is_multiple_of(SLOTS_AT_ONCE) {
+            self.take_lines(tail);
+        }
         tail
+    }
+
+    /// Stores to the free slots from `first`, and changes nothing in them.
+    #[inline(always)]
+    fn take_lines(&self, first: u32) {
+        let positions = (0..SLOTS_AT_ONCE).map(|step| first.wrapping_add(step));
+        for receive in positions.take_while(|&position| !self.is_busy(position)).map(|position| self.at(position)) {
+            receive.word(1).store(receive.id(), Relaxed);
+        }
     }
 
     #[cold]

@@ -24,6 +24,9 @@ pub const MAX_LANE_SLOTS: usize = 1024;
 pub const EAGER_LIMIT: u32 = 4096 + 64;
 /// How many entries or receives ahead a stream fetches: about as many as pass during one trip between distant cores.
 pub const AHEAD: u32 = 24;
+/// How many cache lines a stream takes back from their reader at once, by storing to them. The next lock waits for a store to
+/// such a line, but for a row of them hardly longer than for one. Prefetching should do as well, and on some hosts does nothing.
+pub const LINES_AT_ONCE: u32 = 8;
 pub const IN_LINE: usize = 32;
 const DATA_BYTES: usize = 64 * 1024;
 

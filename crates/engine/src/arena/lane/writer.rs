@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering::*;
 
 use sys::Span;
 
-use super::{AHEAD, Arrival, DATA_BYTES, DEFERRED, GIVEN_UP, IN_LINE, LISTED, Lane, Place, Producer, WARM, WRITE};
+use super::{
+    AHEAD, Arrival, DATA_BYTES, DEFERRED, GIVEN_UP, IN_LINE, LINES_AT_ONCE, LISTED, Lane, Place, Producer, WARM, WRITE,
+};
 use crate::arena::lock::Held;
 use crate::arena::{Arena, CqLive};
 
@@ -158,5 +160,17 @@ impl LaneWriter<'_> {
         slot.sequence.store(tail.wrapping_add(1), Release);
         producer.tail.store(tail.wrapping_add(1), Relaxed);
         sys::prefetch_for_write(self.lane.slot(tail.wrapping_add(AHEAD), self.mask));
+        if tail.is_multiple_of(LINES_AT_ONCE) {
+            self.take_lines(tail.wrapping_add(LINES_AT_ONCE));
+        }
+    }
+
+    /// Stores to [`LINES_AT_ONCE`] slots from `first`, if the owner is done with them.
+    #[inline(always)]
+    fn take_lines(&self, first: u32) {
+        if first.wrapping_add(LINES_AT_ONCE).wrapping_sub(self.producer().known_head.load(Relaxed)) <= self.mask {
+            (0..LINES_AT_ONCE)
+                .for_each(|step| self.lane.slot(first.wrapping_add(step), self.mask).length.store(0, Relaxed));
+        }
     }
 }
