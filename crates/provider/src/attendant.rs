@@ -38,6 +38,10 @@ impl Thread {
         Ok(())
     }
 
+    pub fn has_started(&self) -> bool {
+        self.0.lock().is_some()
+    }
+
     /// A close must wait for this. A thread that ends gives its stack back through `madvise`, which MPI libraries hook
     /// with code that they unload straight after the close.
     pub fn join(&self) {

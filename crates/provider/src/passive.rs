@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use engine::Bell;
-use engine::{Settings, cm};
+use engine::{Bell, Settings, cm};
 use sys::Lock;
 use wire::cm::{CmEventType, RejectReason};
 
@@ -42,7 +41,6 @@ struct Listener {
     source: SocketAddr,
     id: Option<cm::Id>,
     backlog: usize,
-    is_listening: bool,
     /// Taken when the endpoint closes.
     events: Option<(Arc<EventQueue>, Identity)>,
 }
@@ -52,6 +50,7 @@ pub struct PassiveEndpoint {
     terms: Terms,
     channel: cm::Channel,
     closed: Bell,
+    /// Started by the first listen, under the listener's lock.
     thread: attendant::Thread,
     listener: Mutex<Listener>,
 }
@@ -63,7 +62,7 @@ impl PassiveEndpoint {
         }
         let settings = Settings::from_environment()?;
         let source = terms.source_or_default(&settings);
-        let listener = Mutex::new(Listener { source, id: None, backlog: 0, is_listening: false, events: None });
+        let listener = Mutex::new(Listener { source, id: None, backlog: 0, events: None });
         let (channel, closed, thread) = (cm::Channel::new(&settings)?, Bell::new()?, attendant::Thread::default());
         Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener }))
     }
@@ -86,7 +85,7 @@ impl PassiveEndpoint {
 
     pub fn set_name(&self, name: SocketAddr) -> Result<()> {
         let mut listener = self.listener();
-        if listener.is_listening {
+        if self.thread.has_started() {
             return Err(Error::State("the endpoint listens already"));
         }
         listener.id.take().into_iter().for_each(cm::Id::destroy);
@@ -106,10 +105,9 @@ impl PassiveEndpoint {
         let listener = &mut *self.listener();
         listener.events.as_ref().ok_or(Error::NoEventQueue)?;
         self.id(listener)?.listen(listener.backlog)?;
-        if !listener.is_listening {
+        if !self.thread.has_started() {
             let endpoint = self.clone();
             self.thread.start(&[&self.closed, &self.channel.bell], move || endpoint.turn())?;
-            listener.is_listening = true;
         }
         Ok(())
     }
