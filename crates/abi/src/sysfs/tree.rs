@@ -10,10 +10,9 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use sys::PerProcess;
+use sys::{Lock, PerProcess};
 
 use super::contents::{Entry, contents};
 use crate::failure::Error;
@@ -28,13 +27,14 @@ pub fn redirect(path: &[u8]) -> Result<Option<Vec<u8>>, Error> {
     if !matches!(rest, Some([] | [b'/' | b'_', ..])) {
         return Ok(None);
     }
-    static ROOT: PerProcess<OnceLock<PathBuf>> = PerProcess::new();
-    let root = match ROOT.get().get().filter(|root| root.exists()) {
+    static ROOT: PerProcess<Lock<Option<PathBuf>>> = PerProcess::new();
+    let known = ROOT.get().lock().clone();
+    let root = match known.filter(|root| root.exists()) {
         Some(root) => root,
         None => {
             let root =
                 plant(&contents()?).map_err(engine::Error::system("write the device's files beside the library"))?;
-            ROOT.get().get_or_init(|| root)
+            ROOT.get().lock().insert(root).clone()
         }
     };
     Ok(Some([root.as_os_str().as_bytes(), path].concat()))
