@@ -7,6 +7,8 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use sys::{DeferredCancellation, set_errno};
+
 use crate::failure::{Error, report};
 
 /// How a C function tells success from failure.
@@ -95,51 +97,20 @@ pub fn guard<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R:
 /// As [`guard`], for a control-path call: the system calls within it are not cancellation points.
 #[inline]
 pub fn guard_uncancellable<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R::Value, Error>) -> R::C {
-    let _held = CancellationHeld::new();
+    let _deferred = DeferredCancellation::new();
     guard::<R>(call, body)
 }
 
 #[cold]
 #[inline(never)]
 fn fail(call: &'static str, error: Error) -> c_int {
-    let _held = CancellationHeld::new();
+    let _deferred = DeferredCancellation::new();
     let errno = error.errno();
     // A panic while reporting must not reach C either, and has nowhere else to be told.
     let _ = catch_unwind(AssertUnwindSafe(move || report(call, &error)));
-    crate::watch::FAILURE.set(Some(errno));
+    intercept::hook::record_failure(errno);
     set_errno(errno);
     errno
-}
-
-pub(crate) fn set_errno(errno: c_int) {
-    // SAFETY: libc returns the address of this thread's errno.
-    unsafe { *libc::__errno_location() = errno };
-}
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
-}
-
-/// Defers `pthread_cancel` while it lives. Cancellation unwinds the stack, and would abort at `catch_unwind`.
-pub(crate) struct CancellationHeld {
-    previous: c_int,
-}
-
-impl CancellationHeld {
-    pub(crate) fn new() -> Self {
-        const PTHREAD_CANCEL_DISABLE: c_int = 1;
-        let mut previous = 0;
-        // SAFETY: the state is valid and `previous` is writable.
-        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous) };
-        Self { previous }
-    }
-}
-
-impl Drop for CancellationHeld {
-    fn drop(&mut self) {
-        // SAFETY: the state came from the same call, and the pointer is writable.
-        unsafe { pthread_setcancelstate(self.previous, &mut 0) };
-    }
 }
 
 /// Puts a symbol into a version node of `build.rs`. It must expand in the module that defines the symbol.
@@ -152,23 +123,24 @@ macro_rules! symbol_version {
 }
 pub(crate) use symbol_version;
 
-/// Opens an entry point: hands the call to [`crate::watch`] while a tool is on.
-macro_rules! watched {
+/// Starts an entry point. It passes the call to [`intercept::hook`] while calls are traced or have faults injected.
+macro_rules! hooked {
     ($name:ident($($arg:ident: $type:ty),*) -> $convention:ty) => {
         #[cold]
         #[inline(never)]
         #[allow(clippy::too_many_arguments, reason = "they are those of the C function")]
-        fn watched($($arg: $type),*) -> Option<<$convention as $crate::guard::Convention>::C> {
-            let arguments = [$($crate::watch::Argument::new(stringify!($arg), &$arg)),*];
+        fn hooked($($arg: $type),*) -> Option<<$convention as $crate::guard::Convention>::C> {
+            let arguments = [$(intercept::Argument::new(stringify!($arg), &$arg)),*];
+            let fail = |error: engine::Error| $crate::guard::guard::<$convention>(stringify!($name), || Err(error.into()));
             // SAFETY: these are the arguments that the program gave to the same function.
-            $crate::watch::call::<$convention>(stringify!($name), &arguments, || unsafe { $name($($arg),*) })
+            unsafe { intercept::hook::call(stringify!($name), &arguments, || $name($($arg),*), fail) }
         }
-        if $crate::watch::may_be_watched() && let Some(result) = watched($($arg),*) {
+        if intercept::hook::may_be_active() && let Some(result) = hooked($($arg),*) {
             return result;
         }
     };
 }
-pub(crate) use watched;
+pub(crate) use hooked;
 
 /// Defines exported functions. The version may be left out.
 ///
@@ -188,9 +160,11 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $c {
             let result = $body;
-            if $crate::watch::may_be_watched() {
-                let arguments = [$($crate::watch::Argument::new(stringify!($arg), &$arg)),*];
-                $crate::watch::returned(stringify!($name), &arguments, &$crate::watch::Argument::new("", &result));
+            if intercept::hook::may_be_active() {
+                let arguments = [$(intercept::Argument::new(stringify!($arg), &$arg)),*];
+                let result = intercept::Argument::new("", &result);
+                // SAFETY: these are the arguments that the program gave, and the result that it gets.
+                unsafe { intercept::hook::after_blocking_call(stringify!($name), &arguments, &result) };
             }
             result
         }
@@ -201,7 +175,7 @@ macro_rules! export {
         $(#[$meta])*
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
-            $crate::guard::watched!($name($($arg: $type),*) -> $convention);
+            $crate::guard::hooked!($name($($arg: $type),*) -> $convention);
             $crate::guard::guard_uncancellable::<$convention>(stringify!($name), || $body)
         }
         $crate::guard::symbol_version!($name $($version)?);
@@ -220,7 +194,7 @@ macro_rules! operations {
         $body:block)+) => {$(
         $(#[$meta])*
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
-            $crate::guard::watched!($name($($arg: $type),*) -> $convention);
+            $crate::guard::hooked!($name($($arg: $type),*) -> $convention);
             $crate::guard::$guard::<$convention>(stringify!($name), || $body)
         }
     )+};

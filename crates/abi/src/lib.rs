@@ -6,7 +6,6 @@
 //! value of its type, and a handle came from this library and has not been destroyed.
 
 mod absent;
-pub mod c;
 mod deviceless;
 mod failure;
 pub mod guard;
@@ -14,8 +13,5 @@ pub mod guard;
 mod interposed;
 mod libfabric;
 mod rdmacm;
-#[cfg(not(test))]
-mod sysfs;
 mod umad;
 mod verbs;
-pub mod watch;

@@ -1,6 +1,7 @@
 //! What the engine needs from the kernel and the processor, behind safe interfaces.
 
 mod bits;
+mod c_thread;
 mod credentials;
 mod doorbell;
 mod fork;
@@ -18,6 +19,7 @@ pub mod udp;
 mod valgrind;
 
 pub use bits::SharedSet;
+pub use c_thread::{DeferredCancellation, set_errno};
 pub use credentials::peer_user;
 pub use doorbell::Doorbell;
 pub use fork::{Generation, ParentOnly, PerProcess, at_exit, exit_at_once, on_exit};

@@ -1,6 +1,7 @@
 //! Conversions from and to the kernel's structures, which rdma-core's own librdmacm imports.
 
-use crate::c::*;
+use ctypes::*;
+
 use crate::failure::Error;
 use crate::guard::{Void, export};
 use crate::verbs::{input, output};

@@ -1,21 +1,12 @@
-//! Leads `dlopen` of an RDMA library here, even by a full path or from a program whose RPATH has a copy of its own.
+//! Redirects `dlopen` of an RDMA library to this one, even by a full path or from a program whose RPATH has a copy of its own.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::{Next, own_path};
+use intercept::interpose::{NextSymbol, replacement_library};
 
-static NEXT: Next = Next::new(c"dlopen", None);
+static NEXT: NextSymbol = NextSymbol::new(c"dlopen", None);
 
-const LIBRARIES: [&[u8]; 5] = [b"libibverbs", b"librdmacm", b"libibumad", b"libmlx5", b"libefa"];
-
-/// `libNAME.so`, with any version after it.
-fn names_an_rdma_library(path: &[u8]) -> bool {
-    let file = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
-    let version = LIBRARIES.iter().find_map(|stem| file.strip_prefix(*stem)?.strip_prefix(b".so"));
-    version.is_some_and(|version| version.iter().all(|byte| b".0123456789".contains(byte)))
-}
-
-/// It comes back in `rax` and `rdx`.
+/// The path to open and the `dlopen` to jump to. They are returned in `rax` and `rdx`.
 #[repr(C)]
 struct Choice {
     path: *const c_char,
@@ -24,11 +15,12 @@ struct Choice {
 
 extern "C" fn choose(path: *const c_char) -> Choice {
     // SAFETY: a path that is not null is a C string.
-    let is_ours = !path.is_null() && names_an_rdma_library(unsafe { CStr::from_ptr(path) }.to_bytes());
-    Choice { path: is_ours.then(own_path).flatten().map_or(path, CStr::as_ptr), next: NEXT.get() }
+    let replacement = if path.is_null() { None } else { replacement_library(unsafe { CStr::from_ptr(path) }) };
+    Choice { path: replacement.map_or(path, CStr::as_ptr), next: NEXT.get() }
 }
 
-/// The loader searches by the RPATH of whoever called, which it takes from the return address. So this must jump.
+/// The loader searches by the RPATH of whoever called, which it takes from the return address. So this function must
+/// jump to the real `dlopen`, and not call it.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void {

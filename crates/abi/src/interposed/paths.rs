@@ -3,15 +3,25 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use super::Next;
-use crate::guard::{OrZero, guard_uncancellable};
-use crate::sysfs::{PREFIXES, redirect};
+use engine::{LinkKind, Node, Port, Settings};
+use intercept::interpose::{NextSymbol, may_be_device_path};
+use intercept::sysfs;
 
-#[inline]
-fn is_ours(path: *const c_char) -> bool {
-    // SAFETY: the path is a C string, and the comparison stops at its first byte that differs.
-    let starts_with = |prefix: &str| prefix.bytes().zip(0..).all(|(byte, at)| unsafe { *path.add(at) } as u8 == byte);
-    !path.is_null() && PREFIXES.into_iter().any(starts_with)
+use crate::guard::{OrZero, guard_uncancellable};
+use crate::verbs::{SPEED_IN_100_MBPS, is_iwarp, port_attributes};
+
+fn describe_device() -> engine::Result<sysfs::Device> {
+    let (port, node) = (Port::get(), Node::get(&Settings::from_environment()?)?);
+    let ethernet = if is_iwarp() { LinkKind::Iwarp } else { LinkKind::Roce };
+    Ok(sysfs::Device {
+        link: if node.is_some() { LinkKind::InfiniBand } else { ethernet },
+        guid: port.guid,
+        node_description: port.node_name().map_or("softfabric".to_owned(), |name| format!("{name} soft0")),
+        port: port_attributes(port, node),
+        gigabits_per_second: SPEED_IN_100_MBPS / 10,
+        gids: port.table().to_vec(),
+        interface: node.is_none().then(|| port.gids[1].interface.clone()),
+    })
 }
 
 /// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
@@ -20,7 +30,8 @@ fn redirected<R>(path: *const c_char, call: impl FnOnce(*const c_char) -> R) -> 
     let mut buffer = [0; libc::PATH_MAX as usize];
     let is_redirected = guard_uncancellable::<OrZero<bool>>("sysfs", || {
         // SAFETY: the path is a C string.
-        let target = redirect(unsafe { CStr::from_ptr(path) }.to_bytes())?.filter(|target| target.len() < buffer.len());
+        let target = sysfs::redirect(unsafe { CStr::from_ptr(path) }.to_bytes(), describe_device)?;
+        let target = target.filter(|target| target.len() < buffer.len());
         Ok(target.map(|target| buffer[..target.len()].copy_from_slice(&target)).is_some())
     });
     call(if is_redirected { buffer.as_ptr().cast() } else { path })
@@ -50,19 +61,21 @@ macro_rules! path_calls {
         mod $name {
             use super::*;
 
-            pub static NEXT: Next = Next::new(c_name!(stringify!($name)), $version);
+            pub static NEXT: NextSymbol = NextSymbol::new(c_name!(stringify!($name)), $version);
 
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name($($before: $before_type,)* path: *const c_char $(, $after: $after_type)*) -> $result {
                 type Call = unsafe extern "C-unwind" fn($($before_type,)* *const c_char $(, $after_type)*) -> $result;
                 // SAFETY: a program that calls this name has a C library that defines it, with this signature.
                 let call = |path| unsafe { std::mem::transmute::<*mut c_void, Call>(NEXT.get())($($before,)* path $(, $after)*) };
-                if is_ours(path) { redirected(path, call) } else { call(path) }
+                // SAFETY: the path is null or a C string.
+                if unsafe { may_be_device_path(path) } { redirected(path, call) } else { call(path) }
             }
         }
     };
 }
 
+/// The oldest symbol version of this architecture's glibc.
 const FIRST: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 type Any = *mut c_void;
 

@@ -4,9 +4,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::time::Duration;
 
+use ctypes::*;
 use provider::flags::*;
 
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrNegativeErrno, OrZero, operations};
 use crate::verbs::{hand_out, inner, input, input_list, objects, output, output_list, present};

@@ -4,12 +4,12 @@ use std::ffi::{CStr, c_char, c_int};
 use std::net::SocketAddr;
 use std::{io, ptr};
 
+use ctypes::*;
 use engine::Transport;
 use wire::cm::{CmEventType, PortSpace};
 
 use super::event::complete;
 use super::sockaddr as address;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use ctypes::*;
 use engine::Transport;
 use engine::cm::Parameters;
 use libc::sockaddr;
@@ -11,7 +12,6 @@ use wire::{AsyncEventType, Code, Qpn};
 use super::event::complete;
 use super::queues::Driven;
 use super::sockaddr as address;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, export};
 use crate::verbs::*;

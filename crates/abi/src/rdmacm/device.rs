@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
+use ctypes::*;
 use sys::PerProcess;
 
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrNull, Void, export};
 use crate::verbs::*;
@@ -27,7 +27,7 @@ fn shared<T: 'static>(slot: &Shared<T>, make: impl FnOnce() -> Result<*mut T, Er
     let slot = slot.get().lock().unwrap_or_else(PoisonError::into_inner);
     if slot.load(Relaxed).is_null() {
         slot.store(make()?, Relaxed);
-        crate::watch::leaks::excuse(slot.load(Relaxed));
+        intercept::leak_check::untrack(slot.load(Relaxed));
     }
     Ok(slot.load(Relaxed))
 }

@@ -3,13 +3,13 @@
 use std::ffi::c_int;
 use std::ptr;
 
+use ctypes::*;
 use engine::Transport;
 use wire::cm::RejectReason;
 
 use super::addrinfo::PASSIVE;
 use super::queues::{create_plain_qp, destroy_queue};
 use super::{event, id};
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
+use ctypes::*;
 use engine::Settings;
 use engine::cm::{Channel, Detail, Event, UDP_QKEY};
 use wire::cm::{CmEventType, CmTransport, reject_text};
@@ -11,7 +12,6 @@ use wire::{Code, Qpn};
 
 use super::id::{create_incoming, migrate, show_addresses, show_path};
 use super::queues::Driven;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, OrNull, Void, export};
 use crate::verbs::*;

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use ctypes::*;
 use engine::cm::{self, IdOption};
 use engine::{Port, Transport};
 use libc::sockaddr;
@@ -13,7 +14,6 @@ use wire::cm::PortSpace;
 use super::addrinfo::Resolved;
 use super::event::{acknowledge_kept, complete, new_channel};
 use super::{device, sockaddr as address};
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, OrZero, export};
 use crate::verbs::*;

@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 use std::{mem, ptr};
 
+use ctypes::*;
 use engine::cm::{self, Connectable};
 use engine::{Modification, QpState, QueuePair, Transport};
 
 use super::device::{default_domain, made};
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;
@@ -90,42 +90,40 @@ enum Side {
     Receive,
 }
 
-impl rdma_cm_id {
-    fn side(&mut self, side: Side) -> (&mut *mut ibv_comp_channel, &mut *mut ibv_cq) {
-        match side {
-            Side::Send => (&mut self.send_cq_channel, &mut self.send_cq),
-            Side::Receive => (&mut self.recv_cq_channel, &mut self.recv_cq),
+fn channel_and_cq(id: &mut rdma_cm_id, side: Side) -> (&mut *mut ibv_comp_channel, &mut *mut ibv_cq) {
+    match side {
+        Side::Send => (&mut id.send_cq_channel, &mut id.send_cq),
+        Side::Receive => (&mut id.recv_cq_channel, &mut id.recv_cq),
+    }
+}
+
+/// The id's own completion queue for that side, made with its channel if need be. NULL for a queue of no depth.
+fn own_cq(id: &mut rdma_cm_id, side: Side, depth: u32) -> Result<*mut ibv_cq, Error> {
+    let (verbs, context) = (id.verbs, ptr::from_mut(id).cast());
+    let (channel, cq) = channel_and_cq(id, side);
+    if cq.is_null() && depth > 0 {
+        // SAFETY: the context is open, and the channel is the one just made.
+        unsafe {
+            *channel = made(ibv_create_comp_channel(verbs))?;
+            *cq = made(ibv_create_cq(verbs, depth.try_into().unwrap_or(c_int::MAX), context, *channel, 0))?;
         }
     }
+    Ok(*cq)
+}
 
-    /// The id's own completion queue for that side, made with its channel if need be. NULL for a queue of no depth.
-    fn own_cq(&mut self, side: Side, depth: u32) -> Result<*mut ibv_cq, Error> {
-        let (verbs, context) = (self.verbs, ptr::from_mut(self).cast());
-        let (channel, cq) = self.side(side);
-        if cq.is_null() && depth > 0 {
-            // SAFETY: the context is open, and the channel is the one just made.
+/// Destroys those that no queue of the id uses.
+fn free_own_cqs(id: &mut rdma_cm_id) {
+    let unused = [(Side::Send, id.qp.is_null()), (Side::Receive, id.qp.is_null() && id.srq.is_null())];
+    for (side, _) in unused.into_iter().filter(|(_, is_unused)| *is_unused) {
+        let (channel, cq) = channel_and_cq(id, side);
+        // A program may put a completion queue of its own there, which has no channel beside it.
+        if !channel.is_null() {
+            // SAFETY: `own_cq` made both.
             unsafe {
-                *channel = made(ibv_create_comp_channel(verbs))?;
-                *cq = made(ibv_create_cq(verbs, depth.try_into().unwrap_or(c_int::MAX), context, *channel, 0))?;
-            }
-        }
-        Ok(*cq)
-    }
-
-    /// Destroys those that no queue of the id uses.
-    fn free_own_cqs(&mut self) {
-        let unused = [(Side::Send, self.qp.is_null()), (Side::Receive, self.qp.is_null() && self.srq.is_null())];
-        for (side, _) in unused.into_iter().filter(|(_, is_unused)| *is_unused) {
-            let (channel, cq) = self.side(side);
-            // A program may put a completion queue of its own there, which has no channel beside it.
-            if !channel.is_null() {
-                // SAFETY: `own_cq` made both.
-                unsafe {
-                    if !cq.is_null() {
-                        ibv_destroy_cq(mem::take(cq));
-                    }
-                    ibv_destroy_comp_channel(mem::take(channel));
+                if !cq.is_null() {
+                    ibv_destroy_cq(mem::take(cq));
                 }
+                ibv_destroy_comp_channel(mem::take(channel));
             }
         }
     }
@@ -152,10 +150,10 @@ fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), 
     }
     let mut attempt = || {
         if asked.send_cq.is_null() {
-            asked.send_cq = shown.own_cq(Side::Send, asked.cap.max_send_wr)?;
+            asked.send_cq = own_cq(shown, Side::Send, asked.cap.max_send_wr)?;
         }
         if asked.recv_cq.is_null() {
-            asked.recv_cq = shown.own_cq(Side::Receive, asked.cap.max_recv_wr)?;
+            asked.recv_cq = own_cq(shown, Side::Receive, asked.cap.max_recv_wr)?;
         }
         let create = extended(shown.verbs)?.create_qp_ex.ok_or(Error::Needs("extended queue pairs"))?;
         // SAFETY: the pointers in `asked` are the program's or the id's.
@@ -165,7 +163,7 @@ fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), 
         Ok(qp)
     };
     let outcome: Result<_, Error> = attempt();
-    shown.qp = outcome.inspect_err(|_| shown.free_own_cqs())?;
+    shown.qp = outcome.inspect_err(|_| free_own_cqs(shown))?;
     (shown.pd, *init) = (asked.pd, asked);
     Ok(())
 }
@@ -190,7 +188,7 @@ fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<()
     let mut attempt = || {
         let is_xrc = asked.comp_mask & SRQ_HAS_TYPE != 0 && asked.srq_type == SRQ_XRC;
         if is_xrc && (asked.comp_mask & SRQ_HAS_CQ == 0 || asked.cq.is_null()) {
-            asked.cq = shown.own_cq(Side::Receive, asked.attr.max_wr)?;
+            asked.cq = own_cq(shown, Side::Receive, asked.attr.max_wr)?;
             asked.comp_mask |= SRQ_HAS_CQ;
         }
         let create = extended(shown.verbs)?.create_srq_ex.ok_or(Error::Needs("extended shared receive queues"))?;
@@ -198,7 +196,7 @@ fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<()
         made(unsafe { create(shown.verbs, &raw mut asked) })
     };
     let outcome = attempt();
-    shown.srq = outcome.inspect_err(|_| shown.free_own_cqs())?;
+    shown.srq = outcome.inspect_err(|_| free_own_cqs(shown))?;
     (shown.pd, *init) = (asked.pd, asked);
     Ok(())
 }
@@ -213,7 +211,7 @@ pub(super) fn destroy_queue<T>(
     let queue = mem::take(slot(shown));
     // SAFETY: the id held the queue, and gives it up.
     let errno = if queue.is_null() { 0 } else { unsafe { verb(queue) } };
-    shown.free_own_cqs();
+    free_own_cqs(shown);
     if errno == 0 { Ok(()) } else { Err(Error::Silent(errno)) }
 }
 

@@ -1,6 +1,6 @@
 //! Socket addresses to and from C.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::SocketAddr;
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 
@@ -8,25 +8,8 @@ use crate::failure::Error;
 
 /// `None` for NULL, and for a structure that the program left zeroed.
 pub(crate) fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>, Error> {
-    if address.is_null() {
-        return Ok(None);
-    }
-    // SAFETY: by the crate's pointer rules it is as long as its family says. A `sockaddr` need not be aligned for that.
-    unsafe {
-        match address.cast::<libc::sa_family_t>().read_unaligned().into() {
-            libc::AF_UNSPEC => Ok(None),
-            libc::AF_INET => {
-                let sockaddr_in { sin_addr, sin_port, .. } = address.cast::<sockaddr_in>().read_unaligned();
-                Ok(Some((Ipv4Addr::from(u32::from_be(sin_addr.s_addr)), u16::from_be(sin_port)).into()))
-            }
-            libc::AF_INET6 => {
-                let address = address.cast::<sockaddr_in6>().read_unaligned();
-                let (ip, port) = (address.sin6_addr.s6_addr.into(), u16::from_be(address.sin6_port));
-                Ok(Some(SocketAddrV6::new(ip, port, address.sin6_flowinfo, address.sin6_scope_id).into()))
-            }
-            family => Err(Error::Family(family)),
-        }
-    }
+    // SAFETY: by the crate's pointer rules it is null, or as long as its family says.
+    unsafe { ctypes::sockaddr::read(address) }.map_err(Error::Family)
 }
 
 pub(crate) fn read(address: *const sockaddr, name: &'static str) -> Result<SocketAddr, Error> {

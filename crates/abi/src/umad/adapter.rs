@@ -3,10 +3,10 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
+use ctypes::*;
 use engine::subnet::Refusal;
 use engine::{Node, Port, Settings};
 
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, OrNull, Void, export};
 use crate::verbs::*;

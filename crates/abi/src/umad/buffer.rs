@@ -2,7 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::c::*;
+use ctypes::*;
+
 use crate::failure::Error;
 use crate::guard::{OrNegativeErrno, OrNull, OrZero, export};
 use crate::verbs::*;

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::subnet::{Envelope, MadPort, Peer, Registration};
 use engine::{Node, Settings};
 use sys::{Lock, PerProcess};
@@ -12,7 +13,6 @@ use wire::mad::class;
 
 use super::adapter;
 use super::buffer::{HEADER, read};
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNegativeErrno, export, guard_uncancellable};
 use crate::verbs::*;

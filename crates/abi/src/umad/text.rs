@@ -4,11 +4,11 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
+use ctypes::*;
 use wire::mad::{MadStatus, SaStatus, names};
 use wire::{Code, Gid};
 
 use super::buffer::read;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrNull, OrZero, Void, export};
 

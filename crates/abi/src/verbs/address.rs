@@ -2,11 +2,10 @@
 
 use std::ffi::c_int;
 
+use ctypes::*;
 use engine::{Address, AddressAttributes, AddressHandle, CompletionFlags, Port};
-use wire::Gid;
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, OrNull, export};
 
@@ -14,52 +13,6 @@ const NO_VLAN: u16 = 0xffff;
 
 objects! {
     ibv_ah: "ah" => AddressHandle;
-}
-
-impl From<ibv_gid> for Gid {
-    fn from(gid: ibv_gid) -> Self {
-        // SAFETY: both members are plain bytes.
-        Self(unsafe { gid.raw })
-    }
-}
-
-impl From<&ibv_ah_attr> for AddressAttributes {
-    fn from(attr: &ibv_ah_attr) -> Self {
-        Self {
-            destination: attr.grh.dgid.into(),
-            flow_label: attr.grh.flow_label,
-            source_index: attr.grh.sgid_index,
-            hop_limit: attr.grh.hop_limit,
-            traffic_class: attr.grh.traffic_class,
-            lid: attr.dlid,
-            service_level: attr.sl,
-            path_bits: attr.src_path_bits,
-            static_rate: attr.static_rate,
-            is_global: attr.is_global != 0,
-            port: attr.port_num,
-        }
-    }
-}
-
-impl From<AddressAttributes> for ibv_ah_attr {
-    fn from(address: AddressAttributes) -> Self {
-        let AddressAttributes { flow_label, hop_limit, traffic_class, static_rate, .. } = address;
-        Self {
-            grh: ibv_global_route {
-                dgid: ibv_gid { raw: address.destination.0 },
-                flow_label,
-                sgid_index: address.source_index,
-                hop_limit,
-                traffic_class,
-            },
-            dlid: address.lid,
-            sl: address.service_level,
-            src_path_bits: address.path_bits,
-            static_rate,
-            is_global: address.is_global.into(),
-            port_num: address.port,
-        }
-    }
 }
 
 fn create(pd: *mut ibv_pd, attributes: AddressAttributes) -> Result<*mut ibv_ah, Error> {

@@ -4,10 +4,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::{Arming, Channel};
 
 use super::*;
-use crate::c::*;
 use crate::guard::{OrErrno, OrNull, Void, export, operations};
 
 objects! {

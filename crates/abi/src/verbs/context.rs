@@ -5,11 +5,11 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::{Arc, LazyLock};
 
+use ctypes::*;
 use engine::{Context, LinkKind, Port, Settings, limits};
 use wire::{AsyncEventType, Code};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, OrNull, OrZero, Void, export, guard_uncancellable};
 

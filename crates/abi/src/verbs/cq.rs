@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::{Completion, CompletionQueue, CqOptions, limits};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNegativeErrno, OrNull, export, operations};
 
@@ -28,27 +28,6 @@ pub(crate) fn create_cq(shape: ibv_cq_ex, vector: u32, options: CqOptions) -> Re
     let cq = hand_out::<ibv_cq>(shape, Cq { queue: queue.clone(), current: Section::new(None) });
     queue.events.set_token(cq as usize);
     Ok(cq)
-}
-
-impl From<&Completion> for ibv_wc {
-    #[inline(always)]
-    fn from(completion: &Completion) -> Self {
-        Self {
-            wr_id: completion.id,
-            status: completion.status as u32,
-            opcode: completion.opcode as u32,
-            vendor_err: 0,
-            byte_len: completion.length,
-            imm_data: completion.extra,
-            qp_num: completion.qpn.get(),
-            src_qp: completion.source.get(),
-            wc_flags: completion.flags.bits().into(),
-            pkey_index: 0,
-            slid: completion.source_lid,
-            sl: completion.service_level,
-            dlid_path_bits: 0,
-        }
-    }
 }
 
 export! {

@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_uint};
 use std::time::SystemTime;
 
+use ctypes::*;
 use engine::{Completion, CqOptions};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNull, OrZero, Void, operations};
 

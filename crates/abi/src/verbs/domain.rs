@@ -3,10 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::{Domain, Users, XrcDomain};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNull, export, operations};
 

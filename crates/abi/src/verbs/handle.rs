@@ -8,10 +8,10 @@ use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 
+use intercept::leak_check;
 use sys::{Generation, Lock, LockGuard, PerProcess};
 
 use crate::failure::Error;
-use crate::watch::leaks;
 
 /// How many destroyed handles keep their memory, so that a late use of one is recognised.
 const REMEMBERED: usize = 64;
@@ -53,7 +53,7 @@ fn handle_of<C: Object>(pointer: *mut C) -> Result<*mut Handle<C>, Error> {
 pub(crate) fn hand_out<C: Object>(whole: C::Whole, inner: C::Inner) -> *mut C {
     let handle = Box::into_raw(Box::new(Handle::<C> { whole, generation: Generation::current(), inner }));
     let pointer = handle.wrapping_byte_add(C::OFFSET).cast();
-    leaks::note_made(pointer);
+    leak_check::track(pointer);
     pointer
 }
 
@@ -94,7 +94,7 @@ pub(crate) fn destroy<C: Object>(
         Err(Error::Engine(engine::Error::Forked)) => return Ok(()),
         found => end(found?)?,
     }
-    leaks::excuse(pointer);
+    leak_check::untrack(pointer);
     // SAFETY: the handle came from `hand_out`, and the program gives it up. Its generation keeps `inner` from further use.
     unsafe {
         (*handle).generation = Generation::NONE;

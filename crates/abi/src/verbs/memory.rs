@@ -4,10 +4,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::{Access, Advice, DeviceMemory, Memory, Region, Window, WindowType};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNull, export, operations};
 

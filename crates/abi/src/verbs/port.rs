@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
+use ctypes::*;
 use engine::Port;
 use engine::limits::{GID_TABLE_LENGTH, MAX_MESSAGE, PKEY};
 use wire::Mtu;
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
 

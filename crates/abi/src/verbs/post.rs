@@ -1,6 +1,7 @@
 //! Posting lists of work requests.
 
 use arrayvec::ArrayVec;
+use ctypes::*;
 use engine::limits::{MAX_INLINE, MAX_WRITES_AT_ONCE};
 use engine::{
     Access, Atomic, Binding, Destination, Extra, Operation, Payload, PlainWrite, Poster, QueuePair, ReceivePoster,
@@ -9,7 +10,6 @@ use engine::{
 use wire::{Qpn, Rkey};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, operations};
 

@@ -4,12 +4,12 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
+use ctypes::*;
 use engine::{Capacity, Mask, Modification, Port, QpOptions, QpState, QueuePair, Queues, Transport};
 use wire::Qpn;
 
 use super::qp_ex::{self, Batch};
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNull, OrZero, export, operations};
 
@@ -32,19 +32,6 @@ pub(crate) struct Qp {
 
 objects! {
     ibv_qp, in ibv_qp_ex: "qp" => Qp;
-}
-
-impl From<Capacity> for ibv_qp_cap {
-    fn from(capacity: Capacity) -> Self {
-        let Capacity { send_wr, receive_wr, send_sge, receive_sge, inline } = capacity;
-        Self {
-            max_send_wr: send_wr,
-            max_recv_wr: receive_wr,
-            max_send_sge: send_sge,
-            max_recv_sge: receive_sge,
-            max_inline_data: inline,
-        }
-    }
 }
 
 fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp, Error> {

@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
+use ctypes::*;
 use engine::{Access, Atomic, Destination, Extra, Operation, Payload, Remote, SendRequest, Sge, Transport, WindowType};
 use wire::{Lkey, Rkey};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, Void, operations};
 

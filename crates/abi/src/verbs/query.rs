@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 
+use ctypes::*;
 use engine::Port;
 use engine::limits::*;
 
 use super::*;
-use crate::c::*;
 use crate::guard::{OrErrno, export, operations};
 
 /// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.

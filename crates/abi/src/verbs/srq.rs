@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use engine::{CompletionQueue, SharedReceiveQueue, SrqAttributes, XrcDomain};
+use ctypes::*;
+use engine::{CompletionQueue, SharedReceiveQueue, XrcDomain};
 
 use super::*;
-use crate::c::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrNull, export, operations};
 
@@ -20,12 +20,6 @@ const CHANGE_LIMIT: c_int = 1 << 1;
 
 objects! {
     ibv_srq: "srq" => Arc<SharedReceiveQueue>;
-}
-
-impl From<SrqAttributes> for ibv_srq_attr {
-    fn from(attributes: SrqAttributes) -> Self {
-        Self { max_wr: attributes.max_wr, max_sge: attributes.max_sge, srq_limit: attributes.limit }
-    }
 }
 
 fn create(

@@ -1,4 +1,4 @@
-//! The structures that this library shares with C, under their C names.
+//! The structures that the drop-in library shares with C, under their C names.
 //!
 //! A C enum is a plain integer here, for a program may pass any value. A pointer to a type that the library never looks
 //! into is `*mut c_void`. `Default` gives all zeroes.
@@ -32,7 +32,7 @@ macro_rules! c_types {
 
         #[test]
         fn every_field_lies_where_the_c_compiler_puts_it() {
-            use $crate::c::layout::*;
+            use $crate::layout::*;
             check(module_path!(), &[$($header),+], &[$(Layout {
                 name: concat!(stringify!($kind), " ", stringify!($name)),
                 origin: [$($origin $(($($place),+))?,)? Origin::Tagged][0],
@@ -53,6 +53,7 @@ mod address;
 mod cm;
 mod completion;
 mod context;
+mod convert;
 mod device;
 mod fabric;
 mod fabric_arguments;
@@ -63,6 +64,7 @@ mod layout;
 mod memory;
 mod queue;
 mod request;
+pub mod sockaddr;
 mod umad;
 
 pub use address::*;

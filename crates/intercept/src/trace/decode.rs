@@ -1,17 +1,16 @@
-//! Arguments and results in words. Only memory that the call itself reads or has written is looked at.
+//! Formats arguments and results. It reads only memory that the call itself reads or has written, and relies on the
+//! safety contract of the functions in [`crate::hook`], which are its only callers.
 
 use std::any::{Any, type_name};
 use std::ffi::{CStr, c_char, c_int};
 
+use ctypes::*;
 use engine::{Access, Mask, QpState, Transport};
 use wire::cm::{CmEventType, PortSpace};
 use wire::{AsyncEventType, Code, Gid, Mtu, WcStatus};
 
-use crate::c::*;
-use crate::verbs::{input_list, output, present};
-
 /// The most requests, entries or completions that one line shows.
-const MOST: usize = 16;
+const MAX_SHOWN: usize = 16;
 const OPERATIONS: [&str; 10] = [
     "RDMA_WRITE",
     "RDMA_WRITE_WITH_IMM",
@@ -49,11 +48,12 @@ impl<'a> Argument<'a> {
         any_of!(u8, u16, u32, u64, usize, c_int, isize)
     }
 
-    pub fn as_int(&self) -> i128 {
+    pub(crate) fn as_int(&self) -> i128 {
         self.integer().unwrap_or(0)
     }
 
-    fn pointer<T: 'static>(&self) -> Option<*mut T> {
+    /// The value, if it is a pointer to `T` and not null.
+    pub(crate) fn pointer<T: 'static>(&self) -> Option<*mut T> {
         let constant = || self.value.downcast_ref::<*const T>().map(|pointer| pointer.cast_mut());
         self.value.downcast_ref::<*mut T>().copied().or_else(constant).filter(|pointer| !pointer.is_null())
     }
@@ -78,6 +78,17 @@ impl<'a> Argument<'a> {
     }
 }
 
+fn present<'a, T>(pointer: *const T) -> Option<&'a T> {
+    // SAFETY: the pointer is reachable from the arguments of a hooked call, so it is null or points at a live value.
+    unsafe { pointer.as_ref() }
+}
+
+/// The array at `first`, or nothing if that is null.
+fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the pointer and the count come from a hooked call, which reads or has written as many elements.
+    if first.is_null() || count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
+}
+
 fn named(names: &[&str], number: u32) -> String {
     names.get(number as usize).map_or(number.to_string(), |&name| name.into())
 }
@@ -95,13 +106,13 @@ fn code<C: Code>(number: u32) -> String {
 }
 
 fn list(items: impl Iterator<Item = String>) -> String {
-    let mut items: Vec<_> = items.take(MOST + 1).collect();
-    items.iter_mut().skip(MOST).for_each(|beyond| *beyond = "...".into());
+    let mut items: Vec<_> = items.take(MAX_SHOWN + 1).collect();
+    items.iter_mut().skip(MAX_SHOWN).for_each(|beyond| *beyond = "...".into());
     format!("[{}]", items.join(", "))
 }
 
 fn entries(first: *const ibv_sge, count: c_int) -> String {
-    let all = input_list(first, (count.max(0) as usize).min(MOST + 1), "").unwrap_or_default();
+    let all = array(first, (count.max(0) as usize).min(MAX_SHOWN + 1));
     list(all.iter().map(|sge| format!("{} B at {:#x} lkey={:#x}", sge.length, sge.addr, sge.lkey)))
 }
 
@@ -136,15 +147,10 @@ fn completion(wc: &ibv_wc) -> String {
     format!("{{wr_id={} {}{work} qp_num={:#x}}}", wc.wr_id, code::<WcStatus>(wc.status), wc.qp_num)
 }
 
-fn gid(gid: &ibv_gid) -> Gid {
-    // SAFETY: every view of a GID covers the same 16 bytes.
-    Gid(unsafe { gid.raw })
-}
-
 fn route(attr: &ibv_ah_attr) -> String {
     match attr.is_global {
         0 => format!("{{dlid={} is_global=0}}", attr.dlid),
-        _ => format!("{{dlid={} dgid={} sgid_index={}}}", attr.dlid, gid(&attr.grh.dgid), attr.grh.sgid_index),
+        _ => format!("{{dlid={} dgid={} sgid_index={}}}", attr.dlid, Gid::from(attr.grh.dgid), attr.grh.sgid_index),
     }
 }
 
@@ -176,7 +182,7 @@ fn attributes(attr: &ibv_qp_attr, mask: Mask) -> String {
     format!("{{{}}}", fields.collect::<Vec<_>>().join(" "))
 }
 
-fn shape(qp_type: u32, cap: ibv_qp_cap, sq_sig_all: c_int) -> String {
+fn qp_init_attr(qp_type: u32, cap: ibv_qp_cap, sq_sig_all: c_int) -> String {
     let transport = Transport::from_number(qp_type).map_or(qp_type.to_string(), |known| known.to_string());
     let ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = cap;
     format!(
@@ -209,7 +215,8 @@ fn input(call: &str, argument: &Argument<'_>, all: &[Argument<'_>]) -> Option<St
         return Some(format!("{:?}", unsafe { CStr::from_ptr(text) }));
     }
     let mask = || Mask::from_bits_truncate(all.iter().find(|it| it.name == "mask").map_or(0, Argument::as_int) as u32);
-    let address = || crate::rdmacm::sockaddr::read(argument.pointer::<libc::sockaddr>()?, "").ok();
+    // SAFETY: a socket address that a call takes is as long as its family says.
+    let address = || unsafe { sockaddr::read(argument.pointer::<libc::sockaddr>()?) }.ok().flatten();
     handle(argument).or_else(|| address().map(|address| address.to_string())).or_else(|| by_type! { argument;
         wr: ibv_send_wr => list(std::iter::successors(Some(wr), |wr| present(wr.next)).map(send_request)),
         wr: ibv_recv_wr => {
@@ -218,8 +225,8 @@ fn input(call: &str, argument: &Argument<'_>, all: &[Argument<'_>]) -> Option<St
         },
         attr: ibv_qp_attr => attributes(attr, mask()),
         attr: ibv_ah_attr => route(attr),
-        init: ibv_qp_init_attr => shape(init.qp_type, init.cap, init.sq_sig_all),
-        init: ibv_qp_init_attr_ex => shape(init.qp_type, init.cap, init.sq_sig_all),
+        init: ibv_qp_init_attr => qp_init_attr(init.qp_type, init.cap, init.sq_sig_all),
+        init: ibv_qp_init_attr_ex => qp_init_attr(init.qp_type, init.cap, init.sq_sig_all),
         init: ibv_srq_init_attr => format!("{{max_wr={} max_sge={}}}", init.attr.max_wr, init.attr.max_sge),
         init: ibv_srq_init_attr_ex => format!("{{max_wr={} max_sge={}}}", init.attr.max_wr, init.attr.max_sge),
         attr: ibv_srq_attr => format!("{{max_wr={} srq_limit={}}}", attr.max_wr, attr.srq_limit),
@@ -254,16 +261,16 @@ pub fn result(result: &Argument<'_>) -> String {
 /// What a call that succeeded has written.
 pub fn outputs(call: &str, all: &[Argument<'_>], result: &Argument<'_>) -> String {
     let show = |argument: &Argument<'_>| match call {
-        "ibv_poll_cq" => Some(list(
-            input_list(argument.pointer::<ibv_wc>()?, result.as_int() as usize, "").ok()?.iter().map(completion),
-        )),
+        "ibv_poll_cq" => {
+            Some(list(array(argument.pointer::<ibv_wc>()?, result.as_int() as usize).iter().map(completion)))
+        }
         "ibv_start_poll" | "ibv_next_poll" => {
             argument.target().map(|cq: &ibv_cq_ex| format!("{{wr_id={} {}}}", cq.wr_id, code::<WcStatus>(cq.status)))
         }
         "ibv_query_qp" | "rdma_init_qp_attr" => {
             argument.target().map(|attr| attributes(attr, Mask::STATE | Mask::PATH_MTU | Mask::DEST_QPN))
         }
-        "ibv_query_gid" => argument.target().map(|found| gid(found).to_string()),
+        "ibv_query_gid" => argument.target().map(|found: &ibv_gid| Gid::from(*found).to_string()),
         "ibv_get_async_event" => {
             argument.target().map(|event: &ibv_async_event| code::<AsyncEventType>(event.event_type))
         }
@@ -286,15 +293,4 @@ pub fn outputs(call: &str, all: &[Argument<'_>], result: &Argument<'_>) -> Strin
         },
     };
     all.iter().filter_map(show).map(|text| format!(" {text}")).collect()
-}
-
-/// A post that fails before it has begun stops at its first request.
-pub fn blame_first_request(all: &[Argument<'_>]) {
-    fn blame<W: 'static>(wr: &Argument<'_>, bad_wr: &Argument<'_>) -> Option<()> {
-        *output(bad_wr.pointer::<*mut W>()?, "bad_wr").ok()? = wr.pointer()?;
-        Some(())
-    }
-    if let [_, wr, bad_wr] = all {
-        blame::<ibv_send_wr>(wr, bad_wr).or_else(|| blame::<ibv_recv_wr>(wr, bad_wr));
-    }
 }

@@ -1,7 +1,7 @@
 //! Keeps the tree on disk, beside the library in the user's private directory.
 //!
-//! A tree is named by a hash of its contents and never changes, so programs on different links or hosts share none, and
-//! none sees one half made.
+//! A tree is named by a hash of its contents and never changes. Programs on different links or hosts therefore get
+//! different trees. A tree is renamed into place when complete, so no program sees a partial one.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -10,37 +10,39 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use sys::{Lock, PerProcess};
+use sys::PerProcess;
 
-use super::contents::{Entry, contents};
-use crate::failure::Error;
+use super::contents::{Device, Entry, contents};
 
 pub const PREFIXES: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
 /// A tree this old is removed when another is made. A program that still wants it makes it again.
 const STALE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Where to look instead of `path`, if that is one of the device's.
-pub fn redirect(path: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+/// The path to use instead of `path`, if that is one of the device's. `describe` is called only if the tree must be
+/// written.
+pub fn redirect(path: &[u8], describe: impl FnOnce() -> engine::Result<Device>) -> engine::Result<Option<Vec<u8>>> {
     let rest = PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix.as_bytes()));
     if !matches!(rest, Some([] | [b'/' | b'_', ..])) {
         return Ok(None);
     }
-    static ROOT: PerProcess<Lock<Option<PathBuf>>> = PerProcess::new();
-    let known = ROOT.get().lock().clone();
+    static ROOT: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
+    let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let known = cached().clone();
     let root = match known.filter(|root| root.exists()) {
         Some(root) => root,
         None => {
-            let root =
-                plant(&contents()?).map_err(engine::Error::system("write the device's files beside the library"))?;
-            ROOT.get().lock().insert(root).clone()
+            let root = write_tree(&contents(&describe()?))
+                .map_err(engine::Error::system("write the device's files beside the library"))?;
+            cached().insert(root).clone()
         }
     };
     Ok(Some([root.as_os_str().as_bytes(), path].concat()))
 }
 
-fn plant(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
+fn write_tree(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
     let mut hash = DefaultHasher::new();
     entries.hash(&mut hash);
     let trees = library_directory()?.join("devices");
@@ -55,7 +57,7 @@ fn plant(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
     fs::create_dir_all(&trees)?;
     let draft = tempfile::tempdir_in(&trees)?;
     entries.iter().try_for_each(|(path, entry)| write(&draft.path().join(path), entry))?;
-    // Another process may have been first.
+    // Another process may have written the same tree meanwhile.
     fs::rename(&draft, &root).or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
     Ok(root)
 }
@@ -70,6 +72,6 @@ fn write(path: &Path, entry: &Entry) -> io::Result<()> {
 
 fn library_directory() -> io::Result<PathBuf> {
     let directory =
-        crate::interposed::own_path().and_then(|path| Path::new(OsStr::from_bytes(path.to_bytes())).parent());
+        crate::interpose::own_path().and_then(|path| Path::new(OsStr::from_bytes(path.to_bytes())).parent());
     std::path::absolute(directory.ok_or(io::ErrorKind::NotFound)?)
 }

@@ -1,0 +1,10 @@
+//! Shows the device under `/sys/class/infiniband` and `/dev/infiniband`, where only a kernel driver could put it.
+//!
+//! The interposed C library calls redirect paths under those two prefixes to a tree of ordinary files. The tree is
+//! written when a program first uses such a path.
+
+mod contents;
+mod tree;
+
+pub use contents::Device;
+pub use tree::{PREFIXES, redirect};
