@@ -1,13 +1,14 @@
-//! Memory that peers read and write unasked, and the name by which they do.
+//! Memory that peers access with RDMA reads, writes and atomics, and the address and key that they need for it.
 
 use std::fmt;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::AtomicU64;
 
 use engine::{Memory, OwnedRegion};
-use sys::{FileWindow, Span};
+use sys::FileWindow;
 use wire::Rkey;
 
+use crate::atomic_copy::{self, WORD};
 use crate::{Device, Error, Result};
 
 /// What peers may do to [`Exposed`] memory.
@@ -20,8 +21,9 @@ pub enum Access {
     ReadWrite,
 }
 
-/// Memory that peers may reach at any moment until it is dropped. So it is never a slice, and a copy may catch a peer's
-/// write half done. An aligned copy of 8 bytes is whole, and the last such word of a write lands last.
+/// Memory that peers may access at any moment until it is dropped. It therefore cannot be borrowed as a slice, and a
+/// copy may see only part of a write by a peer or another thread. Each aligned 8-byte word is copied atomically, and the
+/// last word of a write becomes visible after the rest.
 ///
 /// It holds one descriptor, through which peers on this host map it and then need no system call.
 ///
@@ -36,7 +38,7 @@ pub enum Access {
 /// # Ok::<(), softfabric::Error>(())
 /// ```
 pub struct Exposed {
-    // Fields drop in this order: the region goes before its memory.
+    // Fields drop in this order: the region must be deregistered before its memory is unmapped.
     _region: OwnedRegion,
     window: FileWindow,
     _file: OwnedFd,
@@ -51,16 +53,17 @@ impl Exposed {
             Access::Read => Flags::REMOTE_READ,
             Access::ReadWrite => Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::REMOTE_ATOMIC,
         };
-        let (window, file) = FileWindow::create(length.max(1)).map_err(Error::system("make shared memory"))?;
+        let size = length.max(1).div_ceil(WORD).saturating_mul(WORD);
+        let (window, file) = FileWindow::create(size).map_err(Error::system("make shared memory"))?;
         let (address, length) = (window.address(), length as u64);
-        // SAFETY: the mapping outlives the region, and no reference to it is ever made.
+        // SAFETY: the mapping outlives the region, and the only references to it are to atomics.
         let memory = unsafe { Memory::new(address, length) };
         let region = OwnedRegion::new(&device.0.domain, memory, address, flags | Flags::LOCAL_WRITE)?;
         let remote = Remote { address, length, key: region.rkey().0 };
         Ok(Self { _region: region, window, _file: file, remote, _device: device.clone() })
     }
 
-    /// What a peer must be told to reach it.
+    /// The address, length and key that a peer needs to access this memory.
     pub fn remote(&self) -> Remote {
         self.remote
     }
@@ -70,33 +73,31 @@ impl Exposed {
     /// # Panics
     /// If the range passes the end.
     pub fn read_at(&self, offset: usize, to: &mut [u8]) {
-        for (index, piece) in to.chunks_mut(PIECE).enumerate() {
-            sys::copy(&[self.span(offset, index, piece.len())], &[Span::sink(piece)]);
-        }
-        fence(Ordering::Acquire);
+        self.check_range(offset, to.len());
+        atomic_copy::read(self.words(), offset, to);
     }
 
-    /// Copies in at `offset`.
+    /// Copies in at `offset`. Several threads may do so at once.
     ///
     /// # Panics
     /// If the range passes the end.
     pub fn write_at(&self, offset: usize, from: &[u8]) {
-        fence(Ordering::Release);
-        for (index, piece) in from.chunks(PIECE).enumerate() {
-            sys::copy(&[Span::source(piece)], &[self.span(offset, index, piece.len())]);
-        }
+        self.check_range(offset, from.len());
+        atomic_copy::write(self.words(), offset, from);
     }
 
-    fn span(&self, offset: usize, piece: usize, length: usize) -> Span<'_> {
-        let start = (offset as u64).saturating_add((piece * PIECE) as u64);
-        let inside = self.remote.part(start, length as u64).and_then(|_| self.window.span(start, length as u32));
-        inside
-            .unwrap_or_else(|| panic!("{length} bytes at {start} pass the end of {} exposed bytes", self.remote.length))
+    fn check_range(&self, offset: usize, length: usize) {
+        let is_inside = self.remote.part(offset as u64, length as u64).is_some();
+        assert!(is_inside, "{length} bytes at {offset} pass the end of {} exposed bytes", self.remote.length);
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        let first = std::ptr::with_exposed_provenance(self.window.address() as usize);
+        // SAFETY: the mapping lives as long as `self`, starts on a page boundary and covers whole words. The program
+        // reaches it only through these atomics.
+        unsafe { std::slice::from_raw_parts(first, (self.remote.length as usize).div_ceil(WORD)) }
     }
 }
-
-/// A span is shorter than 4 GiB.
-const PIECE: usize = 1 << 30;
 
 impl fmt::Debug for Exposed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -149,7 +150,7 @@ impl Remote {
         Some(Self { address: u64::from_be_bytes(*address), length: u64::from_be_bytes(*length), key })
     }
 
-    /// Its start, for an access of this many bytes.
+    /// The address and key for an access of `length` bytes, which must fit in the range.
     #[inline]
     pub(crate) fn for_access(self, length: usize) -> Result<engine::Remote> {
         if length as u64 > self.length {

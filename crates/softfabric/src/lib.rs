@@ -49,6 +49,7 @@
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
 
+mod atomic_copy;
 mod buffer;
 mod completion;
 mod connection;

@@ -113,3 +113,25 @@ fn a_peer_reaches_neither_dropped_memory_nor_more_than_was_exposed() {
 fn a_copy_stays_inside_exposed_memory() {
     options().open().unwrap().expose(8, Access::Read).unwrap().read_at(1, &mut [0; 8]);
 }
+
+#[test]
+fn threads_that_write_exposed_memory_at_once_lose_no_bytes_and_tear_no_word() {
+    let memory = options().open().unwrap().expose(27, Access::ReadWrite).unwrap();
+    std::thread::scope(|scope| {
+        // The threads' own ranges meet inside the third word. Both threads also write the whole first word.
+        for (own, mark) in [(8..19, 0x55), (19..27, 0xaa)] {
+            let memory = &memory;
+            scope.spawn(move || {
+                let mut seen = [0; 27];
+                for round in 0..200_000_u32 {
+                    let bytes = &[round as u8; 11][..own.len()];
+                    memory.write_at(0, &[mark; 8]);
+                    memory.write_at(own.start, bytes);
+                    memory.read_at(0, &mut seen);
+                    assert_eq!(&seen[own.clone()], bytes);
+                    assert_eq!(seen[..8], [seen[0]; 8]);
+                }
+            });
+        }
+    });
+}
