@@ -1,4 +1,4 @@
-//! What stands behind a range of this process's addresses, and mappings of the files behind a peer's.
+//! Looks up how a range of this process's memory is mapped, and maps the files that back a peer's regions.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -10,6 +10,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
@@ -49,7 +51,7 @@ struct Query {
     build_id_address: u64,
 }
 
-/// One line of `/proc/self/maps`.
+/// One virtual memory area, which is one line of `/proc/self/maps`. The layout is part of [`Query`].
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Area {
@@ -67,8 +69,11 @@ const READABLE: u64 = 1;
 const WRITABLE: u64 = 2;
 const SHARED: u64 = 8;
 const PROCMAP_QUERY: u32 = 0xc068_6611;
+/// How the kernel starts the name of a System V shared memory segment.
+const SYSTEM_V_PREFIX: &[u8] = b"/SYSV";
 
-/// The area that holds `address`, and its name. Linux 6.11 looks it up; older kernels only list every area.
+/// Finds the area that holds `address`, and puts its file's path in `name`. From Linux 6.11 on, an ioctl looks it up.
+/// Older kernels can only list every area.
 fn area_at(maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
     name.clear();
     name.reserve(libc::PATH_MAX as usize);
@@ -91,43 +96,58 @@ fn area_at(maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<A
     }
 }
 
+/// Searches the text of the maps file, whose lines are sorted by address.
+///
+/// Parsing a line costs as much as the kernel's printing it, so this parses only the last line of each batch until it
+/// has the batch that holds `address`. It reads no further than that batch.
 fn listed_area_at(mut maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
+    const LINES_PER_BATCH: usize = 16;
     maps.rewind()?;
-    for line in BufReader::new(maps).split(b'\n') {
-        let line = line?;
-        let (area, path) = parse_area(&line).ok_or(io::ErrorKind::InvalidData)?;
-        if area.end > address {
-            name.extend_from_slice(path);
-            return Ok((area.start <= address).then_some(area));
+    let mut lines = BufReader::new(maps).split(b'\n');
+    loop {
+        let batch = lines.by_ref().take(LINES_PER_BATCH).collect::<io::Result<Vec<_>>>()?;
+        let Some(last) = batch.last() else { return Ok(None) };
+        let ends_before = |line: &Vec<u8>| parse_line(line).is_ok_and(|map| map.address.1 <= address);
+        if ends_before(last) {
+            continue;
         }
+        let map = parse_line(&batch[batch.partition_point(ends_before)])?;
+        match &map.pathname {
+            MMapPath::Path(path) => name.extend_from_slice(path.as_os_str().as_bytes()),
+            MMapPath::Vsys(_) => name.extend_from_slice(SYSTEM_V_PREFIX),
+            _ => {}
+        }
+        return Ok((map.address.0 <= address).then(|| Area::from(&map)));
     }
-    Ok(None)
 }
 
-fn parse_area(line: &[u8]) -> Option<(Area, &[u8])> {
-    let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut text = || str::from_utf8(fields.next()?).ok();
-    let hex = |text: &str| u64::from_str_radix(text, 16).ok();
-    let ((start, end), access, offset) = (text()?.split_once('-')?, text()?, text()?);
-    let ((major, minor), inode) = (text()?.split_once(':')?, text()?);
-    let flags = [('r', READABLE), ('w', WRITABLE), ('s', SHARED)];
-    let area = Area {
-        start: hex(start)?,
-        end: hex(end)?,
-        flags: flags.iter().filter(|(letter, _)| access.contains(*letter)).map(|(_, flag)| flag).sum(),
-        page_size: 0,
-        offset: hex(offset)?,
-        inode: inode.parse().ok()?,
-        major: hex(major)? as u32,
-        minor: hex(minor)? as u32,
-    };
-    Some((area, fields.next().unwrap_or_default().trim_ascii_start()))
+/// `procfs_core` accepts only UTF-8. A file whose name is altered here is still found through an open descriptor.
+fn parse_line(line: &[u8]) -> io::Result<MemoryMap> {
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(line).as_bytes()).map_err(io::Error::other)?;
+    maps.into_iter().next().ok_or(io::ErrorKind::InvalidData.into())
+}
+
+impl From<&MemoryMap> for Area {
+    fn from(map: &MemoryMap) -> Self {
+        let flags =
+            [(MMPermissions::READ, READABLE), (MMPermissions::WRITE, WRITABLE), (MMPermissions::SHARED, SHARED)];
+        Self {
+            start: map.address.0,
+            end: map.address.1,
+            flags: flags.iter().filter(|(permission, _)| map.perms.contains(*permission)).map(|(_, flag)| flag).sum(),
+            page_size: 0,
+            offset: map.offset,
+            inode: map.inode,
+            major: map.dev.0 as u32,
+            minor: map.dev.1 as u32,
+        }
+    }
 }
 
 /// Checks that a range is mapped with the access that it needs, and finds the file behind it if peers could map it too.
 /// No page is touched.
 pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, RangeFault> {
-    // The main thread's own entry goes blank if that thread ends first.
+    // `/proc/self/maps` belongs to the main thread, and is empty if that thread has ended before the others.
     let maps = File::open("/proc/thread-self/maps").map_err(RangeFault::Unknown)?;
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
@@ -148,7 +168,7 @@ pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, Rang
     Ok(None)
 }
 
-/// The area's file, by its name or else by a descriptor that the program still has open.
+/// Finds the area's file by its name, or else by a descriptor that the program still has open.
 fn find_backing(area: Area, name: &Path, address: u64) -> Option<Backing> {
     let device = rustix::fs::makedev(area.major, area.minor);
     let is_the_file = |path: &PathBuf| {
@@ -158,8 +178,8 @@ fn find_backing(area: Area, name: &Path, address: u64) -> Option<Backing> {
         let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
         entries.flatten().map(|entry| entry.path()).find(is_the_file)
     };
-    // Anonymous and System V shared memory have neither.
-    if [&b"/dev/zero"[..], b"/SYSV", b"/anon_hugepage"]
+    // Anonymous and System V shared memory have neither a path nor a descriptor.
+    if [&b"/dev/zero"[..], SYSTEM_V_PREFIX, b"/anon_hugepage"]
         .iter()
         .any(|prefix| name.as_os_str().as_bytes().starts_with(prefix))
     {
@@ -191,7 +211,7 @@ impl FileWindow {
                 && (file.st_dev, file.st_ino) == (backing.device, backing.inode)
                 && backing.offset.checked_add(length).is_some_and(|end| end <= file.st_size as u64)
         };
-        // Checked before opening too, as the name may now be a device's, for which opening is an action.
+        // Check before opening too: the path may now name a device, and opening a device can have side effects.
         if !is_the_file(&rustix::fs::stat(&backing.path)?) {
             return Err(io::ErrorKind::NotFound.into());
         }
@@ -268,14 +288,25 @@ mod tests {
     #[test]
     fn the_listing_and_the_query_agree() {
         let maps = File::open("/proc/self/maps").unwrap();
-        for address in [&raw const maps as u64, parse_area as *const () as u64, 8] {
+        for address in [&raw const maps as u64, parse_line as *const () as u64, 8] {
             let found = [area_at, listed_area_at].map(|find| {
                 let mut name = Vec::new();
-                find(&maps, address, &mut name).unwrap().map(|area| (area.flags & !4, area.inode, area.offset, name))
+                let area = find(&maps, address, &mut name).unwrap();
+                // Only the query names areas such as `[stack]`.
+                let path = Some(name).filter(|name| name.starts_with(b"/"));
+                area.map(|area| (area.flags & (READABLE | WRITABLE | SHARED), area.inode, area.offset, path))
             });
             assert_eq!(found[0], found[1]);
             assert_eq!(found[0].is_some(), address != 8);
         }
+    }
+
+    #[test]
+    fn a_file_name_that_is_not_utf8_does_not_hide_its_mapping() {
+        let map = parse_line(b"1000-3000 rw-s 00002000 fe:01 77     /tmp/caf\xe9").unwrap();
+        let Area { start, end, flags, offset, inode, major, minor, .. } = Area::from(&map);
+        assert_eq!((start, end, flags), (0x1000, 0x3000, READABLE | WRITABLE | SHARED));
+        assert_eq!((offset, inode, major, minor), (0x2000, 77, 0xfe, 1));
     }
 
     #[test]

@@ -3,22 +3,22 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
+use pcap_file::{DataLink, Endianness};
+
 use crate::Gid;
 use crate::roce::Flow;
 
-const SECTION: u32 = 0x0a0d_0d0a;
-const INTERFACE: u32 = 1;
-const PACKET: u32 = 6;
-const BYTE_ORDER: u32 = 0x1a2b_3c4d;
-/// Packets start with their IP header, of either version.
-const RAW_IP: u32 = 101;
 const HOP_LIMIT: u8 = 64;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 
-/// The most that one IP packet is given to carry.
+/// The largest payload that one captured packet may have.
 pub const MAX_PAYLOAD: usize = 65_000;
 
+/// The UDP or TCP header to put before a payload.
 #[derive(Clone, Copy)]
 pub enum Carrier {
     /// `identification` is that of the IPv4 header, which the ICRC covers.
@@ -32,24 +32,19 @@ pub enum Carrier {
     },
 }
 
-fn block(kind: u32, words: &[u32], parts: &[&[u8]], out: &mut Vec<u8>) {
-    let bytes: usize = parts.iter().map(|part| part.len()).sum();
-    let length = (12 + 4 * words.len() + bytes.next_multiple_of(4)) as u32;
-    out.extend([kind, length].iter().chain(words).flat_map(|word| word.to_le_bytes()));
-    parts.iter().for_each(|part| out.extend_from_slice(part));
-    out.extend_from_slice(&[0; 3][..bytes.next_multiple_of(4) - bytes]);
-    out.extend(length.to_le_bytes());
+/// A writer that has written the section header and described the one interface, whose packets start at their IP header.
+fn writer() -> PcapNgWriter<Vec<u8>> {
+    let mut writer = PcapNgWriter::with_endianness(Vec::new(), Endianness::Little).expect("a vector takes any write");
+    writer.write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0)).expect("the link type is valid");
+    writer
 }
 
-/// What a file starts with.
+/// The blocks that a capture file starts with.
 pub fn file_header() -> Vec<u8> {
-    let mut out = Vec::new();
-    block(SECTION, &[BYTE_ORDER, 1, u32::MAX, u32::MAX], &[], &mut out);
-    block(INTERFACE, &[RAW_IP, 0], &[], &mut out);
-    out
+    writer().into_inner()
 }
 
-/// Over an even number of bytes. It is zero for a header that holds its checksum.
+/// The Internet checksum of an even number of bytes. It is zero for a header that holds its checksum.
 pub fn ipv4_checksum(header: &[u8]) -> u16 {
     let sum: u32 = header.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
     let folded = (sum & 0xffff) + (sum >> 16);
@@ -84,6 +79,43 @@ pub fn packet(time: Duration, flow: Flow, carrier: Carrier, payload: &[u8], out:
             [&[0x60, 0, 0, 0, high, low, protocol, HOP_LIMIT][..], &Gid::from(from).0, &Gid::from(to).0].concat()
         }
     };
-    let (micros, size) = (time.as_micros() as u64, ip.len() as u32 + u32::from(length));
-    block(PACKET, &[0, (micros >> 32) as u32, micros as u32, size, size], &[&ip, &transport, payload], out);
+    let data = [&ip, &transport, payload].concat();
+    let block = EnhancedPacketBlock {
+        interface_id: 0,
+        timestamp: time,
+        original_len: data.len() as u32,
+        data: data.into(),
+        options: Vec::new(),
+    };
+    // The file has its header already, so the writer's own copy is set aside.
+    let mut writer = writer();
+    *writer.get_mut() = std::mem::take(out);
+    writer.write_pcapng_block(block).expect("the interface exists, and the time fits in 64 bits of microseconds");
+    *out = writer.into_inner();
+}
+
+#[cfg(test)]
+mod tests {
+    use pcap_file::pcapng::PcapNgReader;
+
+    use super::*;
+
+    #[test]
+    fn packets_appended_to_the_header_read_back_as_one_file() {
+        let flow = Flow { source: "192.0.2.1:5".parse().unwrap(), destination: "192.0.2.2:6".parse().unwrap() };
+        let (mut file, time) = (file_header(), Duration::from_micros(1_700_000_000_123_456));
+        let payloads = [&b"odd"[..], b"four"];
+        for payload in payloads {
+            packet(time, flow, Carrier::Udp { identification: 7 }, payload, &mut file);
+        }
+        let mut reader = PcapNgReader::new(&file[..]).unwrap();
+        let mut seen = Vec::new();
+        while let Some(block) = reader.next_block() {
+            if let Some(block) = block.unwrap().0.into_enhanced_packet() {
+                assert_eq!((block.timestamp, ipv4_checksum(&block.data[..20])), (time, 0));
+                seen.push(block.data[28..].to_vec());
+            }
+        }
+        assert_eq!(seen, payloads);
+    }
 }
