@@ -4,14 +4,13 @@
 //! stopped, it arms the engine's queue and sleeps until something arrives.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use engine::{Bell, cm};
 use rustix::event::{PollFd, PollFlags};
-use sys::Lock;
 
 use crate::Result;
 use crate::domain::Shared;
@@ -21,9 +20,13 @@ const LONGEST_TICK: Duration = Duration::from_millis(8);
 
 /// The thread of an object that the program closes.
 #[derive(Default)]
-pub struct Thread(Lock<Option<JoinHandle<()>>>);
+pub struct Thread(Mutex<Option<JoinHandle<()>>>);
 
 impl Thread {
+    fn handle(&self) -> MutexGuard<'_, Option<JoinHandle<()>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Runs `turn` until it returns false. The bells that it sleeps on are made not to block.
     pub fn start(&self, bells: &[&Bell], mut turn: impl FnMut() -> bool + Send + 'static) -> Result<()> {
         bells.iter().try_for_each(|bell| bell.never_block())?;
@@ -34,18 +37,18 @@ impl Thread {
             }) {}
         };
         let handle = sys::spawn_thread("softfabric-ofi", run).map_err(engine::Error::system("start a thread"))?;
-        *self.0.lock() = Some(handle);
+        *self.handle() = Some(handle);
         Ok(())
     }
 
     pub fn has_started(&self) -> bool {
-        self.0.lock().is_some()
+        self.handle().is_some()
     }
 
     /// A close must wait for this. A thread that ends gives its stack back through `madvise`, which MPI libraries hook
     /// with code that they unload straight after the close.
     pub fn join(&self) {
-        let handle = self.0.lock().take();
+        let handle = self.handle().take();
         let _ = handle.map(JoinHandle::join);
     }
 }

@@ -1,10 +1,8 @@
 //! Event queues: what happens to connections, and what a program writes there itself.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-
-use sys::Lock;
 
 use crate::limits::MAX_WRITTEN_EVENTS;
 use crate::wake::Alarm;
@@ -38,7 +36,7 @@ struct Waitlist {
 
 /// Each endpoint that is bound to it holds a reference.
 pub struct EventQueue {
-    list: Lock<Waitlist>,
+    list: Mutex<Waitlist>,
     pub waiting: Arc<Waiting>,
 }
 
@@ -47,18 +45,22 @@ impl EventQueue {
         let alarm = Alarm::new(wait_object)?;
         Ok(Arc::new(Self {
             waiting: alarm.waiting.clone(),
-            list: Lock::new(Waitlist { events: VecDeque::new(), alarm }),
+            list: Mutex::new(Waitlist { events: VecDeque::new(), alarm }),
         }))
     }
 
+    fn list(&self) -> MutexGuard<'_, Waitlist> {
+        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(crate) fn push(&self, event: Result<Event, Refusal>) {
-        let mut list = self.list.lock();
+        let mut list = self.list();
         list.events.push_back(event);
         list.alarm.ring();
     }
 
     pub fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
-        if self.list.lock().events.len() >= MAX_WRITTEN_EVENTS {
+        if self.list().events.len() >= MAX_WRITTEN_EVENTS {
             return Err(Error::Again);
         }
         self.push(Ok(Event::Written { kind, bytes: bytes.to_vec() }));
@@ -67,7 +69,7 @@ impl EventQueue {
 
     /// Shows `look` the oldest entry, which is removed if it returns true beside its result.
     pub fn read<T>(&self, look: impl FnOnce(&Result<Event, Refusal>) -> (T, bool)) -> Option<T> {
-        let mut list = self.list.lock();
+        let mut list = self.list();
         let (result, is_taken) = look(list.events.front()?);
         if is_taken {
             list.events.pop_front();
@@ -76,7 +78,7 @@ impl EventQueue {
     }
 
     pub fn read_refusal(&self, keep: bool) -> Option<Refusal> {
-        let events = &mut self.list.lock().events;
+        let events = &mut self.list().events;
         let index = events.iter().position(Result::is_err)?;
         if keep { events[index].clone().err() } else { events.remove(index)?.err() }
     }
@@ -87,7 +89,7 @@ impl EventQueue {
     }
 
     fn set_alarm_if_empty(&self) -> bool {
-        let mut list = self.list.lock();
+        let mut list = self.list();
         if list.events.is_empty() {
             list.alarm.set();
         }
@@ -102,7 +104,7 @@ impl EventQueue {
 
     /// Withdraws the events of an endpoint that closes, as they point at its handle.
     pub(crate) fn forget(&self, closed: Identity) {
-        self.list.lock().events.retain(|event| match event {
+        self.list().events.retain(|event| match event {
             Ok(Event::Request(endpoint, _) | Event::Connected(endpoint, _) | Event::Shutdown(endpoint))
             | Err(Refusal { endpoint, .. }) => *endpoint != closed,
             Ok(Event::Written { .. }) => true,

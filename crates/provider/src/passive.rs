@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use engine::{Bell, Settings, cm};
-use sys::Lock;
 use wire::cm::{CmEventType, RejectReason};
 
 use crate::connect::{Greeting, bind, name_of};
@@ -12,7 +11,7 @@ use crate::{EndpointKind, Error, Event, EventQueue, Identity, Result, Terms, att
 
 /// A peer that wants to connect. Dropping it unanswered refuses it.
 pub struct Request {
-    id: Lock<Option<cm::Id>>,
+    id: Mutex<Option<cm::Id>>,
     /// The passive endpoint's, with the two ends' addresses.
     pub terms: Terms,
     pub data: Vec<u8>,
@@ -20,7 +19,8 @@ pub struct Request {
 
 impl Request {
     pub(crate) fn take(&self) -> Result<cm::Id> {
-        self.id.lock().take().ok_or(Error::State("the request has been accepted or rejected already"))
+        let id = self.id.lock().unwrap_or_else(PoisonError::into_inner).take();
+        id.ok_or(Error::State("the request has been accepted or rejected already"))
     }
 
     pub fn reject(&self, data: &[u8]) -> Result<()> {
@@ -124,7 +124,7 @@ impl PassiveEndpoint {
         drop(event);
         if let (Some(Greeting::Data(data)), Ok(route)) = (greeting, id.route()) {
             let terms = Terms { source: route.source, destination: route.destination, ..self.terms };
-            events.push(Ok(Event::Request(*identity, Arc::new(Request { id: Lock::new(Some(id)), terms, data }))));
+            events.push(Ok(Event::Request(*identity, Arc::new(Request { id: Mutex::new(Some(id)), terms, data }))));
         } else {
             id.destroy();
         }

@@ -1,11 +1,10 @@
 //! Event queues, and the handles of connection requests.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use provider::{Event, EventQueue, Identity, Request, Version};
-use sys::Lock;
 
 use super::domain::Fabric;
 use super::*;
@@ -15,7 +14,7 @@ pub struct OpenEvents {
     fabric: Fabric,
     is_writable: bool,
     /// What the last failure's `err_data` points at.
-    failure_data: Lock<Vec<u8>>,
+    failure_data: Mutex<Vec<u8>>,
 }
 
 /// Its handle is freed by `fi_reject`, unless an endpoint has been opened with it: then with that endpoint.
@@ -85,7 +84,7 @@ operations! {
             queue: EventQueue::new(attributes.wait_obj)?,
             fabric,
             is_writable: attributes.flags & WRITE != 0,
-            failure_data: Lock::default(),
+            failure_data: Mutex::default(),
         }))
     }
 
@@ -114,7 +113,7 @@ operations! {
         if eq.fabric.version() >= Version::new(1, 5) && to.err_data_size != 0 {
             to.err_data_size = put_bytes(&refusal.data, to.err_data, to.err_data_size)?;
         } else {
-            let mut kept = eq.failure_data.lock();
+            let mut kept = eq.failure_data.lock().unwrap_or_else(PoisonError::into_inner);
             *kept = refusal.data;
             to.err_data = if kept.is_empty() { std::ptr::null_mut() } else { kept.as_mut_ptr().cast() };
             to.err_data_size = kept.len();

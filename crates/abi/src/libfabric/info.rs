@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::net::SocketAddr;
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
 use provider::limits::*;
 use provider::{Terms, Version};
@@ -22,7 +23,7 @@ const FOR_LAYERING: u64 = 1 << 59;
 const ROOM: usize = 512;
 
 /// libfabric never frees a provider. This keeps it from a leak checker's report.
-static HANDED_OUT: sys::Lock<Vec<usize>> = sys::Lock::new(Vec::new());
+static HANDED_OUT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 export! {
     fn fi_prov_ini() -> OrNull<fi_provider> {
@@ -38,7 +39,7 @@ export! {
             fabric: Function(domain::fi_fabric as *const c_void),
             cleanup: Function(cleanup as *const c_void),
         })
-        .inspect(|&provider| HANDED_OUT.lock().push(provider as usize))
+        .inspect(|&provider| HANDED_OUT.lock().unwrap_or_else(PoisonError::into_inner).push(provider as usize))
     }
 }
 
