@@ -14,11 +14,11 @@ pub const WINDOWS: usize = 2;
 pub const QKEY: u32 = 0x51;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct QpConfig {
     pub transport: Transport,
     pub uses_srq: bool,
     /// Its sends wait for a receive for ever, instead of not at all.
-    pub is_patient: bool,
+    pub waits_for_receives: bool,
     pub access: Access,
 }
 
@@ -123,11 +123,11 @@ pub type Answer = Result<(), Refused>;
 pub enum Outcome {
     Failed(WcStatus),
     Sent(Opcode),
-    Received { opcode: Opcode, length: usize, flags: CompletionFlags, extra: Option<Carried> },
+    Received { opcode: Opcode, length: usize, flags: CompletionFlags, extra: Option<ImmOrInvalidate> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Carried {
+pub enum ImmOrInvalidate {
     Immediate(u32),
     Invalidated(Key),
 }

@@ -35,15 +35,15 @@ impl Generator {
         if self.one_in(6) { all & Access::from_bits_truncate(self.random.u32(..)) } else { all }
     }
 
-    pub fn layout(&mut self, transports: &[Transport]) -> Vec<Shape> {
+    pub fn layout(&mut self, transports: &[Transport]) -> Vec<QpConfig> {
         let connection = |index| {
             let transport = if index == 0 { transports[0] } else { *self.random.choice(transports).unwrap() };
             let shared = [self.one_in(3), self.one_in(3)];
             // Two senders that wait for one shared queue would race for its next receive.
-            [0, 1].map(|end| Shape {
+            [0, 1].map(|end| QpConfig {
                 transport,
                 uses_srq: shared[end],
-                is_patient: transport == Transport::Rc && !shared[end ^ 1] && self.one_in(2),
+                waits_for_receives: transport == Transport::Rc && !shared[end ^ 1] && self.one_in(2),
                 access: self.mostly(REMOTE),
             })
         };
@@ -160,11 +160,11 @@ impl Generator {
 
     /// An action, and how many bytes it moves.
     fn action(&mut self, model: &Model, qp: usize, receives: usize) -> (Action, usize) {
-        let (own, other, shape) = (&model.sides[qp % 2], &model.sides[(qp ^ 1) % 2], model.qps[qp].shape);
+        let (own, other, config) = (&model.sides[qp % 2], &model.sides[(qp ^ 1) % 2], model.qps[qp].config);
         let immediate = self.one_in(3).then(|| self.random.u32(..));
         let has_window = |side: &Side| side.windows.iter().any(Option::is_some);
         let length = self.length();
-        let kinds = match shape.transport {
+        let kinds = match config.transport {
             _ if self.one_in(30) => 0..20,
             Transport::Ud => 0..6,
             Transport::Uc => 0..14,
@@ -172,9 +172,9 @@ impl Generator {
             _ => 0..20,
         };
         match self.random.u32(kinds) {
-            0..6 if shape.transport == Transport::Ud && self.one_in(20) => (Action::Send { immediate }, model.mtu + 1),
+            0..6 if config.transport == Transport::Ud && self.one_in(20) => (Action::Send { immediate }, model.mtu + 1),
             0..6 => (Action::Send { immediate }, length),
-            6 if has_window(other) && (self.uc_invalidates || shape.transport != Transport::Uc) => {
+            6 if has_window(other) && (self.uc_invalidates || config.transport != Transport::Uc) => {
                 (Action::SendAndInvalidate(self.window_key(other)), length)
             }
             7 if has_window(own) || self.one_in(5) => (Action::Invalidate(self.window_key(own)), 0),
@@ -210,7 +210,7 @@ impl Generator {
 
     fn request(&mut self, model: &Model, qp: usize) -> Request {
         let (action, length) = self.action(model, qp, model.receives_of(qp ^ 1));
-        let shape = model.qps[qp].shape;
+        let config = model.qps[qp].config;
         let data = match action {
             Action::Bind { .. } | Action::Invalidate(_) => Data::List(Vec::new()),
             Action::Send { .. } | Action::Write { .. } if length <= MAX_INLINE + 16 && self.one_in(3) => {
@@ -222,9 +222,9 @@ impl Generator {
                 Data::List(if is_whole { vec![whole] } else { self.scatter(whole) })
             }
         };
-        let qkey = if shape.transport == Transport::Ud && self.one_in(15) { QKEY + 1 } else { QKEY };
+        let qkey = if config.transport == Transport::Ud && self.one_in(15) { QKEY + 1 } else { QKEY };
         // Where a chain may stop half way, only completions tell how far it has come.
-        Request { id: self.id(), action, data, is_signalled: shape.is_patient || self.one_in(2), qkey }
+        Request { id: self.id(), action, data, is_signalled: config.waits_for_receives || self.one_in(2), qkey }
     }
 
     /// The last request that will be taken is signalled: its completion shows that the chain has run.

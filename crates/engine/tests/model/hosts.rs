@@ -32,6 +32,11 @@ fn administer(script: &str) {
     assert!(status.success(), "this test needs iproute2: {script}");
 }
 
+/// Call it only where [`is_isolated`] is true.
+pub fn bring_up_loopback() {
+    administer("ip link set lo up");
+}
+
 pub fn enter(host: &File) {
     rustix::thread::move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
 }

@@ -1,17 +1,20 @@
 //! Drives seeded random sequences of calls through the engine and through a reference model, and compares what each
-//! call returns, every completion and its order, every state and every byte.
+//! call returns, every completion and its order, every state and every byte. Here one thread makes one call at a time;
+//! `two_processes` has many requests in flight at once.
 //!
 //! `MODEL_SEED=N` replays one sequence; `MODEL_SEEDS=N` runs the first N.
 
 mod calls;
-mod dialler;
+mod connector;
 mod generate;
 mod hosts;
 mod reference;
 mod subject;
+mod two_processes;
 
 use std::collections::BTreeSet;
 use std::env;
+use std::ops::Range;
 
 use softfabric_engine::{Launch, LinkKind, Settings, Transport};
 
@@ -35,13 +38,17 @@ fn number_in(variable: &str) -> Option<u64> {
     env::var(variable).ok().map(|text| text.parse().expect(variable))
 }
 
+/// The first `count`, unless the environment asks for others.
+fn seeds(count: u64) -> Range<u64> {
+    number_in("MODEL_SEED").map_or(0..number_in("MODEL_SEEDS").unwrap_or(count), |seed| seed..seed + 1)
+}
+
 /// Returns the kinds of completion and of refusal that came up.
-fn explore(link: &Link, seeds: u64) -> BTreeSet<String> {
+fn explore(link: &Link, count: u64) -> BTreeSet<String> {
     // SAFETY: every reader of the environment in this program goes through `std::env`, which locks it.
     unsafe { env::set_var("SOFTFABRIC_QUIET", "1") };
-    let seeds = number_in("MODEL_SEED").map_or(0..number_in("MODEL_SEEDS").unwrap_or(seeds), |seed| seed..seed + 1);
     let mut seen = BTreeSet::new();
-    for seed in seeds {
+    for seed in seeds(count) {
         // The wire has no packet for a send with invalidate on UC.
         let mut generator = Generator::new(seed, !link.settings[0].always_wire);
         let (mut subject, mut model) = Subject::open(link, &generator.layout(link.transports));

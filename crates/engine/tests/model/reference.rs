@@ -29,7 +29,7 @@ pub struct Side {
 
 #[derive(Clone)]
 pub struct Qp {
-    pub shape: Shape,
+    pub config: QpConfig,
     pub state: QpState,
     pub sends: VecDeque<Request>,
     receives: VecDeque<Receive>,
@@ -46,22 +46,22 @@ pub struct Model {
 }
 
 /// Why a request has no effect at its responder.
-enum Rebuff {
-    Silence,
+enum NoEffect {
+    NoResponse,
     NoReceive,
-    Refusal(WcStatus),
+    Nak(WcStatus),
 }
 
 impl Side {
-    fn region_opens(&self, range: Range, needs: Access) -> bool {
+    fn region_allows(&self, range: Range, needs: Access) -> bool {
         let Key::Region(index) = range.key else { return false };
         self.regions[index].is_some_and(|region| {
             !region.in_other_domain && region.access.contains(needs) && lies_in(range, region.start, region.length)
         })
     }
 
-    fn list_opens(&self, list: &[Range], needs: Access) -> bool {
-        list.iter().all(|&range| range.length == 0 || self.region_opens(range, needs))
+    fn list_allows(&self, list: &[Range], needs: Access) -> bool {
+        list.iter().all(|&range| range.length == 0 || self.region_allows(range, needs))
     }
 
     /// The window that this key names, if that queue pair bound it.
@@ -70,19 +70,27 @@ impl Side {
         self.windows[index].filter(|binding| binding.tag == tag && binding.qp == qp).map(|binding| (index, binding))
     }
 
-    fn opens_to_peer(&self, range: Range, needs: Access, qp: usize) -> bool {
+    fn allows_peer(&self, range: Range, needs: Access, qp: usize) -> bool {
         let window = self.window(range.key, qp).map(|(_, binding)| binding);
         range.length == 0
-            || self.region_opens(range, needs)
+            || self.region_allows(range, needs)
             || window.is_some_and(|it| it.access.contains(needs) && lies_in(range, it.to.start, it.to.length))
     }
 
     fn load(&self, list: &[Range]) -> Vec<u8> {
-        addresses(list).map(|address| self.memory[address]).collect()
+        let used = list.iter().filter(|range| range.length != 0);
+        used.map(|range| &self.memory[range.start..][..range.length]).collect::<Vec<_>>().concat()
     }
 
-    fn store(&mut self, list: &[Range], skip: usize, bytes: &[u8]) {
-        addresses(list).skip(skip).zip(bytes).for_each(|(address, &byte)| self.memory[address] = byte);
+    fn store(&mut self, list: &[Range], mut skip: usize, mut bytes: &[u8]) {
+        for range in list {
+            let skipped = skip.min(range.length);
+            let (part, rest) = bytes.split_at(bytes.len().min(range.length - skipped));
+            if !part.is_empty() {
+                self.memory[range.start + skipped..][..part.len()].copy_from_slice(part);
+            }
+            (skip, bytes) = (skip - skipped, rest);
+        }
     }
 }
 
@@ -91,14 +99,14 @@ fn lies_in(range: Range, start: usize, length: usize) -> bool {
 }
 
 impl Model {
-    pub fn new(shapes: &[Shape], memories: [Vec<u8>; 2], mtu: usize, is_iwarp: bool) -> Self {
-        let qp = |&shape| {
+    pub fn new(configs: &[QpConfig], memories: [Vec<u8>; 2], mtu: usize, is_iwarp: bool) -> Self {
+        let qp = |&config| {
             let (sends, receives, completions) = Default::default();
-            Qp { shape, state: QpState::Reset, sends, receives, completions }
+            Qp { config, state: QpState::Reset, sends, receives, completions }
         };
         Self {
             sides: memories.map(|memory| Side { memory, ..Side::default() }),
-            qps: shapes.iter().map(qp).collect(),
+            qps: configs.iter().map(qp).collect(),
             mtu,
             is_iwarp,
         }
@@ -137,8 +145,8 @@ impl Model {
             let is_offered = match request.action {
                 Action::Send { immediate } => !(self.is_iwarp && immediate.is_some()),
                 Action::Read { .. } if self.is_iwarp => matches!(&request.data, Data::List(list) if list.len() <= 1),
-                Action::Read { .. } | Action::Atomic { .. } => qp.shape.transport == Transport::Rc,
-                _ => qp.shape.transport != Transport::Ud,
+                Action::Read { .. } | Action::Atomic { .. } => qp.config.transport == Transport::Rc,
+                _ => qp.config.transport != Transport::Ud,
             };
             let fits = match &request.data {
                 Data::List(list) => list.len() <= MAX_SGE,
@@ -154,15 +162,19 @@ impl Model {
     }
 
     pub fn receives_of(&self, qp: usize) -> usize {
-        if self.qps[qp].shape.uses_srq { self.sides[qp % 2].shared_receives.len() } else { self.qps[qp].receives.len() }
+        if self.qps[qp].config.uses_srq {
+            self.sides[qp % 2].shared_receives.len()
+        } else {
+            self.qps[qp].receives.len()
+        }
     }
 
     fn receive_queue(&mut self, qp: usize) -> &mut VecDeque<Receive> {
-        if self.qps[qp].shape.uses_srq { &mut self.sides[qp % 2].shared_receives } else { &mut self.qps[qp].receives }
+        if self.qps[qp].config.uses_srq { &mut self.sides[qp % 2].shared_receives } else { &mut self.qps[qp].receives }
     }
 
     fn post_receive(&mut self, qp: usize, receive: &Receive) -> Answer {
-        if receive.list.len() > MAX_SGE || (self.qps[qp].state == QpState::Reset && !self.qps[qp].shape.uses_srq) {
+        if receive.list.len() > MAX_SGE || (self.qps[qp].state == QpState::Reset && !self.qps[qp].config.uses_srq) {
             return Err(Refused::Invalid);
         }
         if self.receives_of(qp) == DEPTH {
@@ -230,7 +242,7 @@ impl Model {
         let (Some(outcome), this) = (outcome, &mut self.qps[qp]) else { return false };
         let has_failed = matches!(outcome, Outcome::Failed(_));
         if has_failed && this.state == QpState::Rts {
-            this.state = if this.shape.transport == Transport::Rc { QpState::Err } else { QpState::Sqe };
+            this.state = if this.config.transport == Transport::Rc { QpState::Err } else { QpState::Sqe };
         }
         if has_failed || request.is_signalled {
             this.completions.sends.push((request.id, outcome));
@@ -241,7 +253,7 @@ impl Model {
 
     /// `None` while the request waits.
     fn execute(&mut self, qp: usize, request: &Request) -> Option<Outcome> {
-        let (shape, side) = (self.qps[qp].shape, &mut self.sides[qp % 2]);
+        let (config, side) = (self.qps[qp].config, &mut self.sides[qp % 2]);
         let (opcode, needs) = match request.action {
             Action::Send { .. } | Action::SendAndInvalidate(_) => (Opcode::Send, Access::empty()),
             Action::Write { .. } => (Opcode::Write, Access::empty()),
@@ -252,7 +264,7 @@ impl Model {
             Action::Bind { window, tag, to, access } => {
                 let writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
                 let needs = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
-                if side.windows[window].is_some() || !side.region_opens(to, needs) {
+                if side.windows[window].is_some() || !side.region_allows(to, needs) {
                     return Some(Outcome::Failed(WcStatus::WindowBind));
                 }
                 side.windows[window] = Some(Binding { tag, to, access, qp });
@@ -267,13 +279,13 @@ impl Model {
             }
         };
         let (list, bytes) = match &request.data {
-            Data::List(list) if !side.list_opens(list, needs) => {
+            Data::List(list) if !side.list_allows(list, needs) => {
                 return Some(Outcome::Failed(WcStatus::LocalProtection));
             }
             Data::List(list) => (&list[..], side.load(list)),
             Data::Inline(bytes) => (&[][..], bytes.clone()),
         };
-        if shape.transport == Transport::Ud && bytes.len() > self.mtu {
+        if config.transport == Transport::Ud && bytes.len() > self.mtu {
             return Some(Outcome::Failed(WcStatus::LocalLength));
         }
         Some(match self.respond(qp ^ 1, request, &bytes) {
@@ -281,16 +293,16 @@ impl Model {
                 self.sides[qp % 2].store(list, 0, &answer);
                 Outcome::Sent(opcode)
             }
-            Err(_) if shape.transport != Transport::Rc => Outcome::Sent(opcode),
+            Err(_) if config.transport != Transport::Rc => Outcome::Sent(opcode),
             // Nothing acknowledges a send or a write there, so it has succeeded before it is refused.
             Err(_) if self.is_iwarp && needs.is_empty() => {
                 self.qps[qp ^ 1].state = QpState::Err;
                 Outcome::Sent(opcode)
             }
-            Err(Rebuff::Silence) => Outcome::Failed(WcStatus::RetryExceeded),
-            Err(Rebuff::NoReceive) if shape.is_patient => return None,
-            Err(Rebuff::NoReceive) => Outcome::Failed(WcStatus::RnrRetryExceeded),
-            Err(Rebuff::Refusal(status)) => {
+            Err(NoEffect::NoResponse) => Outcome::Failed(WcStatus::RetryExceeded),
+            Err(NoEffect::NoReceive) if config.waits_for_receives => return None,
+            Err(NoEffect::NoReceive) => Outcome::Failed(WcStatus::RnrRetryExceeded),
+            Err(NoEffect::Nak(status)) => {
                 self.qps[qp ^ 1].state = QpState::Err;
                 Outcome::Failed(status)
             }
@@ -298,19 +310,19 @@ impl Model {
     }
 
     /// Returns the bytes that go back to the requester.
-    fn respond(&mut self, qp: usize, request: &Request, bytes: &[u8]) -> Result<Vec<u8>, Rebuff> {
+    fn respond(&mut self, qp: usize, request: &Request, bytes: &[u8]) -> Result<Vec<u8>, NoEffect> {
         if matches!(self.qps[qp].state, QpState::Reset | QpState::Init | QpState::Err) || request.qkey != QKEY {
-            return Err(Rebuff::Silence);
+            return Err(NoEffect::NoResponse);
         }
         let reach = |key, start, needs| self.reach(qp, Range { key, start, length: bytes.len() }, needs);
         match request.action {
-            Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(Carried::Immediate))?,
+            Action::Send { immediate } => self.deliver(qp, bytes, immediate.map(ImmOrInvalidate::Immediate))?,
             Action::SendAndInvalidate(key) => {
-                self.deliver(qp, bytes, Some(Carried::Invalidated(key)))?;
+                self.deliver(qp, bytes, Some(ImmOrInvalidate::Invalidated(key)))?;
                 let Some((window, _)) = self.sides[qp % 2].window(key, qp) else {
                     self.qps[qp].completions.receives.last_mut().unwrap().1 = Outcome::Failed(WcStatus::LocalAccess);
                     self.qps[qp].state = QpState::Err;
-                    return Err(Rebuff::Refusal(WcStatus::RemoteAccess));
+                    return Err(NoEffect::Nak(WcStatus::RemoteAccess));
                 };
                 self.sides[qp % 2].windows[window] = None;
             }
@@ -321,8 +333,8 @@ impl Model {
                     self.sides[qp % 2].store(&[range], 0, bytes);
                 }
                 if let Some(data) = immediate {
-                    let receive = self.receive_queue(qp).pop_front().ok_or(Rebuff::NoReceive)?;
-                    let (flags, extra) = (CompletionFlags::WITH_IMM, Some(Carried::Immediate(data)));
+                    let receive = self.receive_queue(qp).pop_front().ok_or(NoEffect::NoReceive)?;
+                    let (flags, extra) = (CompletionFlags::WITH_IMM, Some(ImmOrInvalidate::Immediate(data)));
                     let outcome = Outcome::Received { opcode: Opcode::ReceiveWrite, length: bytes.len(), flags, extra };
                     self.qps[qp].completions.receives.push((receive.id, outcome));
                 }
@@ -332,7 +344,7 @@ impl Model {
                 return Ok(self.sides[qp % 2].load(&[reach(key, start, Access::REMOTE_READ)?]));
             }
             Action::Atomic { start, .. } if start % 8 != 0 => {
-                return Err(Rebuff::Refusal(WcStatus::RemoteInvalidRequest));
+                return Err(NoEffect::Nak(WcStatus::RemoteInvalidRequest));
             }
             Action::Atomic { key, start, atomic } => {
                 let word = [reach(key, start, Access::REMOTE_ATOMIC)?];
@@ -355,22 +367,22 @@ impl Model {
         Ok(Vec::new())
     }
 
-    fn reach(&self, qp: usize, range: Range, needs: Access) -> Result<Range, Rebuff> {
-        if !self.qps[qp].shape.access.contains(needs) {
-            Err(Rebuff::Refusal(WcStatus::RemoteInvalidRequest))
-        } else if !self.sides[qp % 2].opens_to_peer(range, needs, qp) {
-            Err(Rebuff::Refusal(WcStatus::RemoteAccess))
+    fn reach(&self, qp: usize, range: Range, needs: Access) -> Result<Range, NoEffect> {
+        if !self.qps[qp].config.access.contains(needs) {
+            Err(NoEffect::Nak(WcStatus::RemoteInvalidRequest))
+        } else if !self.sides[qp % 2].allows_peer(range, needs, qp) {
+            Err(NoEffect::Nak(WcStatus::RemoteAccess))
         } else {
             Ok(range)
         }
     }
 
-    fn deliver(&mut self, qp: usize, bytes: &[u8], extra: Option<Carried>) -> Result<(), Rebuff> {
-        let Receive { id, list } = self.receive_queue(qp).pop_front().ok_or(Rebuff::NoReceive)?;
+    fn deliver(&mut self, qp: usize, bytes: &[u8], extra: Option<ImmOrInvalidate>) -> Result<(), NoEffect> {
+        let Receive { id, list } = self.receive_queue(qp).pop_front().ok_or(NoEffect::NoReceive)?;
         let (this, side) = (&mut self.qps[qp], &mut self.sides[qp % 2]);
-        let header = if this.shape.transport == Transport::Ud { GRH } else { 0 };
+        let header = if this.config.transport == Transport::Ud { GRH } else { 0 };
         let length = header + bytes.len();
-        let is_writable = side.list_opens(&list, Access::LOCAL_WRITE);
+        let is_writable = side.list_allows(&list, Access::LOCAL_WRITE);
         let fault = if length > 0 && !is_writable {
             Some((WcStatus::LocalProtection, WcStatus::RemoteOperation))
         } else {
@@ -380,14 +392,14 @@ impl Model {
             side.unspecified.extend(addresses(&list).filter(|_| is_writable));
             this.completions.receives.push((id, Outcome::Failed(here)));
             this.state = QpState::Err;
-            return Err(Rebuff::Refusal(there));
+            return Err(NoEffect::Nak(there));
         }
         side.unspecified.extend(addresses(&list).take(header));
         side.store(&list, header, bytes);
         let mut flags = match extra {
             None => CompletionFlags::empty(),
-            Some(Carried::Immediate(_)) => CompletionFlags::WITH_IMM,
-            Some(Carried::Invalidated(_)) => CompletionFlags::WITH_INV,
+            Some(ImmOrInvalidate::Immediate(_)) => CompletionFlags::WITH_IMM,
+            Some(ImmOrInvalidate::Invalidated(_)) => CompletionFlags::WITH_INV,
         };
         flags.set(CompletionFlags::GRH, header != 0);
         this.completions.receives.push((id, Outcome::Received { opcode: Opcode::Receive, length, flags, extra }));

@@ -15,11 +15,11 @@ use softfabric_engine::{
 use wire::{Lkey, Rkey, WcStatus};
 
 use crate::calls::*;
-use crate::dialler::Dialler;
+use crate::connector::Connector;
 use crate::reference::Model;
 use crate::{Link, hosts};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[repr(align(8))]
 struct Bytes([AtomicU8; MEMORY]);
@@ -36,9 +36,9 @@ struct Side {
 
 pub struct Subject {
     sides: [Side; 2],
-    dialler: Option<Dialler>,
+    connector: Option<Connector>,
     /// Those of the model, and then a reliable pair for [`Self::drain_link`].
-    qps: Vec<(Arc<QueuePair>, Shape)>,
+    qps: Vec<(Arc<QueuePair>, QpConfig)>,
     completions: Vec<Completions>,
     routes: [AddressAttributes; 2],
     hosts: &'static [std::fs::File],
@@ -63,17 +63,17 @@ impl Side {
         }
     }
 
-    fn create_qp(&self, shape: Shape) -> Arc<QueuePair> {
+    fn create_qp(&self, config: QpConfig) -> Arc<QueuePair> {
         let queues = Queues {
             domain: Some(self.domains[0].clone()),
             send_cq: Some(self.cq.clone()),
             receive_cq: Some(self.cq.clone()),
-            srq: shape.uses_srq.then(|| self.srq.clone()),
+            srq: config.uses_srq.then(|| self.srq.clone()),
             xrc_domain: None,
         };
         let [depth, entries, inline] = [DEPTH, MAX_SGE, MAX_INLINE].map(|limit| limit as u32);
         let capacity = Capacity { send_wr: depth, receive_wr: depth, send_sge: entries, receive_sge: entries, inline };
-        QueuePair::new(&self.context, shape.transport, queues, capacity, QpOptions::default()).unwrap()
+        QueuePair::new(&self.context, config.transport, queues, capacity, QpOptions::default()).unwrap()
     }
 
     fn bytes(&self) -> impl Iterator<Item = u8> {
@@ -122,9 +122,9 @@ impl Side {
         }
         let extra = if flags.contains(CompletionFlags::WITH_INV) {
             let mut keys = (0..WINDOWS).map(|window| Key::Window(window, extra as u8));
-            keys.find(|&key| self.rkey(key) == Rkey(extra)).map(Carried::Invalidated)
+            keys.find(|&key| self.rkey(key) == Rkey(extra)).map(ImmOrInvalidate::Invalidated)
         } else {
-            flags.contains(CompletionFlags::WITH_IMM).then_some(Carried::Immediate(extra))
+            flags.contains(CompletionFlags::WITH_IMM).then_some(ImmOrInvalidate::Immediate(extra))
         };
         Outcome::Received { opcode, length: length as usize, flags, extra }
     }
@@ -140,20 +140,27 @@ fn answer(result: softfabric_engine::Result<()>) -> Answer {
 }
 
 impl Subject {
-    pub fn open(link: &Link, shapes: &[Shape]) -> (Self, Model) {
+    pub fn open(link: &Link, configs: &[QpConfig]) -> (Self, Model) {
         let sides = [0, 1].map(|side| {
             link.hosts.get(side).into_iter().for_each(hosts::enter);
             Side::open(&link.settings[side], side as u64)
         });
         let port = Port::get();
-        let dialler = (link.settings[0].link == LinkKind::Iwarp).then(|| Dialler::new(link));
-        let shapes: Vec<_> =
-            shapes.iter().map(|&shape| if dialler.is_some() { Dialler::shape(shape) } else { shape }).collect();
+        let connector = (link.settings[0].link == LinkKind::Iwarp).then(|| Connector::new(link));
+        let configs: Vec<_> = configs
+            .iter()
+            .map(|&config| if connector.is_some() { Connector::config(config) } else { config })
+            .collect();
         let memories = sides.each_ref().map(|side| side.bytes().collect());
-        let model = Model::new(&shapes, memories, port.mtu.bytes() as usize, dialler.is_some());
-        let drain = Shape { transport: Transport::Rc, uses_srq: false, is_patient: true, access: Access::REMOTE_WRITE };
-        let all = shapes.iter().chain([&drain; 2]).enumerate();
-        let qps: Vec<_> = all.map(|(qp, &shape)| (sides[qp % 2].create_qp(shape), shape)).collect();
+        let model = Model::new(&configs, memories, port.mtu.bytes() as usize, connector.is_some());
+        let drain = QpConfig {
+            transport: Transport::Rc,
+            uses_srq: false,
+            waits_for_receives: true,
+            access: Access::REMOTE_WRITE,
+        };
+        let all = configs.iter().chain([&drain; 2]).enumerate();
+        let qps: Vec<_> = all.map(|(qp, &config)| (sides[qp % 2].create_qp(config), config)).collect();
         let routes = [0, 1].map(|side| AddressAttributes {
             destination: port.gid(link.gid_indexes[side ^ 1].into()).unwrap().gid,
             source_index: link.gid_indexes[side],
@@ -165,7 +172,7 @@ impl Subject {
         let completions = vec![Completions::default(); qps.len()];
         let mut subject = Self {
             sides,
-            dialler,
+            connector,
             qps,
             completions,
             routes,
@@ -173,7 +180,7 @@ impl Subject {
             ack_timeout: link.ack_timeout,
             psn: 0xff_fff0,
         };
-        subject.connect(shapes.len());
+        subject.connect(configs.len());
         (subject, model)
     }
 
@@ -188,10 +195,10 @@ impl Subject {
     /// Passes the attributes that the specification requires of the way up, and none otherwise.
     fn modify(&self, qp: usize, to: QpState) -> softfabric_engine::Result<()> {
         self.hosts.get(qp % 2).into_iter().for_each(hosts::enter);
-        let (pair, shape) = &self.qps[qp];
+        let (pair, config) = &self.qps[qp];
         let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
         let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
-        let required = match (pair.query().state, to, shape.transport) {
+        let required = match (pair.query().state, to, config.transport) {
             (_, QpState::Init, Transport::Ud) => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY,
             (_, QpState::Init, _) => Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS,
             (_, QpState::Rtr, Transport::Rc) => path | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
@@ -203,7 +210,7 @@ impl Subject {
         let change = Modification {
             mask: required | Mask::STATE,
             state: to as u32,
-            access: shape.access.bits(),
+            access: config.access.bits(),
             port: Port::NUMBER,
             qkey: QKEY,
             address: self.routes[qp % 2],
@@ -213,7 +220,7 @@ impl Subject {
             send_psn: self.psn,
             timeout: self.ack_timeout,
             retry_count: 1,
-            rnr_retry: if shape.is_patient { 7 } else { 0 },
+            rnr_retry: if config.waits_for_receives { 7 } else { 0 },
             min_rnr_timer: 1,
             initiator_depth: DEPTH as u8,
             responder_resources: DEPTH as u8,
@@ -223,11 +230,11 @@ impl Subject {
     }
 
     fn connect(&mut self, qp: usize) {
-        if self.dialler.is_some() {
+        if self.connector.is_some() {
             [qp | 1, qp & !1].into_iter().for_each(|end| self.modify(end, QpState::Reset).unwrap());
         }
-        if let Some(dialler) = &mut self.dialler {
-            return dialler.connect(&self.qps[qp & !1].0, &self.qps[qp | 1].0);
+        if let Some(connector) = &mut self.connector {
+            return connector.connect(&self.qps[qp & !1].0, &self.qps[qp | 1].0);
         }
         self.psn = (self.psn + 0x10_0000) & 0xff_ffff;
         for state in [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts] {
@@ -254,7 +261,7 @@ impl Subject {
             }),
         };
         let destination = match &self.qps[qp ^ 1] {
-            (peer, Shape { transport: Transport::Ud, .. }) => Destination::Datagram {
+            (peer, QpConfig { transport: Transport::Ud, .. }) => Destination::Datagram {
                 address: Address::new(self.routes[qp % 2]).unwrap(),
                 qpn: peer.qpn,
                 qkey: request.qkey,
@@ -282,8 +289,8 @@ impl Subject {
         vec![answer(match *call {
             Call::Post { qp, ref chain } => return self.post(qp, chain),
             Call::PostReceive { qp, ref receive } => {
-                let ((pair, shape), side) = (&self.qps[qp], &self.sides[qp % 2]);
-                let poster = if shape.uses_srq { Ok(side.srq.poster()) } else { pair.receive_poster() };
+                let ((pair, config), side) = (&self.qps[qp], &self.sides[qp % 2]);
+                let poster = if config.uses_srq { Ok(side.srq.poster()) } else { pair.receive_poster() };
                 poster.and_then(|mut poster| poster.post(receive.id, &side.entries(&receive.list)))
             }
             Call::Modify { qp, to } => self.modify(qp, to),
@@ -298,7 +305,7 @@ impl Subject {
 
     /// Polls until `difference` finds none.
     fn wait(&mut self, difference: impl Fn(&Self) -> Option<String>) -> Result<(), String> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             for (index, side) in self.sides.iter().enumerate() {
                 let take = |_, completion: &Completion| {
@@ -340,10 +347,10 @@ impl Subject {
 
     fn queue_difference(&self, model: &Model) -> Option<String> {
         model.qps.iter().zip(&self.qps).zip(&self.completions).enumerate().find_map(
-            |(qp, ((its, (pair, shape)), found))| {
+            |(qp, ((its, (pair, config)), found))| {
                 let (found, expected) = ((found, pair.query().state), (&its.completions, its.state));
                 (found != expected)
-                    .then(|| format!("queue pair {qp}, {shape:?}\n     has {found:?}\nexpected {expected:?}"))
+                    .then(|| format!("queue pair {qp}, {config:?}\n     has {found:?}\nexpected {expected:?}"))
             },
         )
     }

@@ -8,16 +8,16 @@ use softfabric_engine::{Access, Port, QueuePair, Transport};
 use wire::cm::{CmEventType, PortSpace};
 
 use crate::Link;
-use crate::calls::Shape;
+use crate::calls::QpConfig;
 
-pub struct Dialler {
+pub struct Connector {
     channels: [Channel; 2],
     /// The listener comes first.
     ids: Vec<Id>,
 }
 
-/// Passes over the ends of earlier connections.
-fn expect(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connectable>) -> Id {
+/// Waits for an event of this kind and returns its id. It skips the disconnects of earlier connections.
+pub fn next_event(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connectable>) -> Id {
     loop {
         rustix::io::read(channel, &mut [0; 8]).unwrap();
         let mut event = channel.take().unwrap();
@@ -29,7 +29,7 @@ fn expect(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connectable>) ->
     }
 }
 
-impl Dialler {
+impl Connector {
     /// Call it on the second side's host.
     pub fn new(link: &Link) -> Self {
         let far_host = Port::get().gids[usize::from(link.gid_indexes[1])].gid.ip();
@@ -40,9 +40,13 @@ impl Dialler {
         Self { channels, ids: vec![listener] }
     }
 
-    /// What becomes of a shape when the connection manager sets the attributes.
-    pub fn shape(shape: Shape) -> Shape {
-        Shape { is_patient: false, access: Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC, ..shape }
+    /// What becomes of a config when the connection manager sets the attributes.
+    pub fn config(config: QpConfig) -> QpConfig {
+        QpConfig {
+            waits_for_receives: false,
+            access: Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+            ..config
+        }
     }
 
     /// Call it on the first side's host.
@@ -50,17 +54,17 @@ impl Dialler {
         let [near, far] = &self.channels;
         let client = Id::new(near, PortSpace::Tcp, Transport::Rc);
         client.resolve_address(None, self.ids[0].route().unwrap().source.unwrap()).unwrap();
-        expect(near, CmEventType::AddrResolved, None).resolve_route().unwrap();
-        expect(near, CmEventType::RouteResolved, None).connect(Parameters::generous(), Some(active)).unwrap();
-        let server = expect(far, CmEventType::ConnectRequest, None);
+        next_event(near, CmEventType::AddrResolved, None).resolve_route().unwrap();
+        next_event(near, CmEventType::RouteResolved, None).connect(Parameters::generous(), Some(active)).unwrap();
+        let server = next_event(far, CmEventType::ConnectRequest, None);
         server.accept(Parameters::generous(), Some(passive)).unwrap();
-        expect(far, CmEventType::Established, None);
-        expect(near, CmEventType::Established, Some(active));
+        next_event(far, CmEventType::Established, None);
+        next_event(near, CmEventType::Established, Some(active));
         self.ids.extend([client, server]);
     }
 }
 
-impl Drop for Dialler {
+impl Drop for Connector {
     fn drop(&mut self) {
         self.ids.iter().for_each(|id| id.destroy());
     }

@@ -1,0 +1,168 @@
+//! The engine's objects in one process, connected through the connection manager as on any link.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use softfabric_engine::cm::{self, Connectable, Id, Parameters};
+use softfabric_engine::{
+    Capacity, Channel, CompletionQueue, Context, CqOptions, Domain, Extra, Mask, Modification, Operation, Payload,
+    Poster, QpOptions, QpState, QueuePair, Queues, Remote, SendFlags, SendRequest, Sge, Transport,
+};
+use wire::Rkey;
+use wire::cm::{CmEventType, PortSpace};
+
+use super::memory::Buffer;
+use super::peer::Peer;
+use super::plan::{CONNECTIONS, COUNTER, LONGEST_BATCH, Step};
+use super::{Link, THREADS};
+use crate::calls::{Action, Data, MAX_INLINE, MAX_SGE, Range, Receive};
+use crate::connector::next_event;
+
+/// What the threads of one process share.
+pub struct Node {
+    link: Link,
+    side: usize,
+    context: Arc<Context>,
+    domain: Arc<Domain>,
+    /// The word to which all the peer's threads add.
+    counter: Buffer,
+    channel: cm::Channel,
+    listening_at: SocketAddr,
+    ids: Vec<Id>,
+}
+
+/// What one thread uses. Its queue pairs share a completion queue.
+pub struct Endpoint {
+    pub qps: [Arc<QueuePair>; CONNECTIONS],
+    pub cq: Arc<CompletionQueue>,
+    channel: Arc<Channel>,
+    pub memory: Buffer,
+    pub peer_memory: Remote,
+    peer_counter: Remote,
+}
+
+impl Node {
+    /// Side 0 listens.
+    pub fn open(link: Link, side: usize, fabric: &str, peer: &Peer) -> Self {
+        let settings = link.settings(fabric);
+        let context = Context::open(&settings).unwrap();
+        let (domain, channel) = (Domain::new(&context).unwrap(), cm::Channel::new(&settings).unwrap());
+        let (mut ids, mut port) = (Vec::new(), 0);
+        if side == 0 {
+            let listener = Id::new(&channel, PortSpace::Tcp, Transport::Rc);
+            listener.bind((Ipv4Addr::LOCALHOST, 0).into()).and_then(|()| listener.listen(0)).unwrap();
+            port = listener.route().unwrap().source.unwrap().port();
+            ids.push(listener);
+        }
+        let [peers_port] = peer.exchange([port.into()]);
+        let listening_at = (Ipv4Addr::LOCALHOST, port.max(peers_port as u16)).into();
+        Self { link, side, counter: Buffer::new(&domain, 8, false), context, domain, channel, listening_at, ids }
+    }
+
+    /// Both processes call it for the same thread at the same time.
+    pub fn connect(&mut self, thread: usize, peer: &Peer) -> Endpoint {
+        let channel = Channel::new(&self.context).unwrap();
+        let options = CqOptions { channel: Some(channel.clone()), ..CqOptions::default() };
+        let cq = CompletionQueue::new(&self.context, (2 * CONNECTIONS * LONGEST_BATCH) as u32, options).unwrap();
+        let qps = std::array::from_fn(|_| self.connect_qp(&cq, peer));
+        let memory = Buffer::new(&self.domain, COUNTER, thread == THREADS - 1);
+        let [peer_memory, peer_counter] = [&memory, &self.counter].map(|buffer| {
+            let [address, rkey] = peer.exchange([buffer.address, buffer.region.rkey().0.into()]);
+            Remote { address, rkey: Rkey(rkey as u32) }
+        });
+        Endpoint { qps, cq, channel, memory, peer_memory, peer_counter }
+    }
+
+    fn connect_qp(&mut self, cq: &Arc<CompletionQueue>, peer: &Peer) -> Arc<QueuePair> {
+        let queues = Queues {
+            domain: Some(self.domain.clone()),
+            send_cq: Some(cq.clone()),
+            receive_cq: Some(cq.clone()),
+            srq: None,
+            xrc_domain: None,
+        };
+        let [depth, entries, inline] = [LONGEST_BATCH, MAX_SGE, MAX_INLINE].map(|limit| limit as u32);
+        let capacity = Capacity { send_wr: depth, receive_wr: depth, send_sge: entries, receive_sge: entries, inline };
+        let qp = QueuePair::new(&self.context, Transport::Rc, queues, capacity, QpOptions::default()).unwrap();
+        let connectable: Option<&dyn Connectable> = Some(&qp);
+        if self.side == 0 {
+            let id = next_event(&self.channel, CmEventType::ConnectRequest, None);
+            id.prepare(&qp).and_then(|()| id.accept(Parameters::generous(), connectable)).unwrap();
+        } else {
+            Id::new(&self.channel, PortSpace::Tcp, Transport::Rc).resolve_address(None, self.listening_at).unwrap();
+            next_event(&self.channel, CmEventType::AddrResolved, None).resolve_route().unwrap();
+            let id = next_event(&self.channel, CmEventType::RouteResolved, None);
+            id.prepare(&qp).and_then(|()| id.connect(Parameters::generous(), connectable)).unwrap();
+        }
+        self.ids.push(next_event(&self.channel, CmEventType::Established, connectable));
+        if self.link != Link::Iwarp {
+            // The connection manager sets 655 ms, which each late receive would cost.
+            let (mask, state) = (Mask::STATE | Mask::MIN_RNR_TIMER, QpState::Rts as u32);
+            qp.modify(&Modification { mask, state, min_rnr_timer: 12, ..Modification::default() }).unwrap();
+        }
+        peer.exchange([0]);
+        qp
+    }
+
+    pub fn counter(&self) -> u64 {
+        u64::from_ne_bytes(self.counter.load(0..8).try_into().unwrap())
+    }
+
+    pub fn close(self, endpoints: &[Endpoint]) {
+        endpoints.iter().flat_map(|endpoint| &endpoint.qps).for_each(|qp| qp.destroy().unwrap());
+        self.ids.into_iter().for_each(|id| id.destroy());
+        self.context.close();
+    }
+}
+
+impl Endpoint {
+    fn entries(&self, list: &[Range]) -> Vec<Sge> {
+        let (base, lkey) = (self.memory.address, self.memory.region.lkey());
+        list.iter().map(|range| Sge { address: base + range.start as u64, length: range.length as u32, lkey }).collect()
+    }
+
+    fn remote(&self, start: usize) -> Remote {
+        match start {
+            COUNTER => self.peer_counter,
+            _ => Remote { address: self.peer_memory.address + start as u64, ..self.peer_memory },
+        }
+    }
+
+    pub fn post(&self, poster: &mut Poster<'_>, step: &Step) {
+        let operation = match step.request.action {
+            Action::Send { immediate } => Operation::Send(immediate.map_or(Extra::None, Extra::Immediate)),
+            Action::Write { start, immediate, .. } => Operation::Write(self.remote(start), immediate),
+            Action::Read { start, .. } => Operation::Read(self.remote(start)),
+            Action::Atomic { start, atomic, .. } => Operation::Atomic(self.remote(start), atomic),
+            other => unreachable!("no round has {other:?}"),
+        };
+        let mut flags = SendFlags::empty();
+        flags.set(SendFlags::SIGNALED, step.request.is_signalled);
+        flags.set(SendFlags::FENCE, step.is_fenced);
+        let destination = softfabric_engine::Destination::Connected;
+        let request = SendRequest { id: step.request.id, flags, operation, destination };
+        let posted = match &step.request.data {
+            Data::List(list) => poster.post(&request, Payload::Gather(&self.entries(list))),
+            Data::Inline(bytes) => poster.post(&request, Payload::Inline(bytes)),
+        };
+        posted.unwrap();
+    }
+
+    pub fn post_receive(&self, connection: usize, receive: &Receive) {
+        self.qps[connection].receive_poster().unwrap().post(receive.id, &self.entries(&receive.list)).unwrap();
+    }
+
+    /// Sleeps until the completion queue has an event. False if none came in time.
+    pub fn take_event(&self, timeout: Duration) -> bool {
+        let mut descriptors = [PollFd::new(&self.channel.bell, PollFlags::IN)];
+        let timeout = timeout.try_into().unwrap();
+        if rustix::io::retry_on_intr(|| rustix::event::poll(&mut descriptors, Some(&timeout))).unwrap() == 0 {
+            return false;
+        }
+        rustix::io::read(&self.channel.bell, &mut [0; 8]).unwrap();
+        self.channel.take_event().expect("the channel was readable but had no event").acknowledge_events(1);
+        true
+    }
+}

@@ -1,0 +1,285 @@
+//! One thread's part in each round: it posts its requests, and checks each completion and what that promises.
+
+use std::collections::BTreeSet;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use softfabric_engine::{Arming, Completion, CompletionFlags};
+use wire::WcStatus;
+
+use super::endpoint::Endpoint;
+use super::peer::Peer;
+use super::plan::{CONNECTIONS, COUNTER, LARGE, Part, Planner, Step, Waiting};
+use super::{Link, REACHED};
+use crate::calls::{ImmOrInvalidate, Outcome};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Worker<'a> {
+    link: Link,
+    side: usize,
+    endpoint: &'a Endpoint,
+    peer: &'a Peer,
+    planner: Planner,
+    round: usize,
+    progress: [Progress; CONNECTIONS],
+    /// What each addition to the shared counter fetched.
+    counts: [Vec<u64>; CONNECTIONS],
+    reached: BTreeSet<String>,
+}
+
+/// How far one connection has come in a round. Each field counts requests from the start of a batch.
+#[derive(Clone, Copy, Debug, Default)]
+struct Progress {
+    /// Ours that have completed, and those of them that are known to have arrived.
+    completed: usize,
+    arrived: usize,
+    /// The peer's, up to the last that gave a receive completion.
+    received: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Round<'a> {
+    own: &'a Part,
+    peers: &'a Part,
+}
+
+fn outcome(completion: &Completion) -> Outcome {
+    let Completion { status, opcode, flags, length, extra, .. } = *completion;
+    let extra = flags.contains(CompletionFlags::WITH_IMM).then_some(ImmOrInvalidate::Immediate(extra));
+    match status {
+        WcStatus::Success if completion.is_receive() => {
+            Outcome::Received { opcode, length: length as usize, flags, extra }
+        }
+        WcStatus::Success => Outcome::Sent(opcode),
+        _ => Outcome::Failed(status),
+    }
+}
+
+/// The id and outcome of the next completion that `steps` must give.
+fn next_due(steps: &[Step], of: fn(&Step) -> Option<Outcome>) -> Option<(u64, Outcome)> {
+    steps.iter().find_map(|step| Some((step.request.id, of(step)?)))
+}
+
+fn first_difference(found: &[u8], expected: &[u8]) -> Option<usize> {
+    (found != expected).then(|| found.iter().zip(expected).position(|(a, b)| a != b).unwrap())
+}
+
+/// Lists the requests that use a byte of `owner`'s memory.
+fn users(address: usize, owner: &Part, other: &Part) -> String {
+    let local = owner.batches.iter().flatten().filter(|step| step.local.contains(&address));
+    let remote = other.batches.iter().flatten().filter(|step| step.remote.contains(&address));
+    local.chain(remote).map(|step| format!("\n    at {:?}: {:?}", step.remote, step.request)).collect()
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(link: Link, seed: u64, side: usize, thread: usize, endpoint: &'a Endpoint, peer: &'a Peer) -> Self {
+        let planner = Planner::new(link, seed, thread);
+        endpoint.memory.store(0, planner.memory(side));
+        let (progress, counts, reached) = Default::default();
+        Self { link, side, endpoint, peer, planner, round: 0, progress, counts, reached }
+    }
+
+    /// Returns what its additions to the shared counter fetched.
+    pub fn run(mut self, rounds: usize) -> Vec<u64> {
+        while self.round < rounds {
+            let parts = self.planner.round();
+            self.play(Round { own: &parts[self.side], peers: &parts[self.side ^ 1] });
+            self.round += 1;
+        }
+        assert!(self.counts.iter().all(|counts| counts.is_sorted()), "additions ran out of order: {:?}", self.counts);
+        self.reached.iter().for_each(|kind| println!("{REACHED}{kind}"));
+        self.counts.concat()
+    }
+
+    fn play(&mut self, round: Round<'_>) {
+        let Round { own, peers } = round;
+        self.progress = Default::default();
+        own.batches.iter().flatten().for_each(|step| self.endpoint.memory.store(step.local.start, &step.before));
+        if !own.receives_late {
+            self.post_receives(peers);
+        }
+        self.peer.barrier();
+
+        self.post_requests(round);
+        if own.receives_late {
+            self.post_receives(peers);
+        }
+        if own.waiting != Waiting::Idles {
+            self.complete(round, own.waiting);
+        }
+        self.peer.barrier();
+
+        if own.waiting == Waiting::Idles && peers.waiting != Waiting::Idles {
+            for step in peers.batches.iter().flatten().filter(|step| self.lands_unpolled(step)).collect::<Vec<_>>() {
+                self.check_arrived(round, step, "seen-by-idle-target");
+            }
+        }
+        // A poll by any thread could place the bytes that an idle one is looking for.
+        self.peer.barrier();
+        self.complete(round, Waiting::Polls);
+        self.peer.barrier();
+
+        // No request is in flight, so any completion now is one too many.
+        self.poll(round);
+        let difference = first_difference(&self.endpoint.memory.load(0..COUNTER), self.planner.memory(self.side));
+        if let Some(address) = difference {
+            self.fail(round, format!("byte {address} is wrong at the end{}", users(address, own, peers)));
+        }
+    }
+
+    fn fail(&self, Round { own, peers }: Round<'_>, problem: String) -> ! {
+        let Self { round, progress, .. } = self;
+        panic!("round {round}, in which it {:?} and its peer {:?}: {problem}\n{progress:?}", own.waiting, peers.waiting)
+    }
+
+    fn lands_unpolled(&self, step: &Step) -> bool {
+        self.link.places_sends_unpolled() || !step.is_send()
+    }
+
+    fn post_receives(&self, peers: &Part) {
+        for (connection, batch) in peers.batches.iter().enumerate() {
+            batch.iter().flat_map(|step| &step.receive).for_each(|it| self.endpoint.post_receive(connection, it));
+        }
+    }
+
+    /// The connections take turns, a chain at a time.
+    fn post_requests(&mut self, round: Round<'_>) {
+        let mut chains = round.own.batches.each_ref().map(|batch| batch.split_inclusive(|step| step.ends_chain));
+        let mut has_posted = true;
+        while std::mem::take(&mut has_posted) {
+            for (qp, chains) in self.endpoint.qps.iter().zip(&mut chains) {
+                let Some(chain) = chains.next() else { continue };
+                let mut poster = qp.poster();
+                chain.iter().for_each(|step| self.endpoint.post(&mut poster, step));
+                has_posted = true;
+            }
+            if round.own.waiting == Waiting::Polls {
+                self.poll(round);
+            }
+        }
+    }
+
+    fn is_complete(&self, Round { own, peers }: Round<'_>) -> bool {
+        self.progress.iter().enumerate().all(|(connection, progress)| {
+            progress.completed == own.batches[connection].len()
+                && next_due(&peers.batches[connection][progress.received..], |step| step.received).is_none()
+        })
+    }
+
+    /// Returns when all of this round's completions have come.
+    fn complete(&mut self, round: Round<'_>, waiting: Waiting) {
+        let deadline = Instant::now() + TIMEOUT;
+        while !self.is_complete(round) {
+            if waiting == Waiting::Sleeps {
+                self.endpoint.cq.arm(Arming::Any);
+            }
+            if self.poll(round) != 0 {
+                continue;
+            } else if Instant::now() > deadline {
+                self.fail(round, "a completion never came".into());
+            } else if waiting == Waiting::Polls {
+                thread::yield_now();
+            } else if self.endpoint.take_event(TIMEOUT) {
+                self.reached.insert("woken".into());
+            } else {
+                let unannounced = self.poll(round);
+                self.fail(round, format!("no event came, and the queue then held {unannounced} completions"));
+            }
+        }
+    }
+
+    /// Returns how many completions there were. The size of a poll differs from round to round.
+    fn poll(&mut self, round: Round<'_>) -> usize {
+        let mut completions = Vec::new();
+        let sizes = self.link.poll_sizes();
+        self.endpoint.cq.poll(sizes[self.round % sizes.len()], |_, completion| completions.push(*completion)).unwrap();
+        for completion in &completions {
+            let connection = self.endpoint.qps.iter().position(|qp| qp.qpn == completion.qpn).unwrap();
+            let Progress { completed, received, .. } = self.progress[connection];
+            let expected = if completion.is_receive() {
+                next_due(&round.peers.batches[connection][received..], |step| step.received)
+            } else {
+                next_due(&round.own.batches[connection][completed..], |step| step.sent)
+            };
+            let found = Some((completion.id, outcome(completion)));
+            if found != expected {
+                self.fail(round, format!("connection {connection} gave {found:?}, not {expected:?}"));
+            } else if completion.is_receive() {
+                self.handle_receive(round, connection, completion.id as usize);
+            } else {
+                self.handle_send(round, connection, completion.id as usize);
+            }
+        }
+        completions.len()
+    }
+
+    /// A receive completion shows that its message has arrived, and every request before it.
+    fn handle_receive(&mut self, round: Round<'_>, connection: usize, index: usize) {
+        let first = std::mem::replace(&mut self.progress[connection].received, index + 1);
+        for step in &round.peers.batches[connection][first..=index] {
+            self.check_arrived(round, step, "seen-by-receiver");
+        }
+    }
+
+    /// A send completion ends its request, and the unsignalled ones before it.
+    fn handle_send(&mut self, round: Round<'_>, connection: usize, index: usize) {
+        let batch = &round.own.batches[connection];
+        if self.link.acknowledges_messages() || batch[index].fetches() {
+            let first = std::mem::replace(&mut self.progress[connection].arrived, index + 1);
+            // The latest comes first, as it has had the least time to arrive.
+            batch[first..=index].iter().rev().for_each(|step| self.check_arrived_at_peer(round, step));
+        }
+        let first = std::mem::replace(&mut self.progress[connection].completed, index + 1);
+        for step in &batch[first..=index] {
+            let found = self.endpoint.memory.load(step.local.clone());
+            if step.counts() {
+                self.counts[connection].push(u64::from_ne_bytes(found.try_into().unwrap()));
+                self.reached.insert("counted".into());
+            } else if let Some(offset) = first_difference(&found, &step.after) {
+                self.fail(round, format!("byte {offset} of the buffer is wrong after {:?}", step.request));
+            }
+            // The buffer is the program's again. A link that still reads or writes it now gives wrong bytes.
+            self.endpoint.memory.store(step.local.start, &vec![0; step.local.len()]);
+        }
+        if let Some(Outcome::Sent(opcode)) = batch[index].sent {
+            let size = match batch[index].remote.len() {
+                ..=64 => "small",
+                LARGE.. => "large",
+                _ => "medium",
+            };
+            self.reached.insert(format!("{size}-{opcode:?}-{:?}", round.peers.waiting));
+        }
+    }
+
+    /// Checks that the bytes of one of the peer's requests are in our memory.
+    fn check_arrived(&mut self, round: Round<'_>, step: &Step, check: &str) {
+        for range in &step.lasting {
+            let found = self.endpoint.memory.load(range.clone());
+            self.compare(round, step, &found, self.side, range.start, check);
+        }
+    }
+
+    /// Checks that the bytes of one of our requests are in the peer's memory.
+    fn check_arrived_at_peer(&mut self, round: Round<'_>, step: &Step) {
+        if !self.lands_unpolled(step) {
+            return;
+        }
+        for range in &step.lasting {
+            let address = self.endpoint.peer_memory.address + range.start as u64;
+            if let Some(found) = self.peer.read_memory(address, range.len()) {
+                self.compare(round, step, &found, self.side ^ 1, range.start, "seen-by-initiator");
+            }
+        }
+    }
+
+    fn compare(&mut self, round: Round<'_>, step: &Step, found: &[u8], side: usize, start: usize, check: &str) {
+        if let Some(offset) = first_difference(found, &self.planner.memory(side)[start..start + found.len()]) {
+            let (address, id) = (start + offset, step.request.id);
+            let (owner, other) = if side == self.side { (round.own, round.peers) } else { (round.peers, round.own) };
+            let users = users(address, owner, other);
+            self.fail(round, format!("{check}: byte {address} of side {side} is wrong after request {id}{users}"));
+        }
+        self.reached.insert(check.into());
+    }
+}
