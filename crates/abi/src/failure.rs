@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 /// What the body of an entry point fails with.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// An answer that programs expect in normal operation, such as EAGAIN. It leaves no line.
+    /// An answer that programs expect in normal operation, such as EAGAIN. It is not reported on stderr.
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Silent(c_int),
     #[error(transparent)]
@@ -65,7 +65,8 @@ impl Error {
 
 /// Writes the line that says why `call` failed.
 pub fn report(call: &'static str, error: &Error) {
-    // No attribute gives this limit, so libraries search for it with a dozen calls as they load.
+    // No attribute gives the inline limit, so libraries search for it with a dozen failing calls. Report only the
+    // first.
     static INLINE_LIMIT_TOLD: AtomicBool = AtomicBool::new(false);
     if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. }))
         && INLINE_LIMIT_TOLD.swap(true, Relaxed)

@@ -5,7 +5,6 @@
 //! Every entry point trusts its caller as far as the call's manual page does: a pointer is null or points at a live
 //! value of its type, and a handle came from this library and has not been destroyed.
 
-mod absent;
 mod deviceless;
 mod failure;
 pub mod guard;
@@ -14,4 +13,5 @@ mod interposed;
 mod libfabric;
 mod rdmacm;
 mod umad;
+mod unsupported;
 mod verbs;

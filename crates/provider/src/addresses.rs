@@ -7,7 +7,8 @@ use crate::flags::ADDR_NOTAVAIL;
 use crate::limits::MAX_ADDRESSES;
 use crate::{Domain, Error, Result};
 
-/// The same for every address vector, and before the address is in any, so a message can wait to be told its source.
+/// A peer's number within the domain. It is independent of address vectors, so a message can arrive before the program
+/// has inserted its source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Peer(pub u32);
 
@@ -23,7 +24,7 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub fn meet(&mut self, name: SocketAddr) -> Result<Peer> {
+    pub fn intern(&mut self, name: SocketAddr) -> Result<Peer> {
         if let Some(&known) = self.numbers.get(&name) {
             return Ok(known);
         }
@@ -39,20 +40,20 @@ impl Peers {
     }
 }
 
-/// A map is a table too: an `fi_addr_t` is always an index.
+/// An address vector. `FI_AV_MAP` is implemented as `FI_AV_TABLE`, so an `fi_addr_t` is always an index.
 #[derive(Default)]
-pub(crate) struct Table {
+pub(crate) struct AddressTable {
     peers: Vec<Option<Peer>>,
-    /// The lowest is used first.
+    /// Free indexes, of which the lowest is reused first.
     free: BTreeSet<u64>,
-    /// By peer. One that is in the table twice goes by its first entry.
+    /// Each peer's `fi_addr_t`. A peer that was inserted twice has its lowest.
     addresses: Vec<u64>,
-    /// Only then must a removal search.
+    /// Whether any peer was ever inserted twice. If so, a removal must search for the peer's other entries.
     has_had_repeats: bool,
     pub users: usize,
 }
 
-impl Table {
+impl AddressTable {
     #[inline(always)]
     pub fn peer(&self, address: u64) -> Result<Peer> {
         match self.peers.get(address as usize) {
@@ -96,7 +97,7 @@ pub struct AddressVector {
 
 impl AddressVector {
     pub fn new(domain: &Domain) -> Self {
-        Self { domain: domain.clone(), key: domain.lock().tables.insert(Table::default()) }
+        Self { domain: domain.clone(), key: domain.lock().tables.insert(AddressTable::default()) }
     }
 
     pub fn insert(&self, name: SocketAddr) -> Result<u64> {
@@ -104,7 +105,7 @@ impl AddressVector {
             return Err(Error::rule("a peer's address needs a host and a port, as fi_getname gives them"));
         }
         let state = &mut *self.domain.lock();
-        state.tables[self.key].insert(state.peers.meet((name.ip(), name.port()).into())?)
+        state.tables[self.key].insert(state.peers.intern((name.ip(), name.port()).into())?)
     }
 
     pub fn remove(&self, address: u64) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Which atomic operations exist, and their arithmetic, which follows C's.
 //!
-//! They run in the target's process, as only there can every size of element be changed in one step.
+//! They run in the target's process, because only there can an element of any size be changed atomically.
 
 use crate::limits::MAX_ATOMIC;
 use crate::memory::Buffer;
@@ -36,7 +36,7 @@ enum Op {
     SwapIfAtLeast,
     SwapIfGreater,
     SwapMasked,
-    /// New in libfabric 2.0. Before, its number marks the end of the list.
+    /// New in libfabric 2.0. In earlier versions its number marks the end of the list.
     Difference,
 }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use crate::domain::State;
 use crate::flags::ADDR_NOTAVAIL;
-use crate::limits::{LEAST_COMPLETIONS, MAX_OBJECTS};
-use crate::wake::Alarm;
-use crate::{Domain, Error, Fault, Result, Waiting};
+use crate::limits::{MAX_OBJECTS, MIN_COMPLETIONS};
+use crate::wait_object::Notifier;
+use crate::{Domain, Error, Fault, Result, WaitObject};
 
-/// All that any format of entry holds.
+/// A completion, with the fields of every entry format.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub context: usize,
@@ -35,17 +35,18 @@ impl Entry {
 pub(crate) struct Queue {
     entries: VecDeque<Entry>,
     size: usize,
-    alarm: Alarm,
+    notifier: Notifier,
     is_signalled: bool,
     pub users: usize,
 }
 
 impl Queue {
-    /// It never overflows: what is under way is taken, and new work is turned away while it is full.
+    /// The queue never overflows. Operations in progress always get their entry, and new ones get `FI_EAGAIN` while it
+    /// is full.
     #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
         self.entries.push_back(entry);
-        self.alarm.ring();
+        self.notifier.notify();
     }
 
     #[inline(always)]
@@ -57,16 +58,16 @@ impl Queue {
 pub struct CompletionQueue {
     pub(crate) domain: Domain,
     pub(crate) key: usize,
-    pub waiting: Arc<Waiting>,
+    pub wait_object: Arc<WaitObject>,
 }
 
 impl CompletionQueue {
-    pub fn new(domain: &Domain, size: usize, wait_object: u32) -> Result<Self> {
-        let (alarm, mut state) = (Alarm::new(wait_object)?, domain.lock());
+    pub fn new(domain: &Domain, size: usize, wait_kind: u32) -> Result<Self> {
+        let (notifier, mut state) = (Notifier::new(wait_kind)?, domain.lock());
         Error::room_for("completion queues in one domain", state.queues.len() + 1, MAX_OBJECTS)?;
-        let (waiting, entries) = (alarm.waiting.clone(), VecDeque::with_capacity(32));
-        let queue = Queue { entries, size: size.max(LEAST_COMPLETIONS), alarm, is_signalled: false, users: 0 };
-        Ok(Self { domain: domain.clone(), key: state.queues.insert(queue), waiting })
+        let (wait_object, entries) = (notifier.wait_object.clone(), VecDeque::with_capacity(32));
+        let queue = Queue { entries, size: size.max(MIN_COMPLETIONS), notifier, is_signalled: false, users: 0 };
+        Ok(Self { domain: domain.clone(), key: state.queues.insert(queue), wait_object })
     }
 
     /// Hands over up to `most` successes, oldest first. `None` if a failure comes first.
@@ -107,29 +108,30 @@ impl CompletionQueue {
                 std::mem::take(&mut queue.is_signalled).then_some(false)
             }
         };
-        let found = self.domain.wait(&self.waiting, timeout, outcome, |state| state.queues[self.key].alarm.set())?;
+        let found =
+            self.domain.wait(&self.wait_object, timeout, outcome, |state| state.queues[self.key].notifier.arm())?;
         Ok(found.unwrap_or(false))
     }
 
     /// Whether the program may now sleep on the descriptor.
     pub fn may_sleep(&self) -> Result<bool> {
-        self.waiting.check()?;
+        self.wait_object.check()?;
         let state = &mut *self.domain.lock();
-        state.rest();
+        state.drain_and_arm();
         let queue = &mut state.queues[self.key];
         let is_quiet = queue.entries.is_empty() && !std::mem::take(&mut queue.is_signalled);
         if is_quiet {
-            queue.alarm.set();
+            queue.notifier.arm();
         }
         Ok(is_quiet)
     }
 
     /// Ends one wait: one that is under way, or else the next.
     pub fn signal(&self) -> Result<()> {
-        self.waiting.check()?;
+        self.wait_object.check()?;
         let queue = &mut self.domain.lock().queues[self.key];
         queue.is_signalled = true;
-        queue.alarm.ring();
+        queue.notifier.notify();
         Ok(())
     }
 

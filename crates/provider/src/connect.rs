@@ -15,20 +15,20 @@ use crate::connection::{Connection, Phase};
 use crate::domain::State;
 use crate::limits::MAX_CONNECTION_DATA;
 use crate::terms::own_address;
-use crate::{Endpoint, EndpointKind, Error, Event, Fault, Refusal, Result};
+use crate::{ConnectFailure, Endpoint, EndpointKind, Error, Event, Fault, Result};
 
 /// The news that a peer has closed can overtake its last acknowledgements, which take another way.
 const GRACE: Duration = Duration::from_millis(100);
 
 /// A handshake's private data. Its first byte changes with the protocol, so that unlike ends refuse each other.
-pub(crate) enum Greeting {
+pub(crate) enum ConnectData {
     /// From a connectionless endpoint: where it listens.
     Name(SocketAddr),
     /// From a connected endpoint: the program's own bytes.
     Data(Vec<u8>),
 }
 
-impl Greeting {
+impl ConnectData {
     const NAME: u8 = 0xf1;
     const DATA: u8 = 0xf2;
 
@@ -64,7 +64,7 @@ pub(crate) enum Token {
 impl From<Token> for usize {
     fn from(token: Token) -> Self {
         match token {
-            Token::Listener(station) => station << 1,
+            Token::Listener(endpoint) => endpoint << 1,
             Token::Connection(key) => key << 1 | 1,
         }
     }
@@ -93,7 +93,7 @@ impl State {
     /// Takes over `id`, even if it fails. `shake` starts the handshake or answers it.
     fn add_connection(
         &mut self,
-        (station, peer): (usize, Peer),
+        (endpoint, peer): (usize, Peer),
         id: cm::Id,
         shake: impl FnOnce(&Connection) -> cm::Result<()>,
     ) -> Result<usize> {
@@ -101,13 +101,13 @@ impl State {
         let is_local = settings.link != LinkKind::Iwarp
             && !settings.always_wire
             && id.route().is_ok_and(|route| route.destination.is_some_and(|to| Port::get().is_local(to.ip().into())));
-        let made = Connection::new(&self.device, key, (station, peer), id, is_local).inspect_err(|_| id.destroy())?;
+        let made = Connection::new(&self.device, key, (endpoint, peer), id, is_local).inspect_err(|_| id.destroy())?;
         self.connections.insert(made);
         if let Err(error) = self.connections[key].prepare().and_then(|()| Ok(shake(&self.connections[key])?)) {
             self.remove_connection(key);
             return Err(error);
         }
-        let routes = &mut self.stations[station].routes;
+        let routes = &mut self.endpoints[endpoint].routes;
         routes.resize(routes.len().max(peer.0 as usize + 1), None);
         routes[peer.0 as usize].get_or_insert(key);
         Ok(key)
@@ -130,21 +130,21 @@ impl State {
 
     /// For a connectionless endpoint that has no route to `peer`.
     #[cold]
-    pub fn dial(&mut self, station: usize, peer: Peer) -> Result<usize> {
-        let greeting = Greeting::with_name(name_of(self.id_of(station)?, &self.device.settings)?);
+    pub fn connect_on_demand(&mut self, endpoint: usize, peer: Peer) -> Result<usize> {
+        let greeting = ConnectData::with_name(name_of(self.id_of(endpoint)?, &self.device.settings)?);
         let id = cm::Id::new(&self.device.cm, PortSpace::Tcp, Transport::Rc);
-        self.connect((station, peer), id, self.peers.name(peer), &greeting)
+        self.connect((endpoint, peer), id, self.peers.name(peer), &greeting)
     }
 
-    pub fn hear(&mut self, mut event: cm::Event) {
+    pub fn handle_cm_event(&mut self, mut event: cm::Event) {
         match (Token::from(event.token), event.kind) {
-            (Token::Listener(station), CmEventType::ConnectRequest) => {
+            (Token::Listener(endpoint), CmEventType::ConnectRequest) => {
                 event.settle(None);
-                let (id, greeting) = (event.id, Greeting::of(&event));
+                let (id, greeting) = (event.id, ConnectData::of(&event));
                 drop(event);
-                let Some(Greeting::Name(name)) = greeting else { return id.destroy() };
-                let peer = self.peers.meet(name).inspect_err(|_| id.destroy());
-                if let Err(error) = peer.and_then(|peer| self.accept((station, peer), id, &[Greeting::NAME])) {
+                let Some(ConnectData::Name(name)) = greeting else { return id.destroy() };
+                let peer = self.peers.intern(name).inspect_err(|_| id.destroy());
+                if let Err(error) = peer.and_then(|peer| self.accept((endpoint, peer), id, &[ConnectData::NAME])) {
                     report("libfabric", format_args!("cannot accept a connection from {name}: {error}"));
                 }
             }
@@ -157,7 +157,7 @@ impl State {
         let connection = &self.connections[key];
         // A refused queue pair is about to be destroyed, and flushing it first would only add a line on stderr.
         event.settle((event.kind == CmEventType::ConnectResponse).then_some(&connection.qp as _));
-        let data = if let Some(Greeting::Data(data)) = Greeting::of(&event) { data } else { Vec::new() };
+        let data = if let Some(ConnectData::Data(data)) = ConnectData::of(&event) { data } else { Vec::new() };
         let kind = event.kind;
         drop(event);
         match kind {
@@ -165,17 +165,17 @@ impl State {
             CmEventType::Rejected => self.refuse(key, Fault::Refused, data),
             CmEventType::Unreachable | CmEventType::ConnectError => self.refuse(key, Fault::Unreachable, data),
             CmEventType::Disconnected => {
-                let grace = if connection.under_way == 0 { Duration::ZERO } else { GRACE };
-                self.doom(key, Fault::Closed, grace);
+                let grace = if connection.in_progress == 0 { Duration::ZERO } else { GRACE };
+                self.begin_close(key, Fault::Closed, grace);
             }
             _ => {}
         }
     }
 
-    fn tell(&self, station: usize, event: impl FnOnce(crate::Identity) -> Result<Event, Refusal>) {
-        let station = &self.stations[station];
-        if let (EndpointKind::Connected, Some((events, identity))) = (station.kind, &station.events) {
-            events.push(event(*identity));
+    fn tell(&self, endpoint: usize, event: impl FnOnce(crate::EndpointHandle) -> Result<Event, ConnectFailure>) {
+        let endpoint = &self.endpoints[endpoint];
+        if let (EndpointKind::Connected, Some((events, handle))) = (endpoint.kind, &endpoint.events) {
+            events.push(event(*handle));
         }
     }
 
@@ -185,38 +185,38 @@ impl State {
         let connection = &mut self.connections[key];
         if connection.phase == Phase::Connecting {
             (connection.phase, connection.was_open) = (Phase::Open, true);
-            let station = connection.station;
-            self.tell(station, |endpoint| Ok(Event::Connected(endpoint, data)));
+            let endpoint = connection.endpoint;
+            self.tell(endpoint, |endpoint| Ok(Event::Connected(endpoint, data)));
             self.flush(key);
         }
     }
 
     fn refuse(&mut self, key: usize, fault: Fault, data: Vec<u8>) {
-        self.connections[key].refusal = data;
-        self.doom(key, fault, Duration::ZERO);
+        self.connections[key].reject_data = data;
+        self.begin_close(key, fault, Duration::ZERO);
     }
 
     /// Sends nothing more on a connection, and has it cleared away after `grace`.
     #[cold]
-    pub fn doom(&mut self, key: usize, fault: Fault, grace: Duration) {
+    pub fn begin_close(&mut self, key: usize, fault: Fault, grace: Duration) {
         if std::mem::replace(&mut self.connections[key].phase, Phase::Ended) != Phase::Ended {
             self.unroute(key);
-            self.doomed.push((key, Instant::now() + grace, fault));
+            self.closing.push((key, Instant::now() + grace, fault));
         }
     }
 
     fn unroute(&mut self, key: usize) {
-        let Connection { station, peer, .. } = self.connections[key];
-        self.stations[station].routes.get_mut(peer.0 as usize).and_then(|route| route.take_if(|route| *route == key));
+        let Connection { endpoint, peer, .. } = self.connections[key];
+        self.endpoints[endpoint].routes.get_mut(peer.0 as usize).and_then(|route| route.take_if(|route| *route == key));
     }
 
     /// Destroys the queue pair, after which the engine touches no buffer of the connection's operations.
     pub fn remove_connection(&mut self, key: usize) -> Connection {
         self.unroute(key);
-        self.doomed.retain(|&(doomed, ..)| doomed != key);
+        self.closing.retain(|&(closing, ..)| closing != key);
         self.pausing.retain(|&pausing| pausing != key);
         let connection = self.connections.remove(key);
-        self.stations[connection.station].matcher.orphan(key);
+        self.endpoints[connection.endpoint].matcher.detach_connection(key);
         // Only a multicast attachment makes it refuse.
         let _ = connection.qp.destroy();
         connection.id.destroy();
@@ -224,37 +224,37 @@ impl State {
     }
 
     /// Clears a connection away, and ends what was left on it with `fault`.
-    pub fn bury(&mut self, key: usize, fault: Fault) {
-        let Connection { station, was_open, refusal: data, .. } = self.remove_connection(key);
+    pub fn finish_close(&mut self, key: usize, fault: Fault) {
+        let Connection { endpoint, was_open, reject_data: data, .. } = self.remove_connection(key);
         let mut left: Vec<_> = self.operations.iter().filter(|(_, operation)| operation.connection == key).collect();
         left.sort_by_key(|(_, operation)| operation.serial);
         for operation in left.into_iter().map(|(operation, _)| operation).collect::<Vec<_>>() {
             self.finish(operation, Some(fault));
         }
-        if self.stations[station].kind == EndpointKind::Connected {
-            self.cancel_receives(station);
+        if self.endpoints[endpoint].kind == EndpointKind::Connected {
+            self.cancel_receives(endpoint);
         }
-        self.tell(station, |endpoint| {
-            if was_open { Ok(Event::Shutdown(endpoint)) } else { Err(Refusal { endpoint, fault, data }) }
+        self.tell(endpoint, |endpoint| {
+            if was_open { Ok(Event::Shutdown(endpoint)) } else { Err(ConnectFailure { endpoint, fault, data }) }
         });
     }
 
     /// Returns the greeting.
     fn begin_handshake(&mut self, key: usize, data: &[u8]) -> Result<Vec<u8>> {
-        let station = &self.stations[key];
-        if station.kind != EndpointKind::Connected {
-            return Err(Error::Absent("connection calls on an FI_EP_RDM endpoint"));
-        } else if station.destination.is_some() {
+        let endpoint = &self.endpoints[key];
+        if endpoint.kind != EndpointKind::Connected {
+            return Err(Error::Unsupported("connection calls on an FI_EP_RDM endpoint"));
+        } else if endpoint.destination.is_some() {
             return Err(Error::State("the endpoint has had a connection: open a new one"));
         }
-        let greeting = Greeting::with_data(data)?;
+        let greeting = ConnectData::with_data(data)?;
         self.enable(key).map(|()| greeting)
     }
 
     fn note_ends(&mut self, connection: usize) -> Result<()> {
-        let Connection { station, id, .. } = self.connections[connection];
-        let (route, station) = (id.route()?, &mut self.stations[station]);
-        (station.source, station.destination) = (route.source.unwrap_or(station.source), route.destination);
+        let Connection { endpoint, id, .. } = self.connections[connection];
+        let (route, endpoint) = (id.route()?, &mut self.endpoints[endpoint]);
+        (endpoint.source, endpoint.destination) = (route.source.unwrap_or(endpoint.source), route.destination);
         Ok(())
     }
 }
@@ -262,9 +262,9 @@ impl State {
 impl Endpoint {
     pub fn connect(&self, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
         let state = &mut *self.domain.lock();
-        let to = to.or(state.stations[self.key].default_destination).ok_or(engine::Error::Null("addr"))?;
+        let to = to.or(state.endpoints[self.key].default_destination).ok_or(engine::Error::Null("addr"))?;
         let (greeting, id) = (state.begin_handshake(self.key, data)?, state.id_of(self.key)?);
-        state.stations[self.key].id = None;
+        state.endpoints[self.key].id = None;
         let connection = state.connect((self.key, Peer::CONNECTED), id, to, &greeting)?;
         state.note_ends(connection)
     }
@@ -272,7 +272,7 @@ impl Endpoint {
     pub fn accept(&self, data: &[u8]) -> Result<()> {
         let state = &mut *self.domain.lock();
         let greeting = state.begin_handshake(self.key, data)?;
-        let request = state.stations[self.key].request.as_ref();
+        let request = state.endpoints[self.key].request.as_ref();
         let id = request.ok_or(Error::State("open the endpoint with the fi_info of an FI_CONNREQ event"))?.take()?;
         id.migrate(&state.device.cm).inspect_err(|_| id.destroy())?;
         let connection = state.accept((self.key, Peer::CONNECTED), id, &greeting)?;
@@ -285,7 +285,7 @@ impl Endpoint {
         self.linger();
         let state = &mut *self.domain.lock();
         for key in state.connections_of(self.key) {
-            state.bury(key, Fault::Cancelled);
+            state.finish_close(key, Fault::Cancelled);
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
-//! One connection: its queue pair, its flow control, and the steps that wait their turn.
+//! One connection: its queue pair, its flow control, and the work requests that are queued on it.
 //!
-//! A frame needs a credit, which stands for a slot that the peer has posted. The peer empties its slots whatever they
-//! hold, so credits always return. To bound what it keeps, it can *pause* us: requests then wait, and replies go on.
+//! Sending a frame takes a credit, which stands for a receive slot that the peer has posted. The peer reposts a slot
+//! even if it must buffer the message, so credits always return. To bound its buffering, the peer can pause this side.
+//! New requests then wait, but replies are still sent.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,18 +25,19 @@ use crate::{Fault, Result};
 
 /// The credits that each end starts with.
 const WINDOW: u8 = 64;
-/// Credits that no frame has carried back go in one of their own when there are this many.
-const RETURN_AT: u8 = WINDOW / 2;
-/// Slots for those frames: as many as one window can cause, and one that is being read.
-const INBOX: usize = (WINDOW + WINDOW / RETURN_AT + 1) as usize;
+/// Credits normally return in the header of another frame. When this many are waiting, they get a frame of their own.
+const CREDIT_RETURN_THRESHOLD: u8 = WINDOW / 2;
+/// The number of receive slots: one for each credit, one for each credit frame that a window can cause, and one for the
+/// frame being read.
+const RECEIVE_SLOTS: usize = (WINDOW + WINDOW / CREDIT_RETURN_THRESHOLD + 1) as usize;
 const SEND_QUEUE: u32 = 256;
-/// The send queue empties only at a signalled request.
-const LONGEST_UNSIGNALLED_RUN: u32 = SEND_QUEUE / 4;
+/// Send queue slots are freed only when a signalled request completes, so one must be posted at least this often.
+const MAX_UNSIGNALLED: u32 = SEND_QUEUE / 4;
 /// A frame this short is built on the stack and posted inline.
 pub const SHORT: usize = 64;
-/// Keys that are kept for the next long message.
-const SPARE_KEYS: usize = 8;
-/// More replies than all of a peer's operations can ask for.
+/// How many regions are kept for reuse by later long messages.
+const MAX_SPARE_REGIONS: usize = 8;
+/// A peer that keeps to its limits can never cause this many queued replies.
 const MAX_REPLIES: usize = MAX_TRANSMITS * 2 * MAX_PIECES;
 
 pub type Bytes = SmallVec<[u8; SHORT]>;
@@ -51,7 +53,7 @@ pub enum Phase {
 pub enum Work {
     Frame(Bytes),
     Write(Sge, Remote),
-    /// With a copy of the bytes.
+    /// An RDMA write from our own copy of the bytes.
     Inject(Bytes, Remote),
     Read(Sge, Remote),
 }
@@ -64,19 +66,19 @@ impl Work {
     }
 }
 
-/// What a work request is part of.
+/// The operation that a work request belongs to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
     Nothing,
     Of(usize),
-    /// The operation ends when the request does.
+    /// The last work request of the operation, whose completion completes it.
     EndOf(usize),
 }
 
 impl Part {
     const NOTHING: u32 = u32::MAX;
 
-    /// The request's id has the connection in its upper half.
+    /// The lower half of the work request's ID. The upper half is the connection's key.
     #[inline(always)]
     fn encode(self) -> u32 {
         match self {
@@ -110,100 +112,108 @@ pub struct Step {
 
 pub struct Connection {
     key: usize,
-    pub station: usize,
+    pub endpoint: usize,
     pub peer: Peer,
     pub id: cm::Id,
     pub qp: Arc<QueuePair>,
     pub phase: Phase,
     pub was_open: bool,
-    /// What the peer rejected us with.
-    pub refusal: Vec<u8>,
+    /// The private data of the peer's rejection.
+    pub reject_data: Vec<u8>,
     /// The peer is on this host, and the kernel copies between us.
     pub is_local: bool,
 
-    /// Taken while a frame in it is read.
-    inbox: Option<Slots>,
-    /// Used in turn by the frames that need a credit. Having one proves that the peer has read the slot's last.
-    outbox: Slots,
+    /// `None` while one of its frames is being handled.
+    receive_slots: Option<Slots>,
+    /// Frames that need a credit use these slots in rotation. Holding a credit proves that the peer has received the
+    /// slot's previous frame.
+    send_slots: Slots,
     next_slot: u8,
     credits: u8,
-    owed: u8,
+    credits_to_return: u8,
     is_paused: bool,
     pub pauses_peer: bool,
     /// The peer's messages that wait for a receive.
     pub unexpected: usize,
-    /// Requests since the last signalled one, and signalled ones that have not ended.
+    /// How many requests were posted since the last signalled one, and how many signalled ones have not completed.
     unsignalled: u32,
     unfinished: u32,
-    /// Something has been sent that the program cannot wait for, and may not have arrived.
-    owes_linger: bool,
+    /// Something was sent for which the program gets no completion, so closing must wait until it has arrived.
+    has_untracked_sends: bool,
 
     /// The program's operations, in order.
     pub requests: VecDeque<Step>,
-    /// What the peer's operations call for.
+    /// The answers and rendezvous reads that the peer's operations require.
     pub replies: VecDeque<Step>,
-    /// Operations that have begun and not ended; of those, the program's own; and of those, the atomics.
-    pub under_way: u32,
+    /// How many operations are in progress, how many of those are transmits, and how many of those are atomics.
+    pub in_progress: u32,
     pub transmits: u32,
     pub atomics: u32,
-    /// They stay with one peer, which may remember them.
-    spare_keys: Vec<OwnedRegion>,
+    /// Regions kept for reuse. The peer may remember their rkeys, so they are never given to another connection.
+    spare_regions: Vec<OwnedRegion>,
 }
 
 impl Connection {
     pub fn new(
         device: &Device,
         key: usize,
-        (station, peer): (usize, Peer),
+        (endpoint, peer): (usize, Peer),
         id: cm::Id,
         is_local: bool,
     ) -> Result<Self> {
-        let (inbox, outbox) = (Slots::new(&device.domain, INBOX)?, Slots::new(&device.domain, WINDOW.into())?);
+        let (receive_slots, send_slots) =
+            (Slots::new(&device.domain, RECEIVE_SLOTS)?, Slots::new(&device.domain, WINDOW.into())?);
         let cq = Some(device.cq.clone());
         let queues =
             Queues { domain: Some(device.domain.clone()), send_cq: cq.clone(), receive_cq: cq, ..Queues::default() };
-        let capacity =
-            Capacity { send_wr: SEND_QUEUE, receive_wr: INBOX as u32, inline: SHORT as u32, ..Capacity::default() };
+        let capacity = Capacity {
+            send_wr: SEND_QUEUE,
+            receive_wr: RECEIVE_SLOTS as u32,
+            inline: SHORT as u32,
+            ..Capacity::default()
+        };
         Ok(Self {
             key,
-            station,
+            endpoint,
             peer,
             id,
             qp: QueuePair::new(&device.context, Transport::Rc, queues, capacity, QpOptions::default())?,
             phase: Phase::Connecting,
             was_open: false,
-            refusal: Vec::new(),
+            reject_data: Vec::new(),
             is_local,
-            inbox: Some(inbox),
-            outbox,
+            receive_slots: Some(receive_slots),
+            send_slots,
             next_slot: 0,
             credits: WINDOW,
-            owed: 0,
+            credits_to_return: 0,
             is_paused: false,
             pauses_peer: false,
             unexpected: 0,
             unsignalled: 0,
             unfinished: 0,
-            owes_linger: false,
+            has_untracked_sends: false,
             requests: VecDeque::new(),
             replies: VecDeque::new(),
-            under_way: 0,
+            in_progress: 0,
             transmits: 0,
             atomics: 0,
-            spare_keys: Vec::new(),
+            spare_regions: Vec::new(),
         })
     }
 
-    /// Readies it for its handshake.
+    /// Prepares the queue pair and posts its receives, before the handshake.
     pub fn prepare(&self) -> Result<()> {
         self.id.set_token(Token::Connection(self.key).into())?;
         self.id.prepare(&self.qp)?;
-        Ok(self.inbox.iter().try_for_each(|inbox| (0..INBOX).try_for_each(|slot| self.post_slot(inbox, slot)))?)
+        Ok(self.receive_slots.iter().try_for_each(|receive_slots| {
+            (0..RECEIVE_SLOTS).try_for_each(|slot| self.post_slot(receive_slots, slot))
+        })?)
     }
 
     #[inline(always)]
-    fn post_slot(&self, inbox: &Slots, slot: usize) -> engine::Result<()> {
-        let (id, entry) = ((self.key << 32 | slot) as u64, inbox.entry(slot, Slots::BYTES));
+    fn post_slot(&self, receive_slots: &Slots, slot: usize) -> engine::Result<()> {
+        let (id, entry) = ((self.key << 32 | slot) as u64, receive_slots.entry(slot, Slots::BYTES));
         if self.qp.try_receive(id, &entry) { Ok(()) } else { self.qp.receive_poster()?.post(id, &[entry]) }
     }
 
@@ -216,14 +226,14 @@ impl Connection {
     /// False if the send queue is full. A queue pair that has failed takes the request, and flushes it.
     #[inline(always)]
     fn post(&mut self, operation: engine::Operation, payload: Payload<'_>, part: Part, signal: bool) -> bool {
-        let signal = signal || matches!(part, Part::EndOf(_)) || self.unsignalled >= LONGEST_UNSIGNALLED_RUN;
+        let signal = signal || matches!(part, Part::EndOf(_)) || self.unsignalled >= MAX_UNSIGNALLED;
         let request = SendRequest {
             id: (self.key as u64) << 32 | u64::from(part.encode()),
             flags: if signal { SendFlags::SIGNALED } else { SendFlags::empty() },
             operation,
             destination: Destination::Connected,
         };
-        if !self.qp.try_small(request.id, request.flags, operation, payload) && !self.post_in_general(&request, payload)
+        if !self.qp.try_small(request.id, request.flags, operation, payload) && !self.post_slow_path(&request, payload)
         {
             return false;
         }
@@ -233,7 +243,7 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn post_in_general(&self, request: &SendRequest, payload: Payload<'_>) -> bool {
+    fn post_slow_path(&self, request: &SendRequest, payload: Payload<'_>) -> bool {
         self.qp.poster().post(request, payload).is_ok()
     }
 
@@ -244,20 +254,21 @@ impl Connection {
             return false;
         }
         let (mut short, slot) = ([0; SHORT], usize::from(self.next_slot));
-        let frame = if length <= SHORT { &mut short[..length] } else { self.outbox.frame(slot, length) };
+        let frame = if length <= SHORT { &mut short[..length] } else { self.send_slots.frame(slot, length) };
         write(frame);
-        Flow { credits: self.owed, pause: self.pauses_peer }.write(frame);
+        Flow { credits: self.credits_to_return, pause: self.pauses_peer }.write(frame);
         let entry;
         let payload = if length <= SHORT {
             Payload::Inline(&short[..length])
         } else {
-            entry = [self.outbox.entry(slot, length)];
+            entry = [self.send_slots.entry(slot, length)];
             Payload::Gather(&entry)
         };
         let is_posted = self.post(engine::Operation::Send(Extra::None), payload, part, false);
         if is_posted {
-            (self.credits, self.owed, self.next_slot) = (self.credits - 1, 0, (self.next_slot + 1) % WINDOW);
-            self.owes_linger |= part == Part::Nothing;
+            (self.credits, self.credits_to_return, self.next_slot) =
+                (self.credits - 1, 0, (self.next_slot + 1) % WINDOW);
+            self.has_untracked_sends |= part == Part::Nothing;
         }
         is_posted
     }
@@ -265,21 +276,21 @@ impl Connection {
     fn post_credits(&mut self) {
         let mut frame = [0; 4];
         Header { kind: Kind::Credit, ..Header::default() }.write(&mut frame);
-        Flow { credits: self.owed, pause: self.pauses_peer }.write(&mut frame);
+        Flow { credits: self.credits_to_return, pause: self.pauses_peer }.write(&mut frame);
         if self.post(engine::Operation::Send(Extra::None), Payload::Inline(&frame), Part::Nothing, false) {
-            self.owed = 0;
+            self.credits_to_return = 0;
         }
     }
 
     /// False if it must wait.
-    pub fn post_step(&mut self, Step { work, part }: &Step, everything: wire::Lkey) -> bool {
+    pub fn post_step(&mut self, Step { work, part }: &Step, implicit_lkey: wire::Lkey) -> bool {
         let (operation, entry) = match *work {
             Work::Frame(ref frame) => return self.post_frame(frame.len(), *part, |to| to.copy_from_slice(frame)),
             Work::Inject(ref bytes, remote) if !bytes.spilled() => {
                 return self.post(engine::Operation::Write(remote, None), Payload::Inline(bytes), *part, false);
             }
             Work::Inject(ref bytes, remote) => {
-                let entry = Sge { address: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: everything };
+                let entry = Sge { address: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: implicit_lkey };
                 (engine::Operation::Write(remote, None), entry)
             }
             Work::Write(entry, remote) => (engine::Operation::Write(remote, None), entry),
@@ -288,31 +299,32 @@ impl Connection {
         self.post(operation, Payload::Gather(&[entry]), *part, false)
     }
 
-    /// Tells the peer our [`Flow`] soon.
-    pub fn nudge(&mut self) {
+    /// Queues an empty frame, so that the peer learns our [`Flow`] state even if nothing else is sent.
+    pub fn queue_flow_update(&mut self) {
         self.replies.push_back(Step { work: Work::frame(&Header::default(), 0, |_| ()), part: Part::Nothing });
     }
 
     /// Registers a buffer for one operation.
-    pub fn lend(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<OwnedRegion> {
-        // The kernel checks the pages as it copies, which spares us a look at the mappings.
+    pub fn register_buffer(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<OwnedRegion> {
+        // For a local peer the kernel checks the pages as it copies, so an on-demand region saves checking the mappings
+        // here.
         access.set(Access::ON_DEMAND, self.is_local);
-        Ok(match self.spare_keys.pop() {
+        Ok(match self.spare_regions.pop() {
             Some(key) => key.change(None, Some(buffer.memory()), Some(access)).map(|()| key),
             None => OwnedRegion::new(&device.domain, buffer.memory(), buffer.address() as u64, access),
         }?)
     }
 
-    /// Takes away the peer's access, and keeps the key for another buffer.
-    pub fn take_back(&mut self, key: OwnedRegion) {
-        if self.spare_keys.len() < SPARE_KEYS && key.change(None, None, Some(Access::ON_DEMAND)).is_ok() {
-            self.spare_keys.push(key);
+    /// Revokes the peer's access to a region, and keeps the region for another buffer.
+    pub fn release_region(&mut self, key: OwnedRegion) {
+        if self.spare_regions.len() < MAX_SPARE_REGIONS && key.change(None, None, Some(Access::ON_DEMAND)).is_ok() {
+            self.spare_regions.push(key);
         }
     }
 
     #[inline(always)]
     fn has_work(&self) -> bool {
-        self.owed >= RETURN_AT || !self.replies.is_empty() || !self.requests.is_empty()
+        self.credits_to_return >= CREDIT_RETURN_THRESHOLD || !self.replies.is_empty() || !self.requests.is_empty()
     }
 }
 
@@ -341,10 +353,11 @@ impl State {
         let is_its = |&operation: &usize| self.operations.get(operation).is_some_and(|found| found.connection == key);
         let operation = Part::decode(completion.id as u32).operation().filter(is_its);
         if let Some(operation) = operation.filter(|_| !completion.is_receive()) {
-            // It ends with the connection, so that its other requests find it still there.
+            // The operation completes only when the connection is removed, because its other work requests still refer
+            // to it.
             self.operations[operation].fault.get_or_insert(Fault::of(completion.status));
         }
-        self.doom(key, Fault::Closed, Duration::ZERO);
+        self.begin_close(key, Fault::Closed, Duration::ZERO);
     }
 
     #[inline(always)]
@@ -353,22 +366,24 @@ impl State {
             self.open(key, Vec::new());
         }
         let connection = &mut self.connections[key];
-        let Some(mut inbox) = connection.inbox.take() else { return };
+        let Some(mut receive_slots) = connection.receive_slots.take() else { return };
         let mut earned = None;
-        if let Some((header, flow, body)) = Header::read(inbox.frame(slot, length))
+        if let Some((header, flow, body)) = Header::read(receive_slots.frame(slot, length))
             && flow.credits <= WINDOW - connection.credits
         {
             (connection.credits, connection.is_paused) = (connection.credits + flow.credits, flow.pause);
             earned = self.take_frame(key, &header, body).map(|()| u8::from(header.kind != Kind::Credit));
         }
         let connection = &mut self.connections[key];
-        let is_posted = connection.post_slot(&inbox, slot).is_ok();
-        connection.inbox = Some(inbox);
+        let is_posted = connection.post_slot(&receive_slots, slot).is_ok();
+        connection.receive_slots = Some(receive_slots);
         match earned {
             Some(earned)
-                if is_posted && connection.owed + earned <= WINDOW && connection.replies.len() <= MAX_REPLIES =>
+                if is_posted
+                    && connection.credits_to_return + earned <= WINDOW
+                    && connection.replies.len() <= MAX_REPLIES =>
             {
-                connection.owed += earned;
+                connection.credits_to_return += earned;
             }
             _ => self.reject_peer(key),
         }
@@ -377,18 +392,18 @@ impl State {
     #[cold]
     fn reject_peer(&mut self, key: usize) {
         engine::report("libfabric", format_args!("closing a connection: {}", Fault::Protocol.text().to_string_lossy()));
-        self.doom(key, Fault::Protocol, Duration::ZERO);
+        self.begin_close(key, Fault::Protocol, Duration::ZERO);
     }
 
-    /// Posts the steps that need wait no longer.
+    /// Posts as many queued steps as credits, ordering and the send queue allow.
     #[inline(never)]
     pub fn flush(&mut self, key: usize) {
-        let (connection, everything) = (&mut self.connections[key], self.device.everything());
+        let (connection, implicit_lkey) = (&mut self.connections[key], self.device.implicit_lkey());
         if connection.phase != Phase::Open {
             return;
         }
         while let Some(step) = connection.replies.pop_front() {
-            if !connection.post_step(&step, everything) {
+            if !connection.post_step(&step, implicit_lkey) {
                 connection.replies.push_front(step);
                 break;
             }
@@ -397,7 +412,7 @@ impl State {
             && let Some(step) = connection.requests.pop_front()
         {
             let operation = &mut self.operations[step.part.operation().expect("a request is part of an operation")];
-            if !operation.may_go(connection) || !connection.post_step(&step, everything) {
+            if !operation.may_go(connection) || !connection.post_step(&step, implicit_lkey) {
                 connection.requests.push_front(step);
                 break;
             }
@@ -406,13 +421,14 @@ impl State {
                 operation.copies.extend(bytes.spilled().then_some(bytes));
             }
         }
-        if connection.owed >= RETURN_AT {
+        if connection.credits_to_return >= CREDIT_RETURN_THRESHOLD {
             connection.post_credits();
         }
     }
 
-    /// Moves a connection towards having delivered all that the program cannot wait for. Returns whether it has.
-    pub fn settle(&mut self, key: usize) -> bool {
+    /// Works towards the delivery of everything for which the program gets no completion. Returns whether all of it has
+    /// arrived.
+    pub fn flush_for_close(&mut self, key: usize) -> bool {
         let connection = &mut self.connections[key];
         let has_injects =
             self.operations.iter().any(|(_, operation)| operation.connection == key && operation.is_inject);
@@ -420,12 +436,13 @@ impl State {
             return true;
         } else if has_injects || connection.phase == Phase::Open && !connection.replies.is_empty() {
             return false;
-        } else if connection.owes_linger && connection.unsignalled != 0 {
-            // A write of no bytes needs no credit and no key, and ends after all that came before it.
+        } else if connection.has_untracked_sends && connection.unsignalled != 0 {
+            // A zero-length write needs no credit and no rkey, and its completion shows that all earlier requests have
+            // arrived.
             let nowhere = Remote { address: 0, rkey: wire::Rkey(0) };
             connection.post(engine::Operation::Write(nowhere, None), Payload::Inline(&[]), Part::Nothing, true);
             return false;
         }
-        !connection.owes_linger || connection.unfinished == 0
+        !connection.has_untracked_sends || connection.unfinished == 0
     }
 }

@@ -1,12 +1,12 @@
-//! Counters of operations that have ended.
+//! Counters of completed operations.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::domain::State;
 use crate::limits::MAX_OBJECTS;
-use crate::wake::Alarm;
-use crate::{Domain, Error, Result, Waiting};
+use crate::wait_object::Notifier;
+use crate::{Domain, Error, Result, WaitObject};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -14,36 +14,41 @@ pub struct Counts {
     pub failures: u64,
 }
 
-pub(crate) struct Tally {
+pub(crate) struct CounterState {
     counts: Counts,
     /// What the program saw last.
     seen: Counts,
-    alarm: Alarm,
+    notifier: Notifier,
     pub users: usize,
 }
 
-impl Tally {
+impl CounterState {
     #[inline]
     pub fn count(&mut self, has_failed: bool) {
         let count = if has_failed { &mut self.counts.failures } else { &mut self.counts.successes };
         *count = count.wrapping_add(1);
-        self.alarm.ring();
+        self.notifier.notify();
     }
 }
 
 pub struct Counter {
     pub(crate) domain: Domain,
     pub(crate) key: usize,
-    pub waiting: Arc<Waiting>,
+    pub wait_object: Arc<WaitObject>,
 }
 
 impl Counter {
-    pub fn new(domain: &Domain, wait_object: u32) -> Result<Self> {
-        let (alarm, mut state) = (Alarm::new(wait_object)?, domain.lock());
-        Error::room_for("counters in one domain", state.tallies.len() + 1, MAX_OBJECTS)?;
-        let waiting = alarm.waiting.clone();
-        let key = state.tallies.insert(Tally { counts: Counts::default(), seen: Counts::default(), alarm, users: 0 });
-        Ok(Self { domain: domain.clone(), key, waiting })
+    pub fn new(domain: &Domain, wait_kind: u32) -> Result<Self> {
+        let (notifier, mut state) = (Notifier::new(wait_kind)?, domain.lock());
+        Error::room_for("counters in one domain", state.counters.len() + 1, MAX_OBJECTS)?;
+        let wait_object = notifier.wait_object.clone();
+        let key = state.counters.insert(CounterState {
+            counts: Counts::default(),
+            seen: Counts::default(),
+            notifier,
+            users: 0,
+        });
+        Ok(Self { domain: domain.clone(), key, wait_object })
     }
 
     pub fn successes(&self) -> u64 {
@@ -57,45 +62,45 @@ impl Counter {
     fn read(&self, which: impl Fn(&mut Counts) -> &mut u64) -> u64 {
         let state = &mut *self.domain.lock_to_poll();
         state.progress();
-        let tally = &mut state.tallies[self.key];
-        *which(&mut tally.seen) = *which(&mut tally.counts);
-        *which(&mut tally.seen)
+        let counter = &mut state.counters[self.key];
+        *which(&mut counter.seen) = *which(&mut counter.counts);
+        *which(&mut counter.seen)
     }
 
     pub fn change(&self, change: impl FnOnce(&mut Counts)) {
-        let tally = &mut self.domain.lock().tallies[self.key];
-        change(&mut tally.counts);
-        tally.alarm.ring();
+        let counter = &mut self.domain.lock().counters[self.key];
+        change(&mut counter.counts);
+        counter.notifier.notify();
     }
 
     /// Whether the successes reached `threshold` before there was a failure that the program has not read.
     /// `None` if the time ran out.
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<Option<bool>> {
         let outcome = |state: &mut State| {
-            let Tally { counts, seen, .. } = &mut state.tallies[self.key];
+            let CounterState { counts, seen, .. } = &mut state.counters[self.key];
             if counts.successes >= threshold {
                 Some(true)
             } else {
                 (std::mem::replace(&mut seen.failures, counts.failures) < counts.failures).then_some(false)
             }
         };
-        self.domain.wait(&self.waiting, timeout, outcome, |state| state.tallies[self.key].alarm.set())
+        self.domain.wait(&self.wait_object, timeout, outcome, |state| state.counters[self.key].notifier.arm())
     }
 
     /// Whether the program may now sleep on the descriptor: nothing has changed since it looked.
     pub fn may_sleep(&self) -> Result<bool> {
-        self.waiting.check()?;
+        self.wait_object.check()?;
         let state = &mut *self.domain.lock();
-        state.rest();
-        let tally = &mut state.tallies[self.key];
-        tally.alarm.set();
-        Ok(std::mem::replace(&mut tally.seen, tally.counts) == tally.counts)
+        state.drain_and_arm();
+        let counter = &mut state.counters[self.key];
+        counter.notifier.arm();
+        Ok(std::mem::replace(&mut counter.seen, counter.counts) == counter.counts)
     }
 
     pub fn close(&self) -> Result<()> {
         let mut state = self.domain.lock();
-        Error::unused("counter", state.tallies[self.key].users, "bindings to endpoints")?;
-        state.tallies.remove(self.key);
+        Error::unused("counter", state.counters[self.key].users, "bindings to endpoints")?;
+        state.counters.remove(self.key);
         Ok(())
     }
 }

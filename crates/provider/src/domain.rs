@@ -1,4 +1,4 @@
-//! A domain: the state behind all its objects, and the progress that moves it on.
+//! A domain: the state of all its objects, and the progress function that handles their completions.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,22 +10,23 @@ use engine::{Arming, Bell, Completion, Context, CqOptions, OwnedRegion, Settings
 use slab::Slab;
 use sys::{Lock, LockGuard};
 
-use crate::addresses::{Peers, Table};
+use crate::addresses::{AddressTable, Peers};
 use crate::completions::Queue;
 use crate::connection::Connection;
-use crate::counter::Tally;
-use crate::endpoint::Station;
+use crate::counter::CounterState;
+use crate::endpoint::EndpointState;
 use crate::flags::{MR_BASIC, MR_PROV_KEY, MR_VIRT_ADDR};
-use crate::memory::register_everything;
+use crate::memory::register_implicit_region;
 use crate::operation::Operation;
-use crate::region::Grant;
-use crate::{Error, Fault, Result, Terms, Waiting, attendant};
+use crate::region::RegionEntry;
+use crate::{Error, Fault, Result, Terms, WaitObject, progress};
 
-/// The engine's queue grows if it must. It is kept small to stay in the cache.
+/// The initial size of the engine's completion queue, which grows when full. It starts small so as to stay in the
+/// cache.
 const ENGINE_COMPLETIONS: u32 = 1024;
 const BATCH: usize = 32;
 /// How many batches are handled before the lock is given up.
-const LONGEST_RUN: usize = 256;
+const MAX_BATCHES: usize = 256;
 /// A blocking call polls for this long first, as falling asleep and waking take about as long.
 const SPIN: Duration = Duration::from_micros(20);
 
@@ -37,54 +38,57 @@ pub(crate) struct Device {
     pub channel: Arc<engine::Channel>,
     pub cq: Arc<engine::CompletionQueue>,
     pub cm: cm::Channel,
-    /// Present until the domain closes.
-    pub everything: Option<OwnedRegion>,
+    /// An on-demand region that covers the whole address space, for local access only. `None` once the domain is
+    /// closed.
+    pub implicit_region: Option<OwnedRegion>,
 }
 
 impl Device {
-    /// The key for any of the program's buffers.
+    /// The lkey that is valid for any of the program's buffers.
     #[inline(always)]
-    pub fn everything(&self) -> wire::Lkey {
-        self.everything.as_ref().map_or_else(Default::default, |region| region.lkey())
+    pub fn implicit_lkey(&self) -> wire::Lkey {
+        self.implicit_region.as_ref().map_or_else(Default::default, |region| region.lkey())
     }
 }
 
 /// Objects name each other by their keys in these tables.
 pub(crate) struct State {
     pub device: Device,
-    pub stations: Slab<Station>,
+    pub endpoints: Slab<EndpointState>,
     pub connections: Slab<Connection>,
     pub operations: Slab<Operation>,
     pub last_serial: u64,
     pub queues: Slab<Queue>,
-    pub tallies: Slab<Tally>,
-    pub tables: Slab<Table>,
+    pub counters: Slab<CounterState>,
+    pub tables: Slab<AddressTable>,
     pub peers: Peers,
-    pub grants: HashMap<u32, Grant>,
-    pub regions: usize,
+    pub remote_regions: HashMap<u32, RegionEntry>,
+    pub region_count: usize,
     pub chooses_keys: bool,
     pub uses_virtual_addresses: bool,
-    /// Connections that have ended, each with the time at which it is cleared away and the fault of what is left on it.
-    pub doomed: Vec<(usize, Instant, Fault)>,
+    /// Connections that are closing. Each has the time at which it is removed, and the error for its unfinished
+    /// operations.
+    pub closing: Vec<(usize, Instant, Fault)>,
     /// Connections whose peers have been told to pause.
     pub pausing: Vec<usize>,
-    pub signs: Arc<Signs>,
+    pub signals: Arc<ProgressSignals>,
 }
 
-/// What the program and the attendant tell each other without the lock.
-pub(crate) struct Signs {
-    /// The program has made progress since the attendant last looked.
+/// The signals between the program's threads and the progress thread, which need no lock.
+pub(crate) struct ProgressSignals {
+    /// The program has polled since the progress thread last checked.
     pub polled: AtomicBool,
-    /// The attendant waits for the lock, which a program that spins would hardly ever leave free.
+    /// The progress thread is waiting for the lock. A program that polls in a loop must yield, or the thread would
+    /// starve.
     pub wants_lock: AtomicBool,
-    /// Has the attendant look at once.
-    pub call: Bell,
+    /// Wakes the progress thread at once.
+    pub wakeup: Bell,
 }
 
 pub(crate) struct Shared {
     pub state: Lock<State>,
-    pub signs: Arc<Signs>,
-    pub thread: attendant::Thread,
+    pub signals: Arc<ProgressSignals>,
+    pub thread: progress::Thread,
 }
 
 #[derive(Clone)]
@@ -94,9 +98,9 @@ impl Domain {
     pub fn new(terms: &Terms) -> Result<Self> {
         let settings = Settings::from_environment()?;
         let (context, cm) = (Context::open(&settings)?, cm::Channel::new(&settings)?);
-        let (channel, call) = (engine::Channel::new(&context)?, Bell::new()?);
+        let (channel, wakeup) = (engine::Channel::new(&context)?, Bell::new()?);
         let domain = engine::Domain::new(&context)?;
-        let everything = Some(register_everything(&domain)?);
+        let implicit_region = Some(register_implicit_region(&domain)?);
         let options = CqOptions {
             channel: Some(channel.clone()),
             ignore_overrun: true,
@@ -104,27 +108,28 @@ impl Domain {
             ..CqOptions::default()
         };
         let cq = engine::CompletionQueue::new(&context, ENGINE_COMPLETIONS, options)?;
-        let signs = Arc::new(Signs { polled: AtomicBool::new(false), wants_lock: AtomicBool::new(false), call });
+        let signals =
+            Arc::new(ProgressSignals { polled: AtomicBool::new(false), wants_lock: AtomicBool::new(false), wakeup });
         let state = Lock::new(State {
-            device: Device { settings, context, domain, channel, cq, cm, everything },
-            stations: Slab::new(),
+            device: Device { settings, context, domain, channel, cq, cm, implicit_region },
+            endpoints: Slab::new(),
             connections: Slab::new(),
             operations: Slab::with_capacity(64),
             last_serial: 0,
             queues: Slab::new(),
-            tallies: Slab::new(),
+            counters: Slab::new(),
             tables: Slab::new(),
             peers: Peers::default(),
-            grants: HashMap::new(),
-            regions: 0,
+            remote_regions: HashMap::new(),
+            region_count: 0,
             chooses_keys: terms.mr_mode & (MR_BASIC | MR_PROV_KEY) != 0,
             uses_virtual_addresses: terms.mr_mode & (MR_BASIC | MR_VIRT_ADDR) != 0,
-            doomed: Vec::new(),
+            closing: Vec::new(),
             pausing: Vec::new(),
-            signs: signs.clone(),
+            signals: signals.clone(),
         });
-        let domain = Self(Arc::new(Shared { state, signs, thread: attendant::Thread::default() }));
-        attendant::start(&domain.0).inspect_err(|_| _ = domain.close())?;
+        let domain = Self(Arc::new(Shared { state, signals, thread: progress::Thread::default() }));
+        progress::start(&domain.0).inspect_err(|_| _ = domain.close())?;
         Ok(domain)
     }
 
@@ -133,10 +138,10 @@ impl Domain {
         self.0.state.lock()
     }
 
-    /// For a call that programs repeat in a tight loop.
+    /// Takes the lock for a call that programs repeat in a tight loop, yielding first if the progress thread wants it.
     #[inline(always)]
     pub(crate) fn lock_to_poll(&self) -> LockGuard<'_, State> {
-        if self.0.signs.wants_lock.load(Relaxed) {
+        if self.0.signals.wants_lock.load(Relaxed) {
             std::thread::yield_now();
         }
         self.lock()
@@ -146,15 +151,16 @@ impl Domain {
         if Arc::ptr_eq(&self.0, &other.0) { Ok(()) } else { Err(Error::OtherDomain) }
     }
 
-    /// Makes progress until there is an `outcome`, or sleeps while the attendant does. `None` if the time ran out.
+    /// Polls briefly until `outcome` gives a value, and then sleeps while the progress thread takes over. Returns
+    /// `None` on timeout.
     pub(crate) fn wait<T>(
         &self,
-        waiting: &Waiting,
+        wait_object: &WaitObject,
         timeout: Option<Duration>,
         outcome: impl Fn(&mut State) -> Option<T>,
-        set_alarm: impl Fn(&mut State),
+        arm_notifier: impl Fn(&mut State),
     ) -> Result<Option<T>> {
-        waiting.check()?;
+        wait_object.check()?;
         let start = Instant::now();
         while start.elapsed() < SPIN {
             let state = &mut *self.lock_to_poll();
@@ -163,13 +169,13 @@ impl Domain {
                 return Ok(Some(found));
             }
         }
-        Ok(waiting.until(timeout, || {
+        Ok(wait_object.until(timeout, || {
             let state = &mut *self.lock();
             outcome(state).or_else(|| {
-                state.rest();
+                state.drain_and_arm();
                 let found = outcome(state);
                 if found.is_none() {
-                    set_alarm(state);
+                    arm_notifier(state);
                 }
                 found
             })
@@ -178,10 +184,14 @@ impl Domain {
 
     pub fn close(&self) -> Result<()> {
         let mut state = self.lock();
-        let objects = state.stations.len() + state.queues.len() + state.tallies.len() + state.tables.len();
-        Error::unused("domain", objects + state.regions, "endpoints, queues, counters, address vectors or regions")?;
-        state.device.everything = None;
-        state.signs.call.ring(1);
+        let objects = state.endpoints.len() + state.queues.len() + state.counters.len() + state.tables.len();
+        Error::unused(
+            "domain",
+            objects + state.region_count,
+            "endpoints, queues, counters, address vectors or regions",
+        )?;
+        state.device.implicit_region = None;
+        state.signals.wakeup.ring(1);
         drop(state);
         self.0.thread.join();
         let state = self.lock();
@@ -191,13 +201,13 @@ impl Domain {
 }
 
 impl State {
-    /// Handles one batch of what has happened. Returns whether there was anything.
+    /// Handles one batch of completions. Returns whether there were any.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        self.signs.polled.store(true, Relaxed);
+        self.signals.polled.store(true, Relaxed);
         let any = self.take_batch();
-        if !self.doomed.is_empty() || !self.pausing.is_empty() {
-            self.tidy();
+        if !self.closing.is_empty() || !self.pausing.is_empty() {
+            self.run_deferred_work();
         }
         any
     }
@@ -214,30 +224,30 @@ impl State {
     }
 
     #[cold]
-    fn tidy(&mut self) {
+    fn run_deferred_work(&mut self) {
         self.resume_peers();
         let now = Instant::now();
-        while let Some(index) = self.doomed.iter().position(|&(_, due, _)| due <= now) {
+        while let Some(index) = self.closing.iter().position(|&(_, due, _)| due <= now) {
             // Destroying a queue pair drops its completions, so messages that have arrived are taken first.
-            let _ = (0..LONGEST_RUN).all(|_| self.take_batch());
-            let (key, _, fault) = self.doomed.swap_remove(index);
-            self.bury(key, fault);
+            let _ = (0..MAX_BATCHES).all(|_| self.take_batch());
+            let (key, _, fault) = self.closing.swap_remove(index);
+            self.finish_close(key, fault);
         }
     }
 
-    /// Does what there is to do, and has the next completion wake the attendant.
-    pub fn rest(&mut self) {
+    /// Handles all waiting completions, and arms the completion queue so that the next one wakes the progress thread.
+    pub fn drain_and_arm(&mut self) {
         let mut drain = |arm: bool| {
             if arm {
                 self.device.cq.arm(Arming::Any);
             }
-            (0..LONGEST_RUN).any(|_| !self.progress())
+            (0..MAX_BATCHES).any(|_| !self.progress())
         };
-        // Arming last spares the attendant an event for each completion that this work makes.
+        // Drain before arming, or each completion that this work causes would wake the progress thread.
         let is_done = drain(false) & drain(true);
-        self.signs.polled.store(false, Relaxed);
+        self.signals.polled.store(false, Relaxed);
         if !is_done {
-            self.signs.call.ring(1);
+            self.signals.wakeup.ring(1);
         }
     }
 }

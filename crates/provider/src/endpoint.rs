@@ -1,4 +1,4 @@
-//! An endpoint's life: what it is bound to, its name, and its closing. `transmit` and `receive` hold its operations.
+//! An endpoint's bindings, its name and its closing. Its operations are in `transmit` and `receive`.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ const COUNTED: [u64; 4] = [SEND, RECV, READ, WRITE];
 
 /// How events name an endpoint: the address of its C handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity(pub usize);
+pub struct EndpointHandle(pub usize);
 
 /// The transmitting or the receiving half of an endpoint.
 #[derive(Clone, Copy, Default)]
@@ -34,7 +34,7 @@ pub(crate) struct Side {
     pub queue: Option<usize>,
     /// Successes are reported only with `FI_COMPLETION`.
     is_selective: bool,
-    /// For the calls that take no flags.
+    /// The default flags, for the calls that take none.
     pub flags: u64,
 }
 
@@ -46,16 +46,16 @@ impl Side {
 }
 
 /// An endpoint's state.
-pub(crate) struct Station {
+pub(crate) struct EndpointState {
     pub kind: EndpointKind,
     pub caps: u64,
     pub is_enabled: bool,
     pub transmit: Side,
     pub receive: Side,
     /// In the order of [`COUNTED`].
-    tallies: [Option<usize>; 4],
+    counters: [Option<usize>; 4],
     pub table: Option<usize>,
-    pub events: Option<(Arc<EventQueue>, Identity)>,
+    pub events: Option<(Arc<EventQueue>, EndpointHandle)>,
     pub source: SocketAddr,
     /// Holds the endpoint's port. A connectionless endpoint listens on it, and a connected one connects from it.
     pub id: Option<cm::Id>,
@@ -71,7 +71,7 @@ pub(crate) struct Station {
     pub transmits: usize,
 }
 
-impl Station {
+impl EndpointState {
     #[inline(always)]
     pub fn check_ready(&self, caps: u64, name: &'static str) -> Result<()> {
         if !self.is_enabled {
@@ -90,8 +90,8 @@ impl Station {
 
     /// The counter for an operation that has these completion flags.
     #[inline(always)]
-    pub fn tally(&self, flags: u64) -> Option<usize> {
-        self.tallies[COUNTED.iter().position(|counted| flags & counted != 0)?]
+    pub fn counter(&self, flags: u64) -> Option<usize> {
+        self.counters[COUNTED.iter().position(|counted| flags & counted != 0)?]
     }
 
     fn check_unenabled(&self) -> Result<()> {
@@ -108,14 +108,15 @@ impl Station {
 }
 
 impl State {
-    /// Ends an operation for the program. A failure is reported even where a success would not be.
+    /// Reports a completed operation to its counter and completion queue. A failure is reported even where a success
+    /// would not be.
     #[inline(always)]
-    pub fn complete(&mut self, station: usize, entry: Entry, reports: bool) {
-        let station = &self.stations[station];
-        if let Some(tally) = station.tally(entry.flags) {
-            self.tallies[tally].count(entry.fault.is_some());
+    pub fn complete(&mut self, endpoint: usize, entry: Entry, reports: bool) {
+        let endpoint = &self.endpoints[endpoint];
+        if let Some(counter) = endpoint.counter(entry.flags) {
+            self.counters[counter].count(entry.fault.is_some());
         }
-        let side = if entry.flags & RECV != 0 { &station.receive } else { &station.transmit };
+        let side = if entry.flags & RECV != 0 { &endpoint.receive } else { &endpoint.transmit };
         if let Some(queue) = side.queue.filter(|_| reports || entry.fault.is_some()) {
             self.queues[queue].push(entry);
         }
@@ -123,37 +124,37 @@ impl State {
 
     /// Binds the endpoint's port, unless it has one.
     pub fn id_of(&mut self, key: usize) -> Result<cm::Id> {
-        let station = &mut self.stations[key];
-        Ok(*station.id.insert(station.id.map_or_else(|| bind(&self.device.cm, station.source), Ok)?))
+        let endpoint = &mut self.endpoints[key];
+        Ok(*endpoint.id.insert(endpoint.id.map_or_else(|| bind(&self.device.cm, endpoint.source), Ok)?))
     }
 
     pub fn enable(&mut self, key: usize) -> Result<()> {
-        let station = &self.stations[key];
-        if station.is_enabled {
+        let endpoint = &self.endpoints[key];
+        if endpoint.is_enabled {
             return Ok(());
         }
         for (side, directions, name) in
-            [(&station.transmit, SEND | READ | WRITE, "FI_TRANSMIT"), (&station.receive, RECV, "FI_RECV")]
+            [(&endpoint.transmit, SEND | READ | WRITE, "FI_TRANSMIT"), (&endpoint.receive, RECV, "FI_RECV")]
         {
-            let is_counted = COUNTED.iter().any(|counted| station.tally(counted & directions).is_some());
-            if station.caps & directions != 0 && side.queue.is_none() && !is_counted {
+            let is_counted = COUNTED.iter().any(|counted| endpoint.counter(counted & directions).is_some());
+            if endpoint.caps & directions != 0 && side.queue.is_none() && !is_counted {
                 return Err(Error::NoCompletionQueue(name));
             }
         }
-        if station.kind == EndpointKind::Connected {
-            station.events.as_ref().ok_or(Error::NoEventQueue)?;
+        if endpoint.kind == EndpointKind::Connected {
+            endpoint.events.as_ref().ok_or(Error::NoEventQueue)?;
         } else {
-            station.table.ok_or(Error::NoAddressVector)?;
+            endpoint.table.ok_or(Error::NoAddressVector)?;
             let id = self.id_of(key)?;
             id.set_token(Token::Listener(key).into())?;
             id.listen(0)?;
         }
-        self.stations[key].is_enabled = true;
+        self.endpoints[key].is_enabled = true;
         Ok(())
     }
 
-    pub fn connections_of(&self, station: usize) -> Vec<usize> {
-        self.connections.iter().filter(|(_, connection)| connection.station == station).map(|(key, _)| key).collect()
+    pub fn connections_of(&self, endpoint: usize) -> Vec<usize> {
+        self.connections.iter().filter(|(_, connection)| connection.endpoint == endpoint).map(|(key, _)| key).collect()
     }
 }
 
@@ -167,14 +168,14 @@ impl Endpoint {
         Error::only_flags(terms.transmit_flags, TRANSMIT_FLAGS)?;
         Error::only_flags(terms.receive_flags, RECEIVE_FLAGS)?;
         let (kind, state) = (terms.kind()?, &mut *domain.lock());
-        Error::room_for("endpoints in one domain", state.stations.len() + 1, MAX_OBJECTS)?;
-        let key = state.stations.insert(Station {
+        Error::room_for("endpoints in one domain", state.endpoints.len() + 1, MAX_OBJECTS)?;
+        let key = state.endpoints.insert(EndpointState {
             kind,
             caps: with_directions(terms.caps),
             is_enabled: false,
             transmit: Side { flags: terms.transmit_flags, ..Side::default() },
             receive: Side { flags: terms.receive_flags, ..Side::default() },
-            tallies: [None; 4],
+            counters: [None; 4],
             table: None,
             events: None,
             source: terms.source_or_default(&state.device.settings),
@@ -193,9 +194,9 @@ impl Endpoint {
         Error::only_flags(flags, SEND | RECV | SELECTIVE_COMPLETION)?;
         self.domain.check_same(&queue.domain)?;
         let state = &mut *self.domain.lock();
-        let station = &mut state.stations[self.key];
-        station.check_unenabled()?;
-        let sides = [(SEND, &mut station.transmit), (RECV, &mut station.receive)];
+        let endpoint = &mut state.endpoints[self.key];
+        endpoint.check_unenabled()?;
+        let sides = [(SEND, &mut endpoint.transmit), (RECV, &mut endpoint.receive)];
         let sides: Vec<_> = sides.into_iter().filter(|(flag, _)| flags & flag != 0).map(|(_, side)| side).collect();
         if sides.is_empty() || sides.iter().any(|side| side.queue.is_some()) {
             return Err(Error::rule("name FI_TRANSMIT, FI_RECV or both, and bind one completion queue to each"));
@@ -207,19 +208,19 @@ impl Endpoint {
         Ok(())
     }
 
-    /// The target of an RMA does no work, so it cannot count.
+    /// Remote reads and writes cannot be counted, because the provider does not run at their target.
     pub fn bind_counter(&self, counter: &Counter, flags: u64) -> Result<()> {
         Error::only_flags(flags, SEND | RECV | READ | WRITE)?;
         self.domain.check_same(&counter.domain)?;
         let state = &mut *self.domain.lock();
-        let station = &mut state.stations[self.key];
-        station.check_unenabled()?;
-        if COUNTED.iter().any(|counted| station.tally(counted & flags).is_some()) {
+        let endpoint = &mut state.endpoints[self.key];
+        endpoint.check_unenabled()?;
+        if COUNTED.iter().any(|counted| endpoint.counter(counted & flags).is_some()) {
             return Err(Error::rule("the endpoint has a counter for that kind of operation already"));
         }
-        for (tally, _) in station.tallies.iter_mut().zip(COUNTED).filter(|(_, counted)| flags & counted != 0) {
-            *tally = Some(counter.key);
-            state.tallies[counter.key].users += 1;
+        for (bound, _) in endpoint.counters.iter_mut().zip(COUNTED).filter(|(_, counted)| flags & counted != 0) {
+            *bound = Some(counter.key);
+            state.counters[counter.key].users += 1;
         }
         Ok(())
     }
@@ -227,19 +228,19 @@ impl Endpoint {
     pub fn bind_addresses(&self, addresses: &AddressVector) -> Result<()> {
         self.domain.check_same(&addresses.domain)?;
         let state = &mut *self.domain.lock();
-        let station = &mut state.stations[self.key];
-        if station.kind == EndpointKind::Connected || station.table.is_some() {
+        let endpoint = &mut state.endpoints[self.key];
+        if endpoint.kind == EndpointKind::Connected || endpoint.table.is_some() {
             return Err(Error::rule("an FI_EP_RDM endpoint takes one address vector, and an FI_EP_MSG endpoint none"));
         }
-        station.table = Some(addresses.key);
+        endpoint.table = Some(addresses.key);
         state.tables[addresses.key].users += 1;
         Ok(())
     }
 
-    pub fn bind_events(&self, events: &Arc<EventQueue>, identity: Identity) -> Result<()> {
-        match &mut self.domain.lock().stations[self.key].events {
+    pub fn bind_events(&self, events: &Arc<EventQueue>, handle: EndpointHandle) -> Result<()> {
+        match &mut self.domain.lock().endpoints[self.key].events {
             Some(_) => return Err(Error::rule("the endpoint has an event queue already")),
-            unbound => *unbound = Some((events.clone(), identity)),
+            unbound => *unbound = Some((events.clone(), handle)),
         }
         Ok(())
     }
@@ -250,55 +251,56 @@ impl Endpoint {
 
     /// The default flags of the side that `flags` names.
     pub fn default_flags(&self, flags: u64) -> Result<u64> {
-        Ok(self.domain.lock().stations[self.key].side(flags)?.0.flags)
+        Ok(self.domain.lock().endpoints[self.key].side(flags)?.0.flags)
     }
 
     pub fn set_default_flags(&self, flags: u64) -> Result<()> {
-        let station = &mut self.domain.lock().stations[self.key];
-        let ((side, known), flags) = (station.side(flags)?, flags & !(SEND | RECV));
+        let endpoint = &mut self.domain.lock().endpoints[self.key];
+        let ((side, known), flags) = (endpoint.side(flags)?, flags & !(SEND | RECV));
         Error::only_flags(flags, known).map(|()| side.flags = flags)
     }
 
     pub fn min_multi_receive(&self) -> usize {
-        self.domain.lock().stations[self.key].matcher.least_room
+        self.domain.lock().endpoints[self.key].matcher.min_multi_receive
     }
 
     pub fn set_min_multi_receive(&self, bytes: usize) {
-        self.domain.lock().stations[self.key].matcher.least_room = bytes;
+        self.domain.lock().endpoints[self.key].matcher.min_multi_receive = bytes;
     }
 
     pub fn set_name(&self, name: SocketAddr) -> Result<()> {
         let state = &mut *self.domain.lock();
-        let station = &mut state.stations[self.key];
-        let is_listening = station.kind == EndpointKind::Connectionless && station.is_enabled;
-        if is_listening || station.destination.is_some() || station.request.is_some() {
+        let endpoint = &mut state.endpoints[self.key];
+        let is_listening = endpoint.kind == EndpointKind::Connectionless && endpoint.is_enabled;
+        if is_listening || endpoint.destination.is_some() || endpoint.request.is_some() {
             return Err(Error::State("the endpoint's name is in use already"));
         }
-        station.id.take().into_iter().for_each(cm::Id::destroy);
-        station.source = name;
+        endpoint.id.take().into_iter().for_each(cm::Id::destroy);
+        endpoint.source = name;
         state.id_of(self.key).map(drop)
     }
 
     pub fn name(&self) -> Result<SocketAddr> {
         let state = &mut *self.domain.lock();
-        let station = &state.stations[self.key];
-        if station.destination.is_some() || station.request.is_some() {
-            return Ok(station.source);
+        let endpoint = &state.endpoints[self.key];
+        if endpoint.destination.is_some() || endpoint.request.is_some() {
+            return Ok(endpoint.source);
         }
         name_of(state.id_of(self.key)?, &state.device.settings)
     }
 
     pub fn peer(&self) -> Result<SocketAddr> {
-        self.domain.lock().stations[self.key].destination.ok_or(Error::NotConnected)
+        self.domain.lock().endpoints[self.key].destination.ok_or(Error::NotConnected)
     }
 
-    /// A program gets no completion for an inject, and so cannot know when it may close. This waits for it.
+    /// Waits until injected data has reached the peers. The program gets no completion for an inject, so it cannot wait
+    /// for that itself before closing.
     pub(crate) fn linger(&self) {
         let (start, mut backoff) = (Instant::now(), Backoff::default());
         while start.elapsed() < LINGER {
             let mut state = self.domain.lock_to_poll();
             state.progress();
-            if state.connections_of(self.key).into_iter().filter(|&key| !state.settle(key)).count() == 0 {
+            if state.connections_of(self.key).into_iter().filter(|&key| !state.flush_for_close(key)).count() == 0 {
                 return;
             }
             drop(state);
@@ -313,13 +315,13 @@ impl Endpoint {
         for key in state.connections_of(self.key) {
             state.remove_connection(key);
         }
-        state.operations.retain(|_, operation| operation.station != self.key);
-        let station = state.stations.remove(self.key);
-        station.id.into_iter().for_each(cm::Id::destroy);
-        station.events.into_iter().for_each(|(events, identity)| events.forget(identity));
-        station.table.into_iter().for_each(|table| state.tables[table].users -= 1);
-        station.tallies.into_iter().flatten().for_each(|tally| state.tallies[tally].users -= 1);
-        for queue in [station.transmit.queue, station.receive.queue].into_iter().flatten() {
+        state.operations.retain(|_, operation| operation.endpoint != self.key);
+        let endpoint = state.endpoints.remove(self.key);
+        endpoint.id.into_iter().for_each(cm::Id::destroy);
+        endpoint.events.into_iter().for_each(|(events, handle)| events.forget(handle));
+        endpoint.table.into_iter().for_each(|table| state.tables[table].users -= 1);
+        endpoint.counters.into_iter().flatten().for_each(|counter| state.counters[counter].users -= 1);
+        for queue in [endpoint.transmit.queue, endpoint.receive.queue].into_iter().flatten() {
             state.queues[queue].users -= 1;
         }
     }

@@ -19,7 +19,7 @@ pub enum Error {
     #[error(transparent)]
     Cm(#[from] engine::cm::Error),
     #[error("the provider does not offer {0}")]
-    Absent(&'static str),
+    Unsupported(&'static str),
     #[error("the flags {0:#x} are not supported in this call")]
     Flags(u64),
     #[error("the endpoint was opened without {0}: ask for it in the hints")]
@@ -59,7 +59,7 @@ impl Error {
             Self::NoCompletionQueue(_) => return ENOCQ,
             Self::OtherDomain => return EDOMAIN,
             Self::Again => Errno::AGAIN,
-            Self::Absent(_) => Errno::NOSYS,
+            Self::Unsupported(_) => Errno::NOSYS,
             Self::Capability(_) | Self::NoAtomic { .. } => Errno::OPNOTSUPP,
             Self::NotConnected => Errno::NOTCONN,
             Self::NoAddress(_) | Self::Unequal { .. } => Errno::INVAL,

@@ -5,58 +5,58 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::limits::MAX_WRITTEN_EVENTS;
-use crate::wake::Alarm;
-use crate::{Error, Fault, Identity, Request, Result, Waiting};
+use crate::wait_object::Notifier;
+use crate::{EndpointHandle, Error, Fault, Request, Result, WaitObject};
 
 #[derive(Clone)]
 pub enum Event {
-    /// The identity is the passive endpoint's.
-    Request(Identity, Arc<Request>),
-    Connected(Identity, Vec<u8>),
-    Shutdown(Identity),
+    /// A connection request, with the handle of the passive endpoint that received it.
+    Request(EndpointHandle, Arc<Request>),
+    Connected(EndpointHandle, Vec<u8>),
+    Shutdown(EndpointHandle),
     Written {
         kind: u32,
         bytes: Vec<u8>,
     },
 }
 
-/// A connection that was not made.
+/// The error entry for a connection attempt that failed.
 #[derive(Clone)]
-pub struct Refusal {
-    pub endpoint: Identity,
+pub struct ConnectFailure {
+    pub endpoint: EndpointHandle,
     pub fault: Fault,
     /// What the peer gave to `fi_reject`.
     pub data: Vec<u8>,
 }
 
-struct Waitlist {
-    events: VecDeque<Result<Event, Refusal>>,
-    alarm: Alarm,
+struct EventList {
+    events: VecDeque<Result<Event, ConnectFailure>>,
+    notifier: Notifier,
 }
 
 /// Each endpoint that is bound to it holds a reference.
 pub struct EventQueue {
-    list: Mutex<Waitlist>,
-    pub waiting: Arc<Waiting>,
+    list: Mutex<EventList>,
+    pub wait_object: Arc<WaitObject>,
 }
 
 impl EventQueue {
-    pub fn new(wait_object: u32) -> Result<Arc<Self>> {
-        let alarm = Alarm::new(wait_object)?;
+    pub fn new(wait_kind: u32) -> Result<Arc<Self>> {
+        let notifier = Notifier::new(wait_kind)?;
         Ok(Arc::new(Self {
-            waiting: alarm.waiting.clone(),
-            list: Mutex::new(Waitlist { events: VecDeque::new(), alarm }),
+            wait_object: notifier.wait_object.clone(),
+            list: Mutex::new(EventList { events: VecDeque::new(), notifier }),
         }))
     }
 
-    fn list(&self) -> MutexGuard<'_, Waitlist> {
+    fn list(&self) -> MutexGuard<'_, EventList> {
         self.list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn push(&self, event: Result<Event, Refusal>) {
+    pub(crate) fn push(&self, event: Result<Event, ConnectFailure>) {
         let mut list = self.list();
         list.events.push_back(event);
-        list.alarm.ring();
+        list.notifier.notify();
     }
 
     pub fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
@@ -67,8 +67,8 @@ impl EventQueue {
         Ok(())
     }
 
-    /// Shows `look` the oldest entry, which is removed if it returns true beside its result.
-    pub fn read<T>(&self, look: impl FnOnce(&Result<Event, Refusal>) -> (T, bool)) -> Option<T> {
+    /// Passes the oldest entry to `look`, which returns a result and whether to remove the entry.
+    pub fn read<T>(&self, look: impl FnOnce(&Result<Event, ConnectFailure>) -> (T, bool)) -> Option<T> {
         let mut list = self.list();
         let (result, is_taken) = look(list.events.front()?);
         if is_taken {
@@ -77,7 +77,7 @@ impl EventQueue {
         Some(result)
     }
 
-    pub fn read_refusal(&self, keep: bool) -> Option<Refusal> {
+    pub fn read_failure(&self, keep: bool) -> Option<ConnectFailure> {
         let events = &mut self.list().events;
         let index = events.iter().position(Result::is_err)?;
         if keep { events[index].clone().err() } else { events.remove(index)?.err() }
@@ -85,28 +85,28 @@ impl EventQueue {
 
     /// Whether the program may now sleep on the descriptor.
     pub fn may_sleep(&self) -> Result<bool> {
-        self.waiting.check().map(|()| self.set_alarm_if_empty())
+        self.wait_object.check().map(|()| self.arm_if_empty())
     }
 
-    fn set_alarm_if_empty(&self) -> bool {
+    fn arm_if_empty(&self) -> bool {
         let mut list = self.list();
         if list.events.is_empty() {
-            list.alarm.set();
+            list.notifier.arm();
         }
         list.events.is_empty()
     }
 
     /// False if the time ran out.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
-        self.waiting.check()?;
-        Ok(self.waiting.until(timeout, || (!self.set_alarm_if_empty()).then_some(())).is_some())
+        self.wait_object.check()?;
+        Ok(self.wait_object.until(timeout, || (!self.arm_if_empty()).then_some(())).is_some())
     }
 
-    /// Withdraws the events of an endpoint that closes, as they point at its handle.
-    pub(crate) fn forget(&self, closed: Identity) {
+    /// Removes the events of an endpoint that is closing, because they point at its handle.
+    pub(crate) fn forget(&self, closed: EndpointHandle) {
         self.list().events.retain(|event| match event {
             Ok(Event::Request(endpoint, _) | Event::Connected(endpoint, _) | Event::Shutdown(endpoint))
-            | Err(Refusal { endpoint, .. }) => *endpoint != closed,
+            | Err(ConnectFailure { endpoint, .. }) => *endpoint != closed,
             Ok(Event::Written { .. }) => true,
         });
     }

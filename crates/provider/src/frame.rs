@@ -5,10 +5,11 @@
 //! | 1 | [`Kind`] |
 //! | 1 | which of the optional fields follow |
 //! | 2 | [`Flow`] |
-//! | 8, 8, 4 | tag, remote CQ data, ticket; each optional |
+//! | 8, 8, 4 | tag, remote CQ data, request ID; each optional |
 //! | the rest | the body |
 //!
-//! So a message of 8 bytes with a tag and CQ data still fits the 32 that share a cache line with their completion.
+//! The header is this short so that an 8-byte message with a tag and CQ data fits the 32 bytes that share a cache line
+//! with their completion.
 
 use arrayvec::ArrayVec;
 
@@ -16,29 +17,30 @@ use crate::limits::MAX_PIECES;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
-    /// Only its [`Flow`] matters. It needs no credit, and earns none.
+    /// Carries only its [`Flow`]. It takes no credit, and none is returned for it.
     Credit,
-    /// As [`Kind::Credit`], but it is paid for, and so may go at any time.
+    /// Carries only its [`Flow`], but takes a credit, and so may be sent at any time.
     #[default]
-    Nudge,
+    FlowUpdate,
     /// The body is the message.
     Message,
     /// A long message. The body lists the [`Extent`]s that the receiver is to read once it has matched.
-    Offer,
+    Rendezvous,
     /// Follows an RMA write. The body is the write's length.
     Written,
     /// The body is the operation, the count of [`Extent`]s, those, the operands, and the values to compare.
     Atomic,
-    /// Ends the operation that has the ticket. The body is a fault's number or zero, and then any fetched values.
+    /// Completes the operation that has this request ID. The body is a fault's number or zero, and then any fetched
+    /// values.
     Answer,
 }
 
 const KINDS: [Kind; 7] =
-    [Kind::Credit, Kind::Nudge, Kind::Message, Kind::Offer, Kind::Written, Kind::Atomic, Kind::Answer];
+    [Kind::Credit, Kind::FlowUpdate, Kind::Message, Kind::Rendezvous, Kind::Written, Kind::Atomic, Kind::Answer];
 
 const HAS_TAG: u8 = 1;
 const HAS_DATA: u8 = 1 << 1;
-const HAS_TICKET: u8 = 1 << 2;
+const HAS_REQUEST_ID: u8 = 1 << 2;
 const ON_MATCH: u8 = 1 << 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,15 +49,15 @@ pub struct Header {
     pub tag: Option<u64>,
     pub data: Option<u64>,
     /// The sender waits for an [`Kind::Answer`] with this number.
-    pub ticket: Option<u32>,
+    pub request_id: Option<u32>,
     /// The answer is due when the message has matched, not when it has arrived.
     pub on_match: bool,
 }
 
-/// What every frame says of the opposite direction. It is filled in at the last moment.
+/// Flow control for the opposite direction. It is written into a frame just before the frame is posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
-    /// How many slots have been posted again.
+    /// How many receive slots have been reposted since the last frame.
     pub credits: u8,
     /// Send only answers, until a frame says otherwise.
     pub pause: bool,
@@ -78,7 +80,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 impl Header {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        4 + self.tag.map_or(0, |_| 8) + self.data.map_or(0, |_| 8) + self.ticket.map_or(0, |_| 4)
+        4 + self.tag.map_or(0, |_| 8) + self.data.map_or(0, |_| 8) + self.request_id.map_or(0, |_| 4)
     }
 
     /// Returns the room for the body.
@@ -91,9 +93,9 @@ impl Header {
                 (fields, at) = (fields | field, at + 8);
             }
         }
-        if let Some(ticket) = self.ticket {
-            frame[at..at + 4].copy_from_slice(&ticket.to_le_bytes());
-            (fields, at) = (fields | HAS_TICKET, at + 4);
+        if let Some(request_id) = self.request_id {
+            frame[at..at + 4].copy_from_slice(&request_id.to_le_bytes());
+            (fields, at) = (fields | HAS_REQUEST_ID, at + 4);
         }
         frame[..2].copy_from_slice(&[self.kind as u8, fields]);
         &mut frame[at..]
@@ -107,7 +109,7 @@ impl Header {
             kind: *KINDS.get(usize::from(kind))?,
             tag: if fields & HAS_TAG != 0 { Some(u64::from_le_bytes(take(&mut frame)?)) } else { None },
             data: if fields & HAS_DATA != 0 { Some(u64::from_le_bytes(take(&mut frame)?)) } else { None },
-            ticket: if fields & HAS_TICKET != 0 { Some(u32::from_le_bytes(take(&mut frame)?)) } else { None },
+            request_id: if fields & HAS_REQUEST_ID != 0 { Some(u32::from_le_bytes(take(&mut frame)?)) } else { None },
             on_match: fields & ON_MATCH != 0,
         };
         Some((header, Flow { credits, pause: pause != 0 }, frame))
@@ -162,7 +164,7 @@ mod tests {
                 kind: KINDS[random.usize(..KINDS.len())],
                 tag: random.bool().then(|| random.u64(..)),
                 data: random.bool().then(|| random.u64(..)),
-                ticket: random.bool().then(|| random.u32(..)),
+                request_id: random.bool().then(|| random.u32(..)),
                 on_match: random.bool(),
             };
             let (flow, mut frame) = (Flow { credits: random.u8(..), pause: random.bool() }, vec![0; header.len() + 3]);

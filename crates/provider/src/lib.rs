@@ -1,11 +1,11 @@
-//! The libfabric provider, less its C: endpoints, matching, atomics and queues, on the engine's public calls.
+//! The libfabric provider without its C interface: endpoints, matching, atomics and queues, built on the engine's
+//! public API.
 //!
 //! Two endpoints talk over a reliable connection, which an RDM endpoint makes when it first sends. One lock guards a
-//! domain with all its objects, and comes before any of the engine's or an event queue's.
+//! domain and all its objects. Take it before any lock of the engine or of an event queue.
 
 mod addresses;
 mod atomic;
-mod attendant;
 mod completions;
 mod connect;
 mod connection;
@@ -21,24 +21,25 @@ mod matching;
 mod memory;
 mod operation;
 mod passive;
+mod progress;
 mod receive;
 mod region;
 mod terms;
 mod transmit;
-mod wake;
+mod wait_object;
 
 pub use addresses::AddressVector;
 pub use atomic::{AtomicForm, AtomicOperation};
 pub use completions::{CompletionQueue, Entry};
 pub use counter::{Counter, Counts};
 pub use domain::Domain;
-pub use endpoint::{Endpoint, Identity};
+pub use endpoint::{Endpoint, EndpointHandle};
 pub use error::{Error, Fault, Result};
-pub use events::{Event, EventQueue, Refusal};
+pub use events::{ConnectFailure, Event, EventQueue};
 pub use memory::{Buffer, Buffers};
 pub use passive::{PassiveEndpoint, Request};
-pub use receive::Wanted;
+pub use receive::ReceiveArgs;
 pub use region::Region;
 pub use terms::{EndpointKind, Terms, Version};
-pub use transmit::{AtomicBuffers, Place, Style, Transfer};
-pub use wake::Waiting;
+pub use transmit::{AtomicBuffers, FlagSource, RemoteRange, TransmitArgs};
+pub use wait_object::WaitObject;

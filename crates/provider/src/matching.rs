@@ -1,4 +1,5 @@
-//! Pairs receives with messages. Each waits for the other in the order that it came, tagged apart from untagged.
+//! Matches receives with messages. Posted receives and unexpected messages each wait in arrival order, in separate
+//! queues for tagged and untagged.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ pub struct Receive {
     pub buffers: Buffers,
     pub reports: bool,
     /// Held by a multi-receive and by each part cut from it. Whichever ends last releases the buffer.
-    pub share: Option<Arc<()>>,
+    pub multi_recv_ref: Option<Arc<()>>,
 }
 
 /// All of a message but its body.
@@ -33,12 +34,12 @@ pub struct Envelope {
     pub tag: Option<u64>,
     pub data: Option<u64>,
     pub length: usize,
-    /// The body says where to read the message.
-    pub is_offer: bool,
+    /// The body is not the message, but lists where to read it from.
+    pub is_rendezvous: bool,
     /// Absent once the connection has ended.
     pub connection: Option<usize>,
-    /// The sender waits to hear that it has been received.
-    pub ticket: Option<u32>,
+    /// Present if the sender waits for an answer.
+    pub request_id: Option<u32>,
 }
 
 pub struct Unexpected {
@@ -55,10 +56,11 @@ impl Filter {
 }
 
 impl Receive {
-    /// Cuts the place for a message from a multi-receive. Also returns whether room for another remains.
-    pub fn cut(&mut self, length: usize, least_room: usize) -> (Self, bool) {
-        let part = Self { buffers: self.buffers.take_front(length), share: self.share.clone(), ..*self };
-        (part, self.buffers.bytes() >= least_room.max(1))
+    /// Takes the space for one message from a multi-receive buffer. Also returns whether enough remains for another.
+    pub fn cut(&mut self, length: usize, min_multi_receive: usize) -> (Self, bool) {
+        let part =
+            Self { buffers: self.buffers.take_front(length), multi_recv_ref: self.multi_recv_ref.clone(), ..*self };
+        (part, self.buffers.bytes() >= min_multi_receive.max(1))
     }
 }
 
@@ -75,15 +77,15 @@ pub struct Matcher {
     /// Each with the context that claimed it.
     claimed: Vec<(usize, Unexpected)>,
     /// The memory that unexpected and claimed messages take.
-    pub kept_bytes: usize,
+    pub unexpected_bytes: usize,
     /// A multi-receive is released when it has less room than this.
-    pub least_room: usize,
+    pub min_multi_receive: usize,
 }
 
 impl Matcher {
-    pub fn new(least_room: usize) -> Self {
+    pub fn new(min_multi_receive: usize) -> Self {
         let posted = [(); 2].map(|()| VecDeque::with_capacity(4));
-        Self { posted, unexpected: Default::default(), claimed: Vec::new(), kept_bytes: 0, least_room }
+        Self { posted, unexpected: Default::default(), claimed: Vec::new(), unexpected_bytes: 0, min_multi_receive }
     }
 
     #[inline(always)]
@@ -96,15 +98,15 @@ impl Matcher {
         self.posted[usize::from(receive.filter.is_tagged)].push_back(receive);
     }
 
-    /// The place for a message that has just arrived.
+    /// Takes the first receive that matches a message which has just arrived.
     #[inline(always)]
     pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
         let posted = &mut self.posted[usize::from(envelope.tag.is_some())];
         let index = posted.iter().position(|receive| receive.filter.admits(envelope))?;
-        if posted[index].share.is_none() {
+        if posted[index].multi_recv_ref.is_none() {
             return if index == 0 { posted.pop_front() } else { posted.remove(index) };
         }
-        let (part, has_room) = posted[index].cut(envelope.length, self.least_room);
+        let (part, has_room) = posted[index].cut(envelope.length, self.min_multi_receive);
         if !has_room {
             posted.remove(index);
         }
@@ -117,9 +119,9 @@ impl Matcher {
         self.posted.iter_mut().find_map(|posted| posted.remove(posted.iter().position(is_it)?))
     }
 
-    pub fn keep(&mut self, envelope: Envelope, body: &[u8]) {
+    pub fn add_unexpected(&mut self, envelope: Envelope, body: &[u8]) {
         let message = Unexpected { envelope, body: SmallVec::from_slice(body) };
-        self.kept_bytes += message.cost();
+        self.unexpected_bytes += message.cost();
         self.unexpected[usize::from(envelope.tag.is_some())].push_back(message);
     }
 
@@ -132,24 +134,24 @@ impl Matcher {
     pub fn take_message(&mut self, filter: &Filter) -> Option<Unexpected> {
         let unexpected = &mut self.unexpected[usize::from(filter.is_tagged)];
         let message = unexpected.remove(unexpected.iter().position(|message| filter.admits(&message.envelope))?)?;
-        self.kept_bytes -= message.cost();
+        self.unexpected_bytes -= message.cost();
         Some(message)
     }
 
     /// Sets a message aside for [`Self::take_claimed`].
     pub fn claim(&mut self, context: usize, message: Unexpected) {
-        self.kept_bytes += message.cost();
+        self.unexpected_bytes += message.cost();
         self.claimed.push((context, message));
     }
 
     pub fn take_claimed(&mut self, context: usize) -> Option<Unexpected> {
         let (_, message) = self.claimed.remove(self.claimed.iter().position(|(claimer, _)| *claimer == context)?);
-        self.kept_bytes -= message.cost();
+        self.unexpected_bytes -= message.cost();
         Some(message)
     }
 
-    /// Messages outlive the connection that brought them.
-    pub fn orphan(&mut self, connection: usize) {
+    /// Clears a removed connection from the buffered messages, which stay receivable.
+    pub fn detach_connection(&mut self, connection: usize) {
         for message in self.unexpected.iter_mut().flatten().chain(self.claimed.iter_mut().map(|(_, message)| message)) {
             message.envelope.connection.take_if(|its| *its == connection);
         }

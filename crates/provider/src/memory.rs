@@ -152,16 +152,16 @@ impl Buffers {
     }
 }
 
-/// Opens every address to this process's own requests, which spares them a registration each.
-pub(crate) fn register_everything(domain: &Arc<engine::Domain>) -> Result<OwnedRegion> {
+/// Registers the whole address space for local access, so that requests need no registration of their own.
+pub(crate) fn register_implicit_region(domain: &Arc<engine::Domain>) -> Result<OwnedRegion> {
     // SAFETY: no peer has access, and the provider names only `Buffer`s by this key.
-    let everything = unsafe { Memory::new(0, u64::MAX) };
-    Ok(OwnedRegion::new(domain, everything, 0, Access::LOCAL_WRITE | Access::ON_DEMAND)?)
+    let implicit_region = unsafe { Memory::new(0, u64::MAX) };
+    Ok(OwnedRegion::new(domain, implicit_region, 0, Access::LOCAL_WRITE | Access::ON_DEMAND)?)
 }
 
-/// Registered room for frames. A slot is the engine's from when it is posted until its completion, and ours otherwise.
+/// Registered buffers for frames. A slot belongs to the engine from its posting until its completion.
 pub(crate) struct Slots {
-    /// Dropped before the pages.
+    /// Declared first, so that it is deregistered before the pages are unmapped.
     region: OwnedRegion,
     pages: Scratch,
 }
@@ -183,7 +183,7 @@ impl Slots {
         Sge { address: extent.address + offset, length: length as u32, lkey: self.region.lkey() }
     }
 
-    /// The slot must be ours.
+    /// The slot must not be posted.
     #[inline(always)]
     pub fn frame(&mut self, slot: usize, length: usize) -> &mut [u8] {
         // SAFETY: `entry` checks that the range lies in our pages, which nothing else touches while the slot is ours.

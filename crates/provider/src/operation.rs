@@ -1,4 +1,4 @@
-//! An operation that is under way: what it holds, and how it ends, which it does exactly once.
+//! An operation in progress: the resources that it holds, and its completion, which happens exactly once.
 
 use std::sync::Arc;
 
@@ -16,28 +16,28 @@ use crate::{Buffers, Entry, Fault, Result};
 const WORTH_REGISTERING: usize = 16 << 10;
 
 /// The completion that an operation will make.
-pub struct Ending {
+pub struct PendingCompletion {
     pub entry: Entry,
     pub reports: bool,
-    /// See [`crate::matching::Receive::share`].
-    pub share: Option<Arc<()>>,
+    /// See [`crate::matching::Receive::multi_recv_ref`].
+    pub multi_recv_ref: Option<Arc<()>>,
 }
 
 /// A transmit, or the reading of a long message.
 pub struct Operation {
-    pub station: usize,
+    pub endpoint: usize,
     pub connection: usize,
     /// Counts up, so that failures are reported in the order of their calls.
     pub serial: u64,
-    pub ending: Ending,
+    pub pending: PendingCompletion,
     /// Why one of its steps failed.
     pub fault: Option<Fault>,
-    /// Of the peer's send, which is answered when the message has been read.
-    pub ticket: Option<u32>,
+    /// The request ID of the peer's send, which is answered when the message has been read.
+    pub request_id: Option<u32>,
     /// Where an atomic's fetched values go.
     pub results: Buffers,
-    /// What its steps need until it ends.
-    pub loans: SmallVec<[engine::OwnedRegion; 1]>,
+    /// The regions and the copied bytes that its steps use, which must live until it completes.
+    pub regions: SmallVec<[engine::OwnedRegion; 1]>,
     pub copies: Vec<Bytes>,
     pub is_inject: bool,
     pub is_fenced: bool,
@@ -47,16 +47,16 @@ pub struct Operation {
 
 impl Operation {
     #[inline(always)]
-    pub fn new(station: usize, connection: usize, ending: Ending) -> Self {
+    pub fn new(endpoint: usize, connection: usize, pending: PendingCompletion) -> Self {
         Self {
-            station,
+            endpoint,
             connection,
             serial: 0,
-            ending,
+            pending,
             fault: None,
-            ticket: None,
+            request_id: None,
             results: Buffers::default(),
-            loans: SmallVec::new(),
+            regions: SmallVec::new(),
             copies: Vec::new(),
             is_inject: false,
             is_fenced: false,
@@ -66,14 +66,15 @@ impl Operation {
     }
 
     fn is(&self, flag: u64) -> bool {
-        self.ending.entry.flags & flag != 0
+        self.pending.entry.flags & flag != 0
     }
 
     pub fn awaits_answer(&self) -> bool {
         self.is_answered && self.has_begun
     }
 
-    /// RMA takes effect as it arrives and an atomic when the target gets to it, so the one could overtake the other.
+    /// Whether ordering allows the operation to start. A fence waits for earlier transmits. RMA waits for earlier
+    /// atomics: it takes effect on arrival, but an atomic only when the target handles it, so RMA could overtake one.
     pub fn may_go(&self, connection: &Connection) -> bool {
         self.has_begun || !(self.is_fenced && connection.transmits != 0 || self.is(RMA) && connection.atomics != 0)
     }
@@ -81,14 +82,14 @@ impl Operation {
     #[inline(always)]
     pub fn begin(&mut self, connection: &mut Connection) {
         if !std::mem::replace(&mut self.has_begun, true) {
-            self.tally(connection, 1);
+            self.adjust_counts(connection, 1);
         }
     }
 
     #[inline(always)]
-    fn tally(&self, connection: &mut Connection, change: i32) {
+    fn adjust_counts(&self, connection: &mut Connection, change: i32) {
         let add = |count: &mut u32, applies| *count = count.wrapping_add_signed(if applies { change } else { 0 });
-        add(&mut connection.under_way, true);
+        add(&mut connection.in_progress, true);
         add(&mut connection.transmits, !self.is(RECV));
         add(&mut connection.atomics, self.is(ATOMIC));
     }
@@ -97,7 +98,7 @@ impl Operation {
 pub type Works = SmallVec<[Work; 2]>;
 
 impl Step {
-    /// `ends` if the operation is over once the last has been done, and needs no answer.
+    /// The steps of an operation. `ends` says that the last step completes it, because it needs no answer.
     pub fn all(works: Works, operation: usize, ends: bool) -> impl Iterator<Item = Self> {
         let last = works.len() - 1;
         works.into_iter().enumerate().map(move |(index, work)| Self {
@@ -115,22 +116,22 @@ impl State {
     }
 
     /// One read or write for each stretch in which both sides are contiguous, until `local` ends.
-    pub fn pair_up(&mut self, operation: usize, local: &Buffers, remote: &[Extent], is_read: bool) -> Result<Works> {
+    pub fn plan_rma(&mut self, operation: usize, local: &Buffers, remote: &[Extent], is_read: bool) -> Result<Works> {
         let (operation, mut works) = (&mut self.operations[operation], Works::new());
         let (connection, mut extents) = (&mut self.connections[operation.connection], remote.iter().copied());
         let mut extent = Extent { address: 0, length: 0, key: 0 };
         let access = match (is_read, self.device.settings.link) {
             (false, _) => Access::empty(),
-            // There the response to a read is a write, and needs a key like any other.
+            // On iWARP a read response is placed like an RDMA write, so its buffer needs remote write access.
             (true, LinkKind::Iwarp) => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
             (true, _) => Access::LOCAL_WRITE,
         };
         for mut rest in local.pieces().iter().copied() {
-            let mut lkey = self.device.everything();
+            let mut lkey = self.device.implicit_lkey();
             if access.contains(Access::REMOTE_WRITE) || !connection.is_local && rest.len() >= WORTH_REGISTERING {
-                let key = connection.lend(&self.device, rest, access)?;
+                let key = connection.register_buffer(&self.device, rest, access)?;
                 lkey = key.lkey();
-                operation.loans.push(key);
+                operation.regions.push(key);
             }
             while rest.len() != 0 {
                 if extent.length == 0 {
@@ -153,39 +154,44 @@ impl State {
         let mut operation = self.operations.remove(operation);
         if let Some(connection) = self.connections.get_mut(operation.connection) {
             if operation.has_begun {
-                operation.tally(connection, -1);
+                operation.adjust_counts(connection, -1);
             }
-            operation.loans.drain(..).for_each(|key| connection.take_back(key));
+            operation.regions.drain(..).for_each(|key| connection.release_region(key));
         }
         // No peer may reach a buffer once the program has it back.
-        operation.loans.clear();
+        operation.regions.clear();
         if operation.is(RECV) {
-            self.answer(Some(operation.connection), operation.ticket, None, &[]);
+            self.answer(Some(operation.connection), operation.request_id, None, &[]);
         } else {
-            self.stations[operation.station].transmits -= 1;
+            self.endpoints[operation.endpoint].transmits -= 1;
         }
-        self.end(operation.station, operation.ending, operation.fault.or(fault));
+        self.end(operation.endpoint, operation.pending, operation.fault.or(fault));
     }
 
     #[inline(always)]
-    pub fn end(&mut self, station: usize, Ending { mut entry, mut reports, share }: Ending, fault: Option<Fault>) {
+    pub fn end(
+        &mut self,
+        endpoint: usize,
+        PendingCompletion { mut entry, mut reports, multi_recv_ref }: PendingCompletion,
+        fault: Option<Fault>,
+    ) {
         if fault.is_some() {
             (entry.fault, entry.length, entry.overflow) = (fault, 0, 0);
         }
-        if share.and_then(Arc::into_inner).is_some() {
+        if multi_recv_ref.and_then(Arc::into_inner).is_some() {
             (entry.flags, reports) = (entry.flags | MULTI_RECV, true);
         }
-        self.complete(station, entry, reports);
+        self.complete(endpoint, entry, reports);
     }
 
-    pub fn cancel_transmit(&mut self, station: usize, context: usize) {
-        let waiting = self.operations.iter().filter(|(_, operation)| {
-            operation.station == station
-                && operation.ending.entry.context == context
+    pub fn cancel_transmit(&mut self, endpoint: usize, context: usize) {
+        let queued = self.operations.iter().filter(|(_, operation)| {
+            operation.endpoint == endpoint
+                && operation.pending.entry.context == context
                 && !operation.has_begun
                 && !operation.is_inject
         });
-        let Some((key, &Operation { connection, .. })) = waiting.min_by_key(|(_, operation)| operation.serial) else {
+        let Some((key, &Operation { connection, .. })) = queued.min_by_key(|(_, operation)| operation.serial) else {
             return;
         };
         self.connections[connection].requests.retain(|step| step.part.operation() != Some(key));

@@ -1,4 +1,4 @@
-//! Passive endpoints, and the requests that reach them. One belongs to no domain, so it has a thread of its own.
+//! Passive endpoints and their connection requests. A passive endpoint belongs to no domain, so it has its own thread.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use engine::{Bell, Settings, cm};
 use wire::cm::{CmEventType, RejectReason};
 
-use crate::connect::{Greeting, bind, name_of};
-use crate::{EndpointKind, Error, Event, EventQueue, Identity, Result, Terms, attendant};
+use crate::connect::{ConnectData, bind, name_of};
+use crate::{EndpointHandle, EndpointKind, Error, Event, EventQueue, Result, Terms, progress};
 
 /// A peer that wants to connect. Dropping it unanswered refuses it.
 pub struct Request {
     id: Mutex<Option<cm::Id>>,
-    /// The passive endpoint's, with the two ends' addresses.
+    /// The passive endpoint's attributes, with the addresses of the two ends filled in.
     pub terms: Terms,
     pub data: Vec<u8>,
 }
@@ -24,8 +24,8 @@ impl Request {
     }
 
     pub fn reject(&self, data: &[u8]) -> Result<()> {
-        let (greeting, id) = (Greeting::with_data(data)?, self.take()?);
-        let outcome = id.reject(RejectReason::Consumer, &greeting);
+        let (private_data, id) = (ConnectData::with_data(data)?, self.take()?);
+        let outcome = id.reject(RejectReason::Consumer, &private_data);
         id.destroy();
         Ok(outcome?)
     }
@@ -41,8 +41,8 @@ struct Listener {
     source: SocketAddr,
     id: Option<cm::Id>,
     backlog: usize,
-    /// Taken when the endpoint closes.
-    events: Option<(Arc<EventQueue>, Identity)>,
+    /// `None` until an event queue is bound, and again once the endpoint is closed.
+    events: Option<(Arc<EventQueue>, EndpointHandle)>,
 }
 
 pub struct PassiveEndpoint {
@@ -51,7 +51,7 @@ pub struct PassiveEndpoint {
     channel: cm::Channel,
     closed: Bell,
     /// Started by the first listen, under the listener's lock.
-    thread: attendant::Thread,
+    thread: progress::Thread,
     listener: Mutex<Listener>,
 }
 
@@ -63,7 +63,7 @@ impl PassiveEndpoint {
         let settings = Settings::from_environment()?;
         let source = terms.source_or_default(&settings);
         let listener = Mutex::new(Listener { source, id: None, backlog: 0, events: None });
-        let (channel, closed, thread) = (cm::Channel::new(&settings)?, Bell::new()?, attendant::Thread::default());
+        let (channel, closed, thread) = (cm::Channel::new(&settings)?, Bell::new()?, progress::Thread::default());
         Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener }))
     }
 
@@ -75,10 +75,10 @@ impl PassiveEndpoint {
         Ok(*listener.id.insert(listener.id.map_or_else(|| bind(&self.channel, listener.source), Ok)?))
     }
 
-    pub fn bind(&self, events: &Arc<EventQueue>, identity: Identity) -> Result<()> {
+    pub fn bind(&self, events: &Arc<EventQueue>, handle: EndpointHandle) -> Result<()> {
         match &mut self.listener().events {
             Some(_) => return Err(Error::rule("the endpoint has an event queue already")),
-            unbound => *unbound = Some((events.clone(), identity)),
+            unbound => *unbound = Some((events.clone(), handle)),
         }
         Ok(())
     }
@@ -107,24 +107,24 @@ impl PassiveEndpoint {
         self.id(listener)?.listen(listener.backlog)?;
         if !self.thread.has_started() {
             let endpoint = self.clone();
-            self.thread.start(&[&self.closed, &self.channel.bell], move || endpoint.turn())?;
+            self.thread.start(&[&self.closed, &self.channel.bell], move || endpoint.run_once())?;
         }
         Ok(())
     }
 
     /// Returns whether the endpoint is still open.
-    fn turn(&self) -> bool {
-        let [_, has_news] = attendant::sleep([&self.closed, &self.channel.bell], None);
-        let Some((events, identity)) = &self.listener().events else { return false };
-        let event = has_news.then(|| self.channel.take()).flatten();
-        // A request that is withdrawn shows when the program answers it.
+    fn run_once(&self) -> bool {
+        let [_, has_cm_event] = progress::sleep([&self.closed, &self.channel.bell], None);
+        let Some((events, handle)) = &self.listener().events else { return false };
+        let event = has_cm_event.then(|| self.channel.take()).flatten();
+        // Other events are ignored. If the peer withdraws a request, the program finds out when it answers.
         let Some(mut event) = event.filter(|event| event.kind == CmEventType::ConnectRequest) else { return true };
         event.settle(None);
-        let (id, greeting) = (event.id, Greeting::of(&event));
+        let (id, private_data) = (event.id, ConnectData::of(&event));
         drop(event);
-        if let (Some(Greeting::Data(data)), Ok(route)) = (greeting, id.route()) {
+        if let (Some(ConnectData::Data(data)), Ok(route)) = (private_data, id.route()) {
             let terms = Terms { source: route.source, destination: route.destination, ..self.terms };
-            events.push(Ok(Event::Request(*identity, Arc::new(Request { id: Mutex::new(Some(id)), terms, data }))));
+            events.push(Ok(Event::Request(*handle, Arc::new(Request { id: Mutex::new(Some(id)), terms, data }))));
         } else {
             id.destroy();
         }
@@ -134,7 +134,7 @@ impl PassiveEndpoint {
     pub fn close(&self) {
         let mut listener = self.listener();
         listener.id.take().into_iter().for_each(cm::Id::destroy);
-        listener.events.take().into_iter().for_each(|(events, identity)| events.forget(identity));
+        listener.events.take().into_iter().for_each(|(events, handle)| events.forget(handle));
         self.closed.ring(1);
         drop(listener);
         self.thread.join();

@@ -172,7 +172,7 @@ impl Terms {
         match self.endpoint_type {
             EP_RDM => Ok(EndpointKind::Connectionless),
             EP_MSG => Ok(EndpointKind::Connected),
-            _ => Err(Error::Absent("endpoints other than FI_EP_RDM and FI_EP_MSG")),
+            _ => Err(Error::Unsupported("endpoints other than FI_EP_RDM and FI_EP_MSG")),
         }
     }
 

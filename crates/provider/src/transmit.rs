@@ -10,12 +10,12 @@ use crate::domain::State;
 use crate::flags::*;
 use crate::frame::{Extent, Extents, Header, Kind};
 use crate::limits::{MAX_BACKLOG, MAX_EAGER, MAX_MESSAGE, MAX_TRANSMITS};
-use crate::operation::{Ending, Operation, Works};
+use crate::operation::{Operation, PendingCompletion, Works};
 use crate::{AtomicOperation, Buffers, Endpoint, Entry, Error, Result};
 
 /// Where a call's flags come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Style {
+pub enum FlagSource {
     Default,
     Flags(u64),
     /// The buffer is free when the call returns, and only a failure is reported.
@@ -24,16 +24,16 @@ pub enum Style {
 
 /// The arguments that all transmitting calls have.
 #[derive(Clone, Copy)]
-pub struct Transfer {
+pub struct TransmitArgs {
     pub destination: u64,
     pub context: usize,
     pub data: Option<u64>,
-    pub style: Style,
+    pub flag_source: FlagSource,
 }
 
 /// A range of a peer's region, in bytes.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct RemoteRange {
     pub address: u64,
     pub length: usize,
     pub key: u64,
@@ -54,13 +54,13 @@ impl AtomicBuffers {
     }
 }
 
-/// The capabilities that it needs, which are also the flags of its completion, and their names.
+/// The capabilities that an atomic operation needs, and their names. They are also the flags of its completion.
 fn needs_of(atomic: AtomicOperation) -> (u64, &'static str) {
     if atomic.fetches() { (ATOMIC | READ, "FI_ATOMIC | FI_READ") } else { (ATOMIC | WRITE, "FI_ATOMIC | FI_WRITE") }
 }
 
 /// Returns the ranges that are not empty, having checked that they come to `length` bytes.
-fn extents_of(places: &[Place], length: usize, unit: usize, what: &'static str) -> Result<Extents> {
+fn extents_of(places: &[RemoteRange], length: usize, unit: usize, what: &'static str) -> Result<Extents> {
     let total = places.iter().fold(0, |total: usize, place| total.saturating_add(place.length));
     if total != length {
         return Err(Error::Unequal { what, count: total / unit, needed: length / unit });
@@ -74,12 +74,12 @@ fn extents_of(places: &[Place], length: usize, unit: usize, what: &'static str) 
     Ok(extents)
 }
 
-/// A call that has passed the checks that all share.
+/// A transmit call that has passed the common checks.
 #[derive(Clone, Copy)]
 struct Admitted {
-    station: usize,
+    endpoint: usize,
     connection: usize,
-    transfer: Transfer,
+    transfer: TransmitArgs,
     flags: u64,
     /// The flags of its completion.
     kind: u64,
@@ -87,18 +87,19 @@ struct Admitted {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn send(&self, transfer: Transfer, tag: Option<u64>, payload: &Buffers) -> Result<()> {
+    pub fn send(&self, transfer: TransmitArgs, tag: Option<u64>, payload: &Buffers) -> Result<()> {
         let (kind, name) = if tag.is_some() { (TAGGED, "FI_TAGGED | FI_SEND") } else { (MSG, "FI_MSG | FI_SEND") };
         let state = &mut *self.domain.lock();
         let call = state.admit(self.key, transfer, (kind | SEND, name), payload.bytes())?;
         let header = Header { kind: Kind::Message, tag, data: transfer.data, ..Header::default() };
         let connection = &mut state.connections[call.connection];
-        // The short way: one frame, at once.
+        // Fast path: the message fits one frame, which can be posted at once.
         if payload.bytes() <= MAX_EAGER
             && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE | FENCE) == 0
             && connection.is_clear()
         {
-            let is_tracked = transfer.style != Style::Inject || state.stations[self.key].tally(SEND).is_some();
+            let is_tracked =
+                transfer.flag_source != FlagSource::Inject || state.endpoints[self.key].counter(SEND).is_some();
             let part = if is_tracked { Part::EndOf(state.operations.vacant_key()) } else { Part::Nothing };
             if connection.post_frame(
                 header.len() + payload.bytes(),
@@ -116,19 +117,26 @@ impl Endpoint {
         state.send_in_steps(call, header, payload)
     }
 
-    pub fn write(&self, transfer: Transfer, local: &Buffers, remote: &[Place]) -> Result<()> {
+    pub fn write(&self, transfer: TransmitArgs, local: &Buffers, remote: &[RemoteRange]) -> Result<()> {
         self.access(transfer, (RMA | WRITE, "FI_RMA | FI_WRITE"), local, remote)
     }
 
-    pub fn read(&self, transfer: Transfer, local: &Buffers, remote: &[Place]) -> Result<()> {
-        self.access(Transfer { data: None, ..transfer }, (RMA | READ, "FI_RMA | FI_READ"), local, remote)
+    pub fn read(&self, transfer: TransmitArgs, local: &Buffers, remote: &[RemoteRange]) -> Result<()> {
+        self.access(TransmitArgs { data: None, ..transfer }, (RMA | READ, "FI_RMA | FI_READ"), local, remote)
     }
 
-    fn access(&self, transfer: Transfer, needs: (u64, &'static str), local: &Buffers, remote: &[Place]) -> Result<()> {
+    fn access(
+        &self,
+        transfer: TransmitArgs,
+        needs: (u64, &'static str),
+        local: &Buffers,
+        remote: &[RemoteRange],
+    ) -> Result<()> {
         let (state, is_read) = (&mut *self.domain.lock(), needs.0 & READ != 0);
         let extents = extents_of(remote, local.bytes(), 1, "the remote side, in bytes,")?;
         let call = state.admit(self.key, transfer, needs, local.bytes())?;
-        // A write ends when the peer has acknowledged it, but on iWARP when it has left.
+        // A write completes when the peer has acknowledged it. On iWARP it completes once sent, so delivery needs an
+        // answer.
         let wants_proof = !is_read && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE) != 0;
         let is_answered = wants_proof && (transfer.data.is_some() || state.device.settings.link == LinkKind::Iwarp);
         state.transmit(call, is_answered, |state, operation| {
@@ -141,11 +149,11 @@ impl Endpoint {
                 };
                 extents.iter().map(copy).collect()
             } else {
-                state.pair_up(operation, local, &extents, is_read)?
+                state.plan_rma(operation, local, &extents, is_read)?
             };
             if transfer.data.is_some() || is_answered || works.is_empty() {
-                let ticket = is_answered.then_some(operation as u32);
-                let header = Header { kind: Kind::Written, data: transfer.data, ticket, ..Header::default() };
+                let request_id = is_answered.then_some(operation as u32);
+                let header = Header { kind: Kind::Written, data: transfer.data, request_id, ..Header::default() };
                 works.push(Work::frame(&header, 4, |to| to.copy_from_slice(&(local.bytes() as u32).to_le_bytes())));
             }
             Ok(works)
@@ -153,15 +161,15 @@ impl Endpoint {
     }
 
     pub fn offers(&self, atomic: AtomicOperation) -> bool {
-        needs_of(atomic).0 & !self.domain.lock().stations[self.key].caps == 0
+        needs_of(atomic).0 & !self.domain.lock().endpoints[self.key].caps == 0
     }
 
     pub fn atomic(
         &self,
-        transfer: Transfer,
+        transfer: TransmitArgs,
         atomic: AtomicOperation,
         buffers: AtomicBuffers,
-        remote: &[Place],
+        remote: &[RemoteRange],
     ) -> Result<()> {
         let (size, length) = (atomic.element_size(), buffers.target_bytes(atomic));
         let AtomicBuffers { operands, compares, results } = buffers;
@@ -190,8 +198,8 @@ impl Endpoint {
         Error::only_flags(call.flags, !TAGGED)?;
         state.transmit(call, true, |state, operation| {
             state.operations[operation].results = results;
-            let ticket = Some(operation as u32);
-            let header = Header { kind: Kind::Atomic, data: transfer.data, ticket, ..Header::default() };
+            let request_id = Some(operation as u32);
+            let header = Header { kind: Kind::Atomic, data: transfer.data, request_id, ..Header::default() };
             let preamble = 4 + extents.len() * Extent::BYTES;
             Ok(smallvec![Work::frame(&header, preamble + operand_bytes + compare_bytes, |body| {
                 body[..3].copy_from_slice(&atomic.encode());
@@ -207,45 +215,53 @@ impl Endpoint {
 impl State {
     /// Checks a call, and finds or starts its connection.
     #[inline(always)]
-    fn admit(&mut self, key: usize, transfer: Transfer, needs: (u64, &'static str), length: usize) -> Result<Admitted> {
-        let station = &self.stations[key];
-        station.check_ready(needs.0, needs.1)?;
-        let flags = match transfer.style {
-            Style::Default => station.transmit.flags,
-            Style::Flags(flags) => flags,
-            Style::Inject => INJECT,
+    fn admit(
+        &mut self,
+        key: usize,
+        transfer: TransmitArgs,
+        needs: (u64, &'static str),
+        length: usize,
+    ) -> Result<Admitted> {
+        let endpoint = &self.endpoints[key];
+        endpoint.check_ready(needs.0, needs.1)?;
+        let flags = match transfer.flag_source {
+            FlagSource::Default => endpoint.transmit.flags,
+            FlagSource::Flags(flags) => flags,
+            FlagSource::Inject => INJECT,
         };
         Error::only_flags(flags, !(TRIGGER | MULTICAST | COMMIT_COMPLETE))?;
         if flags & INJECT != 0 && needs.0 & READ == 0 {
             Error::at_most("the injected data", length, MAX_EAGER)?;
         }
         Error::at_most("the transfer", length, MAX_MESSAGE)?;
-        if station.transmits >= MAX_TRANSMITS
-            || station.transmit.queue.is_some_and(|queue| self.queues[queue].is_full())
+        if endpoint.transmits >= MAX_TRANSMITS
+            || endpoint.transmit.queue.is_some_and(|queue| self.queues[queue].is_full())
         {
             self.progress();
             return Err(Error::Again);
         }
-        let connection = match station.table {
+        let connection = match endpoint.table {
             Some(table) => {
                 let peer = self.tables[table].peer(transfer.destination)?;
-                station.route(peer).map_or_else(|| self.dial(key, peer), Ok)?
+                endpoint.route(peer).map_or_else(|| self.connect_on_demand(key, peer), Ok)?
             }
             None => {
-                let route = station.route(Peer::CONNECTED);
+                let route = endpoint.route(Peer::CONNECTED);
                 route.filter(|&route| self.connections[route].phase == Phase::Open).ok_or(Error::NotConnected)?
             }
         };
-        Ok(Admitted { station: key, connection, transfer, flags, kind: needs.0 })
+        Ok(Admitted { endpoint: key, connection, transfer, flags, kind: needs.0 })
     }
 
     #[inline(always)]
     fn add_transmit(&mut self, call: Admitted, is_answered: bool) -> usize {
-        let (station, is_inject) = (&mut self.stations[call.station], call.transfer.style == Style::Inject);
-        station.transmits += 1;
-        let reports = !is_inject && station.transmit.reports(call.flags);
-        let ending = Ending { entry: Entry::new(call.transfer.context, call.kind), reports, share: None };
-        let operation = Operation::new(call.station, call.connection, ending);
+        let (endpoint, is_inject) =
+            (&mut self.endpoints[call.endpoint], call.transfer.flag_source == FlagSource::Inject);
+        endpoint.transmits += 1;
+        let reports = !is_inject && endpoint.transmit.reports(call.flags);
+        let pending =
+            PendingCompletion { entry: Entry::new(call.transfer.context, call.kind), reports, multi_recv_ref: None };
+        let operation = Operation::new(call.endpoint, call.connection, pending);
         self.add_operation(Operation { is_inject, is_fenced: call.flags & FENCE != 0, is_answered, ..operation })
     }
 
@@ -263,11 +279,11 @@ impl State {
         let operation = self.add_transmit(call, is_answered);
         let works = plan(self, operation).inspect_err(|_| {
             self.operations.remove(operation);
-            self.stations[call.station].transmits -= 1;
+            self.endpoints[call.endpoint].transmits -= 1;
         })?;
         self.connections[call.connection].requests.extend(Step::all(works, operation, !is_answered));
         self.flush(call.connection);
-        // A program that only injects reads no queue, and would leave its credits lying there.
+        // A program that only injects never reads a completion queue, so returned credits must be collected here.
         if !self.connections[call.connection].requests.is_empty() {
             self.progress();
         }
@@ -280,17 +296,18 @@ impl State {
         header.on_match = is_long || call.flags & MATCH_COMPLETE != 0;
         let is_answered = header.on_match || call.flags & DELIVERY_COMPLETE != 0;
         self.transmit(call, is_answered, |state, operation| {
-            header.ticket = is_answered.then_some(operation as u32);
+            header.request_id = is_answered.then_some(operation as u32);
             if !is_long {
                 return Ok(smallvec![Work::frame(&header, payload.bytes(), |body| payload.copy_to(body))]);
             }
             let mut extents = Extents::new();
             for &piece in payload.pieces() {
-                let key = state.connections[call.connection].lend(&state.device, piece, Access::REMOTE_READ)?;
+                let key =
+                    state.connections[call.connection].register_buffer(&state.device, piece, Access::REMOTE_READ)?;
                 extents.push(Extent { address: piece.address() as u64, length: piece.len() as u32, key: key.rkey().0 });
-                state.operations[operation].loans.push(key);
+                state.operations[operation].regions.push(key);
             }
-            let (header, length) = (Header { kind: Kind::Offer, ..header }, extents.len() * Extent::BYTES);
+            let (header, length) = (Header { kind: Kind::Rendezvous, ..header }, extents.len() * Extent::BYTES);
             Ok(smallvec![Work::frame(&header, length, |body| Extent::write_list(&extents, body))])
         })
     }

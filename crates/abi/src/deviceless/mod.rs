@@ -1,7 +1,7 @@
 //! The calls of libibverbs that need no device.
 
 mod fork;
-mod kernel_forms;
+mod kernel_structs;
 mod names;
 mod rates;
 mod sysfs;

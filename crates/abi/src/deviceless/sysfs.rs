@@ -1,4 +1,4 @@
-//! Reading attribute files. Programs try files that only some devices have, so a missing one leaves no line.
+//! Reads attribute files. Programs try files that only some devices have, so a missing one is not reported on stderr.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::fs::File;

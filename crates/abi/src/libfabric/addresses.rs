@@ -110,7 +110,7 @@ fn insert(
 }
 
 /// The host `steps` after `node`, which is an address or a name that ends in a number.
-fn later_node(node: &CStr, steps: usize) -> Option<CString> {
+fn nth_node(node: &CStr, steps: usize) -> Option<CString> {
     let name = node.to_str().ok()?;
     let later = match name.parse() {
         _ if steps == 0 => name.to_owned(),
@@ -130,7 +130,7 @@ operations! {
         let attributes = output(attributes, "attr")?;
         provider::Error::only_flags(attributes.flags, SYMMETRIC)?;
         if !attributes.name.is_null() || attributes.rx_ctx_bits != 0 {
-            return Err(provider::Error::Absent("named address vectors, or receive contexts").into());
+            return Err(provider::Error::Unsupported("named address vectors, or receive contexts").into());
         } else if attributes.kind == 0 {
             attributes.kind = AV_TABLE;
         }
@@ -156,7 +156,7 @@ operations! {
         let node = text(node).ok_or(Error::Null("node"))?;
         let names = (0..nodes.saturating_mul(services)).map(|index| {
             let no_next = || provider::Error::rule("the node or the service cannot be counted up that far");
-            let first = resolve(Some(&later_node(node, index / services).ok_or_else(no_next)?), text(service), SOCKADDR, false, false)?;
+            let first = resolve(Some(&nth_node(node, index / services).ok_or_else(no_next)?), text(service), SOCKADDR, false, false)?;
             Ok((first.ip(), u16::try_from(usize::from(first.port()) + index % services).map_err(|_| no_next())?).into())
         });
         insert(("fi_av_insertsym", av), names, addresses, flags, context)

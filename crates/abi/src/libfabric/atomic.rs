@@ -1,7 +1,7 @@
 //! Atomics. Every count that C gives is in elements, and becomes bytes in [`bytes_of`] alone.
 
 use provider::AtomicForm::{self, Base, Compare, Fetch};
-use provider::{AtomicBuffers, AtomicOperation, Place, Transfer, Version};
+use provider::{AtomicBuffers, AtomicOperation, RemoteRange, TransmitArgs, Version};
 
 use super::messages::{Ignored, flagged, gather, injected, plain};
 use super::*;
@@ -48,7 +48,7 @@ fn iocs<'a>(list: *const fi_ioc, count: usize) -> Result<&'a [fi_ioc], Error> {
 
 fn start(
     ep: *mut fid_ep,
-    transfer: Transfer,
+    transfer: TransmitArgs,
     what: (AtomicForm, u32, u32),
     lists: Lists,
     target: Target,
@@ -61,9 +61,9 @@ fn start(
     let buffers = AtomicBuffers { operands, compares: buffers(lists[1])?, results: buffers(lists[2])? };
     let remote = match target {
         Target::One(address, key) => {
-            [Place { address, length: buffers.target_bytes(atomic), key }].into_iter().collect()
+            [RemoteRange { address, length: buffers.target_bytes(atomic), key }].into_iter().collect()
         }
-        Target::List(list, count) => rma::places(list, count, |piece| Place {
+        Target::List(list, count) => rma::ranges(list, count, |piece| RemoteRange {
             address: piece.addr,
             length: bytes_of(piece.count, atomic),
             key: piece.key,
@@ -87,7 +87,7 @@ fn by_message(
     start(ep, transfer, (form, message.datatype, message.op), [operands, rest[0], rest[1]], target)
 }
 
-/// Programs ask about every combination, so a no leaves no line.
+/// Programs ask about every combination, so an unsupported one is not reported on stderr.
 fn query(form: AtomicForm, datatype: u32, op: u32, version: Version) -> Result<AtomicOperation, Error> {
     AtomicOperation::new(form, op, datatype, version).map_err(|error| Error::Silent(error.errno()))
 }

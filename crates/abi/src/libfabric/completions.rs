@@ -85,7 +85,7 @@ fn wait_and_read(
         let is_ready =
             cq.queue.wait(threshold, timeout_of(timeout).map(|timeout| timeout.saturating_sub(start.elapsed())))?;
         match read(cq, buffer, count, sources)? {
-            // Another thread was first.
+            // Another thread has read the entries meanwhile.
             NOTHING_YET if is_ready => {}
             outcome => return Ok(outcome),
         }
@@ -125,7 +125,7 @@ operations! {
         let Some(Entry { context, flags, length, buffer, data, tag, source, overflow, fault: Some(fault) }) = cq.queue.read_failure() else {
             return Ok(NOTHING_YET);
         };
-        // No failure has data. A buffer that the program offers for it stays where it is.
+        // No error entry has provider data, so a buffer that the program offers for it is left untouched.
         let err_data = if cq.version >= Version::new(1, 5) && to.err_data_size != 0 { to.err_data } else { std::ptr::null_mut() };
         (to.op_context, to.flags, to.len, to.buf, to.data, to.tag) = (context, flags, length, buffer, data, tag);
         (to.olen, to.err, to.prov_errno, to.err_data) = (overflow as usize, fault.errno(), fault as c_int, err_data);

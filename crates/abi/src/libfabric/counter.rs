@@ -37,7 +37,7 @@ operations! {
         let attributes = input(attributes, "attr")?;
         provider::Error::only_flags(attributes.flags, 0)?;
         if attributes.events != 0 {
-            return Err(provider::Error::Absent("counters of anything but completions").into());
+            return Err(provider::Error::Unsupported("counters of anything but completions").into());
         }
         let whole = fid_cntr { fid: header(CLASS_CNTR, context), ops: &CALLS };
         open(counter, whole, || Ok(Counter::new(&inner(domain)?.domain, attributes.wait_obj)?))

@@ -7,7 +7,7 @@ use provider::{Buffer, Domain, Region, Version};
 
 use super::*;
 
-/// What is opened on a fabric holds a clone.
+/// Each object that is opened on a fabric holds a clone, so the reference count says whether the fabric is in use.
 #[derive(Clone)]
 pub struct Fabric(Arc<Version>);
 

@@ -22,7 +22,7 @@ pub struct OpenEndpoint {
 impl OpenEndpoint {
     pub fn close(&self) {
         self.endpoint.close();
-        // It refuses only NULL.
+        // This fails only for NULL.
         let _ = handle::close::<fid>(self.request, |_| Ok(()));
     }
 }
@@ -93,7 +93,7 @@ fn request_of<'a>(handle: *mut fid) -> Result<&'a events::OpenRequest, Error> {
     if class_of(handle)? == CLASS_CONNREQ { inner(handle) } else { Err(wrong_class()) }
 }
 
-/// Programs ask with no room to learn the length, so this leaves no line.
+/// Programs pass an empty buffer to learn the length, so this failure is not reported on stderr.
 fn check_fit(fits: bool) -> Result<(), Error> {
     if fits { Ok(()) } else { Err(Error::Silent(ETOOSMALL)) }
 }
@@ -137,7 +137,7 @@ operations! {
         Ok(0)
     }
 
-    /// Programs probe for options, so an unknown one leaves no line.
+    /// Programs probe for options, so an unknown one is not reported on stderr.
     fn fi_getopt(handle: *mut fid, level: c_int, name: c_int, value: *mut c_void, length: *mut usize) -> Status {
         let number = match (level, name) {
             (OPT_ENDPOINT, OPT_MIN_MULTI_RECV) => active(handle)?.min_multi_receive(),

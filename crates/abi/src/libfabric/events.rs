@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use provider::{Event, EventQueue, Identity, Request, Version};
+use provider::{EndpointHandle, Event, EventQueue, Request, Version};
 
 use super::domain::Fabric;
 use super::*;
@@ -39,7 +39,7 @@ pub fn close_request(handle: *mut fid) -> Result<(), Error> {
 /// Returns the event's kind and length.
 fn put_event(event: &Event, version: Version, buffer: *mut c_void, room: usize) -> Result<(u32, usize), Error> {
     const FIXED: usize = size_of::<fi_eq_cm_entry>();
-    let (kind, &Identity(endpoint), data) = match event {
+    let (kind, &EndpointHandle(endpoint), data) = match event {
         Event::Written { bytes, .. } if room < bytes.len() => return Err(Error::Silent(ETOOSMALL)),
         Event::Written { kind, bytes } => return Ok((*kind, put_bytes(bytes, buffer, room)?)),
         _ if room < FIXED => return Err(Error::Silent(ETOOSMALL)),
@@ -96,7 +96,7 @@ operations! {
         let (eq, start) = (inner(eq)?, Instant::now());
         while eq.queue.wait(timeout_of(timeout).map(|timeout| timeout.saturating_sub(start.elapsed())))? {
             match read(eq, kind, buffer, room, flags)? {
-                // Another thread was first.
+                // Another thread has read the event meanwhile.
                 NOTHING_YET => {}
                 outcome => return Ok(outcome),
             }
@@ -106,15 +106,15 @@ operations! {
 
     fn fi_eq_readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> Count {
         let (eq, to) = (inner(eq)?, output(entry, "buf")?);
-        let Some(refusal) = eq.queue.read_refusal(flags & PEEK != 0) else { return Ok(NOTHING_YET) };
-        to.fid = refusal.endpoint.0 as *mut fid;
+        let Some(failure) = eq.queue.read_failure(flags & PEEK != 0) else { return Ok(NOTHING_YET) };
+        to.fid = failure.endpoint.0 as *mut fid;
         (to.context, to.data) = (input(to.fid, "fid")?.context, 0);
-        (to.err, to.prov_errno) = (refusal.fault.errno(), refusal.fault as c_int);
+        (to.err, to.prov_errno) = (failure.fault.errno(), failure.fault as c_int);
         if eq.fabric.version() >= Version::new(1, 5) && to.err_data_size != 0 {
-            to.err_data_size = put_bytes(&refusal.data, to.err_data, to.err_data_size)?;
+            to.err_data_size = put_bytes(&failure.data, to.err_data, to.err_data_size)?;
         } else {
             let mut kept = eq.failure_data.lock().unwrap_or_else(PoisonError::into_inner);
-            *kept = refusal.data;
+            *kept = failure.data;
             to.err_data = if kept.is_empty() { std::ptr::null_mut() } else { kept.as_mut_ptr().cast() };
             to.err_data_size = kept.len();
         }

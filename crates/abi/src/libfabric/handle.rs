@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 
-use provider::{Identity, Waiting};
+use provider::{EndpointHandle, WaitObject};
 
 use super::*;
 use crate::verbs::{Object, destroy};
@@ -49,11 +49,11 @@ pub fn close<C: Object>(handle: *mut fid, end: impl FnOnce(&C::Inner) -> provide
     destroy(handle.cast::<C>(), |_| Ok(()))
 }
 
-fn waiting_of<'a>(handle: *mut fid) -> Result<Option<&'a Waiting>, Error> {
+fn wait_object_of<'a>(handle: *mut fid) -> Result<Option<&'a WaitObject>, Error> {
     Ok(match class_of(handle)? {
-        CLASS_CQ => Some(&inner(handle.cast::<fid_cq>())?.queue.waiting),
-        CLASS_CNTR => Some(&inner(handle.cast::<fid_cntr>())?.waiting),
-        CLASS_EQ => Some(&inner(handle.cast::<fid_eq>())?.queue.waiting),
+        CLASS_CQ => Some(&inner(handle.cast::<fid_cq>())?.queue.wait_object),
+        CLASS_CNTR => Some(&inner(handle.cast::<fid_cntr>())?.wait_object),
+        CLASS_EQ => Some(&inner(handle.cast::<fid_eq>())?.queue.wait_object),
         _ => None,
     })
 }
@@ -78,22 +78,22 @@ operations! {
 
     fn fi_bind(handle: *mut fid, to: *mut fid, flags: u64) -> Status {
         let endpoint = || inner(handle.cast::<fid_ep>()).map(|opened| &opened.endpoint);
-        let (events, identity) = (|| inner(to.cast::<fid_eq>()).map(|eq| &eq.queue), Identity(handle as usize));
+        let (events, source) = (|| inner(to.cast::<fid_eq>()).map(|eq| &eq.queue), EndpointHandle(handle as usize));
         Ok(match (class_of(handle)?, class_of(to)?) {
             (CLASS_EP, CLASS_CQ) => endpoint()?.bind_queue(&inner(to.cast::<fid_cq>())?.queue, flags),
             (CLASS_EP, CLASS_CNTR) => endpoint()?.bind_counter(inner(to.cast::<fid_cntr>())?, flags),
             (CLASS_EP, CLASS_AV) => endpoint()?.bind_addresses(inner(to.cast::<fid_av>())?),
-            (CLASS_EP, CLASS_EQ) => endpoint()?.bind_events(events()?, identity),
-            (CLASS_PEP, CLASS_EQ) => inner(handle.cast::<fid_pep>())?.0.bind(events()?, identity),
+            (CLASS_EP, CLASS_EQ) => endpoint()?.bind_events(events()?, source),
+            (CLASS_PEP, CLASS_EQ) => inner(handle.cast::<fid_pep>())?.0.bind(events()?, source),
             // All of a domain's control calls end before they return, so it has nothing to report.
             (CLASS_DOMAIN, CLASS_EQ) => provider::Error::only_flags(flags, 0),
-            _ => Err(provider::Error::Absent("a binding between handles of these classes")),
+            _ => Err(provider::Error::Unsupported("a binding between handles of these classes")),
         }?)
     }
 
     fn fi_control(handle: *mut fid, command: c_int, argument: *mut c_void) -> Status {
         let endpoint = || inner(handle.cast::<fid_ep>()).map(|opened| &opened.endpoint);
-        match (class_of(handle)?, command, waiting_of(handle)?) {
+        match (class_of(handle)?, command, wait_object_of(handle)?) {
             (CLASS_EP, ENABLE, _) => endpoint()?.enable()?,
             (CLASS_EP, GETOPSFLAG, _) => {
                 let flags = output(argument.cast::<u64>(), "arg")?;
@@ -106,12 +106,12 @@ operations! {
                 let backlog = crate::verbs::count("the backlog", *input(argument.cast(), "arg")?)?;
                 inner(handle.cast::<fid_pep>())?.0.set_backlog(backlog as usize);
             }
-            (_, GETWAITOBJ, Some(waiting)) => *output(argument.cast(), "arg")? = waiting.kind,
-            (_, GETWAIT, Some(waiting)) => {
-                let descriptor = waiting.descriptor().ok_or(Error::Silent(libc::ENODATA))?;
+            (_, GETWAITOBJ, Some(wait_object)) => *output(argument.cast(), "arg")? = wait_object.kind,
+            (_, GETWAIT, Some(wait_object)) => {
+                let descriptor = wait_object.descriptor().ok_or(Error::Silent(libc::ENODATA))?;
                 *output(argument.cast(), "arg")? = descriptor.as_raw_fd();
             }
-            _ => return Err(provider::Error::Absent("this command on a handle of this class").into()),
+            _ => return Err(provider::Error::Unsupported("this command on a handle of this class").into()),
         }
         Ok(())
     }

@@ -214,7 +214,7 @@ pub fn describe(terms: &Terms, version: Option<Version>) -> Result<*mut fi_info,
 }
 
 /// `None` if the hints or the names are meant for another provider.
-fn wishes(node: Option<&CStr>, service: Option<&CStr>, flags: u64, hints: Option<&fi_info>) -> Option<Terms> {
+fn parse_hints(node: Option<&CStr>, service: Option<&CStr>, flags: u64, hints: Option<&fi_info>) -> Option<Terms> {
     let mut terms = match hints {
         Some(hints) if hints.addr_format > SOCKADDR_IN6 => return None,
         Some(hints) => terms_of(hints).ok()?,
@@ -230,10 +230,10 @@ fn wishes(node: Option<&CStr>, service: Option<&CStr>, flags: u64, hints: Option
 
 operations! {
     control_path;
-    /// Every provider is asked, whichever the program wants, so having nothing to offer leaves no line.
+    /// libfabric asks every provider, whichever the program wants, so an empty result is not reported on stderr.
     fn fi_getinfo(version: u32, node: *const c_char, service: *const c_char, flags: u64, hints: *const fi_info, info: *mut *mut fi_info) -> Status {
         let (nothing, list) = (Error::Silent(libc::ENODATA), output(info, "info")?);
-        let Some(terms) = wishes(text(node), text(service), flags, present(hints)).filter(|_| flags & FOR_LAYERING == 0) else {
+        let Some(terms) = parse_hints(text(node), text(service), flags, present(hints)).filter(|_| flags & FOR_LAYERING == 0) else {
             return Err(nothing);
         };
         let asked = Parts::of(present(hints).unwrap_or(&fi_info::default()));

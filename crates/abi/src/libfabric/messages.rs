@@ -3,7 +3,7 @@
 //! No buffer needs to be registered, so descriptors are ignored.
 
 use libc::iovec;
-use provider::{Buffer, Buffers, Style, Transfer, Wanted};
+use provider::{Buffer, Buffers, FlagSource, ReceiveArgs, TransmitArgs};
 
 use super::endpoint::endpoint_of;
 use super::*;
@@ -66,29 +66,34 @@ pub fn list(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
 }
 
 #[inline(always)]
-pub fn plain(destination: u64, data: Option<u64>, context: usize) -> Transfer {
-    Transfer { destination, context, data, style: Style::Default }
+pub fn plain(destination: u64, data: Option<u64>, context: usize) -> TransmitArgs {
+    TransmitArgs { destination, context, data, flag_source: FlagSource::Default }
 }
 
 #[inline(always)]
-pub fn injected(destination: u64, data: Option<u64>) -> Transfer {
-    Transfer { destination, context: 0, data, style: Style::Inject }
+pub fn injected(destination: u64, data: Option<u64>) -> TransmitArgs {
+    TransmitArgs { destination, context: 0, data, flag_source: FlagSource::Inject }
 }
 
 #[inline(always)]
-pub fn flagged(destination: u64, data: u64, context: usize, flags: u64) -> Transfer {
-    Transfer { destination, context, data: (flags & REMOTE_CQ_DATA != 0).then_some(data), style: Style::Flags(flags) }
+pub fn flagged(destination: u64, data: u64, context: usize, flags: u64) -> TransmitArgs {
+    TransmitArgs {
+        destination,
+        context,
+        data: (flags & REMOTE_CQ_DATA != 0).then_some(data),
+        flag_source: FlagSource::Flags(flags),
+    }
 }
 
 /// One copy serves all the forms of the call.
 #[inline(never)]
-fn send(ep: *mut fid_ep, transfer: Transfer, tag: Option<u64>, payload: &Buffers) -> Result<isize, Error> {
+fn send(ep: *mut fid_ep, transfer: TransmitArgs, tag: Option<u64>, payload: &Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.send(transfer, tag, payload)?;
     Ok(0)
 }
 
 #[inline(always)]
-fn receive(ep: *mut fid_ep, wanted: Wanted, buffers: Buffers) -> Result<isize, Error> {
+fn receive(ep: *mut fid_ep, wanted: ReceiveArgs, buffers: Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.receive(wanted, buffers)?;
     Ok(0)
 }
@@ -96,16 +101,16 @@ fn receive(ep: *mut fid_ep, wanted: Wanted, buffers: Buffers) -> Result<isize, E
 operations! {
     data_path;
     fn fi_recv(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, source: u64, context: usize) -> Count {
-        receive(ep, Wanted { source, tag: None, context, flags: None }, one(buffer, length)?)
+        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, one(buffer, length)?)
     }
 
     fn fi_recvv(ep: *mut fid_ep, iov: *const iovec, _desc: Ignored, count: usize, source: u64, context: usize) -> Count {
-        receive(ep, Wanted { source, tag: None, context, flags: None }, list(iov, count)?)
+        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, list(iov, count)?)
     }
 
     fn fi_recvmsg(ep: *mut fid_ep, message: *const fi_msg, flags: u64) -> Count {
         let fi_msg { msg_iov, iov_count, addr, context, .. } = *input(message, "msg")?;
-        receive(ep, Wanted { source: addr, tag: None, context, flags: Some(flags) }, list(msg_iov, iov_count)?)
+        receive(ep, ReceiveArgs { source: addr, tag: None, context, flags: Some(flags) }, list(msg_iov, iov_count)?)
     }
 
     fn fi_send(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, to: u64, context: usize) -> Count {
@@ -134,18 +139,18 @@ operations! {
     }
 
     fn fi_trecv(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, source: u64, tag: u64, ignore: u64, context: usize) -> Count {
-        receive(ep, Wanted { source, tag: Some((tag, ignore)), context, flags: None }, one(buffer, length)?)
+        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, one(buffer, length)?)
     }
 
     fn fi_trecvv(ep: *mut fid_ep, iov: *const iovec, _desc: Ignored, count: usize, source: u64, tag: u64, ignore: u64, context: usize) -> Count {
-        receive(ep, Wanted { source, tag: Some((tag, ignore)), context, flags: None }, list(iov, count)?)
+        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, list(iov, count)?)
     }
 
     /// A peek or a discard fills no buffer, and programs leave that part of the structure unset.
     fn fi_trecvmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> Count {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *input(message, "msg")?;
         let buffers = if flags & (PEEK | DISCARD) == 0 { list(msg_iov, iov_count)? } else { Buffers::default() };
-        receive(ep, Wanted { source: addr, tag: Some((tag, ignore)), context, flags: Some(flags) }, buffers)
+        receive(ep, ReceiveArgs { source: addr, tag: Some((tag, ignore)), context, flags: Some(flags) }, buffers)
     }
 
     fn fi_tsend(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, to: u64, tag: u64, context: usize) -> Count {

@@ -23,7 +23,7 @@ macro_rules! absent {
     ($($name:ident: $what:literal;)+) => {
         operations! {
             control_path;
-            $(fn $name() -> Count { Err(provider::Error::Absent($what).into()) })+
+            $(fn $name() -> Count { Err(provider::Error::Unsupported($what).into()) })+
         }
     };
 }
@@ -49,7 +49,7 @@ type Count = OrNegativeErrno<isize>;
 const NOTHING_YET: isize = -libc::EAGAIN as isize;
 const FAILURE_WAITS: isize = -EAVAIL as isize;
 
-/// A negative one is for ever.
+/// A negative timeout means no timeout.
 fn timeout_of(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }

@@ -22,7 +22,7 @@ fn change(umad: *mut ib_user_mad, edit: impl FnOnce(&mut ib_mad_addr)) -> Result
     output_sized(umad, HEADER, header, "umad")
 }
 
-fn aim(umad: *mut ib_user_mad, lid: u16, qpn: u32, sl: c_int, qkey: u32) -> Result<(), Error> {
+fn set_address(umad: *mut ib_user_mad, lid: u16, qpn: u32, sl: c_int, qkey: u32) -> Result<(), Error> {
     change(umad, |address| *address = ib_mad_addr { lid, qpn, sl: sl as u8, qkey, ..*address })
 }
 
@@ -44,11 +44,11 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_set_addr(umad: *mut ib_user_mad, lid: c_int, qpn: c_int, sl: c_int, qkey: c_int) -> OrNegativeErrno {
-        aim(umad, (lid as u16).to_be(), (qpn as u32).to_be(), sl, (qkey as u32).to_be())
+        set_address(umad, (lid as u16).to_be(), (qpn as u32).to_be(), sl, (qkey as u32).to_be())
     }
 
     "IBUMAD_1.0" fn umad_set_addr_net(umad: *mut ib_user_mad, lid: u16, qpn: u32, sl: c_int, qkey: u32) -> OrNegativeErrno {
-        aim(umad, lid, qpn, sl, qkey)
+        set_address(umad, lid, qpn, sl, qkey)
     }
 
     "IBUMAD_1.0" fn umad_set_grh(umad: *mut ib_user_mad, route: *const ib_mad_addr) -> OrNegativeErrno {

@@ -11,7 +11,7 @@ export! {
     }
 }
 
-// Probes: a refusal is the expected answer, so it leaves no line.
+// Programs call these to probe for the card. Failure is the expected answer, so it is not reported on stderr.
 refuse! {
     Error::Silent(libc::EOPNOTSUPP);
     "MLX5_1.0" OrErrno: mlx5dv_query_device;
