@@ -97,16 +97,16 @@ struct Membership {
 
 pub(crate) struct Session {
     pub requests: Arc<ParentOnly>,
-    pub holdings: subnet::Holdings,
+    pub resources: subnet::Resources,
     board: Arc<Segment<Board>>,
 }
 
 impl Membership {
-    fn connect(&self, survivor: bool) -> Result<(Session, Notices), JoinError> {
+    fn connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
         let (mut backoff, mut attempts) = (Backoff::default(), 1..JOIN_ATTEMPTS);
         loop {
             use ErrorKind::{AddrInUse, BrokenPipe, ConnectionRefused, ConnectionReset};
-            match self.try_connect(survivor) {
+            match self.try_connect(is_rejoining) {
                 Err(JoinError::Io(error))
                     if matches!(error.kind(), AddrInUse | BrokenPipe | ConnectionRefused | ConnectionReset)
                         && attempts.next().is_some() =>
@@ -118,7 +118,7 @@ impl Membership {
         }
     }
 
-    fn try_connect(&self, survivor: bool) -> Result<(Session, Notices), JoinError> {
+    fn try_connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
         let address = self.fabric.address("agent")?;
         let requests = ParentOnly::from(socket::new()?);
         let connect = || retry_on_intr(|| rustix::net::connect(&requests, &address)).map_err(io::Error::from);
@@ -139,13 +139,18 @@ impl Membership {
         let name = std::fs::read("/proc/self/comm").unwrap_or_default();
         let identity =
             Identity { pid: std::process::id(), name: String::from_utf8_lossy(name.trim_ascii_end()).into() };
-        let join =
-            Request::Join { id: self.id, fabric: self.fabric.to_string(), survivor, identity, captures: self.captures };
+        let join = Request::Join {
+            id: self.id,
+            fabric: self.fabric.to_string(),
+            is_rejoining,
+            identity,
+            captures: self.captures,
+        };
         socket::send(&requests, &join, &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
         let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
         Ok((
-            Session { requests: Arc::new(requests), holdings: subnet::Holdings::default(), board: Arc::new(board) },
+            Session { requests: Arc::new(requests), resources: subnet::Resources::default(), board: Arc::new(board) },
             Notices(ours.into()),
         ))
     }
@@ -197,7 +202,7 @@ impl Client {
     /// The credentials of the process that has this number, if the agent knows one.
     pub fn introduce(&self, number: usize) -> io::Result<Option<Credentials>> {
         let session = self.session();
-        socket::send(&session.requests, &Request::Introduce(number), &[])?;
+        socket::send(&session.requests, &Request::GetPeer(number), &[])?;
         let (Reply::Peer { captures }, mut descriptors) = socket::receive(&session.requests)? else { return Ok(None) };
         let (capture, mut descriptors) = (descriptors.pop_if(|_| captures), descriptors.into_iter());
         Ok(descriptors.next().map(|arena| Credentials { arena, memory: descriptors.next(), capture }))
@@ -221,9 +226,9 @@ impl Notices {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
             let mut current = client.session();
             if let Ok((session, notices)) = client.membership.connect(true) {
-                let holdings = std::mem::take(&mut current.holdings);
-                holdings.restore(&session.requests);
-                (*current, *self) = (Session { holdings, ..session }, notices);
+                let resources = std::mem::take(&mut current.resources);
+                resources.restore(&session.requests);
+                (*current, *self) = (Session { resources, ..session }, notices);
                 return (Notice::Rejoined, None);
             }
             drop(current);

@@ -14,9 +14,10 @@ sys::shared_structs! {
         pub slots: AtomicU32,
         /// Requests for its status that the agent has sent and the process has not read.
         pub unread: AtomicU32,
-        /// By slot. Each goes on counting for the slot's next queue pair, so that their sum never falls.
+        /// The counters of each queue-pair slot. They are not reset when a slot is reused, so that their sum never
+        /// falls.
         pub meters: [Meter; 1 << QP_SLOT_BITS],
-        /// What each meter showed when its present queue pair was made.
+        /// The values that each slot's counters had when its present queue pair was created.
         pub starts: [Meter; 1 << QP_SLOT_BITS],
     }
 

@@ -1,7 +1,8 @@
 //! Names of fabrics, and numbers of the processes on them.
 //!
-//! A process owns its number by holding an abstract socket name. The kernel thus keeps the register: a new agent cannot
-//! hand out a survivor's number, and a name comes free only when the last thread of its owner is gone.
+//! A process owns its number by binding an abstract socket name, so the kernel keeps track of the numbers in use. A new
+//! agent therefore cannot hand out the number of a running process, and a number is freed only when its owner's last
+//! thread is gone.
 
 use std::fmt;
 use std::io;
@@ -78,7 +79,7 @@ impl Fabric {
         Ok(None)
     }
 
-    /// Whether no process holds this number. When in doubt, one does.
+    /// Whether no process holds this number. If the check fails, the number counts as held.
     pub fn is_number_free(&self, number: usize) -> bool {
         let probe = || io::Result::Ok(rustix::net::connect(datagram_socket()?, &self.address(number)?));
         matches!(probe(), Ok(Err(Errno::CONNREFUSED)))

@@ -1,4 +1,4 @@
-//! Looks at a fabric and gives its processes orders, without joining it or starting an agent.
+//! Inspects a fabric and sends commands to its processes, without joining it or starting an agent.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,8 +14,8 @@ use wire::Qpn;
 use crate::protocol::{Reply, Request};
 use crate::{Counters, Fabric, JoinError, Tally, socket};
 
-/// An agent that is a thread stops with its process.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// An agent that runs as a thread stops when its process is stopped, so requests to it need a timeout.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
@@ -27,19 +27,19 @@ pub enum Order {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct Summary {
     /// The numbers of the living processes.
     pub members: Vec<u16>,
     pub ended: u64,
-    /// Of the ended alone.
+    /// The sum over the processes that have ended.
     pub past: Counters,
-    /// Of the living and the ended.
+    /// The sum over all processes, running or ended.
     pub totals: Counters,
     /// Whether this agent holds the RoCE port.
     pub has_port: bool,
 }
 
-/// How a process saw itself when it joined.
+/// The pid and the name that a process reported when it joined.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: u32,
@@ -59,7 +59,7 @@ impl Visitor {
     pub fn connect(fabric: &Fabric) -> Result<Option<Self>, JoinError> {
         let (agent, address) = (socket::new()?, fabric.address("agent")?);
         for timeout in [Timeout::Send, Timeout::Recv] {
-            set_socket_timeout(&agent, timeout, Some(PATIENCE)).map_err(io::Error::from)?;
+            set_socket_timeout(&agent, timeout, Some(TIMEOUT)).map_err(io::Error::from)?;
         }
         match retry_on_intr(|| rustix::net::connect(&agent, &address)) {
             Err(Errno::CONNREFUSED) => Ok(None),
@@ -74,12 +74,12 @@ impl Visitor {
         answer.map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Errno::TIMEDOUT.into() } else { error })
     }
 
-    pub fn census(&self) -> io::Result<Census> {
-        match self.ask(&Request::Census) {
-            Ok((Reply::Census(census), _)) => Ok(census),
-            // The agent was on its way out.
+    pub fn census(&self) -> io::Result<Summary> {
+        match self.ask(&Request::Summary) {
+            Ok((Reply::Summary(census), _)) => Ok(census),
+            // The agent was exiting, so the fabric has no processes.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
-                Ok(Census::default())
+                Ok(Summary::default())
             }
             other => other.and(Err(Errno::PROTO.into())),
         }
@@ -92,7 +92,8 @@ impl Visitor {
         Ok(Some(Profile { identity, tally: Segment::open(tally.as_fd(), size_of::<Tally>())?, arena }))
     }
 
-    /// Returns where the process will answer. The stream ends with no answer if the order could not be passed on.
+    /// Returns the stream on which the process will answer. It ends without an answer if the command could not be
+    /// forwarded.
     pub fn order(&self, number: usize, order: Order) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         socket::send(&self.0, &Request::Order(number, order), &[theirs.as_fd()]).map(|()| ours)

@@ -42,7 +42,8 @@ impl From<io::Error> for PortError {
 }
 
 pub(crate) struct SharedPort {
-    /// A second group of the same user's would bind too, and mix with ours. This name is what keeps it out.
+    /// An abstract socket name that only one agent can bind. Without it, another agent of the same user would join our
+    /// `SO_REUSEPORT` group.
     _claim: ParentOnly,
     /// In the order of binding. Closing one would renumber the rest, so they are reused instead. The first is the agent's.
     sockets: Vec<ParentOnly>,
@@ -59,7 +60,8 @@ impl SharedPort {
         let claim = socket::new()?;
         let name = SocketAddrUnix::new_abstract_name(b"softfabric/roce-port").map_err(io::Error::from)?;
         rustix::net::bind(&claim, &name).map_err(|_| PortError::OtherFabric)?;
-        // Fails while survivors of an earlier agent hold sockets, which would have the first places in the group.
+        // This fails while processes of an earlier agent still hold sockets, which would take the first indexes in the
+        // group.
         drop(udp::listen(UDP_PORT, false)?);
         let port =
             Self { _claim: claim.into(), sockets: vec![udp::listen(UDP_PORT, true)?.into()], lent: HashMap::new() };

@@ -1,35 +1,36 @@
-//! What a process and its agent say to each other. Requests and replies share one socket; notices come on a second.
+//! The messages between a process and its agent. Requests and replies share one socket, and notices come on a second.
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 use sys::SharedSet;
 
-use crate::{Census, Identity, MAX_PROCESSES, Order, PortError, ProcessId, cm, subnet};
+use crate::{Identity, MAX_PROCESSES, Order, PortError, ProcessId, Summary, cm, subnet};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Comes with the socket for notices, the process's tally, and then its [`crate::Credentials`].
+    /// Comes with these descriptors: the socket for notices, the process's counters, and then its
+    /// [`crate::Credentials`].
     Join {
         id: ProcessId,
         fabric: String,
-        /// It was a member under an earlier agent, and will say what it held.
-        survivor: bool,
+        /// The process was a member under an earlier agent, and will now restore its ports and connections.
+        is_rejoining: bool,
         identity: Identity,
         captures: bool,
     },
-    /// Asks for the process that has this number.
-    Introduce(usize),
+    /// Asks for the credentials of the process that has this number.
+    GetPeer(usize),
     /// Asks for a socket on the RoCE port, and so agrees to be reached from other hosts.
     BorrowPort,
     /// Has no reply.
     Cm(cm::Handle, cm::Call),
     Subnet(subnet::Call),
 
-    /// The rest are a [`crate::Visitor`]'s, and name a process by its number.
-    Census,
+    /// This and the following requests come from a [`crate::Visitor`]. They name a process by its number.
+    Summary,
     Profile(usize),
-    /// Comes with the socket for the process's answer. It has no reply, nor has the next.
+    /// Comes with the socket for the process's answer. The agent does not reply to this or to [`Request::SetPortDown`].
     Order(usize, Order),
     SetPortDown(bool),
 }
@@ -37,17 +38,17 @@ pub(crate) enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     /// Comes with the [`Board`].
-    Welcome,
+    Joined,
     /// Comes with the credentials that the process joined with.
     Peer {
         captures: bool,
     },
-    Nobody,
+    NoSuchProcess,
     /// Comes with the socket.
     Port(Result<(), PortError>),
     Subnet(Result<subnet::Answer, subnet::Refusal>),
-    Census(Census),
-    /// Comes with the process's tally and arena.
+    Summary(Summary),
+    /// Comes with the descriptors of the process's counters and arena.
     Profile(Identity),
 }
 
@@ -55,7 +56,7 @@ pub(crate) enum Reply {
 pub enum Notice {
     /// Every thread of this process has ended, or it called `exec`.
     Left(ProcessId),
-    /// The agent ended and another took its place. Notices may have been lost, and the board is new.
+    /// The agent ended and another took its place. Notices may have been lost, and the [`Board`] is a new one.
     Rejoined,
     Cm(cm::Handle, cm::News),
     /// Comes with the socket to answer on.
@@ -63,7 +64,8 @@ pub enum Notice {
 }
 
 sys::shared_structs! {
-    /// One for the whole fabric. Each process sets its own entries; the agent clears those of the dead.
+    /// The shared memory that all processes of a fabric map. Each sets its own entries, and the agent clears those of
+    /// processes that have ended.
     pub struct Board {
         /// Processes that have ever attached a queue pair to a multicast group.
         pub multicast: SharedSet<{ MAX_PROCESSES / 64 }>,

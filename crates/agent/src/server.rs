@@ -1,4 +1,4 @@
-//! The agent's loop. It waits for nobody: a stopped process only makes its own notices pile up.
+//! The agent's event loop. It never blocks on a process: notices for a stopped process are queued until it reads them.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -18,13 +18,14 @@ use wire::{Gid, Psn};
 use crate::port::SharedPort;
 use crate::protocol::{Board, Notice, Reply, Request};
 use crate::qp1::{self, Qp1};
-use crate::{Capture, Census, Counters, Fabric, Identity, Order, PortError, ProcessId, Tally, cm, socket, subnet};
+use crate::{Capture, Counters, Fabric, Identity, Order, PortError, ProcessId, Summary, Tally, cm, socket, subnet};
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
-/// So that a flood of packets does not keep the agent from its processes.
+/// Limits the packets handled at a time, so that a flood does not keep the agent from serving its processes.
 const BATCHES_PER_TURN: usize = 16;
-/// So that watching a stopped process does not fill its socket.
+/// Limits the status requests that one process has not read, so that watching a stopped process does not fill its
+/// socket.
 const MAX_UNREAD: u32 = 16;
 
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
@@ -37,7 +38,7 @@ pub fn serve_standard_input() -> io::Result<()> {
     serve(io::stdin().as_fd())
 }
 
-/// Serves until the last member has left, and other hosts have heard of it.
+/// Serves until the last member has left and other hosts have answered its disconnect requests.
 pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
     let (board, board_file) = Segment::<Board>::create("softfabric-board")?;
     let board = Arc::new(board);
@@ -68,11 +69,11 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match agent.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
-                _ => events.iter().for_each(|event| agent.attend(event.token())),
+                _ => events.iter().for_each(|event| agent.handle_ready(event.token())),
             }
             agent.cm.handle_timeout(Instant::now());
             agent.subnet.handle_timeout(Instant::now());
-            agent.carry_cm_output();
+            agent.flush_cm_output();
         }
         events.clear();
     }
@@ -89,7 +90,7 @@ struct Agent {
     wire: Option<(SharedPort, Qp1)>,
     board: Arc<Segment<Board>>,
     board_file: OwnedFd,
-    /// How many members have left, and what they did.
+    /// How many members have left, and the sum of their counters.
     ended: (u64, Counters),
     recorded_psn: Psn,
 }
@@ -122,8 +123,8 @@ impl Member {
         self.unsent.push_back(notice);
     }
 
-    /// An order that cannot go now is dropped, which its sender sees as the end of `answers`.
-    fn pass_on(&self, order: Order, answers: OwnedFd) {
+    /// A command that cannot be sent at once is dropped. Its sender then sees end-of-file on `answers`.
+    fn forward_command(&self, order: Order, answers: OwnedFd) {
         let unread = &self.tally.0.unread;
         if order != Order::Describe || unread.load(Relaxed) < MAX_UNREAD {
             unread.fetch_add(1, Relaxed);
@@ -143,17 +144,17 @@ impl Member {
 
 impl Agent {
     fn is_done(&mut self) -> bool {
-        self.connections.is_empty() && !(self.wire.is_some() && self.cm.is_parting(Instant::now()))
+        self.connections.is_empty() && !(self.wire.is_some() && self.cm.is_disconnecting(Instant::now()))
     }
 
     fn members(&self) -> impl Iterator<Item = &Member> {
         self.connections.values().filter_map(|connection| connection.member.as_ref())
     }
 
-    fn census(&self) -> Census {
+    fn census(&self) -> Summary {
         let (ended, past) = self.ended;
         let totals = self.members().fold(past, |sum, member| sum + member.tally.0.total());
-        Census {
+        Summary {
             members: self.by_number.keys().map(|&number| number as u16).collect(),
             ended,
             past,
@@ -162,13 +163,14 @@ impl Agent {
         }
     }
 
-    /// Writes the connection manager's datagrams to each capture file. `leaver`'s gets the last of its own.
-    fn record(&mut self, leaver: Option<&Capture>) {
-        for (from, to, mad) in self.cm.seen.as_mut().map(std::mem::take).unwrap_or_default() {
+    /// Writes the connection manager's MADs to each capture file. `leaving` is the file of a process that has just left,
+    /// which still gets the MADs that closed its connections.
+    fn record(&mut self, leaving: Option<&Capture>) {
+        for (from, to, mad) in self.cm.captured.as_mut().map(std::mem::take).unwrap_or_default() {
             self.recorded_psn = self.recorded_psn.plus(1);
-            let all = self.members().filter_map(|member| member.capture.as_ref()).chain(leaver);
+            let all = self.members().filter_map(|member| member.capture.as_ref()).chain(leaving);
             for capture in all.map(|capture| (capture.identity, capture)).collect::<HashMap<_, _>>().values() {
-                // The process finds the disk full too, and has a place to say so.
+                // The agent has no stderr. The process's own writes fail too, and it reports the error.
                 let _ = capture.record_as_roce((from, to), &qp1::header(self.recorded_psn), &mad);
             }
         }
@@ -206,7 +208,7 @@ impl Agent {
         Ok(&mut self.wire.insert(wire).0)
     }
 
-    fn attend_wire(&mut self) {
+    fn handle_packets(&mut self) {
         let Self { wire: Some((port, qp1)), cm, board, poll, .. } = self else { return };
         let mut take = |mad: Option<(Gid, Gid, &[u8])>| {
             if mad.is_none_or(|(source, local, mad)| cm.handle_inbound(Instant::now(), source, local, mad).is_err()) {
@@ -214,29 +216,32 @@ impl Agent {
             }
         };
         if (0..BATCHES_PER_TURN).all(|_| qp1.receive(port.own_socket(), &mut take)) {
-            // Readiness is reported by its edge, and this makes a new one.
+            // Packets may remain, and epoll is edge-triggered here. Registering again makes it report the socket once
+            // more.
             let _ = poll.registry().reregister(&mut SourceFd(&port.own_socket().as_raw_fd()), WIRE, Interest::READABLE);
         }
     }
 
-    fn attend(&mut self, token: Token) {
+    fn handle_ready(&mut self, token: Token) {
         if token == WIRE {
-            return self.attend_wire();
+            return self.handle_packets();
         }
         while let Some(connection) = self.connections.get_mut(&token) {
             connection.member.iter_mut().for_each(|member| member.flush(self.poll.registry()));
             let outcome = match socket::receive(&connection.requests) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                received => received.and_then(|(request, descriptors)| self.answer(token, request, descriptors)),
+                received => {
+                    received.and_then(|(request, descriptors)| self.handle_request(token, request, descriptors))
+                }
             };
             if outcome.is_err() {
-                self.part_with(token);
+                self.remove_connection(token);
             }
-            self.carry_cm_output();
+            self.flush_cm_output();
         }
     }
 
-    fn carry_cm_output(&mut self) {
+    fn flush_cm_output(&mut self) {
         self.record(None);
         while let Some(((number, handle), news)) = self.cm.poll_news() {
             if let Some(&token) = self.by_number.get(&number)
@@ -250,7 +255,7 @@ impl Agent {
         }
     }
 
-    fn answer(&mut self, token: Token, request: Request, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    fn handle_request(&mut self, token: Token, request: Request, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let (reply, descriptors) = match request {
             Request::Cm(handle, call) => {
                 let member = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?;
@@ -268,12 +273,12 @@ impl Agent {
                     Vec::new(),
                 )
             }
-            Request::Join { id, fabric, survivor, identity, captures } => {
+            Request::Join { id, fabric, is_rejoining, identity, captures } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
                 let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
-                self.admit(token, (id, identity), descriptors, capture)?;
-                self.cm.handle_join(fabric, id.number(), survivor);
-                (Reply::Welcome, vec![self.board_file.as_fd()])
+                self.add_member(token, (id, identity), descriptors, capture)?;
+                self.cm.handle_join(fabric, id.number(), is_rejoining);
+                (Reply::Joined, vec![self.board_file.as_fd()])
             }
             Request::BorrowPort => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
@@ -284,26 +289,26 @@ impl Agent {
                     Err(error) => socket::send(requests, &Reply::Port(Err(error)), &[]),
                 };
             }
-            Request::Introduce(number) => match self.member(number) {
+            Request::GetPeer(number) => match self.member(number) {
                 Some(Member { credentials, capture, .. }) => {
                     let descriptors = credentials.iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
                     (Reply::Peer { captures: capture.is_some() }, descriptors.collect())
                 }
-                None => (Reply::Nobody, Vec::new()),
+                None => (Reply::NoSuchProcess, Vec::new()),
             },
-            Request::Census => (Reply::Census(self.census()), Vec::new()),
+            Request::Summary => (Reply::Summary(self.census()), Vec::new()),
             Request::Profile(number) => match self.member(number) {
                 Some(Member { identity, tally, credentials, .. }) => {
                     (Reply::Profile(identity.clone()), vec![tally.1.as_fd(), credentials[0].as_fd()])
                 }
-                None => (Reply::Nobody, Vec::new()),
+                None => (Reply::NoSuchProcess, Vec::new()),
             },
             Request::Order(number, order) => {
                 let answers = descriptors.pop().ok_or(Errno::PROTO)?;
                 self.member(number)
                     .into_iter()
                     .zip([answers])
-                    .for_each(|(member, answers)| member.pass_on(order, answers));
+                    .for_each(|(member, answers)| member.forward_command(order, answers));
                 return Ok(());
             }
             Request::SetPortDown(is_down) => {
@@ -318,7 +323,7 @@ impl Agent {
         self.connections.get(self.by_number.get(&number)?)?.member.as_ref()
     }
 
-    fn admit(
+    fn add_member(
         &mut self,
         token: Token,
         (id, identity): (ProcessId, Identity),
@@ -328,19 +333,20 @@ impl Agent {
         if credentials.len() < 3 || self.connections[&token].member.is_some() {
             return Err(Errno::PROTO.into());
         }
-        // The number was free to take, so its last holder has ended and we have yet to hear of it.
+        // The new process could claim this number only because its last holder has ended, which the agent has not
+        // noticed yet.
         if let Some(&last_holder) = self.by_number.get(&id.number()) {
-            self.part_with(last_holder);
-            self.carry_cm_output();
+            self.remove_connection(last_holder);
+            self.flush_cm_output();
         }
         let (notices, tally) = (credentials.remove(0), credentials.remove(0));
         let tally = (Segment::open(tally.as_fd(), 0)?, tally);
         if capture.is_some() {
-            self.cm.seen.get_or_insert_default();
+            self.cm.captured.get_or_insert_default();
         }
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
-        self.board.traffic.place(id.number(), subnet::Station::default());
+        self.board.traffic.set_address(id.number(), subnet::Station::default());
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member {
                 id,
@@ -355,7 +361,7 @@ impl Agent {
         Ok(())
     }
 
-    fn part_with(&mut self, token: Token) {
+    fn remove_connection(&mut self, token: Token) {
         let Some(Member { id, tally, capture, .. }) =
             self.connections.remove(&token).and_then(|connection| connection.member)
         else {
@@ -368,7 +374,7 @@ impl Agent {
         self.cm.handle_leave(Instant::now(), id.number());
         self.record(capture.as_ref());
         if capture.is_some() && self.members().all(|member| member.capture.is_none()) {
-            self.cm.seen = None;
+            self.cm.captured = None;
         }
         self.subnet.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {

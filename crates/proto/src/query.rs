@@ -3,7 +3,7 @@
 use wire::mad::records::{EXACTLY, GREATER, LESS, Record, rate_speed};
 use wire::mad::{Field, Rule};
 
-/// A template, and the components of it that count.
+/// A template record, and the component mask that says which of its fields must match.
 #[derive(Clone, Copy, Debug)]
 pub struct Query<'a> {
     pub kind: Record,
@@ -42,7 +42,7 @@ impl Query<'_> {
             GREATER => found > wanted,
             LESS => found < wanted,
             EXACTLY => found == wanted,
-            // The best available.
+            // This selector asks for the best value available, so every value matches.
             _ => true,
         };
         match rule {

@@ -50,7 +50,7 @@ pub struct Sender {
     acknowledged: usize,
     window_end: usize,
     resends: u32,
-    /// `None` once it has ended, well or not.
+    /// `None` once the transfer has ended, whether it succeeded or failed.
     deadline: Option<Instant>,
 }
 

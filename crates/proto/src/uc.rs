@@ -3,7 +3,7 @@
 use wire::roce::{Packet, Service};
 use wire::{Mtu, Psn, Qpn};
 
-use crate::message::{Assembly, Operation, Route, Run, Stop, Tag, Target, Violation, Work};
+use crate::message::{Assembly, NotAccepted, Operation, Route, Run, Tag, Target, Violation, Work};
 
 #[derive(Debug)]
 pub struct Sender {
@@ -72,8 +72,8 @@ impl Receiver {
         self.assembly.take(self.mtu, packet, target).map_err(|stop| {
             self.assembly.abandon();
             match stop {
-                Stop::NoReceive => Dropped::NoReceive,
-                Stop::Violation(violation) => Dropped::Violation(violation),
+                NotAccepted::NoReceive => Dropped::NoReceive,
+                NotAccepted::Violation(violation) => Dropped::Violation(violation),
             }
         })
     }

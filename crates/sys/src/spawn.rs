@@ -25,24 +25,25 @@ pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
     without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body))
 }
 
-struct Launch {
-    /// Not the exit status, which a tool such as Valgrind may replace.
+struct SpawnRequest {
+    /// The result of `posix_spawn`. It is not passed as the child's exit status, because a tool such as Valgrind may
+    /// replace that.
     errno: c_int,
     arguments: Vec<*mut c_char>,
     actions: MaybeUninit<libc::posix_spawn_file_actions_t>,
     attributes: MaybeUninit<libc::posix_spawnattr_t>,
 }
 
-extern "C" fn go_between(launch: *mut c_void) -> c_int {
-    // SAFETY: the parent is suspended until this returns, so nothing else touches its `Launch`.
+extern "C" fn intermediate_child(request: *mut c_void) -> c_int {
+    // SAFETY: the parent is suspended until this returns, so nothing else touches its `SpawnRequest`.
     unsafe {
-        let launch = &mut *launch.cast::<Launch>();
-        let (arguments, environment) = (launch.arguments.as_ptr(), [ptr::null_mut()]);
-        launch.errno = libc::posix_spawn(
+        let request = &mut *request.cast::<SpawnRequest>();
+        let (arguments, environment) = (request.arguments.as_ptr(), [ptr::null_mut()]);
+        request.errno = libc::posix_spawn(
             ptr::null_mut(),
             *arguments,
-            launch.actions.as_ptr(),
-            launch.attributes.as_ptr(),
+            request.actions.as_ptr(),
+            request.attributes.as_ptr(),
             arguments,
             environment.as_ptr(),
         );
@@ -54,7 +55,7 @@ extern "C" fn go_between(launch: *mut c_void) -> c_int {
 ///
 /// It is started by a short-lived child that has no exit signal, so the host gets no SIGCHLD and its `wait` sees nothing.
 pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<()> {
-    let mut launch = Launch {
+    let mut request = SpawnRequest {
         errno: 0,
         arguments: arguments.iter().map(|argument| argument.as_ptr().cast_mut()).chain([ptr::null_mut()]).collect(),
         actions: MaybeUninit::uninit(),
@@ -65,7 +66,7 @@ pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<
     // SAFETY: each structure is initialised before use and destroyed after. The child shares our memory while we are
     // suspended, as with `vfork`, on a stack of its own and with signals blocked.
     unsafe {
-        let (actions, attributes) = (launch.actions.as_mut_ptr(), launch.attributes.as_mut_ptr());
+        let (actions, attributes) = (request.actions.as_mut_ptr(), request.attributes.as_mut_ptr());
         libc::posix_spawn_file_actions_init(actions);
         libc::posix_spawn_file_actions_adddup2(actions, input.as_raw_fd(), 0);
         for output in [1, 2] {
@@ -80,17 +81,18 @@ pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<
         libc::posix_spawnattr_setflags(attributes, flags as _);
         let outcome = without_signals(|| {
             let top = stack.as_mut_ptr_range().end.cast();
-            let child = libc::clone(go_between, top, libc::CLONE_VM | libc::CLONE_VFORK, (&raw mut launch).cast());
+            let child =
+                libc::clone(intermediate_child, top, libc::CLONE_VM | libc::CLONE_VFORK, (&raw mut request).cast());
             if child < 0 || libc::waitpid(child, ptr::null_mut(), libc::__WALL) < 0 {
                 return Err(io::Error::last_os_error());
             }
             Ok(())
         });
-        libc::posix_spawn_file_actions_destroy(launch.actions.as_mut_ptr());
-        libc::posix_spawnattr_destroy(launch.attributes.as_mut_ptr());
+        libc::posix_spawn_file_actions_destroy(request.actions.as_mut_ptr());
+        libc::posix_spawnattr_destroy(request.attributes.as_mut_ptr());
         outcome?;
     }
-    match launch.errno {
+    match request.errno {
         0 => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno)),
     }

@@ -52,14 +52,15 @@ pub fn listen(port: u16, shared: bool) -> io::Result<OwnedFd> {
     // See `set_membership`. This is the default everywhere but for IPv4 groups on an IPv6 socket.
     set_option(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 1)?;
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-    // This only saves work, so a kernel may lack it.
+    // GRO is only an optimisation, so a kernel without it is fine.
     let _ = set_option(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
     rustix::net::bind(&socket, &SocketAddr::new(any, port))?;
     Ok(socket)
 }
 
-/// Has a group pick its socket by bits of the big-endian word at `offset` in each datagram: `(word >> shift) & mask` is
-/// looked up in `routes`, which gives the socket's place in the order of binding. Anything else goes to the first.
+/// Makes a `SO_REUSEPORT` group pick its socket by the big-endian word at `offset` in each datagram. `(word >> shift) &
+/// mask` is looked up in `routes`, which gives the socket's index in the order of binding. Anything else goes to the
+/// first socket.
 pub fn steer(
     group: impl AsFd,
     offset: u32,
@@ -117,7 +118,7 @@ impl Outlet {
         }
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
         sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-        // Waiting paces a sender to its interface. The limit is for a neighbour that never answers.
+        // A blocking send paces the sender to its interface. The timeout is for a neighbour that never answers.
         sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(Duration::from_millis(10)))?;
         rustix::net::bind(&socket, &scoped(SocketAddr::new(source, 0), interface))?;
         let address = rustix::net::getsockname(&socket)?.try_into()?;
@@ -127,20 +128,20 @@ impl Outlet {
     /// Sends `run` as datagrams of `each` bytes, the last perhaps shorter.
     pub fn send(&self, to: SocketAddr, run: &[u8], each: usize) -> io::Result<()> {
         #[repr(C)]
-        struct Segmenting(libc::cmsghdr, u16);
+        struct GsoControl(libc::cmsghdr, u16);
         let to = scoped(to, self.interface).as_any();
         let mut piece = libc::iovec { iov_base: run.as_ptr().cast_mut().cast(), iov_len: run.len() };
         // SAFETY: all zeroes is valid for both headers, and everything that the message points at outlives the call. The
         // raw system call, as libc's is a cancellation point.
         unsafe {
-            let (mut message, mut control): (libc::msghdr, _) = (mem::zeroed(), Segmenting(mem::zeroed(), each as u16));
+            let (mut message, mut control): (libc::msghdr, _) = (mem::zeroed(), GsoControl(mem::zeroed(), each as u16));
             (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
             (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
             if run.len() > each {
                 (control.0.cmsg_len, control.0.cmsg_level, control.0.cmsg_type) =
                     (libc::CMSG_LEN(2) as _, libc::IPPROTO_UDP, libc::UDP_SEGMENT);
                 (message.msg_control, message.msg_controllen) =
-                    ((&raw mut control).cast(), size_of::<Segmenting>() as _);
+                    ((&raw mut control).cast(), size_of::<GsoControl>() as _);
             }
             if libc::syscall(libc::SYS_sendmsg, self.socket.as_raw_fd(), &raw const message, 0) < 0 {
                 return Err(io::Error::last_os_error());
@@ -175,7 +176,7 @@ impl Arrived {
 }
 
 #[repr(C)]
-struct Envelope {
+struct MessageBuffers {
     from: libc::sockaddr_in6,
     control: [u64; 12],
     piece: libc::iovec,
@@ -196,7 +197,8 @@ impl Default for Intake {
 impl Intake {
     /// Takes what is waiting, without blocking. Returns whether there was anything.
     pub fn fill(&mut self, socket: BorrowedFd<'_>) -> bool {
-        // After a lull, asking for more than one would only delay it by a second look at the socket.
+        // After an idle call, more than one datagram is unlikely, and asking for more would delay it by a second look
+        // at the socket.
         match self.arrived[..] {
             [] => self.fill_with::<1>(socket),
             _ => self.fill_with::<RUNS_PER_CALL>(socket),
@@ -206,21 +208,21 @@ impl Intake {
 
     fn fill_with<const RUNS: usize>(&mut self, socket: BorrowedFd<'_>) {
         self.arrived.clear();
-        // SAFETY: all zeroes is valid for these structures. Each message points at its own envelope and buffer, which
+        // SAFETY: all zeroes is valid for these structures. Each message points at its own buffers, which
         // outlive the call, and the kernel's lengths bound what is read back.
         unsafe {
-            let mut envelopes: [Envelope; RUNS] = mem::zeroed();
+            let mut all_buffers: [MessageBuffers; RUNS] = mem::zeroed();
             let mut messages: [libc::mmsghdr; RUNS] = mem::zeroed();
-            for ((message, envelope), buffer) in
-                messages.iter_mut().zip(&mut envelopes).zip(self.bytes.chunks_mut(BUFFER_BYTES))
+            for ((message, buffers), buffer) in
+                messages.iter_mut().zip(&mut all_buffers).zip(self.bytes.chunks_mut(BUFFER_BYTES))
             {
                 let header = &mut message.msg_hdr;
-                envelope.piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+                buffers.piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
                 (header.msg_name, header.msg_namelen) =
-                    ((&raw mut envelope.from).cast(), size_of::<libc::sockaddr_in6>() as _);
+                    ((&raw mut buffers.from).cast(), size_of::<libc::sockaddr_in6>() as _);
                 (header.msg_control, header.msg_controllen) =
-                    ((&raw mut envelope.control).cast(), size_of_val(&envelope.control) as _);
-                (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.piece, 1);
+                    ((&raw mut buffers.control).cast(), size_of_val(&buffers.control) as _);
+                (header.msg_iov, header.msg_iovlen) = (&raw mut buffers.piece, 1);
             }
             let (socket, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
             let count = if let [only] = &mut messages[..] {

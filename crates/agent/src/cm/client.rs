@@ -1,4 +1,4 @@
-//! A process's way to one agent's connection manager.
+//! A process's connection to one agent's connection manager.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use crate::protocol::Request;
 use crate::subnet::Station;
 use crate::{Board, socket};
 
-/// It stays with its agent, so that no call reaches a successor ahead of what the process has to restore.
+/// It is tied to one agent, so that no call can reach a replacement agent before the process has restored its state
+/// there.
 pub struct Line {
     pub(crate) number: usize,
     pub(crate) socket: Arc<ParentOnly>,
@@ -23,13 +24,14 @@ impl Line {
         let _ = socket::send(&self.socket, &Request::Cm(handle, call), &[]);
     }
 
-    /// This process's port and another's, if this one is on the subnet. Ours stands in for one that is not.
+    /// The port addresses of this process and of process `other`, or `None` if this one is not on the subnet. If
+    /// `other` is not on it, our own address is used for both.
     pub fn stations(&self, other: usize) -> Option<(Station, Station)> {
         let own = self.board.traffic.station_of(self.number)?;
         Some((own, self.board.traffic.station_of(other).unwrap_or(own)))
     }
 
-    /// Takes an ephemeral port without a word to the agent. On `None`, ask it with [`Call::Bind`].
+    /// Takes an ephemeral port through shared memory. If this returns `None`, ask the agent with [`Call::Bind`].
     pub fn lease(&self, space: PortSpace) -> Option<u16> {
         self.board.leases.is_open().then(|| self.board.leases.take_any(space, self.number))?
     }

@@ -18,13 +18,13 @@ pub(super) const AGENT: usize = MAX_PROCESSES - 1;
 sys::shared_structs! {
     /// A process takes and frees its own entries, each in one step. The agent frees those of the dead.
     pub struct Leases {
-        /// Set by the agent once the survivors of its predecessor have taken their ports again.
+        /// Set by the agent once the processes of an earlier agent have restored their ports.
         open: AtomicU32,
         spaces: [Space; 4],
     }
 
     struct Space {
-        /// Spares the agent a search after the death of a process that held nothing.
+        /// The processes that have held a port here. When any other process ends, the agent need not search `holders`.
         users: SharedSet<{ MAX_PROCESSES / 64 }>,
         holders: [AtomicU32; COUNT],
     }

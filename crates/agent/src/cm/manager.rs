@@ -13,19 +13,20 @@ use wire::Gid;
 use wire::cm::{CommId, DecodeError, IpHeader, RejectReason, Req, ServiceId, TooLong};
 
 use super::ports::Ports;
-use super::roll_call::RollCall;
+use super::recovery::Recovery;
 use super::{Call, Handle, Handshake, News, Offer, Owner, Service};
 use crate::{Board, Fabric};
 
 /// How long a request waits for somebody to listen. Programs such as perftest tell their peer to connect just before they
 /// listen, and count on a network being slower than that.
-const GRACE: Duration = Duration::from_millis(100);
-const MAX_EARLY: usize = 1024;
-/// Between the repeats of a DREQ once no process is left. The usual interval would keep the port for over a minute.
-const PARTING_INTERVAL: Duration = Duration::from_millis(200);
+const LISTENER_GRACE: Duration = Duration::from_millis(100);
+const MAX_AWAITING_LISTENER: usize = 1024;
+/// The interval between DREQ retries once no process is left. The usual interval would keep the agent, and so the RoCE
+/// port, for over a minute.
+const EXIT_DREQ_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A request that has no listener yet.
-struct Unplaced {
+struct PendingRequest {
     id: CommId,
     offer: Offer,
     arrived_at: Option<Gid>,
@@ -41,22 +42,24 @@ pub struct Manager {
     owners: HashMap<CommId, Owner>,
     /// The top half of incoming requests' handles. It is random, so that they differ from an earlier agent's.
     epoch: u64,
-    /// The GIDs that processes have called this host's.
+    /// The GIDs that processes have declared to be on this host.
     local: HashSet<Gid>,
     on_wire: HashSet<usize>,
     /// While a MAD from the wire is handled, the address that it really came to.
     arrived_at: Option<Gid>,
-    /// Until it is over, calls are put off, and MADs from other hosts are left for their senders to repeat.
-    roll_call: Option<RollCall>,
-    put_off: Vec<(Owner, Call)>,
+    /// Present until the processes of an earlier agent have restored their state. Meanwhile calls are deferred, and
+    /// MADs from other hosts are dropped for their senders to repeat.
+    recovery: Option<Recovery>,
+    deferred_calls: Vec<(Owner, Call)>,
     /// Restored connections within this host, whose other ends may have died with the earlier agent.
     unmatched: Vec<Record>,
-    early: VecDeque<Unplaced>,
+    awaiting_listener: VecDeque<PendingRequest>,
     news: VecDeque<(Owner, News)>,
     outbound: VecDeque<Transmit>,
     /// While some process captures, each MAD that was sent or received, after its source and destination.
-    pub seen: Option<Vec<(Gid, Gid, Vec<u8>)>>,
-    /// The addresses that MADs have left from. One that comes back from the wire has been seen already.
+    pub captured: Option<Vec<(Gid, Gid, Vec<u8>)>>,
+    /// The source addresses of the MADs that we have sent. A MAD from one of them has been captured already, when it
+    /// was sent.
     sources: HashSet<Gid>,
 }
 
@@ -72,13 +75,13 @@ impl Manager {
             local: HashSet::new(),
             on_wire: HashSet::new(),
             arrived_at: None,
-            roll_call: Some(RollCall::default()),
-            put_off: Vec::new(),
+            recovery: Some(Recovery::default()),
+            deferred_calls: Vec::new(),
             unmatched: Vec::new(),
-            early: VecDeque::new(),
+            awaiting_listener: VecDeque::new(),
             news: VecDeque::new(),
             outbound: VecDeque::new(),
-            seen: None,
+            captured: None,
             sources: HashSet::new(),
         }
     }
@@ -92,13 +95,14 @@ impl Manager {
         self.outbound.pop_front()
     }
 
-    /// Takes a MAD that another host sent to queue pair 1. An error is only worth counting.
+    /// Handles a MAD that another host sent to queue pair 1. An error means a malformed MAD, which the caller need only
+    /// count.
     pub fn handle_inbound(&mut self, now: Instant, source: Gid, local: Gid, mad: &[u8]) -> Result<(), DecodeError> {
         if !self.is_ready(now) {
             return Ok(());
         }
-        if let Some(seen) = self.seen.as_mut().filter(|_| !self.sources.contains(&source)) {
-            seen.push((source, local, mad.to_vec()));
+        if let Some(captured) = self.captured.as_mut().filter(|_| !self.sources.contains(&source)) {
+            captured.push((source, local, mad.to_vec()));
         }
         self.arrived_at = Some(local);
         let outcome = self.cm.handle_mad(now, source, local, mad);
@@ -113,34 +117,35 @@ impl Manager {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let timers = [self.cm.poll_timeout(), self.early.front().map(|request| request.deadline)];
-        self.roll_call.as_ref().map_or(timers.into_iter().flatten().min(), RollCall::next_look)
+        let timers = [self.cm.poll_timeout(), self.awaiting_listener.front().map(|request| request.deadline)];
+        self.recovery.as_ref().map_or(timers.into_iter().flatten().min(), Recovery::next_check)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.poll_timeout().is_some_and(|deadline| deadline <= now) && self.is_ready(now) {
             self.cm.handle_timeout(now);
-            self.place_early(now);
+            self.dispatch_pending(now);
             self.run(now);
         }
     }
 
-    /// For an agent that would exit: whether another host has yet to answer a disconnect request.
-    pub fn is_parting(&mut self, now: Instant) -> bool {
-        self.cm.hasten_disconnects(now, PARTING_INTERVAL)
+    /// Whether another host has yet to answer a DREQ, in which case the agent must not exit. It also shortens the retry
+    /// interval.
+    pub fn is_disconnecting(&mut self, now: Instant) -> bool {
+        self.cm.hasten_disconnects(now, EXIT_DREQ_INTERVAL)
     }
 
-    pub fn handle_join(&mut self, fabric: Fabric, number: usize, survivor: bool) {
-        if let Some(roll_call) = &mut self.roll_call {
-            roll_call.fabric = fabric;
-            roll_call.present.extend((!survivor).then_some(number));
+    pub fn handle_join(&mut self, fabric: Fabric, number: usize, is_rejoining: bool) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.fabric = fabric;
+            recovery.restored.extend((!is_rejoining).then_some(number));
         }
     }
 
     /// Frees a dead process's ports, and tells its peers.
     pub fn handle_leave(&mut self, now: Instant, number: usize) {
         self.on_wire.remove(&number);
-        self.put_off.retain(|(owner, _)| owner.0 != number);
+        self.deferred_calls.retain(|(owner, _)| owner.0 != number);
         self.ports.unbind_process(&self.board.leases, number);
         self.board.leases.free_all(number);
         for id in self.ids.remove(&number).unwrap_or_default().into_values() {
@@ -153,10 +158,10 @@ impl Manager {
     pub fn handle_call(&mut self, now: Instant, owner: Owner, call: Call) {
         let restores = matches!(call, Call::RestorePort(..) | Call::RestoreConnection { .. } | Call::Restored);
         if restores || self.is_ready(now) {
-            self.obey(now, owner, call);
+            self.execute(now, owner, call);
             self.run(now);
         } else {
-            self.put_off.push((owner, call));
+            self.deferred_calls.push((owner, call));
         }
     }
 
@@ -166,17 +171,17 @@ impl Manager {
         find(Service::Connections).or_else(|| find(Service::Datagrams)).map(|owner| owner.0)
     }
 
-    /// Ends the roll call if it can.
+    /// Whether recovery from an earlier agent is over. If it has just ended, this runs the deferred calls.
     pub fn is_ready(&mut self, now: Instant) -> bool {
-        if self.roll_call.take_if(|roll_call| roll_call.is_complete(now)).is_some() {
+        if self.recovery.take_if(|recovery| recovery.is_complete(now)).is_some() {
             self.board.leases.open();
             self.close_unmatched(now);
-            for (owner, call) in std::mem::take(&mut self.put_off) {
-                self.obey(now, owner, call);
+            for (owner, call) in std::mem::take(&mut self.deferred_calls) {
+                self.execute(now, owner, call);
                 self.run(now);
             }
         }
-        self.roll_call.is_none()
+        self.recovery.is_none()
     }
 
     fn close_unmatched(&mut self, now: Instant) {
@@ -187,13 +192,13 @@ impl Manager {
         }
     }
 
-    fn obey(&mut self, now: Instant, owner: Owner, call: Call) {
+    fn execute(&mut self, now: Instant, owner: Owner, call: Call) {
         let leases = &self.board.leases;
         match call {
             Call::Bind(binding) => self.news.push_back((owner, News::Answer(self.ports.bind(leases, owner, binding)))),
             Call::Listen(service) => {
                 self.news.push_back((owner, News::Answer(self.ports.listen(leases, owner, service))));
-                self.place_early(now);
+                self.dispatch_pending(now);
             }
             Call::Unbind => {
                 self.news.push_back((owner, News::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
@@ -217,16 +222,17 @@ impl Manager {
                 }
             }
             Call::RestoreConnection { .. } => self.news.push_back((owner, News::Disconnected)),
-            Call::Restored => match &mut self.roll_call {
-                Some(roll_call) => {
-                    roll_call.present.insert(owner.0);
+            Call::Restored => match &mut self.recovery {
+                Some(recovery) => {
+                    recovery.restored.insert(owner.0);
                     if !self.unmatched.is_empty() {
                         self.is_ready(now);
                     }
                 }
                 None => self.close_unmatched(now),
             },
-            // A call that no longer suits the state has crossed news that tells the process so.
+            // A call that no longer suits the state is ignored: the event that tells the process why is already on its
+            // way.
             call => _ = self.continue_handshake(now, owner, call),
         }
     }
@@ -270,15 +276,15 @@ impl Manager {
         self.owners.insert(id, owner);
     }
 
-    /// Carries MADs within this host, and turns events into news, until neither is left.
+    /// Delivers MADs within this host, and queues events for their processes, until neither is left.
     fn run(&mut self, now: Instant) {
         loop {
             if let Some((id, event)) = self.cm.poll_event() {
-                self.announce(now, id, event);
+                self.handle_event(now, id, event);
             } else if let Some(transmit) = self.cm.poll_transmit() {
-                self.seen
+                self.captured
                     .iter_mut()
-                    .for_each(|seen| seen.push((transmit.source, transmit.destination, transmit.mad.to_vec())));
+                    .for_each(|captured| captured.push((transmit.source, transmit.destination, transmit.mad.to_vec())));
                 if self.local.contains(&transmit.destination) {
                     let _ = self.cm.handle_mad(now, transmit.source, transmit.destination, &transmit.mad);
                 } else {
@@ -291,16 +297,16 @@ impl Manager {
         }
     }
 
-    fn announce(&mut self, now: Instant, id: CommId, event: Event) -> Option<()> {
+    fn handle_event(&mut self, now: Instant, id: CommId, event: Event) -> Option<()> {
         let news = match event {
             Event::Request(Req { service, transport, endpoint, path, retry_count, private, .. }) => {
                 let handshake = Handshake { transport, endpoint, path, retry_count };
                 let offer = read_offer(service, Some(handshake), (path.source, path.destination), &private.0);
-                self.admit(now, id, offer);
+                self.handle_request(now, id, offer);
                 return None;
             }
             Event::Lookup { source, destination, service, private } => {
-                self.admit(now, id, read_offer(service, None, (source, destination), &private.0));
+                self.handle_request(now, id, read_offer(service, None, (source, destination), &private.0));
                 return None;
             }
             Event::Reply { endpoint, private } => {
@@ -319,35 +325,40 @@ impl Manager {
         Some(())
     }
 
-    fn admit(&mut self, now: Instant, id: CommId, offer: Option<Offer>) {
+    fn handle_request(&mut self, now: Instant, id: CommId, offer: Option<Offer>) {
         match offer {
-            Some(offer) => self.place(now, Unplaced { id, offer, arrived_at: self.arrived_at, deadline: now + GRACE }),
+            Some(offer) => self.dispatch_request(
+                now,
+                PendingRequest { id, offer, arrived_at: self.arrived_at, deadline: now + LISTENER_GRACE },
+            ),
             None => self.refuse(now, id),
         }
     }
 
     /// Gives a request to its listener, keeps it until its deadline, or refuses it.
-    fn place(&mut self, now: Instant, request: Unplaced) {
-        let Unplaced { id, ref offer, arrived_at, deadline } = request;
+    fn dispatch_request(&mut self, now: Instant, request: PendingRequest) {
+        let PendingRequest { id, ref offer, arrived_at, deadline } = request;
         let service = if offer.handshake.is_some() { Service::Connections } else { Service::Datagrams };
         let (port, to) = (offer.destination.port(), offer.destination.ip());
-        let may_hear =
+        let may_receive =
             |&(number, _): &Owner| arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number));
-        match self.ports.listener((offer.space, port), to, service).filter(may_hear) {
+        match self.ports.listener((offer.space, port), to, service).filter(may_receive) {
             Some((number, listener)) => {
                 let owner = (number, Handle(self.epoch | u64::from(id.0)));
                 self.adopt(owner, id);
                 self.news.push_back((owner, News::Request { listener, offer: Box::new(request.offer) }));
             }
-            None if now < deadline && self.early.len() < MAX_EARLY => self.early.push_back(request),
+            None if now < deadline && self.awaiting_listener.len() < MAX_AWAITING_LISTENER => {
+                self.awaiting_listener.push_back(request)
+            }
             None => self.refuse(now, id),
         }
     }
 
-    fn place_early(&mut self, now: Instant) {
-        for request in std::mem::take(&mut self.early) {
+    fn dispatch_pending(&mut self, now: Instant) {
+        for request in std::mem::take(&mut self.awaiting_listener) {
             match self.cm.state(request.id) {
-                Some(State::ReqReceived | State::SidrReceived) => self.place(now, request),
+                Some(State::ReqReceived | State::SidrReceived) => self.dispatch_request(now, request),
                 _ => self.cm.release(now, request.id),
             }
         }
@@ -367,7 +378,8 @@ fn read_offer(
     private: &[u8],
 ) -> Option<Offer> {
     let ((space, port), (header, private)) = service.port().zip(IpHeader::decode(private))?;
-    // The GIDs are where the request travelled. The header could claim to be for a listener on loopback.
+    // Take the addresses from the GIDs, which the packet really had. The IP header in the private data could name a
+    // listener on loopback.
     let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), SocketAddr::new(to.ip(), port));
     Some(Offer { space, source, destination, handshake, private: private.into() })
 }
@@ -384,7 +396,7 @@ mod tests {
 
     fn host() -> Manager {
         let mut manager = Manager::new(Arc::new(Segment::create("board").unwrap().0));
-        manager.roll_call = None;
+        manager.recovery = None;
         manager
     }
 
@@ -423,9 +435,9 @@ mod tests {
     fn a_request_is_refused_when_its_grace_ends() {
         let now = Instant::now();
         let (mut client, mut server, _) = asking(now);
-        assert_eq!(server.poll_timeout(), Some(now + GRACE));
-        server.handle_timeout(now + GRACE);
-        carry(now + GRACE, &mut server, &mut client);
+        assert_eq!(server.poll_timeout(), Some(now + LISTENER_GRACE));
+        server.handle_timeout(now + LISTENER_GRACE);
+        carry(now + LISTENER_GRACE, &mut server, &mut client);
         assert!(matches!(client.poll_news(), Some((OWNER, News::LookupReply { status: 1, .. }))));
     }
 }

@@ -1,4 +1,4 @@
-//! What a process and the connection manager say about an id.
+//! The messages between a process and the connection manager. Each concerns one id.
 
 use std::net::SocketAddr;
 
@@ -50,7 +50,7 @@ pub struct Offer {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// Answered, as are the next two.
+    /// The agent answers this, [`Call::Listen`] and [`Call::Unbind`] with [`News::Answer`].
     Bind(Binding),
     Listen(Service),
     Unbind,
@@ -78,7 +78,7 @@ pub enum Call {
     Disconnect,
     Release,
 
-    /// A survivor tells a new agent what it holds, and ends with [`Call::Restored`].
+    /// After the agent is replaced, a process restores its ports and connections, and then sends [`Call::Restored`].
     RestorePort(Binding, Option<Service>),
     RestoreConnection {
         record: Record,

@@ -1,17 +1,17 @@
 //! The host's connection manager: the port spaces, and the InfiniBand CM on behalf of every process.
 //!
-//! A process makes [`Call`]s on its [`Line`] and hears [`News`], each about one of its ids. Only the calls that take or
-//! give up a port are answered, so a connection is made and closed with one-way messages.
+//! A process sends [`Call`]s through its [`Line`] and receives [`News`] messages, each about one of its ids. Only the
+//! calls that take or give up a port are answered, so a connection is made and closed with one-way messages.
 
+mod client;
 mod leases;
-mod line;
 mod manager;
 mod messages;
 mod ports;
-mod roll_call;
+mod recovery;
 
+pub use client::Line;
 pub use leases::Leases;
-pub use line::Line;
 pub use manager::Manager;
 pub use messages::{Binding, Call, Handle, Handshake, News, Offer, PortError, Service};
 pub use proto::cm::Record;

@@ -48,14 +48,15 @@ impl Ports {
     pub fn bind(&mut self, leases: &Leases, owner: Owner, mut binding: Binding) -> Result<u16, PortError> {
         if binding.address.port() == 0 {
             binding.address.set_port(leases.take_any(binding.space, AGENT).ok_or(PortError::NoneFree)?);
-        } else if self.is_contested(owner, &binding) || !leases.take(binding.space, binding.address.port(), AGENT) {
+        } else if self.conflicts(owner, &binding) || !leases.take(binding.space, binding.address.port(), AGENT) {
             return Err(PortError::InUse);
         }
         self.insert(leases, owner, binding, None);
         Ok(binding.address.port())
     }
 
-    /// Asks nobody's leave: a survivor keeps what it had.
+    /// Records a binding without checking for conflicts, because a process that restores its state keeps the ports that
+    /// it had.
     pub fn insert(&mut self, leases: &Leases, owner: Owner, binding: Binding, service: Option<Service>) {
         self.unbind(leases, owner);
         leases.take(binding.space, binding.address.port(), AGENT);
@@ -68,7 +69,7 @@ impl Ports {
         let claims = self.by_owner.get(&owner).and_then(|key| self.claims.get(key));
         let claim = claims.into_iter().flatten().find(|claim| claim.owner == owner).ok_or(PortError::InUse)?;
         let binding = Binding { reuse: false, ..claim.binding };
-        if self.is_contested(owner, &binding) {
+        if self.conflicts(owner, &binding) {
             return Err(PortError::InUse);
         }
         self.insert(leases, owner, binding, Some(service));
@@ -99,7 +100,7 @@ impl Ports {
         self.claims.get(&key)?.iter().find(serves).map(|claim| claim.owner)
     }
 
-    fn is_contested(&self, owner: Owner, binding: &Binding) -> bool {
+    fn conflicts(&self, owner: Owner, binding: &Binding) -> bool {
         let mut claims = self.claims.get(&binding.key()).into_iter().flatten();
         claims.any(|claim| claim.owner != owner && claim.binding.excludes(binding))
     }

@@ -112,7 +112,7 @@ pub struct Envelope {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Call {
-    /// A survivor gives the LID that it had.
+    /// A process that rejoins gives the LID that it had.
     Attach(NodeName, Option<u16>),
     /// Comes with the socket that the port's MADs are delivered to.
     Open(u32),
@@ -148,7 +148,7 @@ pub(crate) enum Call {
 pub(crate) enum Answer {
     Done,
     Lid(u16),
-    /// Survivors have yet to claim their LIDs.
+    /// The processes of an earlier agent have yet to restore their LIDs, so the caller must try again.
     NotYet,
     Record(Vec<u8>),
 }
@@ -158,7 +158,7 @@ pub enum Refusal {
     #[error("the subnet has its limit of {MAX_ADAPTERS} nodes: put some on another with --fabric")]
     Full,
     #[error("another node has the GUID that this name gives, or its LID: choose another name with --node")]
-    Clash,
+    DuplicateAddress,
     #[error("soft0 is no InfiniBand adapter, so it carries no MADs: run the program with --link ib")]
     NotAttached,
     #[error("the port is not open")]
@@ -178,7 +178,7 @@ pub enum Refusal {
     #[error("a request with this class and transaction ID still awaits its response")]
     Duplicate,
     #[error("the port has too many requests that await responses")]
-    Crowded,
+    TooManyRequests,
     #[error("the SA answered {0}: {meaning}", meaning = .0.meaning())]
     Administration(SaStatus),
     #[error("cannot reach the agent: {}", std::io::Error::from_raw_os_error(*.0))]
@@ -194,10 +194,10 @@ impl From<std::io::Error> for Refusal {
 impl Refusal {
     pub fn errno(&self) -> Errno {
         match self {
-            Self::Full | Self::TooManyAgents | Self::Crowded | Self::Administration(SaStatus::NoResources) => {
+            Self::Full | Self::TooManyAgents | Self::TooManyRequests | Self::Administration(SaStatus::NoResources) => {
                 Errno::NOMEM
             }
-            Self::Clash | Self::MethodsTaken(_) => Errno::ADDRINUSE,
+            Self::DuplicateAddress | Self::MethodsTaken(_) => Errno::ADDRINUSE,
             Self::NotAttached => Errno::OPNOTSUPP,
             Self::System(errno) => Errno::from_raw_os_error(*errno),
             _ => Errno::INVAL,

@@ -19,7 +19,7 @@ use crate::protocol::{Reply, Request};
 use crate::{Client, socket};
 
 #[derive(Default)]
-pub(crate) struct Holdings {
+pub(crate) struct Resources {
     node: Option<(NodeName, u16)>,
     /// The agent's end of each port's socket. Keeping it lets the program's descriptor outlast the agent.
     ports: BTreeMap<u32, ParentOnly>,
@@ -40,8 +40,8 @@ fn record(answer: Answer) -> Result<Vec<u8>, Refusal> {
     if let Answer::Record(record) = answer { Ok(record) } else { Err(Refusal::System(Errno::PROTO.raw_os_error())) }
 }
 
-impl Holdings {
-    /// What one step cannot restore does not hold up the rest.
+impl Resources {
+    /// Registers everything with a new agent. If one call fails, the rest are still made.
     pub fn restore(&self, requests: &ParentOnly) {
         let node = self.node.iter().map(|(name, lid)| (Call::Attach(name.clone(), Some(*lid)), None));
         let ports = self.ports.iter().map(|(&port, socket)| (Call::Open(port), Some(socket.as_fd())));
@@ -60,7 +60,7 @@ impl Client {
         let (mut backoff, mut session) = (Backoff::default(), self.session());
         loop {
             if let Answer::Lid(lid) = ask(&session.requests, Call::Attach(name.clone(), None), None)? {
-                session.holdings.node = Some((name.clone(), lid));
+                session.resources.node = Some((name.clone(), lid));
                 return Ok(lid);
             }
             backoff.wait();
@@ -76,15 +76,15 @@ impl Client {
     pub fn join_group(&self, group: Gid, state: u8, qkey: u32) -> Result<Vec<u8>, Refusal> {
         let mut session = self.session();
         let joined = record(ask(&session.requests, Call::Join { group, state, qkey }, None)?)?;
-        session.holdings.joins.push((group, state, qkey));
+        session.resources.joins.push((group, state, qkey));
         Ok(joined)
     }
 
     pub fn leave_group(&self, group: Gid, state: u8) {
         let mut session = self.session();
-        if let Some(index) = session.holdings.joins.iter().position(|join| (join.0, join.1) == (group, state)) {
-            session.holdings.joins.swap_remove(index);
-            // An agent that has ended holds nothing.
+        if let Some(index) = session.resources.joins.iter().position(|join| (join.0, join.1) == (group, state)) {
+            session.resources.joins.swap_remove(index);
+            // If the agent has ended, the membership has gone with it.
             let _ = ask(&session.requests, Call::Leave { group, state }, None);
         }
     }
@@ -101,26 +101,26 @@ pub struct MadPort {
 impl MadPort {
     pub fn open(client: &'static Client) -> Result<Self, Refusal> {
         let ((socket, theirs), mut session) = (socket::pair()?, client.session());
-        session.holdings.last_port += 1;
-        let number = session.holdings.last_port;
+        session.resources.last_port += 1;
+        let number = session.resources.last_port;
         ask(&session.requests, Call::Open(number), Some(theirs.as_fd()))?;
-        session.holdings.ports.insert(number, theirs.into());
+        session.resources.ports.insert(number, theirs.into());
         Ok(Self { client, number, socket, receiving: Mutex::default() })
     }
 
     /// Returns the agent's number.
     pub fn register(&self, registration: Registration) -> Result<u32, Refusal> {
         let (port, mut session) = (self.number, self.client.session());
-        let agent = (0..MAX_AGENTS).find(|&agent| !session.holdings.agents.contains_key(&(port, agent)));
+        let agent = (0..MAX_AGENTS).find(|&agent| !session.resources.agents.contains_key(&(port, agent)));
         let agent = agent.ok_or(Refusal::TooManyAgents)?;
         ask(&session.requests, Call::Register { port, agent, registration }, None)?;
-        session.holdings.agents.insert((port, agent), registration);
+        session.resources.agents.insert((port, agent), registration);
         Ok(agent)
     }
 
     pub fn unregister(&self, agent: u32) -> Result<(), Refusal> {
         let (port, mut session) = (self.number, self.client.session());
-        session.holdings.agents.remove(&(port, agent)).ok_or(Refusal::NoAgent(agent))?;
+        session.resources.agents.remove(&(port, agent)).ok_or(Refusal::NoAgent(agent))?;
         ask(&session.requests, Call::Unregister { port, agent }, None).map(drop)
     }
 
@@ -133,7 +133,7 @@ impl MadPort {
         ask(&self.client.session().requests, call, file.as_ref().map(AsFd::as_fd)).map(drop)
     }
 
-    /// The next message, if one waits. One longer than `room` is shown but stays.
+    /// The next message, if there is one. A message longer than `room` is returned but stays in the queue.
     pub fn receive(&self, room: usize) -> Result<Option<(Envelope, Vec<u8>)>, Refusal> {
         let _alone = self.receiving.lock().unwrap_or_else(PoisonError::into_inner);
         let ((envelope, body), mut files): ((Envelope, Body), _) =
@@ -158,8 +158,8 @@ impl AsFd for MadPort {
 impl Drop for MadPort {
     fn drop(&mut self) {
         let mut session = self.client.session();
-        session.holdings.ports.remove(&self.number);
-        session.holdings.agents.retain(|&(port, _), _| port != self.number);
+        session.resources.ports.remove(&self.number);
+        session.resources.agents.retain(|&(port, _), _| port != self.number);
         let _ = ask(&session.requests, Call::Close(self.number), None);
     }
 }

@@ -28,7 +28,7 @@ const BY_SWITCH: Registration = Registration { class: 0, version: 0, oui: 0, met
 /// A process's number, and its own number for an open port.
 pub(super) type PortId = (usize, u32);
 
-struct Client {
+struct MadAgent {
     port: PortId,
     number: u32,
     lid: u16,
@@ -60,31 +60,31 @@ impl Packet {
 /// The sender's and receiver's LIDs, the class and the transaction.
 type Transfer = (u16, u16, u8, u64);
 
-pub(super) struct Exchange {
+pub(super) struct MadRouter {
     pub topology: Topology,
     pub administrator: Administrator,
     pub board: Arc<Segment<Board>>,
     counters: Counters,
     mailboxes: HashMap<PortId, Mailbox>,
     /// By the upper half of their transaction IDs.
-    clients: BTreeMap<u32, Client>,
-    last_client: u32,
+    agents: BTreeMap<u32, MadAgent>,
+    last_agent: u32,
     sending: HashMap<Transfer, (rmpp::Sender, Peer)>,
     receiving: HashMap<Transfer, (rmpp::Receiver, Instant)>,
     in_flight: VecDeque<Packet>,
 }
 
-impl Exchange {
+impl MadRouter {
     pub fn new(board: Arc<Segment<Board>>) -> Self {
-        let (topology, administrator, counters, mailboxes, clients, sending, receiving, in_flight) = Default::default();
+        let (topology, administrator, counters, mailboxes, agents, sending, receiving, in_flight) = Default::default();
         Self {
             topology,
             administrator,
             board,
             counters,
             mailboxes,
-            clients,
-            last_client: 0,
+            agents,
+            last_agent: 0,
             sending,
             receiving,
             in_flight,
@@ -97,7 +97,7 @@ impl Exchange {
 
     pub fn close(&mut self, is_closed: impl Fn(PortId) -> bool) {
         self.mailboxes.retain(|&port, _| !is_closed(port));
-        self.clients.retain(|_, client| !is_closed(client.port));
+        self.agents.retain(|_, client| !is_closed(client.port));
     }
 
     pub fn register(&mut self, port: PortId, number: u32, lid: u16, registration: Registration) -> Result<(), Refusal> {
@@ -107,21 +107,21 @@ impl Exchange {
         } else if registration.whole_messages && class::rmpp_headers(registration.class).is_none() {
             return Err(Refusal::NoRmpp(registration.class));
         } else if is_built_in && registration.methods & (1 << method::GET | 1 << method::SET) != 0
-            || self.clients.values().any(|other| other.lid == lid && other.registration.overlaps(&registration))
+            || self.agents.values().any(|other| other.lid == lid && other.registration.overlaps(&registration))
         {
             return Err(Refusal::MethodsTaken(registration.class));
         }
-        self.last_client = self.last_client.wrapping_add(1);
-        self.clients.insert(self.last_client, Client { port, number, lid, registration, awaited: HashMap::new() });
+        self.last_agent = self.last_agent.wrapping_add(1);
+        self.agents.insert(self.last_agent, MadAgent { port, number, lid, registration, awaited: HashMap::new() });
         Ok(())
     }
 
     pub fn unregister(&mut self, port: PortId, number: u32) {
-        self.clients.retain(|_, client| (client.port, client.number) != (port, number));
+        self.agents.retain(|_, client| (client.port, client.number) != (port, number));
     }
 
     pub fn send(&mut self, now: Instant, port: PortId, envelope: Envelope, mut mad: Vec<u8>) -> Result<(), Refusal> {
-        let found = self.clients.iter_mut().find(|(_, client)| (client.port, client.number) == (port, envelope.agent));
+        let found = self.agents.iter_mut().find(|(_, client)| (client.port, client.number) == (port, envelope.agent));
         let (&id, client) = found.ok_or(Refusal::NoAgent(envelope.agent))?;
         let is_whole = client.registration.whole_messages && rmpp::is_active(&mad);
         let mut header =
@@ -142,7 +142,7 @@ impl Exchange {
             if client.awaited.contains_key(&key) && !is_segment {
                 return Err(Refusal::Duplicate);
             } else if client.awaited.len() >= MAX_AWAITED {
-                return Err(Refusal::Crowded);
+                return Err(Refusal::TooManyRequests);
             }
             let deadline = now + Duration::from_millis(envelope.timeout.into());
             client.awaited.insert(key, Awaited { packet: packet.clone(), envelope, deadline });
@@ -153,7 +153,7 @@ impl Exchange {
     }
 
     pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
-        let awaited = self.clients.values().flat_map(|client| client.awaited.values()).map(|awaited| awaited.deadline);
+        let awaited = self.agents.values().flat_map(|client| client.awaited.values()).map(|awaited| awaited.deadline);
         let flush = self.mailboxes.values().any(Mailbox::is_behind).then(|| now + FLUSH_INTERVAL);
         awaited.chain(self.sending.values().filter_map(|(sender, _)| sender.poll_timeout())).chain(flush).min()
     }
@@ -162,7 +162,7 @@ impl Exchange {
         self.mailboxes.values_mut().for_each(Mailbox::flush);
         self.sending.values_mut().for_each(|(sender, _)| sender.handle_timeout(now));
         self.receiving.retain(|_, (_, deadline)| now < *deadline);
-        for client in self.clients.values_mut() {
+        for client in self.agents.values_mut() {
             client.awaited.retain(|_, Awaited { packet, envelope, deadline }| {
                 if now < *deadline {
                     return true;
@@ -224,7 +224,7 @@ impl Exchange {
         }
 
         let client = self.recipient(at.lid, &header, &packet.mad);
-        let registration = client.map_or(BY_SWITCH, |id| self.clients[&id].registration);
+        let registration = client.map_or(BY_SWITCH, |id| self.agents[&id].registration);
         let transfer = (packet.from, at.lid, header.class, transaction);
         if packet.is_whole && !registration.whole_messages {
             (self.sending.len() < MAX_TRANSFERS).then_some(())?;
@@ -250,18 +250,18 @@ impl Exchange {
     fn recipient(&self, lid: u16, header: &MadHeader, mad: &[u8]) -> Option<u32> {
         if header.is_response() {
             let id = (header.transaction.get() >> 32) as u32;
-            return self.clients.get(&id).filter(|client| client.lid == lid).map(|_| id);
+            return self.agents.get(&id).filter(|client| client.lid == lid).map(|_| id);
         }
         let (version, oui, methods) = (header.class_version, class::OUI.get(mad) as u32, 1 << header.method);
         let wanted = Registration { class: header.class, version, oui, methods, whole_messages: false };
-        self.clients
+        self.agents
             .iter()
             .find(|(_, client)| client.lid == lid && client.registration.overlaps(&wanted))
             .map(|(&id, _)| id)
     }
 
     fn deliver(&mut self, id: u32, header: &MadHeader, packet: Packet) -> Option<()> {
-        let client = self.clients.get_mut(&id)?;
+        let client = self.agents.get_mut(&id)?;
         let is_segment = !packet.is_whole && rmpp::is_active(&packet.mad);
         if header.is_response()
             && client.awaited.remove(&(header.class, header.transaction.get())).is_none()

@@ -14,21 +14,21 @@ use sys::ParentOnly;
 use super::{Envelope, MAX_MESSAGE};
 use crate::socket;
 
-const IN_LINE: usize = 2048;
+const MAX_INLINE: usize = 2048;
 /// How much may wait for a program that does not read.
 const BACKLOG_BYTES: usize = 2 * MAX_MESSAGE;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Body {
-    Here(Vec<u8>),
+    Inline(Vec<u8>),
     /// This many bytes, in a file that comes with the message.
     InFile(usize),
 }
 
 impl Body {
     pub(super) fn pack(bytes: &[u8]) -> io::Result<(Self, Option<OwnedFd>)> {
-        if bytes.len() <= IN_LINE {
-            return Ok((Self::Here(bytes.to_vec()), None));
+        if bytes.len() <= MAX_INLINE {
+            return Ok((Self::Inline(bytes.to_vec()), None));
         }
         let mut file = File::from(rustix::fs::memfd_create("softfabric-mad", MemfdFlags::CLOEXEC)?);
         file.write_all(bytes)?;
@@ -37,7 +37,7 @@ impl Body {
 
     pub(super) fn unpack(self, file: Option<OwnedFd>) -> io::Result<Vec<u8>> {
         match (self, file) {
-            (Self::Here(bytes), _) => Ok(bytes),
+            (Self::Inline(bytes), _) => Ok(bytes),
             (Self::InFile(length @ ..=MAX_MESSAGE), Some(file)) => {
                 let mut bytes = vec![0; length];
                 File::from(file).read_exact_at(&mut bytes, 0).map(|()| bytes)

@@ -1,10 +1,11 @@
 //! An InfiniBand subnet: its nodes, the agents that manage them, and the routing of MADs between programs.
 //!
-//! The agent plays the switches, the subnet manager and every node's kernel. Data never comes this way.
+//! The agent emulates the switches, the subnet manager and every node's MAD layer. Data traffic does not pass through
+//! it.
 
 mod calls;
 mod client;
-mod exchange;
+mod mad_router;
 mod mailbox;
 mod manager;
 mod pma;
@@ -15,8 +16,8 @@ mod traffic;
 
 pub(crate) use calls::{Answer, Call};
 pub use calls::{BadNodeName, Envelope, MAX_MESSAGE, NodeName, Peer, Refusal, Registration, Station};
-pub(crate) use client::Holdings;
 pub use client::MadPort;
+pub(crate) use client::Resources;
 pub(crate) use manager::Manager;
 pub use sma::{ADAPTER_CAPABILITIES, VENDOR_ID};
 pub use topology::SM_LID;

@@ -10,7 +10,7 @@ use super::topology::{End, LID_LIMIT, Topology, home, is_switch};
 pub const VENDOR_ID: u32 = 0x02_5346;
 /// A system image GUID and extended speeds.
 const CAPABILITIES: u32 = 1 << 11 | 1 << 14;
-/// And a connection manager.
+/// An adapter also has a connection manager.
 pub const ADAPTER_CAPABILITIES: u32 = CAPABILITIES | 1 << 16;
 const IS_SM: u32 = 1 << 1;
 pub(super) const MTU_4096: u128 = 5;

@@ -29,7 +29,7 @@ pub(super) fn is_switch(lid: u16) -> bool {
     lid == SM_LID || lid > LEAVES
 }
 
-/// The switch port that a node hangs from. `None` for the root.
+/// The switch port that a node is cabled to. `None` for the root.
 pub(super) fn parent(lid: u16) -> Option<End> {
     if lid > LEAVES {
         return Some(End { lid: SM_LID, port: (PER_SWITCH + (lid - LEAVES)) as u8 });
@@ -61,10 +61,14 @@ impl Topology {
     pub fn attach(&mut self, name: NodeName, had: Option<u16>) -> Result<u16, Refusal> {
         let (guid, mut lids) = (name.guid(), FIRST_ADAPTER..FIRST_ADAPTER + MAX_ADAPTERS);
         if let Some((&lid, (known, _))) = self.adapters.iter().find(|(_, (_, other))| *other == guid) {
-            return if *known == name && had.is_none_or(|had| had == lid) { Ok(lid) } else { Err(Refusal::Clash) };
+            return if *known == name && had.is_none_or(|had| had == lid) {
+                Ok(lid)
+            } else {
+                Err(Refusal::DuplicateAddress)
+            };
         }
         let lid = lids.find(|lid| had.is_none_or(|had| had == *lid) && !self.adapters.contains_key(lid));
-        let lid = lid.ok_or(if had.is_some() { Refusal::Clash } else { Refusal::Full })?;
+        let lid = lid.ok_or(if had.is_some() { Refusal::DuplicateAddress } else { Refusal::Full })?;
         self.adapters.insert(lid, (name, guid));
         Ok(lid)
     }

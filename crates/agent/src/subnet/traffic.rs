@@ -1,4 +1,5 @@
-//! The part of the board that says which node each process is on, and counts what crosses each cable.
+//! The part of the fabric's shared memory that says which node each process is on, and counts the traffic on each
+//! cable.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
@@ -13,12 +14,12 @@ const WORDS_PER_PACKET: u64 = (8 + 12 + 4) / 4;
 sys::shared_structs! {
     pub struct Traffic {
         /// Written by the agent. An entry outlasts its process, whose last messages may be unpolled.
-        places: [Place; MAX_PROCESSES],
+        addresses: [AtomicPortAddress; MAX_PROCESSES],
         /// By the LID at the end further from the root. Initiators add; a death loses at most one request's count.
         cables: [Cable; LID_LIMIT],
     }
 
-    struct Place {
+    struct AtomicPortAddress {
         guid: AtomicU64,
         lid: AtomicU16,
     }
@@ -28,7 +29,7 @@ sys::shared_structs! {
         down: Flow,
     }
 
-    /// On a line of its own, so that the two sides of an exchange write none in common.
+    /// Each direction has its own cache line, so that two communicating processes never write the same one.
     #[repr(align(64))]
     struct Flow {
         words: AtomicU64,
@@ -39,13 +40,13 @@ sys::shared_structs! {
 impl Traffic {
     /// `None` for a process on another kind of link.
     pub fn station_of(&self, process: usize) -> Option<Station> {
-        let place = self.places.get(process)?;
+        let place = self.addresses.get(process)?;
         Some(Station { lid: place.lid.load(Relaxed), guid: place.guid.load(Relaxed) }).filter(|found| found.lid != 0)
     }
 
-    pub(crate) fn place(&self, process: usize, station: Station) {
-        self.places[process].guid.store(station.guid, Relaxed);
-        self.places[process].lid.store(station.lid, Relaxed);
+    pub(crate) fn set_address(&self, process: usize, station: Station) {
+        self.addresses[process].guid.store(station.guid, Relaxed);
+        self.addresses[process].lid.store(station.lid, Relaxed);
     }
 
     /// Counts a message on each cable between two adapters. One that stays in its adapter crosses none.
@@ -53,7 +54,7 @@ impl Traffic {
         let words = u64::from(bytes.div_ceil(4)) + u64::from(packets) * WORDS_PER_PACKET;
         let mut ends = [from, to];
         while ends[0] != ends[1] {
-            // The end that is further from the root climbs.
+            // Walk both ends up the tree until they meet, always moving the one further from the root.
             let depth = |lid| std::iter::successors(parent(lid), |end| parent(end.lid)).count();
             let side = usize::from(depth(ends[1]) > depth(ends[0]));
             let (Some(cable), Some(above)) = (self.cables.get(usize::from(ends[side])), parent(ends[side])) else {

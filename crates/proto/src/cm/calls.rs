@@ -5,31 +5,31 @@ use std::time::Instant;
 use wire::cm::{Body, CommId, Endpoint, PrivateData, RejectReason, Req, ServiceId, SidrStatus, Subject, limit};
 use wire::{Gid, Qpn};
 
-use super::table::{Books, Connection};
+use super::table::{Bookkeeping, Connection};
 use super::{Cm, Error, State};
 
 impl Cm {
     /// Sends a REQ along `req.path`.
     pub fn connect(&mut self, now: Instant, req: Req) -> CommId {
-        let (connection, books) = self.open(State::ReqSent, req.path.source, req.path.destination, req.service);
+        let (connection, bookkeeping) = self.open(State::ReqSent, req.path.source, req.path.destination, req.service);
         connection.adopt(&req);
         (connection.guid, connection.qpn) = (req.endpoint.guid, req.endpoint.qpn);
-        books.ask(now, connection, State::ReqSent, Body::Req(req));
+        bookkeeping.send_until_answered(now, connection, State::ReqSent, Body::Req(req));
         connection.id
     }
 
     /// Answers a request with a REP.
     pub fn accept(&mut self, now: Instant, id: CommId, endpoint: Endpoint, private: &[u8]) -> Result<(), Error> {
-        let (connection, books) = self.find(id, &[State::ReqReceived])?;
+        let (connection, bookkeeping) = self.find(id, &[State::ReqReceived])?;
         let rep = Body::Rep { endpoint, xrc: connection.xrc, private: PrivateData::new(private)? };
         (connection.guid, connection.qpn) = (endpoint.guid, endpoint.qpn);
-        books.ask(now, connection, State::RepSent, rep);
+        bookkeeping.send_until_answered(now, connection, State::RepSent, rep);
         Ok(())
     }
 
     /// Refuses a request, a reply or a lookup. A lookup gets the SIDR status nearest to `reason`.
     pub fn reject(&mut self, now: Instant, id: CommId, reason: RejectReason, private: &[u8]) -> Result<(), Error> {
-        let (connection, books) =
+        let (connection, bookkeeping) =
             self.find(id, &[State::ReqReceived, State::RepSent, State::RepReceived, State::SidrReceived])?;
         let body = if connection.state == State::SidrReceived {
             let status = match reason {
@@ -47,31 +47,31 @@ impl Cm {
             };
             Body::Rej { subject, reason: reason as u16, guid: None, private: PrivateData::new(private)? }
         };
-        books.conclude(now, connection, body);
+        bookkeeping.close_with_reply(now, connection, body);
         Ok(())
     }
 
     /// Answers a reply with an RTU.
     pub fn establish(&mut self, id: CommId) -> Result<(), Error> {
-        let (connection, books) = self.find(id, &[State::RepReceived])?;
-        books.enter(connection, State::Established);
-        books.send(connection, Body::Rtu);
+        let (connection, bookkeeping) = self.find(id, &[State::RepReceived])?;
+        bookkeeping.enter(connection, State::Established);
+        bookkeeping.send(connection, Body::Rtu);
         Ok(())
     }
 
-    /// Data has reached the passive side's queue pair, which says as much as the RTU would.
+    /// Data has reached the passive side's queue pair, which establishes the connection as the RTU would.
     pub fn notify(&mut self, id: CommId) -> Result<(), Error> {
-        let (connection, books) = self.find(id, &[State::RepSent])?;
-        books.establish_passive(connection);
+        let (connection, bookkeeping) = self.find(id, &[State::RepSent])?;
+        bookkeeping.establish_passive(connection);
         Ok(())
     }
 
     /// Sends a DREQ, unless the connection is closing or closed already.
     pub fn disconnect(&mut self, now: Instant, id: CommId) -> Result<(), Error> {
-        let (connection, books) =
+        let (connection, bookkeeping) =
             self.find(id, &[State::Established, State::DreqSent, State::Timewait, State::Closed])?;
         if connection.state == State::Established {
-            books.disconnect(now, connection);
+            bookkeeping.disconnect(now, connection);
         }
         Ok(())
     }
@@ -85,8 +85,8 @@ impl Cm {
         service: ServiceId,
         private: PrivateData<{ limit::SIDR_REQ }>,
     ) -> CommId {
-        let (connection, books) = self.open(State::SidrSent, source, destination, service);
-        books.ask(now, connection, State::SidrSent, Body::SidrReq { service, private });
+        let (connection, bookkeeping) = self.open(State::SidrSent, source, destination, service);
+        bookkeeping.send_until_answered(now, connection, State::SidrSent, Body::SidrReq { service, private });
         connection.id
     }
 
@@ -98,9 +98,9 @@ impl Cm {
         qkey: u32,
         private: &[u8],
     ) -> Result<(), Error> {
-        let (connection, books) = self.find(id, &[State::SidrReceived])?;
+        let (connection, bookkeeping) = self.find(id, &[State::SidrReceived])?;
         let (service, private) = (connection.service, PrivateData::new(private)?);
-        books.conclude(
+        bookkeeping.close_with_reply(
             now,
             connection,
             Body::SidrRep { service, status: SidrStatus::Success as u8, qpn, qkey, private },
@@ -110,24 +110,25 @@ impl Cm {
 
     /// Gives up an id in any state, for a program that destroyed it or died. The peer gets a REJ or a DREQ, as fits.
     pub fn release(&mut self, now: Instant, id: CommId) {
-        // Fails in just those states where the peer is not waiting for this side's program.
+        // This fails only in the states where the peer awaits no answer from this side's program, so nothing need be
+        // sent.
         let _ = self.reject(now, id, RejectReason::Consumer, &[]);
         let Some(connection) = self.connections.get_mut(&id) else { return };
         connection.released = true;
         match connection.state {
-            State::ReqSent => self.books.conclude(now, connection, connection.timeout_rej()),
-            State::Established => self.books.disconnect(now, connection),
-            State::SidrSent => self.books.enter(connection, State::Closed),
+            State::ReqSent => self.bookkeeping.close_with_reply(now, connection, connection.timeout_rej()),
+            State::Established => self.bookkeeping.disconnect(now, connection),
+            State::SidrSent => self.bookkeeping.enter(connection, State::Closed),
             _ => {}
         }
-        self.collect(id);
+        self.remove_if_finished(id);
     }
 
-    fn find(&mut self, id: CommId, states: &[State]) -> Result<(&mut Connection, &mut Books), Error> {
+    fn find(&mut self, id: CommId, states: &[State]) -> Result<(&mut Connection, &mut Bookkeeping), Error> {
         let connection = self.connections.get_mut(&id).filter(|found| !found.released).ok_or(Error::UnknownId(id))?;
         if !states.contains(&connection.state) {
             return Err(Error::WrongState(connection.state));
         }
-        Ok((connection, &mut self.books))
+        Ok((connection, &mut self.bookkeeping))
     }
 }

@@ -5,14 +5,15 @@ use std::time::Instant;
 use wire::Gid;
 use wire::cm::{Body, CommId, DecodeError, Message, RejectReason, ServiceId, Subject};
 
-use super::table::{Books, Connection, coded_time, rej};
+use super::table::{Bookkeeping, Connection, coded_time, rej};
 use super::{Cm, Event, State, Transmit};
 
 /// The time that an MRA asks for: 69 s.
 const SERVICE_TIMEOUT: u8 = 24;
 
 impl Cm {
-    /// Takes a MAD that came from `source` to this host's `destination`. An error is only worth counting.
+    /// Handles a MAD that came from `source` to this host's `destination`. An error means a malformed MAD, which the
+    /// caller need only count.
     pub fn handle_mad(&mut self, now: Instant, source: Gid, destination: Gid, mad: &[u8]) -> Result<(), DecodeError> {
         let (transaction, sender, receiver, answer, result) = match Message::decode(mad) {
             Ok(message) => {
@@ -26,58 +27,60 @@ impl Cm {
         };
         if let Some(body) = answer {
             let mad = Message { transaction, sender, receiver, body }.encode();
-            self.books.transmits.push_back(Transmit { source: destination, destination: source, mad });
+            self.bookkeeping.transmits.push_back(Transmit { source: destination, destination: source, mad });
         }
         result
     }
 
-    /// Returns an answer that needs no state to be sent.
+    /// Returns the reply to send, if it is one that belongs to no connection and is never retransmitted.
     fn handle_message(&mut self, now: Instant, peer: Gid, local: Gid, message: &Message) -> Option<Body> {
         // A peer that has heard nothing from this side names the connection by its own ID alone.
         let id = match message.receiver {
-            CommId(0) => self.books.by_peer_id.get(&(peer, message.sender)).copied(),
+            CommId(0) => self.bookkeeping.by_peer_id.get(&(peer, message.sender)).copied(),
             id => Some(id),
         };
         let known = id.and_then(|id| self.connections.get_mut(&id)).filter(|connection| {
             connection.peer == peer && (connection.peer_id == message.sender || connection.peer_id == CommId(0))
         });
-        let Some(connection) = known else { return self.handle_stranger(now, peer, local, message) };
+        let Some(connection) = known else { return self.handle_unknown_connection(now, peer, local, message) };
 
         if let (Body::Rep { endpoint, .. }, State::ReqSent) = (&message.body, connection.state)
-            && let Some(&stale) = self.books.by_peer_qp.get(&connection.key_of(endpoint))
+            && let Some(&stale) = self.bookkeeping.by_peer_qp.get(&connection.key_of(endpoint))
         {
             connection.peer_id = message.sender;
-            self.books.conclude(now, connection, rej(Subject::Rep, RejectReason::StaleConnection));
+            self.bookkeeping.close_with_reply(now, connection, rej(Subject::Rep, RejectReason::StaleConnection));
             let reason = RejectReason::StaleConnection as u16;
-            self.books.report(connection, Event::Rejected { reason, private: wire::cm::PrivateData::EMPTY });
+            self.bookkeeping.report(connection, Event::Rejected { reason, private: wire::cm::PrivateData::EMPTY });
             let _ = self.disconnect(now, stale);
             return None;
         }
-        self.books.advance(now, connection, message)
+        self.bookkeeping.advance(now, connection, message)
     }
 
-    fn handle_stranger(&mut self, now: Instant, peer: Gid, local: Gid, message: &Message) -> Option<Body> {
+    fn handle_unknown_connection(&mut self, now: Instant, peer: Gid, local: Gid, message: &Message) -> Option<Body> {
         match message.body {
             Body::Req(req) => {
                 if (req.path.source, req.path.destination) != (peer, local) {
                     return Some(rej(Subject::Req, RejectReason::InvalidGid));
                 }
                 let key = (peer, req.endpoint.guid, req.endpoint.qpn, false);
-                if let Some(&stale) = self.books.by_peer_qp.get(&key) {
-                    // One still in its handshake ends by its own timer or its program's answer.
+                if let Some(&stale) = self.bookkeeping.by_peer_qp.get(&key) {
+                    // This fails for a stale connection that is still in its handshake. Its own timer or its program's
+                    // answer ends that one.
                     let _ = self.disconnect(now, stale);
                     return Some(rej(Subject::Req, RejectReason::StaleConnection));
                 }
-                let (connection, books) = self.open_passive(State::ReqReceived, peer, local, req.service, message);
+                let (connection, bookkeeping) =
+                    self.open_passive(State::ReqReceived, peer, local, req.service, message);
                 connection.adopt(&req);
                 connection.peer_qp = Some(key);
-                books.by_peer_qp.insert(key, connection.id);
-                books.report(connection, Event::Request(req));
+                bookkeeping.by_peer_qp.insert(key, connection.id);
+                bookkeeping.report(connection, Event::Request(req));
                 None
             }
             Body::SidrReq { service, private } => {
-                let (connection, books) = self.open_passive(State::SidrReceived, peer, local, service, message);
-                books.report(connection, Event::Lookup { source: peer, destination: local, service, private });
+                let (connection, bookkeeping) = self.open_passive(State::SidrReceived, peer, local, service, message);
+                bookkeeping.report(connection, Event::Lookup { source: peer, destination: local, service, private });
                 None
             }
             Body::Rep { .. } => Some(rej(Subject::Rep, RejectReason::InvalidCommId)),
@@ -93,15 +96,15 @@ impl Cm {
         local: Gid,
         service: ServiceId,
         message: &Message,
-    ) -> (&mut Connection, &mut Books) {
-        let (connection, books) = self.open(state, local, peer, service);
+    ) -> (&mut Connection, &mut Bookkeeping) {
+        let (connection, bookkeeping) = self.open(state, local, peer, service);
         (connection.peer_id, connection.transaction) = (message.sender, message.transaction);
-        books.by_peer_id.insert((peer, message.sender), connection.id);
-        (connection, books)
+        bookkeeping.by_peer_id.insert((peer, message.sender), connection.id);
+        (connection, bookkeeping)
     }
 }
 
-impl Books {
+impl Bookkeeping {
     /// The transitions of a known connection. Whatever is not listed is a late duplicate.
     fn advance(&mut self, now: Instant, connection: &mut Connection, message: &Message) -> Option<Body> {
         use State::*;

@@ -17,7 +17,7 @@ use wire::cm::{CommId, Endpoint, PrivateData, Req, ServiceId, TooLong, limit};
 use wire::mad::Mad;
 use wire::{Gid, Qpn};
 
-/// How long a closed connection's queue pair should rest.
+/// How long a closed connection stays in the timewait state.
 pub const TIMEWAIT: Duration = Duration::from_millis(500);
 
 /// A MAD for the caller to carry.

@@ -7,7 +7,7 @@ use wire::{Gid, Qpn};
 use super::table::QpKey;
 use super::{Cm, State};
 
-/// All that it takes to close a connection, from either side.
+/// Everything needed to close a connection, from either side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub id: CommId,
@@ -42,11 +42,11 @@ impl Cm {
         if self.connections.contains_key(&record.id) {
             return false;
         }
-        let (connection, books) =
+        let (connection, bookkeeping) =
             self.open_as(record.id, State::Established, record.local, record.peer, record.service);
         (connection.peer_id, connection.peer_qp) = (record.peer_id, record.peer_qp);
         (connection.guid, connection.qpn) = (record.guid, record.qpn);
-        books.by_peer_qp.extend(record.peer_qp.map(|key| (key, record.id)));
+        bookkeeping.by_peer_qp.extend(record.peer_qp.map(|key| (key, record.id)));
         true
     }
 }

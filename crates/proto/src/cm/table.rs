@@ -31,7 +31,7 @@ pub(super) struct Connection {
     /// What to repeat on a timeout, or when the peer repeats itself after a final answer.
     pub last: Option<Box<Mad>>,
     pub deadline: Option<Instant>,
-    /// The caller has let go, and hears no more of it.
+    /// The caller has released the id, and gets no more events for it.
     pub released: bool,
 }
 
@@ -61,19 +61,19 @@ impl Connection {
     }
 }
 
-/// Everything but the connections themselves, so that it can be borrowed beside one of them.
+/// The indexes, timers and output queues. They are apart from the connections so that both can be borrowed at once.
 #[derive(Default)]
-pub(super) struct Books {
-    /// Ids that peers opened, by the peer's name for them: finds duplicates.
+pub(super) struct Bookkeeping {
+    /// The passive connections by the peer's address and communication ID, for detecting duplicate requests.
     pub by_peer_id: HashMap<(Gid, CommId), CommId>,
-    /// Open connections by the peer's queue pair: finds stale ones.
+    /// The open connections by the peer's queue pair, for detecting stale connections.
     pub by_peer_qp: HashMap<QpKey, CommId>,
     timers: BTreeSet<(Instant, CommId)>,
     pub transmits: VecDeque<Transmit>,
     pub events: VecDeque<(CommId, Event)>,
 }
 
-impl Books {
+impl Bookkeeping {
     pub fn report(&mut self, connection: &Connection, event: Event) {
         if !connection.released {
             self.events.push_back((connection.id, event));
@@ -113,7 +113,7 @@ impl Books {
     }
 
     /// Moves to a state that sends `body` until it is answered.
-    pub fn ask(&mut self, now: Instant, connection: &mut Connection, state: State, body: Body) {
+    pub fn send_until_answered(&mut self, now: Instant, connection: &mut Connection, state: State, body: Body) {
         self.enter(connection, state);
         connection.last = Some(Box::new(self.send(connection, body)));
         connection.retries_left = connection.max_retries;
@@ -121,14 +121,14 @@ impl Books {
     }
 
     /// Closes with a final answer, and keeps it long enough to give it again if it is lost.
-    pub fn conclude(&mut self, now: Instant, connection: &mut Connection, body: Body) {
+    pub fn close_with_reply(&mut self, now: Instant, connection: &mut Connection, body: Body) {
         self.enter(connection, State::Closed);
         connection.last = Some(Box::new(self.send(connection, body)));
         let linger = 3 * connection.response_timeout.min(coded_time(Req::RESPONSE_TIMEOUT));
         self.set_timer(connection, Some(now + linger));
     }
 
-    /// Closes on the peer's word, and stays a little to recognise its late duplicates.
+    /// Closes without sending anything, and keeps the connection for a while to recognise late duplicates.
     pub fn close(&mut self, now: Instant, connection: &mut Connection, event: Event) {
         self.enter(connection, if event == Event::Disconnected { State::Timewait } else { State::Closed });
         self.set_timer(connection, Some(now + TIMEWAIT));
@@ -143,7 +143,7 @@ impl Books {
     pub fn disconnect(&mut self, now: Instant, connection: &mut Connection) {
         let qpn = connection.peer_qp.map(|(_, _, qpn, _)| qpn).unwrap_or_default();
         connection.transaction = u64::from(connection.id.0) << 32 | 1;
-        self.ask(now, connection, State::DreqSent, Body::Dreq { qpn });
+        self.send_until_answered(now, connection, State::DreqSent, Body::Dreq { qpn });
     }
 
     fn expire(&mut self, now: Instant, connection: &mut Connection) {
@@ -154,7 +154,7 @@ impl Books {
                 self.set_timer(connection, Some(now + connection.response_timeout));
             }
             State::ReqSent | State::RepSent => {
-                self.conclude(now, connection, connection.timeout_rej());
+                self.close_with_reply(now, connection, connection.timeout_rej());
                 self.report(connection, Event::Unreachable);
             }
             State::SidrSent => self.close(now, connection, Event::Unreachable),
@@ -171,36 +171,36 @@ impl Books {
 /// One host's connection manager.
 pub struct Cm {
     pub(super) connections: HashMap<CommId, Connection>,
-    pub(super) books: Books,
+    pub(super) bookkeeping: Bookkeeping,
     last_id: u32,
 }
 
 impl Cm {
     /// Ids count up from `seed`. Make it random, so that peers do not take a restarted host's requests for duplicates.
     pub fn new(seed: u32) -> Self {
-        Self { connections: HashMap::new(), books: Books::default(), last_id: seed }
+        Self { connections: HashMap::new(), bookkeeping: Bookkeeping::default(), last_id: seed }
     }
 
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
-        self.books.transmits.pop_front()
+        self.bookkeeping.transmits.pop_front()
     }
 
     pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
-        std::iter::from_fn(|| self.books.events.pop_front())
+        std::iter::from_fn(|| self.bookkeeping.events.pop_front())
             .find(|(id, _)| self.connections.get(id).is_some_and(|connection| !connection.released))
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.books.timers.first().map(|&(deadline, _)| deadline)
+        self.bookkeeping.timers.first().map(|&(deadline, _)| deadline)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(&(deadline, id)) = self.books.timers.first()
+        while let Some(&(deadline, id)) = self.bookkeeping.timers.first()
             && deadline <= now
         {
             let connection = self.connections.get_mut(&id).expect("a connection with a timer is kept");
-            self.books.expire(now, connection);
-            self.collect(id);
+            self.bookkeeping.expire(now, connection);
+            self.remove_if_finished(id);
         }
     }
 
@@ -214,7 +214,7 @@ impl Cm {
         closing.fold(false, |_, connection| {
             if connection.response_timeout > interval {
                 connection.response_timeout = interval;
-                self.books.set_timer(connection, Some(now + interval));
+                self.bookkeeping.set_timer(connection, Some(now + interval));
             }
             true
         })
@@ -231,7 +231,7 @@ impl Cm {
         local: Gid,
         peer: Gid,
         service: ServiceId,
-    ) -> (&mut Connection, &mut Books) {
+    ) -> (&mut Connection, &mut Bookkeeping) {
         let id = loop {
             self.last_id = self.last_id.wrapping_add(1);
             if self.last_id != 0 && !self.connections.contains_key(&CommId(self.last_id)) {
@@ -248,7 +248,7 @@ impl Cm {
         local: Gid,
         peer: Gid,
         service: ServiceId,
-    ) -> (&mut Connection, &mut Books) {
+    ) -> (&mut Connection, &mut Bookkeeping) {
         let connection = Connection {
             id,
             state,
@@ -268,18 +268,18 @@ impl Cm {
             deadline: None,
             released: false,
         };
-        (self.connections.entry(id).or_insert(connection), &mut self.books)
+        (self.connections.entry(id).or_insert(connection), &mut self.bookkeeping)
     }
 
     /// Forgets a connection that neither the caller nor the peer needs.
-    pub(super) fn collect(&mut self, id: CommId) {
+    pub(super) fn remove_if_finished(&mut self, id: CommId) {
         let Some(connection) = self.connections.get(&id) else { return };
         if connection.state != State::Closed || connection.deadline.is_some() {
             return;
         }
         let key = (connection.peer, connection.peer_id);
-        if self.books.by_peer_id.get(&key) == Some(&id) {
-            self.books.by_peer_id.remove(&key);
+        if self.bookkeeping.by_peer_id.get(&key) == Some(&id) {
+            self.bookkeeping.by_peer_id.remove(&key);
         }
         if connection.released {
             self.connections.remove(&id);

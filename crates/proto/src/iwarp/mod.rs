@@ -1,5 +1,5 @@
-//! iWARP over a byte stream. [`negotiate`] settles a connection's [`Terms`]; a [`Deframer`] cuts what arrives into
-//! segments; a [`Stream`] acts on them, and says what to send. TCP is reliable, so there are no timers.
+//! iWARP over a byte stream. [`negotiate`] agrees on a connection's [`Terms`]. A [`Deframer`] splits the incoming bytes
+//! into segments. A [`Stream`] handles them, and says what to send. TCP is reliable, so there are no timers.
 
 mod deframer;
 pub mod negotiate;
@@ -8,5 +8,5 @@ mod responder;
 mod stream;
 
 pub use deframer::Deframer;
-pub use negotiate::{Depths, Greeting, Terms};
+pub use negotiate::{Depths, ReadyToReceive, Terms};
 pub use stream::{Fault, Host, Outgoing, Source, Stream};

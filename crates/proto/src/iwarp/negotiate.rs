@@ -1,4 +1,5 @@
-//! What each side says in MPA's request and reply, and what follows from them. We always ask for CRCs, which binds both.
+//! Builds MPA's request and reply, and derives the connection's parameters from them. We always ask for CRCs, which
+//! obliges both sides to use them.
 
 use wire::iwarp::{Enhanced, Frame, Readiness, Role};
 
@@ -13,13 +14,13 @@ pub struct Depths {
 }
 
 impl Depths {
-    /// Those of the frame's sender. Revision 1 does not say.
+    /// The depths of the frame's sender. Revision 1 does not carry them.
     pub fn of(frame: &Frame) -> Option<Self> {
         let cut = |depth: u16| depth.try_into().unwrap_or(u8::MAX);
         frame.enhanced.map(|enhanced| Self { ird: cut(enhanced.ird), ord: cut(enhanced.ord) })
     }
 
-    /// Issues no more than the sender of `frame` serves.
+    /// Limits our ORD to the IRD of the frame's sender.
     fn within(self, frame: &Frame) -> Self {
         Self { ord: Self::of(frame).map_or(self.ord, |peer| self.ord.min(peer.ird)), ..self }
     }
@@ -27,13 +28,13 @@ impl Depths {
 
 /// The active side's ready-to-receive message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Greeting {
+pub enum ReadyToReceive {
     Write,
     Read,
     Send,
 }
 
-impl Greeting {
+impl ReadyToReceive {
     fn choose(Readiness { send, write, read }: Readiness) -> Option<Self> {
         [(write, Self::Write), (read, Self::Read), (send, Self::Send)]
             .into_iter()
@@ -46,7 +47,7 @@ impl Greeting {
 pub struct Terms {
     pub is_active: bool,
     pub depths: Depths,
-    pub greeting: Option<Greeting>,
+    pub greeting: Option<ReadyToReceive>,
 }
 
 /// Why a well-formed frame cannot be agreed to.
@@ -83,15 +84,16 @@ pub fn request(revision: u8, Depths { ird, ord }: Depths, private: &[u8]) -> Fra
 pub fn accept(request: &Frame, newest: u8, depths: Depths, private: &[u8]) -> (Frame, Terms) {
     let (revision, depths) = (request.revision.min(newest), depths.within(request));
     let asked = request.enhanced.filter(|_| revision >= 2);
-    let greeting =
-        asked.and_then(|asked| asked.readiness).map(|kinds| Greeting::choose(kinds).unwrap_or(Greeting::Write));
-    let readiness = greeting.map(|kind| Readiness {
-        send: kind == Greeting::Send,
-        write: kind == Greeting::Write,
-        read: kind == Greeting::Read,
+    let ready_to_receive = asked
+        .and_then(|asked| asked.readiness)
+        .map(|kinds| ReadyToReceive::choose(kinds).unwrap_or(ReadyToReceive::Write));
+    let readiness = ready_to_receive.map(|kind| Readiness {
+        send: kind == ReadyToReceive::Send,
+        write: kind == ReadyToReceive::Write,
+        read: kind == ReadyToReceive::Read,
     });
     let enhanced = asked.map(|_| Enhanced { ird: depths.ird.into(), ord: depths.ord.into(), readiness });
-    (frame(Role::Reply, revision, enhanced, private), Terms { is_active: false, depths, greeting })
+    (frame(Role::Reply, revision, enhanced, private), Terms { is_active: false, depths, greeting: ready_to_receive })
 }
 
 pub fn reject(request: &Frame, newest: u8, private: &[u8]) -> Frame {
@@ -102,7 +104,12 @@ pub fn reject(request: &Frame, newest: u8, private: &[u8]) -> Frame {
 pub fn conclude(asked: Depths, reply: &Frame) -> Result<Terms, Mismatch> {
     check(reply)?;
     let kinds = reply.enhanced.and_then(|enhanced| enhanced.readiness);
-    let greeting = kinds.map(|kinds| Greeting::choose(Readiness { send: false, ..kinds }).ok_or(Mismatch::Readiness));
+    let ready_to_receive =
+        kinds.map(|kinds| ReadyToReceive::choose(Readiness { send: false, ..kinds }).ok_or(Mismatch::Readiness));
     let ird = Depths::of(reply).map_or(asked.ird, |peer| asked.ird.max(peer.ord));
-    Ok(Terms { is_active: true, depths: Depths { ird, ..asked.within(reply) }, greeting: greeting.transpose()? })
+    Ok(Terms {
+        is_active: true,
+        depths: Depths { ird, ..asked.within(reply) },
+        greeting: ready_to_receive.transpose()?,
+    })
 }

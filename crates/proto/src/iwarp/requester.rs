@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use wire::Rkey;
 use wire::iwarp::{AtomicOperation, Buffer, Cause, MAX_PAYLOAD, Message};
 
-use super::stream::{Fault, Host, Piece, Source};
-use super::{Greeting, Terms};
+use super::stream::{Fault, Host, Source, UnnumberedSegment};
+use super::{ReadyToReceive, Terms};
 use crate::message::{Atomic, Operation, Remote, Tag, Work};
 
 /// An empty message's key is never checked, but some cards refuse zero all the same.
-const NOWHERE: Buffer = Buffer { rkey: Rkey(1), address: 0 };
+const EMPTY_BUFFER: Buffer = Buffer { rkey: Rkey(1), address: 0 };
 
 struct Request {
     work: Work,
@@ -22,19 +22,20 @@ struct Request {
 /// Requests are counted from the start of the connection.
 pub(super) struct Requester {
     requests: VecDeque<Request>,
-    /// The numbers of the first of `requests`, of the first that TCP does not have whole, and of the first not yet cut up.
+    /// The numbers of the oldest request, of the first that TCP has not taken in full, and of the first not yet fully
+    /// segmented.
     front: u64,
     sent: u64,
     next: u64,
-    /// How much of that one has been cut, and whether only its immediate data is left.
+    /// How many bytes of request `next` have been segmented, and whether only its immediate data is left.
     offset: u32,
-    owes_immediate: bool,
+    is_immediate_pending: bool,
     /// The reads and atomics that await responses, and how much of the first one's has come.
     awaited: VecDeque<u64>,
     received: u32,
-    most_awaited: usize,
-    greeting: Option<Greeting>,
-    awaits_greeting_response: bool,
+    ord: usize,
+    ready_to_receive: Option<ReadyToReceive>,
+    awaits_ready_response: bool,
 }
 
 impl Requester {
@@ -45,13 +46,14 @@ impl Requester {
             sent: 0,
             next: 0,
             offset: 0,
-            owes_immediate: false,
+            is_immediate_pending: false,
             awaited: VecDeque::new(),
             received: 0,
-            // With no depth at all, the peer gets to say why it refuses.
-            most_awaited: terms.depths.ord.max(1).into(),
-            greeting: terms.greeting.filter(|_| terms.is_active),
-            awaits_greeting_response: false,
+            // With an ORD of zero one request is still sent, so that the peer's Terminate tells the program why it
+            // fails.
+            ord: terms.depths.ord.max(1).into(),
+            ready_to_receive: terms.greeting.filter(|_| terms.is_active),
+            awaits_ready_response: false,
         }
     }
 
@@ -67,31 +69,31 @@ impl Requester {
         self.offset != 0
     }
 
-    /// Gives up the request at this place in the queue and all after it. It is the one last cut.
+    /// Abandons the request at this index and all after it. It must be the one that was segmented last.
     pub fn withdraw_from(&mut self, index: usize) {
         self.requests.truncate(index);
-        (self.next, self.offset, self.owes_immediate) = (self.front + index as u64, 0, false);
+        (self.next, self.offset, self.is_immediate_pending) = (self.front + index as u64, 0, false);
     }
 
     #[inline]
-    pub fn poll_piece(&mut self) -> Option<Piece> {
-        if let Some(greeting) = self.greeting.take() {
-            self.awaits_greeting_response = greeting == Greeting::Read;
-            return Some(Piece::whole(match greeting {
-                Greeting::Write => Message::Write(NOWHERE),
-                Greeting::Read => Message::ReadRequest { sink: NOWHERE, length: 0, source: NOWHERE },
-                Greeting::Send => Message::Send { solicited: false, invalidate: None },
+    pub fn poll_unnumbered(&mut self) -> Option<UnnumberedSegment> {
+        if let Some(ready_to_receive) = self.ready_to_receive.take() {
+            self.awaits_ready_response = ready_to_receive == ReadyToReceive::Read;
+            return Some(UnnumberedSegment::whole(match ready_to_receive {
+                ReadyToReceive::Write => Message::Write(EMPTY_BUFFER),
+                ReadyToReceive::Read => Message::ReadRequest { sink: EMPTY_BUFFER, length: 0, source: EMPTY_BUFFER },
+                ReadyToReceive::Send => Message::Send { solicited: false, invalidate: None },
             }));
         }
         let index = (self.next - self.front) as usize;
         let Request { work, sink } = *self.requests.get(index)?;
-        let outstanding = self.awaited.len() + usize::from(self.awaits_greeting_response);
-        if work.fence && outstanding != 0 || work.operation.expects_response() && outstanding >= self.most_awaited {
+        let outstanding = self.awaited.len() + usize::from(self.awaits_ready_response);
+        if work.fence && outstanding != 0 || work.operation.expects_response() && outstanding >= self.ord {
             return None;
         }
         let Work { solicited, length, .. } = work;
         let message = match work.operation {
-            Operation::Write(_, Some(data)) if self.owes_immediate => {
+            Operation::Write(_, Some(data)) if self.is_immediate_pending => {
                 Message::Immediate { solicited, data: u64::from(data) << 32 }
             }
             Operation::Write(remote, data) => {
@@ -113,21 +115,21 @@ impl Requester {
             }
             Operation::Flush(..) | Operation::AtomicWrite(_) | Operation::Local => return None,
         };
-        if !std::mem::take(&mut self.owes_immediate) {
+        if !std::mem::take(&mut self.is_immediate_pending) {
             self.awaited.push_back(self.next);
         }
         self.next += 1;
-        Some(Piece::whole(message))
+        Some(UnnumberedSegment::whole(message))
     }
 
     #[inline]
-    fn cut(&mut self, index: usize, message: Message, total: u32, has_immediate: bool) -> Piece {
+    fn cut(&mut self, index: usize, message: Message, total: u32, has_immediate: bool) -> UnnumberedSegment {
         let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
         let is_last = offset + length == total;
         self.offset = if is_last { 0 } else { offset + length };
-        self.owes_immediate = is_last && has_immediate;
+        self.is_immediate_pending = is_last && has_immediate;
         self.next += u64::from(is_last && !has_immediate);
-        Piece { message, is_last, offset, length, source: Source::Request { index, offset } }
+        UnnumberedSegment { message, is_last, offset, length, source: Source::Request { index, offset } }
     }
 
     pub fn handle_sent(&mut self) {
@@ -147,7 +149,7 @@ impl Requester {
         is_last: bool,
         host: &mut impl Host,
     ) -> Result<(), Fault> {
-        if std::mem::take(&mut self.awaits_greeting_response) {
+        if std::mem::take(&mut self.awaits_ready_response) {
             return if is_last && bytes.is_empty() { Ok(()) } else { Err(Cause::SINK_BOUNDS.into()) };
         }
         let (index, &Request { work, sink }) = self.oldest_awaited()?;

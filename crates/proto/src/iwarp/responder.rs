@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use wire::iwarp::{Buffer, Cause, MAX_PAYLOAD, Message, Segment};
 
-use super::stream::{Fault, Host, Piece, Source};
-use super::{Greeting, Terms};
+use super::stream::{Fault, Host, Source, UnnumberedSegment};
+use super::{ReadyToReceive, Terms};
 use crate::message::{Access, Received, Remote, Tag, Target, Violation};
 
 enum Answer {
@@ -15,10 +15,10 @@ enum Answer {
 
 pub(super) struct Responder {
     answers: VecDeque<Answer>,
-    most_answers: u8,
-    /// How much of the first answer has been cut.
+    ird: u8,
+    /// How many bytes of the first response have been segmented.
     offset: u32,
-    /// How much has come of the send, and of the write, that is under way.
+    /// How many bytes have arrived of the current send, and of the current write.
     placed: u32,
     written: u32,
     /// Immediate data is reported with the length of the write before it.
@@ -29,9 +29,9 @@ pub(super) struct Responder {
 
 impl Responder {
     pub fn new(terms: Terms) -> Self {
-        let skips_send = !terms.is_active && terms.greeting == Some(Greeting::Send);
-        let (answers, most_answers) = (VecDeque::new(), terms.depths.ird);
-        Self { answers, most_answers, offset: 0, placed: 0, written: 0, last_write: 0, skips_send }
+        let skips_send = !terms.is_active && terms.greeting == Some(ReadyToReceive::Send);
+        let (answers, ird) = (VecDeque::new(), terms.depths.ird);
+        Self { answers, ird, offset: 0, placed: 0, written: 0, last_write: 0, skips_send }
     }
 
     pub fn is_within_message(&self) -> bool {
@@ -95,21 +95,22 @@ impl Responder {
         Ok(())
     }
 
-    /// There is always room for one, which a ready-to-receive message may need. The host refuses any other.
+    /// One request is allowed even with an IRD of zero, because the ready-to-receive message may be a read. The host
+    /// refuses any other.
     fn check_room(&self) -> Result<(), Fault> {
-        let has_room = self.answers.len() < self.most_answers.max(1).into();
-        if has_room { Ok(()) } else { Err(Fault::Violation(Violation::TooManyReads(self.most_answers))) }
+        let has_room = self.answers.len() < self.ird.max(1).into();
+        if has_room { Ok(()) } else { Err(Fault::Violation(Violation::TooManyReads(self.ird))) }
     }
 
     #[inline]
-    pub fn poll_piece(&mut self) -> Option<Piece> {
+    pub fn poll_unnumbered(&mut self) -> Option<UnnumberedSegment> {
         let piece = match *self.answers.front()? {
-            Answer::Atomic { id, original } => Piece::whole(Message::AtomicResponse { id, original }),
+            Answer::Atomic { id, original } => UnnumberedSegment::whole(Message::AtomicResponse { id, original }),
             Answer::Read { sink, source, length: total } => {
                 let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
                 let (message, source) =
                     (Message::ReadResponse(sink.plus(offset).into()), Source::Memory(source.plus(offset)));
-                Piece { message, is_last: offset + length == total, offset, length, source }
+                UnnumberedSegment { message, is_last: offset + length == total, offset, length, source }
             }
         };
         self.offset += piece.length;

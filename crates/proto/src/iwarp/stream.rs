@@ -11,7 +11,7 @@ use crate::message::{Refusal, Remote, Target, Violation, Work};
 pub trait Host {
     fn target(&mut self) -> &mut impl Target;
 
-    /// Returns the value from before. The address is aligned.
+    /// Returns the original value. The address is aligned.
     fn update(&mut self, word: Remote, operation: AtomicOperation) -> Result<u64, Refusal>;
 
     /// Puts a response's bytes into the scatter list of the request at this place in the send queue.
@@ -27,7 +27,7 @@ pub enum Fault {
     /// The host would not take a response. It keeps the details.
     Undeliverable(Refusal),
     NoReceive,
-    /// The peer sent a Terminate, which may blame a read or an atomic of ours.
+    /// The peer sent a Terminate. `blames_request` says that it quotes a read or an atomic request of ours.
     Terminated {
         cause: Cause,
         blames_request: bool,
@@ -67,7 +67,7 @@ pub enum Source {
         index: usize,
         offset: u32,
     },
-    /// In what the peer reads. The key must be checked again.
+    /// In the memory that the peer is reading. The key must be checked again.
     Memory(Remote),
 }
 
@@ -80,7 +80,7 @@ pub struct Outgoing {
 }
 
 /// A segment that has no sequence number yet.
-pub(super) struct Piece {
+pub(super) struct UnnumberedSegment {
     pub message: Message,
     pub is_last: bool,
     pub offset: u32,
@@ -88,7 +88,7 @@ pub(super) struct Piece {
     pub source: Source,
 }
 
-impl Piece {
+impl UnnumberedSegment {
     pub fn whole(message: Message) -> Self {
         Self { message, is_last: true, offset: 0, length: 0, source: Source::None }
     }
@@ -166,9 +166,9 @@ impl Stream {
         }
         let answers_first =
             self.responder.is_within_message() || !self.requester.is_within_message() && !self.answered_last;
-        let Piece { message, is_last, offset, length, source } =
+        let UnnumberedSegment { message, is_last, offset, length, source } =
             [answers_first, !answers_first].into_iter().find_map(|answers| {
-                let piece = if answers { self.responder.poll_piece() } else { self.requester.poll_piece() };
+                let piece = if answers { self.responder.poll_unnumbered() } else { self.requester.poll_unnumbered() };
                 piece.inspect(|_| self.answered_last = answers)
             })?;
         let (sequence, offset) = message.queue().map_or((0, 0), |queue| {

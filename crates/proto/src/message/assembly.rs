@@ -6,13 +6,13 @@ use wire::{Mtu, Rkey};
 use super::{Access, Received, Refusal, Remote, Tag, Target, Violation};
 
 /// Why a packet was not taken.
-pub(crate) enum Stop {
+pub(crate) enum NotAccepted {
     /// Nothing has changed, so the same packet may come again.
     NoReceive,
     Violation(Violation),
 }
 
-impl<T: Into<Violation>> From<T> for Stop {
+impl<T: Into<Violation>> From<T> for NotAccepted {
     fn from(violation: T) -> Self {
         Self::Violation(violation.into())
     }
@@ -42,7 +42,7 @@ impl Assembly {
         self.partial = None;
     }
 
-    pub fn take(&mut self, mtu: Mtu, packet: &Packet, target: &mut impl Target) -> Result<(), Stop> {
+    pub fn take(&mut self, mtu: Mtu, packet: &Packet, target: &mut impl Target) -> Result<(), NotAccepted> {
         let Packet { header, payload } = packet;
         let (kind, position) = (header.opcode.kind(), header.opcode.position());
         let message = match self.partial {
@@ -71,7 +71,7 @@ impl Assembly {
         if uses_receive && !self.claimed {
             self.claimed = target.claim_receive()?;
             if !self.claimed {
-                return Err(Stop::NoReceive);
+                return Err(NotAccepted::NoReceive);
             }
         }
         match payload {

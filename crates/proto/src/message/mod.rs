@@ -7,7 +7,7 @@ mod target;
 pub mod transcript;
 mod work;
 
-pub(crate) use assembly::{Assembly, Stop};
+pub(crate) use assembly::{Assembly, NotAccepted};
 pub use run::Run;
 pub use target::{Access, Received, Refusal, Target, Violation};
 pub use work::{Atomic, Operation, Remote, Route, Tag, Work};

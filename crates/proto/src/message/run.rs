@@ -16,9 +16,9 @@ pub struct Run {
     last_opcode: Opcode,
     solicited: bool,
     /// The last packet asks for an ACK.
-    pub(crate) ask_last: bool,
+    pub(crate) ack_request_last: bool,
     /// So does each packet whose PSN has all of these bits set.
-    pub(crate) ask_mask: u32,
+    pub(crate) ack_request_mask: u32,
 }
 
 impl Run {
@@ -39,7 +39,8 @@ impl Run {
                 .expect("only sends, writes and read responses take several packets or a trailer")
         };
         let offset = index * mtu;
-        // A RETH, an AETH, a trailer or a short payload sets an end of the message apart from its middle.
+        // All packets of a run have one size. A RETH, an AETH, a trailer or a short payload gives the first or last
+        // packet of a message another size, and so a run of its own.
         let first_differs = kind != Kind::Send;
         let last_differs = kind == Kind::ReadResponse || trailer != Trailer::None || !length.is_multiple_of(mtu);
         let packets =
@@ -51,8 +52,8 @@ impl Run {
             header: route.header(opcode(index), sequence),
             last_opcode: opcode(index + packets - 1),
             solicited: false,
-            ask_last: false,
-            ask_mask: u32::MAX,
+            ack_request_last: false,
+            ack_request_mask: u32::MAX,
         }
     }
 
@@ -117,7 +118,7 @@ impl Run {
             opcode,
             psn,
             solicited: self.solicited && opcode.position().is_last(),
-            ack_request: last && self.ask_last || psn.get() & self.ask_mask == self.ask_mask,
+            ack_request: last && self.ack_request_last || psn.get() & self.ack_request_mask == self.ack_request_mask,
             ..self.header
         }
     }

@@ -10,7 +10,7 @@ pub enum Access {
     Write,
 }
 
-/// Why a [`Target`] would not do something. It keeps the details, and completes a spoiled receive itself.
+/// Why a [`Target`] refused an operation. The target keeps the details, and itself completes a receive that has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the queue pair does not allow the operation, or the receive is too short")]
@@ -56,8 +56,8 @@ pub struct Received {
     pub solicited: bool,
 }
 
-/// An empty read or write touches no memory, so a target checks only that it allows such requests. On XRC, the caller picks the target by
-/// each packet's `srq`.
+/// The memory and the receive queue that a responder works on. An empty read or write touches no memory, so a target
+/// checks only that it allows such requests. On XRC, the caller picks the target by each packet's `srq`.
 pub trait Target {
     /// Checks a whole write before its first byte lands, and a read before each run of its responses.
     fn check(&mut self, access: Access, remote: Remote, length: u32) -> Result<(), Refusal>;
@@ -65,7 +65,7 @@ pub trait Target {
     /// Must check the key again: the region may have gone since the message began.
     fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal>;
 
-    /// Returns the value from before. The address is aligned.
+    /// Returns the original value. The address is aligned.
     fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, Refusal>;
 
     /// The address is aligned.

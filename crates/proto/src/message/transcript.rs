@@ -1,4 +1,4 @@
-//! The packets that a request and its answer would be, for recording one that never took the wire.
+//! Builds the packets that a request and its response would be on the wire, so that same-host traffic can be captured.
 
 use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Opcode, Service, Syndrome, Trailer};
@@ -21,7 +21,7 @@ pub fn request(route: Route, work: Work, psn: Psn) -> impl Iterator<Item = Line>
     let (packets, limit) = if is_read { (1, work.packets(route.mtu)) } else { (work.packets(route.mtu), 1) };
     (0..packets).filter_map(move |index| {
         let mut run = Run::of_work(route, &work, index, psn.plus(index).get().into(), limit)?;
-        run.ask_last = route.service != Service::Uc && index + 1 == packets;
+        run.ack_request_last = route.service != Service::Uc && index + 1 == packets;
         Some(line(run))
     })
 }

@@ -42,7 +42,7 @@ impl From<Reth> for Remote {
     }
 }
 
-/// What a message delivers beside its bytes.
+/// The immediate data or the rkey to invalidate that a message carries, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     None,

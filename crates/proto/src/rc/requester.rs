@@ -11,8 +11,9 @@ use super::window::Window;
 use super::{Completion, Failure, RequestId, first_sequence};
 use crate::message::{Route, Run, Work};
 
-/// A piece of a read is asked for again whole however small the window has become, so it has a limit of its own.
-const MOST_READ_PIECE_BYTES: u32 = 256 << 10;
+/// A long read is requested in pieces. A piece is retransmitted whole however small the window has become, so its size
+/// has a limit of its own.
+const MAX_READ_PIECE_BYTES: u32 = 256 << 10;
 
 /// The queue pair's attributes, under their names in verbs.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +37,7 @@ pub(super) struct Entry {
 enum Probe {
     None,
     Due,
-    /// It covers the packets below `end`, and those below `sent` went before it.
+    /// The probe repeats the packets below `end`. When it was sent, the packets below `sent` had been transmitted.
     Sent {
         end: u64,
         sent: u64,
@@ -55,13 +56,13 @@ pub struct Requester {
     pub(super) next: u64,
     pub(super) sent: u64,
     posted: u64,
-    /// The peer owes an answer for the packets below this.
-    asked: u64,
+    /// The peer must acknowledge the packets below this, because one of them had AckReq set or expects a response.
+    ack_requested: u64,
     /// The responses due for each read piece or atomic in flight. A piece keeps its end when it is asked for again,
     /// as the peer answers a duplicate only from within a request that it remembers.
     pub(super) awaited: VecDeque<Range<u64>>,
     /// The latest answer that showed an earlier one to be missing, since the last progress.
-    pub(super) gap_shown_by: Option<u64>,
+    pub(super) gap_detected_at: Option<u64>,
     pub(super) window: Window,
     /// The window has held packets back, so it is worth growing.
     pub(super) window_full: bool,
@@ -84,9 +85,9 @@ impl Requester {
             next: first,
             sent: first,
             posted: first,
-            asked: first,
+            ack_requested: first,
             awaited: VecDeque::new(),
-            gap_shown_by: None,
+            gap_detected_at: None,
             window: Window::new(config.route.mtu),
             window_full: false,
             timers: Timers::new(config.timeout),
@@ -115,7 +116,7 @@ impl Requester {
             Probe::Due => self.probe = Probe::None,
             Probe::Sent { end, sent } if self.acknowledged >= end => {
                 self.probe = Probe::None;
-                // Answers are cumulative, so one that stops at the probe says that what followed it was lost.
+                // ACKs are cumulative, so one that stops at the probe shows that the packets after it were lost.
                 if self.acknowledged == end && end < sent {
                     self.go_back();
                 }
@@ -142,16 +143,17 @@ impl Requester {
         let first = self.next;
         let mut run = Run::of_work(self.config.route, &work, (first - start) as u32, first, span)?;
         self.next += u64::from(if expects_response { span } else { run.packets });
-        // The end of a retransmission asks too, so that recovery does not wait for a probe.
-        run.ask_last = expects_response || self.next == end && work.signalled || self.next == self.sent;
-        run.ask_mask = self.window.ask_mask();
-        let periodic = Some(first | u64::from(run.ask_mask)).filter(|&sequence| sequence < self.next);
-        let asking = if expects_response { Some(first) } else { periodic.or(run.ask_last.then(|| self.next - 1)) };
-        if let Some(sequence) = asking {
-            self.asked = self.asked.max(if run.ask_last { self.next } else { sequence + 1 });
+        // The last packet of a retransmission also sets AckReq, so that recovery does not wait for a probe.
+        run.ack_request_last = expects_response || self.next == end && work.signalled || self.next == self.sent;
+        run.ack_request_mask = self.window.ack_request_mask();
+        let periodic = Some(first | u64::from(run.ack_request_mask)).filter(|&sequence| sequence < self.next);
+        let needs_ack =
+            if expects_response { Some(first) } else { periodic.or(run.ack_request_last.then(|| self.next - 1)) };
+        if let Some(sequence) = needs_ack {
+            self.ack_requested = self.ack_requested.max(if run.ack_request_last { self.next } else { sequence + 1 });
         }
         self.sent = self.sent.max(self.next);
-        self.timers.sent(now, asking);
+        self.timers.sent(now, needs_ack);
         Some((request, run))
     }
 
@@ -173,10 +175,11 @@ impl Requester {
         self.rnr_until.or(self.timers.deadline())
     }
 
-    /// Hand over the packets that have arrived first, or this side's own delay is taken for the peer's.
+    /// Handle the packets that have arrived before calling this, or a delay on this side counts as a timeout of the
+    /// peer.
     pub fn handle_timeout(&mut self, now: Instant) {
         self.rnr_until.take_if(|until| *until <= now);
-        match self.timers.expire(now, self.asked > self.acknowledged) {
+        match self.timers.expire(now, self.ack_requested > self.acknowledged) {
             None => {}
             Some(Expiry::Probe) => self.probe = Probe::Due,
             Some(Expiry::Timeout) if self.retries >= self.config.retry_cnt => {
@@ -212,7 +215,7 @@ impl Requester {
         self.window.packets()
     }
 
-    /// Gives back the room that a burst of requests took.
+    /// Frees the memory that a burst of requests allocated.
     pub fn shrink_to_fit(&mut self) {
         self.entries.shrink_to_fit();
         self.awaited.shrink_to_fit();
@@ -252,10 +255,11 @@ impl Requester {
             return None;
         }
         // Several pieces to a window keep responses coming while the next request travels, and keep bursts short.
-        let most = (window / u32::from(slots.min(4))).min(MOST_READ_PIECE_BYTES / self.config.route.mtu.bytes());
+        let most = (window / u32::from(slots.min(4))).min(MAX_READ_PIECE_BYTES / self.config.route.mtu.bytes());
         let piece = self.next..known.unwrap_or(end.min(self.next + u64::from(most)));
         let span = (piece.end - piece.start) as u32;
-        // A piece asked for again may fill a shrunken window alone. Only another behind it can show that its end was lost.
+        // A retransmitted piece may fill a shrunken window alone. Allow the next piece too, because only its response
+        // can reveal that the end of the first was lost.
         let follows_one = known.is_some() && self.awaited.front().is_some_and(|oldest| oldest.end == self.next);
         if span > room && room < window / 2 && !follows_one {
             return Some(0);
@@ -267,17 +271,17 @@ impl Requester {
         Some(span)
     }
 
-    /// Repeats the oldest packet, which the peer answers whether it is a duplicate or the one that it waits for. A later
-    /// one would meet silence from a peer whose NAK was lost.
+    /// Repeats the oldest unacknowledged packet, which the peer answers whether or not it is a duplicate. A peer whose
+    /// NAK was lost would silently drop any later packet.
     fn probe(&mut self) -> Option<(RequestId, Run)> {
         let first = self.acknowledged;
         let end = self.awaited.front().filter(|piece| piece.contains(&first)).map_or(first + 1, |piece| piece.end);
         let (request, entry) = self.entry_at(first);
         let index = (first - entry.packets.start) as u32;
         let mut run = Run::of_work(self.config.route, &entry.work, index, first, (end - first) as u32)?;
-        run.ask_last = true;
+        run.ack_request_last = true;
         self.probe = Probe::Sent { end, sent: self.next };
-        (self.asked, self.next) = (self.asked.max(end), self.next.max(end));
+        (self.ack_requested, self.next) = (self.ack_requested.max(end), self.next.max(end));
         Some((request, run))
     }
 }

@@ -6,9 +6,9 @@ use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome, Trailer};
 
 use super::{first_sequence, unwrap_psn};
-use crate::message::{Access, Assembly, Atomic, Refusal, Remote, Route, Run, Stop, Target, Violation};
+use crate::message::{Access, Assembly, Atomic, NotAccepted, Refusal, Remote, Route, Run, Target, Violation};
 
-const MOST_MESSAGE_BYTES: u32 = 1 << 31;
+const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 
 /// The queue pair's attributes, under their names in verbs.
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +23,11 @@ pub struct ResponderConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AckNeed {
     None,
-    /// It has not asked. An ACK that can ride with other packets saves it a probe.
+    /// The peer has not set AckReq. An ACK that is sent along with other packets saves it a probe.
     Optional,
-    /// It has asked. An ACK may wait some microseconds for a reply to ride with.
+    /// The peer has set AckReq. The ACK may wait some microseconds, to share a system call with the program's reply.
     Asked,
-    /// A NAK: it is stuck until it hears.
+    /// A NAK is due, and the peer can make no progress until it arrives.
     Urgent,
 }
 
@@ -69,8 +69,8 @@ pub struct Responder {
     resources: VecDeque<Resource>,
     need: AckNeed,
     syndrome: Syndrome,
-    /// The packet that drew the last NAK, since the last progress. Later ones are dropped in silence.
-    nak_drawn_by: Option<u64>,
+    /// The packet that caused the last NAK, since the last progress. Packets after it are dropped without another NAK.
+    nak_trigger: Option<u64>,
     failure: Option<Violation>,
 }
 
@@ -84,7 +84,7 @@ impl Responder {
             resources: VecDeque::new(),
             need: AckNeed::None,
             syndrome: Syndrome::Ack,
-            nak_drawn_by: None,
+            nak_trigger: None,
             failure: None,
         }
     }
@@ -108,15 +108,16 @@ impl Responder {
         } else if let Some(violation) = self.failure {
             self.refuse(violation);
         } else if sequence > self.expected {
-            // PSNs count up, so a step back is a retransmission whose start was lost again.
-            if self.nak_drawn_by.is_none_or(|earlier| sequence <= earlier) {
+            // Requests arrive in PSN order. If the PSN steps back, the peer has retransmitted and the first packet was
+            // lost again, so send another NAK.
+            if self.nak_trigger.is_none_or(|earlier| sequence <= earlier) {
                 self.nak(sequence, Syndrome::Nak(Nak::Sequence));
             }
         } else {
             match self.execute(packet, target) {
                 Ok(()) => {}
-                Err(Stop::NoReceive) => self.nak(sequence, Syndrome::Rnr(self.config.min_rnr_timer)),
-                Err(Stop::Violation(violation)) => return Err(self.refuse(violation)),
+                Err(NotAccepted::NoReceive) => self.nak(sequence, Syndrome::Rnr(self.config.min_rnr_timer)),
+                Err(NotAccepted::Violation(violation)) => return Err(self.refuse(violation)),
             }
         }
         Ok(())
@@ -162,8 +163,9 @@ impl Responder {
         Ok(Some(Response { run, source, is_repeat }))
     }
 
-    /// The bytes of the latest response could not be read after all. From its start on the answer is a NAK, and the error
-    /// is as in [`Self::handle_request`]. A late duplicate just ends, as its memory may rightly have gone since the check.
+    /// Call this if the payload of the latest response could not be read. The request is then answered with a NAK from
+    /// that response on, and the error is as in [`Self::handle_request`]. The response to a late duplicate is only
+    /// dropped, because the program may have deregistered that memory since.
     pub fn withdraw_response(&mut self, response: &Response) -> Result<(), Violation> {
         let first = unwrap_psn(response.run.psn(), self.expected);
         if response.is_repeat {
@@ -195,8 +197,8 @@ impl Responder {
         Some(Header { aeth: Aeth::new(syndrome, self.msn), ..self.config.route.header(Opcode::Ack, sequence) })
     }
 
-    fn nak(&mut self, drawn_by: u64, syndrome: Syndrome) {
-        (self.need, self.syndrome, self.nak_drawn_by) = (AckNeed::Urgent, syndrome, Some(drawn_by));
+    fn nak(&mut self, trigger: u64, syndrome: Syndrome) {
+        (self.need, self.syndrome, self.nak_trigger) = (AckNeed::Urgent, syndrome, Some(trigger));
     }
 
     fn refuse(&mut self, violation: Violation) -> Violation {
@@ -205,7 +207,7 @@ impl Responder {
         violation
     }
 
-    fn execute(&mut self, packet: &Packet, target: &mut impl Target) -> Result<(), Stop> {
+    fn execute(&mut self, packet: &Packet, target: &mut impl Target) -> Result<(), NotAccepted> {
         let header = &packet.header;
         if matches!(header.opcode.kind(), Kind::Send | Kind::Write) {
             self.assembly.take(self.config.route.mtu, packet, target)?;
@@ -218,7 +220,7 @@ impl Responder {
             // The response acknowledges everything before it.
             self.need = AckNeed::None;
         }
-        (self.syndrome, self.nak_drawn_by) = (Syndrome::Ack, None);
+        (self.syndrome, self.nak_trigger) = (Syndrome::Ack, None);
         Ok(())
     }
 
@@ -240,7 +242,7 @@ impl Responder {
         match header.opcode.kind() {
             Kind::Read => {
                 length = header.reth.length.get();
-                if length > MOST_MESSAGE_BYTES {
+                if length > MAX_MESSAGE_BYTES {
                     return Err(Violation::PayloadLength(length as usize));
                 }
                 target.check(Access::Read, remote, length)?;

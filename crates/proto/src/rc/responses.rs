@@ -10,7 +10,7 @@ use crate::message::Operation;
 const RNR_FOR_EVER: u8 = 7;
 
 impl Requester {
-    /// Takes a packet from the peer's responder. Duplicates and strays are ignored.
+    /// Handles a packet from the peer's responder. Duplicates and packets outside the outstanding range are ignored.
     pub fn handle_response(&mut self, now: Instant, packet: &Packet) -> Option<Delivery> {
         let header = &packet.header;
         let sequence = unwrap_psn(header.psn, self.acknowledged);
@@ -33,8 +33,8 @@ impl Requester {
             return;
         }
         if !self.acknowledge_requests(now, sequence + u64::from(syndrome == Syndrome::Ack)) {
-            if self.gap_shown_by.is_none() {
-                self.gap_shown_by = Some(sequence);
+            if self.gap_detected_at.is_none() {
+                self.gap_detected_at = Some(sequence);
                 self.go_back();
             }
             return;
@@ -61,17 +61,18 @@ impl Requester {
         self.retries = 0;
         self.rnr_until = Some(now + wire::rnr_delay(timer));
         self.timers.stop();
-        // Each attempt wastes a whole window.
+        // The responder drops everything after an RNR NAK, so treat it as a loss and shrink the window.
         self.go_back();
     }
 
     fn handle_data(&mut self, now: Instant, sequence: u64, packet: &Packet) -> Option<Delivery> {
         if !self.acknowledge_requests(now, sequence) {
-            // Responses count up, so a step back is the answer to a new request, with its start lost again.
-            if self.gap_shown_by.is_none_or(|earlier| sequence <= earlier) {
+            // Responses arrive in PSN order. If the PSN steps back, this answers our retransmission and its first
+            // response was lost again, so retransmit once more.
+            if self.gap_detected_at.is_none_or(|earlier| sequence <= earlier) {
                 self.go_back();
             }
-            self.gap_shown_by = Some(sequence);
+            self.gap_detected_at = Some(sequence);
             return None;
         }
         let (request, entry) = self.entry_at(sequence);
@@ -112,7 +113,7 @@ impl Requester {
             self.window.grow((to - self.acknowledged) as u32);
         }
         (self.acknowledged, self.next) = (to, self.next.max(to));
-        (self.retries, self.rnr_retries, self.rnr_until, self.gap_shown_by) = (0, 0, None, None);
+        (self.retries, self.rnr_retries, self.rnr_until, self.gap_detected_at) = (0, 0, None, None);
         self.timers.progressed(now, to);
         if to == self.sent {
             self.timers.stop();

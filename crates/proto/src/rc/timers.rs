@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 /// Shorter ACK timeouts are raised to this: a process, unlike a card, may be descheduled.
 pub const ACK_TIMEOUT_FLOOR: Duration = Duration::from_millis(100);
 
-const FIRST_PROBE: Duration = Duration::from_millis(2);
-const SOONEST_PROBE: Duration = Duration::from_micros(200);
-const MOST_DOUBLINGS: u8 = 10;
+const INITIAL_PROBE_DELAY: Duration = Duration::from_millis(2);
+const MIN_PROBE_DELAY: Duration = Duration::from_micros(200);
+const MAX_DOUBLINGS: u8 = 10;
 
 pub(super) enum Expiry {
     Probe,
@@ -37,14 +37,14 @@ impl Timers {
         self.probe_at.into_iter().chain(self.timeout_at).min()
     }
 
-    /// Packets went out. `asking` is one of them that the peer must answer.
-    pub fn sent(&mut self, now: Instant, asking: Option<u64>) {
+    /// Packets went out. `needs_ack` is one of them that the peer must answer.
+    pub fn sent(&mut self, now: Instant, needs_ack: Option<u64>) {
         if self.probe_at.is_none() {
             self.restart(now);
-        } else if asking.is_some() && self.timed.is_none() {
+        } else if needs_ack.is_some() && self.timed.is_none() {
             self.arm_probe(now);
         }
-        self.timed = self.timed.or(asking.map(|sequence| (sequence, now)));
+        self.timed = self.timed.or(needs_ack.map(|sequence| (sequence, now)));
     }
 
     /// Everything below `acknowledged` has arrived.
@@ -64,7 +64,8 @@ impl Timers {
         self.restart(now);
     }
 
-    /// An answer could now be to either of two copies.
+    /// Discards the round-trip sample after a retransmission, because an ACK could now be for either copy (Karn's
+    /// algorithm).
     pub fn forget_sample(&mut self) {
         self.timed = None;
     }
@@ -73,14 +74,15 @@ impl Timers {
         (self.timeout_at, self.probe_at, self.timed) = (None, None, None);
     }
 
-    /// `asked` says whether the peer owes an answer. If not, its silence is no reason to wait longer next time.
-    pub fn expire(&mut self, now: Instant, asked: bool) -> Option<Expiry> {
+    /// `ack_requested` says whether the peer is obliged to acknowledge. If it is not, the lack of an ACK does not lengthen the
+    /// next wait.
+    pub fn expire(&mut self, now: Instant, ack_requested: bool) -> Option<Expiry> {
         self.deadline().filter(|&deadline| deadline <= now)?;
-        self.doublings = (self.doublings + u8::from(asked)).min(MOST_DOUBLINGS);
+        self.doublings = (self.doublings + u8::from(ack_requested)).min(MAX_DOUBLINGS);
         (self.timed, self.probed) = (None, true);
         if self.timeout_at.is_some_and(|deadline| deadline <= now) {
             self.restart(now);
-            if asked {
+            if ack_requested {
                 return Some(Expiry::Timeout);
             }
         }
@@ -94,7 +96,7 @@ impl Timers {
     }
 
     fn arm_probe(&mut self, now: Instant) {
-        let wait = self.round_trip.map_or(FIRST_PROBE, |(mean, deviation)| mean + mean.max(4 * deviation));
-        self.probe_at = Some(now + wait.max(SOONEST_PROBE) * (1 << self.doublings));
+        let wait = self.round_trip.map_or(INITIAL_PROBE_DELAY, |(mean, deviation)| mean + mean.max(4 * deviation));
+        self.probe_at = Some(now + wait.max(MIN_PROBE_DELAY) * (1 << self.doublings));
     }
 }

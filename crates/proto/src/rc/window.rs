@@ -8,27 +8,28 @@ use wire::Mtu;
 const BASE_BYTES: u32 = 64 << 10;
 /// A small datagram takes up much more of a socket's buffer than its size.
 const BASE_PACKETS: u32 = 48;
-const MOST_BYTES: u32 = 4 << 20;
-const LEAST_PACKETS: u32 = 4;
+const MAX_BYTES: u32 = 4 << 20;
+const MIN_PACKETS: u32 = 4;
 /// After the first loss, each round trip adds this fraction.
 const GROWTH_DIVISOR: u32 = 32;
 
 #[derive(Debug)]
 pub(super) struct Window {
     packets: u32,
-    /// Where it starts. Scattered losses never keep it lower, as smaller batches cost more than they save.
+    /// The initial size. Occasional losses never hold the window below it, because smaller batches cost more than they
+    /// save.
     base: u32,
     most: u32,
     /// Below this it doubles each round trip.
     threshold: u32,
     credit: u32,
-    /// Losses below this count belong to a flight that has been paid for.
+    /// The window has already shrunk for losses below this sequence number, so they do not shrink it again.
     recovered_at: u64,
 }
 
 impl Window {
     pub fn new(mtu: Mtu) -> Self {
-        let (base, most) = (BASE_PACKETS.min(BASE_BYTES / mtu.bytes()), MOST_BYTES / mtu.bytes());
+        let (base, most) = (BASE_PACKETS.min(BASE_BYTES / mtu.bytes()), MAX_BYTES / mtu.bytes());
         Self { packets: base, base, most, threshold: most, credit: 0, recovered_at: 0 }
     }
 
@@ -37,7 +38,7 @@ impl Window {
     }
 
     /// One packet in each 2^n asks for an ACK, so that every half window has one.
-    pub fn ask_mask(&self) -> u32 {
+    pub fn ack_request_mask(&self) -> u32 {
         (1 << (self.packets / 2).min(64).ilog2()) - 1
     }
 
@@ -51,7 +52,7 @@ impl Window {
         }
     }
 
-    /// `lost` was lost, when everything below `sent` had gone.
+    /// Reacts to the loss of packet `lost`, noticed when everything below `sent` had been transmitted.
     pub fn shrink(&mut self, lost: u64, sent: u64) {
         if lost >= self.recovered_at {
             self.recovered_at = sent;
@@ -59,13 +60,14 @@ impl Window {
             // A large window has probably filled a buffer with packets that are now useless, and a burst behind them
             // would be lost too. The answer to a few packets shows when they have drained.
             self.packets =
-                if self.packets > self.base * 3 / 2 { LEAST_PACKETS } else { self.packets.min(self.threshold) };
+                if self.packets > self.base * 3 / 2 { MIN_PACKETS } else { self.packets.min(self.threshold) };
         }
     }
 
-    /// Nothing gets through: many senders share the buffer, or the peer is not reading.
+    /// Drops to the smallest window after a timeout, which means that many senders share the buffer or the peer is not
+    /// reading.
     pub fn collapse(&mut self) {
         self.threshold = (self.packets / 2).max(self.base);
-        self.packets = LEAST_PACKETS;
+        self.packets = MIN_PACKETS;
     }
 }

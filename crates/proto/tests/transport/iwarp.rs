@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use softfabric_proto::iwarp::negotiate::{self, Mismatch};
-use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, Greeting, Stream, Terms};
+use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, ReadyToReceive, Stream, Terms};
 use softfabric_proto::message::{Operation, Refusal, Remote, Tag, Target, Work};
 use wire::Rkey;
 use wire::iwarp::{
@@ -103,11 +103,14 @@ fn a_frame_is_whole_only_with_its_last_byte() {
 
 #[test]
 fn both_sides_settle_on_the_older_revision() {
-    for (active, passive, greeting) in [(2, 2, Some(Greeting::Write)), (2, 1, None), (1, 2, None)] {
+    for (active, passive, ready_to_receive) in [(2, 2, Some(ReadyToReceive::Write)), (2, 1, None), (1, 2, None)] {
         let (reply, terms) = negotiate::accept(&negotiate::request(active, DEPTHS, &[]), passive, DEPTHS, &[]);
         let concluded = negotiate::conclude(DEPTHS, &reply).unwrap();
-        assert_eq!((reply.revision, terms.greeting, concluded.greeting), (active.min(passive), greeting, greeting));
-        assert_eq!(concluded.depths.ord, if greeting.is_some() { DEPTHS.ird } else { DEPTHS.ord });
+        assert_eq!(
+            (reply.revision, terms.greeting, concluded.greeting),
+            (active.min(passive), ready_to_receive, ready_to_receive)
+        );
+        assert_eq!(concluded.depths.ord, if ready_to_receive.is_some() { DEPTHS.ird } else { DEPTHS.ord });
     }
 }
 
@@ -131,7 +134,7 @@ fn requests_wait_for_the_read_depth_a_fence_and_the_active_side() {
     let (read, send) = (Work::new(Operation::Read(Remote::default()), 8), Work::new(Operation::Send(Tag::None), 8));
     assert_eq!(sent_for(terms, &[read, send, read, read, send]), 3);
     assert_eq!(sent_for(terms, &[read, Work { fence: true, ..send }]), 1);
-    assert_eq!(sent_for(Terms { greeting: Some(Greeting::Read), ..terms }, &[read, read]), 2);
+    assert_eq!(sent_for(Terms { greeting: Some(ReadyToReceive::Read), ..terms }, &[read, read]), 2);
     assert_eq!(sent_for(Terms { is_active: false, ..terms }, &[send]), 0);
 }
 
@@ -157,11 +160,11 @@ fn carry(from: &mut Stream, to: &mut Stream, host: &mut Host) -> Result<(), Faul
 }
 
 #[test]
-fn each_greeting_frees_the_passive_side_and_takes_no_receive() {
-    for greeting in [Greeting::Write, Greeting::Read, Greeting::Send].map(Some) {
+fn each_ready_to_receive_message_frees_the_passive_side_and_takes_no_receive() {
+    for ready_to_receive in [ReadyToReceive::Write, ReadyToReceive::Read, ReadyToReceive::Send].map(Some) {
         let depths = Depths { ird: 0, ord: 0 };
         let [mut active, mut passive] =
-            [true, false].map(|is_active| Stream::new(Terms { is_active, depths, greeting }));
+            [true, false].map(|is_active| Stream::new(Terms { is_active, depths, greeting: ready_to_receive }));
         let mut host = Host { receives: 1, ..Host::default() };
         passive.post(Work::new(Operation::Send(Tag::None), 3), Remote::default());
         assert!(passive.poll_segment().is_none());

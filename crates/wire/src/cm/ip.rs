@@ -38,7 +38,7 @@ impl ServiceId {
     }
 }
 
-/// Opens the private data of a REQ or SIDR_REQ. The destination's port is in the service ID.
+/// The header at the start of the private data of a REQ or SIDR_REQ. The destination's port is in the service ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpHeader {
     pub source: SocketAddr,

@@ -136,7 +136,7 @@ pub enum DecodeError {
     OtherClass,
     #[error("the connection manager's attribute {0:#x} is not supported")]
     Attribute(u16),
-    /// Whole enough to be answered with a REJ.
+    /// The request is invalid, but enough of it was decoded to answer with a REJ.
     #[error("a connection request with an {}", crate::Code::label(*.reason).to_string_lossy())]
     BadRequest { transaction: u64, sender: CommId, reason: super::RejectReason },
 }

@@ -6,7 +6,8 @@ use super::Cause;
 
 pub const LENGTH_BYTES: usize = 2;
 const CRC_BYTES: usize = 4;
-/// What we put in one segment. With any header it stays under 64,768 B, the longest that MPA lets a sender make.
+/// The largest payload that we put in one segment. With any header it stays under 64,768 B, the longest that MPA lets a
+/// sender make.
 pub const MAX_PAYLOAD: u32 = 63 << 10;
 
 /// The length of the FPDU that starts with these two bytes.

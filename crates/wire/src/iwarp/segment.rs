@@ -28,7 +28,7 @@ pub enum Queue {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOperation {
-    /// No carry leaves a bit that is set in `boundaries`.
+    /// A masked add: no carry propagates out of a bit that is set in `boundaries`.
     FetchAdd {
         add: u64,
         boundaries: u64,
@@ -259,7 +259,7 @@ impl Terminate {
     /// Appends the FPDU of a Terminate, which quotes the segment at fault and its payload's length.
     pub fn emit(cause: Cause, culprit: Option<(Header, usize)>, out: &mut Vec<u8>) {
         let (mut quoted, mut quotes) = (Vec::new(), 0);
-        // Readers tell a tagged header by the cause.
+        // A receiver infers from the cause whether the quoted header is tagged.
         if let Some((header, length)) =
             culprit.filter(|(header, _)| header.message.queue().is_some() || cause.is_about_memory())
         {

@@ -68,7 +68,8 @@ pub enum FrameError {
 }
 
 impl Frame {
-    /// How many more bytes a frame that starts with `bytes` has at least. Rubbish is told by its first wrong byte.
+    /// How many more bytes a frame that starts with `bytes` has at least. Data that is no MPA frame is rejected at its
+    /// first wrong byte.
     pub fn missing(role: Role, bytes: &[u8]) -> Result<usize, FrameError> {
         if bytes.iter().zip(role.key()).any(|(seen, expected)| seen != expected) {
             return Err(FrameError::Key);

@@ -103,7 +103,7 @@ pub mod method {
     pub const RESPONSE: u8 = 0x80;
 }
 
-/// Places in a subnet management packet.
+/// Field offsets and constants of a subnet management packet.
 pub mod smp {
     use super::Field;
 
@@ -120,7 +120,7 @@ pub mod smp {
     pub const RETURN_PATH: usize = 192;
 }
 
-/// Places in a MAD of subnet administration.
+/// Field offsets and constants of a subnet administration MAD.
 pub mod sa {
     use super::Field;
 

@@ -58,7 +58,7 @@ impl Default for Groups {
     }
 }
 
-/// The port and join state that a request names. A node speaks only for itself.
+/// The port and join state that a request names. A node may change only its own membership.
 fn membership(topology: &Topology, from: u16, query: Query<'_>) -> Result<(u128, u128), SaStatus> {
     let (port, state) = query.get(PORT_GID).zip(query.get(JOIN_STATE)).ok_or(SaStatus::InsufficientComponents)?;
     match topology.lid_of(port) {
