@@ -12,8 +12,8 @@ use rustix::process::{Pid, Resource, getrlimit};
 use sys::{Direction, Extent, PeerMemory, Span};
 use wire::Mtu;
 
-use crate::status::Choice;
-use crate::status::words::bytes;
+use crate::status::FabricOption;
+use crate::status::display::bytes;
 
 /// A socket buffer that holds a full window of a fast link.
 const GOOD_BUFFER: usize = 4 << 20;
@@ -148,7 +148,7 @@ fn mtu() -> Finding {
 }
 
 /// The report, and whether programs can run.
-pub fn run(Choice { fabric }: &Choice) -> (String, bool) {
+pub fn run(FabricOption { fabric }: &FabricOption) -> (String, bool) {
     let findings = [
         ("cross-memory attach", peer_memory()),
         ("shared memory", address_space()),

@@ -3,7 +3,7 @@
 use engine::status::{Observer, Order, Outcome};
 use wire::Qpn;
 
-use crate::status::{Choice, words::text};
+use crate::status::{FabricOption, display::text};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -11,7 +11,7 @@ pub struct Options {
     fault: Fault,
 
     #[command(flatten)]
-    choice: Choice,
+    choice: FabricOption,
 
     /// Strike only this process
     #[arg(long, global = true)]
@@ -47,7 +47,7 @@ pub enum Error {
     Missing(agent::Fabric, String),
 }
 
-pub fn run(Options { fault, choice: Choice { fabric }, pid }: Options) -> Result<String, Error> {
+pub fn run(Options { fault, choice: FabricOption { fabric }, pid }: Options) -> Result<String, Error> {
     let (order, done) = match fault {
         Fault::PortDown => (Order::PortDown, "the port is down".into()),
         Fault::PortUp => (Order::PortUp, "the port is up".into()),

@@ -38,7 +38,7 @@ enum Command {
     /// Break a running fabric: its port, a queue pair or the device
     Fault(fault::Options),
     /// Say what this machine allows, and how to fix what it lacks
-    Doctor(status::Choice),
+    Doctor(status::FabricOption),
     /// Say what a reject reason, completion status or event number means
     Explain(explain::Options),
     /// Measure latency, message rate and bandwidth between two processes

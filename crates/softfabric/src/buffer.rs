@@ -1,4 +1,4 @@
-//! Registered memory that is either the program's or a request's, never both.
+//! Registered memory that belongs either to the program or to a request in flight, never to both.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};

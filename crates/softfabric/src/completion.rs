@@ -1,8 +1,8 @@
-//! A request that has been posted, and what comes of it.
+//! Posted requests and their completions.
 
 use std::fmt;
 
-use crate::queues::Wanted;
+use crate::queues::WaitFor;
 use crate::{Buffer, Connection, Result};
 
 /// Tells the requests of one connection apart.
@@ -46,11 +46,12 @@ impl Done {
 pub struct Completion {
     /// Which request it was.
     pub id: RequestId,
-    /// What came of it. An error holds the buffer too.
+    /// Its result. An error holds the buffer too.
     pub outcome: Result<Done>,
 }
 
-/// A request in flight. Unless you [`wait`](Self::wait) for it, it ends in [`Connection::next_completion`] or its kin.
+/// A request in flight. Unless you [`wait`](Self::wait) for it, its completion comes from
+/// [`Connection::next_completion`], [`Connection::try_next`] or [`Connection::poll`].
 pub struct Pending<'c, T> {
     pub(crate) connection: &'c mut Connection,
     pub(crate) id: RequestId,
@@ -67,7 +68,7 @@ impl<T> Pending<'_, T> {
     /// Blocks until this request ends. The completions of others are kept for later, and so is its own after a timeout.
     #[inline]
     pub fn wait(self) -> Result<T> {
-        let done = self.connection.wait_for(Wanted::Request(self.id))?.outcome?;
+        let done = self.connection.wait_for(WaitFor::Request(self.id))?.outcome?;
         Ok((self.result)(done).expect("a request ends as the kind that it is"))
     }
 }

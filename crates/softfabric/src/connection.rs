@@ -10,22 +10,22 @@ use engine::{Arming, Atomic, Extra, Operation, Sge};
 use rustix::event::epoll;
 use wire::cm::CmEventType;
 
-use crate::handshake::{Ending, Line, private_data};
-use crate::queues::{Held, Queues, Wanted};
-use crate::waiting::Deadline;
+use crate::deadline::Deadline;
+use crate::handshake::{CloseReason, CmId, private_data};
+use crate::queues::{PostedSend, Queues, WaitFor};
 use crate::{Buffer, Completion, Device, Done, Error, Path, Pending, Remote, RequestId, Result, Setup};
 
 /// A blocking call polls this long before it sleeps, which is about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(30);
-/// Polls between looks at the clock.
-const POLLS_PER_LOOK: u32 = 64;
-/// Fruitless calls of [`Connection::poll`] between looks for a disconnect, which take a system call.
+/// How many polls are made between readings of the clock.
+const POLLS_PER_CLOCK_CHECK: u32 = 64;
+/// How many empty calls of [`Connection::poll`] are made between checks for a disconnect, which take a system call.
 const POLLS_PER_EVENT_CHECK: u32 = 1 << 14;
 
 enum State {
     Connecting,
     Ready,
-    Ended(Ending),
+    Ended(CloseReason),
 }
 
 /// One end of a reliable connection. Dropping it disconnects, and drops the buffers that are in flight.
@@ -52,7 +52,7 @@ enum State {
 /// [`ErrorKind::Disconnected`]: crate::ErrorKind::Disconnected
 pub struct Connection {
     queues: Queues,
-    line: Line,
+    cm_id: CmId,
     state: State,
     /// An epoll set of the two channels.
     descriptor: OwnedFd,
@@ -64,24 +64,24 @@ pub struct Connection {
 
 impl Connection {
     /// `asked` is the private data of the request to accept. Without one, it connects.
-    pub(crate) fn start(device: &Device, line: Line, setup: Setup, asked: Option<Vec<u8>>) -> Result<Self> {
+    pub(crate) fn start(device: &Device, cm_id: CmId, setup: Setup, asked: Option<Vec<u8>>) -> Result<Self> {
         let queues = Queues::new(device, setup.depth)?;
-        line.id.prepare(&queues.qp)?;
+        cm_id.id.prepare(&queues.qp)?;
         queues.channel.bell.never_block()?;
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make a descriptor"))?;
-        for bell in [queues.channel.bell.as_fd(), line.channel.as_fd()] {
+        for bell in [queues.channel.bell.as_fd(), cm_id.channel.as_fd()] {
             epoll::add(&descriptor, bell, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
                 .map_err(Error::system("watch a descriptor"))?;
         }
-        let peer = line.id.route()?.destination.ok_or_else(|| Error::invalid("the connection has no peer"))?;
+        let peer = cm_id.id.route()?.destination.ok_or_else(|| Error::invalid("the connection has no peer"))?;
         let (accepts, private_data) = (asked.is_some(), asked.unwrap_or_default());
         let (state, device) = (if accepts { State::Ready } else { State::Connecting }, device.clone());
-        let mut connection = Self { queues, line, state, descriptor, peer, private_data, idle_polls: 0, device };
+        let mut connection = Self { queues, cm_id, state, descriptor, peer, private_data, idle_polls: 0, device };
         for buffer in setup.receives {
             connection.receive(buffer)?;
         }
         let parameters = Parameters { private: &setup.private_data[..], ..Parameters::generous() };
-        let (id, qp) = (connection.line.id, &connection.queues.qp);
+        let (id, qp) = (connection.cm_id.id, &connection.queues.qp);
         if accepts { id.accept(parameters, Some(qp)) } else { id.connect(parameters, Some(qp)) }?;
         Ok(connection)
     }
@@ -96,18 +96,18 @@ impl Connection {
         &self.private_data
     }
 
-    /// The way to the peer.
+    /// The path to the peer.
     pub fn path(&self) -> Result<Path> {
-        Path::of(self.line.id)
+        Path::of(self.cm_id.id)
     }
 
     /// Whether the peer has accepted. If not, the descriptor turns readable when it answers.
     pub fn try_ready(&mut self) -> Result<bool> {
         if matches!(self.state, State::Connecting) {
-            self.hear_event();
+            self.handle_cm_event();
         }
         match &self.state {
-            State::Ended(ending) => Err(ending.error()),
+            State::Ended(reason) => Err(reason.error()),
             state => Ok(matches!(state, State::Ready)),
         }
     }
@@ -116,7 +116,7 @@ impl Connection {
     pub fn wait_until_ready(&mut self) -> Result<()> {
         let deadline = Deadline::new(&self.device);
         while !self.try_ready()? {
-            deadline.sleep(self.line.channel.as_fd(), "answer from the peer")?;
+            deadline.sleep(self.cm_id.channel.as_fd(), "answer from the peer")?;
         }
         Ok(())
     }
@@ -125,11 +125,11 @@ impl Connection {
     #[inline]
     pub fn send(&mut self, buffer: Buffer) -> Result<Pending<'_, Buffer>> {
         let (entry, (buffer, ())) = (buffer.entry(), self.admit(buffer, |_| Ok(()))?);
-        let id = self.queues.post(Held::Send(buffer), Operation::Send(Extra::None), entry)?;
+        let id = self.queues.post(PostedSend::Send(buffer), Operation::Send(Extra::None), entry)?;
         Ok(self.pending(id))
     }
 
-    /// Gives the buffer to a message that is yet to come.
+    /// Posts the buffer as a receive, for a later message from the peer.
     #[inline]
     pub fn receive(&mut self, buffer: Buffer) -> Result<Pending<'_, Buffer>> {
         if let Err(error) = buffer.check_device(&self.device) {
@@ -143,7 +143,7 @@ impl Connection {
     #[inline]
     pub fn write(&mut self, buffer: Buffer, to: Remote) -> Result<Pending<'_, Buffer>> {
         let (entry, (buffer, to)) = (buffer.entry(), self.admit(buffer, |buffer| to.for_access(buffer.len()))?);
-        let id = self.queues.post(Held::Write(buffer), Operation::Write(to, None), entry)?;
+        let id = self.queues.post(PostedSend::Write(buffer), Operation::Write(to, None), entry)?;
         Ok(self.pending(id))
     }
 
@@ -154,7 +154,7 @@ impl Connection {
             Ok((from.for_access(buffer.len())?, is_iwarp.then(|| buffer.open_to_peer().map(Box::new)).transpose()?))
         })?;
         let entry = sink.as_ref().map_or(buffer.entry(), |sink| Sge { lkey: sink.lkey(), ..buffer.entry() });
-        let id = self.queues.post(Held::Read { _sink: sink, buffer }, Operation::Read(from), entry)?;
+        let id = self.queues.post(PostedSend::Read { _sink: sink, buffer }, Operation::Read(from), entry)?;
         Ok(self.pending(id))
     }
 
@@ -170,8 +170,8 @@ impl Connection {
 
     fn atomic(&mut self, word: Remote, atomic: Atomic) -> Result<Pending<'_, u64>> {
         self.check_connected()?;
-        let (held, entry) = self.queues.spare_word();
-        let id = self.queues.post(held, Operation::Atomic(word.for_access(entry.length as usize)?, atomic), entry)?;
+        let (send, entry) = self.queues.atomic_result_slot();
+        let id = self.queues.post(send, Operation::Atomic(word.for_access(entry.length as usize)?, atomic), entry)?;
         Ok(Pending { connection: self, id, result: Done::into_value })
     }
 
@@ -180,7 +180,7 @@ impl Connection {
         match &self.state {
             State::Ready => Ok(()),
             State::Connecting => Err(Error::invalid("the peer has not accepted yet: call wait_until_ready first")),
-            State::Ended(ending) => Err(ending.error()),
+            State::Ended(reason) => Err(reason.error()),
         }
     }
 
@@ -201,21 +201,22 @@ impl Connection {
     /// Blocks until a request ends. Once the connection has ended and all have, it fails with the reason.
     #[inline]
     pub fn next_completion(&mut self) -> Result<Completion> {
-        self.wait_for(Wanted::Any)
+        self.wait_for(WaitFor::Any)
     }
 
     /// Blocks until the oldest receive ends. The completions of other requests are kept for later.
     #[inline]
     pub fn next_message(&mut self) -> Result<Buffer> {
-        let done = self.wait_for(Wanted::Message)?.outcome?;
+        let done = self.wait_for(WaitFor::Message)?.outcome?;
         Ok(done.into_buffer().expect("a receive has a buffer"))
     }
 
-    /// As [`Self::next_completion`], but never blocks. After `None`, the descriptor turns readable when there is news.
+    /// As [`Self::next_completion`], but never blocks. After `None`, the descriptor turns readable when it is worth
+    /// calling again.
     #[inline]
     pub fn try_next(&mut self) -> Result<Option<Completion>> {
-        match self.queues.take(Wanted::Any)? {
-            None => self.take_or_arm(Wanted::Any),
+        match self.queues.take(WaitFor::Any)? {
+            None => self.take_or_arm(WaitFor::Any),
             found => Ok(found),
         }
     }
@@ -223,12 +224,12 @@ impl Connection {
     /// As [`Self::try_next`], for a thread that spins: it is faster, and leaves the descriptor alone.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let found = self.queues.take(Wanted::Any)?;
+        let found = self.queues.take(WaitFor::Any)?;
         if found.is_none() {
             self.idle_polls += 1;
             if self.idle_polls == POLLS_PER_EVENT_CHECK {
                 self.idle_polls = 0;
-                return self.take_after_events(Wanted::Any);
+                return self.take_after_events(WaitFor::Any);
             }
         }
         Ok(found)
@@ -236,12 +237,12 @@ impl Connection {
 
     /// Ends the connection. Requests in flight fail, and give their buffers back.
     pub fn disconnect(&mut self) {
-        self.end(Ending::disconnected(format!("this side has disconnected from {}", self.peer)));
+        self.end(CloseReason::disconnected(format!("this side has disconnected from {}", self.peer)));
     }
 
     #[inline]
-    pub(crate) fn wait_for(&mut self, wanted: Wanted) -> Result<Completion> {
-        for _ in 0..POLLS_PER_LOOK {
+    pub(crate) fn wait_for(&mut self, wanted: WaitFor) -> Result<Completion> {
+        for _ in 0..POLLS_PER_CLOCK_CHECK {
             if let Some(completion) = self.queues.take(wanted)? {
                 return Ok(completion);
             }
@@ -250,9 +251,9 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn wait_longer(&mut self, wanted: Wanted) -> Result<Completion> {
+    fn wait_longer(&mut self, wanted: WaitFor) -> Result<Completion> {
         let (deadline, began) = (Deadline::new(&self.device), Instant::now());
-        for _ in (1..).take_while(|polls| polls % POLLS_PER_LOOK != 0 || began.elapsed() < SPIN) {
+        for _ in (1..).take_while(|polls| polls % POLLS_PER_CLOCK_CHECK != 0 || began.elapsed() < SPIN) {
             if let Some(completion) = self.queues.take(wanted)? {
                 return Ok(completion);
             }
@@ -265,7 +266,7 @@ impl Connection {
         }
     }
 
-    fn take_or_arm(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
+    fn take_or_arm(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
         while self.queues.channel.bell.take_ring() {
             self.queues.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
         }
@@ -273,32 +274,32 @@ impl Connection {
         self.take_after_events(wanted)
     }
 
-    fn take_after_events(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
-        while self.hear_event() {}
+    fn take_after_events(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
+        while self.handle_cm_event() {}
         match (self.queues.take(wanted)?, &self.state) {
-            (None, State::Ended(ending)) if !self.queues.expects(wanted) => Err(ending.error()),
+            (None, State::Ended(reason)) if !self.queues.expects(wanted) => Err(reason.error()),
             (found, _) => Ok(found),
         }
     }
 
     /// Acts on one event of the connection manager's. Returns whether there was one.
-    fn hear_event(&mut self) -> bool {
-        let Some(event) = self.line.next_event(Some(&self.queues.qp)) else { return false };
+    fn handle_cm_event(&mut self) -> bool {
+        let Some(event) = self.cm_id.next_event(Some(&self.queues.qp)) else { return false };
         match (event.kind, &self.state) {
             (CmEventType::Established, State::Connecting) => {
                 (self.state, self.private_data) = (State::Ready, private_data(&event));
             }
             (CmEventType::Established | CmEventType::TimewaitExit, _) => {}
-            _ => self.end(Ending::of(&event, self.peer)),
+            _ => self.end(CloseReason::of(&event, self.peer)),
         }
         true
     }
 
-    fn end(&mut self, ending: Ending) {
+    fn end(&mut self, reason: CloseReason) {
         if !matches!(self.state, State::Ended(_)) {
-            // It flushes the queue pair first, and then fails only where there is no connection left to end.
-            let _ = self.line.id.disconnect(Some(&self.queues.qp));
-            self.state = State::Ended(ending);
+            // This flushes the queue pair first. It can then fail only if there is no connection left to end.
+            let _ = self.cm_id.id.disconnect(Some(&self.queues.qp));
+            self.state = State::Ended(reason);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use engine::{Context, Domain, LinkKind, Settings};
 
-use crate::handshake::Line;
+use crate::handshake::CmId;
 use crate::{Access, Buffer, Connection, Error, ErrorKind, Exposed, Listener, Path, Result, Setup};
 
 /// What carries requests to other hosts.
@@ -85,7 +85,7 @@ impl Options {
         if *context.settings() != settings {
             return Err(Error::invalid(format!("this process is on fabric {} with other options", settings.fabric)));
         }
-        Ok(Device(Arc::new(Opened { domain: Domain::new(&context)?, settings, timeout: self.timeout })))
+        Ok(Device(Arc::new(DeviceInner { domain: Domain::new(&context)?, settings, timeout: self.timeout })))
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -118,17 +118,17 @@ impl Options {
 
 /// This process on a fabric, with one protection domain. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<Opened>);
+pub struct Device(pub(crate) Arc<DeviceInner>);
 
-pub(crate) struct Opened {
+pub(crate) struct DeviceInner {
     pub domain: Arc<Domain>,
     pub settings: Settings,
     pub timeout: Option<Duration>,
 }
 
-impl Drop for Opened {
+impl Drop for DeviceInner {
     fn drop(&mut self) {
-        // Whatever rests on the domain holds the device, so nothing is left to refuse this.
+        // Every object in the domain holds the device, so the domain is unused by now and this cannot fail.
         let _ = self.domain.destroy();
     }
 }
@@ -189,7 +189,7 @@ impl Device {
 
     /// Asks for a connection, and returns at once. It takes sends once [`Connection::try_ready`] says so.
     pub fn start_connect(&self, address: impl Into<SocketAddr>, setup: Setup) -> Result<Connection> {
-        Connection::start(self, Line::towards(self, address.into())?, setup, None)
+        Connection::start(self, CmId::resolve(self, address.into())?, setup, None)
     }
 
     /// The path that a connection to this address would take. On InfiniBand the subnet administrator gives it.
@@ -200,7 +200,7 @@ impl Device {
     /// # Ok::<(), softfabric::Error>(())
     /// ```
     pub fn path_to(&self, address: impl Into<SocketAddr>) -> Result<Path> {
-        Path::of(Line::towards(self, address.into())?.id)
+        Path::of(CmId::resolve(self, address.into())?.id)
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

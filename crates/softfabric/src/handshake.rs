@@ -49,13 +49,13 @@ impl Setup {
     }
 }
 
-/// An id with an event channel of its own.
-pub struct Line {
+/// An RDMA CM id with an event channel of its own.
+pub struct CmId {
     pub id: Id,
     pub channel: Channel,
 }
 
-impl Line {
+impl CmId {
     fn channel(device: &Device) -> Result<Channel> {
         let channel = Channel::new(&device.0.settings)?;
         channel.bell.never_block()?;
@@ -69,21 +69,21 @@ impl Line {
 
     /// Takes over the id of a request.
     pub fn adopt(device: &Device, id: Id) -> Result<Self> {
-        let line = Self { id, channel: Self::channel(device).inspect_err(|_| id.destroy())? };
-        id.migrate(&line.channel)?;
-        Ok(line)
+        let cm_id = Self { id, channel: Self::channel(device).inspect_err(|_| id.destroy())? };
+        id.migrate(&cm_id.channel)?;
+        Ok(cm_id)
     }
 
-    /// One whose route is resolved. Neither step waits for a peer.
-    pub fn towards(device: &Device, address: SocketAddr) -> Result<Self> {
-        let line = Self::new(device)?;
-        line.id.resolve_address(None, address)?;
-        if let Some(event) = line.next_event(None).filter(|event| event.kind != CmEventType::AddrResolved) {
-            return Err(Ending::of(&event, address).error());
+    /// Creates an id and resolves its address and route. Neither step waits for a peer.
+    pub fn resolve(device: &Device, address: SocketAddr) -> Result<Self> {
+        let cm_id = Self::new(device)?;
+        cm_id.id.resolve_address(None, address)?;
+        if let Some(event) = cm_id.next_event(None).filter(|event| event.kind != CmEventType::AddrResolved) {
+            return Err(CloseReason::of(&event, address).error());
         }
-        line.id.resolve_route()?;
-        line.next_event(None);
-        Ok(line)
+        cm_id.id.resolve_route()?;
+        cm_id.next_event(None);
+        Ok(cm_id)
     }
 
     pub fn next_event(&self, qp: Option<&dyn Connectable>) -> Option<Event> {
@@ -97,7 +97,7 @@ impl Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for CmId {
     fn drop(&mut self) {
         self.id.destroy();
     }
@@ -108,19 +108,19 @@ pub fn private_data(event: &Event) -> Vec<u8> {
 }
 
 /// Why there is no connection. Every later call fails with it.
-pub struct Ending {
+pub struct CloseReason {
     kind: ErrorKind,
     text: String,
     private_data: Vec<u8>,
 }
 
-impl Ending {
+impl CloseReason {
     pub fn disconnected(text: String) -> Self {
         Self { kind: ErrorKind::Disconnected, text, private_data: Vec::new() }
     }
 
     pub fn of(event: &Event, peer: SocketAddr) -> Self {
-        // A reject's status is a reason, or on iWARP a negative errno, as that of every other event is.
+        // The status is a negative errno, except for a rejection on RoCE or InfiniBand, where it is the reject reason.
         let errno = || std::io::Error::from_raw_os_error(event.status.saturating_neg());
         let (kind, text) = match (event.kind, u16::try_from(event.status).map(RejectReason::from_number)) {
             (CmEventType::Disconnected, _) => (ErrorKind::Disconnected, format!("{peer} has disconnected or ended")),

@@ -53,6 +53,7 @@ mod atomic_copy;
 mod buffer;
 mod completion;
 mod connection;
+mod deadline;
 mod device;
 mod error;
 mod exposed;
@@ -60,7 +61,6 @@ mod handshake;
 mod listener;
 mod path;
 mod queues;
-mod waiting;
 
 pub use buffer::Buffer;
 pub use completion::{Completion, Done, Pending, RequestId};

@@ -7,13 +7,13 @@ use std::sync::{Mutex, PoisonError};
 
 use wire::cm::CmEventType;
 
-use crate::handshake::{Line, private_data};
-use crate::waiting::Deadline;
+use crate::deadline::Deadline;
+use crate::handshake::{CmId, private_data};
 use crate::{Connection, Device, Error, RejectReason, Result, Setup};
 
 /// An address on which requests for connections arrive, until it is dropped.
 pub struct Listener {
-    line: Line,
+    cm_id: CmId,
     address: SocketAddr,
     taking: Mutex<()>,
     device: Device,
@@ -21,12 +21,12 @@ pub struct Listener {
 
 impl Listener {
     pub(crate) fn new(device: &Device, wanted: SocketAddr) -> Result<Self> {
-        let line = Line::new(device)?;
-        line.id.bind(wanted)?;
-        line.id.listen(0)?;
+        let cm_id = CmId::new(device)?;
+        cm_id.id.bind(wanted)?;
+        cm_id.id.listen(0)?;
         Ok(Self {
-            address: line.id.route()?.source.unwrap_or(wanted),
-            line,
+            address: cm_id.id.route()?.source.unwrap_or(wanted),
+            cm_id,
             taking: Mutex::default(),
             device: device.clone(),
         })
@@ -53,19 +53,19 @@ impl Listener {
         // Until an id has moved to its own channel, its events would come here.
         let _alone = self.taking.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(event) =
-            std::iter::from_fn(|| self.line.next_event(None)).find(|event| event.kind == CmEventType::ConnectRequest)
+            std::iter::from_fn(|| self.cm_id.next_event(None)).find(|event| event.kind == CmEventType::ConnectRequest)
         else {
             return Ok(None);
         };
-        let (line, private_data) = (Line::adopt(&self.device, event.id)?, private_data(&event));
-        let peer = line.id.route()?.destination.unwrap_or(self.address);
-        Ok(Some(Request { line, peer, private_data, device: self.device.clone() }))
+        let (cm_id, private_data) = (CmId::adopt(&self.device, event.id)?, private_data(&event));
+        let peer = cm_id.id.route()?.destination.unwrap_or(self.address);
+        Ok(Some(Request { cm_id, peer, private_data, device: self.device.clone() }))
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.line.channel.as_fd()
+        self.cm_id.channel.as_fd()
     }
 }
 
@@ -100,14 +100,14 @@ impl fmt::Debug for Listener {
 /// # Ok::<(), softfabric::Error>(())
 /// ```
 pub struct Request {
-    line: Line,
+    cm_id: CmId,
     peer: SocketAddr,
     private_data: Vec<u8>,
     device: Device,
 }
 
 impl Request {
-    /// Who asks.
+    /// The address of the peer that asks to connect.
     pub fn peer(&self) -> SocketAddr {
         self.peer
     }
@@ -119,13 +119,13 @@ impl Request {
 
     /// Makes the connection, which takes requests at once.
     pub fn accept(self, setup: Setup) -> Result<Connection> {
-        Connection::start(&self.device, self.line, setup, Some(self.private_data))
+        Connection::start(&self.device, self.cm_id, setup, Some(self.private_data))
     }
 
     /// Refuses, with up to 148 bytes of private data, or 255 on iWARP.
     pub fn reject(self, reason: RejectReason, private_data: impl AsRef<[u8]>) -> Result<()> {
         let code = reason.code().ok_or_else(|| Error::invalid(format!("{reason:?} is no reject reason")))?;
-        Ok(self.line.id.reject(code, private_data.as_ref())?)
+        Ok(self.cm_id.id.reject(code, private_data.as_ref())?)
     }
 }
 

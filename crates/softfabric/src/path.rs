@@ -1,4 +1,4 @@
-//! The way to a peer.
+//! The path to a peer.
 
 use std::net::Ipv6Addr;
 

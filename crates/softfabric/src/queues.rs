@@ -1,7 +1,7 @@
 //! A connection's queue pair, and the buffers that its requests hold.
 //!
-//! Both queues complete in order, so a request needs no table: its completion is that of the oldest one in flight. A
-//! request that the link finishes within the posting call asks for no completion, except now and then to free slots.
+//! Both queues complete in order, so each completion belongs to the oldest request in flight and needs no lookup. A
+//! request that the link finishes within the posting call is unsignalled, except now and then to free send queue slots.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ const WORD: usize = 8;
 const BATCH: usize = 16;
 
 /// What a request of the send queue holds.
-pub enum Held {
+pub enum PostedSend {
     Send(Buffer),
     Write(Buffer),
     /// The registration comes first, and so is dropped first.
@@ -29,7 +29,7 @@ pub enum Held {
         _sink: Option<Box<engine::OwnedRegion>>,
         buffer: Buffer,
     },
-    /// Where in the connection's words its result lands.
+    /// The offset of its result in the buffer of atomic results.
     Atomic(usize),
 }
 
@@ -37,7 +37,7 @@ pub struct Queues {
     pub qp: Arc<QueuePair>,
     pub cq: Arc<CompletionQueue>,
     pub channel: Arc<Channel>,
-    books: Books,
+    requests: Requests,
     depth: usize,
     /// How many receives, and how many other requests, have been posted.
     posted: [u64; 2],
@@ -46,25 +46,26 @@ pub struct Queues {
     unsignalled: usize,
 }
 
-struct Books {
+struct Requests {
     receives: VecDeque<Buffer>,
-    sends: VecDeque<Held>,
+    sends: VecDeque<PostedSend>,
     ready: VecDeque<Completion>,
     /// Failures of the last poll. Their cause is asked for after it, as that takes the queue pair's lock.
     failed: Vec<(RequestId, WcStatus, Option<Buffer>)>,
-    /// The results of atomics. It is never lent out, and only the word of a request that has ended is read.
-    words: Buffer,
+    /// The results of atomics. The program never gets this buffer, and a word is read only after its request has
+    /// completed.
+    atomic_results: Buffer,
 }
 
 /// Which completions a call waits for.
 #[derive(Clone, Copy)]
-pub enum Wanted {
+pub enum WaitFor {
     Any,
     Message,
     Request(RequestId),
 }
 
-impl Wanted {
+impl WaitFor {
     #[inline]
     fn is(self, id: RequestId) -> bool {
         match self {
@@ -87,10 +88,11 @@ impl Queues {
         if !(1..=MAX_WR / 2).contains(&depth) {
             return Err(Error::invalid(format!("the depth is {depth}, but must be from 1 to {}", MAX_WR / 2)));
         }
-        let (domain, words) = (&device.0.domain, device.buffer(WORD * depth as usize)?);
+        let (domain, atomic_results) = (&device.0.domain, device.buffer(WORD * depth as usize)?);
         let channel = Channel::new(&domain.context)?;
         let options = CqOptions { channel: Some(channel.clone()), quiet_flushes: true, ..CqOptions::default() };
-        // Well above what can wait in it, as a crowded queue is slower.
+        // The queue is much larger than the number of completions that can be in it, because a nearly full one is
+        // slower.
         let cq = CompletionQueue::new(&domain.context, 4 * depth + 1, options)?;
         let (send_cq, receive_cq) = (Some(cq.clone()), Some(cq.clone()));
         let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, ..Default::default() };
@@ -99,8 +101,8 @@ impl Queues {
         let qp = QueuePair::new(&domain.context, Transport::Rc, queues, capacity, QpOptions::default())
             .inspect_err(|_| _ = cq.destroy())?;
         let (receives, sends, ready, failed) = Default::default();
-        let books = Books { receives, sends, ready, failed, words };
-        Ok(Self { qp, cq, channel, books, depth: depth as usize, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
+        let requests = Requests { receives, sends, ready, failed, atomic_results };
+        Ok(Self { qp, cq, channel, requests, depth: depth as usize, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
     }
 
     /// The id of the next request of a queue, if that has room.
@@ -128,57 +130,58 @@ impl Queues {
         match posted {
             Ok(_) => {
                 self.posted[0] += 1;
-                self.books.receives.push_back(buffer);
+                self.requests.receives.push_back(buffer);
                 posted
             }
             Err(error) => Err(error.with_buffer(Some(buffer))),
         }
     }
 
-    /// A word that no atomic in flight has, and the entry that names it.
-    pub fn spare_word(&self) -> (Held, Sge) {
-        let (offset, whole) = (self.posted[1] as usize % self.depth * WORD, self.books.words.entry());
-        (Held::Atomic(offset), Sge { address: whole.address + offset as u64, length: WORD as u32, ..whole })
+    /// Picks a result word that no atomic in flight uses, and returns it with its scatter entry.
+    pub fn atomic_result_slot(&self) -> (PostedSend, Sge) {
+        let (offset, whole) = (self.posted[1] as usize % self.depth * WORD, self.requests.atomic_results.entry());
+        (PostedSend::Atomic(offset), Sge { address: whole.address + offset as u64, length: WORD as u32, ..whole })
     }
 
     #[inline(always)]
-    pub fn post(&mut self, held: Held, operation: Operation, entry: Sge) -> Result<RequestId> {
+    pub fn post(&mut self, send: PostedSend, operation: Operation, entry: Sge) -> Result<RequestId> {
         let id = match self.next_id(SEND_QUEUE) {
             Ok(id) => id,
-            Err(error) => return Err(error.with_buffer(held.into_buffer())),
+            Err(error) => return Err(error.with_buffer(send.into_buffer())),
         };
         let payload = Payload::Gather(std::slice::from_ref(&entry));
         if self.unsignalled < self.depth && self.qp.try_small(id.0, SendFlags::empty(), operation, payload) {
             self.unsignalled += 1;
-            if !self.books.sends.is_empty() {
+            if !self.requests.sends.is_empty() {
                 self.collect_earlier();
             }
-            let outcome = Ok(self.books.finish(held));
-            self.books.ready.push_back(Completion { id, outcome });
+            let outcome = Ok(self.requests.finish(send));
+            self.requests.ready.push_back(Completion { id, outcome });
         } else {
-            self.post_signalled(id, held, operation, entry)?;
+            self.post_signalled(id, send, operation, entry)?;
         }
         self.posted[1] += 1;
         Ok(id)
     }
 
     #[inline(never)]
-    fn post_signalled(&mut self, id: RequestId, held: Held, operation: Operation, entry: Sge) -> Result<()> {
+    fn post_signalled(&mut self, id: RequestId, send: PostedSend, operation: Operation, entry: Sge) -> Result<()> {
         let request =
             SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination: Destination::Connected };
         let posted = self.qp.poster().post(&request, Payload::Gather(&[entry]));
         if let Err(error) = posted {
-            return Err(Error::from(error).with_buffer(held.into_buffer()));
+            return Err(Error::from(error).with_buffer(send.into_buffer()));
         }
-        self.books.sends.push_back(held);
+        self.requests.sends.push_back(send);
         self.unsignalled = 0;
         Ok(())
     }
 
-    /// A request has ended, so those before it have too, and their completions come first.
+    /// Collects the completions of all earlier requests. A later one has just finished, so they have too, and they must
+    /// be reported first.
     #[inline(never)]
     fn collect_earlier(&mut self) {
-        while !self.books.sends.is_empty() && self.collect().unwrap_or(false) {}
+        while !self.requests.sends.is_empty() && self.collect().unwrap_or(false) {}
     }
 
     /// Moves completions from the completion queue to those that are ready. Returns whether there were any.
@@ -187,9 +190,9 @@ impl Queues {
         let count = self.cq.poll(
             BATCH,
             #[inline(always)]
-            |_, completion| self.books.complete(completion),
+            |_, completion| self.requests.complete(completion),
         )?;
-        if !self.books.failed.is_empty() {
+        if !self.requests.failed.is_empty() {
             self.explain_failures();
         }
         Ok(count != 0)
@@ -198,37 +201,39 @@ impl Queues {
     #[cold]
     fn explain_failures(&mut self) {
         let cause = self.qp.last_error();
-        for (id, status, buffer) in self.books.failed.drain(..) {
+        for (id, status, buffer) in self.requests.failed.drain(..) {
             let (kind, text) = match (status, cause.as_deref().unwrap_or(status.meaning())) {
                 (WcStatus::Flushed, cause) => (ErrorKind::Disconnected, format!("the connection has ended: {cause}")),
                 (WcStatus::RemoteAccess, cause) => (ErrorKind::RemoteAccess, cause.to_owned()),
                 (WcStatus::RetryExceeded, cause) => (ErrorKind::Unreachable, cause.to_owned()),
                 (other, cause) => (ErrorKind::Failed(other.number()), cause.to_owned()),
             };
-            self.books.ready.push_back(Completion { id, outcome: Err(Error::caused(kind, text).with_buffer(buffer)) });
+            self.requests
+                .ready
+                .push_back(Completion { id, outcome: Err(Error::caused(kind, text).with_buffer(buffer)) });
         }
     }
 
     /// The oldest completion that is `wanted`.
     #[inline(always)]
-    pub fn take(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
-        if self.books.ready.is_empty() && !self.collect()? {
+    pub fn take(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
+        if self.requests.ready.is_empty() && !self.collect()? {
             return Ok(None);
         }
-        match self.books.ready.front() {
+        match self.requests.ready.front() {
             Some(first) if wanted.is(first.id) => {
                 self.taken[(first.id.0 & SEND_QUEUE) as usize] += 1;
-                Ok(self.books.ready.pop_front())
+                Ok(self.requests.ready.pop_front())
             }
             _ => self.take_later(wanted),
         }
     }
 
     #[inline(never)]
-    fn take_later(&mut self, wanted: Wanted) -> Result<Option<Completion>> {
+    fn take_later(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
         let mut passed = 0;
         loop {
-            let ready = &mut self.books.ready;
+            let ready = &mut self.requests.ready;
             let found = (passed..ready.len()).find(|&at| wanted.is(ready[at].id)).and_then(|at| ready.remove(at));
             if let Some(completion) = found {
                 self.taken[(completion.id.0 & SEND_QUEUE) as usize] += 1;
@@ -242,16 +247,16 @@ impl Queues {
     }
 
     /// Whether a request that is `wanted` has yet to end.
-    pub fn expects(&self, wanted: Wanted) -> bool {
+    pub fn expects(&self, wanted: WaitFor) -> bool {
         match wanted {
-            Wanted::Any => !self.books.receives.is_empty() || !self.books.sends.is_empty(),
-            Wanted::Message => !self.books.receives.is_empty(),
-            Wanted::Request(_) => true,
+            WaitFor::Any => !self.requests.receives.is_empty() || !self.requests.sends.is_empty(),
+            WaitFor::Message => !self.requests.receives.is_empty(),
+            WaitFor::Request(_) => true,
         }
     }
 }
 
-impl Held {
+impl PostedSend {
     fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Send(buffer) | Self::Write(buffer) | Self::Read { buffer, .. } => Some(buffer),
@@ -260,14 +265,14 @@ impl Held {
     }
 }
 
-impl Books {
+impl Requests {
     #[inline(always)]
-    fn finish(&self, held: Held) -> Done {
-        match held {
-            Held::Send(buffer) => Done::Sent(buffer),
-            Held::Write(buffer) => Done::Written(buffer),
-            Held::Read { buffer, .. } => Done::Read(buffer),
-            Held::Atomic(offset) => Done::Fetched(self.words.word_at(offset)),
+    fn finish(&self, send: PostedSend) -> Done {
+        match send {
+            PostedSend::Send(buffer) => Done::Sent(buffer),
+            PostedSend::Write(buffer) => Done::Written(buffer),
+            PostedSend::Read { buffer, .. } => Done::Read(buffer),
+            PostedSend::Atomic(offset) => Done::Fetched(self.atomic_results.word_at(offset)),
         }
     }
 
@@ -282,11 +287,11 @@ impl Books {
             buffer.set_len(completion.length as usize);
             Done::Received(buffer)
         } else {
-            let Some(held) = self.sends.pop_front() else { return };
+            let Some(send) = self.sends.pop_front() else { return };
             if status != WcStatus::Success {
-                return self.failed.push((id, status, held.into_buffer()));
+                return self.failed.push((id, status, send.into_buffer()));
             }
-            self.finish(held)
+            self.finish(send)
         };
         self.ready.push_back(Completion { id, outcome: Ok(done) });
     }

@@ -6,7 +6,7 @@ use super::Error;
 
 pub const DEFAULT_PORT: u16 = 18516;
 
-/// Waits for one leader.
+/// Waits for one client.
 pub fn accept(port: u16) -> Result<(TcpStream, IpAddr), Error> {
     let either = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()].map(|any| (any, port).into());
     let accepted = TcpListener::bind(&either[..]).and_then(|listener| {

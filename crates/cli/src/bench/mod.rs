@@ -1,8 +1,8 @@
 //! `softfabric bench`: measures verbs between two processes, and checks the bytes that they moved.
 //!
-//! The *leader* chooses and times the rounds; its *partner* serves them. They agree on everything over a byte stream.
+//! The client chooses and times the rounds, and the server answers them. They coordinate over a byte stream.
 
-mod dialogue;
+mod control;
 mod endpoint;
 mod hosts;
 mod report;
@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, default_value = "3", value_parser = seconds)]
     seconds: Duration,
 
-    /// Serve the leader at the other end of standard input
+    /// Serve the client at the other end of standard input
     #[arg(long, hide = true)]
     partner: bool,
 }
@@ -69,7 +69,7 @@ pub enum Error {
     #[error("the other process ended before the measurements did")]
     PeerGone,
     #[error("cannot understand the other process: {0}")]
-    Dialogue(serde_json::Error),
+    Control(serde_json::Error),
     #[error("a request failed with {0}")]
     Failed(WcStatus),
     #[error("{workload} left {found:#x} in word {index} of the buffer, not {expected:#x}")]
@@ -84,7 +84,7 @@ pub fn run(options: &Options) -> Result<(), Error> {
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     let program = std::env::current_exe().map_err(Error::Start)?;
     let shared = Settings { launch: Launch::Program(program.clone()), ..Settings::from_environment()? };
-    // One fabric of a host owns the RoCE port, and a short-lived one must not take it unasked.
+    // Only one fabric on a host can own the RoCE port, so this short-lived one takes it only if it needs the wire.
     let apart = Settings { local_only: !shared.always_wire, ..shared.clone() };
     let report = if options.listen {
         let (stream, address) = hosts::accept(options.port)?;
@@ -138,10 +138,10 @@ fn measure(
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("a valid template");
     let bar = ProgressBar::new(workloads.len() as u64).with_style(style);
     let share = time / workloads.len() as u32;
-    let timings = session::Leader::connect(stream, settings, address).and_then(|mut leader| {
+    let timings = session::Client::connect(stream, settings, address).and_then(|mut client| {
         let time_one = |&workload: &Workload| {
             bar.set_message(workload.to_string());
-            let timing = leader.time(workload, share)?;
+            let timing = client.time(workload, share)?;
             bar.inc(1);
             Ok(timing)
         };

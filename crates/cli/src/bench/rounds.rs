@@ -1,4 +1,4 @@
-//! One round of a workload as each side plays it: fresh bytes before, the traffic, and a check of the bytes after.
+//! One round of a workload, on either side: fill the buffers, run the traffic, and check the bytes.
 
 use std::sync::atomic::Ordering::*;
 
@@ -14,8 +14,8 @@ const BATCH: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    Leader,
-    Partner,
+    Client,
+    Server,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl Round {
     }
 
     fn takes_messages(self, role: Role) -> bool {
-        self.workload.verb == Verb::Send && (role == Role::Partner || self.workload.is_ping_pong())
+        self.workload.verb == Verb::Send && (role == Role::Server || self.workload.is_ping_pong())
     }
 
     pub fn prepare(self, end: &mut Endpoint, role: Role) -> Result<(), Error> {
@@ -51,9 +51,9 @@ impl Round {
     pub fn run(self, end: &mut Endpoint, role: Role) -> Result<(), Error> {
         match role {
             _ if self.workload.is_ping_pong() => self.ping_pong(end, role)?,
-            Role::Leader => self.stream(end)?,
-            Role::Partner if self.takes_messages(role) => self.take_stream(end)?,
-            Role::Partner => {}
+            Role::Client => self.stream(end)?,
+            Role::Server if self.takes_messages(role) => self.take_stream(end)?,
+            Role::Server => {}
         }
         end.wait(|end| end.ended == end.posted)
     }
@@ -76,13 +76,13 @@ impl Round {
         for turn in 1..=self.count {
             let arrived =
                 |end: &Endpoint| if is_send { end.received == turn } else { end.sink[0].load(Acquire) == turn };
-            if role == Role::Partner {
+            if role == Role::Server {
                 end.wait(arrived)?;
             }
             end.wait(|end| end.posted - end.ended < DEPTH)?;
             end.source[0].store(turn, Release);
             end.post(1, size, turn % BATCH == 0 || turn == self.count, operation)?;
-            if role == Role::Leader {
+            if role == Role::Client {
                 end.wait(arrived)?;
             }
             if is_send && turn + DEPTH <= self.count {
@@ -117,9 +117,9 @@ impl Round {
     pub fn check(self, end: &Endpoint, role: Role) -> Result<(), Error> {
         let workload = self.workload;
         let expected: Vec<u64> = match role {
-            Role::Leader if workload.verb.is_atomic() => vec![self.count - 1],
+            Role::Client if workload.verb.is_atomic() => vec![self.count - 1],
             _ if workload.verb.is_atomic() || workload.is_ping_pong() => vec![self.count],
-            _ if (role == Role::Leader) == (workload.verb == Verb::Read) => self.pattern().collect(),
+            _ if (role == Role::Client) == (workload.verb == Verb::Read) => self.pattern().collect(),
             _ => vec![0; self.words()],
         };
         let mut words = end.sink.iter().map(|word| word.load(Acquire)).zip(expected).enumerate();

@@ -1,4 +1,4 @@
-//! The course of a session: connect, then run the rounds that the leader asks for.
+//! A benchmark session: connect, then run the rounds that the client asks for.
 
 use std::io::{Read, Write};
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use engine::Settings;
 
 use super::Error;
-use super::dialogue::Dialogue;
+use super::control::ControlChannel;
 use super::endpoint::Endpoint;
 use super::rounds::{Role, Round};
 use super::workload::Workload;
@@ -21,42 +21,42 @@ pub struct Timing {
 }
 
 struct Session<S> {
-    dialogue: Dialogue<S>,
+    control: ControlChannel<S>,
     endpoint: Endpoint,
 }
 
 impl<S: Read + Write> Session<S> {
     fn connect(stream: S, settings: &Settings, address: Option<IpAddr>) -> Result<Self, Error> {
-        let mut dialogue = Dialogue::new(stream);
-        let endpoint = Endpoint::connect(settings, address, |own| dialogue.say(own).and_then(|()| dialogue.hear()))?;
-        Ok(Self { dialogue, endpoint })
+        let mut control = ControlChannel::new(stream);
+        let endpoint = Endpoint::connect(settings, address, |own| control.send(own).and_then(|()| control.receive()))?;
+        Ok(Self { control, endpoint })
     }
 
-    fn play(&mut self, round: Round, role: Role) -> Result<Duration, Error> {
+    fn run_round(&mut self, round: Round, role: Role) -> Result<Duration, Error> {
         round.prepare(&mut self.endpoint, role)?;
-        self.dialogue.meet()?;
+        self.control.barrier()?;
         let start = Instant::now();
         round.run(&mut self.endpoint, role)?;
         let elapsed = start.elapsed();
-        self.dialogue.meet()?;
+        self.control.barrier()?;
         round.check(&self.endpoint, role)?;
-        self.dialogue.meet()?;
+        self.control.barrier()?;
         Ok(elapsed)
     }
 }
 
-/// Serves rounds until the leader goes.
+/// Serves rounds until the client disconnects.
 pub fn serve(stream: impl Read + Write, settings: &Settings, address: Option<IpAddr>) -> Result<(), Error> {
     let mut session = Session::connect(stream, settings, address)?;
     loop {
-        let round = session.dialogue.hear()?;
-        session.play(round, Role::Partner)?;
+        let round = session.control.receive()?;
+        session.run_round(round, Role::Server)?;
     }
 }
 
-pub struct Leader<S>(Session<S>);
+pub struct Client<S>(Session<S>);
 
-impl<S: Read + Write> Leader<S> {
+impl<S: Read + Write> Client<S> {
     pub fn connect(stream: S, settings: &Settings, address: Option<IpAddr>) -> Result<Self, Error> {
         Session::connect(stream, settings, address).map(Self)
     }
@@ -67,8 +67,8 @@ impl<S: Read + Write> Leader<S> {
         let (mut count, mut samples) = (4, Vec::new());
         while samples.len() < ROUNDS as usize {
             let round = Round { workload, count, seed: fastrand::u64(..) };
-            self.0.dialogue.say(&round)?;
-            let seconds = self.0.play(round, Role::Leader)?.as_secs_f64();
+            self.0.control.send(&round)?;
+            let seconds = self.0.run_round(round, Role::Client)?.as_secs_f64();
             if seconds >= goal / 2.0 {
                 samples.push(seconds / count as f64 / if workload.is_ping_pong() { 2.0 } else { 1.0 });
             }

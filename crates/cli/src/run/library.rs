@@ -15,7 +15,7 @@ const HASH: &str = env!("SOFTFABRIC_LIBRARY_HASH");
 
 pub const FILE: &str = "libsoftfabric-dropin.so";
 
-/// The names that the library answers to. All lead to one inode, so the loader makes one instance.
+/// The other file names of the library. All lead to one inode, so the loader makes one instance.
 const ALIASES: &[&str] = &[
     "libibverbs.so.1",
     "libibverbs.so",
@@ -30,7 +30,7 @@ const ALIASES: &[&str] = &[
 ];
 
 #[derive(Debug, thiserror::Error)]
-enum Unfit {
+enum Unusable {
     #[error("the loader cannot take a path with a space, colon, semicolon or dollar sign")]
     Separator,
     #[error("its file system is mounted noexec")]
@@ -43,9 +43,9 @@ enum Unfit {
 
 /// Every place that was tried, and why it would not do.
 #[derive(Debug, thiserror::Error)]
-pub struct NoPlace(Vec<(PathBuf, Unfit)>);
+pub struct NoDirectory(Vec<(PathBuf, Unusable)>);
 
-impl fmt::Display for NoPlace {
+impl fmt::Display for NoDirectory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "nowhere to unpack the library; set XDG_CACHE_HOME to a directory of your own")?;
         self.0.iter().try_for_each(|(place, why)| write!(f, "\n  {}: {why}", place.display()))
@@ -53,26 +53,26 @@ impl fmt::Display for NoPlace {
 }
 
 /// Returns the directory that holds the library and its aliases.
-pub fn unpack() -> Result<PathBuf, NoPlace> {
+pub fn unpack() -> Result<PathBuf, NoDirectory> {
     let inherited = umask(Mode::RWXG | Mode::RWXO);
     let mut refused = Vec::new();
-    let found = places().find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
+    let found = candidates().find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
     umask(inherited);
-    found.ok_or(NoPlace(refused))
+    found.ok_or(NoDirectory(refused))
 }
 
 pub fn is_unpacked_in(directory: &Path) -> bool {
     directory.is_absolute() && directory.join(FILE).exists()
 }
 
-fn places() -> impl Iterator<Item = PathBuf> {
+fn candidates() -> impl Iterator<Item = PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let chosen = [cache, variable("XDG_RUNTIME_DIR"), variable("TMPDIR")];
     chosen.into_iter().flatten().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from))
 }
 
-fn unpack_under(place: &Path) -> Result<PathBuf, Unfit> {
+fn unpack_under(place: &Path) -> Result<PathBuf, Unusable> {
     if let (false, Some(parent)) = (place.exists(), place.parent()) {
         // Checked first, so that `sudo` with the caller's HOME leaves nothing of root's there.
         check_ancestors(&parent.canonicalize()?)?;
@@ -80,10 +80,10 @@ fn unpack_under(place: &Path) -> Result<PathBuf, Unfit> {
     }
     let place = place.canonicalize()?;
     if place.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
-        return Err(Unfit::Separator);
+        return Err(Unusable::Separator);
     }
     if statvfs(&place).map_err(io::Error::from)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
-        return Err(Unfit::NoExec);
+        return Err(Unusable::NoExec);
     }
     check_ancestors(&place)?;
     let ours = private_directory(place.join(format!("softfabric-{}", geteuid().as_raw())))?;
@@ -93,24 +93,24 @@ fn unpack_under(place: &Path) -> Result<PathBuf, Unfit> {
 }
 
 /// Whoever can rename a directory on the path can put other code in the library's place.
-fn check_ancestors(place: &Path) -> Result<(), Unfit> {
+fn check_ancestors(place: &Path) -> Result<(), Unusable> {
     // In a user namespace the administrator appears under another number.
     let trusted = [geteuid().as_raw(), 0, fs::metadata("/")?.uid()];
     for ancestor in place.ancestors() {
         let metadata = fs::metadata(ancestor)?;
         let open_to_others = metadata.mode() & 0o022 != 0 && metadata.mode() & libc::S_ISVTX == 0;
         if open_to_others || !trusted.contains(&metadata.uid()) {
-            return Err(Unfit::Untrusted(ancestor.to_owned()));
+            return Err(Unusable::Untrusted(ancestor.to_owned()));
         }
     }
     Ok(())
 }
 
-fn private_directory(path: PathBuf) -> Result<PathBuf, Unfit> {
+fn private_directory(path: PathBuf) -> Result<PathBuf, Unusable> {
     allow_existing(DirBuilder::new().mode(0o700).create(&path))?;
     let metadata = fs::symlink_metadata(&path)?;
     let private = metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o022 == 0;
-    if private { Ok(path) } else { Err(Unfit::Untrusted(path)) }
+    if private { Ok(path) } else { Err(Unusable::Untrusted(path)) }
 }
 
 /// Adds whatever is missing. A crash may have cut the file short, and a cleaner of /tmp may have taken any part.

@@ -66,7 +66,7 @@ struct Flags {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Library(#[from] library::NoPlace),
+    Library(#[from] library::NoDirectory),
     #[error("cannot find the path of this program (is /proc mounted?): {0}")]
     OwnPath(io::Error),
     #[error("cannot capture to {}: {cause}", file.display())]

@@ -1,4 +1,5 @@
-//! Adds the library to the loader's two lists and to libfabric's. The user's entries stay; that of an enclosing `run` gives way.
+//! Adds the library to the loader's two search lists and to libfabric's. The user's entries are kept, and the entry of
+//! an enclosing `run` is replaced.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

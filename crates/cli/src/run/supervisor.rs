@@ -1,7 +1,7 @@
 //! With `--check`, `run` stays as the program's parent, so that a finding in any process can fail the whole run.
 //!
-//! Both stay in one process group, so the terminal treats them alike. Other signals are passed on, and the program's
-//! death is copied.
+//! Both stay in one process group, so signals from the terminal reach both. Other signals are forwarded to the program.
+//! If a signal kills the program, the supervisor dies of the same one.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -25,7 +25,7 @@ pub fn fork() -> io::Result<()> {
         libc::sigfillset(awaited.as_mut_ptr());
         JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
         libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
-        // While it is ignored, a child leaves no status.
+        // While SIGCHLD is ignored, the kernel discards a child's exit status.
         let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         match libc::fork() {
             ..0 => return Err(io::Error::last_os_error()),
@@ -58,7 +58,7 @@ fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: &OwnedFd) -
     if count != 0 {
         let _ = io::Write::write_all(
             &mut io::stderr(),
-            format!("softfabric: check: {}\n", crate::status::words::plural(count, "finding")).as_bytes(),
+            format!("softfabric: check: {}\n", crate::status::display::plural(count, "finding")).as_bytes(),
         );
     }
     match libc::WEXITSTATUS(status) {

@@ -2,7 +2,7 @@
 
 use engine::status::{Depth, QpStatus};
 
-/// Text that came from another process, with nothing left that a terminal would obey.
+/// Makes text from another process safe to print, so that a terminal finds no control characters in it.
 pub fn text(foreign: &str) -> String {
     let is_plain = |next: char| matches!(next, '\\' | '\'' | '"');
     foreign.chars().map(|next| if is_plain(next) { next.into() } else { next.escape_debug().to_string() }).collect()

@@ -1,18 +1,18 @@
 //! `softfabric status`: what a fabric's processes hold and have done. `top` is the same, live.
 
+pub mod display;
 pub mod top;
-pub mod words;
 
 use std::fmt::Write;
 
+use display::{bytes, depth, peer, plural, text};
 use engine::status::{Counters, FabricStatus, Observer, ProcessStatus};
-use words::{bytes, depth, peer, plural, text};
 
-/// Of one process's queue pairs, and of its regions. The JSON has them all.
-const MOST_ROWS: usize = 32;
+/// The most queue pairs, and the most regions, listed for one process. The JSON has them all.
+const MAX_ROWS: usize = 32;
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct FabricOption {
     /// The fabric that the programs run on
     #[arg(long, global = true, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
     pub fabric: agent::Fabric,
@@ -21,7 +21,7 @@ pub struct Choice {
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    choice: Choice,
+    choice: FabricOption,
 
     /// Print everything as JSON
     #[arg(long)]
@@ -78,7 +78,7 @@ fn describe(
     for listener in &holdings.listeners {
         writeln!(out, "  listens on {} ({})", listener.address, text(&listener.port_space))?;
     }
-    for qp in holdings.queue_pairs.iter().take(MOST_ROWS) {
+    for qp in holdings.queue_pairs.iter().take(MAX_ROWS) {
         let to = peer(qp).map_or(String::new(), |peer| format!(" to {peer}"));
         let (send, receive) = (depth(qp.send_queue), depth(qp.receive_queue));
         write!(
@@ -93,7 +93,7 @@ fn describe(
             note.iter().try_for_each(|note| writeln!(out, "    {label}: {}", text(note)))?;
         }
     }
-    for region in holdings.regions.iter().take(MOST_ROWS) {
+    for region in holdings.regions.iter().take(MAX_ROWS) {
         let (size, access) = (bytes(region.length as f64), text(&region.access.join("|")));
         let line = format!(
             "  region of {size} at {:#x}: lkey {:#x}, rkey {:#x} {access}",
@@ -102,8 +102,8 @@ fn describe(
         writeln!(out, "{}", line.trim_end())?;
     }
     for (count, what) in [(holdings.queue_pairs.len(), "more queue pair"), (holdings.regions.len(), "more region")] {
-        if count > MOST_ROWS {
-            writeln!(out, "  and {}, which --json lists", plural((count - MOST_ROWS) as u64, what))?;
+        if count > MAX_ROWS {
+            writeln!(out, "  and {}, which --json lists", plural((count - MAX_ROWS) as u64, what))?;
         }
     }
     Ok(())

@@ -13,8 +13,8 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Sparkline};
 
-use super::Choice;
-use super::words::{bytes, depth, number, peer, plural, text};
+use super::FabricOption;
+use super::display::{bytes, depth, number, peer, plural, text};
 
 /// Samples that are kept: enough for a wide terminal.
 const HISTORY: usize = 400;
@@ -29,7 +29,7 @@ static ENDED_BY: AtomicI32 = AtomicI32::new(0);
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    choice: Choice,
+    choice: FabricOption,
 
     /// Seconds between updates
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
