@@ -4,24 +4,31 @@ import argparse
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from . import connections, one_host, report, rust_api, scale, two_hosts
+from . import connections, one_host, report, rust_api, scale, sizes, two_hosts
 from .launch import BenchError, Launcher
 from .sampling import take_samples
 
-GROUPS = (one_host.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP)
+GROUPS = (one_host.GROUP, sizes.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP)
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
 
 def main() -> int:
     allowed = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", metavar="TEXT", help="rows with TEXT in their name; may be repeated")
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="TEXT",
+        help="rows with TEXT in their name, or the table of that title; may be repeated",
+    )
     parser.add_argument("--rounds", type=int, default=5, help="samples of each row (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=1.0, help="least length of a sample (default: %(default)s)")
     parser.add_argument("--cpus", type=int, nargs=2, default=allowed[:2], metavar="CPU", help="server's and client's")
     parser.add_argument("--softfabric", type=Path, default=RELEASE_BINARY, metavar="PATH", help="the binary to measure")
+    parser.add_argument("--baseline", type=Path, metavar="PATH", help="a second binary, to measure in turn with it")
     options = parser.parse_args()
 
     groups = [chosen for group in GROUPS if (chosen := group.only(options.only or [""])).rows]
@@ -31,17 +38,21 @@ def main() -> int:
         parser.error("--rounds and --seconds must be positive")
     if len(set(options.cpus) & set(allowed)) != 2:
         parser.error(f"both sides spin, so they need two different CPUs out of {allowed}")
-    if not options.softfabric.is_file():
-        parser.error(f"{options.softfabric} is missing: cargo build --release")
+    for binary in (options.softfabric, options.baseline):
+        if binary and not binary.is_file():
+            parser.error(f"{binary} is missing: cargo build --release")
 
     with tempfile.TemporaryDirectory(prefix="softfabric-compare-") as scratch:
         launcher = Launcher(options.softfabric.resolve(), (options.cpus[0], options.cpus[1]), Path(scratch))
+        baseline = options.baseline and replace(launcher, softfabric=options.baseline.resolve(), fabric="baseline")
         print(report.method(launcher.cpus, options.rounds, options.seconds))
         try:
             for group in groups:
                 with launcher.cpus_kept_awake():
-                    samples = take_samples(launcher, group.rows, options.rounds, options.seconds)
-                print("\n" + report.results(group, samples))
+                    samples, baseline_samples = take_samples(
+                        launcher, baseline, group.rows, options.rounds, options.seconds
+                    )
+                print("\n" + report.results(group, samples, baseline_samples))
         except BenchError as error:
             print(f"compare: {error}", file=sys.stderr)
             return 1

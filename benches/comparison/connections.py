@@ -21,7 +21,7 @@ def _at_once(mode: str, unit: Unit) -> list[Row]:
 
 
 rdma = Row("rdma_cm connect and disconnect", 0, Unit.MICROSECONDS, _probe("rdma", 1))
-tcp = Row("loopback TCP connect and close", 0, Unit.MICROSECONDS, _probe("tcp", 1))
+tcp = Row("loopback TCP connect and close", 0, Unit.MICROSECONDS, _probe("tcp", 1), is_ours=False)
 times = _at_once("time", Unit.MICROSECONDS)
 memories = _at_once("memory", Unit.KIBIBYTES)
 

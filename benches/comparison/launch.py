@@ -76,10 +76,12 @@ class Launcher:
     cpus: tuple[int, int]
     scratch: Path
     hosts: Hosts = field(default_factory=Hosts)
+    # Each binary needs a fabric of its own, or it could meet an agent that the other has left running.
+    fabric: str = "compare"
 
     def under_softfabric(self, link: str = "roce") -> list[str]:
         reach = [] if self.hosts.interface else ["--local-only"]
-        return [str(self.softfabric), "run", "--link", link, "--fabric", f"compare-{os.getpid()}", *reach, "--"]
+        return [str(self.softfabric), "run", "--link", link, "--fabric", f"{self.fabric}-{os.getpid()}", *reach, "--"]
 
     def build(self, name: str, *libraries: str) -> Path:
         """Compiles NAME.c of this directory, once."""

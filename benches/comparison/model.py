@@ -14,6 +14,16 @@ class Unit(Enum):
     BANDWIDTH = "GB/s"
     # The probe of such a row returns bytes, not seconds.
     KIBIBYTES = "KiB"
+    # The probe of such a row returns CPU seconds for each second.
+    CPU_SHARE = "% of a CPU"
+
+    @property
+    def is_timed(self) -> bool:
+        return self not in (Unit.KIBIBYTES, Unit.CPU_SHARE)
+
+    @property
+    def more_is_better(self) -> bool:
+        return self in (Unit.MESSAGE_RATE, Unit.BANDWIDTH)
 
     def of(self, seconds: float, size: int) -> float:
         """The figure for messages of `size` bytes that take `seconds` each."""
@@ -26,6 +36,8 @@ class Unit(Enum):
                 return size * 1e-9 / seconds
             case Unit.KIBIBYTES:
                 return seconds / 1024
+            case Unit.CPU_SHARE:
+                return seconds * 100
 
 
 # Runs that many iterations with messages of that size, and returns the seconds that one message took.
@@ -42,11 +54,15 @@ class Row:
     messages_per_iteration: int = 1
     # Where the search for a long enough run starts.
     first_iterations: int = 1000
+    # False for a peer or a limit of the machine, which a baseline does not repeat.
+    is_ours: bool = True
 
     @property
     def name(self) -> str:
-        size = f"{self.size >> 20} MiB" if self.size >= 1 << 20 else f"{self.size} B"
-        return f"{self.program}, {size}" if self.size else self.program
+        for shift, unit in ((20, "MiB"), (10, "KiB"), (0, "B")):
+            if self.size >> shift:
+                return f"{self.program}, {self.size >> shift} {unit}"
+        return self.program
 
 
 class Bound(Enum):
@@ -58,15 +74,15 @@ class Bound(Enum):
 
 @dataclass(frozen=True)
 class Target:
-    """The ratio of `row` to the sum of `references` must keep to `bound` and `limit`."""
+    """The ratio of `row` to the sum of `references` must keep to `bound` and `limit`. With none, `row` must."""
 
     row: Row
     bound: Bound
     limit: float
-    references: tuple[Row, ...]
+    references: tuple[Row, ...] = ()
 
     def ratio(self, figures: Mapping[Row, float]) -> float:
-        return figures[self.row] / sum(figures[reference] for reference in self.references)
+        return figures[self.row] / (sum(figures[reference] for reference in self.references) if self.references else 1)
 
     def is_met(self, figures: Mapping[Row, float]) -> bool:
         return bool(self.bound.value[1](self.ratio(figures), self.limit))
@@ -79,8 +95,8 @@ class Group:
     targets: tuple[Target, ...]
 
     def only(self, words: list[str]) -> "Group":
-        """The rows whose name holds one of `words`, with the rows that their targets refer to."""
-        chosen = {row for row in self.rows if any(word in row.name for word in words)}
+        """The rows whose name holds one of `words`, with the rows that their targets refer to. A title picks all."""
+        chosen = {row for row in self.rows if any(word in row.name or word == self.title for word in words)}
         targets = tuple(target for target in self.targets if target.row in chosen)
         chosen.update(reference for target in targets for reference in target.references)
         return Group(self.title, tuple(row for row in self.rows if row in chosen), targets)

@@ -24,7 +24,10 @@ def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") 
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require(program, "perftest")
         port = free_port()
-        command = [*launcher.under_softfabric(link), program, "-F", f"-s{size}", f"-n{iterations}", f"-p{port}"]
+        command = [*launcher.under_softfabric(link), program, "-F", f"-n{iterations}", f"-p{port}"]
+        # An atomic has one size, and its programs refuse the option.
+        if "atomic" not in program:
+            command.append(f"-s{size}")
         if link == "iwarp":
             command.append("-R")
         if program.endswith("_bw"):
@@ -90,6 +93,15 @@ def iperf3(launcher: Launcher, iterations: int, size: int) -> float:
     client = ["iperf3", f"-p{port}", f"-c{launcher.hosts.server_address}", f"-n{iterations * size}", "--json"]
     received = json.loads(launcher.pair(["iperf3", f"-p{port}", "-s", "-1"], client, port))["end"]["sum_received"]
     return size * 8 / float(received["bits_per_second"])
+
+
+def on_one_cpu(inner: Probe) -> Probe:
+    """Runs a probe with its server and its client on the same CPU."""
+
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        return inner(replace(launcher, cpus=(launcher.cpus[0], launcher.cpus[0])), iterations, size)
+
+    return probe
 
 
 def across(cable: Cable, inner: Probe) -> Probe:

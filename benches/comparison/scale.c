@@ -2,6 +2,7 @@
  * Seconds for one step beside many objects: `scale MODE ITERATIONS COUNT SIZE`.
  *
  *   poll       poll the empty CQ of COUNT queue pairs, each of which has carried a message and has a receive posted
+ *   idle       sleep for a second beside such queue pairs, with their CQ armed; only CPU time counts
  *   register   register and deregister SIZE untouched bytes, while COUNT other regions exist
  *   touch      write to each page of SIZE fresh bytes
  */
@@ -18,12 +19,14 @@
 static struct ibv_pd *pd;
 static long iterations, count, size;
 
-static double now(void)
+static double seconds_on(clockid_t clock)
 {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
 }
+
+static double now(void) { return seconds_on(CLOCK_MONOTONIC); }
 
 static char *fresh(size_t length)
 {
@@ -51,9 +54,9 @@ static struct ibv_qp *looped(struct ibv_cq *cq)
     return qp;
 }
 
-static double polls(void)
+static struct ibv_cq *cq_of_used_queue_pairs(struct ibv_comp_channel *channel)
 {
-    struct ibv_cq *cq = ibv_create_cq(pd->context, 16, NULL, NULL, 0);
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 16, NULL, channel, 0);
     struct ibv_wc wc;
     MUST(cq);
     for (long i = 0; i < count; i++) {
@@ -66,6 +69,22 @@ static double polls(void)
             ;
         MUST(found == 1 && wc.status == IBV_WC_SUCCESS);
     }
+    return cq;
+}
+
+static double idling(void)
+{
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(pd->context);
+    MUST(channel && !ibv_req_notify_cq(cq_of_used_queue_pairs(channel), 0));
+    double start = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+    sleep(iterations);
+    return seconds_on(CLOCK_PROCESS_CPUTIME_ID) - start;
+}
+
+static double polls(void)
+{
+    struct ibv_cq *cq = cq_of_used_queue_pairs(NULL);
+    struct ibv_wc wc;
     double start = now();
     for (long i = 0; i < iterations; i++)
         MUST(!ibv_poll_cq(cq, 1, &wc));
@@ -107,6 +126,9 @@ int main(int argc, char **argv)
     MUST(devices && devices[0]);
     struct ibv_context *context = ibv_open_device(devices[0]);
     MUST(context && (pd = ibv_alloc_pd(context)));
-    double seconds = !strcmp(argv[1], "poll") ? polls() : !strcmp(argv[1], "register") ? registrations() : touches();
+    double seconds = !strcmp(argv[1], "poll")       ? polls()
+                     : !strcmp(argv[1], "idle")     ? idling()
+                     : !strcmp(argv[1], "register") ? registrations()
+                                                    : touches();
     printf("%.12f\n", seconds / iterations);
 }

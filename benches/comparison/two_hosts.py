@@ -10,7 +10,7 @@ LOSSY = Cable(loss_percent=1)
 
 send_lat = Row("RoCE ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat")), 2)
 iwarp_lat = Row("iWARP ib_send_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_send_lat", link="iwarp")), 2)
-tcp_lat = Row("fi_pingpong tcp", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("tcp", "msg")), 2)
+tcp_lat = Row("fi_pingpong tcp", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("tcp", "msg")), 2, is_ours=False)
 provider_lat = Row(
     "RoCE fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("softfabric", "rdm")), 2
 )
@@ -18,8 +18,8 @@ provider_lat = Row(
 write_bw = Row("RoCE ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw")))
 lossy_bw = Row("RoCE ib_write_bw at 1% loss", LARGE, Unit.BANDWIDTH, across(LOSSY, perftest("ib_write_bw")))
 iwarp_bw = Row("iWARP ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw", link="iwarp")))
-put_bw = Row("UCX ucp_put_bw tcp", LARGE, Unit.BANDWIDTH, across(CLEAN, ucx("ucp_put_bw")))
-tcp_bw = Row("iperf3", LARGE, Unit.BANDWIDTH, across(CLEAN, iperf3))
+put_bw = Row("UCX ucp_put_bw tcp", LARGE, Unit.BANDWIDTH, across(CLEAN, ucx("ucp_put_bw")), is_ours=False)
+tcp_bw = Row("iperf3", LARGE, Unit.BANDWIDTH, across(CLEAN, iperf3), is_ours=False)
 
 GROUP = Group(
     "Two hosts",

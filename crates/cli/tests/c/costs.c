@@ -1,4 +1,5 @@
-/* What the library must not spend: system calls and allocations on small sends, and CPU time when idle. */
+/* What the library must not spend: system calls and allocations on small sends, and wake-ups when idle. */
+#include <glob.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -7,7 +8,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
-#include <sys/time.h>
 
 #include "rig.h"
 
@@ -112,21 +112,36 @@ static void small_sends_are_free(struct options options)
 CASE(a_small_send_makes_no_system_call_and_no_allocation) { small_sends_are_free(WITH()); }
 CASE(a_small_send_through_the_wr_calls_makes_none_either) { small_sends_are_free(WITH(.extended = true)); }
 
-/* A thread that wakes by a timer shows as context switches, and one that spins as CPU time. */
+static bool other_threads_sleep(void)
+{
+    glob_t files;
+    size_t sleeping = 0;
+    OK(glob("/proc/self/task/*/stat", 0, NULL, &files));
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        char line[200];
+        FILE *file = fopen(files.gl_pathv[i], "r");
+        CHECK(file && fgets(line, sizeof line, file));
+        sleeping += strrchr(line, ')')[2] == 'S';
+        fclose(file);
+    }
+    bool only_this_runs = sleeping == files.gl_pathc - 1;
+    globfree(&files);
+    return only_this_runs;
+}
+
+/* A thread that spins is never asleep, and one that wakes by a timer adds context switches to this thread's one. */
 static bool stays_asleep_for_a_second(void)
 {
     struct rusage before, after;
+    if (!other_threads_sleep())
+        return false;
     OK(getrusage(RUSAGE_SELF, &before));
     sleep(1);
     OK(getrusage(RUSAGE_SELF, &after));
-    struct timeval spent[2];
-    timeradd(&before.ru_utime, &before.ru_stime, &spent[0]);
-    timeradd(&after.ru_utime, &after.ru_stime, &spent[1]);
-    timersub(&spent[1], &spent[0], &spent[0]);
-    return after.ru_nvcsw - before.ru_nvcsw <= 1 && spent[0].tv_sec == 0 && spent[0].tv_usec < 10000;
+    return after.ru_nvcsw - before.ru_nvcsw <= 1 && other_threads_sleep();
 }
 
-CASE(an_idle_program_uses_no_cpu)
+CASE(an_idle_programs_threads_stay_asleep)
 {
     struct end *e = connected_pair(WITH(.channel = true));
     send_batches(e, 4);

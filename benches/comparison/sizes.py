@@ -1,0 +1,27 @@
+"""Sends between two processes of one host, at every power of two, beside UCX."""
+
+from .model import Bound, Group, Row, Target, Unit
+from .probes import perftest, ucx
+
+SIZES = [1 << power for power in range(3, 24)]
+FIRST_RUN_BYTES = 128 << 20
+
+
+def _beside_ucx(program: str, test: str, size: int, unit: Unit) -> tuple[Row, Row]:
+    messages = 2 if unit is Unit.MICROSECONDS else 1
+    iterations = min(1000, FIRST_RUN_BYTES // size)
+    ours = Row(program, size, unit, perftest(program), messages, iterations)
+    return ours, Row(f"UCX {test}", size, unit, ucx(test), messages, iterations, is_ours=False)
+
+
+latencies = [_beside_ucx("ib_send_lat", "tag_lat", size, Unit.MICROSECONDS) for size in SIZES]
+bandwidths = [_beside_ucx("ib_send_bw", "tag_bw", size, Unit.BANDWIDTH) for size in SIZES]
+
+GROUP = Group(
+    "Sizes",
+    rows=tuple(row for pair in (*latencies, *bandwidths) for row in pair),
+    targets=(
+        *(Target(ours, Bound.AT_MOST, 1.0, (theirs,)) for ours, theirs in latencies),
+        *(Target(ours, Bound.AT_LEAST, 1.0, (theirs,)) for ours, theirs in bandwidths),
+    ),
+)
