@@ -103,7 +103,7 @@ static size_t most_elements(struct node *node, enum form form, int datatype, int
     size_t most = 0;
     int result = (form == BASE ? fi_atomicvalid : form == FETCH ? fi_fetch_atomicvalid : fi_compare_atomicvalid)(
         node->ep, datatype, op, &most);
-    CHECK(result == 0 || result == -FI_EOPNOTSUPP);
+    EQUAL(result, is_defined(form, datatype, op) ? 0 : -FI_EOPNOTSUPP);
     EQUAL(fi_query_atomic(node->domain, datatype, op, &attributes, flags[form]), result);
     EQUAL(attributes.count, most);
     EQUAL(attributes.size, result ? 0 : datatypes[datatype].size);

@@ -54,7 +54,7 @@ CASE(a_wrong_queue_pair_number_exceeds_the_retries)
     if (initiator)
         e->peer.qpn = 0xabcde;
     send_goes_unanswered(e);
-    stderr_names_number(0xabcde);
+    stderr_names("%#x", 0xabcde);
     stderr_names("no such peer");
 }
 
@@ -71,8 +71,8 @@ CASE(a_wrong_gid_exceeds_the_retries)
 CASE(a_wrong_psn_exceeds_the_retries)
 {
     send_goes_unanswered(introduced_pair(WITH(IMPATIENT, .sq_psn = 0x54321, .rq_psn = 0x12345)));
-    stderr_names_number(0x54321);
-    stderr_names_number(0x12345);
+    stderr_names("%#x", 0x54321);
+    stderr_names("%#x", 0x12345);
 }
 
 CASE(a_peer_on_another_fabric_is_out_of_reach)
@@ -89,7 +89,7 @@ CASE(a_peer_on_another_fabric_is_out_of_reach)
     exchange_addresses(e);
     send_goes_unanswered(e);
     if (initiator)
-        stderr_names_number(e->peer.qpn);
+        stderr_names("%#x", e->peer.qpn);
 }
 
 CASE(a_peer_that_never_gets_ready_exceeds_the_retries)
@@ -125,7 +125,7 @@ CASE(unlike_mtus_fail_a_message_longer_than_the_smaller)
     if (initiator) {
         perform(e, IBV_WR_RDMA_WRITE, 0, 500);
         start(e, IBV_WR_RDMA_WRITE, 0, 2000);
-        CHECK(next_completion(e, e->send_cq).status != IBV_WC_SUCCESS);
+        SENT(e, IBV_WC_REM_INV_REQ_ERR);
     }
     stderr_names("1024");
     stderr_names("512");
@@ -162,7 +162,7 @@ static void unknown_rkey(struct options options)
     e->peer.rkey ^= 0x5a5a00;
     operation_fails(e, IBV_WR_RDMA_READ, 0, 8, IBV_WC_REM_ACCESS_ERR);
     if (initiator) {
-        stderr_names_number(e->peer.rkey);
+        stderr_names("%#x", e->peer.rkey);
     } else {
         CHECK(expect_event(e, IBV_EVENT_QP_ACCESS_ERR).element.qp == e->qp);
         EQUAL(state_of(e), IBV_QPS_ERR);
@@ -188,7 +188,7 @@ CASE(an_unknown_lkey_fails_locally)
     e->self.lkey ^= 0x5a5a00;
     operation_fails(e, IBV_WR_RDMA_WRITE, 0, 8, IBV_WC_LOC_PROT_ERR);
     if (initiator)
-        stderr_names_number(e->self.lkey);
+        stderr_names("%#x", e->self.lkey);
 }
 
 static void out_of_range(int64_t local_shift, int64_t remote_shift, enum ibv_wc_status status)
@@ -268,11 +268,7 @@ CASE(a_read_needs_local_write_access)
 CASE(a_write_needs_the_queue_pairs_flag)
 {
     struct end *e = connected_pair(WITH(.qp_access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ));
-    if (initiator) {
-        start(e, IBV_WR_RDMA_WRITE, 0, 8);
-        enum ibv_wc_status status = next_completion(e, e->send_cq).status;
-        CHECK(status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR);
-    }
+    operation_fails(e, IBV_WR_RDMA_WRITE, 0, 8, IBV_WC_REM_INV_REQ_ERR);
     stderr_names("qp_access_flags");
     stderr_names("REMOTE_WRITE");
 }
@@ -282,7 +278,7 @@ CASE(an_atomic_must_be_aligned)
     struct end *e = connected_pair(WITH());
     e->peer.buffer += 4;
     operation_fails(e, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 8, IBV_WC_REM_INV_REQ_ERR);
-    stderr_names("align|multiple of 8");
+    stderr_names("aligned to a multiple of 8");
 }
 
 static void short_receive(size_t length)

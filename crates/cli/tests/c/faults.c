@@ -224,7 +224,7 @@ CASE(a_pair_stands_still)
     struct end *e = connected_pair(WITH());
     warm_up(e);
     if (initiator) {
-        CHECK(!ibv_reg_mr(e->pd, e->buffer, 8, IBV_ACCESS_REMOTE_WRITE));
+        REFUSED(ibv_reg_mr(e->pd, e->buffer, 8, IBV_ACCESS_REMOTE_WRITE), EINVAL);
         receive(e, 0, 8);
         start(e, IBV_WR_SEND, 0, 8);
         dprintf(1, "%u %u %u %d\n", e->self.qpn, e->peer.qpn, e->self.rkey, target_pid);

@@ -36,7 +36,7 @@ static void begin(enum ibv_qp_type type)
         CHECK(make); \
         n++; \
         REFUSED(make, EINVAL); \
-        stderr_names_number(n); \
+        stderr_names("%zu", n); \
     } while (0)
 
 static struct ibv_qp *qp_with(struct ibv_qp_cap cap)

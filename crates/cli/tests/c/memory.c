@@ -294,7 +294,7 @@ CASE(an_atomic_write_stores_eight_aligned_bytes)
         OK(ibv_wr_complete(qp));
         SENT(e, offset == 8 ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR);
     }
-    stderr_names("align|multiple");
+    stderr_names("aligned to a multiple of 8");
     meet();
     if (!initiator)
         check_filled(e->buffer + 8, 8, 1);

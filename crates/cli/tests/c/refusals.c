@@ -26,8 +26,7 @@ CASE(a_source_gid_index_needs_an_entry)
     struct end *e = end_in(IBV_QPS_INIT);
     struct ibv_qp_attr attr = attributes(e, IBV_QPS_RTR);
     attr.ah_attr.grh.sgid_index = 213;
-    int result = ibv_modify_qp(e->qp, &attr, RC_RTR_MASK);
-    CHECK(result == EINVAL || result == ENODATA);
+    EQUAL(ibv_modify_qp(e->qp, &attr, RC_RTR_MASK), EINVAL);
     stderr_names("213 has no entry: the valid indexes are 0 to");
 }
 
@@ -115,8 +114,7 @@ static void refuse_in_a_chain(struct end *e, struct request *faulty)
     prepare(&after, e, IBV_WR_RDMA_WRITE, 2000, 0);
     before.wr.next = &faulty->wr;
     faulty->wr.next = &after.wr;
-    int result = ibv_post_send(e->qp, &before.wr, &bad);
-    CHECK(result == EINVAL || result == ENOMEM);
+    EQUAL(ibv_post_send(e->qp, &before.wr, &bad), EINVAL);
     CHECK(bad == &faulty->wr);
     EQUAL(SENT(e, IBV_WC_SUCCESS).wr_id, 1000);
     perform(e, IBV_WR_RDMA_WRITE, 3000, 0);

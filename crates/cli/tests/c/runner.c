@@ -76,11 +76,6 @@ void stderr_names(const char *format, ...)
     dprintf(1, "stderr names: %s\n", text);
 }
 
-void stderr_names_number(uint64_t number)
-{
-    stderr_names("%lu|%lx", number, number);
-}
-
 void split(void)
 {
     int ends[2];

@@ -52,11 +52,10 @@ int open_descriptors(void);
 __attribute__((format(printf, 1, 2))) void doing(const char *format, ...);
 
 /*
- * Has the harness check that the library's lines on stderr hold this text, in any letter case. `|` separates
- * alternatives. In a case that never calls it, stderr must stay empty.
+ * Has the harness check that the library's lines on stderr hold this text, in any letter case. In a case that
+ * never calls it, stderr must stay empty.
  */
 __attribute__((format(printf, 1, 2))) void stderr_names(const char *format, ...);
-void stderr_names_number(uint64_t number);
 
 /* Forks. Both processes go on through the case: the parent as the initiator, the child as the target.
  * The target moves to the network namespace that $TARGET_HOST names, if it is set. */

@@ -13,8 +13,8 @@ fn run_case(program: &str, case: &str) -> Fabric {
 pub fn check_case(finished: &Finished) {
     let (stderr, stdout) = (finished.stderr.to_lowercase(), finished.stdout.to_lowercase());
     for line in stdout.lines() {
-        let facts = line.strip_prefix("stderr names: ").unwrap_or_else(|| panic!("stray output on stdout: {line}"));
-        assert!(facts.split('|').any(|fact| stderr.contains(fact)), "stderr lacks {facts:?}:\n{}", finished.stderr);
+        let fact = line.strip_prefix("stderr names: ").unwrap_or_else(|| panic!("stray output on stdout: {line}"));
+        assert!(stderr.contains(fact), "stderr lacks {fact:?}:\n{}", finished.stderr);
     }
     assert!(!stderr.contains("panicked") && (stderr.is_empty() || !stdout.is_empty()), "{}", finished.stderr);
 }
@@ -66,7 +66,7 @@ programs! {
     costs {
         a_small_send_makes_no_system_call_and_no_allocation,
         a_small_send_through_the_wr_calls_makes_none_either,
-        an_idle_program_uses_no_cpu,
+        an_idle_programs_threads_stay_asleep,
     }
     deviceless {
         values_have_their_usual_texts,
