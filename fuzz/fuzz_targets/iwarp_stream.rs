@@ -4,7 +4,9 @@
 use proto::iwarp::Deframer;
 use wire::iwarp::{Cause, Frame, Header, Role, Segment};
 
-fn parse<'a>(mut pieces: impl Iterator<Item = &'a [u8]>) -> (Vec<(Header, Vec<u8>)>, Result<(), Cause>) {
+type Segments = Vec<(Header, Vec<u8>)>;
+
+fn parse<'a>(mut pieces: impl Iterator<Item = &'a [u8]>) -> (Segments, Result<(), Cause>) {
     let (mut deframer, mut segments) = (Deframer::default(), Vec::new());
     let outcome = pieces.try_for_each(|piece| {
         deframer.feed(piece, |segment| {
