@@ -1,7 +1,7 @@
 /* As `checks.c`, on a connection that the connection manager made, which iWARP needs. */
 #include "ids.h"
 
-/* The library may come to one request before this thread goes on, but not to all. */
+/* The library may finish one request before this thread goes on, but not all of them. */
 CASE(buffers_are_changed_right_after_their_posts)
 {
     Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP), *server = accepted(listener);

@@ -159,7 +159,7 @@ CASE(requests_beyond_the_backlog_wait_and_end_with_their_listener)
     Id *listener = listening_at(RDMA_PS_TCP, "127.0.0.1", 1), *clients[4];
     for (int i = 0; i < 4; i++)
         clients[i] = connecting(RDMA_PS_TCP);
-    /* A bind is answered behind the requests. */
+    /* The agent answers in order, so a finished bind shows that it has handled the requests before it. */
     listening(RDMA_PS_UDP);
     Id *servers[] = {accepted(listener), accepted(listener)};
     OK(rdma_destroy_id(listener));

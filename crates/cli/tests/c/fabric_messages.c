@@ -208,7 +208,7 @@ CASE(a_flood_of_unexpected_messages_is_bounded_and_nothing_is_lost)
     const size_t budget = node.info->rx_attr->total_buffered_recv;
     uint64_t message[512], count = 0;
     if (initiator) {
-        /* A refusal may only mean that the target is behind, so it must last. */
+        /* One -FI_EAGAIN may only mean that the target is slow, so wait for many in a row. */
         for (int refusals = 0; refusals < 2000 || count * sizeof message < budget; sched_yield()) {
             message[0] = message[511] = count;
             ssize_t result = fi_inject(node.ep, message, sizeof message, node.peer);

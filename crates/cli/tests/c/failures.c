@@ -4,7 +4,7 @@
 #include "rig.h"
 
 /* Gives up on a silent peer within some tens of milliseconds. */
-#define IMPATIENT .timeout = 11, .retry_cnt = 2
+#define SHORT_TIMEOUT .timeout = 11, .retry_cnt = 2
 
 /* The initiator posts `r`, which must fail. No byte of the target changes. */
 static void fails(struct end *e, struct request *r, enum ibv_wc_status status)
@@ -20,7 +20,7 @@ static void fails(struct end *e, struct request *r, enum ibv_wc_status status)
     meet();
     if (!initiator)
         check_blank(e->buffer, e->options.size);
-    /* Over a network the refusal can outrun the target's reason, which is out by the time that its state shows. */
+    /* Over a network the NAK can arrive before the target has printed its reason. Querying the state waits for that. */
     if (!initiator && (status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_OP_ERR))
         EQUAL(state_of(e), IBV_QPS_ERR);
 }
@@ -50,7 +50,7 @@ static void send_goes_unanswered(struct end *e)
 
 CASE(a_wrong_queue_pair_number_exceeds_the_retries)
 {
-    struct end *e = introduced_pair(WITH(IMPATIENT));
+    struct end *e = introduced_pair(WITH(SHORT_TIMEOUT));
     if (initiator)
         e->peer.qpn = 0xabcde;
     send_goes_unanswered(e);
@@ -60,7 +60,7 @@ CASE(a_wrong_queue_pair_number_exceeds_the_retries)
 
 CASE(a_wrong_gid_exceeds_the_retries)
 {
-    struct end *e = introduced_pair(WITH(IMPATIENT));
+    struct end *e = introduced_pair(WITH(SHORT_TIMEOUT));
     if (initiator)
         EQUAL(inet_pton(AF_INET6, "::ffff:127.0.0.77", e->peer.gid.raw), 1);
     send_goes_unanswered(e);
@@ -70,7 +70,7 @@ CASE(a_wrong_gid_exceeds_the_retries)
 
 CASE(a_wrong_psn_exceeds_the_retries)
 {
-    send_goes_unanswered(introduced_pair(WITH(IMPATIENT, .sq_psn = 0x54321, .rq_psn = 0x12345)));
+    send_goes_unanswered(introduced_pair(WITH(SHORT_TIMEOUT, .sq_psn = 0x54321, .rq_psn = 0x12345)));
     stderr_names("%#x", 0x54321);
     stderr_names("%#x", 0x12345);
 }
@@ -82,7 +82,7 @@ CASE(a_peer_on_another_fabric_is_out_of_reach)
     snprintf(other, sizeof other, "%s.other", getenv("SOFTFABRIC_FABRIC"));
     if (!initiator)
         OK(setenv("SOFTFABRIC_FABRIC", other, 1));
-    struct end *e = open_end(WITH(IMPATIENT));
+    struct end *e = open_end(WITH(SHORT_TIMEOUT));
     /* Both fabrics may hand out the same first number, and the initiator would then reach itself. */
     if (!initiator)
         e = open_sibling(e);
@@ -94,7 +94,7 @@ CASE(a_peer_on_another_fabric_is_out_of_reach)
 
 CASE(a_peer_that_never_gets_ready_exceeds_the_retries)
 {
-    struct end *e = introduced_pair(WITH(IMPATIENT));
+    struct end *e = introduced_pair(WITH(SHORT_TIMEOUT));
     if (initiator)
         bring_up(e);
     else
@@ -107,7 +107,7 @@ CASE(a_peer_that_never_gets_ready_exceeds_the_retries)
 
 CASE(a_destroyed_peer_exceeds_the_retries)
 {
-    struct end *e = connected_pair(WITH(IMPATIENT));
+    struct end *e = connected_pair(WITH(SHORT_TIMEOUT));
     if (initiator)
         perform(e, IBV_WR_RDMA_READ, 0, 8);
     meet();
@@ -121,7 +121,7 @@ CASE(a_destroyed_peer_exceeds_the_retries)
 CASE(unlike_mtus_fail_a_message_longer_than_the_smaller)
 {
     split();
-    struct end *e = join(open_end(WITH(IMPATIENT, .mtu = initiator ? IBV_MTU_1024 : IBV_MTU_512)));
+    struct end *e = join(open_end(WITH(SHORT_TIMEOUT, .mtu = initiator ? IBV_MTU_1024 : IBV_MTU_512)));
     if (initiator) {
         perform(e, IBV_WR_RDMA_WRITE, 0, 500);
         start(e, IBV_WR_RDMA_WRITE, 0, 2000);

@@ -50,7 +50,7 @@ CASE(the_nth_request_ends_with_its_status)
     stderr_names("request 3 fails as --fault asked");
 }
 
-/* The initiator sleeps, so the library's own thread must see the requests off. */
+/* The initiator sleeps, so the library's own thread must complete the requests. */
 CASE(five_writes_of_50_kb_take_at_least_100_ms)
 {
     struct end *e = connected_pair(WITH(.size = 250000));
@@ -137,7 +137,7 @@ static void expect_port(struct end *e, enum ibv_event_type event, enum ibv_port_
     EQUAL(port.state, state);
 }
 
-/* Enough requests for the library to have learnt its short cuts. */
+/* Enough requests for the library to take its fast paths from now on. */
 static void warm_up(struct end *e)
 {
     for (int i = 0; i < 3 && initiator; i++)

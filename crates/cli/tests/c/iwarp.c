@@ -210,7 +210,7 @@ CASE(without_ready_to_receive_the_passive_side_waits_for_the_active)
     struct ibv_mr *early = region(pair.server, 8, 0), *inbox = region(pair.client, 8, 0);
     OK(rdma_post_recv(pair.client, NULL, inbox->addr, 8, inbox));
     OK(post(pair.server, IBV_WR_SEND, early, early));
-    /* A short send that may go completes within its post. */
+    /* A short send that is not held back completes within its post. */
     EQUAL(ibv_poll_cq(pair.server->send_cq, 1, &(struct ibv_wc){0}), 0);
     OK(post(pair.client, IBV_WR_RDMA_WRITE, inbox, region(pair.server, 8, REMOTE)));
     completed(pair.server->send_cq, IBV_WC_SUCCESS);

@@ -1,4 +1,4 @@
-/* Windows, the less usual kinds of region, and the operations on remote memory that came late to verbs. */
+/* Windows, the less usual kinds of region, and the atomic write and the flush. */
 #include <sys/mman.h>
 
 #include "rig.h"

@@ -38,7 +38,7 @@ static void chain(struct options options)
 }
 
 CASE(a_chain_runs_in_order_and_reports_only_signalled_requests) { chain(WITH()); }
-/* Each write overlaps the one before, and the last has a bad key. The first request makes the connection known. */
+/* Each write overlaps the one before, and the last has a bad key. The first request enables the fast path. */
 CASE(chained_writes_land_in_order_up_to_a_bad_one)
 {
     enum { WRITES = 40, STEP = 61, LENGTH = 100 };
@@ -266,7 +266,7 @@ static struct end *with_an_unpolled_send(void)
     return e;
 }
 
-CASE(deregistration_settles_an_unpolled_send)
+CASE(deregistration_leaves_an_unpolled_send_in_its_buffer)
 {
     struct end *e = with_an_unpolled_send();
     if (initiator)

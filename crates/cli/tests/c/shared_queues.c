@@ -89,7 +89,7 @@ static void flood(void)
 }
 
 /* Marks a receive as having come back, which each may do once. */
-static void tick_off(unsigned *seen, uint64_t id)
+static void mark_completed(unsigned *seen, uint64_t id)
 {
     CHECK(!(*seen & 1 << id / SLOT));
     *seen |= 1 << id / SLOT;
@@ -118,10 +118,10 @@ CASE(a_sender_killed_under_load_loses_no_receive)
 
         unsigned seen = 0;
         for (struct ibv_wc wc; ibv_poll_cq(e->recv_cq, 1, &wc) == 1;)
-            tick_off(&seen, wc.wr_id);
+            mark_completed(&seen, wc.wr_id);
         while (seen != (1 << DEPTH) - 1) {
             perform(own, IBV_WR_SEND, DEPTH * SLOT, 8);
-            tick_off(&seen, RECEIVED(own, IBV_WC_SUCCESS).wr_id);
+            mark_completed(&seen, RECEIVED(own, IBV_WC_SUCCESS).wr_id);
         }
     }
 }

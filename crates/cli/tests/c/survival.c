@@ -124,8 +124,9 @@ CASE(a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else)
     stderr_names("IBV_WC_RETRY_EXC_ERR");
 }
 
-/* A killed reader is often in the middle of placing another process's message, with that process's lane locked. */
-CASE(a_peer_killed_while_it_settles_does_not_block_another_peers_messages)
+/* A read first places any unpolled message that it overlaps, so the reader is often killed with another sender's
+ * ring locked. */
+CASE(a_peer_killed_while_it_reads_does_not_block_another_peers_messages)
 {
     for (int round = 0; round < 40; round++) {
         split();

@@ -176,7 +176,7 @@ programs! {
         an_atomic_on_another_qp_sees_an_unpolled_send,
         a_write_on_another_qp_replaces_an_unpolled_send,
         a_large_send_on_another_qp_replaces_an_unpolled_send,
-        deregistration_settles_an_unpolled_send,
+        deregistration_leaves_an_unpolled_send_in_its_buffer,
         an_unpolled_send_outlives_the_senders_queue_pair,
     }
     queues {
@@ -216,7 +216,7 @@ programs! {
         a_queue_of_another_xrc_domain_is_out_of_reach,
         an_xrc_receiver_lasts_until_its_last_handle_is_closed,
     }
-    shortcuts {
+    fast_paths {
         large_copies_are_whole_with_a_target_that_polls,
         large_copies_are_whole_with_a_target_that_sleeps,
         a_target_stopped_while_it_helps_neither_blocks_a_write_nor_copies_later,
@@ -233,7 +233,7 @@ programs! {
     }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
-        a_peer_killed_while_it_settles_does_not_block_another_peers_messages,
+        a_peer_killed_while_it_reads_does_not_block_another_peers_messages,
         no_write_lands_after_deregistration_returns,
         a_peer_that_has_called_exec_is_gone,
         a_child_does_not_keep_its_dead_parent_alive,

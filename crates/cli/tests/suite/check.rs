@@ -29,7 +29,7 @@ macro_rules! findings {
 }
 
 findings! {
-    Link::BY_HAND =>
+    Link::WITHOUT_CM =>
         a_buffer_is_changed_before_its_completion: "buffer-changed: the buffer of the send (5000 B, wr_id 0)",
         a_region_is_deregistered_under_a_read: "region-deregistered",
         a_region_is_unmapped_under_a_receive: "region-unmapped: the buffer of a receive",

@@ -14,12 +14,12 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start_on(side, &[], &words)
 }
 
-/// Some lines are deserved: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
-fn is_told_off(run: &Finished) -> bool {
+/// Some lines are expected: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
+fn has_unexpected_report(run: &Finished) -> bool {
     // The last is for rping, which destroys its event channel while a thread of its own still uses it.
-    let deserved = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this channel has been destroyed"];
-    let is_deserved = |line: &str| deserved.iter().any(|words| line.contains(words));
-    run.stderr.lines().any(|line| line.contains("softfabric") && !is_deserved(line))
+    let expected = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this channel has been destroyed"];
+    let is_expected = |line: &str| expected.iter().any(|words| line.contains(words));
+    run.stderr.lines().any(|line| line.contains("softfabric") && !is_expected(line))
 }
 
 /// Runs a client, again for as long as it finds nobody listening.
@@ -30,7 +30,7 @@ fn client_of(server: &Process, fabric: &Fabric, line: &str, package: &str) -> Fi
         !came_too_soon(last.insert(start_on(Side::Client, fabric, line, package).finish())) || server.has_ended()
     });
     let client = last.unwrap();
-    assert!(met && client.status.success() && !is_told_off(&client), "{client:?}\nserver: {server}");
+    assert!(met && client.status.success() && !has_unexpected_report(&client), "{client:?}\nserver: {server}");
     client
 }
 
@@ -42,7 +42,7 @@ pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) ->
     let server = start(fabric, server, package);
     let client = client_of(&server, fabric, client, package);
     let server = server.succeed();
-    assert!(!is_told_off(&server), "a correct program was told off:\n{}", server.stderr);
+    assert!(!has_unexpected_report(&server), "a correct program was told off:\n{}", server.stderr);
     fabric.assert_nothing_stays_behind();
     [server, client]
 }
@@ -111,7 +111,7 @@ fn many_connections(line: &str) -> [Finished; 2] {
     };
     assert!(eventually(|| waits_for_an_event() || server.has_ended()), "{server}");
     let client = start(&fabric, &format!("{line} -s 127.0.0.1"), "rdmacm-utils").succeed();
-    assert!(!is_told_off(&client), "{client:?}");
+    assert!(!has_unexpected_report(&client), "{client:?}");
     // cmtime's server never ends.
     if line.starts_with("cmtime") {
         let _ = rustix::process::kill_process(

@@ -7,7 +7,7 @@ macro_rules! cases {
     ($($name:ident: $case:ident $($spec:literal)?;)+) => {$(
         #[test]
         fn $name() {
-            for link in Link::BY_HAND {
+            for link in Link::WITHOUT_CM {
                 println!("on {link:?}");
                 let flags = ["--seed=1" $(, "--fault", $spec)?];
                 check_case(&link.fabric().start_case(&flags, "faults", stringify!($case)).succeed());
@@ -36,7 +36,7 @@ fn arrivals(fabric: &Fabric, case: &str, flags: &[&str]) -> (Vec<u32>, String) {
 
 #[test]
 fn datagrams_are_lost_doubled_and_reordered() {
-    for link in Link::BY_HAND {
+    for link in Link::WITHOUT_CM {
         let fabric = link.fabric();
         let under = |spec| arrivals(&fabric, "datagrams_count_to_100", &["--seed=1", "--fault", spec]).0;
         let (thinned, doubled, mut shuffled) = (under("loss=30%"), under("duplicate=100%"), under("reorder=20%"));

@@ -13,8 +13,8 @@ pub fn entry_of(status: &Value, pid: u32) -> Value {
     status["processes"].as_array().unwrap().iter().find(|process| process["pid"] == pid).cloned().unwrap_or_default()
 }
 
-/// The initiator of a pair that stands still, with its QP number, its peer's, its rkey and its peer's pid.
-fn still_pair(fabric: &Fabric) -> (Process, [u32; 4]) {
+/// The initiator of an idle pair, with its QP number, its peer's, its rkey and its peer's pid.
+fn idle_pair(fabric: &Fabric) -> (Process, [u32; 4]) {
     let pair = fabric.start_case(&["--quiet"], "faults", "a_pair_stands_still");
     assert!(eventually(|| pair.stdout().ends_with('\n') || pair.has_ended()), "{pair}");
     let numbers: Vec<u32> = pair.stdout().split_whitespace().map(|number| number.parse().unwrap()).collect();
@@ -53,7 +53,7 @@ fn totals_keep_what_ended_processes_did_on_every_link() {
 #[test]
 fn status_shows_what_a_process_holds_and_waits_for() {
     let fabric = Fabric::new();
-    let (pair, [qpn, peer_qpn, rkey, peer_pid]) = still_pair(&fabric);
+    let (pair, [qpn, peer_qpn, rkey, peer_pid]) = idle_pair(&fabric);
     let process = entry_of(&fabric.status(), pair.id());
     let counters =
         json!({"messages": 3, "bytes": 24, "wire_messages": 0, "wire_bytes": 0, "wire_bytes_received": 0, "errors": 0});
@@ -76,7 +76,7 @@ fn status_shows_what_a_process_holds_and_waits_for() {
 fn a_stopped_process_is_shown_from_its_shared_memory_and_a_killed_one_still_counts() {
     let fabric = Fabric::new();
     let _keeper = fabric.rping_server(&[]);
-    let (pair, [qpn, ..]) = still_pair(&fabric);
+    let (pair, [qpn, ..]) = idle_pair(&fabric);
     signal(&pair, Signal::STOP);
     assert!(eventually(|| entry_of(&fabric.status(), pair.id())["answers"] == false));
     let qp = &entry_of(&fabric.status(), pair.id())["queue_pairs"][0];
@@ -95,7 +95,7 @@ fn top_fits_80_by_24_shows_rates_and_gives_the_terminal_back() {
     require("tmux", "tmux");
     let fabric = Fabric::new();
     assert!(fabric.tool(&["top"]).finish().stderr.contains("needs a terminal"));
-    let (_pair, [qpn, .., peer_pid]) = still_pair(&fabric);
+    let (_pair, [qpn, .., peer_pid]) = idle_pair(&fabric);
     let slow = ["--fault", "delay=2ms"];
     let _sides = (fabric.rping_server(&slow), fabric.rping_client(&slow, None));
 

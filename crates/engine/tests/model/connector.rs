@@ -40,7 +40,7 @@ impl Connector {
         Self { channels, ids: vec![listener] }
     }
 
-    /// What becomes of a config when the connection manager sets the attributes.
+    /// The configuration that a queue pair has once the connection manager has set its attributes.
     pub fn config(config: QpConfig) -> QpConfig {
         QpConfig {
             waits_for_receives: false,

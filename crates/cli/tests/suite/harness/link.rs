@@ -13,7 +13,7 @@ pub enum Link {
 impl Link {
     pub const ALL: [Self; 4] = [Self::OneHost, Self::InfiniBand, Self::Roce, Self::Iwarp];
     /// Those on which queue pairs connect without the connection manager, as the rig's do.
-    pub const BY_HAND: [Self; 3] = [Self::OneHost, Self::InfiniBand, Self::Roce];
+    pub const WITHOUT_CM: [Self; 3] = [Self::OneHost, Self::InfiniBand, Self::Roce];
 
     /// The two wires get a host of their own, where the programs meet on loopback.
     pub fn fabric(self) -> Fabric {

@@ -1,4 +1,4 @@
-/* The ways that only a stream of requests takes: remembered lookups, and large copies that the target helps with. */
+/* Fast paths, which only repeated or large requests take: cached lookups, and copies that both processes share. */
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -168,7 +168,7 @@ CASE(repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them)
     write_is_denied(e, 32, IBV_WC_REM_INV_REQ_ERR);
 }
 
-/* A small message reaches its buffer late, so it may find that gone. The buffer's second page stays. */
+/* A small message is copied when it is polled, and its buffer may be unmapped by then. Its second page stays. */
 static struct end *with_a_message_for_unmapped_memory(struct options options)
 {
     split();
