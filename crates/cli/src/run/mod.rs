@@ -1,5 +1,6 @@
 //! `softfabric run`: points the loader at the drop-in library, then becomes the program.
 
+mod capture;
 mod library;
 pub mod print;
 mod search_lists;
@@ -71,7 +72,7 @@ pub enum Error {
     OwnPath(io::Error),
     #[error("cannot capture to {}: {cause}", file.display())]
     Capture { file: std::path::PathBuf, cause: io::Error },
-    #[error("cannot start a process to check: {0}")]
+    #[error("cannot start a process for the program: {0}")]
     Fork(io::Error),
     #[error("cannot run {}: {cause}", program.display())]
     Exec { program: OsString, cause: io::Error },
@@ -114,15 +115,17 @@ fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
 }
 
 pub fn run(options: Options) -> Result<Infallible, Error> {
-    let is_checked = options.flags.tools.check;
+    let (is_checked, capture) = (options.flags.tools.check, options.flags.tools.capture.clone());
     for (name, value) in variables(options.flags)? {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
     }
-    if is_checked {
-        supervisor::fork().map_err(Error::Fork)?;
+    if is_checked || rustix::process::getpid().is_init() {
+        supervisor::fork(is_checked).map_err(Error::Fork)?;
     }
+    let capture = capture.as_deref().map(capture::start).transpose()?;
     let Err(cause) = exec(&options.command);
+    capture.map(capture::Started::undo).transpose()?;
     Err(Error::Exec { program: options.command[0].clone(), cause })
 }
 

@@ -46,5 +46,8 @@ pub fn print(options: Options) -> Result<Vec<u8>, Error> {
         let line = text.map(|text| [before.as_bytes(), name.as_bytes(), b"=", &text, b"\n"].concat());
         line.ok_or(Error::Unwritable { name, value })
     };
-    Ok(super::variables(options.flags)?.into_iter().map(line).collect::<Result<Vec<_>, _>>()?.concat())
+    let capture = options.flags.tools.capture.clone();
+    let lines = super::variables(options.flags)?.into_iter().map(line).collect::<Result<Vec<_>, _>>()?;
+    capture.as_deref().map(super::capture::start).transpose()?;
+    Ok(lines.concat())
 }

@@ -1,4 +1,5 @@
-//! With `--check`, `run` stays as the program's parent, so that a finding in any process can fail the whole run.
+//! `run` stays as the program's parent in two cases. With `--check`, a finding in any process must fail the whole run.
+//! And process 1 adopts every orphan, the agent among them, so a program in that place would never see its last child end.
 //!
 //! Both stay in one process group, so signals from the terminal reach both. Other signals are forwarded to the program.
 //! If a signal kills the program, the supervisor dies of the same one.
@@ -16,12 +17,14 @@ use rustix::process::{Resource, Rlimit, Signal};
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 
 /// Returns in the child, which is to become the program. The process must have one thread.
-pub fn fork() -> io::Result<()> {
-    let findings = rustix::fs::memfd_create(FINDINGS_FILE, MemfdFlags::CLOEXEC)?;
+pub fn fork(is_checked: bool) -> io::Result<()> {
+    let findings = is_checked.then(|| rustix::fs::memfd_create(FINDINGS_FILE, MemfdFlags::CLOEXEC)).transpose()?;
     let (parent, mut awaited, mut before) = (rustix::process::getpid(), MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: there is one thread, and each set is written before it is read.
     unsafe {
-        env::set_var("SOFTFABRIC_FINDINGS", format!("/proc/{parent}/fd/{}", findings.as_raw_fd()));
+        if let Some(findings) = &findings {
+            env::set_var("SOFTFABRIC_FINDINGS", format!("/proc/{parent}/fd/{}", findings.as_raw_fd()));
+        }
         libc::sigfillset(awaited.as_mut_ptr());
         JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
         libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
@@ -30,7 +33,7 @@ pub fn fork() -> io::Result<()> {
         match libc::fork() {
             ..0 => return Err(io::Error::last_os_error()),
             0 => {}
-            child => supervise(child, awaited.assume_init_ref(), &findings),
+            child => supervise(child, awaited.assume_init_ref(), findings.as_ref()),
         }
         libc::signal(libc::SIGCHLD, on_child);
         libc::sigprocmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
@@ -39,11 +42,17 @@ pub fn fork() -> io::Result<()> {
     if rustix::process::getppid() == Some(parent) { Ok(()) } else { die_of(libc::SIGKILL) }
 }
 
-fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: &OwnedFd) -> ! {
+fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: Option<&OwnedFd>) -> ! {
     let mut status = 0;
     // SAFETY: the pointers are to locals, zeroes are a valid `siginfo_t`, and the child's id is ours until it is reaped.
     unsafe {
-        while libc::waitpid(child, &mut status, libc::WNOHANG) != child {
+        loop {
+            match libc::waitpid(-1, &mut status, libc::WNOHANG) {
+                ended if ended == child => break,
+                // An adopted orphan. One SIGCHLD may stand for several.
+                1.. => continue,
+                _ => {}
+            }
             let mut info: libc::siginfo_t = std::mem::zeroed();
             let signal = libc::sigwaitinfo(awaited, &mut info);
             // What the terminal sent, or the program itself sent to its group, has reached the program already.
@@ -54,7 +63,7 @@ fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: &OwnedFd) -
             }
         }
     }
-    let count = rustix::fs::fstat(findings).map_or(0, |file| file.st_size as u64);
+    let count = findings.and_then(|file| rustix::fs::fstat(file).ok()).map_or(0, |file| file.st_size as u64);
     if count != 0 {
         let _ = io::Write::write_all(
             &mut io::stderr(),
@@ -68,7 +77,8 @@ fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: &OwnedFd) -
     }
 }
 
-/// Ends this process by a signal, and leaves no core of its own.
+/// Ends this process by a signal, and leaves no core of its own. Process 1 cannot die that way, and exits with the
+/// status that a shell would give.
 pub fn die_of(signal: c_int) -> ! {
     let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     let mut only = MaybeUninit::uninit();

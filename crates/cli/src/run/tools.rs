@@ -13,7 +13,7 @@ use super::Error;
 pub struct Tools {
     /// Record the program's traffic for Wireshark
     #[arg(long, value_name = "FILE.pcapng")]
-    capture: Option<PathBuf>,
+    pub capture: Option<PathBuf>,
 
     /// Print each call on stderr, with its arguments and result
     #[arg(long)]
@@ -42,15 +42,15 @@ fn spec(text: &str) -> Result<String, engine::BadFault> {
 }
 
 impl Tools {
-    /// Makes the capture file, and returns the variables that turn the tools on.
+    /// Returns the variables that turn the tools on.
     pub fn prepare(&self, quiet: bool) -> Result<Vec<(&'static str, OsString)>, Error> {
         let mut variables = Vec::new();
         if let Some(file) = &self.capture {
             // The program may change its directory.
-            let made = engine::create_capture(file).and_then(|()| std::path::absolute(file));
+            let path = std::path::absolute(file);
             variables.push((
                 "SOFTFABRIC_CAPTURE",
-                made.map_err(|cause| Error::Capture { file: file.clone(), cause })?.into(),
+                path.map_err(|cause| Error::Capture { file: file.clone(), cause })?.into(),
             ));
         }
         let faults =

@@ -191,3 +191,73 @@ fn valgrind_runs_and_finds_no_error() {
         "valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite",
     );
 }
+
+#[test]
+fn a_capture_never_replaces_another_kind_of_file() {
+    let fabric = Fabric::new();
+    shell(&fabric, "cp /bin/true server");
+    for words in [
+        &["run", "--capture", "./server", "8000"][..],
+        &["run", "--capture", "server", "true"],
+        &["env", "--capture", "server"],
+    ] {
+        let refused = fabric.tool(words).finish();
+        assert!(!refused.status.success() && refused.stderr.contains("left as it is"), "{refused:?}");
+        shell(&fabric, "cmp server /bin/true");
+    }
+}
+
+#[test]
+fn a_capture_is_replaced_only_for_a_program_that_starts() {
+    let fabric = Fabric::new();
+    let script = r"./softfabric run --capture old true; cp old fresh; echo packets >>old; cp old kept
+        printf '#!/no/interpreter\n' >script; chmod +x script
+        for program in no-such-program ./script; do for check in '' --check; do
+            ./softfabric run $check --capture old $program; cmp old kept || exit
+            ./softfabric run $check --capture new $program; [ ! -e new ] || exit
+        done; done
+        touch empty; for file in old empty; do ./softfabric run --capture $file true && cmp $file fresh || exit; done";
+    shell(&fabric, script);
+}
+
+#[test]
+fn manual_pages_replace_only_pages_of_ours() {
+    let fabric = Fabric::new();
+    shell(&fabric, "./softfabric man --directory man && ./softfabric man --directory man");
+    shell(&fabric, "rm man/softfabric-env.1; echo mine >man/softfabric-run.1");
+    let refused = fabric.tool(&["man", "--directory", "man"]).finish();
+    assert!(!refused.status.success() && refused.stderr.contains("softfabric-run.1"), "{refused:?}");
+    assert_eq!(shell(&fabric, "cat man/softfabric-run.1; [ ! -e man/softfabric-env.1 ]").stdout, "mine\n");
+}
+
+/// Runs a program under `run` as the first process of a namespace, as a container does.
+fn as_first_process(fabric: &Fabric, program: &str) -> Finished {
+    crate::harness::require("unshare", "util-linux");
+    let mut unshare = Command::new("unshare");
+    unshare.args((!is_root()).then_some("--map-root-user")).args(["--pid", "--kill-child", "--mount-proc"]);
+    Process::start(fabric.prepare(&mut unshare).args(["./softfabric", "run", "--", "sh", "-c", program])).finish()
+}
+
+#[test]
+fn a_containers_first_program_can_wait_for_all_its_children() {
+    let fabric = Fabric::new();
+    let source = "#include <infiniband/verbs.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        int main(void) {
+            if (!ibv_open_device(ibv_get_device_list(0)[0])) return 1;
+            if (!fork()) _exit(0);
+            while (wait(0) > 0) continue;
+            return 42;
+        }";
+    fs::write(fabric.home().join("waits.c"), source).unwrap();
+    shell(&fabric, "cc waits.c -o waits -libverbs");
+    assert_eq!(as_first_process(&fabric, "exec ./waits").status.code(), Some(42));
+}
+
+#[test]
+fn as_a_containers_first_process_run_reaps_orphans_and_passes_signals_on() {
+    let script = "orphan=$(true & echo $!); while [ -e /proc/$orphan ]; do sleep 0.01; done
+        (kill -TERM 1); exec sleep 60";
+    assert_eq!(as_first_process(&Fabric::new(), script).status.code(), Some(128 + libc::SIGTERM));
+}
