@@ -75,7 +75,9 @@ pub fn report(call: &'static str, error: &Error) {
     }
     if !matches!(
         error,
-        Error::Silent(_) | Error::Provider(provider::Error::Again) | Error::Cm(engine::cm::Error::Reported(_))
+        Error::Silent(_)
+            | Error::Provider(provider::Error::Again | provider::Error::Interrupted)
+            | Error::Cm(engine::cm::Error::Reported(_))
     ) {
         engine::report(call, error);
     }

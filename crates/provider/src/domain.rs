@@ -169,7 +169,7 @@ impl Domain {
                 return Ok(Some(found));
             }
         }
-        Ok(wait_object.until(timeout, || {
+        wait_object.until(timeout, || {
             let state = &mut *self.lock();
             outcome(state).or_else(|| {
                 state.drain_and_arm();
@@ -179,7 +179,7 @@ impl Domain {
                 }
                 found
             })
-        }))
+        })
     }
 
     pub fn close(&self) -> Result<()> {

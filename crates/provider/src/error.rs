@@ -14,6 +14,9 @@ pub enum Error {
     /// Part of normal operation, so it deserves no line on stderr.
     #[error("a queue is full: read the completion queue and try again")]
     Again,
+    /// Normal too.
+    #[error("a signal ended the wait")]
+    Interrupted,
     #[error(transparent)]
     Engine(#[from] engine::Error),
     #[error(transparent)]
@@ -59,6 +62,7 @@ impl Error {
             Self::NoCompletionQueue(_) => return ENOCQ,
             Self::OtherDomain => return EDOMAIN,
             Self::Again => Errno::AGAIN,
+            Self::Interrupted => Errno::INTR,
             Self::Unsupported(_) => Errno::NOSYS,
             Self::Capability(_) | Self::NoAtomic { .. } => Errno::OPNOTSUPP,
             Self::NotConnected => Errno::NOTCONN,

@@ -99,7 +99,7 @@ impl EventQueue {
     /// False if the time ran out.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
         self.wait_object.check()?;
-        Ok(self.wait_object.until(timeout, || (!self.arm_if_empty()).then_some(())).is_some())
+        Ok(self.wait_object.until(timeout, || (!self.arm_if_empty()).then_some(()))?.is_some())
     }
 
     /// Removes the events of an endpoint that is closing, because they point at its handle.

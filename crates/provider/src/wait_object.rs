@@ -1,13 +1,20 @@
 //! How a thread sleeps until a queue or a counter changes.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use engine::Bell;
+use rustix::io::Errno;
+use rustix::thread::futex;
 
 use crate::flags::{WAIT_FD, WAIT_NONE, WAIT_UNSPEC, WAIT_YIELD};
 use crate::{Error, Result};
+
+/// The kernel restarts an untimed sleep after a handler with `SA_RESTART`, but never a timed one. libfabric's own
+/// providers sleep in `epoll_wait`, which any handler ends, so every sleep here has a timeout.
+const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 
 /// The wait object of a completion queue, an event queue or a counter.
 pub struct WaitObject {
@@ -15,8 +22,7 @@ pub struct WaitObject {
     pub kind: u32,
     bell: Option<Bell>,
     /// Counts the notifications. Each sleeper waits for it to change, so none can consume another's wake-up.
-    generation: Mutex<u64>,
-    changed: Condvar,
+    generation: AtomicU32,
 }
 
 impl WaitObject {
@@ -33,27 +39,26 @@ impl WaitObject {
         }
     }
 
-    fn generation(&self) -> MutexGuard<'_, u64> {
-        self.generation.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Repeats `attempt`, sleeping between tries. When it finds nothing, it must arm the [`Notifier`]. Returns `None` on
-    /// timeout.
-    pub(crate) fn until<T>(&self, timeout: Option<Duration>, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    /// timeout, and fails if a signal's handler runs.
+    pub(crate) fn until<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut() -> Option<T>,
+    ) -> Result<Option<T>> {
         let start = Instant::now();
         loop {
-            let seen = *self.generation();
+            let seen = self.generation.load(SeqCst);
             if let Some(found) = attempt() {
-                return Some(found);
+                return Ok(Some(found));
             }
-            let is_unchanged = |generation: &mut u64| *generation == seen;
-            match timeout {
-                Some(timeout) => drop(self.changed.wait_timeout_while(
-                    self.generation(),
-                    timeout.checked_sub(start.elapsed())?,
-                    is_unchanged,
-                )),
-                None => drop(self.changed.wait_while(self.generation(), is_unchanged)),
+            let Some(left) = timeout.map_or(Some(LONGEST_SLEEP), |timeout| timeout.checked_sub(start.elapsed())) else {
+                return Ok(None);
+            };
+            if futex::wait(&self.generation, futex::Flags::PRIVATE, seen, left.try_into().ok().as_ref())
+                == Err(Errno::INTR)
+            {
+                return Err(Error::Interrupted);
             }
         }
     }
@@ -74,10 +79,7 @@ impl Notifier {
         };
         bell.iter().try_for_each(Bell::never_block)?;
         let is_armed = bell.is_some();
-        Ok(Self {
-            wait_object: Arc::new(WaitObject { kind, bell, generation: Mutex::new(0), changed: Condvar::new() }),
-            is_armed,
-        })
+        Ok(Self { wait_object: Arc::new(WaitObject { kind, bell, generation: AtomicU32::new(0) }), is_armed })
     }
 
     pub fn arm(&mut self) {
@@ -96,8 +98,8 @@ impl Notifier {
     #[cold]
     fn notify_waiters(&mut self) {
         self.is_armed = false;
-        *self.wait_object.generation() += 1;
-        self.wait_object.changed.notify_all();
+        self.wait_object.generation.fetch_add(1, SeqCst);
+        let _ = futex::wake(&self.wait_object.generation, futex::Flags::PRIVATE, i32::MAX as u32);
         self.wait_object.bell.iter().for_each(|bell| bell.ring(1));
     }
 }

@@ -1,6 +1,9 @@
 /* libfabric's completion queues and counters, and the ways to wait for them. */
 #include "fabric_rig.h"
 
+#include <signal.h>
+#include <sys/time.h>
+
 #include <poll.h>
 #include <pthread.h>
 
@@ -153,4 +156,23 @@ CASE(threads_share_an_endpoint)
         OK(pthread_join(threads[i], NULL));
     for (int i = 0; i < THREADS * EACH; i++)
         CHECK(arrivals[i] == 1 && numbers[i] == i);
+}
+
+static void ignore(int signal) {}
+
+CASE(a_signal_handler_ends_every_blocking_call)
+{
+    struct node node = open_node((struct shape){.wait = FI_WAIT_UNSPEC});
+    struct fid_cntr *counter;
+    struct fi_cq_tagged_entry entry;
+    OK(fi_cntr_open(node.domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &counter, NULL));
+    for (int variant = 0; variant < 4; variant++) {
+        int timeout = variant & 1 ? -1 : 10000;
+        OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = variant & 2 ? SA_RESTART : 0}, NULL));
+        OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 20000}, {0, 20000}}, NULL));
+        EQUAL(fi_cq_sread(node.cq, &entry, 1, NULL, timeout), -FI_EINTR);
+        EQUAL(fi_eq_sread(node.eq, &(uint32_t){0}, &entry, sizeof entry, timeout, 0), -FI_EINTR);
+        EQUAL(fi_cntr_wait(counter, 1, timeout), -FI_EINTR);
+    }
+    OK(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL));
 }

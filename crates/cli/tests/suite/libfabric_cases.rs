@@ -108,6 +108,7 @@ programs! {
         a_blocking_read_ends_by_an_entry_a_signal_or_its_timeout: one_host two_hosts,
         the_descriptor_wakes_a_program_that_sleeps_on_it: one_host,
         threads_share_an_endpoint: one_host,
+        a_signal_handler_ends_every_blocking_call: one_host,
     }
     fabric_rma {
         reads_and_writes_reach_a_target_that_makes_no_call: one_host two_hosts iwarp,
