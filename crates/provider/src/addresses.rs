@@ -9,7 +9,7 @@ use crate::{Domain, Error, Result};
 
 /// A peer's number within the domain. It is independent of address vectors, so a message can arrive before the program
 /// has inserted its source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Peer(pub u32);
 
 impl Peer {
@@ -19,12 +19,20 @@ impl Peer {
 
 #[derive(Default)]
 pub(crate) struct Peers {
-    numbers: HashMap<SocketAddr, Peer>,
-    names: Vec<SocketAddr>,
+    /// By address and receive context. Context 0 stands for the endpoint as a whole too.
+    numbers: HashMap<(SocketAddr, u16), Peer>,
+    names: Vec<(SocketAddr, u16)>,
+    /// For each other address of a peer that listens on several, the one that the peer calls itself by.
+    identities: HashMap<Peer, Peer>,
+    aliases: HashMap<Peer, Vec<Peer>>,
 }
 
 impl Peers {
     pub fn intern(&mut self, name: SocketAddr) -> Result<Peer> {
+        self.intern_context((name, 0))
+    }
+
+    fn intern_context(&mut self, name: (SocketAddr, u16)) -> Result<Peer> {
         if let Some(&known) = self.numbers.get(&name) {
             return Ok(known);
         }
@@ -36,7 +44,30 @@ impl Peers {
     }
 
     pub fn name(&self, peer: Peer) -> SocketAddr {
-        self.names[peer.0 as usize]
+        self.names[peer.0 as usize].0
+    }
+
+    pub fn context(&self, peer: Peer) -> u16 {
+        self.names[peer.0 as usize].1
+    }
+
+    #[inline(always)]
+    pub fn identity(&self, peer: Peer) -> Peer {
+        if self.identities.is_empty() { peer } else { *self.identities.get(&peer).unwrap_or(&peer) }
+    }
+
+    /// An endpoint has called itself by this address, so it is no longer another's.
+    pub fn forget_alias(&mut self, peer: Peer) {
+        self.identities.remove(&peer);
+    }
+
+    /// Replaces what was known of the addresses of `identity`, whose port may have been another endpoint's before.
+    pub fn set_aliases(&mut self, identity: Peer, aliases: Vec<Peer>) {
+        for old in self.aliases.remove(&identity).unwrap_or_default().into_iter().chain([identity]) {
+            self.identities.remove(&old);
+        }
+        self.identities.extend(aliases.iter().map(|&alias| (alias, identity)));
+        self.aliases.extend((!aliases.is_empty()).then_some((identity, aliases)));
     }
 }
 
@@ -50,6 +81,8 @@ pub(crate) struct AddressTable {
     addresses: Vec<u64>,
     /// Whether any peer was ever inserted twice. If so, a removal must search for the peer's other entries.
     has_had_repeats: bool,
+    /// How many of the top bits of an `fi_addr_t` name a receive context.
+    context_bits: u32,
     pub users: usize,
 }
 
@@ -62,8 +95,36 @@ impl AddressTable {
         }
     }
 
+    /// The peer that an address names, whichever of its receive contexts the address selects.
     #[inline(always)]
-    pub fn address(&self, peer: Peer) -> u64 {
+    pub fn endpoint(&self, address: u64) -> Result<Peer> {
+        self.peer(address & u64::MAX >> self.context_bits)
+    }
+
+    /// The peer's receive context that an address selects.
+    #[inline(always)]
+    pub fn destination(&self, address: u64, peers: &mut Peers) -> Result<Peer> {
+        let peer = self.endpoint(address)?;
+        match address.unbounded_shr(u64::BITS - self.context_bits) {
+            0 => Ok(peer),
+            context => peers.intern_context((peers.name(peer), context as u16)),
+        }
+    }
+
+    /// The `fi_addr_t` of a message's source, by whichever of its addresses the program knows it.
+    #[inline(always)]
+    pub fn source(&self, peer: Peer, peers: &Peers) -> u64 {
+        match self.address(peer) {
+            ADDR_NOTAVAIL if !peers.aliases.is_empty() => {
+                let aliases = peers.aliases.get(&peer).into_iter().flatten();
+                aliases.map(|&alias| self.address(alias)).min().unwrap_or(ADDR_NOTAVAIL)
+            }
+            address => address,
+        }
+    }
+
+    #[inline(always)]
+    fn address(&self, peer: Peer) -> u64 {
         self.addresses.get(peer.0 as usize).copied().unwrap_or(ADDR_NOTAVAIL)
     }
 
@@ -96,8 +157,11 @@ pub struct AddressVector {
 }
 
 impl AddressVector {
-    pub fn new(domain: &Domain) -> Self {
-        Self { domain: domain.clone(), key: domain.lock().tables.insert(AddressTable::default()) }
+    pub fn new(domain: &Domain, context_bits: i32) -> Result<Self> {
+        let context_bits = u32::try_from(context_bits).ok().filter(|&bits| bits <= u16::BITS);
+        let context_bits = context_bits.ok_or(Error::rule("rx_ctx_bits must be from 0 to 16"))?;
+        let table = AddressTable { context_bits, ..AddressTable::default() };
+        Ok(Self { domain: domain.clone(), key: domain.lock().tables.insert(table) })
     }
 
     pub fn insert(&self, name: SocketAddr) -> Result<u64> {
@@ -105,7 +169,7 @@ impl AddressVector {
             return Err(Error::rule("a peer's address needs a host and a port, as fi_getname gives them"));
         }
         let state = &mut *self.domain.lock();
-        state.tables[self.key].insert(state.peers.intern((name.ip(), name.port()).into())?)
+        state.tables[self.key].insert(state.peers.intern((name.ip().to_canonical(), name.port()).into())?)
     }
 
     pub fn remove(&self, address: u64) -> Result<()> {
@@ -114,7 +178,7 @@ impl AddressVector {
 
     pub fn look_up(&self, address: u64) -> Result<SocketAddr> {
         let state = self.domain.lock();
-        Ok(state.peers.name(state.tables[self.key].peer(address)?))
+        Ok(state.peers.name(state.tables[self.key].endpoint(address)?))
     }
 
     pub fn close(&self) -> Result<()> {

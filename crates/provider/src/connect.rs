@@ -3,7 +3,7 @@
 //! Two connectionless endpoints that first send at the same moment make two connections, and keep both. Each sends its
 //! requests on one alone, which keeps them in order, and answers on the connection that asked.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use engine::cm::{self, Detail, Parameters};
@@ -11,43 +11,55 @@ use engine::{LinkKind, Port, Settings, Transport, report};
 use wire::cm::{CmEventType, PortSpace};
 
 use crate::addresses::Peer;
-use crate::connection::{Connection, Phase};
+use crate::connection::{Connection, Phase, Work};
 use crate::domain::State;
-use crate::limits::MAX_CONNECTION_DATA;
+use crate::flags::RMA_EVENT;
+use crate::frame::{Header, Kind};
+use crate::limits::{MAX_CONNECTION_DATA, MAX_EAGER};
 use crate::terms::own_address;
-use crate::{ConnectFailure, Endpoint, EndpointKind, Error, Event, Fault, Result};
+use crate::{ConnectFailure, Endpoint, EndpointKind, Error, Event, Fault, Result, Role};
 
 /// The news that a peer has closed can overtake its last acknowledgements, which take another way.
 const GRACE: Duration = Duration::from_millis(100);
 
 /// A handshake's private data. Its first byte changes with the protocol, so that unlike ends refuse each other.
 pub(crate) enum ConnectData {
-    /// From a connectionless endpoint: where it listens.
-    Name(SocketAddr),
+    /// From a connectionless endpoint: where it listens, and the receive context that it wants. A transmit context
+    /// receives nothing, so its connection is one-way.
+    Name { name: SocketAddr, context: u16, is_one_way: bool },
     /// From a connected endpoint: the program's own bytes.
     Data(Vec<u8>),
 }
 
 impl ConnectData {
-    const NAME: u8 = 0xf1;
-    const DATA: u8 = 0xf2;
+    const NAME: u8 = 0xf3;
+    const DATA: u8 = 0xf4;
 
-    pub fn with_data(data: &[u8]) -> Result<Vec<u8>> {
-        Error::at_most("the connection data", data.len(), MAX_CONNECTION_DATA)?;
-        Ok([&[Self::DATA, data.len() as u8], data].concat())
+    /// What does not fit is dropped, as fi_cm(3) requires.
+    pub fn with_data(data: &[u8]) -> Vec<u8> {
+        let data = &data[..data.len().min(MAX_CONNECTION_DATA)];
+        [&[Self::DATA, data.len() as u8], data].concat()
     }
 
-    fn with_name(name: SocketAddr) -> Vec<u8> {
-        [&[Self::NAME][..], &name.port().to_be_bytes(), &wire::Gid::from(name.ip()).0].concat()
+    fn with_name(name: SocketAddr, context: u16, is_one_way: bool) -> Vec<u8> {
+        [
+            &[Self::NAME, is_one_way.into()][..],
+            &context.to_be_bytes(),
+            &name.port().to_be_bytes(),
+            &wire::Gid::from(name.ip()).0,
+        ]
+        .concat()
     }
 
     pub fn of(event: &cm::Event) -> Option<Self> {
         let Detail::Connection(parameters) = &event.detail else { return None };
         match parameters.private[..] {
             [Self::DATA, length, ref rest @ ..] => Some(Self::Data(rest.get(..length.into())?.to_vec())),
-            [Self::NAME, high, low, ref rest @ ..] => {
+            [Self::NAME, is_one_way, context_high, context_low, high, low, ref rest @ ..] => {
                 let ip = Ipv6Addr::from(*rest.first_chunk::<16>()?).to_canonical();
-                Some(Self::Name((ip, u16::from_be_bytes([high, low])).into()))
+                let (name, context) =
+                    ((ip, u16::from_be_bytes([high, low])).into(), u16::from_be_bytes([context_high, context_low]));
+                Some(Self::Name { name, context, is_one_way: is_one_way != 0 })
             }
             _ => None,
         }
@@ -103,6 +115,7 @@ impl State {
             && id.route().is_ok_and(|route| route.destination.is_some_and(|to| Port::get().is_local(to.ip().into())));
         let made = Connection::new(&self.device, key, (endpoint, peer), id, is_local).inspect_err(|_| id.destroy())?;
         self.connections.insert(made);
+        self.connections[key].counts_rma = self.endpoints[endpoint].caps & RMA_EVENT != 0;
         if let Err(error) = self.connections[key].prepare().and_then(|()| Ok(shake(&self.connections[key])?)) {
             self.remove_connection(key);
             return Err(error);
@@ -131,9 +144,51 @@ impl State {
     /// For a connectionless endpoint that has no route to `peer`.
     #[cold]
     pub fn connect_on_demand(&mut self, endpoint: usize, peer: Peer) -> Result<usize> {
-        let greeting = ConnectData::with_name(name_of(self.id_of(endpoint)?, &self.device.settings)?);
+        let owner = self.endpoints[endpoint].parent.unwrap_or(endpoint);
+        let name = name_of(self.id_of(owner)?, &self.device.settings)?;
+        let greeting =
+            ConnectData::with_name(name, self.peers.context(peer), self.endpoints[endpoint].role == Role::Transmit);
         let id = cm::Id::new(&self.device.cm, PortSpace::Tcp, Transport::Rc);
-        self.connect((endpoint, peer), id, self.peers.name(peer), &greeting)
+        let key = self.connect((endpoint, peer), id, self.peers.name(peer), &greeting)?;
+        self.send_names(key, owner).map(|()| key)
+    }
+
+    /// An endpoint that listens on every address lists them, as the peer's program may know it by any.
+    fn send_names(&mut self, key: usize, owner: usize) -> Result<()> {
+        let bound = self.endpoints[owner].source.ip();
+        if !bound.is_unspecified() {
+            return Ok(());
+        }
+        let (name, port) = (name_of(self.id_of(owner)?, &self.device.settings)?, Port::get());
+        let is_near = port.is_local(self.peers.name(self.connections[key].peer).ip().into());
+        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        let others = port.gids.iter().map(|entry| entry.gid.ip()).chain(loopback);
+        let others = others.filter(|ip| (bound.is_ipv6() || ip.is_ipv4()) && (is_near || !ip.is_loopback()));
+        let addresses = [name.ip()].into_iter().chain(others).take(MAX_EAGER / 16).flat_map(|ip| wire::Gid::from(ip).0);
+        let body: Vec<_> = name.port().to_le_bytes().into_iter().chain(addresses).collect();
+        let header = Header { kind: Kind::Names, ..Header::default() };
+        self.connections[key].reply(Work::frame(&header, body.len(), |to| to.copy_from_slice(&body)));
+        Ok(())
+    }
+
+    pub fn take_names(&mut self, key: usize, body: &[u8]) -> Option<()> {
+        let (&port, addresses) = body.split_first_chunk()?;
+        let names =
+            addresses.as_chunks().0.iter().map(|&ip| (Ipv6Addr::from(ip).to_canonical(), u16::from_le_bytes(port)));
+        let mut aliases: Vec<_> = names.map(|name| self.peers.intern(name.into()).ok()).collect::<Option<_>>()?;
+        let identity = *aliases.first()?;
+        aliases.retain(|&alias| alias != identity);
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.matcher.merge_sources(&aliases, identity));
+        self.peers.set_aliases(identity, aliases);
+        self.connections[key].source = identity;
+        Some(())
+    }
+
+    fn accept_on_demand(&mut self, listener: usize, endpoint: usize, name: SocketAddr, id: cm::Id) -> Result<usize> {
+        let peer = self.peers.intern(name).inspect_err(|_| id.destroy())?;
+        self.peers.forget_alias(peer);
+        let key = self.accept((endpoint, peer), id, &[ConnectData::NAME])?;
+        self.send_names(key, listener).map(|()| key)
     }
 
     pub fn handle_cm_event(&mut self, mut event: cm::Event) {
@@ -142,10 +197,12 @@ impl State {
                 event.settle(None);
                 let (id, greeting) = (event.id, ConnectData::of(&event));
                 drop(event);
-                let Some(ConnectData::Name(name)) = greeting else { return id.destroy() };
-                let peer = self.peers.intern(name).inspect_err(|_| id.destroy());
-                if let Err(error) = peer.and_then(|peer| self.accept((endpoint, peer), id, &[ConnectData::NAME])) {
-                    report("libfabric", format_args!("cannot accept a connection from {name}: {error}"));
+                let Some(ConnectData::Name { name, context, is_one_way }) = greeting else { return id.destroy() };
+                let Some(receiver) = self.receive_context(endpoint, context) else { return id.destroy() };
+                match self.accept_on_demand(endpoint, receiver, name, id) {
+                    Ok(key) if is_one_way => self.unroute(key),
+                    Ok(_) => {}
+                    Err(error) => report("libfabric", format_args!("cannot accept a connection from {name}: {error}")),
                 }
             }
             (Token::Connection(key), _) if self.connections.contains(key) => self.hear_of(key, event),
@@ -216,7 +273,7 @@ impl State {
         self.closing.retain(|&(closing, ..)| closing != key);
         self.pausing.retain(|&pausing| pausing != key);
         let connection = self.connections.remove(key);
-        self.endpoints[connection.endpoint].matcher.detach_connection(key);
+        self.matcher(connection.endpoint).detach_connection(key);
         // Only a multicast attachment makes it refuse.
         let _ = connection.qp.destroy();
         connection.id.destroy();
@@ -242,13 +299,12 @@ impl State {
     /// Returns the greeting.
     fn begin_handshake(&mut self, key: usize, data: &[u8]) -> Result<Vec<u8>> {
         let endpoint = &self.endpoints[key];
-        if endpoint.kind != EndpointKind::Connected {
-            return Err(Error::Unsupported("connection calls on an FI_EP_RDM endpoint"));
+        if endpoint.kind != EndpointKind::Connected || endpoint.role != Role::Whole {
+            return Err(Error::Unsupported("connection calls on a connectionless endpoint"));
         } else if endpoint.destination.is_some() {
             return Err(Error::State("the endpoint has had a connection: open a new one"));
         }
-        let greeting = ConnectData::with_data(data)?;
-        self.enable(key).map(|()| greeting)
+        self.enable(key).map(|()| ConnectData::with_data(data))
     }
 
     fn note_ends(&mut self, connection: usize) -> Result<()> {

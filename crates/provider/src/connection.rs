@@ -1,8 +1,9 @@
 //! One connection: its queue pair, its flow control, and the work requests that are queued on it.
 //!
 //! Sending a frame takes a credit, which stands for a receive slot that the peer has posted. The peer reposts a slot
-//! even if it must buffer the message, so credits always return. To bound its buffering, the peer can pause this side.
-//! New requests then wait, but replies are still sent.
+//! even if it must buffer the message, so credits always return. To bound its buffering, the peer can have this side
+//! keep the data of messages (see `pull`). While its completion queue is full it can also pause this side. New requests
+//! then wait, but replies are still sent.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,8 +19,8 @@ use wire::WcStatus;
 use crate::addresses::Peer;
 use crate::connect::Token;
 use crate::domain::{Device, State};
-use crate::frame::{Flow, Header, Kind};
-use crate::limits::{MAX_PIECES, MAX_TRANSMITS};
+use crate::frame::{Extent, Flow, Header, Kind};
+use crate::limits::{MAX_PIECES, MAX_RECEIVES, MAX_TRANSMITS};
 use crate::memory::{Buffer, Slots};
 use crate::{Fault, Result};
 
@@ -38,7 +39,7 @@ pub const SHORT: usize = 64;
 /// How many regions are kept for reuse by later long messages.
 const MAX_SPARE_REGIONS: usize = 8;
 /// A peer that keeps to its limits can never cause this many queued replies.
-const MAX_REPLIES: usize = MAX_TRANSMITS * 2 * MAX_PIECES;
+const MAX_REPLIES: usize = (2 * MAX_TRANSMITS + MAX_RECEIVES) * 2 * MAX_PIECES;
 
 pub type Bytes = SmallVec<[u8; SHORT]>;
 
@@ -63,6 +64,10 @@ impl Work {
         let mut frame: Bytes = smallvec![0; header.len() + length];
         fill(header.write(&mut frame));
         Self::Frame(frame)
+    }
+
+    pub fn with_extents(header: &Header, extents: &[Extent]) -> Self {
+        Self::frame(header, extents.len() * Extent::BYTES, |body| Extent::write_list(extents, body))
     }
 }
 
@@ -113,7 +118,9 @@ pub struct Step {
 pub struct Connection {
     key: usize,
     pub endpoint: usize,
+    /// The address that it was made for, and the peer's own name for itself, by which its messages match.
     pub peer: Peer,
+    pub source: Peer,
     pub id: cm::Id,
     pub qp: Arc<QueuePair>,
     pub phase: Phase,
@@ -133,6 +140,12 @@ pub struct Connection {
     credits_to_return: u8,
     is_paused: bool,
     pub pauses_peer: bool,
+    pub is_deferred: bool,
+    pub defers_peer: bool,
+    /// Whether each side counts remote accesses. The peer is taken to, until a frame of its own says otherwise.
+    pub counts_rma: bool,
+    pub peer_counts_rma: bool,
+    pub has_sent_flow: bool,
     /// The peer's messages that wait for a receive.
     pub unexpected: usize,
     /// How many requests were posted since the last signalled one, and how many signalled ones have not completed.
@@ -176,6 +189,7 @@ impl Connection {
             key,
             endpoint,
             peer,
+            source: peer,
             id,
             qp: QueuePair::new(&device.context, Transport::Rc, queues, capacity, QpOptions::default())?,
             phase: Phase::Connecting,
@@ -189,6 +203,11 @@ impl Connection {
             credits_to_return: 0,
             is_paused: false,
             pauses_peer: false,
+            is_deferred: false,
+            defers_peer: false,
+            counts_rma: false,
+            peer_counts_rma: true,
+            has_sent_flow: false,
             unexpected: 0,
             unsignalled: 0,
             unfinished: 0,
@@ -247,16 +266,26 @@ impl Connection {
         self.qp.poster().post(request, payload).is_ok()
     }
 
+    #[inline(always)]
+    fn flow(&self) -> Flow {
+        Flow {
+            credits: self.credits_to_return,
+            pause: self.pauses_peer,
+            defer: self.defers_peer,
+            counts_rma: self.counts_rma,
+        }
+    }
+
     /// Sends a frame of `length` bytes that `write` makes. False if it must wait.
     #[inline(always)]
     pub fn post_frame(&mut self, length: usize, part: Part, write: impl FnOnce(&mut [u8])) -> bool {
         if self.credits == 0 {
             return false;
         }
-        let (mut short, slot) = ([0; SHORT], usize::from(self.next_slot));
+        let (mut short, slot, flow) = ([0; SHORT], usize::from(self.next_slot), self.flow());
         let frame = if length <= SHORT { &mut short[..length] } else { self.send_slots.frame(slot, length) };
         write(frame);
-        Flow { credits: self.credits_to_return, pause: self.pauses_peer }.write(frame);
+        flow.write(frame);
         let entry;
         let payload = if length <= SHORT {
             Payload::Inline(&short[..length])
@@ -276,7 +305,7 @@ impl Connection {
     fn post_credits(&mut self) {
         let mut frame = [0; 4];
         Header { kind: Kind::Credit, ..Header::default() }.write(&mut frame);
-        Flow { credits: self.credits_to_return, pause: self.pauses_peer }.write(&mut frame);
+        self.flow().write(&mut frame);
         if self.post(engine::Operation::Send(Extra::None), Payload::Inline(&frame), Part::Nothing, false) {
             self.credits_to_return = 0;
         }
@@ -301,7 +330,13 @@ impl Connection {
 
     /// Queues an empty frame, so that the peer learns our [`Flow`] state even if nothing else is sent.
     pub fn queue_flow_update(&mut self) {
-        self.replies.push_back(Step { work: Work::frame(&Header::default(), 0, |_| ()), part: Part::Nothing });
+        self.has_sent_flow = true;
+        self.reply(Work::frame(&Header::default(), 0, |_| ()));
+    }
+
+    /// Queues a frame that belongs to no operation of this side, and that no pause holds back.
+    pub fn reply(&mut self, work: Work) {
+        self.replies.push_back(Step { work, part: Part::Nothing });
     }
 
     /// Registers a buffer for one operation.
@@ -372,6 +407,7 @@ impl State {
             && flow.credits <= WINDOW - connection.credits
         {
             (connection.credits, connection.is_paused) = (connection.credits + flow.credits, flow.pause);
+            (connection.is_deferred, connection.peer_counts_rma) = (flow.defer, flow.counts_rma);
             earned = self.take_frame(key, &header, body).map(|()| u8::from(header.kind != Kind::Credit));
         }
         let connection = &mut self.connections[key];

@@ -99,7 +99,7 @@ impl Counter {
 
     pub fn close(&self) -> Result<()> {
         let mut state = self.domain.lock();
-        Error::unused("counter", state.counters[self.key].users, "bindings to endpoints")?;
+        Error::unused("counter", state.counters[self.key].users, "bindings to endpoints or regions")?;
         state.counters.remove(self.key);
         Ok(())
     }

@@ -15,11 +15,10 @@ use crate::completions::Queue;
 use crate::connection::Connection;
 use crate::counter::CounterState;
 use crate::endpoint::EndpointState;
-use crate::flags::{MR_BASIC, MR_PROV_KEY, MR_VIRT_ADDR};
 use crate::memory::register_implicit_region;
 use crate::operation::Operation;
-use crate::region::RegionEntry;
-use crate::{Error, Fault, Result, Terms, WaitObject, progress};
+use crate::region::{RegionEntry, RegionMode};
+use crate::{Error, EventQueue, Fault, Result, Terms, WaitObject, progress};
 
 /// The initial size of the engine's completion queue, which grows when full. It starts small so as to stay in the
 /// cache.
@@ -62,14 +61,17 @@ pub(crate) struct State {
     pub counters: Slab<CounterState>,
     pub tables: Slab<AddressTable>,
     pub peers: Peers,
-    pub remote_regions: HashMap<u32, RegionEntry>,
+    pub remote_regions: HashMap<u64, RegionEntry>,
     pub region_count: usize,
-    pub chooses_keys: bool,
-    pub uses_virtual_addresses: bool,
+    pub region_mode: RegionMode,
+    /// The event queue of the endpoints that have none of their own.
+    pub events: Option<Arc<EventQueue>>,
+    /// Receives that have matched, and are fetching their data from the sender.
+    pub fetches: usize,
     /// Connections that are closing. Each has the time at which it is removed, and the error for its unfinished
     /// operations.
     pub closing: Vec<(usize, Instant, Fault)>,
-    /// Connections whose peers have been told to pause.
+    /// Connections whose peers have been told to pause, or to keep their data.
     pub pausing: Vec<usize>,
     pub signals: Arc<ProgressSignals>,
 }
@@ -122,8 +124,9 @@ impl Domain {
             peers: Peers::default(),
             remote_regions: HashMap::new(),
             region_count: 0,
-            chooses_keys: terms.mr_mode & (MR_BASIC | MR_PROV_KEY) != 0,
-            uses_virtual_addresses: terms.mr_mode & (MR_BASIC | MR_VIRT_ADDR) != 0,
+            region_mode: RegionMode::of(terms),
+            events: None,
+            fetches: 0,
             closing: Vec::new(),
             pausing: Vec::new(),
             signals: signals.clone(),
@@ -182,6 +185,15 @@ impl Domain {
         })
     }
 
+    pub fn bind_events(&self, events: &Arc<EventQueue>, flags: u64) -> Result<()> {
+        Error::only_flags(flags, 0)?;
+        match &mut self.lock().events {
+            Some(_) => return Err(Error::rule("the domain has an event queue already")),
+            unbound => *unbound = Some(events.clone()),
+        }
+        Ok(())
+    }
+
     pub fn close(&self) -> Result<()> {
         let mut state = self.lock();
         let objects = state.endpoints.len() + state.queues.len() + state.counters.len() + state.tables.len();
@@ -190,7 +202,7 @@ impl Domain {
             objects + state.region_count,
             "endpoints, queues, counters, address vectors or regions",
         )?;
-        state.device.implicit_region = None;
+        (state.device.implicit_region, state.events) = (None, None);
         state.signals.wakeup.ring(1);
         drop(state);
         self.0.thread.join();

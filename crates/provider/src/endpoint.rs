@@ -13,16 +13,18 @@ use crate::domain::State;
 use crate::flags::*;
 use crate::limits::MAX_OBJECTS;
 use crate::matching::Matcher;
+use crate::region::RegionMode;
 use crate::terms::{RECEIVE_FLAGS, TRANSMIT_FLAGS, with_directions};
 use crate::{
-    AddressVector, CompletionQueue, Counter, Domain, EndpointKind, Entry, Error, EventQueue, Request, Result, Terms,
+    AddressVector, CompletionQueue, Counter, Domain, EndpointKind, Entry, Error, EventQueue, PassiveEndpoint, Request,
+    Result, Role, Terms,
 };
 
 /// How long closing waits for injected data and answers to reach their peers.
 const LINGER: Duration = Duration::from_secs(5);
 const DEFAULT_MIN_MULTI_RECEIVE: usize = 64;
 /// The kinds of operation that a counter can be bound to.
-const COUNTED: [u64; 4] = [SEND, RECV, READ, WRITE];
+const COUNTED: [u64; 6] = [SEND, RECV, READ, WRITE, REMOTE_READ, REMOTE_WRITE];
 
 /// How events name an endpoint: the address of its C handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,12 +50,24 @@ impl Side {
 /// An endpoint's state.
 pub(crate) struct EndpointState {
     pub kind: EndpointKind,
+    pub is_datagram: bool,
+    pub role: Role,
+    /// The scalable endpoint that it is a context of.
+    pub parent: Option<usize>,
+    /// A scalable endpoint's open transmit contexts and receive contexts, by index.
+    pub contexts: [Vec<Option<usize>>; 2],
+    pub shared_transmit: Option<usize>,
+    /// The endpoint whose matcher takes its messages: itself, or a shared receive context.
+    pub receiver: usize,
+    /// The endpoints that are bound to a shared context.
+    pub sharers: Vec<usize>,
+    pub handle: EndpointHandle,
     pub caps: u64,
     pub is_enabled: bool,
     pub transmit: Side,
     pub receive: Side,
     /// In the order of [`COUNTED`].
-    counters: [Option<usize>; 4],
+    counters: [Option<usize>; 6],
     pub table: Option<usize>,
     pub events: Option<(Arc<EventQueue>, EndpointHandle)>,
     pub source: SocketAddr,
@@ -94,7 +108,7 @@ impl EndpointState {
         self.counters[COUNTED.iter().position(|counted| flags & counted != 0)?]
     }
 
-    fn check_unenabled(&self) -> Result<()> {
+    pub fn check_unenabled(&self) -> Result<()> {
         if self.is_enabled { Err(Error::State("the endpoint is enabled already")) } else { Ok(()) }
     }
 
@@ -133,6 +147,11 @@ impl State {
         if endpoint.is_enabled {
             return Ok(());
         }
+        match endpoint.role {
+            Role::Whole | Role::Transmit | Role::Receive => {}
+            Role::Scalable => return self.listen(key),
+            Role::SharedTransmit | Role::SharedReceive => return Ok(()),
+        }
         for (side, directions, name) in
             [(&endpoint.transmit, SEND | READ | WRITE, "FI_TRANSMIT"), (&endpoint.receive, RECV, "FI_RECV")]
         {
@@ -141,16 +160,32 @@ impl State {
                 return Err(Error::NoCompletionQueue(name));
             }
         }
-        if endpoint.kind == EndpointKind::Connected {
-            endpoint.events.as_ref().ok_or(Error::NoEventQueue)?;
-        } else {
-            endpoint.table.ok_or(Error::NoAddressVector)?;
-            let id = self.id_of(key)?;
-            id.set_token(Token::Listener(key).into())?;
-            id.listen(0)?;
+        if let Some(parent) = endpoint.parent {
+            self.enable(parent)?;
+            self.endpoints[key].table = self.endpoints[parent].table.inspect(|&table| self.tables[table].users += 1);
+        } else if endpoint.kind == EndpointKind::Connectionless {
+            return self.listen(key);
+        } else if endpoint.events.is_none() {
+            self.endpoints[key].events = Some((self.events.clone().ok_or(Error::NoEventQueue)?, endpoint.handle));
         }
         self.endpoints[key].is_enabled = true;
         Ok(())
+    }
+
+    fn listen(&mut self, key: usize) -> Result<()> {
+        self.endpoints[key].table.ok_or(Error::NoAddressVector)?;
+        let id = self.id_of(key)?;
+        id.set_token(Token::Listener(key).into())?;
+        id.listen(0)?;
+        self.endpoints[key].is_enabled = true;
+        Ok(())
+    }
+
+    /// The matcher that takes an endpoint's messages.
+    #[inline(always)]
+    pub fn matcher(&mut self, endpoint: usize) -> &mut Matcher {
+        let receiver = self.endpoints[endpoint].receiver;
+        &mut self.endpoints[receiver].matcher
     }
 
     pub fn connections_of(&self, endpoint: usize) -> Vec<usize> {
@@ -164,18 +199,31 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(domain: &Domain, terms: &Terms, request: Option<Arc<Request>>) -> Result<Self> {
+    pub fn new(domain: &Domain, terms: &Terms, role: Role, request: Option<Arc<Request>>) -> Result<Self> {
         Error::only_flags(terms.transmit_flags, TRANSMIT_FLAGS)?;
         Error::only_flags(terms.receive_flags, RECEIVE_FLAGS)?;
         let (kind, state) = (terms.kind()?, &mut *domain.lock());
         Error::room_for("endpoints in one domain", state.endpoints.len() + 1, MAX_OBJECTS)?;
-        let key = state.endpoints.insert(EndpointState {
+        let contexts = role.context_slots(terms)?;
+        if !state.region_mode.is_settled && state.remote_regions.is_empty() && terms.caps & (RMA | ATOMIC) != 0 {
+            state.region_mode = RegionMode::of(terms);
+        }
+        let key = state.endpoints.vacant_key();
+        state.endpoints.insert(EndpointState {
             kind,
-            caps: with_directions(terms.caps),
-            is_enabled: false,
+            is_datagram: terms.endpoint_type == EP_DGRAM,
+            role,
+            parent: None,
+            contexts,
+            shared_transmit: None,
+            receiver: key,
+            sharers: Vec::new(),
+            handle: EndpointHandle(0),
+            caps: role.limit(with_directions(terms.caps)),
+            is_enabled: role == Role::SharedReceive,
             transmit: Side { flags: terms.transmit_flags, ..Side::default() },
             receive: Side { flags: terms.receive_flags, ..Side::default() },
-            counters: [None; 4],
+            counters: [None; 6],
             table: None,
             events: None,
             source: terms.source_or_default(&state.device.settings),
@@ -190,12 +238,29 @@ impl Endpoint {
         Ok(Self { domain: domain.clone(), key })
     }
 
+    /// Says how events are to name the endpoint.
+    pub fn set_handle(&self, handle: EndpointHandle) {
+        self.domain.lock().endpoints[self.key].handle = handle;
+    }
+
+    /// Takes over the address that a passive endpoint has reserved.
+    pub fn inherit(&self, passive: &PassiveEndpoint) -> Result<()> {
+        let (name, id) = passive.release()?;
+        let state = &mut *self.domain.lock();
+        id.migrate(&state.device.cm).inspect_err(|_| id.destroy())?;
+        let endpoint = &mut state.endpoints[self.key];
+        (endpoint.source, endpoint.id) = (name, Some(id));
+        Ok(())
+    }
+
     pub fn bind_queue(&self, queue: &CompletionQueue, flags: u64) -> Result<()> {
         Error::only_flags(flags, SEND | RECV | SELECTIVE_COMPLETION)?;
         self.domain.check_same(&queue.domain)?;
         let state = &mut *self.domain.lock();
         let endpoint = &mut state.endpoints[self.key];
-        endpoint.check_unenabled()?;
+        if endpoint.role != Role::SharedReceive {
+            endpoint.check_unenabled()?;
+        }
         let sides = [(SEND, &mut endpoint.transmit), (RECV, &mut endpoint.receive)];
         let sides: Vec<_> = sides.into_iter().filter(|(flag, _)| flags & flag != 0).map(|(_, side)| side).collect();
         if sides.is_empty() || sides.iter().any(|side| side.queue.is_some()) {
@@ -208,14 +273,15 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Remote reads and writes cannot be counted, because the provider does not run at their target.
     pub fn bind_counter(&self, counter: &Counter, flags: u64) -> Result<()> {
-        Error::only_flags(flags, SEND | RECV | READ | WRITE)?;
+        Error::only_flags(flags, SEND | RECV | READ | WRITE | REMOTE_READ | REMOTE_WRITE)?;
         self.domain.check_same(&counter.domain)?;
         let state = &mut *self.domain.lock();
         let endpoint = &mut state.endpoints[self.key];
         endpoint.check_unenabled()?;
-        if COUNTED.iter().any(|counted| endpoint.counter(counted & flags).is_some()) {
+        if flags & (REMOTE_READ | REMOTE_WRITE) != 0 && endpoint.caps & RMA_EVENT == 0 {
+            return Err(Error::Capability("FI_RMA_EVENT"));
+        } else if COUNTED.iter().any(|counted| endpoint.counter(counted & flags).is_some()) {
             return Err(Error::rule("the endpoint has a counter for that kind of operation already"));
         }
         for (bound, _) in endpoint.counters.iter_mut().zip(COUNTED).filter(|(_, counted)| flags & counted != 0) {
@@ -229,18 +295,23 @@ impl Endpoint {
         self.domain.check_same(&addresses.domain)?;
         let state = &mut *self.domain.lock();
         let endpoint = &mut state.endpoints[self.key];
-        if endpoint.kind == EndpointKind::Connected || endpoint.table.is_some() {
-            return Err(Error::rule("an FI_EP_RDM endpoint takes one address vector, and an FI_EP_MSG endpoint none"));
+        if endpoint.parent.is_some() {
+            return Err(Error::rule("a context uses the address vector of its scalable endpoint"));
+        } else if endpoint.kind == EndpointKind::Connected || endpoint.table.is_some() {
+            return Err(Error::rule(
+                "a connectionless endpoint takes one address vector, and an FI_EP_MSG endpoint none",
+            ));
         }
         endpoint.table = Some(addresses.key);
         state.tables[addresses.key].users += 1;
         Ok(())
     }
 
-    pub fn bind_events(&self, events: &Arc<EventQueue>, handle: EndpointHandle) -> Result<()> {
-        match &mut self.domain.lock().endpoints[self.key].events {
+    pub fn bind_events(&self, events: &Arc<EventQueue>) -> Result<()> {
+        let endpoint = &mut self.domain.lock().endpoints[self.key];
+        match &mut endpoint.events {
             Some(_) => return Err(Error::rule("the endpoint has an event queue already")),
-            unbound => *unbound = Some((events.clone(), handle)),
+            unbound => *unbound = Some((events.clone(), endpoint.handle)),
         }
         Ok(())
     }
@@ -286,7 +357,7 @@ impl Endpoint {
         if endpoint.destination.is_some() || endpoint.request.is_some() {
             return Ok(endpoint.source);
         }
-        name_of(state.id_of(self.key)?, &state.device.settings)
+        name_of(state.id_of(endpoint.parent.unwrap_or(self.key))?, &state.device.settings)
     }
 
     pub fn peer(&self) -> Result<SocketAddr> {
@@ -309,13 +380,19 @@ impl Endpoint {
     }
 
     /// Operations that have not ended are dropped, without completions.
-    pub fn close(&self) {
+    pub fn close(&self) -> Result<()> {
         self.linger();
         let state = &mut *self.domain.lock();
+        state.check_no_dependents(self.key)?;
         for key in state.connections_of(self.key) {
             state.remove_connection(key);
         }
-        state.operations.retain(|_, operation| operation.endpoint != self.key);
+        state.leave_contexts(self.key);
+        state.operations.retain(|_, operation| {
+            let is_its = operation.endpoint == self.key;
+            state.fetches -= usize::from(is_its && operation.pending.entry.flags & RECV != 0);
+            !is_its
+        });
         let endpoint = state.endpoints.remove(self.key);
         endpoint.id.into_iter().for_each(cm::Id::destroy);
         endpoint.events.into_iter().for_each(|(events, handle)| events.forget(handle));
@@ -324,5 +401,6 @@ impl Endpoint {
         for queue in [endpoint.transmit.queue, endpoint.receive.queue].into_iter().flatten() {
             state.queues[queue].users -= 1;
         }
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use rustix::io::Errno;
 use wire::WcStatus;
 
-use crate::flags::{EBADFLAGS, EDOMAIN, ENOAV, ENOCQ, ENOEQ, EOPBADSTATE, ETRUNC};
+use crate::flags::{EBADFLAGS, EDOMAIN, ENOAV, ENOCQ, ENOEQ, ENOKEY, EOPBADSTATE, ETRUNC};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -41,6 +41,8 @@ pub enum Error {
     OtherDomain,
     #[error("the address vector has no address {0:#x}")]
     NoAddress(u64),
+    #[error("the domain has a region with the key {0:#x} already")]
+    KeyInUse(u64),
     #[error("{what} is {length} {unit}, above the limit of {most}")]
     TooLong { what: &'static str, length: usize, most: usize, unit: &'static str },
     #[error("{what} has {count}, but the operation has {needed}")]
@@ -60,6 +62,7 @@ impl Error {
             Self::NoAddressVector => return ENOAV,
             Self::NoEventQueue => return ENOEQ,
             Self::NoCompletionQueue(_) => return ENOCQ,
+            Self::KeyInUse(_) => return ENOKEY,
             Self::OtherDomain => return EDOMAIN,
             Self::Again => Errno::AGAIN,
             Self::Interrupted => Errno::INTR,

@@ -112,6 +112,6 @@ impl EventQueue {
     }
 
     pub fn check_unused(self: &Arc<Self>) -> Result<()> {
-        Error::unused("event queue", Arc::strong_count(self) - 1, "endpoints")
+        Error::unused("event queue", Arc::strong_count(self) - 1, "endpoints or domains")
     }
 }

@@ -39,7 +39,9 @@ constants! {
         LOCAL_COMM = 1 << 51,
         REMOTE_COMM = 1 << 52,
         NUMERICHOST = 1 << 55,
+        RMA_EVENT = 1 << 56,
         SOURCE = 1 << 57,
+        NAMED_RX_CTX = 1 << 58,
         DIRECTED_RECV = 1 << 59,
         CLAIM = 1 << 59,
         DISCARD = 1 << 58,
@@ -65,6 +67,7 @@ constants! {
     }
     u32 {
         MR_BASIC = 1,
+        MR_SCALABLE = 2,
         MR_VIRT_ADDR = 1 << 4,
         MR_ALLOCATED = 1 << 5,
         MR_PROV_KEY = 1 << 6,
@@ -73,6 +76,7 @@ constants! {
         SOCKADDR_IN = 2,
         SOCKADDR_IN6 = 3,
         EP_MSG = 1,
+        EP_DGRAM = 2,
         EP_RDM = 3,
         THREAD_SAFE = 1,
         PROGRESS_AUTO = 1,
@@ -98,6 +102,11 @@ constants! {
         CLASS_FABRIC = 1,
         CLASS_DOMAIN = 2,
         CLASS_EP = 3,
+        CLASS_SEP = 4,
+        CLASS_RX_CTX = 5,
+        CLASS_SRX_CTX = 6,
+        CLASS_TX_CTX = 7,
+        CLASS_STX_CTX = 8,
         CLASS_PEP = 9,
         CLASS_AV = 11,
         CLASS_MR = 12,
@@ -105,6 +114,7 @@ constants! {
         CLASS_CQ = 14,
         CLASS_CNTR = 15,
         CLASS_CONNREQ = 18,
+        SHARED_CONTEXT = usize::MAX,
     }
     i32 {
         GETOPSFLAG = 2,
@@ -125,6 +135,7 @@ constants! {
         EDOMAIN = 262,
         ENOCQ = 263,
         ETRUNC = 265,
+        ENOKEY = 266,
         ENOAV = 267,
     }
 }

@@ -26,8 +26,23 @@ pub enum Kind {
     Message,
     /// A long message. The body lists the [`Extent`]s that the receiver is to read once it has matched.
     Rendezvous,
-    /// Follows an RMA write. The body is the write's length.
+    /// A message whose data stays with its sender, unregistered. The body is its length.
+    Announce,
+    /// Asks for the announced message that has this request ID. The body is the receive's own request ID.
+    Pull,
+    /// The two replies to a pull, with the receive's request ID. Their bodies are those of a message and of a
+    /// rendezvous. An empty list of extents says that the sender could not register the data.
+    PulledBytes,
+    PulledExtents,
+    /// Follow an RMA write and an RMA read. The body lists the [`Extent`]s, under the keys that the program gave.
     Written,
+    Read,
+    /// Asks for the rkeys of keys that the target's program chose. The body lists [`Extent`]s.
+    LookUp,
+    /// The reply to a look-up. The body is an rkey for each extent, or empty if one is not allowed.
+    Keys,
+    /// The first frame from an endpoint that listens on every address. The body is its port and then those addresses.
+    Names,
     /// The body is the operation, the count of [`Extent`]s, those, the operands, and the values to compare.
     Atomic,
     /// Completes the operation that has this request ID. The body is a fault's number or zero, and then any fetched
@@ -35,8 +50,11 @@ pub enum Kind {
     Answer,
 }
 
-const KINDS: [Kind; 7] =
-    [Kind::Credit, Kind::FlowUpdate, Kind::Message, Kind::Rendezvous, Kind::Written, Kind::Atomic, Kind::Answer];
+#[rustfmt::skip]
+const KINDS: [Kind; 15] = [
+    Kind::Credit, Kind::FlowUpdate, Kind::Message, Kind::Rendezvous, Kind::Announce, Kind::Pull, Kind::PulledBytes,
+    Kind::PulledExtents, Kind::Written, Kind::Read, Kind::LookUp, Kind::Keys, Kind::Names, Kind::Atomic, Kind::Answer,
+];
 
 const HAS_TAG: u8 = 1;
 const HAS_DATA: u8 = 1 << 1;
@@ -61,12 +79,19 @@ pub struct Flow {
     pub credits: u8,
     /// Send only answers, until a frame says otherwise.
     pub pause: bool,
+    /// Announce messages and keep their data, until a frame says otherwise.
+    pub defer: bool,
+    /// This side counts remote accesses, so each RMA must be followed by a frame.
+    pub counts_rma: bool,
 }
 
 impl Flow {
     #[inline(always)]
     pub fn write(self, frame: &mut [u8]) {
-        frame[2..4].copy_from_slice(&[self.credits, self.pause.into()]);
+        frame[2..4].copy_from_slice(&[
+            self.credits,
+            u8::from(self.pause) | u8::from(self.defer) << 1 | u8::from(self.counts_rma) << 2,
+        ]);
     }
 }
 
@@ -104,7 +129,7 @@ impl Header {
     /// Also returns the body.
     #[inline(always)]
     pub fn read(mut frame: &[u8]) -> Option<(Self, Flow, &[u8])> {
-        let [kind, fields, credits, pause] = take(&mut frame)?;
+        let [kind, fields, credits, wishes] = take(&mut frame)?;
         let header = Self {
             kind: *KINDS.get(usize::from(kind))?,
             tag: if fields & HAS_TAG != 0 { Some(u64::from_le_bytes(take(&mut frame)?)) } else { None },
@@ -112,7 +137,11 @@ impl Header {
             request_id: if fields & HAS_REQUEST_ID != 0 { Some(u32::from_le_bytes(take(&mut frame)?)) } else { None },
             on_match: fields & ON_MATCH != 0,
         };
-        Some((header, Flow { credits, pause: pause != 0 }, frame))
+        Some((
+            header,
+            Flow { credits, pause: wishes & 1 != 0, defer: wishes & 2 != 0, counts_rma: wishes & 4 != 0 },
+            frame,
+        ))
     }
 }
 
@@ -121,13 +150,13 @@ impl Header {
 pub struct Extent {
     pub address: u64,
     pub length: u32,
-    pub key: u32,
+    pub key: u64,
 }
 
 pub type Extents = ArrayVec<Extent, MAX_PIECES>;
 
 impl Extent {
-    pub const BYTES: usize = 16;
+    pub const BYTES: usize = 20;
 
     pub fn total(list: &[Self]) -> usize {
         list.iter().map(|extent| extent.length as usize).sum()
@@ -145,7 +174,7 @@ impl Extent {
         let mut list = Extents::new();
         while !bytes.is_empty() {
             let address = u64::from_le_bytes(take(&mut bytes)?);
-            let (length, key) = (u32::from_le_bytes(take(&mut bytes)?), u32::from_le_bytes(take(&mut bytes)?));
+            let (length, key) = (u32::from_le_bytes(take(&mut bytes)?), u64::from_le_bytes(take(&mut bytes)?));
             list.try_push(Self { address, length, key }).ok()?;
         }
         Some(list)
@@ -167,7 +196,10 @@ mod tests {
                 request_id: random.bool().then(|| random.u32(..)),
                 on_match: random.bool(),
             };
-            let (flow, mut frame) = (Flow { credits: random.u8(..), pause: random.bool() }, vec![0; header.len() + 3]);
+            let (flow, mut frame) = (
+                Flow { credits: random.u8(..), pause: random.bool(), defer: random.bool(), counts_rma: random.bool() },
+                vec![0; header.len() + 3],
+            );
             header.write(&mut frame).copy_from_slice(b"abc");
             flow.write(&mut frame);
             assert_eq!(Header::read(&frame), Some((header, flow, &b"abc"[..])));
@@ -179,7 +211,7 @@ mod tests {
     fn a_list_of_extents_is_whole_and_short() {
         let (extent, mut bytes) = (Extent { address: u64::MAX - 1, length: 2, key: 3 }, [0; 5 * Extent::BYTES]);
         Extent::write_list(&[extent; 5], &mut bytes);
-        assert_eq!(Extent::read_list(&bytes[..64]).as_deref(), Some(&[extent; 4][..]));
-        assert_eq!((Extent::read_list(&bytes[..63]), Extent::read_list(&bytes)), (None, None));
+        assert_eq!(Extent::read_list(&bytes[..80]).as_deref(), Some(&[extent; 4][..]));
+        assert_eq!((Extent::read_list(&bytes[..79]), Extent::read_list(&bytes)), (None, None));
     }
 }

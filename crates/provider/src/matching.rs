@@ -7,7 +7,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::addresses::Peer;
+use crate::frame::Kind;
 use crate::memory::Buffers;
+
+/// An unexpected message this short takes no more memory than its envelope alone.
+pub const INLINE_BODY: usize = 32;
 
 /// What a receive will take.
 #[derive(Clone, Copy)]
@@ -22,7 +26,8 @@ pub struct Receive {
     pub filter: Filter,
     pub context: usize,
     pub buffers: Buffers,
-    pub reports: bool,
+    /// It was posted with `FI_COMPLETION`.
+    pub wants_completion: bool,
     /// Held by a multi-receive and by each part cut from it. Whichever ends last releases the buffer.
     pub multi_recv_ref: Option<Arc<()>>,
 }
@@ -34,8 +39,10 @@ pub struct Envelope {
     pub tag: Option<u64>,
     pub data: Option<u64>,
     pub length: usize,
-    /// The body is not the message, but lists where to read it from.
-    pub is_rendezvous: bool,
+    /// The kind of frame that brought it, which says where its data is.
+    pub kind: Kind,
+    /// The endpoint that it came to. Several may share one matcher.
+    pub endpoint: usize,
     /// Absent once the connection has ended.
     pub connection: Option<usize>,
     /// Present if the sender waits for an answer.
@@ -44,7 +51,7 @@ pub struct Envelope {
 
 pub struct Unexpected {
     pub envelope: Envelope,
-    pub body: SmallVec<[u8; 32]>,
+    pub body: SmallVec<[u8; INLINE_BODY]>,
 }
 
 impl Filter {
@@ -148,6 +155,23 @@ impl Matcher {
         let (_, message) = self.claimed.remove(self.claimed.iter().position(|(claimer, _)| *claimer == context)?);
         self.unexpected_bytes -= message.cost();
         Some(message)
+    }
+
+    /// Has the receives that name one of `aliases` take the messages of `identity`.
+    pub fn merge_sources(&mut self, aliases: &[Peer], identity: Peer) {
+        let sources = self.posted.iter_mut().flatten().filter_map(|receive| receive.filter.source.as_mut());
+        sources.filter(|source| aliases.contains(source)).for_each(|source| *source = identity);
+    }
+
+    /// Drops the messages that came to an endpoint which is closing.
+    pub fn forget_endpoint(&mut self, endpoint: usize) {
+        let mut stays = |message: &Unexpected| {
+            let stays = message.envelope.endpoint != endpoint;
+            self.unexpected_bytes -= if stays { 0 } else { message.cost() };
+            stays
+        };
+        self.unexpected.iter_mut().for_each(|unexpected| unexpected.retain(&mut stays));
+        self.claimed.retain(|(_, message)| stays(message));
     }
 
     /// Clears a removed connection from the buffered messages, which stay receivable.

@@ -9,7 +9,7 @@ use wire::Rkey;
 use crate::connection::{Bytes, Connection, Part, Step, Work};
 use crate::domain::State;
 use crate::flags::{ATOMIC, MULTI_RECV, RECV, RMA};
-use crate::frame::Extent;
+use crate::frame::{Extent, Header, Kind};
 use crate::{Buffers, Entry, Fault, Result};
 
 /// Over a network, a buffer this long is registered for its operation. Otherwise each packet costs a system call.
@@ -23,6 +23,15 @@ pub struct PendingCompletion {
     pub multi_recv_ref: Option<Arc<()>>,
 }
 
+/// The frame that an operation needs from the peer before it can go on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaits {
+    Nothing,
+    Keys,
+    Pull,
+    PulledData,
+}
+
 /// A transmit, or the reading of a long message.
 pub struct Operation {
     pub endpoint: usize,
@@ -34,8 +43,12 @@ pub struct Operation {
     pub fault: Option<Fault>,
     /// The request ID of the peer's send, which is answered when the message has been read.
     pub request_id: Option<u32>,
-    /// Where an atomic's fetched values go.
-    pub results: Buffers,
+    /// Where an atomic's fetched values or a pulled message go, or where an announced message is.
+    pub buffers: Buffers,
+    /// What an RMA read is to tell a target that counts it.
+    pub extents: Vec<Extent>,
+    pub awaits: Awaits,
+    pub is_announced: bool,
     /// The regions and the copied bytes that its steps use, which must live until it completes.
     pub regions: SmallVec<[engine::OwnedRegion; 1]>,
     pub copies: Vec<Bytes>,
@@ -55,7 +68,10 @@ impl Operation {
             pending,
             fault: None,
             request_id: None,
-            results: Buffers::default(),
+            buffers: Buffers::default(),
+            extents: Vec::new(),
+            awaits: Awaits::Nothing,
+            is_announced: false,
             regions: SmallVec::new(),
             copies: Vec::new(),
             is_inject: false,
@@ -76,7 +92,8 @@ impl Operation {
     /// Whether ordering allows the operation to start. A fence waits for earlier transmits. RMA waits for earlier
     /// atomics: it takes effect on arrival, but an atomic only when the target handles it, so RMA could overtake one.
     pub fn may_go(&self, connection: &Connection) -> bool {
-        self.has_begun || !(self.is_fenced && connection.transmits != 0 || self.is(RMA) && connection.atomics != 0)
+        let is_behind = self.is_fenced && connection.transmits != 0 || self.is(RMA) && connection.atomics != 0;
+        self.has_begun || !is_behind && self.awaits != Awaits::Keys
     }
 
     #[inline(always)]
@@ -139,7 +156,8 @@ impl State {
                 }
                 let stretch;
                 (stretch, rest) = rest.split(extent.length as usize);
-                let (entry, place) = (stretch.entry(lkey), Remote { address: extent.address, rkey: Rkey(extent.key) });
+                let (entry, place) =
+                    (stretch.entry(lkey), Remote { address: extent.address, rkey: Rkey(extent.key as u32) });
                 works.push(if is_read { Work::Read(entry, place) } else { Work::Write(entry, place) });
                 extent.address = extent.address.wrapping_add(entry.length.into());
                 extent.length -= entry.length;
@@ -156,16 +174,27 @@ impl State {
             if operation.has_begun {
                 operation.adjust_counts(connection, -1);
             }
+            if !operation.extents.is_empty() && operation.fault.or(fault).is_none() {
+                connection
+                    .reply(Work::with_extents(&Header { kind: Kind::Read, ..Header::default() }, &operation.extents));
+            }
             operation.regions.drain(..).for_each(|key| connection.release_region(key));
         }
         // No peer may reach a buffer once the program has it back.
         operation.regions.clear();
+        let mut fault = operation.fault.or(fault);
         if operation.is(RECV) {
+            self.fetches -= 1;
             self.answer(Some(operation.connection), operation.request_id, None, &[]);
         } else {
-            self.endpoints[operation.endpoint].transmits -= 1;
+            let endpoint = &mut self.endpoints[operation.endpoint];
+            endpoint.transmits -= usize::from(!operation.is_announced);
+            // A datagram that reaches nobody is lost without a word.
+            fault.take_if(|fault| {
+                endpoint.is_datagram && matches!(fault, Fault::Refused | Fault::Unreachable | Fault::Closed)
+            });
         }
-        self.end(operation.endpoint, operation.pending, operation.fault.or(fault));
+        self.end(operation.endpoint, operation.pending, fault);
     }
 
     #[inline(always)]
@@ -190,6 +219,7 @@ impl State {
                 && operation.pending.entry.context == context
                 && !operation.has_begun
                 && !operation.is_inject
+                && operation.awaits != Awaits::Keys
         });
         let Some((key, &Operation { connection, .. })) = queued.min_by_key(|(_, operation)| operation.serial) else {
             return;

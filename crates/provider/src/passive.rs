@@ -24,7 +24,7 @@ impl Request {
     }
 
     pub fn reject(&self, data: &[u8]) -> Result<()> {
-        let (private_data, id) = (ConnectData::with_data(data)?, self.take()?);
+        let (private_data, id) = (ConnectData::with_data(data), self.take()?);
         let outcome = id.reject(RejectReason::Consumer, &private_data);
         id.destroy();
         Ok(outcome?)
@@ -95,6 +95,17 @@ impl PassiveEndpoint {
 
     pub fn name(&self) -> Result<SocketAddr> {
         name_of(self.id(&mut self.listener())?, &self.settings)
+    }
+
+    /// Gives up the reserved address, and the id that holds it.
+    pub(crate) fn release(&self) -> Result<(SocketAddr, cm::Id)> {
+        let mut listener = self.listener();
+        if self.thread.has_started() {
+            return Err(Error::State("the passive endpoint listens, so it cannot give up its address"));
+        }
+        let id = self.id(&mut listener)?;
+        listener.id = None;
+        Ok((listener.source, id))
     }
 
     pub fn set_backlog(&self, backlog: usize) {

@@ -5,14 +5,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use engine::{Port, Settings};
 
 use crate::flags::*;
+use crate::limits::MAX_CONTEXTS;
 use crate::{Error, Result};
 
 const PRIMARY: u64 = MSG | TAGGED | RMA | ATOMIC | DIRECTED_RECV;
+/// These change what operations cost or what addresses mean, so they are given only when asked for.
+const ON_REQUEST: u64 = RMA_EVENT | NAMED_RX_CTX;
 const MESSAGE_DIRECTIONS: u64 = SEND | RECV;
 const MEMORY_DIRECTIONS: u64 = READ | WRITE | REMOTE_READ | REMOTE_WRITE;
 const SECONDARY: u64 = MULTI_RECV | SOURCE | FENCE | LOCAL_COMM | REMOTE_COMM | REMOTE_CQ_DATA;
-/// Keys are the engine's, and it checks a range when it is registered.
-const MR_NEEDS: u32 = MR_PROV_KEY | MR_ALLOCATED;
+/// The provider needs none of these, and uses each that the program allows. The first two save work on each access.
+const MR_PREFERRED: u32 = MR_PROV_KEY | MR_ALLOCATED | MR_VIRT_ADDR;
 
 pub(crate) const TRANSMIT_FLAGS: u64 =
     COMPLETION | INJECT | INJECT_COMPLETE | TRANSMIT_COMPLETE | DELIVERY_COMPLETE | MATCH_COMPLETE;
@@ -37,12 +40,17 @@ pub enum EndpointKind {
     Connected,
 }
 
+/// The hint that the provider cannot meet, in the words of `fi_info`.
+pub type Declined = String;
+
 /// As hints, zero and `None` leave the choice to the provider.
 #[derive(Clone, Debug, Default)]
 pub struct Terms {
     /// `enum fi_ep_type`.
     pub endpoint_type: u32,
     pub caps: u64,
+    /// How many transmit and receive contexts an endpoint has, or `FI_SHARED_CONTEXT`.
+    pub contexts: [usize; 2],
     pub order: u64,
     pub transmit_flags: u64,
     pub receive_flags: u64,
@@ -75,8 +83,8 @@ pub(crate) fn own_address(settings: &Settings, ipv6: bool) -> IpAddr {
 }
 
 impl Terms {
-    pub const TRANSMIT_CAPS: u64 = MSG | TAGGED | RMA | ATOMIC | SEND | READ | WRITE | FENCE;
-    pub const RECEIVE_CAPS: u64 = PRIMARY | RECV | REMOTE_READ | REMOTE_WRITE | MULTI_RECV | SOURCE;
+    pub const TRANSMIT_CAPS: u64 = MSG | TAGGED | RMA | ATOMIC | SEND | READ | WRITE | FENCE | NAMED_RX_CTX;
+    pub const RECEIVE_CAPS: u64 = PRIMARY | RECV | REMOTE_READ | REMOTE_WRITE | MULTI_RECV | SOURCE | RMA_EVENT;
     pub const DOMAIN_CAPS: u64 = LOCAL_COMM | REMOTE_COMM;
     /// A write may pass a read, as on a card. Nothing waits for an earlier long message, which its receiver reads.
     pub const ORDER: u64 = ORDER_SAS
@@ -94,35 +102,40 @@ impl Terms {
 
     /// For a program that gives no hints at all.
     pub fn anything() -> Self {
-        Self { mr_mode: MR_NEEDS | MR_VIRT_ADDR, ..Self::default() }
+        Self { mr_mode: MR_PREFERRED, ..Self::default() }
     }
 
-    /// What meets these hints, best first.
-    pub fn offers(&self, version: Version) -> Result<Vec<Self>> {
-        let settings = Settings::from_environment()?;
-        let types = [EP_RDM, EP_MSG].into_iter().filter(|&offered| [0, offered].contains(&self.endpoint_type));
-        Ok(types.filter_map(|endpoint_type| self.offer(endpoint_type, version, &settings)).collect())
+    /// For each type of endpoint that the hints allow, best first, the offer or why there is none.
+    pub fn offers(&self, version: Version) -> Result<Vec<Result<Self, Declined>>> {
+        let (settings, types) = (Settings::from_environment()?, [EP_RDM, EP_MSG, EP_DGRAM]);
+        Ok(match self.endpoint_type {
+            0 => types.iter().map(|&offered| self.offer(offered, version, &settings)).collect(),
+            asked if types.contains(&asked) => vec![self.offer(asked, version, &settings)],
+            asked => vec![Err(format!("ep_attr->type {asked}"))],
+        })
     }
 
-    fn offer(&self, endpoint_type: u32, version: Version, settings: &Settings) -> Option<Self> {
-        let rma_mode = match self.mr_mode {
-            MR_BASIC => Some(MR_BASIC),
-            0 if version < Version::new(1, 5) => Some(MR_BASIC),
-            mode => (mode & MR_NEEDS == MR_NEEDS).then_some(mode & (MR_NEEDS | MR_VIRT_ADDR)),
+    fn offer(&self, endpoint_type: u32, version: Version, settings: &Settings) -> Result<Self, Declined> {
+        let (lacking, most_contexts) = match endpoint_type {
+            EP_MSG => (DIRECTED_RECV | SOURCE | NAMED_RX_CTX, 1),
+            EP_DGRAM => (RMA | ATOMIC | MEMORY_DIRECTIONS | RMA_EVENT, MAX_CONTEXTS),
+            _ => (0, MAX_CONTEXTS),
         };
-        let mut possible = PRIMARY | MESSAGE_DIRECTIONS | MEMORY_DIRECTIONS | SECONDARY;
-        if rma_mode.is_none() {
-            possible &= !(RMA | ATOMIC);
+        let possible = (PRIMARY | MESSAGE_DIRECTIONS | MEMORY_DIRECTIONS | SECONDARY | ON_REQUEST) & !lacking;
+        for (name, unmet) in [
+            ("caps", self.caps & !possible),
+            ("msg_order", self.order & !Self::ORDER),
+            ("tx_attr->op_flags", self.transmit_flags & !TRANSMIT_FLAGS),
+            ("rx_attr->op_flags", self.receive_flags & !RECEIVE_FLAGS),
+        ] {
+            if unmet != 0 {
+                return Err(format!("{name} {unmet:#x}"));
+            }
         }
-        if endpoint_type == EP_MSG {
-            possible &= !(DIRECTED_RECV | SOURCE);
-        }
-        if self.caps & !possible != 0
-            || self.order & !Self::ORDER != 0
-            || self.transmit_flags & !TRANSMIT_FLAGS != 0
-            || self.receive_flags & !RECEIVE_FLAGS != 0
-        {
-            return None;
+        for (name, count) in ["tx_ctx_cnt", "rx_ctx_cnt"].into_iter().zip(self.contexts) {
+            if count > most_contexts && count != SHARED_CONTEXT {
+                return Err(format!("ep_attr->{name} {count}, above the limit of {most_contexts}"));
+            }
         }
         let kinds = match self.caps & PRIMARY {
             0 => PRIMARY,
@@ -131,13 +144,21 @@ impl Terms {
         };
         let caps = with_directions((self.caps | kinds | SECONDARY) & possible);
         let or = |asked, default| if asked == 0 { default } else { asked };
-        let (source, address_format) = self.choose_source(settings)?;
-        Some(Self {
+        let (source, address_format) = self
+            .choose_source(settings)
+            .ok_or("addr_format, src_addr or dest_addr, which do not suit each other or this host")?;
+        Ok(Self {
+            contexts: self.contexts.map(|count| count.max(1)),
             endpoint_type,
             caps,
             order: Self::ORDER,
             tag_format: if self.tag_format == 0 { 0xaaaa_aaaa_aaaa_aaaa } else { self.tag_format },
-            mr_mode: rma_mode.filter(|&mode| caps & (RMA | ATOMIC) != 0 || mode == MR_BASIC).unwrap_or(0),
+            mr_mode: match self.mr_mode {
+                MR_BASIC | MR_SCALABLE => self.mr_mode,
+                0 if version < Version::new(1, 5) => MR_BASIC,
+                mode if caps & (RMA | ATOMIC) != 0 => mode & MR_PREFERRED,
+                _ => 0,
+            },
             // What the provider always does serves a program that asks for less.
             threading: or(self.threading, THREAD_SAFE),
             control_progress: or(self.control_progress, PROGRESS_AUTO),
@@ -170,9 +191,9 @@ impl Terms {
 
     pub(crate) fn kind(&self) -> Result<EndpointKind> {
         match self.endpoint_type {
-            EP_RDM => Ok(EndpointKind::Connectionless),
+            EP_RDM | EP_DGRAM => Ok(EndpointKind::Connectionless),
             EP_MSG => Ok(EndpointKind::Connected),
-            _ => Err(Error::Unsupported("endpoints other than FI_EP_RDM and FI_EP_MSG")),
+            _ => Err(Error::Unsupported("endpoints other than FI_EP_RDM, FI_EP_MSG and FI_EP_DGRAM")),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The transmitting side: sends, RMA and atomics, each as an operation made of steps on a connection.
 
-use engine::{Access, LinkKind, Remote};
+use engine::{LinkKind, Remote};
 use smallvec::smallvec;
 use wire::Rkey;
 
@@ -10,7 +10,9 @@ use crate::domain::State;
 use crate::flags::*;
 use crate::frame::{Extent, Extents, Header, Kind};
 use crate::limits::{MAX_BACKLOG, MAX_EAGER, MAX_MESSAGE, MAX_TRANSMITS};
-use crate::operation::{Operation, PendingCompletion, Works};
+use crate::matching::INLINE_BODY;
+use crate::one_sided::with_indexes;
+use crate::operation::{Awaits, Operation, PendingCompletion, Works};
 use crate::{AtomicOperation, Buffers, Endpoint, Entry, Error, Result};
 
 /// Where a call's flags come from.
@@ -67,8 +69,7 @@ fn extents_of(places: &[RemoteRange], length: usize, unit: usize, what: &'static
     }
     let mut extents = Extents::new();
     for place in places.iter().filter(|place| place.length != 0) {
-        let key = u32::try_from(place.key).map_err(|_| Error::rule("the key is not one that fi_mr_key gave"))?;
-        let extent = Extent { address: place.address, length: place.length as u32, key };
+        let extent = Extent { address: place.address, length: place.length as u32, key: place.key };
         extents.try_push(extent).map_err(|_| Error::rule("the operation has more ranges than rma_iov_limit"))?;
     }
     Ok(extents)
@@ -97,6 +98,7 @@ impl Endpoint {
         if payload.bytes() <= MAX_EAGER
             && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE | FENCE) == 0
             && connection.is_clear()
+            && !connection.is_deferred
         {
             let is_tracked =
                 transfer.flag_source != FlagSource::Inject || state.endpoints[self.key].counter(SEND).is_some();
@@ -134,27 +136,44 @@ impl Endpoint {
     ) -> Result<()> {
         let (state, is_read) = (&mut *self.domain.lock(), needs.0 & READ != 0);
         let extents = extents_of(remote, local.bytes(), 1, "the remote side, in bytes,")?;
+        let looks_up = !state.region_mode.chooses_keys && !extents.is_empty();
+        if !looks_up && extents.iter().any(|extent| extent.key > u32::MAX.into()) {
+            return Err(Error::rule("the key is not one that fi_mr_key gave"));
+        }
         let call = state.admit(self.key, transfer, needs, local.bytes())?;
+        let is_counted = state.connections[call.connection].peer_counts_rma;
         // A write completes when the peer has acknowledged it. On iWARP it completes once sent, so delivery needs an
         // answer.
         let wants_proof = !is_read && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE) != 0;
         let is_answered = wants_proof && (transfer.data.is_some() || state.device.settings.link == LinkKind::Iwarp);
         state.transmit(call, is_answered, |state, operation| {
+            let places = if looks_up { &with_indexes(&extents) } else { &extents };
             let mut works = if !is_read && (call.flags & INJECT != 0 || local.bytes() <= SHORT) {
                 let mut rest = local.clone();
                 let copy = |extent: &Extent| {
                     let mut bytes: Bytes = smallvec![0; extent.length as usize];
                     rest.take_front(bytes.len()).copy_to(&mut bytes);
-                    Work::Inject(bytes, Remote { address: extent.address, rkey: Rkey(extent.key) })
+                    Work::Inject(bytes, Remote { address: extent.address, rkey: Rkey(extent.key as u32) })
                 };
-                extents.iter().map(copy).collect()
+                places.iter().map(copy).collect()
             } else {
-                state.plan_rma(operation, local, &extents, is_read)?
+                state.plan_rma(operation, local, places, is_read)?
             };
-            if transfer.data.is_some() || is_answered || works.is_empty() {
+            if transfer.data.is_some() || is_answered || works.is_empty() || is_counted && !is_read {
                 let request_id = is_answered.then_some(operation as u32);
-                let header = Header { kind: Kind::Written, data: transfer.data, request_id, ..Header::default() };
-                works.push(Work::frame(&header, 4, |to| to.copy_from_slice(&(local.bytes() as u32).to_le_bytes())));
+                let header = Header {
+                    kind: if is_read { Kind::Read } else { Kind::Written },
+                    data: transfer.data,
+                    request_id,
+                    ..Header::default()
+                };
+                works.push(Work::with_extents(&header, &extents));
+            } else if is_counted {
+                // A send may pass a read, so the target is told only once the read has completed.
+                state.operations[operation].extents = extents.to_vec();
+            }
+            if looks_up {
+                state.look_up(operation, &extents, if is_read { REMOTE_READ } else { REMOTE_WRITE });
             }
             Ok(works)
         })
@@ -197,7 +216,7 @@ impl Endpoint {
         let call = state.admit(self.key, transfer, needs_of(atomic), length)?;
         Error::only_flags(call.flags, !TAGGED)?;
         state.transmit(call, true, |state, operation| {
-            state.operations[operation].results = results;
+            state.operations[operation].buffers = results;
             let request_id = Some(operation as u32);
             let header = Header { kind: Kind::Atomic, data: transfer.data, request_id, ..Header::default() };
             let preamble = 4 + extents.len() * Extent::BYTES;
@@ -233,7 +252,7 @@ impl State {
         if flags & INJECT != 0 && needs.0 & READ == 0 {
             Error::at_most("the injected data", length, MAX_EAGER)?;
         }
-        Error::at_most("the transfer", length, MAX_MESSAGE)?;
+        Error::at_most("the transfer", length, if endpoint.is_datagram { MAX_EAGER } else { MAX_MESSAGE })?;
         if endpoint.transmits >= MAX_TRANSMITS
             || endpoint.transmit.queue.is_some_and(|queue| self.queues[queue].is_full())
         {
@@ -242,7 +261,7 @@ impl State {
         }
         let connection = match endpoint.table {
             Some(table) => {
-                let peer = self.tables[table].peer(transfer.destination)?;
+                let peer = self.tables[table].destination(transfer.destination, &mut self.peers)?;
                 endpoint.route(peer).map_or_else(|| self.connect_on_demand(key, peer), Ok)?
             }
             None => {
@@ -294,21 +313,31 @@ impl State {
     fn send_in_steps(&mut self, call: Admitted, mut header: Header, payload: &Buffers) -> Result<()> {
         let is_long = payload.bytes() > MAX_EAGER;
         header.on_match = is_long || call.flags & MATCH_COMPLETE != 0;
+        // Sends that wait for a match must leave room for the one that the receiver wants first.
+        let is_announced = header.on_match && self.endpoints[call.endpoint].transmits >= MAX_TRANSMITS / 4
+            || self.connections[call.connection].is_deferred && !is_long && payload.bytes() > INLINE_BODY;
+        header.on_match |= is_announced;
         let is_answered = header.on_match || call.flags & DELIVERY_COMPLETE != 0;
         self.transmit(call, is_answered, |state, operation| {
             header.request_id = is_answered.then_some(operation as u32);
-            if !is_long {
+            if is_announced {
+                state.endpoints[call.endpoint].transmits -= 1;
+                let send = &mut state.operations[operation];
+                (send.is_announced, send.awaits) = (true, Awaits::Pull);
+                if call.flags & INJECT == 0 {
+                    send.buffers = payload.clone();
+                } else {
+                    let mut copy: Bytes = smallvec![0; payload.bytes()];
+                    payload.copy_to(&mut copy);
+                    send.copies.push(copy);
+                }
+                let (header, length) = (Header { kind: Kind::Announce, ..header }, payload.bytes() as u32);
+                return Ok(smallvec![Work::frame(&header, 4, |body| body.copy_from_slice(&length.to_le_bytes()))]);
+            } else if !is_long {
                 return Ok(smallvec![Work::frame(&header, payload.bytes(), |body| payload.copy_to(body))]);
             }
-            let mut extents = Extents::new();
-            for &piece in payload.pieces() {
-                let key =
-                    state.connections[call.connection].register_buffer(&state.device, piece, Access::REMOTE_READ)?;
-                extents.push(Extent { address: piece.address() as u64, length: piece.len() as u32, key: key.rkey().0 });
-                state.operations[operation].regions.push(key);
-            }
-            let (header, length) = (Header { kind: Kind::Rendezvous, ..header }, extents.len() * Extent::BYTES);
-            Ok(smallvec![Work::frame(&header, length, |body| Extent::write_list(&extents, body))])
+            let extents = state.expose(operation, payload)?;
+            Ok(smallvec![Work::with_extents(&Header { kind: Kind::Rendezvous, ..header }, &extents)])
         })
     }
 }

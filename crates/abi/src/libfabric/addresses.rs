@@ -129,12 +129,12 @@ operations! {
     fn fi_av_open(domain: *mut fid_domain, attributes: *mut fi_av_attr, av: *mut *mut fid_av, context: *mut c_void) -> Status {
         let attributes = output(attributes, "attr")?;
         provider::Error::only_flags(attributes.flags, SYMMETRIC)?;
-        if !attributes.name.is_null() || attributes.rx_ctx_bits != 0 {
-            return Err(provider::Error::Unsupported("named address vectors, or receive contexts").into());
+        if !attributes.name.is_null() {
+            return Err(provider::Error::Unsupported("named address vectors").into());
         } else if attributes.kind == 0 {
             attributes.kind = AV_TABLE;
         }
-        open(av, fid_av { fid: header(CLASS_AV, context), ops: &CALLS }, || Ok(AddressVector::new(&inner(domain)?.domain)))
+        open(av, fid_av { fid: header(CLASS_AV, context), ops: CALLS }, || Ok(AddressVector::new(&inner(domain)?.domain, attributes.rx_ctx_bits)?))
     }
 
     fn fi_av_insert(av: *mut fid_av, names: *const c_void, count: usize, addresses: *mut u64, flags: u64, context: *mut c_void) -> OrNegativeErrno<c_int> {

@@ -25,7 +25,7 @@ table! {
 }
 
 pub fn calls() -> &'static fi_ops_atomic {
-    &CALLS
+    CALLS
 }
 
 /// The operands, the values to compare and the results, as far as a call has them.

@@ -112,7 +112,7 @@ operations! {
         if attributes.format == CQ_FORMAT_UNSPEC {
             attributes.format = CQ_FORMAT_CONTEXT;
         }
-        open(cq, fid_cq { fid: header(CLASS_CQ, context), ops: &CALLS }, || Ok(OpenQueue {
+        open(cq, fid_cq { fid: header(CLASS_CQ, context), ops: CALLS }, || Ok(OpenQueue {
             queue: CompletionQueue::new(&opened.domain, attributes.size, attributes.wait_obj)?,
             format: attributes.format,
             has_threshold: attributes.wait_cond == CQ_COND_THRESHOLD,

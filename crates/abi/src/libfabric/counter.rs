@@ -39,7 +39,7 @@ operations! {
         if attributes.events != 0 {
             return Err(provider::Error::Unsupported("counters of anything but completions").into());
         }
-        let whole = fid_cntr { fid: header(CLASS_CNTR, context), ops: &CALLS };
+        let whole = fid_cntr { fid: header(CLASS_CNTR, context), ops: CALLS };
         open(counter, whole, || Ok(Counter::new(&inner(domain)?.domain, attributes.wait_obj)?))
     }
 

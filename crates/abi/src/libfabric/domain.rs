@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::iovec;
-use provider::{Buffer, Domain, Region, Version};
+use provider::{Buffer, Domain, Region, Terms, Version};
 
 use super::*;
 
@@ -24,6 +24,8 @@ impl Fabric {
 pub struct OpenDomain {
     pub domain: Domain,
     pub fabric: Fabric,
+    /// Shared contexts take from these what their own attributes leave out.
+    pub terms: Terms,
 }
 
 objects! {
@@ -45,11 +47,11 @@ table! {
         av_open: addresses::fi_av_open,
         cq_open: completions::fi_cq_open,
         endpoint: endpoint::fi_endpoint,
-        scalable_ep: fi_scalable_ep,
+        scalable_ep: contexts::fi_scalable_ep,
         cntr_open: counter::fi_cntr_open,
         poll_open: fi_poll_open,
-        stx_ctx: fi_shared_context,
-        srx_ctx: fi_shared_context,
+        stx_ctx: contexts::fi_stx_context,
+        srx_ctx: contexts::fi_srx_context,
         query_atomic: atomic::fi_query_atomic,
         query_collective: endpoint::fi_collective,
         endpoint2: fi_endpoint2,
@@ -60,8 +62,6 @@ table! {
 absent! {
     fi_wait_open: "wait sets";
     fi_poll_open: "poll sets";
-    fi_scalable_ep: "scalable endpoints";
-    fi_shared_context: "shared contexts";
     fi_domain2: "flags on a domain";
     fi_endpoint2: "flags on an endpoint";
 }
@@ -87,14 +87,14 @@ operations! {
     control_path;
     fn fi_fabric(attributes: *const fi_fabric_attr, fabric: *mut *mut fid_fabric, context: *mut c_void) -> Status {
         let api_version = input(attributes, "attr")?.api_version;
-        let whole = fid_fabric { fid: header(CLASS_FABRIC, context), ops: &FABRIC, api_version };
+        let whole = fid_fabric { fid: header(CLASS_FABRIC, context), ops: FABRIC, api_version };
         open(fabric, whole, || Ok(Fabric(Arc::new(Version(api_version)))))
     }
 
     fn fi_domain(fabric: *mut fid_fabric, info: *const fi_info, domain: *mut *mut fid_domain, context: *mut c_void) -> Status {
         let (fabric, terms) = (inner(fabric)?.clone(), info::terms_of(input(info, "info")?)?);
-        let whole = fid_domain { fid: header(CLASS_DOMAIN, context), ops: &DOMAIN, mr: &REGIONS };
-        open(domain, whole, || Ok(OpenDomain { domain: Domain::new(&terms)?, fabric }))
+        let whole = fid_domain { fid: header(CLASS_DOMAIN, context), ops: DOMAIN, mr: REGIONS };
+        open(domain, whole, || Ok(OpenDomain { domain: Domain::new(&terms)?, fabric, terms }))
     }
 
     fn fi_mr_reg(domain: *mut fid, buffer: *mut c_void, length: usize, access: u64, offset: u64, requested_key: u64, flags: u64, mr: *mut *mut fid_mr, context: *mut c_void) -> Status {

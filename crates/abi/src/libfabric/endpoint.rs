@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use provider::limits::MAX_CONNECTION_DATA;
-use provider::{Endpoint, PassiveEndpoint, Version};
+use provider::{Endpoint, EndpointHandle, PassiveEndpoint, Role, Terms, Version};
 
 use super::addresses::{put_address, read_address};
 use super::domain::Fabric;
@@ -15,16 +15,43 @@ use crate::rdmacm::sockaddr;
 pub struct OpenEndpoint {
     pub endpoint: Endpoint,
     pub version: Version,
+    /// The contexts of a scalable endpoint take from these what their own attributes leave out.
+    pub terms: Box<Terms>,
     /// The handle of the request that it was opened with, or NULL.
     request: *mut fid,
 }
 
 impl OpenEndpoint {
-    pub fn close(&self) {
-        self.endpoint.close();
+    pub fn close(&self) -> provider::Result<()> {
+        self.endpoint.close()?;
         // This fails only for NULL.
         let _ = handle::close::<fid>(self.request, |_| Ok(()));
+        Ok(())
     }
+}
+
+/// Hands out an endpoint or a context. All have the layout of `fid_ep`, of which `fid_stx` is the start.
+pub fn open_endpoint(
+    (ep, head): (*mut *mut fid_ep, fid),
+    (version, terms): (Version, Terms),
+    make: impl FnOnce(&Terms) -> provider::Result<(Endpoint, *mut fid)>,
+) -> Result<(), Error> {
+    let whole = fid_ep {
+        fid: head,
+        ops: CALLS,
+        cm: CONNECTIONS,
+        msg: messages::untagged_calls(),
+        rma: rma::calls(),
+        tagged: messages::tagged_calls(),
+        atomic: atomic::calls(),
+        collective: COLLECTIVES,
+    };
+    open(ep, whole, || {
+        let (endpoint, request) = make(&terms)?;
+        Ok(OpenEndpoint { endpoint, version, terms: Box::new(terms), request })
+    })?;
+    let handle = *output(ep, "ep")?;
+    endpoint_of(handle).map(|endpoint| endpoint.set_handle(EndpointHandle(handle as usize)))
 }
 
 objects! {
@@ -37,8 +64,8 @@ table! {
         cancel: fi_cancel,
         getopt: fi_getopt,
         setopt: fi_setopt,
-        tx_ctx: fi_context,
-        rx_ctx: fi_context,
+        tx_ctx: contexts::fi_tx_context,
+        rx_ctx: contexts::fi_rx_context,
         rx_size_left: fi_size_left,
         tx_size_left: fi_size_left,
     }
@@ -69,7 +96,6 @@ table! {
 }
 
 absent! {
-    fi_context: "scalable endpoints";
     fi_size_left: "the room left in a queue";
     fi_join: "multicast";
     fi_collective: "collective operations";
@@ -85,7 +111,7 @@ fn active<'a>(handle: *mut fid) -> Result<&'a Endpoint, Error> {
     if class_of(handle)? == CLASS_EP { endpoint_of(handle.cast()) } else { Err(wrong_class()) }
 }
 
-fn passive<'a>(handle: *mut fid) -> Result<&'a Arc<PassiveEndpoint>, Error> {
+pub fn passive<'a>(handle: *mut fid) -> Result<&'a Arc<PassiveEndpoint>, Error> {
     if class_of(handle)? == CLASS_PEP { Ok(&inner(handle.cast::<fid_pep>())?.0) } else { Err(wrong_class()) }
 }
 
@@ -102,30 +128,22 @@ operations! {
     control_path;
     fn fi_endpoint(domain: *mut fid_domain, info: *const fi_info, ep: *mut *mut fid_ep, context: *mut c_void) -> Status {
         let (opened, info) = (inner(domain)?, input(info, "info")?);
-        let whole = fid_ep {
-            fid: header(CLASS_EP, context),
-            ops: &CALLS,
-            cm: &CONNECTIONS,
-            msg: messages::untagged_calls(),
-            rma: rma::calls(),
-            tagged: messages::tagged_calls(),
-            atomic: atomic::calls(),
-            collective: &COLLECTIVES,
-        };
-        let request = (!info.handle.is_null()).then(|| request_of(info.handle)).transpose()?;
+        let reserver = passive(info.handle).ok();
+        let request = (!info.handle.is_null() && reserver.is_none()).then(|| request_of(info.handle)).transpose()?;
         if request.is_some_and(|request| request.has_endpoint.load(Relaxed)) {
             return Err(provider::Error::State("the request has an endpoint already").into());
         }
-        open(ep, whole, || {
-            let endpoint = Endpoint::new(&opened.domain, &info::terms_of(info)?, request.map(|opened| opened.request.clone()))?;
+        open_endpoint((ep, header(CLASS_EP, context)), (opened.fabric.version(), info::terms_of(info)?), |terms| {
+            let endpoint = Endpoint::new(&opened.domain, terms, Role::Whole, request.map(|opened| opened.request.clone()))?;
+            reserver.map_or(Ok(()), |reserver| endpoint.inherit(reserver)).inspect_err(|_| _ = endpoint.close())?;
             request.inspect(|request| request.has_endpoint.store(true, Relaxed));
-            Ok(OpenEndpoint { endpoint, version: opened.fabric.version(), request: info.handle })
+            Ok((endpoint, request.map_or(std::ptr::null_mut(), |_| info.handle)))
         })
     }
 
     fn fi_passive_ep(fabric: *mut fid_fabric, info: *const fi_info, pep: *mut *mut fid_pep, context: *mut c_void) -> Status {
         let (fabric, terms) = (inner(fabric)?.clone(), info::terms_of(input(info, "info")?)?);
-        let whole = fid_pep { fid: header(CLASS_PEP, context), ops: &CALLS, cm: &CONNECTIONS };
+        let whole = fid_pep { fid: header(CLASS_PEP, context), ops: CALLS, cm: CONNECTIONS };
         open(pep, whole, || Ok((PassiveEndpoint::new(terms)?, fabric)))
     }
 

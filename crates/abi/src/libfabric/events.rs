@@ -80,7 +80,7 @@ operations! {
     fn fi_eq_open(fabric: *mut fid_fabric, attributes: *const fi_eq_attr, eq: *mut *mut fid_eq, context: *mut c_void) -> Status {
         let (fabric, attributes) = (inner(fabric)?.clone(), input(attributes, "attr")?);
         provider::Error::only_flags(attributes.flags, WRITE | AFFINITY)?;
-        open(eq, fid_eq { fid: header(CLASS_EQ, context), ops: &CALLS }, || Ok(OpenEvents {
+        open(eq, fid_eq { fid: header(CLASS_EQ, context), ops: CALLS }, || Ok(OpenEvents {
             queue: EventQueue::new(attributes.wait_obj)?,
             fabric,
             is_writable: attributes.flags & WRITE != 0,

@@ -17,7 +17,7 @@ absent! {
 }
 
 pub fn header(fclass: usize, context: *mut c_void) -> fid {
-    fid { fclass, context, ops: &CALLS }
+    fid { fclass, context, ops: CALLS }
 }
 
 /// Makes an object only if there is a place for its handle.
@@ -31,10 +31,14 @@ pub fn open<C: Object<Whole = C>>(
     Ok(())
 }
 
-/// The class of a handle that came from this provider, and not from another in the same program.
+/// The class of a handle that came from this provider, and not from another in the same program. Scalable endpoints
+/// and contexts count as endpoints.
 pub fn class_of(handle: *const fid) -> Result<usize, Error> {
     match input(handle, "fid")? {
-        fid { fclass, ops, .. } if std::ptr::eq(*ops, &CALLS) => Ok(*fclass),
+        fid { fclass, ops, .. } if std::ptr::eq(*ops, CALLS) => Ok(match *fclass {
+            CLASS_SEP | CLASS_TX_CTX | CLASS_RX_CTX | CLASS_STX_CTX | CLASS_SRX_CTX => CLASS_EP,
+            class => class,
+        }),
         _ => Err(provider::Error::rule("the handle belongs to another provider").into()),
     }
 }
@@ -70,7 +74,7 @@ operations! {
             CLASS_EQ => close::<fid_eq>(handle, |eq| eq.queue.check_unused()),
             CLASS_MR => close::<fid_mr>(handle, |region| { region.close(); Ok(()) }),
             CLASS_PEP => close::<fid_pep>(handle, |(listener, _)| { listener.close(); Ok(()) }),
-            CLASS_EP => close::<fid_ep>(handle, |opened| { opened.close(); Ok(()) }),
+            CLASS_EP => close::<fid_ep>(handle, endpoint::OpenEndpoint::close),
             CLASS_CONNREQ => events::close_request(handle),
             _ => Err(wrong_class()),
         }
@@ -83,10 +87,11 @@ operations! {
             (CLASS_EP, CLASS_CQ) => endpoint()?.bind_queue(&inner(to.cast::<fid_cq>())?.queue, flags),
             (CLASS_EP, CLASS_CNTR) => endpoint()?.bind_counter(inner(to.cast::<fid_cntr>())?, flags),
             (CLASS_EP, CLASS_AV) => endpoint()?.bind_addresses(inner(to.cast::<fid_av>())?),
-            (CLASS_EP, CLASS_EQ) => endpoint()?.bind_events(events()?, source),
+            (CLASS_EP, CLASS_EQ) => endpoint()?.bind_events(events()?),
+            (CLASS_EP, CLASS_EP) => endpoint()?.bind_shared(endpoint::endpoint_of(to.cast())?),
+            (CLASS_MR, CLASS_CNTR) => inner(handle.cast::<fid_mr>())?.bind_counter(inner(to.cast::<fid_cntr>())?, flags),
             (CLASS_PEP, CLASS_EQ) => inner(handle.cast::<fid_pep>())?.0.bind(events()?, source),
-            // All of a domain's control calls end before they return, so it has nothing to report.
-            (CLASS_DOMAIN, CLASS_EQ) => provider::Error::only_flags(flags, 0),
+            (CLASS_DOMAIN, CLASS_EQ) => inner(handle.cast::<fid_domain>())?.domain.bind_events(events()?, flags),
             _ => Err(provider::Error::Unsupported("a binding between handles of these classes")),
         }?)
     }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
 use provider::limits::*;
-use provider::{Terms, Version};
+use provider::{Declined, Terms, Version};
 
 use super::addresses::{read_address, resolve};
 use super::*;
@@ -103,16 +103,17 @@ impl Parts {
         let ep = fi_ep_attr {
             kind: terms.endpoint_type,
             protocol: PROTOCOL,
-            protocol_version: 1,
-            max_msg_size: MAX_MESSAGE,
+            protocol_version: 2,
+            max_msg_size: if terms.endpoint_type == EP_DGRAM { MAX_EAGER } else { MAX_MESSAGE },
             max_order_raw_size: MAX_MESSAGE,
             max_order_war_size: MAX_ATOMIC,
             max_order_waw_size: MAX_MESSAGE,
             mem_tag_format: terms.tag_format,
-            tx_ctx_cnt: 1,
-            rx_ctx_cnt: 1,
+            tx_ctx_cnt: terms.contexts[0],
+            rx_ctx_cnt: terms.contexts[1],
             ..Default::default()
         };
+        let most_contexts = if terms.endpoint_type == EP_MSG { 1 } else { MAX_CONTEXTS };
         let domain = fi_domain_attr {
             threading: terms.threading,
             control_progress: terms.control_progress,
@@ -126,8 +127,10 @@ impl Parts {
             ep_cnt: MAX_OBJECTS,
             tx_ctx_cnt: MAX_OBJECTS,
             rx_ctx_cnt: MAX_OBJECTS,
-            max_ep_tx_ctx: 1,
-            max_ep_rx_ctx: 1,
+            max_ep_tx_ctx: most_contexts,
+            max_ep_rx_ctx: most_contexts,
+            max_ep_stx_ctx: MAX_OBJECTS,
+            max_ep_srx_ctx: MAX_OBJECTS,
             cntr_cnt: MAX_OBJECTS,
             mr_iov_limit: 1,
             caps: Terms::DOMAIN_CAPS,
@@ -138,27 +141,34 @@ impl Parts {
         Self(tx, rx, ep, domain, fi_fabric_attr::default())
     }
 
-    /// Whether an offer meets these hints, in what [`Terms`] leaves out.
-    fn are_met_by(&self, offer: &Self) -> bool {
+    /// Checks that an offer meets these hints, in what [`Terms`] leaves out.
+    fn check_met_by(&self, offer: &Self) -> Result<(), Declined> {
         macro_rules! at_most {
-            ($($part:tt: $($field:ident)+;)+) => { true $($(&& self.$part.$field <= offer.$part.$field)+)+ };
+            ($($part:tt $name:literal: $($field:ident)+;)+) => {$($(
+                let (asked, most) = (self.$part.$field, offer.$part.$field);
+                if asked > most {
+                    return Err(format!("{}->{} {asked}, above the limit of {most}", $name, stringify!($field)));
+                }
+            )+)+};
+        }
+        at_most! {
+            0 "tx_attr": comp_order inject_size size iov_limit rma_iov_limit;
+            1 "rx_attr": comp_order size iov_limit;
+            2 "ep_attr": protocol_version max_msg_size max_order_raw_size max_order_war_size max_order_waw_size auth_key_size;
+            3 "domain_attr": cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx
+                max_ep_srx_ctx cntr_cnt mr_iov_limit auth_key_size mr_cnt;
         }
         let is_named = |hint, name| text(hint).is_none_or(|hint| hint == name);
         let is_ours = |handle: *mut fid| handle.is_null() || handle::class_of(handle).is_ok();
-        let fits = at_most! {
-            0: comp_order inject_size size iov_limit rma_iov_limit;
-            1: comp_order size iov_limit;
-            2: protocol_version max_msg_size max_order_raw_size max_order_war_size max_order_waw_size tx_ctx_cnt rx_ctx_cnt
-                auth_key_size;
-            3: cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx
-                cntr_cnt mr_iov_limit auth_key_size mr_cnt;
-        };
-        fits && [0, PROTOCOL].contains(&self.2.protocol)
-            && self.3.caps & !offer.3.caps == 0
-            && is_named(self.3.name, DOMAIN_NAME)
-            && is_named(self.4.name, NAME)
-            && is_ours(self.3.domain.cast())
-            && is_ours(self.4.fabric.cast())
+        let hints = [
+            ("ep_attr->protocol", [0, PROTOCOL].contains(&self.2.protocol)),
+            ("domain_attr->caps", self.3.caps & !offer.3.caps == 0),
+            ("domain_attr->name", is_named(self.3.name, DOMAIN_NAME)),
+            ("fabric_attr->name", is_named(self.4.name, NAME)),
+            ("domain_attr->domain", is_ours(self.3.domain.cast())),
+            ("fabric_attr->fabric", is_ours(self.4.fabric.cast())),
+        ];
+        hints.into_iter().find(|(_, is_met)| !is_met).map_or(Ok(()), |(name, _)| Err(name.into()))
     }
 }
 
@@ -169,6 +179,7 @@ pub fn terms_of(info: &fi_info) -> Result<Terms, Error> {
     Ok(Terms {
         endpoint_type: ep.kind,
         caps: info.caps | tx.caps | rx.caps,
+        contexts: [ep.tx_ctx_cnt, ep.rx_ctx_cnt],
         order: tx.msg_order | rx.msg_order,
         transmit_flags: tx.op_flags,
         receive_flags: rx.op_flags,
@@ -213,38 +224,60 @@ pub fn describe(terms: &Terms, version: Option<Version>) -> Result<*mut fi_info,
     })
 }
 
-/// `None` if the hints or the names are meant for another provider.
-fn parse_hints(node: Option<&CStr>, service: Option<&CStr>, flags: u64, hints: Option<&fi_info>) -> Option<Terms> {
+fn parse_hints(
+    node: Option<&CStr>,
+    service: Option<&CStr>,
+    flags: u64,
+    hints: Option<&fi_info>,
+) -> Result<Terms, Declined> {
     let mut terms = match hints {
-        Some(hints) if hints.addr_format > SOCKADDR_IN6 => return None,
-        Some(hints) => terms_of(hints).ok()?,
+        Some(hints) if hints.addr_format > SOCKADDR_IN6 => return Err(format!("addr_format {}", hints.addr_format)),
+        Some(hints) => terms_of(hints).map_err(|error| format!("src_addr or dest_addr: {error}"))?,
         None => Terms::anything(),
     };
     if node.is_some() || service.is_some() {
         let is_source = flags & SOURCE != 0;
-        let address = Some(resolve(node, service, terms.address_format, is_source, flags & NUMERICHOST != 0).ok()?);
-        *(if is_source { &mut terms.source } else { &mut terms.destination }) = address;
+        let address = resolve(node, service, terms.address_format, is_source, flags & NUMERICHOST != 0);
+        *(if is_source { &mut terms.source } else { &mut terms.destination }) =
+            Some(address.map_err(|error| format!("node or service: {error}"))?);
     }
-    Some(terms)
+    if let Some(passive) = hints.and_then(|hints| endpoint::passive(hints.handle).ok()) {
+        terms.source = Some(passive.name().map_err(|error| format!("handle: {error}"))?);
+    }
+    Ok(terms)
+}
+
+/// libfabric asks every provider, whichever the program wants, so the reason is given only to someone who traces.
+fn decline(hint: &Declined) -> Error {
+    if engine::is_set("SOFTFABRIC_TRACE") {
+        engine::report("fi_getinfo", format_args!("the provider cannot meet the hint {hint}"));
+    }
+    Error::Silent(libc::ENODATA)
 }
 
 operations! {
     control_path;
-    /// libfabric asks every provider, whichever the program wants, so an empty result is not reported on stderr.
     fn fi_getinfo(version: u32, node: *const c_char, service: *const c_char, flags: u64, hints: *const fi_info, info: *mut *mut fi_info) -> Status {
-        let (nothing, list) = (Error::Silent(libc::ENODATA), output(info, "info")?);
-        let Some(terms) = parse_hints(text(node), text(service), flags, present(hints)).filter(|_| flags & FOR_LAYERING == 0) else {
-            return Err(nothing);
-        };
-        let asked = Parts::of(present(hints).unwrap_or(&fi_info::default()));
-        *list = null_mut();
-        for offer in terms.offers(Version(version))?.iter().rev().filter(|offer| asked.are_met_by(&Parts::offered(offer))) {
-            let info = output(describe(offer, None)?, "info")?;
-            output(info.domain_attr, "domain_attr")?.domain = asked.3.domain;
-            output(info.fabric_attr, "fabric_attr")?.fabric = asked.4.fabric;
-            info.next = std::mem::replace(list, info);
+        let (hints, list) = (present(hints), output(info, "info")?);
+        if flags & FOR_LAYERING != 0 {
+            return Err(Error::Silent(libc::ENODATA));
         }
-        if list.is_null() { Err(nothing) } else { Ok(()) }
+        let terms = parse_hints(text(node), text(service), flags, hints).map_err(|hint| decline(&hint))?;
+        let (asked, mut declined) = (Parts::of(hints.unwrap_or(&fi_info::default())), Declined::new());
+        *list = null_mut();
+        for offer in terms.offers(Version(version))?.into_iter().rev() {
+            match offer.and_then(|offer| asked.check_met_by(&Parts::offered(&offer)).map(|()| offer)) {
+                Ok(offer) => {
+                    let info = output(describe(&offer, None)?, "info")?;
+                    output(info.domain_attr, "domain_attr")?.domain = asked.3.domain;
+                    output(info.fabric_attr, "fabric_attr")?.fabric = asked.4.fabric;
+                    info.handle = hints.map(|hints| hints.handle).filter(|&handle| endpoint::passive(handle).is_ok()).unwrap_or(null_mut());
+                    info.next = std::mem::replace(list, info);
+                }
+                Err(hint) => declined = hint,
+            }
+        }
+        if list.is_null() { Err(decline(&declined)) } else { Ok(()) }
     }
 
     /// The device lasts as long as the process.

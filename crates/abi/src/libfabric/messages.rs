@@ -34,11 +34,11 @@ table! {
 }
 
 pub fn untagged_calls() -> &'static fi_ops_msg {
-    &UNTAGGED
+    UNTAGGED
 }
 
 pub fn tagged_calls() -> &'static fi_ops_tagged {
-    &WITH_TAGS
+    WITH_TAGS
 }
 
 /// A descriptor, or a list of them.

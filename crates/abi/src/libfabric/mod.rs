@@ -11,10 +11,21 @@ use crate::failure::Error;
 use crate::guard::{OrNegativeErrno, OrZero, operations};
 use crate::verbs::{hand_out, inner, input, input_list, objects, output, output_list, present};
 
+/// A table of calls, and room for those that later versions of libfabric add. Their inline functions call some new slots
+/// without looking at the table's size.
+#[repr(C)]
+struct Table<T>(T, [Function; 16]);
+
 /// Defines a table of calls.
 macro_rules! table {
     ($($name:ident: $type:ident { $($field:ident: $function:path),+ $(,)? })+) => {$(
-        static $name: $type = $type { size: size_of::<$type>(), $($field: Function($function as *const c_void)),+ };
+        static $name: &$type = {
+            static TABLE: Table<$type> = Table(
+                $type { size: size_of::<$type>(), $($field: Function($function as *const c_void)),+ },
+                [Function(fi_newer_call as *const c_void); 16],
+            );
+            &TABLE.0
+        };
     )+};
 }
 
@@ -28,9 +39,14 @@ macro_rules! absent {
     };
 }
 
+absent! {
+    fi_newer_call: "this call of a newer libfabric";
+}
+
 mod addresses;
 mod atomic;
 mod completions;
+mod contexts;
 mod counter;
 mod domain;
 mod endpoint;

@@ -24,7 +24,7 @@ table! {
 }
 
 pub fn calls() -> &'static fi_ops_rma {
-    &CALLS
+    CALLS
 }
 
 type Access = fn(&Endpoint, TransmitArgs, &Buffers, &[RemoteRange]) -> provider::Result<()>;

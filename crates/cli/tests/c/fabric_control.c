@@ -2,6 +2,7 @@
 #include "fabric_rig.h"
 
 #include <arpa/inet.h>
+#include <malloc.h>
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -17,14 +18,12 @@ CASE(hints_are_honoured)
 {
     struct fi_info *info;
     ASK(hints->caps |= FI_COLLECTIVE, -FI_ENODATA);
-    ASK(hints->caps |= FI_RMA_EVENT, -FI_ENODATA);
     ASK(hints->caps |= FI_HMEM, -FI_ENODATA);
     ASK(hints->ep_attr->type = FI_EP_DGRAM, -FI_ENODATA);
-    ASK(hints->ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT, -FI_ENODATA);
+    ASK(hints->ep_attr->tx_ctx_cnt = 257, -FI_ENODATA);
     ASK(hints->tx_attr->inject_size = 4097, -FI_ENODATA);
     ASK(hints->tx_attr->msg_order = FI_ORDER_STRICT, -FI_ENODATA);
     ASK(hints->tx_attr->op_flags = FI_COMMIT_COMPLETE, -FI_ENODATA);
-    ASK(hints->domain_attr->mr_mode = 0, -FI_ENODATA);
     ASK(hints->domain_attr->name = strdup("other"), -FI_ENODATA);
     ASK(hints->addr_format = FI_ADDR_STR, -FI_ENODATA);
 
@@ -32,7 +31,8 @@ CASE(hints_are_honoured)
     EQUAL(info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_SEND | FI_RECV | FI_DIRECTED_RECV), FI_TAGGED | FI_SEND);
     CHECK(!info->next && !info->mode && !info->domain_attr->mr_mode && info->domain_attr->threading == FI_THREAD_DOMAIN);
     ASK((hints->caps = 0, hints->domain_attr->mr_mode = 0), 0);
-    EQUAL(info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC), FI_MSG | FI_TAGGED);
+    EQUAL(info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_RMA_EVENT), FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC);
+    EQUAL(info->domain_attr->mr_mode, 0);
     ASK(hints->domain_attr->mr_mode |= FI_MR_LOCAL | FI_MR_ENDPOINT, 0);
     EQUAL(info->domain_attr->mr_mode, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR);
     EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
@@ -83,10 +83,6 @@ CASE(an_address_vector_keeps_what_it_is_given)
     check_address(&node, addresses[2], "fi_sockaddr_in://127.0.0.10:500");
 }
 
-#define REFUSES(call, code, words) \
-    EQUAL(call, -code); \
-    stderr_names(words)
-
 CASE(calls_out_of_order_or_out_of_bounds_are_refused_with_a_reason)
 {
     static char big[4097];
@@ -102,7 +98,7 @@ CASE(calls_out_of_order_or_out_of_bounds_are_refused_with_a_reason)
     REFUSES(fi_sendmsg(node.ep, &(struct fi_msg){0}, FI_TRIGGER), FI_EBADFLAGS, "flags 0x100000");
     REFUSES(fi_cq_sread(node.cq, big, 1, NULL, -1), FI_EINVAL, "FI_WAIT_NONE");
     REFUSES(fi_mr_reg(node.domain, (void *)4096, 1, FI_REMOTE_READ, 0, 0, 0, &mr, NULL), FI_EFAULT, "nothing is mapped");
-    REFUSES(fi_scalable_ep(node.domain, node.info, &ep, NULL), FI_ENOSYS, "scalable endpoints");
+    REFUSES(fi_join(node.ep, big, 0, NULL, NULL), FI_ENOSYS, "multicast");
     REFUSES(fi_close(&node.cq->fid), FI_EBUSY, "completion queue is still used");
     REFUSES(fi_close(&node.domain->fid), FI_EBUSY, "domain is still used");
     REFUSES(fi_close(&node.fabric->fid), FI_EBUSY, "fabric is still used");
@@ -140,8 +136,8 @@ CASE(a_connection_carries_data_both_ways_and_shuts_down)
         open_endpoint(&node, node.info, connected);
         OK(fi_getopt(&node.ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &most, &(size_t){sizeof most}));
         REFUSES(fi_inject(node.ep, NULL, 0, 0), FI_ENOTCONN, "not connected");
-        REFUSES(fi_connect(node.ep, &name, pattern(most + 1, 1), most + 1), FI_EMSGSIZE, "connection data");
-        OK(fi_connect(node.ep, &name, pattern(most, 1), most));
+        /* What does not fit is dropped. */
+        OK(fi_connect(node.ep, &name, pattern(most + 300, 1), most + 300));
         EQUAL(expect_event(&node, FI_CONNECTED, entry, 200), 5);
         check_pattern(entry->data, 5, 2);
         OK(fi_getpeer(node.ep, &peer, &(size_t){sizeof peer}));
@@ -260,4 +256,119 @@ CASE(closing_a_domain_or_a_listener_leaves_nothing_running)
         OK(fi_close(&pep->fid));
         EQUAL(open_descriptors(), descriptors);
     }
+}
+
+static long status_field(const char *name)
+{
+    char line[256];
+    long value = -1;
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file))
+        if (!strncmp(line, name, strlen(name)))
+            value = atol(line + strlen(name));
+    fclose(file);
+    return value;
+}
+
+CASE(ten_thousand_fabrics_and_domains_leave_nothing_behind)
+{
+    struct node node = open_node((struct shape){0});
+    long heap = 0, mapped = 0, threads = status_field("Threads:"), descriptors = open_descriptors();
+    for (int round = 0; round < 11000; round++) {
+        struct fid_fabric *fabric;
+        struct fid_domain *domain;
+        /* By then the device has begun to reuse the numbers of closed objects. */
+        if (round == 1000)
+            heap = mallinfo2().uordblks, mapped = status_field("VmSize:");
+        OK(fi_fabric(node.info->fabric_attr, &fabric, NULL));
+        OK(fi_domain(fabric, node.info, &domain, NULL));
+        OK(fi_close(&domain->fid));
+        OK(fi_close(&fabric->fid));
+    }
+    heap = mallinfo2().uordblks - heap, mapped = status_field("VmSize:") - mapped;
+    if (heap > 40000 || mapped > 2000)
+        FAIL("the heap grew by %ld bytes, and mapped memory by %ld KiB", heap, mapped);
+    EQUAL(open_descriptors(), descriptors);
+    WAIT_UNTIL(status_field("Threads:") <= threads);
+}
+
+static struct fi_info *reserve_address(struct node *node, struct fid_pep **pep, struct sockaddr_in *name)
+{
+    struct fi_info *hints = hints_for(connected), *info;
+    OK(fi_passive_ep(node->fabric, node->info, pep, NULL));
+    OK(fi_getname(&(*pep)->fid, name, &(size_t){sizeof *name}));
+    hints->handle = &(*pep)->fid;
+    OK(fi_getinfo(VERSION, NULL, NULL, 0, hints, &info));
+    CHECK(info->handle == hints->handle && !memcmp(info->src_addr, name, sizeof *name));
+    return info;
+}
+
+CASE(an_endpoint_inherits_a_reserved_address_and_its_domains_event_queue)
+{
+    struct sockaddr_in name, reserved, peer;
+    struct fi_eq_cm_entry entry;
+    struct fid_pep *reserver = NULL;
+    split();
+    struct node node = open_fabric(connected);
+    listen_in_target(&node, &name, sizeof name);
+    if (!initiator)
+        expect_event(&node, FI_CONNREQ, &entry, sizeof entry);
+    struct fi_info *info = initiator ? reserve_address(&node, &reserver, &reserved) : entry.info;
+    OK(fi_domain(node.fabric, info, &node.domain, NULL));
+    OK(fi_domain_bind(node.domain, &node.eq->fid, 0));
+    OK(fi_cq_open(node.domain, &(struct fi_cq_attr){0}, &node.cq, NULL));
+    OK(fi_endpoint(node.domain, info, &node.ep, NULL));
+    OK(fi_ep_bind(node.ep, &node.cq->fid, FI_TRANSMIT | FI_RECV));
+    if (initiator)
+        OK(fi_close(&reserver->fid));
+    OK(initiator ? fi_connect(node.ep, &name, NULL, 0) : fi_accept(node.ep, NULL, 0));
+    expect_event(&node, FI_CONNECTED, &entry, sizeof entry);
+    CHECK(entry.fid == &node.ep->fid);
+    if (initiator) {
+        tell(&reserved, sizeof reserved);
+    } else {
+        hear(&reserved, sizeof reserved);
+        OK(fi_getpeer(node.ep, &peer, &(size_t){sizeof peer}));
+        OK(memcmp(&peer, &reserved, sizeof peer));
+    }
+    meet();
+    if (initiator)
+        close_node(&node);
+    meet();
+}
+
+/* Newer headers call the slots that they add without looking at the table's size. */
+CASE(a_slot_that_a_newer_libfabric_adds_says_that_it_is_absent)
+{
+    struct node node = open_node((struct shape){0});
+    struct fid_cntr *counter;
+    OK(fi_cntr_open(node.domain, &(struct fi_cntr_attr){0}, &counter, NULL));
+    size_t *tables[] = {
+        &node.cq->ops->size, &node.ep->ops->size, &counter->ops->size, &node.av->ops->size, &node.domain->ops->size,
+    };
+    for (size_t i = 0; i < COUNT(tables); i++)
+        for (int slot = 0; slot < 4; slot++)
+            EQUAL(((int (**)(void))((char *)tables[i] + *tables[i]))[slot](), -FI_ENOSYS);
+    stderr_names("a newer libfabric");
+}
+
+CASE(endpoints_talk_over_ipv6)
+{
+    struct node node = open_fabric((struct shape){0});
+    struct fi_info *info;
+    struct sockaddr_in6 name;
+    uint8_t *in = guards(10000);
+    OK(fi_getinfo(VERSION, "::1", NULL, FI_SOURCE, hints_for((struct shape){0}), &info));
+    EQUAL(info->addr_format, FI_SOCKADDR_IN6);
+    struct node other = node;
+    open_endpoint(&node, info, (struct shape){0});
+    open_endpoint(&other, info, (struct shape){0});
+    OK(fi_getname(&other.ep->fid, &name, &(size_t){sizeof name}));
+    CHECK(name.sin6_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&name.sin6_addr));
+    EQUAL(fi_av_insert(node.av, &name, 1, &node.peer, 0, NULL), 1);
+    OK(fi_send(node.ep, pattern(10000, 1), 10000, NULL, node.peer, CONTEXT(1)));
+    OK(fi_recv(other.ep, in, 10000, NULL, 0, CONTEXT(2)));
+    expect(&other, 2, FI_MSG | FI_RECV, 0);
+    expect(&node, 1, FI_MSG | FI_SEND, 0);
+    check_pattern(in, 10000, 1);
 }

@@ -1,6 +1,9 @@
 /* libfabric's messages, with and without tags. */
 #include "fabric_rig.h"
 
+#include <malloc.h>
+#include <netinet/in.h>
+
 #define LONG 100000
 
 static void every_size(struct shape shape)
@@ -202,33 +205,101 @@ CASE(one_buffer_takes_many_messages_and_is_released_last)
     }
 }
 
-CASE(a_flood_of_unexpected_messages_is_bounded_and_nothing_is_lost)
+static size_t heap_in_use(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* The receiver wants the last message first. Message `i` starts at word `i` of a sequence. */
+static void flood(size_t size, uint32_t count, bool injects)
 {
     struct node node = pair((struct shape){0});
-    const size_t budget = node.info->rx_attr->total_buffered_recv;
-    uint64_t message[512], count = 0;
+    uint32_t *words = malloc(4 * count + size), *scratch = malloc(size);
+    for (uint32_t i = 0; i < count + size / 4; i++)
+        words[i] = i;
+    size_t heap = heap_in_use();
     if (initiator) {
-        /* One -FI_EAGAIN may only mean that the target is slow, so wait for many in a row. */
-        for (int refusals = 0; refusals < 2000 || count * sizeof message < budget; sched_yield()) {
-            message[0] = message[511] = count;
-            ssize_t result = fi_inject(node.ep, message, sizeof message, node.peer);
-            CHECK(result == 0 || result == -FI_EAGAIN);
-            result ? refusals++ : (refusals = 0, count++);
-            CHECK(count * sizeof message < budget + (5 << 20));
-        }
-        tell(&count, sizeof count);
+        for (uint32_t i = 0; i < count; i++)
+            POST(injects ? fi_inject(node.ep, memcpy(scratch, words + i, size), size, node.peer)
+                         : fi_send(node.ep, words + i, size, NULL, node.peer, NULL));
+        POST(fi_tinject(node.ep, NULL, 0, node.peer, 1));
+        for (uint32_t i = 0; !injects && i < count; i++)
+            expect(&node, 0, FI_MSG | FI_SEND, 0);
+        meet();
         return;
     }
-    hear(&count, sizeof count);
-    /* Another sender gets through meanwhile. */
-    OK(fi_tinject(node.ep, NULL, 0, introduce(&node, &node), 1));
     OK(fi_trecv(node.ep, NULL, 0, NULL, 0, 1, 0, CONTEXT(2)));
     expect(&node, 2, FI_TAGGED | FI_RECV, 0);
-    for (uint64_t i = 0; i < count; i++) {
-        OK(fi_recv(node.ep, message, sizeof message, NULL, 0, CONTEXT(1)));
-        expect(&node, 1, FI_MSG | FI_RECV, 0);
-        CHECK(message[0] == i && message[511] == i);
+    CHECK(heap_in_use() < heap + node.info->rx_attr->total_buffered_recv + (12 << 20));
+    enum { BATCH = 100 };
+    char *in = malloc(BATCH * size);
+    for (uint32_t first = 0; first < count; first += BATCH) {
+        for (int i = 0; i < BATCH; i++)
+            OK(fi_recv(node.ep, in + i * size, size, NULL, 0, CONTEXT(1)));
+        for (int i = 0; i < BATCH; i++)
+            EQUAL(expect(&node, 1, FI_MSG | FI_RECV, 0).len, size);
+        for (int i = 0; i < BATCH; i++)
+            OK(memcmp(in + i * size, words + first + i, size));
     }
+    meet();
+}
+
+CASE(a_message_passes_a_flood_of_sends_and_the_receivers_memory_is_bounded)
+{
+    flood(4096, 30000, false);
+}
+
+CASE(a_message_passes_a_flood_of_injects)
+{
+    flood(4096, 15000, true);
+}
+
+CASE(a_message_passes_more_long_sends_than_the_transmit_queue_holds)
+{
+    flood(4100, 17000, false);
+}
+
+CASE(a_directed_receive_knows_its_source_by_any_of_its_addresses)
+{
+    struct shape shape = {.more_caps = FI_DIRECTED_RECV | FI_SOURCE, .every_address = true};
+    struct node node = pair(shape);
+    struct sockaddr_in name;
+    fi_addr_t alias, source;
+    struct fi_cq_tagged_entry entry;
+    /* A second endpoint on this host calls itself by the host's address, and is known by the loopback address. */
+    struct node near = open_node(shape);
+    OK(fi_getname(&near.ep->fid, &name, &(size_t){sizeof name}));
+    CHECK(name.sin_addr.s_addr != htonl(INADDR_LOOPBACK));
+    name.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    EQUAL(fi_av_insert(node.av, &name, 1, &alias, 0, NULL), 1);
+    near.peer = introduce(&near, &node);
+    for (int round = 0; round < 2; round++) {
+        OK(fi_recv(node.ep, NULL, 0, NULL, alias, CONTEXT(1)));
+        OK(fi_inject(near.ep, NULL, 0, near.peer));
+        WAIT_UNTIL(fi_cq_readfrom(node.cq, &entry, 1, &source) == 1);
+        EQUAL(source, alias);
+    }
+    drain(&node);
+}
+
+CASE(datagrams_arrive_and_one_to_nobody_is_lost_quietly)
+{
+    struct node node = pair((struct shape){.datagram = true});
+    size_t most = node.info->ep_attr->max_msg_size;
+    uint8_t *in = guards(most);
+    OK(fi_send(node.ep, pattern(most, 1), most, NULL, node.peer, CONTEXT(1)));
+    expect(&node, 1, FI_MSG | FI_SEND, 0);
+    OK(fi_recv(node.ep, in, most, NULL, 0, CONTEXT(2)));
+    expect(&node, 2, FI_MSG | FI_RECV, 0);
+    check_pattern(in, most, 1);
+    REFUSES(fi_send(node.ep, in, most + 1, NULL, node.peer, NULL), FI_EMSGSIZE, "above the limit of 4096");
+    struct node gone = open_node((struct shape){.datagram = true});
+    fi_addr_t nobody = introduce(&node, &gone);
+    close_node(&gone);
+    OK(fi_send(node.ep, in, 1, NULL, nobody, CONTEXT(3)));
+    expect(&node, 3, FI_MSG | FI_SEND, 0);
+    meet();
 }
 
 CASE(streams_that_start_at_once_in_both_directions_keep_their_order)

@@ -9,6 +9,10 @@ struct fi_info *hints_for(struct shape shape)
     hints->ep_attr->type = shape.connected ? FI_EP_MSG : FI_EP_RDM;
     hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | shape.more_caps;
     hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED | (shape.offsets ? 0 : FI_MR_VIRT_ADDR);
+    if (shape.own_keys)
+        hints->domain_attr->mr_mode = 0;
+    if (shape.datagram)
+        hints->ep_attr->type = FI_EP_DGRAM, hints->caps = FI_MSG;
     return hints;
 }
 
@@ -16,7 +20,7 @@ struct node open_fabric(struct shape shape)
 {
     struct node node = {0};
     struct fi_info *hints = hints_for(shape);
-    OK(fi_getinfo(VERSION, NULL, NULL, 0, hints, &node.info));
+    OK(fi_getinfo(VERSION, NULL, shape.every_address ? "0" : NULL, shape.every_address ? FI_SOURCE : 0, hints, &node.info));
     fi_freeinfo(hints);
     OK(fi_fabric(node.info->fabric_attr, &node.fabric, NULL));
     OK(fi_eq_open(node.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC, .flags = FI_WRITE}, &node.eq, NULL));
@@ -129,7 +133,8 @@ struct remote expose(struct node *node, void *buffer, size_t length, uint64_t ac
         hear(&remote, sizeof remote);
         return remote;
     }
-    OK(fi_mr_reg(node->domain, buffer, length, access, 0, 0, 0, &mr, NULL));
+    static uint64_t key = 0xabcd000000000000;
+    OK(fi_mr_reg(node->domain, buffer, length, access, 0, key++, 0, &mr, NULL));
     remote = (struct remote){node->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)buffer : 0, fi_mr_key(mr)};
     tell(&remote, sizeof remote);
     return remote;

@@ -21,6 +21,10 @@
             FAIL("%s: %s", #call, fi_strerror(-result_)); \
     } while (0)
 
+#define REFUSES(call, code, words) \
+    EQUAL(call, -code); \
+    stderr_names(words)
+
 struct node {
     struct fi_info *info;
     struct fid_fabric *fabric;
@@ -36,6 +40,10 @@ struct node {
 struct shape {
     bool connected;
     bool offsets;
+    /* No bit of mr_mode, so the program chooses keys. */
+    bool own_keys;
+    bool datagram;
+    bool every_address;
     uint64_t more_caps;
     uint64_t bind_flags;
     enum fi_cq_format format;

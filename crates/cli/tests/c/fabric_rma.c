@@ -118,3 +118,101 @@ CASE(a_bad_key_fails_and_the_endpoint_goes_on)
     }
     stderr_names("IBV_WC_REM_ACCESS_ERR");
 }
+
+CASE(a_key_that_the_program_chose_follows_its_newest_region)
+{
+    const uint64_t key = 0xfedcba9876543210;
+    struct node node = pair((struct shape){.own_keys = true});
+    struct fid_mr *mr, *second;
+    for (unsigned round = 0; round < 3; round++) {
+        uint8_t *region = guards(30000), *out = pattern(30000, round), *back = guards(30000);
+        if (!initiator) {
+            OK(fi_mr_reg(node.domain, region, 30000, BOTH_WAYS, 0, key, 0, &mr, NULL));
+            CHECK(fi_mr_key(mr) == key);
+            REFUSES(fi_mr_reg(node.domain, back, 1, BOTH_WAYS, 0, key, 0, &second, NULL), FI_ENOKEY, "already");
+        }
+        meet();
+        if (initiator) {
+            OK(fi_write(node.ep, out, 1, NULL, node.peer, 0, key + 1, CONTEXT(3)));
+            OK(fi_inject_write(node.ep, out, 8, node.peer, 0, key));
+            OK(fi_write(node.ep, out + 8, 29992, NULL, node.peer, 8, key, CONTEXT(1)));
+            expect(&node, 3, FI_RMA | FI_WRITE, FI_EACCES);
+            stderr_names("no region with that key");
+            expect(&node, 1, FI_RMA | FI_WRITE, 0);
+            OK(fi_read(node.ep, back, 30000, NULL, node.peer, 0, key, CONTEXT(2)));
+            expect(&node, 2, FI_RMA | FI_READ, 0);
+            check_pattern(back, 30000, round);
+            OK(fi_atomic(node.ep, &(uint8_t){1}, 1, NULL, node.peer, 0, key, FI_UINT8, FI_SUM, CONTEXT(4)));
+            expect(&node, 4, FI_ATOMIC | FI_WRITE, 0);
+        }
+        meet();
+        if (!initiator) {
+            region[0]--;
+            check_pattern(region, 30000, round);
+            OK(fi_close(&mr->fid));
+        }
+    }
+}
+
+static struct fid_cntr *remote_reads, *remote_writes;
+
+static struct fid_cntr *open_counter(struct node *node)
+{
+    struct fid_cntr *counter;
+    OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &counter, NULL));
+    return counter;
+}
+
+static void bind_remote_counters(struct node *node)
+{
+    OK(fi_ep_bind(node->ep, &(remote_reads = open_counter(node))->fid, FI_REMOTE_READ));
+    OK(fi_ep_bind(node->ep, &(remote_writes = open_counter(node))->fid, FI_REMOTE_WRITE));
+}
+
+CASE(a_target_counts_the_accesses_to_its_endpoint_and_to_a_region)
+{
+    static uint64_t words[2];
+    struct node node = pair((struct shape){.more_caps = FI_RMA_EVENT, .own_keys = true, .before_enable = bind_remote_counters});
+    struct remote plain = expose(&node, words, 8, BOTH_WAYS);
+    struct fid_cntr *of_region = open_counter(&node);
+    struct fid_mr *mr;
+    OK(fi_mr_reg(node.domain, words + 1, 8, BOTH_WAYS, 0, 7, 0, &mr, NULL));
+    OK(fi_mr_bind(mr, &of_region->fid, FI_REMOTE_WRITE));
+    meet();
+    for (uint64_t i = 1, got; initiator && i <= 100; i++) {
+        OK(fi_inject_write(node.ep, &i, 8, node.peer, 0, plain.key));
+        OK(fi_inject_atomic(node.ep, &i, 1, node.peer, 0, 7, FI_UINT64, FI_SUM));
+        OK(fi_read(node.ep, &got, 8, NULL, node.peer, 0, 7, CONTEXT(1)));
+        expect(&node, 1, FI_RMA | FI_READ, 0);
+    }
+    if (!initiator) {
+        OK(fi_cntr_wait(remote_writes, 200, 20000));
+        CHECK(words[0] == 100 && words[1] == 5050);
+        OK(fi_cntr_wait(remote_reads, 100, 20000));
+    }
+    drain(&node);
+    EQUAL(fi_cntr_read(remote_writes), initiator ? 0 : 200);
+    EQUAL(fi_cntr_read(remote_reads), initiator ? 0 : 100);
+    EQUAL(fi_cntr_read(of_region), initiator ? 0 : 100);
+}
+
+/* Two layers of one program may share a domain, which the first opens for messages alone. */
+CASE(an_rma_endpoint_works_on_a_domain_that_was_opened_for_messages)
+{
+    static uint64_t word;
+    struct node node = open_fabric((struct shape){0});
+    struct fi_info *hints = hints_for((struct shape){.own_keys = true}), *tagged;
+    struct fid_mr *mr;
+    hints->caps = FI_TAGGED;
+    OK(fi_getinfo(VERSION, NULL, NULL, 0, hints, &tagged));
+    OK(fi_domain(node.fabric, tagged, &node.domain, NULL));
+    OK(fi_cq_open(node.domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_TAGGED}, &node.cq, NULL));
+    OK(fi_av_open(node.domain, &(struct fi_av_attr){0}, &node.av, NULL));
+    OK(fi_endpoint(node.domain, node.info, &node.ep, NULL));
+    OK(fi_ep_bind(node.ep, &node.cq->fid, FI_TRANSMIT | FI_RECV) | fi_ep_bind(node.ep, &node.av->fid, 0));
+    OK(fi_enable(node.ep));
+    OK(fi_mr_reg(node.domain, &word, 8, BOTH_WAYS, 0, (uintptr_t)&word, 0, &mr, NULL));
+    OK(fi_write(node.ep, &(uint64_t){42}, 8, NULL, introduce(&node, &node), (uintptr_t)&word, fi_mr_key(mr), CONTEXT(1)));
+    expect(&node, 1, FI_RMA | FI_WRITE, 0);
+    EQUAL(word, 42);
+}

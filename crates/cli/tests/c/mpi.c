@@ -1,4 +1,5 @@
-/* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host. */
+/* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host.
+ * With any argument, it also makes one-sided calls and floods its neighbour. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -127,6 +128,58 @@ static void collectives(int count)
         check(in + from * count, count, from, rank);
 }
 
+static void one_sided(int count)
+{
+    MPI_Win window;
+    int *base = calloc(count + 1, sizeof *base), one = 1, ticket, sum;
+    MPI_Win_create(base, (count + 1) * sizeof *base, sizeof *base, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    fill(out, count, rank, 3);
+    MPI_Win_fence(0, window);
+    MPI_Put(out, count, MPI_INT, right, 1, count, MPI_INT, window);
+    MPI_Win_fence(0, window);
+    check(base + 1, count, left, 3);
+    MPI_Get(in, count, MPI_INT, right, 1, count, MPI_INT, window);
+    MPI_Win_fence(0, window);
+    check(in, count, rank, 3);
+    MPI_Accumulate(out, count, MPI_INT, right, 1, count, MPI_INT, MPI_SUM, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    for (int i = 0; i < count; i++)
+        CHECK(base[1 + i] == 2 * value(left, 3, i));
+
+    MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
+    MPI_Fetch_and_op(&one, &ticket, MPI_INT, 0, 0, MPI_SUM, window);
+    MPI_Win_unlock(0, window);
+    ticket = 1 << ticket;
+    MPI_Allreduce(&ticket, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    CHECK(sum == (1 << ranks) - 1);
+    MPI_Win_free(&window);
+    free(base);
+}
+
+/* 80 MB wait at rank 1, which wants the message behind them first. */
+static void flood(void)
+{
+    enum { MESSAGES = 20000, COUNT = 1024 };
+    static MPI_Request requests[MESSAGES];
+    if (rank == 0) {
+        fill(out, MESSAGES + COUNT, 0, 0);
+        for (int i = 0; i < MESSAGES; i++)
+            MPI_Isend(out + i, COUNT, MPI_INT, 1, 0, MPI_COMM_WORLD, &requests[i]);
+        MPI_Send(out, 1, MPI_INT, 1, 1, MPI_COMM_WORLD);
+        MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE);
+    } else if (rank == 1) {
+        int *all = malloc(sizeof(int[MESSAGES][COUNT]));
+        MPI_Recv(in, 1, MPI_INT, 0, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < MESSAGES; i++)
+            MPI_Irecv(all + i * COUNT, COUNT, MPI_INT, 0, 0, MPI_COMM_WORLD, &requests[i]);
+        MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE);
+        for (int i = 0; i < MESSAGES; i++)
+            CHECK(all[i * COUNT] == i && all[i * COUNT + COUNT - 1] == i + COUNT - 1);
+        free(all);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
 int main(int argc, char **argv)
 {
     static const int counts[] = {0, 1, 7, 1000, 1024, 1025, 5000, 100000};
@@ -149,6 +202,11 @@ int main(int argc, char **argv)
     unexpected(2);
     unexpected(3000);
     cancelled();
+    if (argc > 1) {
+        one_sided(1);
+        one_sided(5000);
+        flood();
+    }
 
     char host[64] = "";
     CHECK(readlink("/proc/self/ns/net", host, sizeof host - 1) > 0);

@@ -78,6 +78,10 @@ programs! {
         a_send_that_has_not_begun_can_be_cancelled: one_host,
         each_of_100000_races_ends_exactly_once: one_host,
     }
+    fabric_contexts {
+        each_transmit_context_reaches_each_receive_context: one_host two_hosts iwarp,
+        endpoints_share_receives_and_report_on_their_own_queues: one_host,
+    }
     fabric_control {
         hints_are_honoured: one_host,
         an_address_vector_keeps_what_it_is_given: one_host,
@@ -88,6 +92,10 @@ programs! {
         the_death_of_a_peer_fails_what_waits_for_it: one_host two_hosts,
         an_event_queue_returns_what_is_written_to_it: one_host,
         closing_a_domain_or_a_listener_leaves_nothing_running: one_host,
+        ten_thousand_fabrics_and_domains_leave_nothing_behind: one_host,
+        an_endpoint_inherits_a_reserved_address_and_its_domains_event_queue: one_host two_hosts iwarp,
+        a_slot_that_a_newer_libfabric_adds_says_that_it_is_absent: one_host,
+        endpoints_talk_over_ipv6: one_host,
     }
     fabric_messages {
         every_size_arrives_whole_whether_expected_or_not: one_host two_hosts lossy iwarp,
@@ -97,7 +105,11 @@ programs! {
         a_message_can_be_peeked_claimed_and_discarded: one_host,
         a_directed_receive_takes_only_its_source: one_host,
         one_buffer_takes_many_messages_and_is_released_last: one_host,
-        a_flood_of_unexpected_messages_is_bounded_and_nothing_is_lost: one_host two_hosts,
+        a_message_passes_a_flood_of_sends_and_the_receivers_memory_is_bounded: one_host two_hosts,
+        a_message_passes_a_flood_of_injects: one_host,
+        a_message_passes_more_long_sends_than_the_transmit_queue_holds: one_host iwarp,
+        a_directed_receive_knows_its_source_by_any_of_its_addresses: two_hosts,
+        datagrams_arrive_and_one_to_nobody_is_lost_quietly: one_host two_hosts,
         streams_that_start_at_once_in_both_directions_keep_their_order: one_host lossy iwarp,
         an_inject_arrives_though_its_endpoint_closes_at_once: one_host lossy,
         a_send_can_complete_on_delivery_or_on_the_match: one_host,
@@ -116,5 +128,8 @@ programs! {
         a_write_with_data_is_reported_once_it_has_landed: one_host two_hosts iwarp,
         without_virtual_addresses_a_region_starts_at_zero: one_host,
         a_bad_key_fails_and_the_endpoint_goes_on: one_host two_hosts,
+        a_key_that_the_program_chose_follows_its_newest_region: one_host two_hosts iwarp,
+        a_target_counts_the_accesses_to_its_endpoint_and_to_a_region: one_host two_hosts,
+        an_rma_endpoint_works_on_a_domain_that_was_opened_for_messages: one_host,
     }
 }

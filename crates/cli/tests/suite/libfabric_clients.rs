@@ -62,12 +62,23 @@ fn the_verbs_provider_runs_between_hosts() {
 }
 
 #[test]
-fn fi_info_lists_both_kinds_of_endpoint_and_nothing_layered_on_them() {
+fn fi_info_lists_every_kind_of_endpoint_and_nothing_layered_on_them() {
     require("fi_info", "libfabric-bin");
     let listing = Fabric::new().start(&["fi_info", "-p", "softfabric"]).succeed();
     let values = |key| listing.stdout.lines().filter_map(|line| line.trim().strip_prefix(key)).collect::<Vec<_>>();
-    assert_eq!((values("provider: "), values("type: ")), (vec!["softfabric"; 2], vec!["FI_EP_RDM", "FI_EP_MSG"]));
+    assert_eq!(
+        (values("provider: "), values("type: ")),
+        (vec!["softfabric"; 3], vec!["FI_EP_RDM", "FI_EP_MSG", "FI_EP_DGRAM"])
+    );
     assert_eq!(complaints(&listing), "");
+}
+
+#[test]
+fn a_trace_names_the_hint_that_the_provider_declines() {
+    let (fabric, words) = (Fabric::new(), ["fi_info", "-p", "softfabric", "-c", "FI_COLLECTIVE"]);
+    let [plain, traced] =
+        [&[][..], &["--trace"]].map(|flags| Process::start(&mut fabric.command(flags, &words)).finish().stderr);
+    assert!(traced.contains("cannot meet the hint caps 0x40\n") && !plain.contains("hint"), "{traced}\n{plain}");
 }
 
 #[test]
