@@ -38,8 +38,8 @@ pub enum Error {
     Panic,
 }
 
-impl From<engine::subnet::Refusal> for Error {
-    fn from(refusal: engine::subnet::Refusal) -> Self {
+impl From<engine::subnet::SubnetError> for Error {
+    fn from(refusal: engine::subnet::SubnetError) -> Self {
         Self::Engine(refusal.into())
     }
 }
@@ -80,5 +80,11 @@ pub fn report(call: &'static str, error: &Error) {
             | Error::Cm(engine::cm::Error::Reported(_))
     ) {
         engine::report(call, error);
+    }
+}
+
+impl From<engine::Invalid> for Error {
+    fn from(invalid: engine::Invalid) -> Self {
+        Self::Engine(invalid.into())
     }
 }

@@ -5,24 +5,30 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, retry_on_intr};
-use sys::{Backoff, ParentOnly, Segment};
+use sys::{Backoff, ParentOnly, Segment, Unpoisoned};
 
-use crate::protocol::{Board, Notice, Reply, Request};
+use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::{Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, cm, server, socket, subnet};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
+
+/// How long a process that leaves waits for the agent's thread, which may be telling other hosts of it.
+const PARTING_TIME: Duration = Duration::from_secs(1);
 
 /// How to start the agent where none runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Launch {
     /// As `PROGRAM agent`.
     Program(PathBuf),
-    /// As a thread of this process. When the process ends, a survivor starts the next agent.
+    /// As a thread of this process. It runs while the fabric has members. If the process ends first, a survivor starts
+    /// the next agent.
     Thread,
 }
 
@@ -58,13 +64,13 @@ pub struct Credentials {
 }
 
 /// A number on a fabric, held but not yet announced.
-pub struct Introduction {
+pub struct Reservation {
     pub id: ProcessId,
     fabric: Fabric,
     holder: ParentOnly,
 }
 
-impl Introduction {
+impl Reservation {
     pub fn new(fabric: &Fabric) -> Result<Self, JoinError> {
         let (id, holder) = fabric.claim_number()?.ok_or_else(|| JoinError::Full(fabric.clone()))?;
         Ok(Self { id, fabric: fabric.clone(), holder: holder.into() })
@@ -73,16 +79,17 @@ impl Introduction {
     pub fn join(
         self,
         launch: Launch,
-        tally: OwnedFd,
+        counters: OwnedFd,
         credentials: Credentials,
     ) -> Result<(Client, Notices), JoinError> {
         let (Self { id, fabric, holder }, Credentials { arena, memory, capture }) = (self, credentials);
         let captures = capture.is_some();
         let credentials =
-            [Some(tally), Some(arena), memory, capture].into_iter().flatten().map(ParentOnly::from).collect();
-        let membership = Membership { id, fabric, launch, credentials, captures, _holder: holder };
+            [Some(counters), Some(arena), memory, capture].into_iter().flatten().map(ParentOnly::from).collect();
+        let membership =
+            Membership { id, fabric, launch, credentials, captures, thread: Mutex::default(), _holder: holder };
         let (session, notices) = membership.connect(false)?;
-        Ok((Client { membership, session: Mutex::new(session) }, notices))
+        Ok((Client { membership, session: Mutex::new(session), has_left: AtomicBool::new(false) }, notices))
     }
 }
 
@@ -92,13 +99,16 @@ struct Membership {
     launch: Launch,
     credentials: Vec<ParentOnly>,
     captures: bool,
+    /// The agent's, if this member started it as a thread.
+    thread: Mutex<Option<JoinHandle<()>>>,
     _holder: ParentOnly,
 }
 
 pub(crate) struct Session {
     pub requests: Arc<ParentOnly>,
     pub resources: subnet::Resources,
-    board: Arc<Segment<Board>>,
+    fabric_state: Arc<Segment<FabricState>>,
+    notices: Arc<ParentOnly>,
 }
 
 impl Membership {
@@ -148,17 +158,23 @@ impl Membership {
         };
         socket::send(&requests, &join, &descriptors)?;
         let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
-        let board = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
-        Ok((
-            Session { requests: Arc::new(requests), resources: subnet::Resources::default(), board: Arc::new(board) },
-            Notices(ours.into()),
-        ))
+        let fabric_state = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
+        let (requests, notices) = (Arc::new(requests), Arc::new(ParentOnly::from(ours)));
+        let session = Session {
+            requests,
+            resources: Default::default(),
+            fabric_state: Arc::new(fabric_state),
+            notices: notices.clone(),
+        };
+        Ok((session, Notices(notices)))
     }
 
     fn start_agent(&self, listener: ParentOnly) -> Result<(), JoinError> {
         match &self.launch {
             Launch::Thread => {
-                Ok(sys::spawn_thread("softfabric-agent", move || drop(server::serve(listener.as_fd()))).map(drop)?)
+                let thread = sys::spawn_thread("softfabric-agent", move || drop(server::serve(listener.as_fd())))?;
+                *self.thread.locked() = Some(thread);
+                Ok(())
             }
             Launch::Program(path) => CString::new(path.as_os_str().as_bytes())
                 .map_err(io::Error::from)
@@ -172,6 +188,7 @@ impl Membership {
 pub struct Client {
     membership: Membership,
     session: Mutex<Session>,
+    has_left: AtomicBool,
 }
 
 impl Client {
@@ -179,14 +196,38 @@ impl Client {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn board(&self) -> Arc<Segment<Board>> {
-        self.session().board.clone()
+    /// Leaves the fabric, and ends the stream of notices.
+    pub fn leave(&self) {
+        self.has_left.store(true, SeqCst);
+        let (session, thread) = (self.session(), self.membership.thread.locked().take());
+        let is_alone = || {
+            socket::send(&session.requests, &Request::Summary, &[]).ok()?;
+            let (Reply::Summary(summary), _) = socket::receive(&session.requests).ok()? else { return None };
+            (summary.members.len() == 1).then_some(())
+        };
+        let thread = thread.filter(|_| is_alone().is_some());
+        for socket in [&session.requests, &session.notices] {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+        }
+        let (deadline, mut backoff) = (Instant::now() + PARTING_TIME, Backoff::default());
+        while thread.as_ref().is_some_and(|thread| !thread.is_finished()) && Instant::now() < deadline {
+            backoff.wait();
+        }
+        drop(thread.filter(JoinHandle::is_finished).map(JoinHandle::join));
+    }
+
+    pub fn fabric_state(&self) -> Arc<Segment<FabricState>> {
+        self.session().fabric_state.clone()
     }
 
     /// The line to the present agent's connection manager. Take a new one at [`Notice::Rejoined`].
-    pub fn cm_line(&self) -> cm::Line {
+    pub fn cm_client(&self) -> cm::CmClient {
         let session = self.session();
-        cm::Line { number: self.membership.id.number(), socket: session.requests.clone(), board: session.board.clone() }
+        cm::CmClient {
+            number: self.membership.id.number(),
+            socket: session.requests.clone(),
+            fabric_state: session.fabric_state.clone(),
+        }
     }
 
     /// This process's socket on the RoCE port. It is steered only while the present agent lives.
@@ -200,7 +241,7 @@ impl Client {
     }
 
     /// The credentials of the process that has this number, if the agent knows one.
-    pub fn introduce(&self, number: usize) -> io::Result<Option<Credentials>> {
+    pub fn peer_credentials(&self, number: usize) -> io::Result<Option<Credentials>> {
         let session = self.session();
         socket::send(&session.requests, &Request::GetPeer(number), &[])?;
         let (Reply::Peer { captures }, mut descriptors) = socket::receive(&session.requests)? else { return Ok(None) };
@@ -210,13 +251,14 @@ impl Client {
 }
 
 /// The stream of notices. One thread must keep reading it, as that is also what replaces a dead agent.
-pub struct Notices(ParentOnly);
+pub struct Notices(Arc<ParentOnly>);
 
 impl Notices {
-    pub fn next(&mut self, client: &Client) -> (Notice, Option<OwnedFd>) {
+    /// `None` once the client has left.
+    pub fn next(&mut self, client: &Client) -> Option<(Notice, Option<OwnedFd>)> {
         loop {
             match socket::receive(&self.0) {
-                Ok((notice, mut descriptors)) => return (notice, descriptors.pop()),
+                Ok((notice, mut descriptors)) => return Some((notice, descriptors.pop())),
                 // An order is lost on a process that has no descriptor to spare, but the agent lives.
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {}
                 Err(_) => break,
@@ -225,14 +267,16 @@ impl Notices {
         loop {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
             let mut current = client.session();
-            if let Ok((session, notices)) = client.membership.connect(true) {
+            if client.has_left.load(SeqCst) {
+                return None;
+            } else if let Ok((session, notices)) = client.membership.connect(true) {
                 let resources = std::mem::take(&mut current.resources);
                 resources.restore(&session.requests);
                 (*current, *self) = (Session { resources, ..session }, notices);
-                return (Notice::Rejoined, None);
+                return Some((Notice::Rejoined, None));
             }
             drop(current);
-            std::thread::sleep(Duration::from_secs(1));
+            std::thread::park_timeout(Duration::from_secs(1));
         }
     }
 }

@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 use crate::QP_SLOT_BITS;
 
 sys::shared_structs! {
-    pub struct Tally {
+    pub struct SharedCounters {
         /// One more than the highest queue-pair slot that has been used.
         pub slots: AtomicU32,
         /// Requests for its status that the agent has sent and the process has not read.
         pub unread: AtomicU32,
         /// The counters of each queue-pair slot. They are not reset when a slot is reused, so that their sum never
         /// falls.
-        pub meters: [Meter; 1 << QP_SLOT_BITS],
+        pub per_qp: [QpCounters; 1 << QP_SLOT_BITS],
         /// The values that each slot's counters had when its present queue pair was created.
-        pub starts: [Meter; 1 << QP_SLOT_BITS],
+        pub at_creation: [QpCounters; 1 << QP_SLOT_BITS],
     }
 
     /// Only the holder of the queue pair's lock writes it, so it needs no atomic addition.
@@ -43,13 +43,13 @@ macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)+) => {
         sys::shared_structs! {
             #[repr(align(64))]
-            pub struct Meter { $(pub $name: Count,)+ }
+            pub struct QpCounters { $(pub $name: Count,)+ }
         }
 
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         pub struct Counters { $($(#[$doc])* pub $name: u64,)+ }
 
-        impl Meter {
+        impl QpCounters {
             pub fn read(&self) -> Counters {
                 Counters { $($name: self.$name.get(),)+ }
             }
@@ -89,12 +89,12 @@ counters! {
     errors,
 }
 
-impl Tally {
+impl SharedCounters {
     pub fn used_slots(&self) -> usize {
-        (self.slots.load(Relaxed) as usize).min(self.meters.len())
+        (self.slots.load(Relaxed) as usize).min(self.per_qp.len())
     }
 
     pub fn total(&self) -> Counters {
-        self.meters[..self.used_slots()].iter().map(Meter::read).fold(Counters::default(), Add::add)
+        self.per_qp[..self.used_slots()].iter().map(QpCounters::read).fold(Counters::default(), Add::add)
     }
 }

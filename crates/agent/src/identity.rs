@@ -11,17 +11,10 @@ use std::str::FromStr;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use serde::{Deserialize, Serialize};
+use shm::{MAX_PROCESSES, ProcessId};
 
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
 const PROTOCOL_VERSION: u32 = 5;
-
-const NUMBER_BITS: u32 = 10;
-/// One more than the highest process number. The first and last stay unused: their queue-pair numbers are special.
-pub const MAX_PROCESSES: usize = 1 << NUMBER_BITS;
-
-/// A queue-pair number is a process number followed by this many bits.
-pub const QP_SLOT_BITS: u32 = 24 - NUMBER_BITS;
 
 /// A set of programs that see each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,7 +64,7 @@ impl Fabric {
         let (holder, usable) = (datagram_socket()?, MAX_PROCESSES as u32 - 2);
         for number in (0..usable).map(|step| (random % usable + step) % usable + 1) {
             match rustix::net::bind(&holder, &self.address(number)?) {
-                Ok(()) => return Ok(Some((ProcessId((random << NUMBER_BITS | number) & ProcessId::MASK), holder))),
+                Ok(()) => return Ok(Some((ProcessId::new(number, random), holder))),
                 Err(Errno::ADDRINUSE) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -88,28 +81,4 @@ impl Fabric {
 
 fn datagram_socket() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
-}
-
-/// A process's number on its fabric, with a random tag that tells it from others that had the number. Never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ProcessId(u32);
-
-impl ProcessId {
-    pub const BITS: u32 = 22;
-    const MASK: u32 = (1 << Self::BITS) - 1;
-
-    #[inline]
-    pub fn from_bits(bits: u32) -> Self {
-        Self(bits & Self::MASK)
-    }
-
-    #[inline]
-    pub fn bits(self) -> u32 {
-        self.0
-    }
-
-    #[inline]
-    pub fn number(self) -> usize {
-        self.0 as usize % MAX_PROCESSES
-    }
 }

@@ -17,10 +17,11 @@ mod socket;
 pub mod subnet;
 
 pub use capture::Capture;
-pub use client::{Client, Credentials, Introduction, JoinError, Launch, Notices};
-pub use counters::{Counters, Meter, Tally};
-pub use identity::{BadFabricName, Fabric, MAX_PROCESSES, ProcessId, QP_SLOT_BITS};
-pub use monitor::{Identity, Order, Profile, Summary, Visitor};
+pub use client::{Client, Credentials, JoinError, Launch, Notices, Reservation};
+pub use counters::{Counters, QpCounters, SharedCounters};
+pub use identity::{BadFabricName, Fabric};
+pub use monitor::{Command, Identity, Monitor, ProcessInfo, Summary};
 pub use port::{PortError, probe_port};
-pub use protocol::{Board, Notice};
+pub use protocol::{FabricState, Notice};
 pub use server::serve_standard_input;
+use shm::{MAX_PROCESSES, ProcessId, QP_SLOT_BITS};

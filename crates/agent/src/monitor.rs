@@ -12,13 +12,13 @@ use sys::Segment;
 use wire::Qpn;
 
 use crate::protocol::{Reply, Request};
-use crate::{Counters, Fabric, JoinError, Tally, socket};
+use crate::{Counters, Fabric, JoinError, SharedCounters, socket};
 
 /// An agent that runs as a thread stops when its process is stopped, so requests to it need a timeout.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Order {
+pub enum Command {
     Describe,
     PortDown,
     PortUp,
@@ -46,15 +46,15 @@ pub struct Identity {
     pub name: String,
 }
 
-pub struct Profile {
+pub struct ProcessInfo {
     pub identity: Identity,
-    pub tally: Segment<Tally>,
+    pub counters: Segment<SharedCounters>,
     pub arena: OwnedFd,
 }
 
-pub struct Visitor(OwnedFd);
+pub struct Monitor(OwnedFd);
 
-impl Visitor {
+impl Monitor {
     /// `None` if the fabric has no agent.
     pub fn connect(fabric: &Fabric) -> Result<Option<Self>, JoinError> {
         let (agent, address) = (socket::new()?, fabric.address("agent")?);
@@ -74,9 +74,9 @@ impl Visitor {
         answer.map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Errno::TIMEDOUT.into() } else { error })
     }
 
-    pub fn census(&self) -> io::Result<Summary> {
+    pub fn summary(&self) -> io::Result<Summary> {
         match self.ask(&Request::Summary) {
-            Ok((Reply::Summary(census), _)) => Ok(census),
+            Ok((Reply::Summary(summary), _)) => Ok(summary),
             // The agent was exiting, so the fabric has no processes.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
                 Ok(Summary::default())
@@ -86,17 +86,23 @@ impl Visitor {
     }
 
     /// `None` if the process has ended.
-    pub fn profile(&self, number: usize) -> io::Result<Option<Profile>> {
-        let (Reply::Profile(identity), descriptors) = self.ask(&Request::Profile(number))? else { return Ok(None) };
-        let [tally, arena] = descriptors.try_into().map_err(|_| Errno::PROTO)?;
-        Ok(Some(Profile { identity, tally: Segment::open(tally.as_fd(), size_of::<Tally>())?, arena }))
+    pub fn process_info(&self, number: usize) -> io::Result<Option<ProcessInfo>> {
+        let (Reply::ProcessInfo(identity), descriptors) = self.ask(&Request::ProcessInfo(number))? else {
+            return Ok(None);
+        };
+        let [counters, arena] = descriptors.try_into().map_err(|_| Errno::PROTO)?;
+        Ok(Some(ProcessInfo {
+            identity,
+            counters: Segment::open(counters.as_fd(), size_of::<SharedCounters>())?,
+            arena,
+        }))
     }
 
     /// Returns the stream on which the process will answer. It ends without an answer if the command could not be
     /// forwarded.
-    pub fn order(&self, number: usize, order: Order) -> io::Result<UnixStream> {
+    pub fn command(&self, number: usize, command: Command) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        socket::send(&self.0, &Request::Order(number, order), &[theirs.as_fd()]).map(|()| ours)
+        socket::send(&self.0, &Request::Command(number, command), &[theirs.as_fd()]).map(|()| ours)
     }
 
     /// Sets the state in which processes that join from now on find their port.

@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
-use sys::SharedSet;
+use shm::SharedSet;
 
-use crate::{Identity, MAX_PROCESSES, Order, PortError, ProcessId, Summary, cm, subnet};
+use crate::{Command, Identity, MAX_PROCESSES, PortError, ProcessId, Summary, cm, subnet};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -27,17 +27,17 @@ pub(crate) enum Request {
     Cm(cm::Handle, cm::Call),
     Subnet(subnet::Call),
 
-    /// This and the following requests come from a [`crate::Visitor`]. They name a process by its number.
+    /// This and the following requests come from a [`crate::Monitor`]. They name a process by its number.
     Summary,
-    Profile(usize),
+    ProcessInfo(usize),
     /// Comes with the socket for the process's answer. The agent does not reply to this or to [`Request::SetPortDown`].
-    Order(usize, Order),
+    Command(usize, Command),
     SetPortDown(bool),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// Comes with the [`Board`].
+    /// Comes with the [`FabricState`].
     Joined,
     /// Comes with the credentials that the process joined with.
     Peer {
@@ -46,27 +46,27 @@ pub(crate) enum Reply {
     NoSuchProcess,
     /// Comes with the socket.
     Port(Result<(), PortError>),
-    Subnet(Result<subnet::Answer, subnet::Refusal>),
+    Subnet(Result<subnet::Answer, subnet::SubnetError>),
     Summary(Summary),
     /// Comes with the descriptors of the process's counters and arena.
-    Profile(Identity),
+    ProcessInfo(Identity),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Notice {
     /// Every thread of this process has ended, or it called `exec`.
     Left(ProcessId),
-    /// The agent ended and another took its place. Notices may have been lost, and the [`Board`] is a new one.
+    /// The agent ended and another took its place. Notices may have been lost, and the [`FabricState`] is a new one.
     Rejoined,
-    Cm(cm::Handle, cm::News),
+    Cm(cm::Handle, cm::CmEvent),
     /// Comes with the socket to answer on.
-    Order(Order),
+    Command(Command),
 }
 
 sys::shared_structs! {
     /// The shared memory that all processes of a fabric map. Each sets its own entries, and the agent clears those of
     /// processes that have ended.
-    pub struct Board {
+    pub struct FabricState {
         /// Processes that have ever attached a queue pair to a multicast group.
         pub multicast: SharedSet<{ MAX_PROCESSES / 64 }>,
         pub leases: cm::Leases,

@@ -16,9 +16,11 @@ use sys::{ParentOnly, Segment};
 use wire::{Gid, Psn};
 
 use crate::port::SharedPort;
-use crate::protocol::{Board, Notice, Reply, Request};
+use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::qp1::{self, Qp1};
-use crate::{Capture, Counters, Fabric, Identity, Order, PortError, ProcessId, Summary, Tally, cm, socket, subnet};
+use crate::{
+    Capture, Command, Counters, Fabric, Identity, PortError, ProcessId, SharedCounters, Summary, cm, socket, subnet,
+};
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
@@ -40,18 +42,18 @@ pub fn serve_standard_input() -> io::Result<()> {
 
 /// Serves until the last member has left and other hosts have answered its disconnect requests.
 pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
-    let (board, board_file) = Segment::<Board>::create("softfabric-board")?;
-    let board = Arc::new(board);
+    let (fabric_state, fabric_state_file) = Segment::<FabricState>::create("softfabric-board")?;
+    let fabric_state = Arc::new(fabric_state);
     let mut agent = Agent {
-        cm: cm::Manager::new(board.clone()),
-        subnet: subnet::Manager::new(board.clone()),
+        cm: cm::Manager::new(fabric_state.clone()),
+        subnet: subnet::Manager::new(fabric_state.clone()),
         poll: Poll::new()?,
         connections: HashMap::new(),
         by_number: HashMap::new(),
         last_token: 0,
         wire: None,
-        board,
-        board_file,
+        fabric_state,
+        fabric_state_file,
         ended: (0, Counters::default()),
         recorded_psn: Psn::new(0),
     };
@@ -88,8 +90,8 @@ struct Agent {
     subnet: subnet::Manager,
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
-    board: Arc<Segment<Board>>,
-    board_file: OwnedFd,
+    fabric_state: Arc<Segment<FabricState>>,
+    fabric_state_file: OwnedFd,
     /// How many members have left, and the sum of their counters.
     ended: (u64, Counters),
     recorded_psn: Psn,
@@ -108,7 +110,7 @@ struct Member {
     credentials: Vec<OwnedFd>,
     capture: Option<Capture>,
     identity: Identity,
-    tally: (Segment<Tally>, OwnedFd),
+    counters: (Segment<SharedCounters>, OwnedFd),
 }
 
 impl Member {
@@ -124,11 +126,11 @@ impl Member {
     }
 
     /// A command that cannot be sent at once is dropped. Its sender then sees end-of-file on `answers`.
-    fn forward_command(&self, order: Order, answers: OwnedFd) {
-        let unread = &self.tally.0.unread;
-        if order != Order::Describe || unread.load(Relaxed) < MAX_UNREAD {
+    fn forward_command(&self, command: Command, answers: OwnedFd) {
+        let unread = &self.counters.0.unread;
+        if command != Command::Describe || unread.load(Relaxed) < MAX_UNREAD {
             unread.fetch_add(1, Relaxed);
-            let _ = socket::send(&self.notices, &Notice::Order(order), &[answers.as_fd()]);
+            let _ = socket::send(&self.notices, &Notice::Command(command), &[answers.as_fd()]);
         }
     }
 
@@ -151,9 +153,9 @@ impl Agent {
         self.connections.values().filter_map(|connection| connection.member.as_ref())
     }
 
-    fn census(&self) -> Summary {
+    fn summary(&self) -> Summary {
         let (ended, past) = self.ended;
-        let totals = self.members().fold(past, |sum, member| sum + member.tally.0.total());
+        let totals = self.members().fold(past, |sum, member| sum + member.counters.0.total());
         Summary {
             members: self.by_number.keys().map(|&number| number as u16).collect(),
             ended,
@@ -209,10 +211,10 @@ impl Agent {
     }
 
     fn handle_packets(&mut self) {
-        let Self { wire: Some((port, qp1)), cm, board, poll, .. } = self else { return };
+        let Self { wire: Some((port, qp1)), cm, fabric_state, poll, .. } = self else { return };
         let mut take = |mad: Option<(Gid, Gid, &[u8])>| {
             if mad.is_none_or(|(source, local, mad)| cm.handle_inbound(Instant::now(), source, local, mad).is_err()) {
-                board.discarded.fetch_add(1, Relaxed);
+                fabric_state.discarded.fetch_add(1, Relaxed);
             }
         };
         if (0..BATCHES_PER_TURN).all(|_| qp1.receive(port.own_socket(), &mut take)) {
@@ -243,11 +245,11 @@ impl Agent {
 
     fn flush_cm_output(&mut self) {
         self.record(None);
-        while let Some(((number, handle), news)) = self.cm.poll_news() {
+        while let Some(((number, handle), event)) = self.cm.poll_event() {
             if let Some(&token) = self.by_number.get(&number)
                 && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
             {
-                member.notify(self.poll.registry(), token, Notice::Cm(handle, news));
+                member.notify(self.poll.registry(), token, Notice::Cm(handle, event));
             }
         }
         while let Some(transmit) = self.cm.poll_outbound() {
@@ -278,7 +280,7 @@ impl Agent {
                 let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
                 self.add_member(token, (id, identity), descriptors, capture)?;
                 self.cm.handle_join(fabric, id.number(), is_rejoining);
-                (Reply::Joined, vec![self.board_file.as_fd()])
+                (Reply::Joined, vec![self.fabric_state_file.as_fd()])
             }
             Request::BorrowPort => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
@@ -296,23 +298,23 @@ impl Agent {
                 }
                 None => (Reply::NoSuchProcess, Vec::new()),
             },
-            Request::Summary => (Reply::Summary(self.census()), Vec::new()),
-            Request::Profile(number) => match self.member(number) {
-                Some(Member { identity, tally, credentials, .. }) => {
-                    (Reply::Profile(identity.clone()), vec![tally.1.as_fd(), credentials[0].as_fd()])
+            Request::Summary => (Reply::Summary(self.summary()), Vec::new()),
+            Request::ProcessInfo(number) => match self.member(number) {
+                Some(Member { identity, counters, credentials, .. }) => {
+                    (Reply::ProcessInfo(identity.clone()), vec![counters.1.as_fd(), credentials[0].as_fd()])
                 }
                 None => (Reply::NoSuchProcess, Vec::new()),
             },
-            Request::Order(number, order) => {
+            Request::Command(number, command) => {
                 let answers = descriptors.pop().ok_or(Errno::PROTO)?;
                 self.member(number)
                     .into_iter()
                     .zip([answers])
-                    .for_each(|(member, answers)| member.forward_command(order, answers));
+                    .for_each(|(member, answers)| member.forward_command(command, answers));
                 return Ok(());
             }
             Request::SetPortDown(is_down) => {
-                self.board.port_is_down.store(is_down.into(), Relaxed);
+                self.fabric_state.port_is_down.store(is_down.into(), Relaxed);
                 return Ok(());
             }
         };
@@ -339,14 +341,14 @@ impl Agent {
             self.remove_connection(last_holder);
             self.flush_cm_output();
         }
-        let (notices, tally) = (credentials.remove(0), credentials.remove(0));
-        let tally = (Segment::open(tally.as_fd(), 0)?, tally);
+        let (notices, counters) = (credentials.remove(0), credentials.remove(0));
+        let counters = (Segment::open(counters.as_fd(), 0)?, counters);
         if capture.is_some() {
             self.cm.captured.get_or_insert_default();
         }
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
-        self.board.traffic.set_address(id.number(), subnet::Station::default());
+        self.fabric_state.traffic.set_address(id.number(), subnet::PortAddress::default());
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member {
                 id,
@@ -355,21 +357,21 @@ impl Agent {
                 credentials,
                 capture,
                 identity,
-                tally,
+                counters,
             });
         }
         Ok(())
     }
 
     fn remove_connection(&mut self, token: Token) {
-        let Some(Member { id, tally, capture, .. }) =
+        let Some(Member { id, counters, capture, .. }) =
             self.connections.remove(&token).and_then(|connection| connection.member)
         else {
             return;
         };
-        self.ended = (self.ended.0 + 1, self.ended.1 + tally.0.total());
+        self.ended = (self.ended.0 + 1, self.ended.1 + counters.0.total());
         self.by_number.remove(&id.number());
-        self.board.multicast.remove(id.number());
+        self.fabric_state.multicast.remove(id.number());
         self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
         self.cm.handle_leave(Instant::now(), id.number());
         self.record(capture.as_ref());

@@ -9,7 +9,7 @@ use engine::status::Observer;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Pid, Resource, getrlimit};
-use sys::{Direction, Extent, PeerMemory, Span};
+use sys::PeerMemory;
 use wire::Mtu;
 
 use crate::status::FabricOption;
@@ -58,11 +58,7 @@ fn probe_peer() -> std::io::Result<()> {
     let pid = lines.iter().find_map(|line| Pid::from_raw(line.strip_prefix("pid ")?.parse().ok()?));
     let (pid, address) = pid.zip(lines.iter().find_map(|line| line.parse().ok())).ok_or(Errno::IO)?;
     let mut read = [0; 8];
-    PeerMemory::CrossMemory(pid).transfer(
-        Direction::FromPeer,
-        &[Span::sink(&mut read)],
-        &[Extent { address, length: 8 }],
-    )?;
+    PeerMemory::CrossMemory(pid).read(address, &mut read)?;
     if read == PROBE { Ok(()) } else { Err(Errno::IO.into()) }
 }
 
@@ -136,7 +132,8 @@ fn socket_buffers() -> Finding {
 }
 
 fn mtu() -> Finding {
-    let (port, interface) = (Port::get(), &Port::get().gids[0].interface);
+    let port = Port::discover();
+    let interface = &port.gids[0].interface;
     let fact = format!("{} on {interface}", port.mtu.bytes());
     match port.mtu {
         Mtu::Bytes4096 => Finding(fact, Verdict::Good),

@@ -1,6 +1,6 @@
 //! `softfabric fault`: breaks a fabric while its programs run.
 
-use engine::status::{Observer, Order, Outcome};
+use engine::status::{Command, Observer, Outcome};
 use wire::Qpn;
 
 use crate::status::{FabricOption, display::text};
@@ -49,10 +49,10 @@ pub enum Error {
 
 pub fn run(Options { fault, choice: FabricOption { fabric }, pid }: Options) -> Result<String, Error> {
     let (order, done) = match fault {
-        Fault::PortDown => (Order::PortDown, "the port is down".into()),
-        Fault::PortUp => (Order::PortUp, "the port is up".into()),
-        Fault::QpError { qpn } => (Order::FailQp(qpn), format!("QP {qpn} is in the error state")),
-        Fault::DeviceFatal => (Order::FailDevice, "the device has failed".into()),
+        Fault::PortDown => (Command::PortDown, "the port is down".into()),
+        Fault::PortUp => (Command::PortUp, "the port is up".into()),
+        Fault::QpError { qpn } => (Command::FailQp(qpn), format!("QP {qpn} is in the error state")),
+        Fault::DeviceFatal => (Command::FailDevice, "the device has failed".into()),
     };
     let line = |(process, outcome): (agent::Identity, Outcome)| {
         let outcome = match outcome {
@@ -65,8 +65,8 @@ pub fn run(Options { fault, choice: FabricOption { fabric }, pid }: Options) -> 
     let lines: String = Observer::new(&fabric)?.inject(order, pid)?.into_iter().filter_map(line).collect();
     let missing = match (order, pid) {
         _ if !lines.is_empty() => return Ok(lines),
-        (Order::FailQp(qpn), Some(pid)) => format!("QP {qpn} in pid {pid}"),
-        (Order::FailQp(qpn), None) => format!("QP {qpn}"),
+        (Command::FailQp(qpn), Some(pid)) => format!("QP {qpn} in pid {pid}"),
+        (Command::FailQp(qpn), None) => format!("QP {qpn}"),
         (_, Some(pid)) => format!("process with pid {pid}"),
         (_, None) => "process".into(),
     };

@@ -4,24 +4,29 @@ use std::io;
 
 use rustix::io::Errno;
 use sys::RangeFault;
+use verbs::limits::GID_TABLE_LENGTH;
+use verbs::{Access, KeyFault, QpState, Transport};
 use wire::Gid;
 
-use crate::{Access, KeyFault, Mask, QpState, Transport};
+use crate::fault_spec::BadFault;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a program is told that iWARP lacks.
+pub const NOT_ON_IWARP: &str = "UD, UC, XRC or multicast on iWARP, which has only RC connections: use --link roce";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Subnet(#[from] agent::subnet::Refusal),
+    Subnet(#[from] agent::subnet::SubnetError),
     #[error("{0} is NULL")]
     Null(&'static str),
     #[error("{what} is {value}, but must be {expected}")]
     Invalid { what: &'static str, value: i128, expected: &'static str },
     #[error("{what} is {value}, above the limit of {most} ({limit})")]
     AboveLimit { what: &'static str, value: u64, most: u64, limit: &'static str },
-    #[error("{what} has the unknown bits {bits:#x}")]
-    UnknownFlags { what: &'static str, bits: u32 },
+    #[error(transparent)]
+    Argument(#[from] verbs::Invalid),
     /// A rule that takes no figures to state.
     #[error("{0}")]
     Rule(&'static str),
@@ -33,12 +38,14 @@ pub enum Error {
     InUse { what: &'static str, count: usize, users: &'static str },
     #[error("the {0} belongs to another device context")]
     OtherContext(&'static str),
+    #[error("the device has been closed")]
+    Closed,
     #[error("this object was made before fork and belongs to the parent: open the device again in the child")]
     Forked,
     #[error("{variable} is {value:?}, but must be {expected}")]
     Setting { variable: &'static str, value: String, expected: &'static str },
     #[error("in the fault spec, {0}")]
-    BadFault(#[from] crate::BadFault),
+    BadFault(#[from] BadFault),
     #[error("call {turn} fails as --fault asked: {}", io::Error::from_raw_os_error(*errno))]
     Injected { turn: u64, errno: i32 },
     #[error("the device has failed (`softfabric fault`): close it and open it again")]
@@ -76,12 +83,6 @@ pub enum Error {
     #[error("scatter entry {index}: {fault}")]
     Advice { index: usize, fault: KeyFault },
 
-    #[error("a queue pair cannot go from {from} to {to}: the way up is RESET, INIT, RTR, RTS")]
-    NoTransition { from: QpState, to: QpState },
-    #[error("{from} to {to} needs {missing}")]
-    MissingAttributes { from: QpState, to: QpState, missing: Mask },
-    #[error("{from} to {to} does not take {extra} on a queue pair of type {transport}")]
-    ExtraAttributes { from: QpState, to: QpState, extra: Mask, transport: Transport },
     #[error("cur_qp_state says {claimed}, but the queue pair is in {actual}")]
     WrongCurrentState { claimed: QpState, actual: QpState },
     #[error("the queue pair is in {state}: move it to {needed} first")]
@@ -131,9 +132,7 @@ impl Error {
                 Errno::from_io_error(error).unwrap_or(Errno::IO)
             }
             Self::Range(_) | Self::Advice { .. } => Errno::FAULT,
-            Self::NoSuchGid { index, .. } if (0..crate::limits::GID_TABLE_LENGTH as i64).contains(index) => {
-                Errno::NODATA
-            }
+            Self::NoSuchGid { index, .. } if (0..GID_TABLE_LENGTH as i64).contains(index) => Errno::NODATA,
             _ => Errno::INVAL,
         };
         errno.raw_os_error()

@@ -2,65 +2,63 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use sys::Lock;
+use sys::Unpoisoned;
 use wire::AsyncEventType;
 
 use crate::check::{self, Kind, Site};
-use crate::{Bell, Result};
+use crate::event_fd::EventFd;
+use crate::report::{report, report_always};
 
 /// Under `--check`, how much longer a call waits for acknowledgements before the process is ended.
-const CHECKED_PATIENCE: Duration = Duration::from_secs(3);
+const CHECKED_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Events that the program holds. Their object cannot be destroyed until it has acknowledged them.
 #[derive(Default)]
-pub struct Ledger {
+pub struct UnackedEvents {
     held: Mutex<u64>,
     /// Set under the lock. A notification is a system call even when nobody waits.
     is_awaited: AtomicBool,
-    settled: Condvar,
+    acknowledged: Condvar,
 }
 
-impl Ledger {
-    pub fn lend(&self) {
-        *self.held.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+impl UnackedEvents {
+    pub fn hand_out(&self) {
+        *self.held.locked() += 1;
     }
 
     pub fn acknowledge(&self, count: u64) {
-        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = self.held.locked();
         *held = held.saturating_sub(count);
         if self.is_awaited.load(Relaxed) {
-            self.settled.notify_all();
+            self.acknowledged.notify_all();
         }
     }
 
     /// Blocks as a card's library does, but says after a second what for.
     pub fn wait(&self, call: &'static str, remedy: &str) {
-        let held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let held = self.held.locked();
         self.is_awaited.store(true, Relaxed);
         let (held, _) = self
-            .settled
+            .acknowledged
             .wait_timeout_while(held, Duration::from_secs(1), |held| *held != 0)
             .unwrap_or_else(PoisonError::into_inner);
-        if *held != 0 && Kind::DestroyWaits.is_sought() {
+        if *held != 0 && Kind::DestroyWaits.is_enabled() {
             let what = format!("{call} waits for {held} event(s) that are not acknowledged: call {remedy} first");
             check::find(Kind::DestroyWaits, std::ptr::from_ref(self).addr() as u64, what, ("called", &Site::here()));
             if self
-                .settled
-                .wait_timeout_while(held, CHECKED_PATIENCE, |held| *held != 0)
+                .acknowledged
+                .wait_timeout_while(held, CHECKED_TIMEOUT, |held| *held != 0)
                 .is_ok_and(|(_, wait)| wait.timed_out())
             {
-                crate::report::insist(format!("check: {call} would wait for ever, so the process ends here"), "");
+                report_always(format!("check: {call} would wait for ever, so the process ends here"), "");
                 sys::exit_at_once(check::EXIT_STATUS);
             }
         } else if *held != 0 {
-            crate::report(
-                call,
-                format_args!("waiting for {held} event(s) that are not acknowledged: call {remedy} first"),
-            );
-            drop(self.settled.wait_while(held, |held| *held != 0));
+            report(call, format_args!("waiting for {held} event(s) that are not acknowledged: call {remedy} first"));
+            drop(self.acknowledged.wait_while(held, |held| *held != 0));
         }
     }
 }
@@ -74,19 +72,20 @@ pub struct AsyncEvent {
 
 /// A context's events, oldest first.
 pub struct EventQueue {
-    pub bell: Bell,
-    waiting: Lock<VecDeque<(AsyncEventType, Arc<Subject>)>>,
+    /// The context owns it, so that it closes even if the program leaves objects behind.
+    fd: Weak<EventFd>,
+    waiting: Mutex<VecDeque<(AsyncEventType, Arc<Subject>)>>,
 }
 
 impl EventQueue {
-    pub fn new() -> Result<Self> {
-        Ok(Self { bell: Bell::new()?, waiting: Lock::default() })
+    pub fn new(fd: &Arc<EventFd>) -> Self {
+        Self { fd: Arc::downgrade(fd), waiting: Mutex::default() }
     }
 
     pub fn take(&self) -> Option<AsyncEvent> {
-        let mut waiting = self.waiting.lock();
+        let mut waiting = self.waiting.locked();
         let (kind, subject) = waiting.pop_front()?;
-        subject.ledger.lend();
+        subject.unacked.hand_out();
         Some(AsyncEvent { kind, token: subject.token.load(Acquire) })
     }
 }
@@ -94,7 +93,7 @@ impl EventQueue {
 #[derive(Default)]
 struct Subject {
     token: AtomicUsize,
-    ledger: Ledger,
+    unacked: UnackedEvents,
 }
 
 /// The part of an object that raises asynchronous events.
@@ -118,22 +117,22 @@ impl EventSource {
     }
 
     pub fn acknowledge(&self) {
-        self.subject.ledger.acknowledge(1);
+        self.subject.unacked.acknowledge(1);
     }
 
     pub(crate) fn raise(&self, kind: AsyncEventType) {
-        let mut waiting = self.queue.waiting.lock();
+        let mut waiting = self.queue.waiting.locked();
         waiting.push_back((kind, self.subject.clone()));
-        self.queue.bell.ring(1);
+        self.queue.fd.upgrade().inspect(|fd| fd.add(1));
     }
 
     /// Withdraws the events that the program has not taken, and waits for those that it has.
     pub(crate) fn retire(&self, call: &'static str) {
-        let mut waiting = self.queue.waiting.lock();
+        let mut waiting = self.queue.waiting.locked();
         let before = waiting.len();
         waiting.retain(|(_, subject)| !Arc::ptr_eq(subject, &self.subject));
-        self.queue.bell.unring(before - waiting.len());
+        self.queue.fd.upgrade().inspect(|fd| fd.take_back(before - waiting.len()));
         drop(waiting);
-        self.subject.ledger.wait(call, "ibv_ack_async_event");
+        self.subject.unacked.wait(call, "ibv_ack_async_event");
     }
 }

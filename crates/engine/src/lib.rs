@@ -2,64 +2,50 @@
 //!
 //! Objects follow verbs: each is made by a call that checks its arguments, and ended by a `destroy` that may refuse.
 //! Locks are taken in the order queue pair, receive queue, completion queue, lane.
+//!
+//! No two modules depend on each other. `docs/architecture.md` has the layers.
 
-mod address;
-mod arena;
-mod bell;
-mod capture;
-mod channel;
+mod capture_file;
 pub mod check;
 pub mod cm;
-mod context;
+mod context_state;
 mod cq;
 mod device;
-mod domain;
 mod error;
+mod event_fd;
 mod events;
-mod failure;
-mod faults;
-mod flags;
-pub mod limits;
+mod fault_spec;
+mod injector;
 mod link;
-mod memory;
-mod multicast;
-mod node;
-mod pacing;
-mod peer;
+mod mr;
+mod poll_owner;
 mod port;
-mod progress;
+mod process;
 mod qp;
-mod receive_queue;
 mod registry;
 mod report;
-mod request;
+mod responder;
+mod rq;
 mod settings;
-mod srq;
 pub mod status;
-mod teamwork;
 
-pub use address::{Address, AddressAttributes, GRH_LENGTH};
 pub use agent::{Fabric, Launch, subnet};
-pub use arena::Arming;
-pub use bell::Bell;
-pub use capture::create_capture;
-pub use channel::Channel;
-pub use context::Context;
-pub use cq::{CompletionQueue, CqOptions, clock};
-pub use domain::{AddressHandle, Domain, Users, XrcDomain};
+pub use capture_file::create_capture;
+pub use cq::{Channel, CompletionQueue, CqOptions};
+pub use device::{Adapter, Context, cm_channel};
 pub use error::{Error, Result};
+pub use event_fd::EventFd;
 pub use events::{AsyncEvent, EventSource};
-pub use failure::{BindFault, Failure, FlushCause, KeyFault, Party, Refusal, Silence};
-pub use faults::{BadFault, Faults, Injector, errno_name};
-pub use flags::{Access, CompletionFlags, Mask, SendFlags};
-pub use memory::{Advice, DeviceMemory, Memory, OwnedRegion, Region, Window, WindowType};
-pub use node::Node;
+pub use fault_spec::{BadFault, Faults, errno_name};
+pub use injector::Injector;
+pub use mr::{AddressHandle, Advice, DeviceMemory, Domain, Memory, OwnedRegion, Region, Window, WindowType, XrcDomain};
 pub use port::{GidEntry, Port};
-pub use qp::{Attributes, Capacity, Modification, Poster, QpOptions, QpState, QueuePair, Queues, Transport};
-pub use receive_queue::ReceivePoster;
+pub use process::Node;
+pub use qp::{Poster, QueuePair, Queues};
+pub use registry::UseCount;
 pub use report::report;
-pub use request::{
-    Atomic, Binding, Completion, Destination, Extra, Opcode, Operation, Payload, PlainWrite, Remote, SendRequest, Sge,
-};
+pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
 pub use settings::{LinkKind, Settings, is_set};
-pub use srq::{SharedReceiveQueue, SrqAttributes};
+pub use shm::Arming;
+pub use sys::clock;
+pub use verbs::*;

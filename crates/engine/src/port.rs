@@ -1,18 +1,22 @@
-//! The device's one port: its identity, MTU and GID table, all taken from the host's interfaces.
+//! A port of a device: its identity, MTU and GID table, all taken from the host's interfaces, and the addresses that it
+//! accepts.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::OnceLock;
 
-use agent::subnet::{NodeName, Station};
-use sys::{Interface, PerProcess};
+use agent::subnet::{NodeName, PortAddress};
+use procfs_core::FromRead;
+use procfs_core::net::RouteEntries;
+use sys::Interface;
+use verbs::limits::GID_TABLE_LENGTH;
+use verbs::{Address, AddressAttributes, GRH_LENGTH, Reach};
+use wire::mad::attributes::FIRST_MULTICAST_LID;
 use wire::{Gid, Mtu};
 
-use crate::limits::GID_TABLE_LENGTH;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The longest headers around a packet's payload: IPv6, UDP, BTH, XRCETH, RETH, immediate data and ICRC.
 const HEADERS: u32 = 40 + 8 + 12 + 4 + 16 + 4 + 4;
-/// For a host with no hardware address. The first byte marks it as locally administered.
+/// For a host with no hardware address. The first byte hazards it as locally administered.
 const DEFAULT_MAC: [u8; 6] = *b"\x02SF\0\0\x01";
 
 #[derive(Clone, Debug)]
@@ -38,13 +42,12 @@ pub struct Port {
 impl Port {
     pub const NUMBER: u8 = 1;
 
-    /// The port as it was when this process first asked.
-    pub fn get() -> &'static Self {
-        static PORT: PerProcess<OnceLock<Port>> = PerProcess::new();
-        PORT.get().get_or_init(Self::discover)
+    /// The port that a device would have if it were opened now, with the adapter that the environment names.
+    pub fn discover() -> Self {
+        Self::new(crate::settings::node_name().ok().flatten())
     }
 
-    fn discover() -> Self {
+    pub(crate) fn new(node: Option<NodeName>) -> Self {
         let routed = default_route_interface();
         let mut found = if_addrs::get_if_addrs().unwrap_or_default();
         found.retain(|address| Interface::named(&address.name).is_ok_and(|interface| interface.is_up));
@@ -79,12 +82,12 @@ impl Port {
         let addresses = gids.iter().map(|entry| entry.gid).collect();
         gids.truncate(GID_TABLE_LENGTH);
         let fits = |mtu: &Mtu| interface.is_none_or(|interface| mtu.bytes() + HEADERS <= interface.mtu);
-        let Ok(Some(name)) = crate::settings::node_name() else {
+        let Some(name) = node else {
             let mtu = Mtu::ALL.into_iter().rfind(fits).unwrap_or(Mtu::Bytes256);
             return Self { guid, mac, mtu, gids, addresses, adapter: None };
         };
         let guid = name.guid();
-        let entry = GidEntry { gid: Station { guid, lid: 0 }.gid(), interface: String::new(), interface_index: 0 };
+        let entry = GidEntry { gid: PortAddress { guid, lid: 0 }.gid(), interface: String::new(), interface_index: 0 };
         Self { guid: guid.to_be_bytes(), mac, mtu: Mtu::Bytes4096, gids, addresses, adapter: Some((name, entry)) }
     }
 
@@ -119,13 +122,76 @@ impl Port {
     pub fn is_local(&self, gid: Gid) -> bool {
         gid.ip().is_loopback() || self.has_address(gid)
     }
+
+    /// The index of a source address. One that the table lacks, such as 127.0.0.2, gets the first of its family.
+    pub(crate) fn source_index(&self, source: Gid) -> u8 {
+        self.index_of(source).unwrap_or(usize::from(source.ip().is_ipv4())) as u8
+    }
+
+    /// The address's source, or one of the destination's family: a group may be of another than the GID index.
+    pub(crate) fn source_for_wire(&self, address: &Address) -> &GidEntry {
+        let is_ipv4 = address.attributes.destination.ip().is_ipv4();
+        let chosen = self.gids.get(usize::from(address.attributes.source_index));
+        chosen.filter(|entry| entry.gid.ip().is_ipv4() == is_ipv4).unwrap_or(&self.gids[usize::from(is_ipv4)])
+    }
+
+    pub fn address(&self, attributes: AddressAttributes) -> Result<Address> {
+        let AddressAttributes { lid, is_global, destination: to, .. } = attributes;
+        Self::check_number(attributes.port.into())?;
+        if self.adapter.is_none() && !is_global {
+            return Err(Error::NoGrh(self.gid(1)?.gid));
+        }
+        let source = self.gid(if is_global { attributes.source_index.into() } else { 0 })?.gid;
+        Error::at_most("sl", attributes.service_level, 15, "a 4-bit field")?;
+        let (reach, lid) = match self.adapter {
+            Some(_) => (reach_on_subnet(&attributes)?, lid),
+            None if to == Gid::default() => return Err(Error::Rule("grh.dgid is zero: set it to the peer's GID")),
+            None if to.is_multicast() => (Reach::Multicast, 0),
+            None if source.ip().is_ipv4() != to.ip().is_ipv4() => {
+                return Err(Error::MixedFamilies { from: source, to });
+            }
+            None => (if self.has_address(to) { Reach::ThisHost } else { Reach::OtherHost }, 0),
+        };
+        Ok(Address { attributes, source, reach, lid })
+    }
+
+    /// The way back to the sender of a datagram that arrived with this header.
+    pub fn reply_to(&self, grh: &[u8; GRH_LENGTH]) -> Result<AddressAttributes> {
+        let rule = "the GRH holds no IP header: pass the first 40 bytes of the receive's buffer";
+        let (reply, to) = AddressAttributes::reply_to(grh).ok_or(Error::Rule(rule))?;
+        // A group's address is in no table; then any source of the sender's family will do.
+        let source_index = self.index_of(to).unwrap_or(usize::from(reply.destination.ip().is_ipv4())) as u8;
+        Ok(AddressAttributes { source_index, port: Self::NUMBER, ..reply })
+    }
+}
+
+fn reach_on_subnet(attributes: &AddressAttributes) -> Result<Reach> {
+    let is_multicast = attributes.lid >= FIRST_MULTICAST_LID;
+    if attributes.lid == 0 {
+        Err(Error::Rule("dlid is zero: on InfiniBand set it to the peer's LID, which ibv_query_port gives"))
+    } else if is_multicast != (attributes.is_global && attributes.destination.is_multicast()) {
+        Err(Error::Rule("a multicast address needs is_global = 1, a multicast grh.dgid and a dlid from 0xc000 on"))
+    } else {
+        Ok(if is_multicast { Reach::Multicast } else { Reach::ThisHost })
+    }
 }
 
 fn default_route_interface() -> Option<String> {
-    let routes = std::fs::read_to_string("/proc/thread-self/net/route").ok()?;
-    routes.lines().find_map(|line| {
-        let mut fields = line.split_whitespace();
-        let (name, destination) = (fields.next()?, fields.next()?);
-        (destination == "00000000").then(|| name.to_owned())
-    })
+    let RouteEntries(routes) = RouteEntries::from_file("/proc/thread-self/net/route").ok()?;
+    routes.into_iter().find(|route| route.destination.is_unspecified()).map(|route| route.iface)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_goes_back_to_the_sender_in_both_families() {
+        let port = Port::new(None);
+        let base = AddressAttributes { is_global: true, port: 1, hop_limit: u8::MAX, ..Default::default() };
+        for (source_index, entry) in (0..).zip(&port.gids) {
+            let attributes = AddressAttributes { destination: entry.gid, source_index, traffic_class: 0xa4, ..base };
+            assert_eq!(port.reply_to(&port.address(attributes).unwrap().grh(13)).unwrap(), attributes);
+        }
+    }
 }

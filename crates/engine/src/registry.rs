@@ -1,15 +1,17 @@
-//! Objects by slot. A slot is part of a number that peers hold, so a freed one rests a while before it is reused.
+//! The bookkeeping that all kinds of object share: tables by slot, limits, and counts of users.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 
 use sys::Lock;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// How many freed slots wait before the oldest is reused.
-const RESTING: usize = 256;
+const QUARANTINE: usize = 256;
 
+/// Objects by slot. A slot is part of a number that peers hold, so a freed one is not reused at once.
 pub struct Registry<T> {
     what: &'static str,
     most: usize,
@@ -27,15 +29,15 @@ impl<T> Registry<T> {
     }
 
     /// Makes an object in a free slot.
-    pub fn add(&self, make: impl FnOnce(usize) -> Result<T>) -> Result<Arc<T>> {
+    pub fn add(&self, make: impl FnOnce(usize) -> Result<Arc<T>>) -> Result<Arc<T>> {
         let mut slots = self.slots.lock();
-        let slot = if slots.free.len() < RESTING && slots.objects.len() < self.most {
+        let slot = if slots.free.len() < QUARANTINE && slots.objects.len() < self.most {
             slots.objects.push(None);
             slots.objects.len() - 1
         } else {
             slots.free.pop_front().ok_or(Error::Exhausted { what: self.what, most: self.most })?
         };
-        let object = Arc::new(make(slot).inspect_err(|_| slots.free.push_front(slot))?);
+        let object = make(slot).inspect_err(|_| slots.free.push_front(slot))?;
         slots.objects[slot] = Some(object.clone());
         Ok(object)
     }
@@ -53,5 +55,50 @@ impl<T> Registry<T> {
 
     pub fn all(&self) -> Vec<Arc<T>> {
         self.slots.lock().objects.iter().flatten().cloned().collect()
+    }
+}
+
+/// How many objects use this one, and so keep it from being destroyed.
+#[derive(Debug, Default)]
+pub struct UseCount(AtomicUsize);
+
+impl UseCount {
+    pub fn enter(&self) {
+        self.0.fetch_add(1, AcqRel);
+    }
+
+    pub fn leave(&self) {
+        self.0.fetch_sub(1, AcqRel);
+    }
+
+    pub fn check_none(&self, what: &'static str, users: &'static str) -> Result<()> {
+        match self.0.load(Acquire) {
+            0 => Ok(()),
+            count => Err(Error::InUse { what, count, users }),
+        }
+    }
+}
+
+/// A limit on something that has no table of its own.
+pub struct Quota {
+    what: &'static str,
+    pub most: usize,
+    used: AtomicUsize,
+}
+
+impl Quota {
+    pub fn new(what: &'static str, most: usize) -> Self {
+        Self { what, most, used: AtomicUsize::new(0) }
+    }
+
+    pub fn take(&self, amount: usize) -> Result<()> {
+        let taken = self
+            .used
+            .fetch_update(AcqRel, Acquire, |used| used.checked_add(amount).filter(|&total| total <= self.most));
+        taken.map(drop).map_err(|_| Error::Exhausted { what: self.what, most: self.most })
+    }
+
+    pub fn give_back(&self, amount: usize) {
+        self.used.fetch_sub(amount, AcqRel);
     }
 }

@@ -2,25 +2,25 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use sys::{Lock, PerProcess};
+use sys::{PerProcess, Unpoisoned};
 use wire::{Code, WcStatus};
 
 /// Each topic may write this many lines at once, and then one per [`REFILL`].
 const BURST: u32 = 20;
 const REFILL: Duration = Duration::from_secs(1);
 
-static LAST: PerProcess<Lock<Option<String>>> = PerProcess::new();
+static LAST: PerProcess<Mutex<Option<String>>> = PerProcess::new();
 
-struct Allowance {
+struct RateLimit {
     lines: u32,
     counted_at: Instant,
     withheld: u64,
 }
 
-impl Allowance {
+impl RateLimit {
     /// If a line may be written now, how many were withheld before it.
     fn spend(&mut self, now: Instant) -> Option<u64> {
         let earned =
@@ -41,17 +41,17 @@ impl Allowance {
 #[cold]
 pub fn report(topic: &'static str, reason: impl Display) {
     static QUIET: LazyLock<bool> = LazyLock::new(|| crate::settings::is_set("SOFTFABRIC_QUIET"));
-    static ALLOWANCES: PerProcess<Lock<HashMap<&str, Allowance>>> = PerProcess::new();
+    static LIMITS: PerProcess<Mutex<HashMap<&str, RateLimit>>> = PerProcess::new();
     let now = Instant::now();
-    let fresh = Allowance { lines: BURST, counted_at: now, withheld: 0 };
-    let Some(withheld) = ALLOWANCES.get().lock().entry(topic).or_insert(fresh).spend(now) else { return };
+    let fresh = RateLimit { lines: BURST, counted_at: now, withheld: 0 };
+    let Some(withheld) = LIMITS.get().locked().entry(topic).or_insert(fresh).spend(now) else { return };
     let line = format!("{topic}: {reason}");
     match withheld {
         _ if *QUIET => {}
         0 => write(&line, ""),
         _ => write(&line, format_args!(" ({withheld} more lines withheld)")),
     }
-    let mut last = LAST.get().lock();
+    let mut last = LAST.get().locked();
     // A flush follows from an earlier error, which says more.
     if last.is_none() || topic != WcStatus::Flushed.name() {
         *last = Some(line);
@@ -59,9 +59,9 @@ pub fn report(topic: &'static str, reason: impl Display) {
 }
 
 /// Writes a line and what follows it, whatever the limit and `--quiet`.
-pub fn insist(line: String, more: impl Display) {
+pub fn report_always(line: String, more: impl Display) {
     write(&line, more);
-    *LAST.get().lock() = Some(line);
+    *LAST.get().locked() = Some(line);
 }
 
 /// One write, so that lines of several processes do not mix.
@@ -71,7 +71,7 @@ fn write(line: &str, more: impl Display) {
 
 /// This process's latest line, even if `--quiet` kept it from stderr.
 pub fn last() -> Option<String> {
-    LAST.get().lock().clone()
+    LAST.get().locked().clone()
 }
 
 #[cfg(test)]
@@ -81,9 +81,9 @@ mod tests {
     #[test]
     fn a_flood_is_cut_and_then_counted() {
         let start = Instant::now();
-        let mut allowance = Allowance { lines: BURST, counted_at: start, withheld: 0 };
-        assert_eq!((0..100).filter_map(|_| allowance.spend(start)).count(), BURST as usize);
-        assert_eq!(allowance.spend(start + REFILL), Some(100 - u64::from(BURST)));
-        assert_eq!(allowance.spend(start + REFILL), None);
+        let mut limit = RateLimit { lines: BURST, counted_at: start, withheld: 0 };
+        assert_eq!((0..100).filter_map(|_| limit.spend(start)).count(), BURST as usize);
+        assert_eq!(limit.spend(start + REFILL), Some(100 - u64::from(BURST)));
+        assert_eq!(limit.spend(start + REFILL), None);
     }
 }

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
+use verbs::limits::Limits;
 
-use crate::{Error, Faults, Result};
+use crate::error::{Error, Result};
+use crate::fault_spec::Faults;
 
 /// Covers the TCP connection, the request, and the time that the peer's program takes to accept.
 const MPA_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,6 +36,9 @@ impl LinkKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub link: LinkKind,
+    /// The adapter on the subnet, if the link is InfiniBand.
+    pub node: Option<NodeName>,
+    pub limits: Limits,
     pub fabric: Fabric,
     pub launch: Launch,
     /// Reach peers' memory through `/proc/PID/mem` alone.
@@ -54,9 +59,12 @@ impl Settings {
         let revision = |text: &str| text.parse().ok().filter(|number| matches!(number, 1 | 2)).map(Some);
         let timeout = |text: &str| text.parse().ok().filter(|&millis: &u32| millis != 0).map(Some);
         // A subnet has no way to other hosts.
-        let has_wire = node_name()?.is_none();
+        let node = node_name()?;
+        let has_wire = node.is_none();
         Ok(Self {
             link: LinkKind::from_environment()?,
+            node,
+            limits: Limits::default(),
             faults: Faults::from_environment()?,
             mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
             mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
@@ -69,7 +77,7 @@ impl Settings {
             launch: env::var_os("SOFTFABRIC_AGENT")
                 .filter(|path| !path.is_empty())
                 .map_or(Launch::Thread, |path| Launch::Program(path.into())),
-            proc_mem_only: parse("SOFTFABRIC_PEER_MEMORY", "auto or proc-mem", |way| match way {
+            proc_mem_only: parse("SOFTFABRIC_PEER_MEMORY", "auto or proc-mem", |name| match name {
                 "auto" => Some(false),
                 "proc-mem" => Some(true),
                 _ => None,

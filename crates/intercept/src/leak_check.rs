@@ -69,7 +69,7 @@ pub fn track<C>(handle: *mut C) {
     EXIT_HANDLER.call_once(|| sys::on_exit(record_exit_status));
     let c_type = std::any::type_name::<C>().rsplit("::").next().unwrap_or_default();
     // Events are not tracked, because another thread may be handling one whenever the program exits.
-    if Kind::NeverFreed.is_sought() && c_type != "rdma_cm_event" {
+    if Kind::NeverFreed.is_enabled() && c_type != "rdma_cm_event" {
         let (created_at, mut handles) = (Site::here(), handles());
         handles.last_serial += 1;
         let serial = handles.last_serial;
@@ -79,7 +79,7 @@ pub fn track<C>(handle: *mut C) {
 
 /// Stops tracking a handle that has been freed, or that the library keeps for itself.
 pub fn untrack<C>(handle: *mut C) {
-    if Kind::NeverFreed.is_sought() {
+    if Kind::NeverFreed.is_enabled() {
         handles().by_address.remove(&handle.addr());
     }
 }

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use engine::cm::{self, Detail, Parameters};
-use engine::{LinkKind, Port, Settings, Transport, report};
+use engine::{LinkKind, Settings, Transport, report};
 use wire::cm::{CmEventType, PortSpace};
 
 use crate::addresses::Peer;
@@ -95,7 +95,7 @@ pub(crate) fn bind(channel: &cm::Channel, source: SocketAddr) -> Result<cm::Id> 
 }
 
 /// The address at which peers reach a bound id.
-pub(crate) fn name_of(id: cm::Id, settings: &Settings) -> Result<SocketAddr> {
+pub(crate) fn name_of(id: &cm::Id, settings: &Settings) -> Result<SocketAddr> {
     let bound = id.route()?.source.ok_or(Error::State("the endpoint has no address"))?;
     let ip = if bound.ip().is_unspecified() { own_address(settings, bound.is_ipv6()) } else { bound.ip() };
     Ok((ip, bound.port()).into())
@@ -112,8 +112,9 @@ impl State {
         let (key, settings) = (self.connections.vacant_key(), &self.device.settings);
         let is_local = settings.link != LinkKind::Iwarp
             && !settings.always_wire
-            && id.route().is_ok_and(|route| route.destination.is_some_and(|to| Port::get().is_local(to.ip().into())));
-        let made = Connection::new(&self.device, key, (endpoint, peer), id, is_local).inspect_err(|_| id.destroy())?;
+            && id.route().is_ok_and(|route| route.destination.is_some_and(|to| id.port().is_local(to.ip().into())));
+        let made =
+            Connection::new(&self.device, key, (endpoint, peer), id.clone(), is_local).inspect_err(|_| id.destroy())?;
         self.connections.insert(made);
         self.connections[key].counts_rma = self.endpoints[endpoint].caps & RMA_EVENT != 0;
         if let Err(error) = self.connections[key].prepare().and_then(|()| Ok(shake(&self.connections[key])?)) {
@@ -126,30 +127,30 @@ impl State {
         Ok(key)
     }
 
-    fn connect(&mut self, ends: (usize, Peer), id: cm::Id, to: SocketAddr, greeting: &[u8]) -> Result<usize> {
+    fn connect(&mut self, ends: (usize, Peer), id: cm::Id, to: SocketAddr, connect_data: &[u8]) -> Result<usize> {
         // Both steps end at once. The first says on stderr why it has failed, and the second then refuses.
         let resolved = id.resolve_address(None, to).and_then(|()| {
             id.resolve_route().map_err(|_| cm::Error::NoRoute(to.ip(), rustix::io::Errno::HOSTUNREACH.into()))
         });
         resolved.inspect_err(|_| id.destroy())?;
-        let parameters = Parameters { private: greeting, ..Parameters::generous() };
-        self.add_connection(ends, id, |connection| id.connect(parameters, Some(&connection.qp)))
+        let parameters = Parameters { private: connect_data, ..Parameters::generous() };
+        self.add_connection(ends, id.clone(), |connection| id.connect(parameters, Some(&connection.qp)))
     }
 
-    fn accept(&mut self, ends: (usize, Peer), id: cm::Id, greeting: &[u8]) -> Result<usize> {
-        let parameters = Parameters { private: greeting, ..Parameters::generous() };
-        self.add_connection(ends, id, |connection| id.accept(parameters, Some(&connection.qp)))
+    fn accept(&mut self, ends: (usize, Peer), id: cm::Id, connect_data: &[u8]) -> Result<usize> {
+        let parameters = Parameters { private: connect_data, ..Parameters::generous() };
+        self.add_connection(ends, id.clone(), |connection| id.accept(parameters, Some(&connection.qp)))
     }
 
     /// For a connectionless endpoint that has no route to `peer`.
     #[cold]
     pub fn connect_on_demand(&mut self, endpoint: usize, peer: Peer) -> Result<usize> {
         let owner = self.endpoints[endpoint].parent.unwrap_or(endpoint);
-        let name = name_of(self.id_of(owner)?, &self.device.settings)?;
-        let greeting =
+        let name = name_of(&self.id_of(owner)?, &self.device.settings)?;
+        let connect_data =
             ConnectData::with_name(name, self.peers.context(peer), self.endpoints[endpoint].role == Role::Transmit);
         let id = cm::Id::new(&self.device.cm, PortSpace::Tcp, Transport::Rc);
-        let key = self.connect((endpoint, peer), id, self.peers.name(peer), &greeting)?;
+        let key = self.connect((endpoint, peer), id, self.peers.name(peer), &connect_data)?;
         self.send_names(key, owner).map(|()| key)
     }
 
@@ -159,7 +160,8 @@ impl State {
         if !bound.is_unspecified() {
             return Ok(());
         }
-        let (name, port) = (name_of(self.id_of(owner)?, &self.device.settings)?, Port::get());
+        let id = self.id_of(owner)?;
+        let (name, port) = (name_of(&id, &self.device.settings)?, id.port());
         let is_near = port.is_local(self.peers.name(self.connections[key].peer).ip().into());
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         let others = port.gids.iter().map(|entry| entry.gid.ip()).chain(loopback);
@@ -195,9 +197,9 @@ impl State {
         match (Token::from(event.token), event.kind) {
             (Token::Listener(endpoint), CmEventType::ConnectRequest) => {
                 event.settle(None);
-                let (id, greeting) = (event.id, ConnectData::of(&event));
+                let (id, connect_data) = (event.id.clone(), ConnectData::of(&event));
                 drop(event);
-                let Some(ConnectData::Name { name, context, is_one_way }) = greeting else { return id.destroy() };
+                let Some(ConnectData::Name { name, context, is_one_way }) = connect_data else { return id.destroy() };
                 let Some(receiver) = self.receive_context(endpoint, context) else { return id.destroy() };
                 match self.accept_on_demand(endpoint, receiver, name, id) {
                     Ok(key) if is_one_way => self.unroute(key),
@@ -296,7 +298,7 @@ impl State {
         });
     }
 
-    /// Returns the greeting.
+    /// Returns the private data to connect or accept with.
     fn begin_handshake(&mut self, key: usize, data: &[u8]) -> Result<Vec<u8>> {
         let endpoint = &self.endpoints[key];
         if endpoint.kind != EndpointKind::Connected || endpoint.role != Role::Whole {
@@ -308,7 +310,7 @@ impl State {
     }
 
     fn note_ends(&mut self, connection: usize) -> Result<()> {
-        let Connection { endpoint, id, .. } = self.connections[connection];
+        let Connection { endpoint, ref id, .. } = self.connections[connection];
         let (route, endpoint) = (id.route()?, &mut self.endpoints[endpoint]);
         (endpoint.source, endpoint.destination) = (route.source.unwrap_or(endpoint.source), route.destination);
         Ok(())
@@ -319,19 +321,19 @@ impl Endpoint {
     pub fn connect(&self, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
         let state = &mut *self.domain.lock();
         let to = to.or(state.endpoints[self.key].default_destination).ok_or(engine::Error::Null("addr"))?;
-        let (greeting, id) = (state.begin_handshake(self.key, data)?, state.id_of(self.key)?);
+        let (connect_data, id) = (state.begin_handshake(self.key, data)?, state.id_of(self.key)?);
         state.endpoints[self.key].id = None;
-        let connection = state.connect((self.key, Peer::CONNECTED), id, to, &greeting)?;
+        let connection = state.connect((self.key, Peer::CONNECTED), id, to, &connect_data)?;
         state.note_ends(connection)
     }
 
     pub fn accept(&self, data: &[u8]) -> Result<()> {
         let state = &mut *self.domain.lock();
-        let greeting = state.begin_handshake(self.key, data)?;
+        let connect_data = state.begin_handshake(self.key, data)?;
         let request = state.endpoints[self.key].request.as_ref();
         let id = request.ok_or(Error::State("open the endpoint with the fi_info of an FI_CONNREQ event"))?.take()?;
         id.migrate(&state.device.cm).inspect_err(|_| id.destroy())?;
-        let connection = state.accept((self.key, Peer::CONNECTED), id, &greeting)?;
+        let connection = state.accept((self.key, Peer::CONNECTED), id, &connect_data)?;
         state.note_ends(connection)
     }
 

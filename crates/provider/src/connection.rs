@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{
-    Access, Capacity, Completion, Destination, Extra, OwnedRegion, Payload, QpOptions, QueuePair, Queues, Remote,
-    SendFlags, SendRequest, Sge, Transport, cm,
+    Access, Capacity, Completion, Destination, ImmOrInvalidate, OwnedRegion, Payload, QpOptions, QueuePair, Queues,
+    Remote, SendFlags, SendRequest, Sge, Transport, cm,
 };
 use smallvec::{SmallVec, smallvec};
 use wire::WcStatus;
@@ -191,7 +191,7 @@ impl Connection {
             peer,
             source: peer,
             id,
-            qp: QueuePair::new(&device.context, Transport::Rc, queues, capacity, QpOptions::default())?,
+            qp: device.context.create_qp(Transport::Rc, queues, capacity, QpOptions::default())?,
             phase: Phase::Connecting,
             was_open: false,
             reject_data: Vec::new(),
@@ -293,7 +293,7 @@ impl Connection {
             entry = [self.send_slots.entry(slot, length)];
             Payload::Gather(&entry)
         };
-        let is_posted = self.post(engine::Operation::Send(Extra::None), payload, part, false);
+        let is_posted = self.post(engine::Operation::Send(ImmOrInvalidate::None), payload, part, false);
         if is_posted {
             (self.credits, self.credits_to_return, self.next_slot) =
                 (self.credits - 1, 0, (self.next_slot + 1) % WINDOW);
@@ -306,7 +306,7 @@ impl Connection {
         let mut frame = [0; 4];
         Header { kind: Kind::Credit, ..Header::default() }.write(&mut frame);
         self.flow().write(&mut frame);
-        if self.post(engine::Operation::Send(Extra::None), Payload::Inline(&frame), Part::Nothing, false) {
+        if self.post(engine::Operation::Send(ImmOrInvalidate::None), Payload::Inline(&frame), Part::Nothing, false) {
             self.credits_to_return = 0;
         }
     }

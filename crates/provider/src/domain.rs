@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use engine::{Arming, Bell, Completion, Context, CqOptions, OwnedRegion, Settings, cm};
+use engine::{Arming, Completion, Context, CqOptions, EventFd, OwnedRegion, Settings, cm};
 use slab::Slab;
 use sys::{Lock, LockGuard};
 
@@ -84,7 +84,7 @@ pub(crate) struct ProgressSignals {
     /// starve.
     pub wants_lock: AtomicBool,
     /// Wakes the progress thread at once.
-    pub wakeup: Bell,
+    pub wakeup: EventFd,
 }
 
 pub(crate) struct Shared {
@@ -99,9 +99,9 @@ pub struct Domain(pub(crate) Arc<Shared>);
 impl Domain {
     pub fn new(terms: &Terms) -> Result<Self> {
         let settings = Settings::from_environment()?;
-        let (context, cm) = (Context::open(&settings)?, cm::Channel::new(&settings)?);
-        let (channel, wakeup) = (engine::Channel::new(&context)?, Bell::new()?);
-        let domain = engine::Domain::new(&context)?;
+        let (context, cm) = (Context::open(&settings)?, engine::cm_channel(&settings)?);
+        let (channel, wakeup) = (context.create_channel()?, EventFd::new()?);
+        let domain = context.alloc_domain()?;
         let implicit_region = Some(register_implicit_region(&domain)?);
         let options = CqOptions {
             channel: Some(channel.clone()),
@@ -109,7 +109,7 @@ impl Domain {
             quiet_flushes: true,
             ..CqOptions::default()
         };
-        let cq = engine::CompletionQueue::new(&context, ENGINE_COMPLETIONS, options)?;
+        let cq = context.create_cq(ENGINE_COMPLETIONS, options)?;
         let signals =
             Arc::new(ProgressSignals { polled: AtomicBool::new(false), wants_lock: AtomicBool::new(false), wakeup });
         let state = Lock::new(State {
@@ -203,7 +203,7 @@ impl Domain {
             "endpoints, queues, counters, address vectors or regions",
         )?;
         (state.device.implicit_region, state.events) = (None, None);
-        state.signals.wakeup.ring(1);
+        state.signals.wakeup.add(1);
         drop(state);
         self.0.thread.join();
         let state = self.lock();
@@ -259,7 +259,7 @@ impl State {
         let is_done = drain(false) & drain(true);
         self.signals.polled.store(false, Relaxed);
         if !is_done {
-            self.signals.wakeup.ring(1);
+            self.signals.wakeup.add(1);
         }
     }
 }

@@ -139,7 +139,8 @@ impl State {
     /// Binds the endpoint's port, unless it has one.
     pub fn id_of(&mut self, key: usize) -> Result<cm::Id> {
         let endpoint = &mut self.endpoints[key];
-        Ok(*endpoint.id.insert(endpoint.id.map_or_else(|| bind(&self.device.cm, endpoint.source), Ok)?))
+        let id = endpoint.id.take().map_or_else(|| bind(&self.device.cm, endpoint.source), Ok)?;
+        Ok(endpoint.id.insert(id).clone())
     }
 
     pub fn enable(&mut self, key: usize) -> Result<()> {
@@ -346,7 +347,7 @@ impl Endpoint {
         if is_listening || endpoint.destination.is_some() || endpoint.request.is_some() {
             return Err(Error::State("the endpoint's name is in use already"));
         }
-        endpoint.id.take().into_iter().for_each(cm::Id::destroy);
+        endpoint.id.take().into_iter().for_each(|id| id.destroy());
         endpoint.source = name;
         state.id_of(self.key).map(drop)
     }
@@ -357,7 +358,7 @@ impl Endpoint {
         if endpoint.destination.is_some() || endpoint.request.is_some() {
             return Ok(endpoint.source);
         }
-        name_of(state.id_of(endpoint.parent.unwrap_or(self.key))?, &state.device.settings)
+        name_of(&state.id_of(endpoint.parent.unwrap_or(self.key))?, &state.device.settings)
     }
 
     pub fn peer(&self) -> Result<SocketAddr> {
@@ -394,7 +395,7 @@ impl Endpoint {
             !is_its
         });
         let endpoint = state.endpoints.remove(self.key);
-        endpoint.id.into_iter().for_each(cm::Id::destroy);
+        endpoint.id.into_iter().for_each(|id| id.destroy());
         endpoint.events.into_iter().for_each(|(events, handle)| events.forget(handle));
         endpoint.table.into_iter().for_each(|table| state.tables[table].users -= 1);
         endpoint.counters.into_iter().flatten().for_each(|counter| state.counters[counter].users -= 1);

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use engine::{Bell, Settings, cm};
+use engine::{EventFd, Settings, cm};
 use wire::cm::{CmEventType, RejectReason};
 
 use crate::connect::{ConnectData, bind, name_of};
@@ -33,7 +33,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.take().into_iter().for_each(cm::Id::destroy);
+        self.take().into_iter().for_each(|id| id.destroy());
     }
 }
 
@@ -49,7 +49,7 @@ pub struct PassiveEndpoint {
     settings: Settings,
     terms: Terms,
     channel: cm::Channel,
-    closed: Bell,
+    closed: EventFd,
     /// Started by the first listen, under the listener's lock.
     thread: progress::Thread,
     listener: Mutex<Listener>,
@@ -63,7 +63,7 @@ impl PassiveEndpoint {
         let settings = Settings::from_environment()?;
         let source = terms.source_or_default(&settings);
         let listener = Mutex::new(Listener { source, id: None, backlog: 0, events: None });
-        let (channel, closed, thread) = (cm::Channel::new(&settings)?, Bell::new()?, progress::Thread::default());
+        let (channel, closed, thread) = (engine::cm_channel(&settings)?, EventFd::new()?, progress::Thread::default());
         Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener }))
     }
 
@@ -72,7 +72,8 @@ impl PassiveEndpoint {
     }
 
     fn id(&self, listener: &mut Listener) -> Result<cm::Id> {
-        Ok(*listener.id.insert(listener.id.map_or_else(|| bind(&self.channel, listener.source), Ok)?))
+        let id = listener.id.take().map_or_else(|| bind(&self.channel, listener.source), Ok)?;
+        Ok(listener.id.insert(id).clone())
     }
 
     pub fn bind(&self, events: &Arc<EventQueue>, handle: EndpointHandle) -> Result<()> {
@@ -88,13 +89,13 @@ impl PassiveEndpoint {
         if self.thread.has_started() {
             return Err(Error::State("the endpoint listens already"));
         }
-        listener.id.take().into_iter().for_each(cm::Id::destroy);
+        listener.id.take().into_iter().for_each(|id| id.destroy());
         listener.source = name;
         self.id(&mut listener).map(drop)
     }
 
     pub fn name(&self) -> Result<SocketAddr> {
-        name_of(self.id(&mut self.listener())?, &self.settings)
+        name_of(&self.id(&mut self.listener())?, &self.settings)
     }
 
     /// Gives up the reserved address, and the id that holds it.
@@ -118,20 +119,20 @@ impl PassiveEndpoint {
         self.id(listener)?.listen(listener.backlog)?;
         if !self.thread.has_started() {
             let endpoint = self.clone();
-            self.thread.start(&[&self.closed, &self.channel.bell], move || endpoint.run_once())?;
+            self.thread.start(&[&self.closed, &self.channel.fd], move || endpoint.run_once())?;
         }
         Ok(())
     }
 
     /// Returns whether the endpoint is still open.
     fn run_once(&self) -> bool {
-        let [_, has_cm_event] = progress::sleep([&self.closed, &self.channel.bell], None);
+        let [_, has_cm_event] = progress::sleep([&self.closed, &self.channel.fd], None);
         let Some((events, handle)) = &self.listener().events else { return false };
         let event = has_cm_event.then(|| self.channel.take()).flatten();
         // Other events are ignored. If the peer withdraws a request, the program finds out when it answers.
         let Some(mut event) = event.filter(|event| event.kind == CmEventType::ConnectRequest) else { return true };
         event.settle(None);
-        let (id, private_data) = (event.id, ConnectData::of(&event));
+        let (id, private_data) = (event.id.clone(), ConnectData::of(&event));
         drop(event);
         if let (Some(ConnectData::Data(data)), Ok(route)) = (private_data, id.route()) {
             let terms = Terms { source: route.source, destination: route.destination, ..self.terms };
@@ -144,9 +145,9 @@ impl PassiveEndpoint {
 
     pub fn close(&self) {
         let mut listener = self.listener();
-        listener.id.take().into_iter().for_each(cm::Id::destroy);
+        listener.id.take().into_iter().for_each(|id| id.destroy());
         listener.events.take().into_iter().for_each(|(events, handle)| events.forget(handle));
-        self.closed.ring(1);
+        self.closed.add(1);
         drop(listener);
         self.thread.join();
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use engine::{Bell, cm};
+use engine::{EventFd, cm};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::Result;
@@ -28,8 +28,8 @@ impl Thread {
     }
 
     /// Calls `run_once` until it returns false. The eventfds that the thread sleeps on are made non-blocking first.
-    pub fn start(&self, bells: &[&Bell], mut run_once: impl FnMut() -> bool + Send + 'static) -> Result<()> {
-        bells.iter().try_for_each(|bell| bell.never_block())?;
+    pub fn start(&self, bells: &[&EventFd], mut run_once: impl FnMut() -> bool + Send + 'static) -> Result<()> {
+        bells.iter().try_for_each(|bell| bell.set_nonblocking())?;
         let run = move || {
             while catch_unwind(AssertUnwindSafe(&mut run_once)).unwrap_or_else(|_| {
                 std::thread::sleep(MAX_INTERVAL);
@@ -55,10 +55,10 @@ impl Thread {
 
 /// Sleeps until one of the eventfds is readable or the timeout passes. Consumes one count from each readable eventfd,
 /// and returns which those were.
-pub fn sleep<const N: usize>(bells: [&Bell; N], timeout: Option<Duration>) -> [bool; N] {
+pub fn sleep<const N: usize>(bells: [&EventFd; N], timeout: Option<Duration>) -> [bool; N] {
     let mut polled = bells.map(|bell| PollFd::new(bell, PollFlags::IN));
     let _ = rustix::event::poll(&mut polled, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
-    std::array::from_fn(|index| !polled[index].revents().is_empty() && bells[index].take_ring())
+    std::array::from_fn(|index| !polled[index].revents().is_empty() && bells[index].try_read())
 }
 
 struct ProgressThread {
@@ -79,7 +79,7 @@ pub fn start(shared: &Arc<Shared>) -> Result<()> {
         channel: channel.clone(),
         interval: Some(MIN_INTERVAL),
     };
-    shared.thread.start(&[&shared.signals.wakeup, &cm.bell, &channel.bell], move || progress.run_once())
+    shared.thread.start(&[&shared.signals.wakeup, &cm.fd, &channel.fd], move || progress.run_once())
 }
 
 impl ProgressThread {
@@ -87,7 +87,7 @@ impl ProgressThread {
     fn run_once(&mut self) -> bool {
         let signals = &self.shared.signals;
         let [is_woken, has_cm_event, has_cq_event] =
-            sleep([&signals.wakeup, &self.cm.bell, &self.channel.bell], self.interval);
+            sleep([&signals.wakeup, &self.cm.fd, &self.channel.fd], self.interval);
         if has_cq_event && let Some(cq) = self.channel.take_event() {
             cq.acknowledge_events(1);
         }

@@ -79,7 +79,13 @@ pub(crate) fn own_address(settings: &Settings, ipv6: bool) -> IpAddr {
         IpAddr::V4(_) => !ipv6,
         IpAddr::V6(ip) => ipv6 && !ip.is_unicast_link_local(),
     };
-    Port::get().gids.iter().map(|entry| entry.gid.ip()).find(suits).filter(|_| !settings.local_only).unwrap_or(loopback)
+    Port::discover()
+        .gids
+        .iter()
+        .map(|entry| entry.gid.ip())
+        .find(suits)
+        .filter(|_| !settings.local_only)
+        .unwrap_or(loopback)
 }
 
 impl Terms {
@@ -181,10 +187,10 @@ impl Terms {
         };
         let source = match (self.source, self.destination) {
             (Some(source), _) => source,
-            (None, Some(destination)) => (engine::cm::source_for(destination.ip()).ok()?, 0).into(),
+            (None, Some(destination)) => (engine::cm::source_for(&Port::discover(), destination.ip()).ok()?, 0).into(),
             (None, None) => (own_address(settings, ipv6), 0).into(),
         };
-        let is_here = source.ip().is_unspecified() || Port::get().is_local(source.ip().into());
+        let is_here = source.ip().is_unspecified() || Port::discover().is_local(source.ip().into());
         let is_one_family = self.destination.iter().chain([&source]).all(|address| address.is_ipv6() == ipv6);
         (is_here && is_one_family).then_some((source, if ipv6 { SOCKADDR_IN6 } else { SOCKADDR_IN }))
     }

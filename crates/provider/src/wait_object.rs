@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use engine::Bell;
+use engine::EventFd;
 use rustix::io::Errno;
 use rustix::thread::futex;
 
@@ -20,7 +20,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 pub struct WaitObject {
     /// `enum fi_wait_obj`.
     pub kind: u32,
-    bell: Option<Bell>,
+    fd: Option<EventFd>,
     /// Counts the notifications. Each sleeper waits for it to change, so none can consume another's wake-up.
     generation: AtomicU32,
 }
@@ -28,7 +28,7 @@ pub struct WaitObject {
 impl WaitObject {
     /// Present with `FI_WAIT_FD`.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.bell.as_ref().map(AsFd::as_fd)
+        self.fd.as_ref().map(AsFd::as_fd)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -72,19 +72,19 @@ pub(crate) struct Notifier {
 
 impl Notifier {
     pub fn new(kind: u32) -> Result<Self> {
-        let bell = match kind {
+        let fd = match kind {
             WAIT_NONE | WAIT_UNSPEC | WAIT_YIELD => None,
-            WAIT_FD => Some(Bell::new()?),
+            WAIT_FD => Some(EventFd::new()?),
             _ => return Err(Error::Unsupported("wait sets, FI_WAIT_POLLFD or FI_WAIT_MUTEX_COND: use FI_WAIT_FD")),
         };
-        bell.iter().try_for_each(Bell::never_block)?;
-        let is_armed = bell.is_some();
-        Ok(Self { wait_object: Arc::new(WaitObject { kind, bell, generation: AtomicU32::new(0) }), is_armed })
+        fd.iter().try_for_each(EventFd::set_nonblocking)?;
+        let is_armed = fd.is_some();
+        Ok(Self { wait_object: Arc::new(WaitObject { kind, fd, generation: AtomicU32::new(0) }), is_armed })
     }
 
     pub fn arm(&mut self) {
         if !std::mem::replace(&mut self.is_armed, true) {
-            self.wait_object.bell.as_ref().map(Bell::take_ring);
+            self.wait_object.fd.as_ref().map(EventFd::try_read);
         }
     }
 
@@ -100,6 +100,6 @@ impl Notifier {
         self.is_armed = false;
         self.wait_object.generation.fetch_add(1, SeqCst);
         let _ = futex::wake(&self.wait_object.generation, futex::Flags::PRIVATE, i32::MAX as u32);
-        self.wait_object.bell.iter().for_each(|bell| bell.ring(1));
+        self.wait_object.fd.iter().for_each(|fd| fd.add(1));
     }
 }

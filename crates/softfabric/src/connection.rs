@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use engine::cm::Parameters;
-use engine::{Arming, Atomic, Extra, Operation, Sge};
+use engine::{Arming, Atomic, ImmOrInvalidate, Operation, Sge};
 use rustix::event::epoll;
 use wire::cm::CmEventType;
 
@@ -67,9 +67,9 @@ impl Connection {
     pub(crate) fn start(device: &Device, cm_id: CmId, setup: Setup, asked: Option<Vec<u8>>) -> Result<Self> {
         let queues = Queues::new(device, setup.depth)?;
         cm_id.id.prepare(&queues.qp)?;
-        queues.channel.bell.never_block()?;
+        queues.channel.fd.set_nonblocking()?;
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make a descriptor"))?;
-        for bell in [queues.channel.bell.as_fd(), cm_id.channel.as_fd()] {
+        for bell in [queues.channel.fd.as_fd(), cm_id.channel.as_fd()] {
             epoll::add(&descriptor, bell, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
                 .map_err(Error::system("watch a descriptor"))?;
         }
@@ -81,7 +81,7 @@ impl Connection {
             connection.receive(buffer)?;
         }
         let parameters = Parameters { private: &setup.private_data[..], ..Parameters::generous() };
-        let (id, qp) = (connection.cm_id.id, &connection.queues.qp);
+        let (id, qp) = (&connection.cm_id.id, &connection.queues.qp);
         if accepts { id.accept(parameters, Some(qp)) } else { id.connect(parameters, Some(qp)) }?;
         Ok(connection)
     }
@@ -98,7 +98,7 @@ impl Connection {
 
     /// The path to the peer.
     pub fn path(&self) -> Result<Path> {
-        Path::of(self.cm_id.id)
+        Path::of(&self.cm_id.id)
     }
 
     /// Whether the peer has accepted. If not, the descriptor turns readable when it answers.
@@ -125,7 +125,7 @@ impl Connection {
     #[inline]
     pub fn send(&mut self, buffer: Buffer) -> Result<Pending<'_, Buffer>> {
         let (entry, (buffer, ())) = (buffer.entry(), self.admit(buffer, |_| Ok(()))?);
-        let id = self.queues.post(PostedSend::Send(buffer), Operation::Send(Extra::None), entry)?;
+        let id = self.queues.post(PostedSend::Send(buffer), Operation::Send(ImmOrInvalidate::None), entry)?;
         Ok(self.pending(id))
     }
 
@@ -267,7 +267,7 @@ impl Connection {
     }
 
     fn take_or_arm(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
-        while self.queues.channel.bell.take_ring() {
+        while self.queues.channel.fd.try_read() {
             self.queues.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
         }
         self.queues.cq.arm(Arming::Any);

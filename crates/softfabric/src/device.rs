@@ -78,14 +78,15 @@ impl Options {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Joins the fabric. A process stays on it until it ends, at the cost of three threads and about ten descriptors.
+    /// Joins the fabric. That costs three threads and about ten descriptors, until the device and all that was made
+    /// from it are dropped.
     pub fn open(self) -> Result<Device> {
         let settings = self.settings()?;
         let context = Context::open(&settings)?;
         if *context.settings() != settings {
             return Err(Error::invalid(format!("this process is on fabric {} with other options", settings.fabric)));
         }
-        Ok(Device(Arc::new(DeviceInner { domain: Domain::new(&context)?, settings, timeout: self.timeout })))
+        Ok(Device(Arc::new(DeviceInner { domain: context.alloc_domain()?, context, settings, timeout: self.timeout })))
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -121,6 +122,7 @@ impl Options {
 pub struct Device(pub(crate) Arc<DeviceInner>);
 
 pub(crate) struct DeviceInner {
+    pub context: Arc<Context>,
     pub domain: Arc<Domain>,
     pub settings: Settings,
     pub timeout: Option<Duration>,
@@ -200,7 +202,7 @@ impl Device {
     /// # Ok::<(), softfabric::Error>(())
     /// ```
     pub fn path_to(&self, address: impl Into<SocketAddr>) -> Result<Path> {
-        Path::of(CmId::resolve(self, address.into())?.id)
+        Path::of(&CmId::resolve(self, address.into())?.id)
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

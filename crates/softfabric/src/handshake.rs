@@ -57,8 +57,8 @@ pub struct CmId {
 
 impl CmId {
     fn channel(device: &Device) -> Result<Channel> {
-        let channel = Channel::new(&device.0.settings)?;
-        channel.bell.never_block()?;
+        let channel = engine::cm_channel(&device.0.settings)?;
+        channel.fd.set_nonblocking()?;
         Ok(channel)
     }
 
@@ -69,8 +69,8 @@ impl CmId {
 
     /// Takes over the id of a request.
     pub fn adopt(device: &Device, id: Id) -> Result<Self> {
-        let cm_id = Self { id, channel: Self::channel(device).inspect_err(|_| id.destroy())? };
-        id.migrate(&cm_id.channel)?;
+        let cm_id = Self { channel: Self::channel(device).inspect_err(|_| id.destroy())?, id };
+        cm_id.id.migrate(&cm_id.channel)?;
         Ok(cm_id)
     }
 
@@ -87,7 +87,7 @@ impl CmId {
     }
 
     pub fn next_event(&self, qp: Option<&dyn Connectable>) -> Option<Event> {
-        while self.channel.bell.take_ring() {
+        while self.channel.fd.try_read() {
             if let Some(mut event) = self.channel.take() {
                 event.settle(qp);
                 return Some(event);

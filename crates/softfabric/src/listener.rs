@@ -57,7 +57,7 @@ impl Listener {
         else {
             return Ok(None);
         };
-        let (cm_id, private_data) = (CmId::adopt(&self.device, event.id)?, private_data(&event));
+        let (cm_id, private_data) = (CmId::adopt(&self.device, event.id.clone())?, private_data(&event));
         let peer = cm_id.id.route()?.destination.unwrap_or(self.address);
         Ok(Some(Request { cm_id, peer, private_data, device: self.device.clone() }))
     }

@@ -21,7 +21,7 @@ pub struct Path {
 }
 
 impl Path {
-    pub(crate) fn of(id: Id) -> Result<Self> {
+    pub(crate) fn of(id: &Id) -> Result<Self> {
         let route = id.route()?;
         let path = route.path.ok_or_else(|| Error::invalid("the connection has no path"))?;
         let (from, to) = route.subnet.map_or((path.source, path.destination), |ib| (ib.from.gid(), ib.to.gid()));

@@ -89,16 +89,19 @@ impl Queues {
             return Err(Error::invalid(format!("the depth is {depth}, but must be from 1 to {}", MAX_WR / 2)));
         }
         let (domain, atomic_results) = (&device.0.domain, device.buffer(WORD * depth as usize)?);
-        let channel = Channel::new(&domain.context)?;
+        let channel = device.0.context.create_channel()?;
         let options = CqOptions { channel: Some(channel.clone()), quiet_flushes: true, ..CqOptions::default() };
         // The queue is much larger than the number of completions that can be in it, because a nearly full one is
         // slower.
-        let cq = CompletionQueue::new(&domain.context, 4 * depth + 1, options)?;
+        let cq = device.0.context.create_cq(4 * depth + 1, options)?;
         let (send_cq, receive_cq) = (Some(cq.clone()), Some(cq.clone()));
         let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, ..Default::default() };
         // Up to `depth` unsignalled requests that have ended keep their slots.
         let capacity = Capacity { send_wr: 2 * depth, receive_wr: depth, ..Capacity::default() };
-        let qp = QueuePair::new(&domain.context, Transport::Rc, queues, capacity, QpOptions::default())
+        let qp = device
+            .0
+            .context
+            .create_qp(Transport::Rc, queues, capacity, QpOptions::default())
             .inspect_err(|_| _ = cq.destroy())?;
         let (receives, sends, ready, failed) = Default::default();
         let requests = Requests { receives, sends, ready, failed, atomic_results };

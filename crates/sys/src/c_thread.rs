@@ -33,3 +33,9 @@ impl Drop for DeferredCancellation {
         unsafe { pthread_setcancelstate(self.previous, &mut 0) };
     }
 }
+
+/// Runs `action` with thread cancellation held back. Some of libc's calls would otherwise unwind through our frames.
+pub fn uncancellable<T>(action: impl FnOnce() -> T) -> T {
+    let _deferred = DeferredCancellation::new();
+    action()
+}

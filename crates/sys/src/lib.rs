@@ -1,7 +1,7 @@
 //! What the engine needs from the kernel and the processor, behind safe interfaces.
 
-mod bits;
 mod c_thread;
+mod clock;
 mod credentials;
 mod doorbell;
 mod fork;
@@ -18,19 +18,20 @@ pub mod tcp;
 pub mod udp;
 mod valgrind;
 
-pub use bits::SharedSet;
-pub use c_thread::{DeferredCancellation, set_errno};
+pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
+pub use clock::clock;
 pub use credentials::peer_user;
 pub use doorbell::Doorbell;
 pub use fork::{Generation, ParentOnly, PerProcess, at_exit, exit_at_once, on_exit};
 pub use interface::Interface;
 pub use life::LifeSign;
-pub use lock::{Backoff, Lock, LockGuard};
+pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
 pub use mappings::{Backing, FileWindow, RangeFault, Scratch, inspect_range, prefault};
 pub use modules::module_at;
-pub use peer_memory::{CopyOrder, Direction, Extent, PeerMemory, admit_peers};
+pub use peer_memory::{CopyRequest, Direction, Extent, PeerMemory, admit_peers, process_state};
 pub use shared::{
-    Rows, Segment, Shared, SharedBytes, prefetch, prefetch_address_for_write, prefetch_for_write, release_pages, view,
+    Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_address_for_write, prefetch_for_write, release_pages,
+    view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread, thread_tag};

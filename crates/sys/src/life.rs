@@ -21,30 +21,34 @@ struct RobustList {
     entry: usize,
 }
 
-thread_local! {
-    static IN_USE: std::cell::Cell<*const RobustList> = const { std::cell::Cell::new(std::ptr::null()) };
+/// Puts libc's list back, before ours leaves the stack.
+struct Restore<'a>(&'a LifeSign, usize, usize);
+
+impl Drop for Restore<'_> {
+    fn drop(&mut self) {
+        self.0.word.store(0, Release);
+        // SAFETY: the kernel gave these for this thread.
+        unsafe { libc::syscall(libc::SYS_set_robust_list, self.1, self.2) };
+    }
 }
 
 impl LifeSign {
-    /// Ties the sign to the calling thread, which must use no robust mutex afterwards: this replaces libc's list.
-    pub fn hold(&'static self) -> io::Result<()> {
-        // The kernel reads it as the thread ends, when the stack may be gone. The thread-local shows leak checkers that.
-        let list = Box::leak(Box::new(RobustList { first: 0, futex_offset: 0, pending: 0, entry: 0 }));
-        IN_USE.set(list);
-        IN_USE.with(|cell| _ = std::hint::black_box(cell));
-        let (head, entry) = (&raw const *list as usize, &raw const list.entry as usize);
-        *list = RobustList {
-            first: entry,
-            futex_offset: (self.word.as_ptr() as isize).wrapping_sub(entry as isize),
-            pending: 0,
-            entry: head,
-        };
-        // SAFETY: the list and the word are never freed. The kernel reads the three words of the head.
-        if unsafe { libc::syscall(libc::SYS_set_robust_list, &raw mut *list, 3 * size_of::<usize>()) } != 0 {
+    /// Shows the sign while `body` runs on this thread. It must use no robust mutex, as this replaces libc's list.
+    pub fn hold<T>(&self, body: impl FnOnce() -> T) -> io::Result<T> {
+        let mut list = RobustList { first: 0, futex_offset: 0, pending: 0, entry: 0 };
+        let (head, entry) = (&raw const list as usize, &raw const list.entry as usize);
+        let futex_offset = (self.word.as_ptr() as isize).wrapping_sub(entry as isize);
+        list = RobustList { first: entry, futex_offset, pending: 0, entry: head };
+        let mut old = Restore(self, 0, 3 * size_of::<usize>());
+        // SAFETY: the kernel fills in two words, and then reads a list that outlives `old`.
+        if unsafe {
+            libc::syscall(libc::SYS_get_robust_list, 0, &raw mut old.1, &raw mut old.2);
+            libc::syscall(libc::SYS_set_robust_list, &raw mut list, 3 * size_of::<usize>()) != 0
+        } {
             return Err(io::Error::last_os_error());
         }
         self.word.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Release);
-        Ok(())
+        Ok(body())
     }
 
     #[inline(always)]
@@ -58,10 +62,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_sign_goes_out_with_its_thread() {
-        static SIGN: LifeSign = LifeSign { word: AtomicU32::new(0) };
-        let holder = std::thread::spawn(|| SIGN.hold().map(|()| SIGN.is_alive()));
-        assert!(holder.join().unwrap().unwrap());
-        assert!(!SIGN.is_alive());
+    fn the_sign_is_up_only_while_it_is_held() {
+        let sign = LifeSign { word: AtomicU32::new(0) };
+        assert!(sign.hold(|| sign.is_alive()).unwrap());
+        assert!(!sign.is_alive());
     }
 }

@@ -4,7 +4,20 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+/// Off the data path, locks are the standard library's. A panic is caught at the C boundary and the program goes on, so
+/// poisoning is ignored.
+pub trait Unpoisoned<T> {
+    fn locked(&self) -> MutexGuard<'_, T>;
+}
+
+impl<T> Unpoisoned<T> for Mutex<T> {
+    fn locked(&self) -> MutexGuard<'_, T> {
+        self.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 /// Waits for something that is usually brief: spins, then yields, then sleeps for longer and longer.
 #[derive(Default)]
@@ -61,6 +74,17 @@ impl<T> Lock<T> {
         match self.try_lock() {
             Some(guard) => guard,
             None => self.wait(),
+        }
+    }
+
+    /// Gives up if the holder is slow, as one is that waits for a stopped peer.
+    pub fn lock_briefly(&self) -> Option<LockGuard<'_, T>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.try_lock() {
+                None if !backoff.is_long() => backoff.wait(),
+                outcome => return outcome,
+            }
         }
     }
 

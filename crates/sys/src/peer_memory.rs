@@ -5,7 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use arrayvec::ArrayVec;
-use rustix::fs::{Mode, OFlags};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, PidfdFlags, PidfdGetfdFlags};
 
@@ -51,13 +52,13 @@ pub enum Direction {
 crate::shared_structs! {
     /// A copy that one process asks of another, as the one that makes it sees it. The kernel itself reads it, so the
     /// asker can call it off until the moment that the copy begins.
-    pub struct CopyOrder {
+    pub struct CopyRequest {
         local: [AtomicU64; 2],
         remote: [AtomicU64; 2],
     }
 }
 
-impl CopyOrder {
+impl CopyRequest {
     pub fn write(&self, local: Extent, remote: Extent) {
         for (words, extent) in [(&self.local, local), (&self.remote, remote)] {
             words[0].store(extent.address, Relaxed);
@@ -69,7 +70,7 @@ impl CopyOrder {
         self.remote[1].load(Relaxed) as usize
     }
 
-    pub fn call_off(&self) {
+    pub fn cancel(&self) {
         self.local[1].store(0, SeqCst);
     }
 }
@@ -88,12 +89,20 @@ pub fn admit_peers() {
     let _ = rustix::process::set_ptracer(PTracer::Any);
 }
 
+/// The letter for the state of the process or thread that has this directory under `/proc`.
+pub fn process_state(directory: impl std::fmt::Display) -> Option<char> {
+    crate::uncancellable(|| Stat::from_file(format!("/proc/{directory}/stat"))).ok().map(|stat| stat.state)
+}
+
 impl PeerMemory {
     /// Moves equally long lists. On a write the last aligned word lands last, and whole.
     ///
     /// Fails with EFAULT where a page is missing, and with ESRCH once the process is gone.
+    ///
+    /// # Safety
+    /// The process may be this one, so `remote` must be memory that it has given over to requests.
     #[inline]
-    pub fn transfer(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
+    pub unsafe fn transfer(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
         // One word, or any read, needs no cutting.
         if let (Self::CrossMemory(pid), [span], [extent]) = (self, local, remote)
             && span.len()
@@ -113,6 +122,13 @@ impl PeerMemory {
             return if moved == span.len() { Ok(()) } else { Err(Errno::FAULT.into()) };
         }
         self.transfer_lists(direction, local, remote)
+    }
+
+    /// Fills `bytes` from that address of the process.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let from = Extent { address, length: bytes.len() as u64 };
+        // SAFETY: the kernel only reads there, and fails if it cannot.
+        unsafe { self.transfer(Direction::FromPeer, &[Span::sink(bytes)], &[from]) }
     }
 
     fn transfer_lists(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
@@ -163,8 +179,11 @@ impl PeerMemory {
         Ok(())
     }
 
-    /// Moves one range, which the kernel reads from `order` as the call begins. Returns how many bytes that was.
-    pub fn carry_out(&self, direction: Direction, order: &CopyOrder) -> io::Result<usize> {
+    /// Moves one range, which the kernel reads from `request` as the call begins. Returns how many bytes that was.
+    ///
+    /// # Safety
+    /// The request names memory of this process, so only a peer that has checked its key may have written it.
+    pub unsafe fn carry_out(&self, direction: Direction, request: &CopyRequest) -> io::Result<usize> {
         let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
         let call = match direction {
             Direction::ToPeer => libc::SYS_process_vm_writev,
@@ -172,21 +191,16 @@ impl PeerMemory {
         };
         let (pid, one) = (pid.as_raw_nonzero().get(), 1_usize);
         // SAFETY: each half is laid out as an `iovec`. The peer that names our range could as well copy to it itself.
-        let moved = unsafe { libc::syscall(call, pid, order.local.as_ptr(), one, order.remote.as_ptr(), one, 0_usize) };
+        let moved =
+            unsafe { libc::syscall(call, pid, request.local.as_ptr(), one, request.remote.as_ptr(), one, 0_usize) };
         usize::try_from(moved).map_err(|_| io::Error::last_os_error())
     }
 
     /// Whether a thread of the process is certainly not in the middle of a copy, because it is stopped or asleep.
     pub fn is_at_rest(&self, thread: u32) -> bool {
         let Self::CrossMemory(pid) = self else { return false };
-        let read = || {
-            let path = format!("/proc/{}/task/{thread}/stat", pid.as_raw_nonzero());
-            let (file, mut line) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?, [0; 64]);
-            rustix::io::read(file, &mut line).map(|_| line)
-        };
-        // The state follows the name, which is in brackets.
-        let state = read().ok().and_then(|line| line.get(line.iter().rposition(|&byte| byte == b')')? + 2).copied());
-        state.is_some_and(|state| !matches!(state, b'R' | b'D'))
+        let state = process_state(format_args!("{}/task/{thread}", pid.as_raw_nonzero()));
+        state.is_some_and(|state| !matches!(state, 'R' | 'D'))
     }
 
     /// A copy of one of the process's descriptors. It takes the same permission as cross-memory attach.
@@ -226,15 +240,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_order_that_was_called_off_moves_nothing() {
-        let (order, _file) = crate::Segment::<CopyOrder>::create("test").unwrap();
+    fn a_request_that_was_cancelled_moves_nothing() {
+        let (request, _file) = crate::Segment::<CopyRequest>::create("test").unwrap();
         let (memory, mut target) = (PeerMemory::CrossMemory(rustix::process::getpid()), [0; 3]);
         let to = Extent::from(Span::sink(&mut target));
-        order.write(to, Span::source(&[1, 2, 3]).into());
-        assert_eq!(memory.carry_out(Direction::FromPeer, &order).unwrap(), 3);
-        order.write(to, Span::source(&[4, 5, 6]).into());
-        order.call_off();
-        assert_eq!(memory.carry_out(Direction::FromPeer, &order).unwrap(), 0);
+        // SAFETY: the request names only this test's arrays.
+        let carry_out = || unsafe { memory.carry_out(Direction::FromPeer, &request) };
+        request.write(to, Span::source(&[1, 2, 3]).into());
+        assert_eq!(carry_out().unwrap(), 3);
+        request.write(to, Span::source(&[4, 5, 6]).into());
+        request.cancel();
+        assert_eq!(carry_out().unwrap(), 0);
         assert_eq!(target, [1, 2, 3]);
         assert!(!memory.is_at_rest(rustix::thread::gettid().as_raw_nonzero().get() as u32));
     }
@@ -243,13 +259,15 @@ mod tests {
     fn both_ways_carry_uneven_lists_and_report_a_missing_page() {
         let file = std::fs::File::options().read(true).write(true).open("/proc/self/mem").unwrap();
         for memory in [PeerMemory::CrossMemory(rustix::process::getpid()), PeerMemory::File(file.into())] {
+            // SAFETY: the ranges are this test's vectors, or not mapped.
+            let transfer = |way, local: &[Span<'_>], remote: &[Extent]| unsafe { memory.transfer(way, local, remote) };
             let source: Vec<u8> = (0..100).collect();
             let (mut target, mut back) = (vec![0; 100], vec![0; 100]);
             let (from, to) = (Span::source(&source).split(97), Extent::from(Span::sink(&mut target)).split(13));
-            memory.transfer(Direction::ToPeer, &[from.0, from.1], &[to.0, to.1]).unwrap();
-            memory.transfer(Direction::FromPeer, &[Span::sink(&mut back)], &[to.0, to.1]).unwrap();
+            transfer(Direction::ToPeer, &[from.0, from.1], &[to.0, to.1]).unwrap();
+            transfer(Direction::FromPeer, &[Span::sink(&mut back)], &[to.0, to.1]).unwrap();
             assert_eq!(back, source);
-            let missing = memory.transfer(Direction::ToPeer, &[from.1], &[Extent { address: 8, length: 3 }]);
+            let missing = transfer(Direction::ToPeer, &[from.1], &[Extent { address: 8, length: 3 }]);
             assert_eq!(missing.unwrap_err().raw_os_error(), Some(libc::EFAULT));
         }
     }

@@ -6,13 +6,14 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rustix::fd::AsFd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::Span;
+use crate::{Generation, Span};
 
 /// A type that another process may overwrite at any moment.
 ///
@@ -82,6 +83,7 @@ pub(crate) fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
 /// A mapping of an anonymous file that holds one `T`. Pages cost memory only once touched.
 pub struct Segment<T: Shared> {
     root: NonNull<T>,
+    generation: Generation,
     owns: PhantomData<T>,
 }
 
@@ -106,7 +108,11 @@ impl<T: Shared> Segment<T> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing is replaced. The file is sealed at this size.
         let address = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)? };
-        let segment = Self { root: NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?, owns: PhantomData };
+        let segment = Self {
+            root: NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?,
+            generation: Generation::current(),
+            owns: PhantomData,
+        };
         // SAFETY: the range is the new mapping. A forked child never follows its parent's pointers into it.
         unsafe {
             rustix::mm::madvise(address, size, Advice::LinuxDontFork)?;
@@ -129,8 +135,38 @@ impl<T: Shared> Deref for Segment<T> {
 
 impl<T: Shared> Drop for Segment<T> {
     fn drop(&mut self) {
-        // SAFETY: no borrow of the mapping outlives `self`.
-        let _ = unsafe { rustix::mm::munmap(self.root.as_ptr().cast(), size_of::<T>()) };
+        // A forked child has no such mapping, and may have put something else at its address.
+        if self.generation.is_current() {
+            // SAFETY: no borrow of the mapping outlives `self`.
+            let _ = unsafe { rustix::mm::munmap(self.root.as_ptr().cast(), size_of::<T>()) };
+        }
+    }
+}
+
+/// A reference into a segment that keeps the segment mapped, and costs the data path no more than a plain one.
+pub struct Part<T: Shared> {
+    value: NonNull<T>,
+    _segment: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: a part hands out only `&T`, and `T` is `Sync`.
+unsafe impl<T: Shared> Send for Part<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shared> Sync for Part<T> {}
+
+impl<T: Shared> Part<T> {
+    pub fn new<Whole: Shared + 'static>(segment: &Arc<Segment<Whole>>, pick: impl FnOnce(&Whole) -> &T) -> Self {
+        Self { value: pick(segment).into(), _segment: segment.clone() }
+    }
+}
+
+impl<T: Shared> Deref for Part<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the value lives as long as the segment's mapping, which never moves, and which `self` keeps.
+        unsafe { self.value.as_ref() }
     }
 }
 

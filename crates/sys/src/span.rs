@@ -1,5 +1,6 @@
 //! Ranges of this process's memory that others may change at any moment, and copies between lists of them.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -8,12 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 pub const MAX_PIECES: usize = 33;
 
 /// Bytes that can be read, and written unless they came from [`Span::source`].
+///
+/// Like a `&[Cell<u8>]`, it may be copied and written through because it stays on its thread and never lends its bytes.
+/// Other threads and processes may write registered and shared memory at any time, as a card does, so each access is
+/// volatile or hidden from the compiler, which then assumes nothing about the contents.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     address: usize,
     length: u32,
     writable: bool,
-    borrows: PhantomData<&'a [u8]>,
+    borrows: PhantomData<&'a [Cell<u8>]>,
 }
 
 impl<'a> Span<'a> {
@@ -69,12 +74,14 @@ impl<'a> Span<'a> {
         /// Moves the first and the last `T` of the range, which between them cover it.
         #[inline(always)]
         unsafe fn ends<T: Copy>(from: *const u8, to: *mut u8, length: usize) {
-            let last = length - size_of::<T>();
+            #[repr(C, packed)]
+            struct Unaligned<T>(T);
+            let (last, from, to) = (length - size_of::<T>(), from.cast::<Unaligned<T>>(), to.cast::<Unaligned<T>>());
             // SAFETY: the caller's ranges hold at least one `T`.
             unsafe {
-                let (head, tail) = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
-                to.cast::<T>().write_unaligned(head);
-                to.add(last).cast::<T>().write_unaligned(tail);
+                let (head, tail) = (from.read_volatile(), (last != 0).then(|| from.byte_add(last).read_volatile()));
+                to.write_volatile(head);
+                tail.into_iter().for_each(|tail| to.byte_add(last).write_volatile(tail));
             }
         }
         let (length, from, to) =
@@ -82,22 +89,29 @@ impl<'a> Span<'a> {
         // SAFETY: both ranges are valid by construction. They may overlap when a program talks to itself.
         unsafe {
             match length {
-                8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
+                8 => ends::<u64>(from, to, 8),
                 9..=16 => ends::<u64>(from, to, length),
                 17..=32 => ends::<u128>(from, to, length),
                 4..=7 => ends::<u32>(from, to, length),
                 2..=3 => ends::<u16>(from, to, length),
-                1 => to.write(from.read()),
-                _ => ptr::copy(from, to, length),
+                1 => ends::<u8>(from, to, 1),
+                _ => ptr::copy(std::hint::black_box(from), std::hint::black_box(to), length),
             }
         }
     }
 
-    /// Shows the bytes to a checksum or a copy. They are those of a request under way, which verbs forbids its program to change.
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.resize(start + self.len(), 0);
+        Span::sink(&mut bytes[start..]).fill(self);
+    }
+
+    /// # Safety
+    /// Nobody changes the bytes while the slice is in use.
     #[inline]
-    pub fn digest(self, update: impl FnOnce(&[u8])) {
-        // SAFETY: the range is valid by construction, and the reference ends with the call.
-        update(unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len()) });
+    pub unsafe fn as_slice(self) -> &'a [u8] {
+        // SAFETY: the range is valid by construction, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len()) }
     }
 
     /// Replaces an aligned word by what `change` makes of it, atomically, and returns the old value.

@@ -21,7 +21,10 @@ fn without_signals<T>(action: impl FnOnce() -> T) -> T {
 }
 
 /// Starts a thread that takes none of the program's signals.
-pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_thread<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body))
 }
 

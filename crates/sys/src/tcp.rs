@@ -1,14 +1,13 @@
-//! TCP that never blocks and never raises SIGPIPE, and an epoll set to wait on.
+//! TCP that never blocks and never raises SIGPIPE.
 
-use std::mem::{self, MaybeUninit};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use arrayvec::ArrayVec;
-use rustix::event::epoll;
-pub use rustix::event::epoll::EventFlags as Interest;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
@@ -16,7 +15,6 @@ use crate::{ParentOnly, Span};
 
 /// The longest list that [`Socket::send_spans`] sends at once.
 const MAX_SPANS: usize = 256;
-const EVENTS_PER_WAIT: usize = 64;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// A host that has vanished is noticed after this long and as long again.
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -96,7 +94,7 @@ impl Socket {
     pub fn send_spans<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> Result<usize> {
         if self.1.is_some() {
             let mut joined = Vec::new();
-            spans.for_each(|span| span.digest(|bytes| joined.extend_from_slice(bytes)));
+            spans.for_each(|span| span.append_to(&mut joined));
             return self.send(&joined);
         }
         let vector = |span: Span<'_>| libc::iovec { iov_base: span.address() as *mut _, iov_len: span.len() };
@@ -108,7 +106,7 @@ impl Socket {
         let sent = unsafe {
             libc::syscall(libc::SYS_sendmsg, self.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL)
         };
-        let errno = |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+        let errno = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
         unless_blocked(usize::try_from(sent).map_err(errno)).map(Option::unwrap_or_default)
     }
 
@@ -117,6 +115,18 @@ impl Socket {
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
         let length = unless_blocked(net::recv(self, &mut *buffer, RecvFlags::empty()))?;
         Ok(length.map(|(length, _)| &buffer[..length]).inspect(|bytes| self.show(false, bytes)))
+    }
+
+    /// Sets what a poll reports of it. Events are edge-triggered, and this also reports what is ready already.
+    pub fn watch(&self, registry: &Registry, token: u64, interest: Interest) -> Result<()> {
+        let (source, token) = (&mut SourceFd(&self.as_fd().as_raw_fd()), Token(token as usize));
+        let watched =
+            registry.reregister(source, token, interest).or_else(|_| registry.register(source, token, interest));
+        watched.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
+
+    pub fn unwatch(&self, registry: &Registry) {
+        let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
     }
 
     /// Ends the stream after what has been sent.
@@ -134,40 +144,5 @@ impl AsFd for Socket {
     #[inline]
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-#[derive(Clone)]
-pub struct Poller(Arc<ParentOnly>);
-
-impl Poller {
-    pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?.into())))
-    }
-
-    /// Readable while a member is ready.
-    pub fn descriptor(&self) -> Arc<ParentOnly> {
-        self.0.clone()
-    }
-
-    pub fn add(&self, member: impl AsFd, token: u64, interest: Interest) -> Result<()> {
-        epoll::add(&*self.0, member, epoll::EventData::new_u64(token), interest)
-    }
-
-    /// Does nothing for a descriptor that is no member.
-    pub fn change(&self, member: impl AsFd, token: u64, interest: Interest) {
-        let _ = epoll::modify(&*self.0, member, epoll::EventData::new_u64(token), interest);
-    }
-
-    pub fn remove(&self, member: impl AsFd) {
-        let _ = epoll::delete(&*self.0, member);
-    }
-
-    /// The tokens of some members that are ready, and what for.
-    pub fn wait(&self, timeout: Option<Duration>) -> ArrayVec<(u64, Interest), EVENTS_PER_WAIT> {
-        let mut events = [MaybeUninit::<epoll::Event>::uninit(); EVENTS_PER_WAIT];
-        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-        let ready = epoll::wait(&*self.0, &mut events, timeout.as_ref()).map_or(&[][..], |(ready, _)| ready);
-        ready.iter().map(|&epoll::Event { data, flags, .. }| (data.u64(), flags)).collect()
     }
 }

@@ -99,13 +99,13 @@ pub fn set_membership(socket: impl AsFd, group: IpAddr, interface: u32, member: 
 ///
 /// It stays unconnected and never fragments, which is what makes IPv4 identifications predictable: the datagrams of one
 /// run get 0, 1, 2 and so on.
-pub struct Outlet {
+pub struct SendSocket {
     socket: OwnedFd,
     interface: u32,
     pub address: SocketAddr,
 }
 
-impl Outlet {
+impl SendSocket {
     pub fn new(source: IpAddr, interface: u32) -> io::Result<Self> {
         let socket = socket(if source.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
         if source.is_ipv4() {
@@ -161,14 +161,14 @@ fn scoped(address: SocketAddr, interface: u32) -> SocketAddr {
 
 /// Datagrams that arrived together from one sender.
 #[derive(Clone, Copy, Debug)]
-pub struct Arrived {
+pub struct DatagramInfo {
     pub from: SocketAddr,
     pub to: IpAddr,
     length: usize,
     each: usize,
 }
 
-impl Arrived {
+impl DatagramInfo {
     /// The kernel merges only datagrams whose checksums it has verified.
     pub fn is_merged(&self) -> bool {
         self.length > self.each
@@ -183,18 +183,18 @@ struct MessageBuffers {
 }
 
 /// Room for what one system call receives.
-pub struct Intake {
+pub struct ReceiveBatch {
     bytes: Vec<u8>,
-    arrived: Vec<Arrived>,
+    arrived: Vec<DatagramInfo>,
 }
 
-impl Default for Intake {
+impl Default for ReceiveBatch {
     fn default() -> Self {
         Self { bytes: vec![0; RUNS_PER_CALL * BUFFER_BYTES], arrived: Vec::with_capacity(RUNS_PER_CALL) }
     }
 }
 
-impl Intake {
+impl ReceiveBatch {
     /// Takes what is waiting, without blocking. Returns whether there was anything.
     pub fn fill(&mut self, socket: BorrowedFd<'_>) -> bool {
         // After an idle call, more than one datagram is unlikely, and asking for more would delay it by a second look
@@ -236,7 +236,7 @@ impl Intake {
         }
     }
 
-    pub fn datagrams(&self) -> impl Iterator<Item = (&Arrived, &[u8])> {
+    pub fn datagrams(&self) -> impl Iterator<Item = (&DatagramInfo, &[u8])> {
         let runs = self.arrived.iter().zip(self.bytes.chunks(BUFFER_BYTES));
         runs.flat_map(|(arrived, buffer)| {
             buffer[..arrived.length].chunks(arrived.each.max(1)).map(move |datagram| (arrived, datagram))
@@ -246,7 +246,7 @@ impl Intake {
 
 /// # Safety
 /// The kernel has just filled in the message, whose name has room for either family.
-unsafe fn describe(message: &libc::mmsghdr) -> Arrived {
+unsafe fn describe(message: &libc::mmsghdr) -> DatagramInfo {
     let (header, length) = (&message.msg_hdr, message.msg_len as usize);
     // SAFETY: the family and each control message's type say what lies there.
     unsafe {
@@ -255,7 +255,7 @@ unsafe fn describe(message: &libc::mmsghdr) -> Arrived {
             libc::AF_INET6 => Ipv6Addr::from(name.sin6_addr.s6_addr).to_canonical(),
             _ => header.msg_name.cast::<libc::sockaddr_in>().read().sin_addr.s_addr.to_ne_bytes().into(),
         };
-        let mut arrived = Arrived {
+        let mut arrived = DatagramInfo {
             from: SocketAddr::new(from, u16::from_be(name.sin6_port)),
             to: Ipv4Addr::UNSPECIFIED.into(),
             length,
@@ -290,16 +290,16 @@ mod tests {
         let port = SocketAddr::try_from(rustix::net::getsockname(&first).unwrap()).unwrap().port();
         let second = listen(port, true).unwrap();
         steer(&first, 0, 24, 0xff, [(7, 1)].into_iter()).unwrap();
-        let outlet = Outlet::new(Ipv4Addr::LOCALHOST.into(), 1).unwrap();
+        let send_socket = SendSocket::new(Ipv4Addr::LOCALHOST.into(), 1).unwrap();
         for (byte, socket) in [(7, &second), (9, &first)] {
-            outlet.send((Ipv4Addr::LOCALHOST, port).into(), &[byte; 25], 10).unwrap();
+            send_socket.send((Ipv4Addr::LOCALHOST, port).into(), &[byte; 25], 10).unwrap();
             let mut waiting = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
             rustix::event::poll(&mut waiting, Duration::from_secs(10).try_into().ok().as_ref()).unwrap();
-            let mut intake = Intake::default();
-            assert!(intake.fill(socket.as_fd()));
+            let mut batch = ReceiveBatch::default();
+            assert!(batch.fill(socket.as_fd()));
             let seen: Vec<_> =
-                intake.datagrams().map(|(arrived, datagram)| (arrived.from, arrived.to, datagram.len())).collect();
-            assert_eq!(seen, [10, 10, 5].map(|length| (outlet.address, Ipv4Addr::LOCALHOST.into(), length)));
+                batch.datagrams().map(|(arrived, datagram)| (arrived.from, arrived.to, datagram.len())).collect();
+            assert_eq!(seen, [10, 10, 5].map(|length| (send_socket.address, Ipv4Addr::LOCALHOST.into(), length)));
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use engine::{LinkKind, Node, Port, Settings};
+use engine::{LinkKind, Port};
 use intercept::interpose::{NextSymbol, may_be_device_path};
 use intercept::sysfs;
 
@@ -11,13 +11,13 @@ use crate::guard::{OrZero, guard_uncancellable};
 use crate::verbs::{SPEED_IN_100_MBPS, is_iwarp, port_attributes};
 
 fn describe_device() -> engine::Result<sysfs::Device> {
-    let (port, node) = (Port::get(), Node::get(&Settings::from_environment()?)?);
+    let (port, node) = (&Port::discover(), crate::umad::adapter::own_adapter()?.map(|adapter| adapter.node));
     let ethernet = if is_iwarp() { LinkKind::Iwarp } else { LinkKind::Roce };
     Ok(sysfs::Device {
         link: if node.is_some() { LinkKind::InfiniBand } else { ethernet },
         guid: port.guid,
         node_description: port.node_name().map_or("softfabric".to_owned(), |name| format!("{name} soft0")),
-        port: port_attributes(port, node),
+        port: port_attributes(port, node.as_ref()),
         gigabits_per_second: SPEED_IN_100_MBPS / 10,
         gids: port.table().to_vec(),
         interface: node.is_none().then(|| port.gids[1].interface.clone()),

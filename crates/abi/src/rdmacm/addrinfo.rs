@@ -6,6 +6,7 @@ use std::{io, ptr};
 
 use ctypes::*;
 use engine::Transport;
+use sys::Unpoisoned;
 use wire::cm::{CmEventType, PortSpace};
 
 use super::event::complete;
@@ -140,13 +141,13 @@ export! {
             }
             Err(error) => return Err(error),
         };
-        asker.extras.lock().resolved = resolved;
+        asker.extras.locked().resolved = resolved;
         asker.id.write_event(kind, status, 0)?;
         complete(id)
     }
 
     "RDMACM_1.4" fn rdma_query_addrinfo(id: *mut rdma_cm_id, info: *mut *mut rdma_addrinfo) -> OrMinusOne {
-        let (info, resolved) = (output(info, "info")?, inner(id)?.extras.lock().resolved.as_deref().copied());
+        let (info, resolved) = (output(info, "info")?, inner(id)?.extras.locked().resolved.as_deref().copied());
         *info = resolved.ok_or(Error::OutsideSection("RDMA_CM_EVENT_ADDRINFO_RESOLVED"))?.hand_out();
         Ok(())
     }

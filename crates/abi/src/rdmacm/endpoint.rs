@@ -5,6 +5,7 @@ use std::ptr;
 
 use ctypes::*;
 use engine::Transport;
+use sys::Unpoisoned;
 use wire::cm::RejectReason;
 
 use super::addrinfo::PASSIVE;
@@ -31,7 +32,7 @@ fn set_up(
     if !pd.is_null() {
         output(made, "id")?.pd = pd;
     }
-    inner(made)?.extras.lock().qp_template = init.map(|init| Box::new(*init));
+    inner(made)?.extras.locked().qp_template = init.map(|init| Box::new(*init));
     Ok(())
 }
 
@@ -43,7 +44,7 @@ fn receive(listener: *mut rdma_cm_id, event: *mut rdma_cm_event) -> Result<*mut 
         return Err(engine::Error::Rule("the listener's next event was not a request").into());
     }
     output(made, "id")?.event = event;
-    let template = inner(listener)?.extras.lock().qp_template.as_deref().copied();
+    let template = inner(listener)?.extras.locked().qp_template.as_deref().copied();
     if let Some(mut init) = template
         && let Err(error) = create_plain_qp(made, input(listener, "listen")?.pd, &mut init)
     {
@@ -58,7 +59,7 @@ export! {
     "RDMACM_1.0" fn rdma_get_request(listen: *mut rdma_cm_id, id: *mut *mut rdma_cm_id) -> c_int {
         let descriptor = || {
             output(id, "id")?;
-            if !inner(listen)?.extras.lock().is_synchronous {
+            if !inner(listen)?.extras.locked().is_synchronous {
                 return Err(engine::Error::Rule("the listener has an event channel: call rdma_get_cm_event").into());
             }
             event::descriptor(input(listen, "listen")?.channel)

@@ -7,6 +7,7 @@ use std::{io, ptr};
 use ctypes::*;
 use engine::Settings;
 use engine::cm::{Channel, Detail, Event, UDP_QKEY};
+use sys::Unpoisoned;
 use wire::cm::{CmEventType, CmTransport, reject_text};
 use wire::{Code, Qpn};
 
@@ -22,7 +23,7 @@ objects! {
 }
 
 pub(super) fn new_channel() -> Result<*mut rdma_event_channel, Error> {
-    let channel = Channel::new(&Settings::from_environment()?)?;
+    let channel = engine::cm_channel(&Settings::from_environment()?)?;
     Ok(hand_out(rdma_event_channel { fd: channel.as_fd().as_raw_fd() }, channel))
 }
 
@@ -71,7 +72,7 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
         CmEventType::AddrResolved => show_addresses(id)?,
         CmEventType::RouteResolved if !is_iwarp() => show_path(id)?,
         CmEventType::ConnectRequest => {
-            (listen_id, id) = (id, create_incoming(id, event.id).inspect_err(|_| event.id.destroy())?);
+            (listen_id, id) = (id, create_incoming(id, event.id.clone()).inspect_err(|_| event.id.destroy())?);
         }
         _ => {}
     }
@@ -81,7 +82,7 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
     } else {
         event.settle(None);
     }
-    if optional(listen_id)?.is_some_and(|listener| listener.extras.lock().is_synchronous) {
+    if optional(listen_id)?.is_some_and(|listener| listener.extras.locked().is_synchronous) {
         migrate(id, ptr::null_mut()).inspect_err(|_| drop(super::id::end(id)))?;
     }
     let shown = rdma_cm_event {
@@ -104,7 +105,7 @@ pub(super) fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
 
 /// For a synchronous id, waits for the event that ends the call. A failed one has written its line.
 pub(super) fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
-    if !inner(id)?.extras.lock().is_synchronous {
+    if !inner(id)?.extras.locked().is_synchronous {
         return Ok(());
     }
     acknowledge_kept(id)?;

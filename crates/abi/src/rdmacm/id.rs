@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::Mutex;
 
 use ctypes::*;
 use engine::cm::{self, IdOption};
 use engine::{Port, Transport};
 use libc::sockaddr;
-use sys::Lock;
+use sys::Unpoisoned;
 use wire::Gid;
 use wire::cm::PortSpace;
 
@@ -25,7 +26,8 @@ const EXACTLY: u8 = 2;
 
 pub(crate) struct Id {
     pub id: cm::Id,
-    pub(super) extras: Lock<Extras>,
+    pub(super) extras: Mutex<Extras>,
+    _counted: device::IdCount,
 }
 
 #[derive(Default)]
@@ -44,7 +46,8 @@ objects! {
 
 fn wrap(whole: rdma_cm_id, id: cm::Id, is_synchronous: bool) -> Result<*mut rdma_cm_id, Error> {
     let whole = rdma_cm_id { qp_type: id.route()?.transport as u32, ..whole };
-    let pointer = hand_out(whole, Id { id, extras: Lock::new(Extras { is_synchronous, ..Extras::default() }) });
+    let extras = Mutex::new(Extras { is_synchronous, ..Extras::default() });
+    let pointer = hand_out(whole, Id { id: id.clone(), extras, _counted: device::IdCount::new() });
     id.set_token(pointer as usize)?;
     Ok(pointer)
 }
@@ -80,8 +83,10 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     shown.route.addr.dst_storage = address::stored(route.destination).0;
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
         let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
-        let (sgid, dgid) = match Port::get().node_name() {
-            Some(_) => (Port::get().table()[0].gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default()),
+        let (sgid, dgid) = match inner(id)?.id.port().node_name() {
+            Some(_) => {
+                (inner(id)?.id.port().table()[0].gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default())
+            }
             None => (sgid, dgid),
         };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
@@ -97,16 +102,15 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
 /// On Linux a loopback address ties an id to no device. Libraries bind a synchronous id to one, with no port, to learn
 /// that they must look further for an address to give their peers. So that gives none here either, where other hosts
 /// are in reach. Every other bind does give the device, as programs written for one host expect.
-fn asks_about_loopback(address: std::net::SocketAddr) -> Result<bool, Error> {
-    let has_other_address =
-        Port::get().gids.iter().any(|entry| entry.gid.ip().is_ipv4() && !entry.gid.ip().is_loopback());
+fn asks_about_loopback(port: &Port, address: std::net::SocketAddr) -> Result<bool, Error> {
+    let has_other_address = port.gids.iter().any(|entry| entry.gid.ip().is_ipv4() && !entry.gid.ip().is_loopback());
     let is_question = address.ip().is_loopback() && address.port() == 0;
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
 
 pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
     let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
-    let mut extras = inner(id)?.extras.lock();
+    let mut extras = inner(id)?.extras.locked();
     *extras.path = ibv_sa_path_rec {
         dgid: ibv_gid { raw: path.destination.0 },
         sgid: ibv_gid { raw: path.source.0 },
@@ -160,25 +164,25 @@ pub(super) fn resolve_route(id: *mut rdma_cm_id) -> Result<(), Error> {
 
 /// With NULL, the id becomes synchronous.
 pub(super) fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<(), Error> {
-    let (Id { id: moved, extras }, becomes_synchronous) = (inner(id)?, channel.is_null());
-    let was_synchronous = extras.lock().is_synchronous;
+    let (Id { id: moved, extras, .. }, becomes_synchronous) = (inner(id)?, channel.is_null());
+    let was_synchronous = extras.locked().is_synchronous;
     if was_synchronous && becomes_synchronous {
         return Err(engine::Error::Rule("the id is synchronous already: give a channel").into());
     }
     let channel = if becomes_synchronous { new_channel()? } else { channel };
     let target = inner(channel)?;
     acknowledge_kept(id)?;
-    extras.lock().is_synchronous = becomes_synchronous;
+    extras.locked().is_synchronous = becomes_synchronous;
     let old = std::mem::replace(&mut output(id, "id")?.channel, channel);
     moved.migrate(target)?;
     if was_synchronous { destroy(old, |_| Ok(())) } else { Ok(()) }
 }
 
 pub(super) fn end(id: *mut rdma_cm_id) -> Result<(), Error> {
-    if let Some(Id { id: ended, extras }) = optional(id).ok().flatten() {
+    if let Some(Id { id: ended, extras, .. }) = optional(id).ok().flatten() {
         acknowledge_kept(id)?;
         ended.destroy();
-        if extras.lock().is_synchronous {
+        if extras.locked().is_synchronous {
             destroy(input(id, "id")?.channel, |_| Ok(()))?;
         }
     }
@@ -217,7 +221,7 @@ export! {
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
         bind(id, addr)?;
-        if inner(id)?.extras.lock().is_synchronous && asks_about_loopback(address::read(addr, "addr")?)? {
+        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(inner(id)?.id.port(), address::read(addr, "addr")?)? {
             let shown = output(id, "id")?;
             (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
         }

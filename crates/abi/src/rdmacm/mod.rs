@@ -2,7 +2,7 @@
 
 mod addrinfo;
 mod connection;
-mod device;
+pub(crate) mod device;
 mod endpoint;
 mod event;
 mod id;

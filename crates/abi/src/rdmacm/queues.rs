@@ -135,7 +135,7 @@ fn extended<'a>(context: *mut ibv_context) -> Result<&'a verbs_context, Error> {
 }
 
 fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), Error> {
-    let (cm_id, shown) = (inner(id)?.id, output(id, "id")?);
+    let (cm_id, shown) = (&inner(id)?.id, output(id, "id")?);
     if !shown.qp.is_null() {
         return Err(rule("the id has a queue pair already: call rdma_destroy_qp first"));
     }

@@ -2,10 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
+use std::sync::{Arc, Mutex};
 
 use ctypes::*;
-use engine::subnet::Refusal;
-use engine::{Node, Port, Settings};
+use engine::subnet::SubnetError;
+use engine::{Adapter, Port, Settings};
+use sys::{PerProcess, Unpoisoned};
 
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, OrNull, Void, export};
@@ -24,9 +26,20 @@ pub(super) fn check(name: *const c_char, port: c_int) -> Result<(), Error> {
     }
 }
 
+/// On InfiniBand, the adapter that management calls and `/sys` show. A process that has asked stays on the subnet, so that
+/// its LID stays the same.
+pub(crate) fn own_adapter() -> engine::Result<Option<Arc<Adapter>>> {
+    static ADAPTER: PerProcess<Mutex<Option<Arc<Adapter>>>> = PerProcess::new();
+    let (settings, mut adapter) = (Settings::from_environment()?, ADAPTER.get().locked());
+    if adapter.is_none() && settings.node.is_some() {
+        *adapter = Some(Arc::new(Adapter::open(&settings)?));
+    }
+    Ok(adapter.clone())
+}
+
 fn describe_port() -> Result<umad_port, Error> {
-    let (port, node) = (Port::get(), Node::get(&Settings::from_environment()?)?);
-    let (attributes, gid) = (port_attributes(port, node), u128::from_be_bytes(port.gid(0)?.gid.0));
+    let (port, node) = (&Port::discover(), own_adapter()?.map(|adapter| adapter.node));
+    let (attributes, gid) = (port_attributes(port, node.as_ref()), u128::from_be_bytes(port.gid(0)?.gid.0));
     Ok(umad_port {
         ca_name: c_text(NAME),
         portnum: Port::NUMBER.into(),
@@ -52,7 +65,7 @@ fn take<T>(pointer: &mut *mut T) -> Option<Box<T>> {
 }
 
 fn pair() -> Result<umad_ca_pair, Error> {
-    Port::get().node_name().ok_or(Refusal::NotAttached)?;
+    Port::discover().node_name().ok_or(SubnetError::NotAttached)?;
     let (name, port) = (c_text(NAME), Port::NUMBER.into());
     Ok(umad_ca_pair { smi_name: name, smi_preferred_port: port, gsi_name: name, gsi_preferred_port: port })
 }
@@ -76,7 +89,7 @@ export! {
         check(name, 0)?;
         if !guids.is_null() {
             engine::Error::at_most("the number of port GUIDs", 2, count("max", most)?, "max")?;
-            let guid = u128::from_be_bytes(Port::get().gid(0)?.gid.0) as u64;
+            let guid = u128::from_be_bytes(Port::discover().gid(0)?.gid.0) as u64;
             output_list(guids, 2, "portguids")?.copy_from_slice(&[0, guid.to_be()]);
         }
         Ok(2)
@@ -84,7 +97,7 @@ export! {
 
     "IBUMAD_1.0" fn umad_get_ca(name: *const c_char, ca: *mut umad_ca) -> OrNegativeErrno {
         check(name, 0)?;
-        let (ca, guid) = (output(ca, "ca")?, u64::from_ne_bytes(Port::get().guid));
+        let (ca, guid) = (output(ca, "ca")?, u64::from_ne_bytes(Port::discover().guid));
         *ca = umad_ca {
             ca_name: c_text(NAME),
             node_type: if is_iwarp() { 4 } else { 1 },

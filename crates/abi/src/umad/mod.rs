@@ -1,6 +1,6 @@
 //! libibumad: one file for each family of calls.
 
-mod adapter;
+pub(crate) mod adapter;
 mod buffer;
 mod port;
 mod text;

@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ctypes::*;
-use engine::subnet::{Envelope, MadPort, Peer, Registration};
-use engine::{Node, Settings};
-use sys::{Lock, PerProcess};
+use engine::subnet::{Envelope, MadPort, Peer, Registration, SubnetError};
+use sys::{PerProcess, Unpoisoned};
 use wire::mad::class;
 
 use super::adapter;
@@ -21,7 +20,7 @@ const USER_RMPP: u32 = 1;
 /// The OUI that `umad_register` implies in a vendor's class.
 const OPENIB: u32 = 0x00_1405;
 
-static PORTS: PerProcess<Lock<HashMap<c_int, Arc<MadPort>>>> = PerProcess::new();
+static PORTS: PerProcess<Mutex<HashMap<c_int, Arc<MadPort>>>> = PerProcess::new();
 
 unsafe extern "C-unwind" {
     /// A cancellation point, so it may unwind.
@@ -29,15 +28,15 @@ unsafe extern "C-unwind" {
 }
 
 fn port(id: c_int) -> Result<Arc<MadPort>, Error> {
-    PORTS.get().lock().get(&id).cloned().ok_or(Error::NoMadPort(id))
+    PORTS.get().locked().get(&id).cloned().ok_or(Error::NoMadPort(id))
 }
 
 fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
     adapter::check(name, portnum)?;
-    let port = Node::open_for_mads(&Settings::from_environment()?)?;
+    let port = adapter::own_adapter()?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
     let id = port.as_fd().as_raw_fd();
     // A program that closed the descriptor itself has left an entry, which must not close the new one.
-    std::mem::forget(PORTS.get().lock().insert(id, Arc::new(port)));
+    std::mem::forget(PORTS.get().locked().insert(id, Arc::new(port)));
     Ok(id)
 }
 
@@ -125,7 +124,7 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_close_port(portid: c_int) -> OrNegativeErrno {
-        let closed = PORTS.get().lock().remove(&portid);
+        let closed = PORTS.get().locked().remove(&portid);
         closed.map(drop).ok_or(Error::NoMadPort(portid))
     }
 

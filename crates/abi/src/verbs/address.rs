@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ctypes::*;
-use engine::{Address, AddressAttributes, AddressHandle, CompletionFlags, Port};
+use engine::{AddressAttributes, AddressHandle, CompletionFlags, Port};
 
 use super::*;
 use crate::failure::Error;
@@ -20,8 +20,13 @@ fn create(pd: *mut ibv_pd, attributes: AddressAttributes) -> Result<*mut ibv_ah,
     Ok(hand_out(ibv_ah { context, pd, handle: 0 }, AddressHandle::new(domain, attributes)?))
 }
 
-fn way_back(port: u8, wc: *mut ibv_wc, grh: *mut ibv_grh) -> Result<AddressAttributes, Error> {
-    Port::check_number(port.into())?;
+fn way_back(
+    context: *mut ibv_context,
+    port: u8,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+) -> Result<AddressAttributes, Error> {
+    let own = super::port(context, port)?;
     let wc = input(wc, "wc")?;
     if wc.wc_flags & u32::from(CompletionFlags::GRH.bits()) == 0 {
         if wc.slid != 0 {
@@ -33,8 +38,8 @@ fn way_back(port: u8, wc: *mut ibv_wc, grh: *mut ibv_grh) -> Result<AddressAttri
     }
     Ok(AddressAttributes {
         lid: wc.slid,
-        service_level: if is_roce() { 0 } else { wc.sl },
-        ..AddressAttributes::reply_to(input(grh.cast(), "grh")?)?
+        service_level: if is_roce(own) { 0 } else { wc.sl },
+        ..own.reply_to(input(grh.cast(), "grh")?)?
     })
 }
 
@@ -43,25 +48,26 @@ export! {
         create(pd, input(attr, "attr")?.into())
     }
 
-    "IBVERBS_1.1" fn ibv_init_ah_from_wc(_context: *mut ibv_context, port_num: u8, wc: *mut ibv_wc, grh: *mut ibv_grh, attr: *mut ibv_ah_attr) -> OrMinusOne {
-        *output(attr, "ah_attr")? = way_back(port_num, wc, grh)?.into();
+    "IBVERBS_1.1" fn ibv_init_ah_from_wc(context: *mut ibv_context, port_num: u8, wc: *mut ibv_wc, grh: *mut ibv_grh, attr: *mut ibv_ah_attr) -> OrMinusOne {
+        *output(attr, "ah_attr")? = way_back(context, port_num, wc, grh)?.into();
         Ok(())
     }
 
     "IBVERBS_1.1" fn ibv_create_ah_from_wc(pd: *mut ibv_pd, wc: *mut ibv_wc, grh: *mut ibv_grh, port_num: u8) -> OrNull<ibv_ah> {
-        create(pd, way_back(port_num, wc, grh)?)
+        create(pd, way_back(input(pd, "pd")?.context, port_num, wc, grh)?)
     }
 
     "IBVERBS_1.1" fn ibv_destroy_ah(ah: *mut ibv_ah) -> OrErrno {
         destroy(ah, |_| Ok(()))
     }
 
-    "IBVERBS_1.1" fn ibv_resolve_eth_l2_from_gid(_context: *mut ibv_context, attr: *mut ibv_ah_attr, mac: *mut [u8; 6], vlan: *mut u16) -> OrNegativeErrno<c_int> {
-        let to = Address::new(input(attr, "attr")?.into())?.attributes().destination;
-        if !Port::get().is_local(to) {
+    "IBVERBS_1.1" fn ibv_resolve_eth_l2_from_gid(context: *mut ibv_context, attr: *mut ibv_ah_attr, mac: *mut [u8; 6], vlan: *mut u16) -> OrNegativeErrno<c_int> {
+        let own = port(context, Port::NUMBER)?;
+        let to = own.address(input(attr, "attr")?.into())?.attributes.destination;
+        if !own.is_local(to) {
             return Err(engine::Error::Unsupported("the hardware addresses of other hosts, which it leaves to the kernel").into());
         }
-        *output(mac, "eth_mac")? = Port::get().mac;
+        *output(mac, "eth_mac")? = own.mac;
         output(vlan, "vid").into_iter().for_each(|vlan| *vlan = NO_VLAN);
         Ok(0)
     }

@@ -16,8 +16,8 @@ objects! {
 
 export! {
     "IBVERBS_1.0" fn ibv_create_comp_channel(context: *mut ibv_context) -> OrNull<ibv_comp_channel> {
-        let channel = Channel::new(inner(context)?)?;
-        Ok(hand_out(ibv_comp_channel { context, fd: channel.bell.as_fd().as_raw_fd(), refcnt: 0 }, channel))
+        let channel = inner(context)?.create_channel()?;
+        Ok(hand_out(ibv_comp_channel { context, fd: channel.fd.as_fd().as_raw_fd(), refcnt: 0 }, channel))
     }
 
     "IBVERBS_1.0" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> OrErrno {
@@ -32,7 +32,7 @@ export! {
 export! {
     cancellable;
     "IBVERBS_1.1" fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut *mut c_void) -> c_int {
-        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).map(|channel| channel.bell.as_fd().as_raw_fd());
+        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).map(|channel| channel.fd.as_fd().as_raw_fd());
         await_event("ibv_get_cq_event", descriptor, || {
             let Some(fired) = inner(channel)?.take_event() else { return Ok(false) };
             let handle = fired.events.token() as *mut ibv_cq;

@@ -118,7 +118,7 @@ export! {
     }
 
     "IBVERBS_1.1" fn ibv_get_device_guid(device: *mut ibv_device) -> OrZero<u64> {
-        input(device, "device").map(|_| u64::from_ne_bytes(Port::get().guid))
+        input(device, "device").map(|_| u64::from_ne_bytes(Port::discover().guid))
     }
 
     "IBVERBS_1.9" fn ibv_get_device_index(device: *mut ibv_device) -> OrMinusOne<c_int> {

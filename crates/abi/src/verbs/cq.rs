@@ -24,7 +24,7 @@ objects! {
 pub(crate) fn create_cq(shape: ibv_cq_ex, vector: u32, options: CqOptions) -> Result<*mut ibv_cq, Error> {
     engine::Error::at_most("comp_vector", vector, limits::COMPLETION_VECTORS - 1, "one less than num_comp_vectors")?;
     let options = CqOptions { channel: optional(shape.channel)?.cloned(), ..options };
-    let queue = CompletionQueue::new(inner(shape.context)?, count("cqe", shape.cqe)?, options)?;
+    let queue = inner(shape.context)?.create_cq(count("cqe", shape.cqe)?, options)?;
     let cq = hand_out::<ibv_cq>(shape, Cq { queue: queue.clone(), current: Section::new(None) });
     queue.events.set_token(cq as usize);
     Ok(cq)

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use ctypes::*;
-use engine::{Domain, Users, XrcDomain};
+use engine::{Domain, UseCount, XrcDomain};
 
 use super::*;
 use crate::failure::Error;
@@ -21,12 +21,12 @@ pub(crate) struct Pd {
 }
 
 struct Parent {
-    thread_domain: Option<Arc<Users>>,
+    thread_domain: Option<Arc<UseCount>>,
 }
 
 objects! {
     ibv_pd: "pd" => Pd;
-    ibv_td: "td" => Arc<Users>;
+    ibv_td: "td" => Arc<UseCount>;
     ibv_xrcd: "xrcd" => Arc<XrcDomain>;
 }
 
@@ -37,14 +37,14 @@ pub(crate) fn domain_of<'a>(pd: *mut ibv_pd) -> Result<(&'a Arc<Domain>, *mut ib
 
 export! {
     "IBVERBS_1.1" fn ibv_alloc_pd(context: *mut ibv_context) -> OrNull<ibv_pd> {
-        let domain = Domain::new(inner(context)?)?;
+        let domain = inner(context)?.alloc_domain()?;
         Ok(hand_out(ibv_pd { context, handle: domain.handle }, Pd { domain, parent: None }))
     }
 
     "IBVERBS_1.1" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> OrErrno {
         destroy(pd, |pd| {
             let Some(parent) = &pd.parent else { return pd.domain.destroy() };
-            parent.thread_domain.iter().map(|users| &**users).chain([&pd.domain.users]).for_each(Users::leave);
+            parent.thread_domain.iter().map(|users| &**users).chain([&pd.domain.users]).for_each(UseCount::leave);
             Ok(())
         })
     }
@@ -65,7 +65,7 @@ operations! {
         let attr = input(attr, "attr")?;
         only_bits(attr.comp_mask, PARENT_OPTIONS, "those options for a parent domain")?;
         let (domain, thread_domain) = (inner(attr.pd)?.domain.clone(), optional(attr.td)?.cloned());
-        thread_domain.iter().map(|users| &**users).chain([&domain.users]).for_each(Users::enter);
+        thread_domain.iter().map(|users| &**users).chain([&domain.users]).for_each(UseCount::enter);
         Ok(hand_out(ibv_pd { context, handle: domain.handle }, Pd { domain, parent: Some(Parent { thread_domain }) }))
     }
 
@@ -77,7 +77,7 @@ operations! {
         }
         // SAFETY: the descriptor is only given to `fstat`, which checks it.
         let file = (attr.fd != -1).then(|| unsafe { BorrowedFd::borrow_raw(attr.fd) });
-        Ok(hand_out(ibv_xrcd { context }, XrcDomain::open(inner(context)?, file)?))
+        Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(file)?))
     }
 
     fn ibv_close_xrcd(xrcd: *mut ibv_xrcd) -> OrErrno {

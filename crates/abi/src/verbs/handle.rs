@@ -7,9 +7,10 @@ use std::alloc::Layout;
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::sync::Mutex;
 
 use intercept::leak_check;
-use sys::{Generation, Lock, LockGuard, PerProcess};
+use sys::{Generation, Lock, LockGuard, PerProcess, Unpoisoned};
 
 use crate::failure::Error;
 
@@ -88,7 +89,7 @@ pub(crate) fn destroy<C: Object>(
     pointer: *mut C,
     end: impl FnOnce(&C::Inner) -> engine::Result<()>,
 ) -> Result<(), Error> {
-    static DESTROYED: PerProcess<Lock<VecDeque<(usize, Layout)>>> = PerProcess::new();
+    static DESTROYED: PerProcess<Mutex<VecDeque<(usize, Layout)>>> = PerProcess::new();
     let handle = handle_of(pointer)?;
     match inner(pointer) {
         Err(Error::Engine(engine::Error::Forked)) => return Ok(()),
@@ -100,12 +101,14 @@ pub(crate) fn destroy<C: Object>(
         (*handle).generation = Generation::NONE;
         (&raw mut (*handle).inner).drop_in_place();
     }
-    let mut destroyed = DESTROYED.get().lock();
+    let mut destroyed = DESTROYED.get().locked();
     destroyed.push_back((handle.expose_provenance(), Layout::new::<Handle<C>>()));
     if let Some((oldest, layout)) = (destroyed.len() > REMEMBERED).then(|| destroyed.pop_front()).flatten() {
         // SAFETY: it was a box of that layout. Its C part needs no dropping.
         unsafe { std::alloc::dealloc(std::ptr::with_exposed_provenance_mut(oldest), layout) };
     }
+    drop(destroyed);
+    crate::rdmacm::device::release_if_unused();
     Ok(())
 }
 

@@ -129,7 +129,7 @@ operations! {
     fn ibv_alloc_dm(context: *mut ibv_context, attr: *mut ibv_alloc_dm_attr) -> OrNull<ibv_dm> {
         let attr = input(attr, "attr")?;
         only_bits(attr.comp_mask, 0, "options for device memory")?;
-        let memory = DeviceMemory::new(inherited(context)?, attr.length, attr.log_align_req)?;
+        let memory = inherited(context)?.alloc_device_memory(attr.length, attr.log_align_req)?;
         Ok(hand_out(ibv_dm { context, memcpy_to_dm: Some(ibv_memcpy_to_dm), memcpy_from_dm: Some(ibv_memcpy_from_dm), ..Default::default() }, memory))
     }
 

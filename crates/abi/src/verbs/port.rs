@@ -32,10 +32,8 @@ const GID_IB: u32 = 0;
 const GID_ROCE_V2: u32 = 2;
 const SYSFS_GID_ROCE_V2: u32 = 1;
 
-fn port(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'static Port, Error> {
-    input(context, "context")?;
-    Port::check_number(number.into())?;
-    Ok(Port::get())
+pub(crate) fn port<'a>(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'a Port, Error> {
+    Ok(inherited(context)?.port(number.into())?)
 }
 
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
@@ -70,7 +68,7 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_p
         ..Default::default()
     };
     node.map_or(ethernet, |node| ibv_port_attr {
-        lid: node.station.lid,
+        lid: node.address.lid,
         sm_lid: engine::subnet::SM_LID,
         subnet_timeout: SUBNET_TIMEOUT,
         port_cap_flags: engine::subnet::ADAPTER_CAPABILITIES,
@@ -80,8 +78,8 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_p
     })
 }
 
-pub(crate) fn is_roce() -> bool {
-    !is_iwarp() && Port::get().node_name().is_none()
+pub(crate) fn is_roce(port: &Port) -> bool {
+    !is_iwarp() && port.node_name().is_none()
 }
 
 /// `None` for an empty place in the table, which programs meet whenever they walk it.
@@ -91,7 +89,7 @@ fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
             gid: ibv_gid { raw: entry.gid.0 },
             gid_index: index as u32,
             port_num: Port::NUMBER.into(),
-            gid_type: if is_roce() { GID_ROCE_V2 } else { GID_IB },
+            gid_type: if is_roce(port) { GID_ROCE_V2 } else { GID_IB },
             ndev_ifindex: entry.interface_index,
         })),
         Err(error) if error.errno() == libc::ENODATA => Ok(None),
@@ -125,7 +123,8 @@ export! {
     }
 
     fn ibv_query_gid_type(context: *mut ibv_context, port_num: u8, index: u32, kind: *mut u32) -> OrMinusOne {
-        *output(kind, "type")? = gid_entry(port(context, port_num)?, index.into())?.filter(|_| is_roce()).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
+        let port = port(context, port_num)?;
+        *output(kind, "type")? = gid_entry(port, index.into())?.filter(|_| is_roce(port)).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
         Ok(())
     }
 

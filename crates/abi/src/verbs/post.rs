@@ -4,8 +4,8 @@ use arrayvec::ArrayVec;
 use ctypes::*;
 use engine::limits::{MAX_INLINE, MAX_WRITES_AT_ONCE};
 use engine::{
-    Access, Atomic, Binding, Destination, Extra, Operation, Payload, PlainWrite, Poster, QueuePair, ReceivePoster,
-    Remote, SendFlags, SendRequest, Sge, Transport, WindowType,
+    Access, Atomic, Binding, Destination, ImmOrInvalidate, Operation, Payload, PlainWrite, Poster, QueuePair,
+    ReceivePoster, Remote, SendFlags, SendRequest, Sge, Transport, WindowType,
 };
 use wire::{Qpn, Rkey};
 
@@ -68,14 +68,14 @@ fn request(wr: &ibv_send_wr, transport: Transport) -> Result<SendRequest, Error>
     let operation = match wr.opcode {
         WRITE => Operation::Write(remote(), None),
         1 => Operation::Write(remote(), Some(wr.imm_data)),
-        SEND => Operation::Send(Extra::None),
-        3 => Operation::Send(Extra::Immediate(wr.imm_data)),
+        SEND => Operation::Send(ImmOrInvalidate::None),
+        3 => Operation::Send(ImmOrInvalidate::Immediate(wr.imm_data)),
         4 => Operation::Read(remote()),
         5 => Operation::Atomic(word(), Atomic::CompareSwap { compare: atomic.compare_add, swap: atomic.swap }),
         6 => Operation::Atomic(word(), Atomic::FetchAdd(atomic.compare_add)),
         7 => Operation::Invalidate(Rkey(wr.imm_data)),
         8 => binding(bind.mw, WindowType::Two, bind.rkey, &bind.bind_info)?,
-        9 => Operation::Send(Extra::Invalidate(Rkey(wr.imm_data))),
+        9 => Operation::Send(ImmOrInvalidate::Invalidate(Rkey(wr.imm_data))),
         15 => Operation::AtomicWrite(remote()),
         10 | 11 => return Err(engine::Error::Unsupported("segmentation offload or vendor opcodes").into()),
         14 => return Err(engine::Error::Rule("a flush is posted with ibv_wr_flush").into()),
@@ -117,8 +117,8 @@ fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
 fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
     let Some(PlainWrite { id, flags, remote, payload }) = plain(wr) else { return false };
     match wr.opcode {
-        WRITE => poster.try_at_once(id, flags, Operation::Write(remote, None), payload),
-        SEND => poster.try_at_once(id, flags, Operation::Send(Extra::None), payload),
+        WRITE => poster.try_fast_path(id, flags, Operation::Write(remote, None), payload),
+        SEND => poster.try_fast_path(id, flags, Operation::Send(ImmOrInvalidate::None), payload),
         _ => false,
     }
 }
@@ -183,7 +183,7 @@ fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
     let (pair, wr) = (&inner(qp).ok()?.pair, present(wr).filter(|wr| wr.next.is_null())?);
     let PlainWrite { id, flags, remote, payload } = plain(wr)?;
     let done = match wr.opcode {
-        SEND => pair.try_small(id, flags, Operation::Send(Extra::None), payload),
+        SEND => pair.try_small(id, flags, Operation::Send(ImmOrInvalidate::None), payload),
         WRITE => pair.try_small(id, flags, Operation::Write(remote, None), payload),
         _ => false,
     };

@@ -84,7 +84,7 @@ fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> Result<*
         inline: cap.max_inline_data,
     };
     let options = QpOptions { signal_all: init.sq_sig_all != 0, block_own_multicast: flags & BLOCK_OWN_MULTICAST != 0 };
-    let pair = QueuePair::new(inner(context)?, transport, queues, capacity, options)?;
+    let pair = inner(context)?.create_qp(transport, queues, capacity, options)?;
     let qp_base = ibv_qp { context, qp_context: init.qp_context, pd, send_cq, recv_cq, srq, ..base_of(&pair) };
     let batch = has(HAS_SEND_OPS).then(|| Section::new(Batch::new(init.send_ops_flags)));
     let qp = hand_out::<ibv_qp>(qp_ex::table(qp_base), Qp { pair: pair.clone(), batch });
@@ -108,7 +108,7 @@ export! {
     "IBVERBS_1.1" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> OrErrno {
         let (attr, bits) = (input(attr, "attr")?, mask as u32);
         let state = inner(qp)?.pair.modify(&Modification {
-            mask: Mask::from_bits(bits).ok_or(engine::Error::UnknownFlags { what: "attr_mask", bits: bits & !Mask::all().bits() })?,
+            mask: Mask::from_bits(bits).ok_or(engine::Invalid::UnknownFlags { what: "attr_mask", bits: bits & !Mask::all().bits() })?,
             state: attr.qp_state,
             current_state: attr.cur_qp_state,
             notify_drained: attr.en_sqd_async_notify != 0,
@@ -146,7 +146,7 @@ export! {
             dest_qp_num: now.peer.get(),
             qp_access_flags: now.access.bits(),
             cap: pair.capacity.into(),
-            ah_attr: now.address.attributes().into(),
+            ah_attr: now.address.attributes.into(),
             sq_draining: now.draining.into(),
             max_rd_atomic: now.initiator_depth,
             max_dest_rd_atomic: now.responder_resources,
@@ -190,7 +190,7 @@ operations! {
         if attr.comp_mask & !OPEN_HAS_CONTEXT != OPEN_NEEDS || attr.qp_type != Transport::XrcReceive as u32 {
             return Err(engine::Error::Rule("it takes qp_num, xrcd and the type IBV_QPT_XRC_RECV, each with its bit in comp_mask").into());
         }
-        let pair = QueuePair::open(inner(attr.xrcd)?, Qpn::new(attr.qp_num))?;
+        let pair = inner(context)?.open_qp(inner(attr.xrcd)?, Qpn::new(attr.qp_num))?;
         let qp_context = if attr.comp_mask & OPEN_HAS_CONTEXT == 0 { ptr::null_mut() } else { attr.qp_context };
         let base = ibv_qp { context, qp_context, state: pair.query().state as u32, ..base_of(&pair) };
         let qp = hand_out::<ibv_qp>(qp_ex::table(base), Qp { pair: pair.clone(), batch: None });

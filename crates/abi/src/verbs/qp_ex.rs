@@ -4,41 +4,22 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use ctypes::*;
-use engine::{Access, Atomic, Destination, Extra, Operation, Payload, Remote, SendRequest, Sge, Transport, WindowType};
+use engine::opcodes::SendOps;
+use engine::{
+    Access, Atomic, Destination, ImmOrInvalidate, Operation, Payload, Remote, SendRequest, Sge, Transport, WindowType,
+};
 use wire::{Lkey, Rkey};
 
 use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, Void, operations};
 
-/// `enum ibv_qp_create_send_ops_flags`.
-const WRITE: u64 = 1;
-const WRITE_WITH_IMM: u64 = 1 << 1;
-const SEND: u64 = 1 << 2;
-const SEND_WITH_IMM: u64 = 1 << 3;
-const READ: u64 = 1 << 4;
-const COMPARE_SWAP: u64 = 1 << 5;
-const FETCH_ADD: u64 = 1 << 6;
-const LOCAL_INV: u64 = 1 << 7;
-const BIND_MW: u64 = 1 << 8;
-const SEND_WITH_INV: u64 = 1 << 9;
-const FLUSH: u64 = 1 << 11;
-const ATOMIC_WRITE: u64 = 1 << 12;
-
 const FLUSH_RANGE: u8 = 0;
 const FLUSH_REGION: u8 = 1;
 const START: &str = "ibv_wr_start";
 
 pub(crate) fn operations_of(transport: Transport) -> u64 {
-    let datagram = SEND | SEND_WITH_IMM;
-    let connected = datagram | WRITE | WRITE_WITH_IMM | LOCAL_INV | BIND_MW | SEND_WITH_INV;
-    match transport {
-        Transport::XrcReceive => 0,
-        _ if is_iwarp() => connected & !SEND_WITH_IMM | READ | COMPARE_SWAP | FETCH_ADD,
-        Transport::Ud => datagram,
-        Transport::Uc => connected,
-        Transport::Rc | Transport::XrcSend => connected | READ | COMPARE_SWAP | FETCH_ADD | FLUSH | ATOMIC_WRITE,
-    }
+    (SendOps::of(transport) & if is_iwarp() { SendOps::IWARP } else { SendOps::all() }).bits()
 }
 
 enum Data {
@@ -123,16 +104,16 @@ fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut Batch) -> Result<(), Er
 }
 
 #[inline(always)]
-fn add(qp: *mut ibv_qp_ex, flag: u64, operation: Result<Operation, Error>) -> Result<(), Error> {
+fn add(qp: *mut ibv_qp_ex, operation: Result<Operation, Error>) -> Result<(), Error> {
     let fields = input(qp, "qp")?;
     build(qp, |qp, batch| {
-        if batch.enabled & flag == 0 {
+        let operation = operation?;
+        if !SendOps::from_bits_retain(batch.enabled).offers(&operation) {
             return Err(engine::Error::Rule("the operation was not among the queue pair's send_ops_flags").into());
         }
         let destination =
             if qp.pair.transport == Transport::XrcSend { Destination::Xrc(0) } else { Destination::Connected };
-        let request =
-            SendRequest { id: fields.wr_id, flags: send_flags(fields.wr_flags)?, operation: operation?, destination };
+        let request = SendRequest { id: fields.wr_id, flags: send_flags(fields.wr_flags)?, operation, destination };
         batch.requests.push((request, Data::Gather(0..0)));
         Ok(())
     })
@@ -183,15 +164,15 @@ operations! {
     }
 
     fn ibv_wr_send(qp: *mut ibv_qp_ex) -> Void {
-        add(qp, SEND, Ok(Operation::Send(Extra::None)))
+        add(qp, Ok(Operation::Send(ImmOrInvalidate::None)))
     }
 
     fn ibv_wr_send_imm(qp: *mut ibv_qp_ex, data: u32) -> Void {
-        add(qp, SEND_WITH_IMM, Ok(Operation::Send(Extra::Immediate(data))))
+        add(qp, Ok(Operation::Send(ImmOrInvalidate::Immediate(data))))
     }
 
     fn ibv_wr_send_inv(qp: *mut ibv_qp_ex, rkey: u32) -> Void {
-        add(qp, SEND_WITH_INV, Ok(Operation::Send(Extra::Invalidate(Rkey(rkey)))))
+        add(qp, Ok(Operation::Send(ImmOrInvalidate::Invalidate(Rkey(rkey)))))
     }
 
     fn ibv_wr_send_tso(qp: *mut ibv_qp_ex, _header: *mut c_void, _size: u16, _mss: u16) -> Void {
@@ -199,40 +180,40 @@ operations! {
     }
 
     fn ibv_wr_rdma_write(qp: *mut ibv_qp_ex, rkey: u32, address: u64) -> Void {
-        add(qp, WRITE, Ok(Operation::Write(remote(rkey, address), None)))
+        add(qp, Ok(Operation::Write(remote(rkey, address), None)))
     }
 
     fn ibv_wr_rdma_write_imm(qp: *mut ibv_qp_ex, rkey: u32, address: u64, data: u32) -> Void {
-        add(qp, WRITE_WITH_IMM, Ok(Operation::Write(remote(rkey, address), Some(data))))
+        add(qp, Ok(Operation::Write(remote(rkey, address), Some(data))))
     }
 
     fn ibv_wr_rdma_read(qp: *mut ibv_qp_ex, rkey: u32, address: u64) -> Void {
-        add(qp, READ, Ok(Operation::Read(remote(rkey, address))))
+        add(qp, Ok(Operation::Read(remote(rkey, address))))
     }
 
     fn ibv_wr_atomic_cmp_swp(qp: *mut ibv_qp_ex, rkey: u32, address: u64, compare: u64, swap: u64) -> Void {
-        add(qp, COMPARE_SWAP, Ok(Operation::Atomic(remote(rkey, address), Atomic::CompareSwap { compare, swap })))
+        add(qp, Ok(Operation::Atomic(remote(rkey, address), Atomic::CompareSwap { compare, swap })))
     }
 
     fn ibv_wr_atomic_fetch_add(qp: *mut ibv_qp_ex, rkey: u32, address: u64, addend: u64) -> Void {
-        add(qp, FETCH_ADD, Ok(Operation::Atomic(remote(rkey, address), Atomic::FetchAdd(addend))))
+        add(qp, Ok(Operation::Atomic(remote(rkey, address), Atomic::FetchAdd(addend))))
     }
 
     fn ibv_wr_atomic_write(qp: *mut ibv_qp_ex, rkey: u32, address: u64, value: *const c_void) -> Void {
-        add(qp, ATOMIC_WRITE, Ok(Operation::AtomicWrite(remote(rkey, address))))?;
+        add(qp, Ok(Operation::AtomicWrite(remote(rkey, address))))?;
         build(qp, |qp, batch| batch.set_inline(qp, &[ibv_data_buf { addr: value.cast_mut(), length: 8 }]))
     }
 
     fn ibv_wr_flush(qp: *mut ibv_qp_ex, rkey: u32, address: u64, length: usize, placement: u8, level: u8) -> Void {
-        add(qp, FLUSH, flush(remote(rkey, address), length, placement, level))
+        add(qp, flush(remote(rkey, address), length, placement, level))
     }
 
     fn ibv_wr_bind_mw(qp: *mut ibv_qp_ex, mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) -> Void {
-        add(qp, BIND_MW, input(info, "bind_info").and_then(|info| binding(mw, WindowType::Two, rkey, info)))
+        add(qp, input(info, "bind_info").and_then(|info| binding(mw, WindowType::Two, rkey, info)))
     }
 
     fn ibv_wr_local_inv(qp: *mut ibv_qp_ex, rkey: u32) -> Void {
-        add(qp, LOCAL_INV, Ok(Operation::Invalidate(Rkey(rkey))))
+        add(qp, Ok(Operation::Invalidate(Rkey(rkey))))
     }
 
     fn ibv_wr_set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Void {

@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 
 use ctypes::*;
-use engine::Port;
 use engine::limits::*;
+use engine::{Context, Port};
 
 use super::*;
+use crate::failure::Error;
 use crate::guard::{OrErrno, export, operations};
 
 /// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.
@@ -22,8 +23,8 @@ const ODP_RC: u32 = 0xff;
 const ODP_IWARP: u32 = 0x3f;
 const VALUES_RAW_CLOCK: u32 = 1;
 
-fn device_attributes() -> ibv_device_attr {
-    let guid = u64::from_ne_bytes(Port::get().guid);
+fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
+    let (guid, limits) = (u64::from_ne_bytes(context.port(Port::NUMBER.into())?.guid), context.settings().limits);
     let all = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid,
@@ -32,36 +33,36 @@ fn device_attributes() -> ibv_device_attr {
         page_size_cap: !0xfff,
         vendor_id: engine::subnet::VENDOR_ID,
         vendor_part_id: 1,
-        max_qp: MAX_QP as c_int,
-        max_qp_wr: MAX_WR as c_int,
+        max_qp: limits.qp as c_int,
+        max_qp_wr: limits.wr as c_int,
         device_cap_flags: CAPABILITIES,
-        max_sge: MAX_SGE as c_int,
-        max_sge_rd: MAX_SGE as c_int,
-        max_cq: MAX_CQ as c_int,
-        max_cqe: MAX_CQE as c_int,
-        max_mr: MAX_MR as c_int,
-        max_pd: MAX_PD as c_int,
-        max_qp_rd_atom: MAX_RD_ATOMIC.into(),
-        max_res_rd_atom: c_int::from(MAX_RD_ATOMIC) * MAX_QP as c_int,
-        max_qp_init_rd_atom: MAX_RD_ATOMIC.into(),
+        max_sge: limits.sge as c_int,
+        max_sge_rd: limits.sge as c_int,
+        max_cq: limits.cq as c_int,
+        max_cqe: limits.cqe as c_int,
+        max_mr: limits.mr as c_int,
+        max_pd: limits.pd as c_int,
+        max_qp_rd_atom: limits.rd_atomic.into(),
+        max_res_rd_atom: c_int::from(limits.rd_atomic) * limits.qp as c_int,
+        max_qp_init_rd_atom: limits.rd_atomic.into(),
         atomic_cap: ATOMIC_HCA,
-        max_mw: MAX_MW as c_int,
+        max_mw: limits.mw as c_int,
         max_mcast_grp: MAX_ATTACHMENTS as c_int,
         max_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
         max_total_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
-        max_ah: MAX_AH as c_int,
-        max_srq: MAX_SRQ as c_int,
-        max_srq_wr: MAX_WR as c_int,
-        max_srq_sge: MAX_SGE as c_int,
+        max_ah: limits.ah as c_int,
+        max_srq: limits.srq as c_int,
+        max_srq_wr: limits.wr as c_int,
+        max_srq_sge: limits.sge as c_int,
         max_pkeys: 1,
         local_ca_ack_delay: 15,
         phys_port_cnt: 1,
         ..Default::default()
     };
     if !is_iwarp() {
-        return all;
+        return Ok(all);
     }
-    ibv_device_attr {
+    Ok(ibv_device_attr {
         device_cap_flags: CAPABILITIES & !NOT_ON_IWARP,
         max_sge_rd: 1,
         max_mcast_grp: 0,
@@ -69,13 +70,13 @@ fn device_attributes() -> ibv_device_attr {
         max_total_mcast_qp_attach: 0,
         max_ah: 0,
         ..all
-    }
+    })
 }
 
 export! {
     "IBVERBS_1.1" fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> OrErrno {
-        input(context, "context")?;
-        *output(attr, "device_attr")? = device_attributes();
+        let context = inherited(context)?;
+        *output(attr, "device_attr")? = device_attributes(context)?;
         Ok(())
     }
 }
@@ -83,18 +84,18 @@ export! {
 operations! {
     control_path;
     fn ibv_query_device_ex(context: *mut ibv_context, _input: *const ibv_query_device_ex_input, attr: *mut ibv_device_attr_ex, size: usize) -> OrErrno {
-        input(context, "context")?;
+        let context = inherited(context)?;
         let [rc_odp_caps, uc_odp_caps, ud_odp_caps, xrc_odp_caps] = if is_iwarp() { [ODP_IWARP, 0, 0, 0] } else { [ODP_RC, ODP_UC, ODP_UD, ODP_RC] };
         let per_transport_caps = ibv_odp_caps_per_transport_caps { rc_odp_caps, uc_odp_caps, ud_odp_caps };
         let attributes = ibv_device_attr_ex {
-            orig_attr: device_attributes(),
+            orig_attr: device_attributes(context)?,
             odp_caps: ibv_odp_caps { general_caps: ODP_WITH_IMPLICIT, per_transport_caps },
             xrc_odp_caps,
             completion_timestamp_mask: u64::MAX >> 4,
             // In kHz: the clock counts nanoseconds.
             hca_core_clock: 1_000_000,
-            device_cap_flags_ex: device_attributes().device_cap_flags.into(),
-            max_dm_size: MAX_DEVICE_MEMORY as u64,
+            device_cap_flags_ex: device_attributes(context)?.device_cap_flags.into(),
+            max_dm_size: context.settings().limits.device_memory as u64,
             phys_port_cnt_ex: 1,
             ..Default::default()
         };

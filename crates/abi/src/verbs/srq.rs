@@ -29,7 +29,7 @@ fn create(
     xrc: Option<(Arc<XrcDomain>, Arc<CompletionQueue>)>,
 ) -> Result<*mut ibv_srq, Error> {
     let (domain, context) = domain_of(pd)?;
-    let queue = SharedReceiveQueue::new(domain, attr.max_wr, attr.max_sge, xrc)?;
+    let queue = inner(context)?.create_srq(domain, attr.max_wr, attr.max_sge, xrc)?;
     attr.max_sge = queue.query().max_sge;
     let srq = hand_out::<ibv_srq>(ibv_srq { context, srq_context, pd, ..Default::default() }, queue.clone());
     queue.events.set_token(srq as usize);

@@ -7,18 +7,18 @@ use wire::cm::PortSpace;
 
 use super::{Call, Handle};
 use crate::protocol::Request;
-use crate::subnet::Station;
-use crate::{Board, socket};
+use crate::subnet::PortAddress;
+use crate::{FabricState, socket};
 
 /// It is tied to one agent, so that no call can reach a replacement agent before the process has restored its state
 /// there.
-pub struct Line {
+pub struct CmClient {
     pub(crate) number: usize,
     pub(crate) socket: Arc<ParentOnly>,
-    pub(crate) board: Arc<Segment<Board>>,
+    pub(crate) fabric_state: Arc<Segment<FabricState>>,
 }
 
-impl Line {
+impl CmClient {
     /// A call to an agent that has ended is lost. [`crate::Notice::Rejoined`] follows.
     pub fn call(&self, handle: Handle, call: Call) {
         let _ = socket::send(&self.socket, &Request::Cm(handle, call), &[]);
@@ -26,22 +26,22 @@ impl Line {
 
     /// The port addresses of this process and of process `other`, or `None` if this one is not on the subnet. If
     /// `other` is not on it, our own address is used for both.
-    pub fn stations(&self, other: usize) -> Option<(Station, Station)> {
-        let own = self.board.traffic.station_of(self.number)?;
-        Some((own, self.board.traffic.station_of(other).unwrap_or(own)))
+    pub fn port_addresses(&self, other: usize) -> Option<(PortAddress, PortAddress)> {
+        let own = self.fabric_state.traffic.address_of(self.number)?;
+        Some((own, self.fabric_state.traffic.address_of(other).unwrap_or(own)))
     }
 
     /// Takes an ephemeral port through shared memory. If this returns `None`, ask the agent with [`Call::Bind`].
     pub fn lease(&self, space: PortSpace) -> Option<u16> {
-        self.board.leases.is_open().then(|| self.board.leases.take_any(space, self.number))?
+        self.fabric_state.leases.is_open().then(|| self.fabric_state.leases.take_any(space, self.number))?
     }
 
     /// Keeps a port that was leased under an earlier agent.
     pub fn renew(&self, space: PortSpace, port: u16) {
-        self.board.leases.take(space, port, self.number);
+        self.fabric_state.leases.take(space, port, self.number);
     }
 
     pub fn end_lease(&self, space: PortSpace, port: u16) {
-        self.board.leases.free(space, port, self.number);
+        self.fabric_state.leases.free(space, port, self.number);
     }
 }

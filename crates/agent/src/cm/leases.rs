@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use sys::SharedSet;
+use shm::SharedSet;
 use wire::cm::PortSpace;
 
 use crate::MAX_PROCESSES;

@@ -1,6 +1,6 @@
 //! Joins the processes' ids to the port spaces and the protocol's state machine. It does no I/O of its own.
 //!
-//! After any `handle_*`, drain [`Manager::poll_news`] and [`Manager::poll_outbound`].
+//! After any `handle_*`, drain [`Manager::poll_event`] and [`Manager::poll_outbound`].
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
@@ -14,8 +14,8 @@ use wire::cm::{CommId, DecodeError, IpHeader, RejectReason, Req, ServiceId, TooL
 
 use super::ports::Ports;
 use super::recovery::Recovery;
-use super::{Call, Handle, Handshake, News, Offer, Owner, Service};
-use crate::{Board, Fabric};
+use super::{Call, CmEvent, ConnectRequest, Handle, Handshake, Owner, Service};
+use crate::{Fabric, FabricState};
 
 /// How long a request waits for somebody to listen. Programs such as perftest tell their peer to connect just before they
 /// listen, and count on a network being slower than that.
@@ -28,7 +28,7 @@ const EXIT_DREQ_INTERVAL: Duration = Duration::from_millis(200);
 /// A request that has no listener yet.
 struct PendingRequest {
     id: CommId,
-    offer: Offer,
+    connect_request: ConnectRequest,
     arrived_at: Option<Gid>,
     deadline: Instant,
 }
@@ -36,7 +36,7 @@ struct PendingRequest {
 pub struct Manager {
     cm: Cm,
     ports: Ports,
-    board: Arc<Segment<Board>>,
+    fabric_state: Arc<Segment<FabricState>>,
     /// By process number, then handle.
     ids: HashMap<usize, HashMap<Handle, CommId>>,
     owners: HashMap<CommId, Owner>,
@@ -54,7 +54,7 @@ pub struct Manager {
     /// Restored connections within this host, whose other ends may have died with the earlier agent.
     unmatched: Vec<Record>,
     awaiting_listener: VecDeque<PendingRequest>,
-    news: VecDeque<(Owner, News)>,
+    events: VecDeque<(Owner, CmEvent)>,
     outbound: VecDeque<Transmit>,
     /// While some process captures, each MAD that was sent or received, after its source and destination.
     pub captured: Option<Vec<(Gid, Gid, Vec<u8>)>>,
@@ -64,11 +64,11 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub fn new(board: Arc<Segment<Board>>) -> Self {
+    pub fn new(fabric_state: Arc<Segment<FabricState>>) -> Self {
         Self {
             cm: Cm::new(fastrand::u32(..)),
             ports: Ports::default(),
-            board,
+            fabric_state,
             ids: HashMap::new(),
             owners: HashMap::new(),
             epoch: u64::from(fastrand::u32(1 << 31..)) << 32,
@@ -79,15 +79,15 @@ impl Manager {
             deferred_calls: Vec::new(),
             unmatched: Vec::new(),
             awaiting_listener: VecDeque::new(),
-            news: VecDeque::new(),
+            events: VecDeque::new(),
             outbound: VecDeque::new(),
             captured: None,
             sources: HashSet::new(),
         }
     }
 
-    pub fn poll_news(&mut self) -> Option<(Owner, News)> {
-        self.news.pop_front()
+    pub fn poll_event(&mut self) -> Option<(Owner, CmEvent)> {
+        self.events.pop_front()
     }
 
     /// A MAD for queue pair 1 of another host.
@@ -146,8 +146,8 @@ impl Manager {
     pub fn handle_leave(&mut self, now: Instant, number: usize) {
         self.on_wire.remove(&number);
         self.deferred_calls.retain(|(owner, _)| owner.0 != number);
-        self.ports.unbind_process(&self.board.leases, number);
-        self.board.leases.free_all(number);
+        self.ports.unbind_process(&self.fabric_state.leases, number);
+        self.fabric_state.leases.free_all(number);
         for id in self.ids.remove(&number).unwrap_or_default().into_values() {
             self.owners.remove(&id);
             self.cm.release(now, id);
@@ -174,7 +174,7 @@ impl Manager {
     /// Whether recovery from an earlier agent is over. If it has just ended, this runs the deferred calls.
     pub fn is_ready(&mut self, now: Instant) -> bool {
         if self.recovery.take_if(|recovery| recovery.is_complete(now)).is_some() {
-            self.board.leases.open();
+            self.fabric_state.leases.open();
             self.close_unmatched(now);
             for (owner, call) in std::mem::take(&mut self.deferred_calls) {
                 self.execute(now, owner, call);
@@ -193,19 +193,22 @@ impl Manager {
     }
 
     fn execute(&mut self, now: Instant, owner: Owner, call: Call) {
-        let leases = &self.board.leases;
+        let leases = &self.fabric_state.leases;
         match call {
-            Call::Bind(binding) => self.news.push_back((owner, News::Answer(self.ports.bind(leases, owner, binding)))),
+            Call::Bind(binding) => {
+                self.events.push_back((owner, CmEvent::Answer(self.ports.bind(leases, owner, binding))))
+            }
             Call::Listen(service) => {
-                self.news.push_back((owner, News::Answer(self.ports.listen(leases, owner, service))));
+                self.events.push_back((owner, CmEvent::Answer(self.ports.listen(leases, owner, service))));
                 self.dispatch_pending(now);
             }
             Call::Unbind => {
-                self.news.push_back((owner, News::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
+                self.events
+                    .push_back((owner, CmEvent::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
             }
-            Call::Connect { offer, is_local } => match self.connect(now, &offer, is_local) {
+            Call::Connect { connect_request, is_local } => match self.connect(now, &connect_request, is_local) {
                 Ok(id) => self.adopt(owner, id),
-                Err(TooLong { .. }) => self.news.push_back((owner, News::Unreachable)),
+                Err(TooLong { .. }) => self.events.push_back((owner, CmEvent::Unreachable)),
             },
             Call::Release => {
                 if let Some(id) = self.ids.get_mut(&owner.0).and_then(|ids| ids.remove(&owner.1)) {
@@ -221,7 +224,7 @@ impl Manager {
                     self.unmatched.push(record);
                 }
             }
-            Call::RestoreConnection { .. } => self.news.push_back((owner, News::Disconnected)),
+            Call::RestoreConnection { .. } => self.events.push_back((owner, CmEvent::Disconnected)),
             Call::Restored => match &mut self.recovery {
                 Some(recovery) => {
                     recovery.restored.insert(owner.0);
@@ -255,18 +258,18 @@ impl Manager {
         .ok()
     }
 
-    fn connect(&mut self, now: Instant, offer: &Offer, is_local: bool) -> Result<CommId, TooLong> {
-        let (source, destination) = (offer.source.ip().into(), offer.destination.ip().into());
+    fn connect(&mut self, now: Instant, connect_request: &ConnectRequest, is_local: bool) -> Result<CommId, TooLong> {
+        let (source, destination) = (connect_request.source.ip().into(), connect_request.destination.ip().into());
         if is_local {
             self.local.extend([source, destination]);
         }
-        let service = ServiceId::new(offer.space, offer.destination.port());
-        let header = IpHeader { source: offer.source, destination: offer.destination.ip() };
-        let Some(Handshake { transport, endpoint, path, retry_count }) = offer.handshake else {
-            return Ok(self.cm.lookup(now, source, destination, service, header.encode(&offer.private)?));
+        let service = ServiceId::new(connect_request.space, connect_request.destination.port());
+        let header = IpHeader { source: connect_request.source, destination: connect_request.destination.ip() };
+        let Some(Handshake { transport, endpoint, path, retry_count }) = connect_request.handshake else {
+            return Ok(self.cm.lookup(now, source, destination, service, header.encode(&connect_request.private)?));
         };
         let (response_timeout, max_retries) = (Req::RESPONSE_TIMEOUT, Req::MAX_RETRIES);
-        let private = header.encode(&offer.private)?;
+        let private = header.encode(&connect_request.private)?;
         let req = Req { service, transport, endpoint, path, retry_count, response_timeout, max_retries, private };
         Ok(self.cm.connect(now, req))
     }
@@ -298,38 +301,39 @@ impl Manager {
     }
 
     fn handle_event(&mut self, now: Instant, id: CommId, event: Event) -> Option<()> {
-        let news = match event {
+        let event = match event {
             Event::Request(Req { service, transport, endpoint, path, retry_count, private, .. }) => {
                 let handshake = Handshake { transport, endpoint, path, retry_count };
-                let offer = read_offer(service, Some(handshake), (path.source, path.destination), &private.0);
-                self.handle_request(now, id, offer);
+                let connect_request =
+                    parse_request(service, Some(handshake), (path.source, path.destination), &private.0);
+                self.handle_request(now, id, connect_request);
                 return None;
             }
             Event::Lookup { source, destination, service, private } => {
-                self.handle_request(now, id, read_offer(service, None, (source, destination), &private.0));
+                self.handle_request(now, id, parse_request(service, None, (source, destination), &private.0));
                 return None;
             }
             Event::Reply { endpoint, private } => {
-                News::Reply { endpoint, private: private.0.into(), record: self.cm.record(id)? }
+                CmEvent::Reply { endpoint, private: private.0.into(), record: self.cm.record(id)? }
             }
-            Event::Established => News::Established(self.cm.record(id)?),
-            Event::Rejected { reason, private } => News::Rejected { reason, private: private.0.into() },
-            Event::Unreachable => News::Unreachable,
-            Event::Disconnected => News::Disconnected,
-            Event::TimewaitExit => News::TimewaitExit,
+            Event::Established => CmEvent::Established(self.cm.record(id)?),
+            Event::Rejected { reason, private } => CmEvent::Rejected { reason, private: private.0.into() },
+            Event::Unreachable => CmEvent::Unreachable,
+            Event::Disconnected => CmEvent::Disconnected,
+            Event::TimewaitExit => CmEvent::TimewaitExit,
             Event::LookupReply { status, qpn, qkey, private } => {
-                News::LookupReply { status, qpn, qkey, private: private.0.into() }
+                CmEvent::LookupReply { status, qpn, qkey, private: private.0.into() }
             }
         };
-        self.news.push_back((*self.owners.get(&id)?, news));
+        self.events.push_back((*self.owners.get(&id)?, event));
         Some(())
     }
 
-    fn handle_request(&mut self, now: Instant, id: CommId, offer: Option<Offer>) {
-        match offer {
-            Some(offer) => self.dispatch_request(
+    fn handle_request(&mut self, now: Instant, id: CommId, connect_request: Option<ConnectRequest>) {
+        match connect_request {
+            Some(connect_request) => self.dispatch_request(
                 now,
-                PendingRequest { id, offer, arrived_at: self.arrived_at, deadline: now + LISTENER_GRACE },
+                PendingRequest { id, connect_request, arrived_at: self.arrived_at, deadline: now + LISTENER_GRACE },
             ),
             None => self.refuse(now, id),
         }
@@ -337,16 +341,19 @@ impl Manager {
 
     /// Gives a request to its listener, keeps it until its deadline, or refuses it.
     fn dispatch_request(&mut self, now: Instant, request: PendingRequest) {
-        let PendingRequest { id, ref offer, arrived_at, deadline } = request;
-        let service = if offer.handshake.is_some() { Service::Connections } else { Service::Datagrams };
-        let (port, to) = (offer.destination.port(), offer.destination.ip());
+        let PendingRequest { id, ref connect_request, arrived_at, deadline } = request;
+        let service = if connect_request.handshake.is_some() { Service::Connections } else { Service::Datagrams };
+        let (port, to) = (connect_request.destination.port(), connect_request.destination.ip());
         let may_receive =
             |&(number, _): &Owner| arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number));
-        match self.ports.listener((offer.space, port), to, service).filter(may_receive) {
+        match self.ports.listener((connect_request.space, port), to, service).filter(may_receive) {
             Some((number, listener)) => {
                 let owner = (number, Handle(self.epoch | u64::from(id.0)));
                 self.adopt(owner, id);
-                self.news.push_back((owner, News::Request { listener, offer: Box::new(request.offer) }));
+                self.events.push_back((
+                    owner,
+                    CmEvent::Request { listener, connect_request: Box::new(request.connect_request) },
+                ));
             }
             None if now < deadline && self.awaiting_listener.len() < MAX_AWAITING_LISTENER => {
                 self.awaiting_listener.push_back(request)
@@ -371,17 +378,17 @@ impl Manager {
 }
 
 /// `None` for a request that is not the RDMA CM's.
-fn read_offer(
+fn parse_request(
     service: ServiceId,
     handshake: Option<Handshake>,
     (from, to): (Gid, Gid),
     private: &[u8],
-) -> Option<Offer> {
+) -> Option<ConnectRequest> {
     let ((space, port), (header, private)) = service.port().zip(IpHeader::decode(private))?;
     // Take the addresses from the GIDs, which the packet really had. The IP header in the private data could name a
     // listener on loopback.
     let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), SocketAddr::new(to.ip(), port));
-    Some(Offer { space, source, destination, handshake, private: private.into() })
+    Some(ConnectRequest { space, source, destination, handshake, private: private.into() })
 }
 
 #[cfg(test)]
@@ -406,29 +413,39 @@ mod tests {
     }
 
     /// Two hosts, of which the second has a request that nobody listens for.
-    fn asking(now: Instant) -> (Manager, Manager, Offer) {
+    fn asking(now: Instant) -> (Manager, Manager, ConnectRequest) {
         let (source, destination) = ("192.0.2.1:5".parse().unwrap(), "192.0.2.2:6".parse().unwrap());
-        let offer = Offer { space: PortSpace::Udp, source, destination, handshake: None, private: vec![7; 180] };
+        let connect_request =
+            ConnectRequest { space: PortSpace::Udp, source, destination, handshake: None, private: vec![7; 180] };
         let (mut client, mut server) = (host(), host());
-        client.handle_call(now, OWNER, Call::Connect { offer: Box::new(offer.clone()), is_local: false });
+        client.handle_call(
+            now,
+            OWNER,
+            Call::Connect { connect_request: Box::new(connect_request.clone()), is_local: false },
+        );
         carry(now, &mut client, &mut server);
-        (client, server, offer)
+        (client, server, connect_request)
     }
 
     #[test]
     fn a_request_from_another_host_reaches_a_listener_that_comes_just_after_it() {
         let now = Instant::now();
-        let (mut client, mut server, offer) = asking(now);
-        let binding = Binding { space: offer.space, address: offer.destination, reuse: false, ipv6_only: false };
+        let (mut client, mut server, connect_request) = asking(now);
+        let binding = Binding {
+            space: connect_request.space,
+            address: connect_request.destination,
+            reuse: false,
+            ipv6_only: false,
+        };
         server.handle_call(now, OWNER, Call::Bind(binding));
         server.admit_other_hosts(OWNER.0);
         server.handle_call(now, OWNER, Call::Listen(Service::Datagrams));
-        let (owner, news) = std::iter::from_fn(|| server.poll_news()).last().unwrap();
-        assert_eq!(news, News::Request { listener: OWNER.1, offer: Box::new(offer) });
+        let (owner, event) = std::iter::from_fn(|| server.poll_event()).last().unwrap();
+        assert_eq!(event, CmEvent::Request { listener: OWNER.1, connect_request: Box::new(connect_request) });
 
         server.handle_call(now, owner, Call::AcceptLookup { qpn: Qpn::new(9), qkey: 3, private: Vec::new() });
         carry(now, &mut server, &mut client);
-        assert!(matches!(client.poll_news(), Some((OWNER, News::LookupReply { status: 0, qkey: 3, .. }))));
+        assert!(matches!(client.poll_event(), Some((OWNER, CmEvent::LookupReply { status: 0, qkey: 3, .. }))));
     }
 
     #[test]
@@ -438,6 +455,6 @@ mod tests {
         assert_eq!(server.poll_timeout(), Some(now + LISTENER_GRACE));
         server.handle_timeout(now + LISTENER_GRACE);
         carry(now + LISTENER_GRACE, &mut server, &mut client);
-        assert!(matches!(client.poll_news(), Some((OWNER, News::LookupReply { status: 1, .. }))));
+        assert!(matches!(client.poll_event(), Some((OWNER, CmEvent::LookupReply { status: 1, .. }))));
     }
 }

@@ -40,7 +40,7 @@ pub struct Handshake {
 
 /// A request for a connection or, with no handshake, for a datagram service's address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Offer {
+pub struct ConnectRequest {
     pub space: PortSpace,
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -50,13 +50,13 @@ pub struct Offer {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// The agent answers this, [`Call::Listen`] and [`Call::Unbind`] with [`News::Answer`].
+    /// The agent answers this, [`Call::Listen`] and [`Call::Unbind`] with [`CmEvent::Answer`].
     Bind(Binding),
     Listen(Service),
     Unbind,
 
     Connect {
-        offer: Box<Offer>,
+        connect_request: Box<ConnectRequest>,
         is_local: bool,
     },
     Accept {
@@ -94,13 +94,13 @@ pub enum PortError {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum News {
+pub enum CmEvent {
     /// The port that the call concerned.
     Answer(Result<u16, PortError>),
     /// Comes under the handle of a new id.
     Request {
         listener: Handle,
-        offer: Box<Offer>,
+        connect_request: Box<ConnectRequest>,
     },
     Reply {
         endpoint: Endpoint,

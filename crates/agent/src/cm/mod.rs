@@ -1,6 +1,6 @@
 //! The host's connection manager: the port spaces, and the InfiniBand CM on behalf of every process.
 //!
-//! A process sends [`Call`]s through its [`Line`] and receives [`News`] messages, each about one of its ids. Only the
+//! A process sends [`Call`]s through its [`CmClient`] and receives [`CmEvent`] messages, each about one of its ids. Only the
 //! calls that take or give up a port are answered, so a connection is made and closed with one-way messages.
 
 mod client;
@@ -10,10 +10,10 @@ mod messages;
 mod ports;
 mod recovery;
 
-pub use client::Line;
+pub use client::CmClient;
 pub use leases::Leases;
 pub use manager::Manager;
-pub use messages::{Binding, Call, Handle, Handshake, News, Offer, PortError, Service};
+pub use messages::{Binding, Call, CmEvent, ConnectRequest, Handle, Handshake, PortError, Service};
 pub use proto::cm::Record;
 
 /// An id among those of all processes: the process's number, and its name for the id.

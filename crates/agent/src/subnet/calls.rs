@@ -57,12 +57,12 @@ impl NodeName {
 
 /// The two addresses of a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Station {
+pub struct PortAddress {
     pub lid: u16,
     pub guid: u64,
 }
 
-impl Station {
+impl PortAddress {
     pub fn gid(self) -> Gid {
         Gid((u128::from(SUBNET_PREFIX) << 64 | u128::from(self.guid)).to_be_bytes())
     }
@@ -154,7 +154,7 @@ pub(crate) enum Answer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Refusal {
+pub enum SubnetError {
     #[error("the subnet has its limit of {MAX_ADAPTERS} nodes: put some on another with --fabric")]
     Full,
     #[error("another node has the GUID that this name gives, or its LID: choose another name with --node")]
@@ -185,13 +185,13 @@ pub enum Refusal {
     System(i32),
 }
 
-impl From<std::io::Error> for Refusal {
+impl From<std::io::Error> for SubnetError {
     fn from(error: std::io::Error) -> Self {
         Self::System(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
     }
 }
 
-impl Refusal {
+impl SubnetError {
     pub fn errno(&self) -> Errno {
         match self {
             Self::Full | Self::TooManyAgents | Self::TooManyRequests | Self::Administration(SaStatus::NoResources) => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -14,7 +14,7 @@ use wire::cm::PortSpace;
 
 use super::calls::MAX_AGENTS;
 use super::mailbox::Body;
-use super::{Answer, Call, Envelope, MAX_MESSAGE, NodeName, Refusal, Registration};
+use super::{Answer, Call, Envelope, MAX_MESSAGE, NodeName, Registration, SubnetError};
 use crate::protocol::{Reply, Request};
 use crate::{Client, socket};
 
@@ -28,16 +28,16 @@ pub(crate) struct Resources {
     joins: Vec<(Gid, u8, u32)>,
 }
 
-fn ask(requests: &ParentOnly, call: Call, file: Option<BorrowedFd<'_>>) -> Result<Answer, Refusal> {
+fn ask(requests: &ParentOnly, call: Call, file: Option<BorrowedFd<'_>>) -> Result<Answer, SubnetError> {
     socket::send(requests, &Request::Subnet(call), file.as_slice())?;
     match socket::receive(requests)? {
         (Reply::Subnet(answer), _) => answer,
-        _ => Err(Refusal::System(Errno::PROTO.raw_os_error())),
+        _ => Err(SubnetError::System(Errno::PROTO.raw_os_error())),
     }
 }
 
-fn record(answer: Answer) -> Result<Vec<u8>, Refusal> {
-    if let Answer::Record(record) = answer { Ok(record) } else { Err(Refusal::System(Errno::PROTO.raw_os_error())) }
+fn record(answer: Answer) -> Result<Vec<u8>, SubnetError> {
+    if let Answer::Record(record) = answer { Ok(record) } else { Err(SubnetError::System(Errno::PROTO.raw_os_error())) }
 }
 
 impl Resources {
@@ -56,7 +56,7 @@ impl Resources {
 
 impl Client {
     /// Puts this process on a node, and returns the node's LID.
-    pub fn attach(&self, name: &NodeName) -> Result<u16, Refusal> {
+    pub fn attach(&self, name: &NodeName) -> Result<u16, SubnetError> {
         let (mut backoff, mut session) = (Backoff::default(), self.session());
         loop {
             if let Answer::Lid(lid) = ask(&session.requests, Call::Attach(name.clone(), None), None)? {
@@ -68,12 +68,12 @@ impl Client {
     }
 
     /// The SA's PathRecord to the node where this address is bound, or to our own if it is bound nowhere.
-    pub fn path_to(&self, space: PortSpace, address: SocketAddr) -> Result<Vec<u8>, Refusal> {
+    pub fn path_to(&self, space: PortSpace, address: SocketAddr) -> Result<Vec<u8>, SubnetError> {
         record(ask(&self.session().requests, Call::Path(space, address), None)?)
     }
 
     /// Joins or creates a group, and returns the SA's MCMemberRecord.
-    pub fn join_group(&self, group: Gid, state: u8, qkey: u32) -> Result<Vec<u8>, Refusal> {
+    pub fn join_group(&self, group: Gid, state: u8, qkey: u32) -> Result<Vec<u8>, SubnetError> {
         let mut session = self.session();
         let joined = record(ask(&session.requests, Call::Join { group, state, qkey }, None)?)?;
         session.resources.joins.push((group, state, qkey));
@@ -92,41 +92,42 @@ impl Client {
 
 /// An open port for MADs. Its descriptor is readable while a message waits.
 pub struct MadPort {
-    client: &'static Client,
+    client: Arc<Client>,
     number: u32,
     socket: OwnedFd,
     receiving: Mutex<()>,
 }
 
 impl MadPort {
-    pub fn open(client: &'static Client) -> Result<Self, Refusal> {
+    pub fn open(client: Arc<Client>) -> Result<Self, SubnetError> {
         let ((socket, theirs), mut session) = (socket::pair()?, client.session());
         session.resources.last_port += 1;
         let number = session.resources.last_port;
         ask(&session.requests, Call::Open(number), Some(theirs.as_fd()))?;
         session.resources.ports.insert(number, theirs.into());
+        drop(session);
         Ok(Self { client, number, socket, receiving: Mutex::default() })
     }
 
     /// Returns the agent's number.
-    pub fn register(&self, registration: Registration) -> Result<u32, Refusal> {
+    pub fn register(&self, registration: Registration) -> Result<u32, SubnetError> {
         let (port, mut session) = (self.number, self.client.session());
         let agent = (0..MAX_AGENTS).find(|&agent| !session.resources.agents.contains_key(&(port, agent)));
-        let agent = agent.ok_or(Refusal::TooManyAgents)?;
+        let agent = agent.ok_or(SubnetError::TooManyAgents)?;
         ask(&session.requests, Call::Register { port, agent, registration }, None)?;
         session.resources.agents.insert((port, agent), registration);
         Ok(agent)
     }
 
-    pub fn unregister(&self, agent: u32) -> Result<(), Refusal> {
+    pub fn unregister(&self, agent: u32) -> Result<(), SubnetError> {
         let (port, mut session) = (self.number, self.client.session());
-        session.resources.agents.remove(&(port, agent)).ok_or(Refusal::NoAgent(agent))?;
+        session.resources.agents.remove(&(port, agent)).ok_or(SubnetError::NoAgent(agent))?;
         ask(&session.requests, Call::Unregister { port, agent }, None).map(drop)
     }
 
-    pub fn send(&self, envelope: Envelope, mad: &[u8]) -> Result<(), Refusal> {
+    pub fn send(&self, envelope: Envelope, mad: &[u8]) -> Result<(), SubnetError> {
         if mad.len() > MAX_MESSAGE {
-            return Err(Refusal::Length(mad.len()));
+            return Err(SubnetError::Length(mad.len()));
         }
         let (body, file) = Body::pack(mad)?;
         let call = Call::Send { port: self.number, envelope, body };
@@ -134,7 +135,7 @@ impl MadPort {
     }
 
     /// The next message, if there is one. A message longer than `room` is returned but stays in the queue.
-    pub fn receive(&self, room: usize) -> Result<Option<(Envelope, Vec<u8>)>, Refusal> {
+    pub fn receive(&self, room: usize) -> Result<Option<(Envelope, Vec<u8>)>, SubnetError> {
         let _alone = self.receiving.lock().unwrap_or_else(PoisonError::into_inner);
         let ((envelope, body), mut files): ((Envelope, Body), _) =
             match socket::receive_with(&self.socket, RecvFlags::PEEK | RecvFlags::DONTWAIT) {

@@ -15,8 +15,8 @@ use super::mailbox::Mailbox;
 use super::pma::{self, Counters};
 use super::sa::Administrator;
 use super::topology::{End, Topology};
-use super::{Envelope, MAX_MESSAGE, Peer, Refusal, Registration, SM_LID};
-use crate::Board;
+use super::{Envelope, MAX_MESSAGE, Peer, Registration, SM_LID, SubnetError};
+use crate::FabricState;
 
 const MAX_AWAITED: usize = 4096;
 const MAX_TRANSFERS: usize = 1024;
@@ -63,7 +63,7 @@ type Transfer = (u16, u16, u8, u64);
 pub(super) struct MadRouter {
     pub topology: Topology,
     pub administrator: Administrator,
-    pub board: Arc<Segment<Board>>,
+    pub fabric_state: Arc<Segment<FabricState>>,
     counters: Counters,
     mailboxes: HashMap<PortId, Mailbox>,
     /// By the upper half of their transaction IDs.
@@ -75,12 +75,12 @@ pub(super) struct MadRouter {
 }
 
 impl MadRouter {
-    pub fn new(board: Arc<Segment<Board>>) -> Self {
+    pub fn new(fabric_state: Arc<Segment<FabricState>>) -> Self {
         let (topology, administrator, counters, mailboxes, agents, sending, receiving, in_flight) = Default::default();
         Self {
             topology,
             administrator,
-            board,
+            fabric_state,
             counters,
             mailboxes,
             agents,
@@ -100,16 +100,22 @@ impl MadRouter {
         self.agents.retain(|_, client| !is_closed(client.port));
     }
 
-    pub fn register(&mut self, port: PortId, number: u32, lid: u16, registration: Registration) -> Result<(), Refusal> {
+    pub fn register(
+        &mut self,
+        port: PortId,
+        number: u32,
+        lid: u16,
+        registration: Registration,
+    ) -> Result<(), SubnetError> {
         let is_built_in = class::is_subnet_management(registration.class) || registration.class == class::PERFORMANCE;
         if !self.mailboxes.contains_key(&port) {
-            return Err(Refusal::NoPort);
+            return Err(SubnetError::NoPort);
         } else if registration.whole_messages && class::rmpp_headers(registration.class).is_none() {
-            return Err(Refusal::NoRmpp(registration.class));
+            return Err(SubnetError::NoRmpp(registration.class));
         } else if is_built_in && registration.methods & (1 << method::GET | 1 << method::SET) != 0
             || self.agents.values().any(|other| other.lid == lid && other.registration.overlaps(&registration))
         {
-            return Err(Refusal::MethodsTaken(registration.class));
+            return Err(SubnetError::MethodsTaken(registration.class));
         }
         self.last_agent = self.last_agent.wrapping_add(1);
         self.agents.insert(self.last_agent, MadAgent { port, number, lid, registration, awaited: HashMap::new() });
@@ -120,12 +126,18 @@ impl MadRouter {
         self.agents.retain(|_, client| (client.port, client.number) != (port, number));
     }
 
-    pub fn send(&mut self, now: Instant, port: PortId, envelope: Envelope, mut mad: Vec<u8>) -> Result<(), Refusal> {
+    pub fn send(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        envelope: Envelope,
+        mut mad: Vec<u8>,
+    ) -> Result<(), SubnetError> {
         let found = self.agents.iter_mut().find(|(_, client)| (client.port, client.number) == (port, envelope.agent));
-        let (&id, client) = found.ok_or(Refusal::NoAgent(envelope.agent))?;
+        let (&id, client) = found.ok_or(SubnetError::NoAgent(envelope.agent))?;
         let is_whole = client.registration.whole_messages && rmpp::is_active(&mad);
         let mut header =
-            MadHeader::of(&mad).filter(|_| is_whole || mad.len() <= MAD_BYTES).ok_or(Refusal::Length(mad.len()))?;
+            MadHeader::of(&mad).filter(|_| is_whole || mad.len() <= MAD_BYTES).ok_or(SubnetError::Length(mad.len()))?;
         if !header.is_response() {
             header.transaction.set(u64::from(id) << 32 | header.transaction.get() & u64::from(u32::MAX));
             header.write(&mut mad);
@@ -140,9 +152,9 @@ impl MadRouter {
         if envelope.timeout != 0 && !header.is_response() {
             let key = (header.class, header.transaction.get());
             if client.awaited.contains_key(&key) && !is_segment {
-                return Err(Refusal::Duplicate);
+                return Err(SubnetError::Duplicate);
             } else if client.awaited.len() >= MAX_AWAITED {
-                return Err(Refusal::TooManyRequests);
+                return Err(SubnetError::TooManyRequests);
             }
             let deadline = now + Duration::from_millis(envelope.timeout.into());
             client.awaited.insert(key, Awaited { packet: packet.clone(), envelope, deadline });
@@ -289,7 +301,7 @@ impl MadRouter {
                 (smp::DATA, self.topology.manage(at, &header, self.administrator.activity))
             }
             class::PERFORMANCE => {
-                let subnet = (&self.topology, &self.board.traffic);
+                let subnet = (&self.topology, &self.fabric_state.traffic);
                 (pma::DATA, self.counters.answer(subnet, at.lid, &header, &packet.mad[pma::DATA..]))
             }
             _ if matches!(header.method, method::GET | method::SET) => (0, Err(MadStatus::BadAttribute)),

@@ -15,8 +15,8 @@ use wire::mad::{Field, MAD_BYTES, MadHeader, SaStatus, class, method, sa};
 
 use super::mad_router::MadRouter;
 use super::mailbox::Mailbox;
-use super::{Answer, Call, Refusal};
-use crate::Board;
+use super::{Answer, Call, SubnetError};
+use crate::FabricState;
 
 struct Process {
     lid: u16,
@@ -30,8 +30,8 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    pub fn new(board: Arc<Segment<Board>>) -> Self {
-        Self { mad_router: MadRouter::new(board), processes: HashMap::new() }
+    pub fn new(fabric_state: Arc<Segment<FabricState>>) -> Self {
+        Self { mad_router: MadRouter::new(fabric_state), processes: HashMap::new() }
     }
 
     /// `holder` finds the process that has bound an address.
@@ -41,17 +41,19 @@ impl Manager {
         process: usize,
         (call, file): (Call, Option<OwnedFd>),
         holder: impl Fn(PortSpace, SocketAddr) -> Option<usize>,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<Answer, SubnetError> {
         let (mad_router, lid) = (&mut self.mad_router, self.processes.get(&process).map(|process| process.lid));
-        let lid = lid.ok_or(Refusal::NotAttached);
+        let lid = lid.ok_or(SubnetError::NotAttached);
         match call {
             Call::Attach(name, had) => {
                 let lid = mad_router.topology.attach(name, had)?;
-                mad_router.board.traffic.set_address(process, mad_router.topology.station(lid));
+                mad_router.fabric_state.traffic.set_address(process, mad_router.topology.port_address(lid));
                 self.processes.insert(process, Process { lid, joins: Vec::new() });
                 return Ok(Answer::Lid(lid));
             }
-            Call::Open(port) => mad_router.open((process, port), Mailbox::new(lid.and(file.ok_or(Refusal::NoPort))?)?),
+            Call::Open(port) => {
+                mad_router.open((process, port), Mailbox::new(lid.and(file.ok_or(SubnetError::NoPort))?)?)
+            }
             Call::Close(port) => mad_router.close(|other| other == (process, port)),
             Call::Register { port, agent, registration } => {
                 mad_router.register((process, port), agent, lid?, registration)?
@@ -76,7 +78,7 @@ impl Manager {
                 return Ok(answer);
             }
             Call::Leave { group, state } => {
-                let joins = &mut self.processes.get_mut(&process).ok_or(Refusal::NotAttached)?.joins;
+                let joins = &mut self.processes.get_mut(&process).ok_or(SubnetError::NotAttached)?.joins;
                 if let Some(index) = joins.iter().position(|&join| join == (group, state)) {
                     joins.swap_remove(index);
                     self.release(now, lid?, (group, state));
@@ -122,7 +124,7 @@ impl Manager {
         method: u8,
         kind: Record,
         asked: &[(Field, u128)],
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<Answer, SubnetError> {
         let (class, class_version, attribute) = (class::ADMINISTRATION, sa::VERSION, kind.id.into());
         let header = MadHeader {
             base_version: MadHeader::BASE_VERSION,
@@ -139,7 +141,7 @@ impl Manager {
         let answer = self.mad_router.administrator.answer(now, &self.mad_router.topology, from, header, &request);
         match MadHeader::of(&answer).and_then(|header| SaStatus::from_word(header.status.get())) {
             Some(SaStatus::Success) => Ok(Answer::Record(answer[sa::DATA..][..kind.bytes()].to_vec())),
-            status => Err(Refusal::Administration(status.unwrap_or(SaStatus::RequestInvalid))),
+            status => Err(SubnetError::Administration(status.unwrap_or(SaStatus::RequestInvalid))),
         }
     }
 }

@@ -15,7 +15,7 @@ mod topology;
 mod traffic;
 
 pub(crate) use calls::{Answer, Call};
-pub use calls::{BadNodeName, Envelope, MAX_MESSAGE, NodeName, Peer, Refusal, Registration, Station};
+pub use calls::{BadNodeName, Envelope, MAX_MESSAGE, NodeName, Peer, PortAddress, Registration, SubnetError};
 pub use client::MadPort;
 pub(crate) use client::Resources;
 pub(crate) use manager::Manager;

@@ -40,9 +40,9 @@ impl Counters {
     fn totals(&self, topology: &Topology, traffic: &Traffic, end: End) -> [u64; 5] {
         let discards = self.discards.get(&end).copied().unwrap_or(0);
         let Some(other) = topology.neighbour(end) else { return [0, 0, 0, 0, discards] };
-        let (lower, order) = if parent(end.lid) == Some(other) { (end, [0, 1, 2, 3]) } else { (other, [1, 0, 3, 2]) };
+        let (lower, command) = if parent(end.lid) == Some(other) { (end, [0, 1, 2, 3]) } else { (other, [1, 0, 3, 2]) };
         let cable = traffic.of(lower.lid);
-        std::array::from_fn(|index| order.get(index).map_or(discards, |&place| cable[place]))
+        std::array::from_fn(|index| command.get(index).map_or(discards, |&place| cable[place]))
     }
 
     pub fn answer(

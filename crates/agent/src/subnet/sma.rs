@@ -35,7 +35,7 @@ impl Topology {
 
     pub fn node_info(&self, entered: End) -> Vec<u8> {
         use node_info::*;
-        let (guid, kind) = (self.station(entered.lid).guid.into(), Self::node_type(entered.lid));
+        let (guid, kind) = (self.port_address(entered.lid).guid.into(), Self::node_type(entered.lid));
         with(&[
             (BASE_VERSION, 1),
             (CLASS_VERSION, 1),
@@ -91,7 +91,7 @@ impl Topology {
     }
 
     pub fn guid_block(&self, lid: u16) -> Vec<u8> {
-        block(&self.station(lid).guid.to_be_bytes())
+        block(&self.port_address(lid).guid.to_be_bytes())
     }
 
     pub fn pkey_block() -> Vec<u8> {
@@ -100,7 +100,7 @@ impl Topology {
 
     pub fn sm_info(&self, activity: u32) -> Vec<u8> {
         use sm_info::*;
-        with(&[(GUID, self.station(SM_LID).guid.into()), (ACTIVITY, activity.into()), (STATE, MASTER)])
+        with(&[(GUID, self.port_address(SM_LID).guid.into()), (ACTIVITY, activity.into()), (STATE, MASTER)])
     }
 
     /// The attribute that a request asks of the node that it has entered.

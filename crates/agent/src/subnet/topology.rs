@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{NodeName, Refusal, Station, VENDOR_ID};
+use super::{NodeName, PortAddress, SubnetError, VENDOR_ID};
 
 /// The root switch, whose port 0 runs the subnet manager.
 pub const SM_LID: u16 = 1;
@@ -58,17 +58,17 @@ pub(super) struct Topology {
 
 impl Topology {
     /// The LID of the adapter with this name, which is plugged in if it is new.
-    pub fn attach(&mut self, name: NodeName, had: Option<u16>) -> Result<u16, Refusal> {
+    pub fn attach(&mut self, name: NodeName, had: Option<u16>) -> Result<u16, SubnetError> {
         let (guid, mut lids) = (name.guid(), FIRST_ADAPTER..FIRST_ADAPTER + MAX_ADAPTERS);
         if let Some((&lid, (known, _))) = self.adapters.iter().find(|(_, (_, other))| *other == guid) {
             return if *known == name && had.is_none_or(|had| had == lid) {
                 Ok(lid)
             } else {
-                Err(Refusal::DuplicateAddress)
+                Err(SubnetError::DuplicateAddress)
             };
         }
         let lid = lids.find(|lid| had.is_none_or(|had| had == *lid) && !self.adapters.contains_key(lid));
-        let lid = lid.ok_or(if had.is_some() { Refusal::DuplicateAddress } else { Refusal::Full })?;
+        let lid = lid.ok_or(if had.is_some() { SubnetError::DuplicateAddress } else { SubnetError::Full })?;
         self.adapters.insert(lid, (name, guid));
         Ok(lid)
     }
@@ -88,13 +88,13 @@ impl Topology {
         [SM_LID].into_iter().chain(self.adapters.keys().copied()).chain(leaves)
     }
 
-    pub fn station(&self, lid: u16) -> Station {
+    pub fn port_address(&self, lid: u16) -> PortAddress {
         let of_switch = u64::from(VENDOR_ID) << 40 | 1 << 39 | u64::from(lid);
-        Station { lid, guid: self.adapters.get(&lid).map_or(of_switch, |(_, guid)| *guid) }
+        PortAddress { lid, guid: self.adapters.get(&lid).map_or(of_switch, |(_, guid)| *guid) }
     }
 
     pub fn gid(&self, lid: u16) -> u128 {
-        u128::from_be_bytes(self.station(lid).gid().0)
+        u128::from_be_bytes(self.port_address(lid).gid().0)
     }
 
     pub fn lid_of(&self, gid: u128) -> Option<u16> {
@@ -158,7 +158,7 @@ mod tests {
         let mut topology = Topology::default();
         let mut attach = |number: u16| topology.attach(format!("n{number}").parse().unwrap(), None);
         assert!((0..MAX_ADAPTERS).all(|number| attach(number) == Ok(FIRST_ADAPTER + number)));
-        assert_eq!((attach(7), attach(MAX_ADAPTERS)), (Ok(9), Err(Refusal::Full)));
+        assert_eq!((attach(7), attach(MAX_ADAPTERS)), (Ok(9), Err(SubnetError::Full)));
         for lid in topology.lids() {
             for (end, other) in topology.ends(lid).filter_map(|end| Some((end, topology.neighbour(end)?))) {
                 assert_eq!(topology.neighbour(other), Some(end));

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
 
-use super::Station;
+use super::PortAddress;
 use super::topology::{LID_LIMIT, parent};
 use crate::MAX_PROCESSES;
 
@@ -39,14 +39,15 @@ sys::shared_structs! {
 
 impl Traffic {
     /// `None` for a process on another kind of link.
-    pub fn station_of(&self, process: usize) -> Option<Station> {
+    pub fn address_of(&self, process: usize) -> Option<PortAddress> {
         let place = self.addresses.get(process)?;
-        Some(Station { lid: place.lid.load(Relaxed), guid: place.guid.load(Relaxed) }).filter(|found| found.lid != 0)
+        Some(PortAddress { lid: place.lid.load(Relaxed), guid: place.guid.load(Relaxed) })
+            .filter(|found| found.lid != 0)
     }
 
-    pub(crate) fn set_address(&self, process: usize, station: Station) {
-        self.addresses[process].guid.store(station.guid, Relaxed);
-        self.addresses[process].lid.store(station.lid, Relaxed);
+    pub(crate) fn set_address(&self, process: usize, port_address: PortAddress) {
+        self.addresses[process].guid.store(port_address.guid, Relaxed);
+        self.addresses[process].lid.store(port_address.lid, Relaxed);
     }
 
     /// Counts a message on each cable between two adapters. One that stays in its adapter crosses none.

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use engine::{
-    Access, AddressAttributes, Capacity, CompletionQueue, Context, CqOptions, Destination, Domain, Mask, Memory,
-    Modification, Operation, Payload, Port, QpOptions, QpState, QueuePair, Queues, Region, Remote, SendFlags,
-    SendRequest, Settings, Sge, Transport,
+    Access, AddressAttributes, Capacity, CompletionQueue, Context, CqOptions, Destination, Mask, Memory, Modification,
+    Operation, Payload, Port, QpOptions, QpState, QueuePair, Queues, Region, Remote, SendFlags, SendRequest, Settings,
+    Sge, Transport,
 };
 use serde::{Deserialize, Serialize};
 use wire::{Gid, Mtu, Qpn, Rkey, WcStatus};
@@ -47,6 +47,7 @@ pub struct Endpoint {
     cq: Arc<CompletionQueue>,
     region: Region,
     spins: u32,
+    _context: Arc<Context>,
 }
 
 impl Endpoint {
@@ -57,7 +58,7 @@ impl Endpoint {
         exchange: impl FnOnce(&Card) -> Result<Card, Error>,
     ) -> Result<Self, Error> {
         let context = Context::open(settings)?;
-        let domain = Domain::new(&context)?;
+        let domain = context.alloc_domain()?;
         let words: &[AtomicU64] = Vec::from_iter((0..2 * WORDS).map(|_| AtomicU64::new(0))).leak();
         let (source, sink) = words.split_at(WORDS);
         // SAFETY: the words are never freed, and are atomic, so they may change at any time.
@@ -66,7 +67,7 @@ impl Endpoint {
         let region = Region::new(&domain, memory, address(words), remote_access | Access::LOCAL_WRITE)?;
 
         let depth = DEPTH as u32;
-        let cq = CompletionQueue::new(&context, 2 * depth + 1, CqOptions::default())?;
+        let cq = context.create_cq(2 * depth + 1, CqOptions::default())?;
         let queues = Queues {
             domain: Some(domain),
             send_cq: Some(cq.clone()),
@@ -74,18 +75,18 @@ impl Endpoint {
             ..Queues::default()
         };
         let capacity = Capacity { send_wr: depth + 1, receive_wr: depth, send_sge: 1, receive_sge: 1, inline: 0 };
-        let qp = QueuePair::new(&context, Transport::Rc, queues, capacity, QpOptions::default())?;
+        let qp = context.create_qp(Transport::Rc, queues, capacity, QpOptions::default())?;
 
-        let port = Port::get();
+        let port = context.port(Port::NUMBER.into())?;
         let source_index = own.and_then(|ip| port.index_of(ip.into())).map_or(PRIMARY_IPV4, |index| index as u8);
         let (gid, rkey) = (port.gid(source_index.into())?.gid, region.rkey());
         let peer =
             exchange(&Card { gid, qpn: qp.qpn, mtu: port.mtu, rkey, source: address(source), sink: address(sink) })?;
-        bring_up(&qp, source_index, &peer, remote_access)?;
+        bring_up(&qp, port, source_index, &peer, remote_access)?;
         // With one CPU, the other side cannot answer while this one spins.
         let has_company = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
         let spins = if has_company { SPINS_BEFORE_YIELDING } else { 0 };
-        Ok(Self { source, sink, posted: 0, ended: 0, received: 0, peer, qp, cq, region, spins })
+        Ok(Self { source, sink, posted: 0, ended: 0, received: 0, peer, qp, cq, region, spins, _context: context })
     }
 
     pub fn peer_source(&self) -> Remote {
@@ -139,7 +140,7 @@ impl Endpoint {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Polls until `done`. Silence does not show whether the other side lives, so an empty write asks now and then.
+    /// Polls until `done`. NoResponse does not show whether the other side lives, so an empty write asks now and then.
     #[inline]
     pub fn wait(&mut self, done: impl Fn(&Self) -> bool) -> Result<(), Error> {
         let (mut spins, mut probed_at, mut probe) = (0, None, 0);
@@ -167,13 +168,13 @@ fn address(words: &[AtomicU64]) -> u64 {
     words.as_ptr() as u64
 }
 
-fn bring_up(qp: &Arc<QueuePair>, source_index: u8, peer: &Card, access: Access) -> engine::Result<()> {
+fn bring_up(qp: &Arc<QueuePair>, port: &Port, source_index: u8, peer: &Card, access: Access) -> engine::Result<()> {
     let route = AddressAttributes { is_global: true, port: Port::NUMBER, hop_limit: 64, ..Default::default() };
     let attributes = Modification {
         access: access.bits(),
         port: Port::NUMBER,
         address: AddressAttributes { destination: peer.gid, source_index, ..route },
-        mtu: peer.mtu.min(Port::get().mtu).code(),
+        mtu: peer.mtu.min(port.mtu).code(),
         peer: peer.qpn.get(),
         timeout: 14,
         retry_count: 7,

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use engine::{Atomic, Extra, Operation};
+use engine::{Atomic, ImmOrInvalidate, Operation};
 use serde::{Deserialize, Serialize};
 
 use super::Error;
@@ -62,7 +62,7 @@ impl Round {
     fn operation(self, end: &Endpoint) -> impl Fn(u64) -> Operation + Copy + use<> {
         let (source, sink) = (end.peer_source(), end.peer_sink());
         move |index| match self.workload.verb {
-            Verb::Send => Operation::Send(Extra::None),
+            Verb::Send => Operation::Send(ImmOrInvalidate::None),
             Verb::Write => Operation::Write(sink, None),
             Verb::Read => Operation::Read(source),
             Verb::FetchAdd => Operation::Atomic(sink, Atomic::FetchAdd(1)),

@@ -66,19 +66,19 @@ fn report(status: &FabricStatus) -> String {
 }
 
 fn describe(
-    ProcessStatus { pid, name, answers, counters, holdings }: &ProcessStatus,
+    ProcessStatus { pid, name, answers, counters, resources }: &ProcessStatus,
     out: &mut String,
 ) -> std::fmt::Result {
-    let link = holdings.link.as_deref().filter(|_| *answers).unwrap_or("not answering");
-    let port = if holdings.port_is_down { ", port down" } else { "" };
+    let link = resources.link.as_deref().filter(|_| *answers).unwrap_or("not answering");
+    let port = if resources.port_is_down { ", port down" } else { "" };
     writeln!(out, "\npid {pid} {} ({}{port}): {}", text(name), text(link), traffic(*counters))?;
-    if let Some(error) = &holdings.last_error {
+    if let Some(error) = &resources.last_error {
         writeln!(out, "  last error: {}", text(error))?;
     }
-    for listener in &holdings.listeners {
+    for listener in &resources.listeners {
         writeln!(out, "  listens on {} ({})", listener.address, text(&listener.port_space))?;
     }
-    for qp in holdings.queue_pairs.iter().take(MAX_ROWS) {
+    for qp in resources.queue_pairs.iter().take(MAX_ROWS) {
         let to = peer(qp).map_or(String::new(), |peer| format!(" to {peer}"));
         let (send, receive) = (depth(qp.send_queue), depth(qp.receive_queue));
         write!(
@@ -93,7 +93,7 @@ fn describe(
             note.iter().try_for_each(|note| writeln!(out, "    {label}: {}", text(note)))?;
         }
     }
-    for region in holdings.regions.iter().take(MAX_ROWS) {
+    for region in resources.regions.iter().take(MAX_ROWS) {
         let (size, access) = (bytes(region.length as f64), text(&region.access.join("|")));
         let line = format!(
             "  region of {size} at {:#x}: lkey {:#x}, rkey {:#x} {access}",
@@ -101,7 +101,7 @@ fn describe(
         );
         writeln!(out, "{}", line.trim_end())?;
     }
-    for (count, what) in [(holdings.queue_pairs.len(), "more queue pair"), (holdings.regions.len(), "more region")] {
+    for (count, what) in [(resources.queue_pairs.len(), "more queue pair"), (resources.regions.len(), "more region")] {
         if count > MAX_ROWS {
             writeln!(out, "  and {}, which --json lists", plural((count - MAX_ROWS) as u64, what))?;
         }

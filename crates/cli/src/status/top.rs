@@ -110,7 +110,7 @@ impl View {
         let elapsed = self.sampled_at.replace(Instant::now()).map(|then| then.elapsed().as_secs_f64());
         let mut earlier = std::mem::take(&mut self.series);
         let processes = self.status.processes.iter().flat_map(|process| {
-            let qps = process.holdings.queue_pairs.iter().map(|qp| (Subject::Qp(qp.qpn), qp.counters));
+            let qps = process.resources.queue_pairs.iter().map(|qp| (Subject::Qp(qp.qpn), qp.counters));
             qps.chain([(Subject::Process(process.pid), process.counters)])
         });
         for (subject, counters) in processes.chain([(Subject::Fabric, self.status.totals)]) {
@@ -145,16 +145,16 @@ impl View {
     }
 
     fn process_lines(&self, process: &ProcessStatus, width: usize) -> Vec<Line<'static>> {
-        let (holdings, mut notes) = (&process.holdings, Vec::new());
+        let (resources, mut notes) = (&process.resources, Vec::new());
         notes.extend((!process.answers).then(|| "not answering".to_owned()));
-        notes.extend(holdings.port_is_down.then(|| "port down".to_owned()));
-        notes.extend(process.answers.then(|| plural(holdings.regions.len() as u64, "region")));
-        notes.extend(holdings.listeners.iter().map(|listener| format!("on {}", listener.address)));
+        notes.extend(resources.port_is_down.then(|| "port down".to_owned()));
+        notes.extend(process.answers.then(|| plural(resources.regions.len() as u64, "region")));
+        notes.extend(resources.listeners.iter().map(|listener| format!("on {}", listener.address)));
         let title = format!("{} {} ({})", process.pid, text(&process.name), notes.join(", "));
         let mut lines =
             vec![format!("{title:<55.55} {}", self.columns(Subject::Process(process.pid), width)).bold().into()];
-        lines.extend(holdings.last_error.iter().map(|error| format!(" {}", text(error)).red().into()));
-        lines.extend(holdings.queue_pairs.iter().flat_map(|qp| self.qp_lines(qp, width)));
+        lines.extend(resources.last_error.iter().map(|error| format!(" {}", text(error)).red().into()));
+        lines.extend(resources.queue_pairs.iter().flat_map(|qp| self.qp_lines(qp, width)));
         lines
     }
 

@@ -242,7 +242,7 @@ CASE(closing_a_domain_or_a_listener_leaves_nothing_running)
 {
     struct node node = open_fabric(connected);
     struct fid_pep *pep;
-    /* The first domain joins the fabric, for good. */
+    /* The first domain keeps the process on the fabric meanwhile. */
     OK(fi_domain(node.fabric, node.info, &node.domain, NULL));
     int descriptors = open_descriptors();
     for (int round = 0; round < 100; round++) {

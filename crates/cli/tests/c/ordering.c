@@ -253,6 +253,26 @@ CASE(an_atomic_on_another_qp_sees_an_unpolled_send) { after_an_unpolled_send(IBV
 CASE(a_write_on_another_qp_replaces_an_unpolled_send) { after_an_unpolled_send(IBV_WR_RDMA_WRITE, 8, true); }
 CASE(a_large_send_on_another_qp_replaces_an_unpolled_send) { after_an_unpolled_send(IBV_WR_SEND, 30000, true); }
 
+CASE(a_write_replaces_an_unpolled_send_that_is_second_in_its_queue)
+{
+    struct end *e = connected_pair(WITH());
+    for (int offset = 0; !initiator && offset <= 64; offset += 64)
+        receive(e, offset, 8);
+    meet();
+    if (initiator) {
+        perform(e, IBV_WR_SEND, 0, 8);
+        perform(e, IBV_WR_SEND, 64, 8);
+        fill(e->buffer + 64, 8, 1);
+        perform(e, IBV_WR_RDMA_WRITE, 64, 8);
+    }
+    meet();
+    if (!initiator) {
+        RECEIVED(e, IBV_WC_SUCCESS);
+        RECEIVED(e, IBV_WC_SUCCESS);
+        check_filled(e->buffer + 64, 8, 1);
+    }
+}
+
 static struct end *with_an_unpolled_send(void)
 {
     struct end *e = connected_pair(WITH());

@@ -176,6 +176,7 @@ programs! {
         an_atomic_on_another_qp_sees_an_unpolled_send,
         a_write_on_another_qp_replaces_an_unpolled_send,
         a_large_send_on_another_qp_replaces_an_unpolled_send,
+        a_write_replaces_an_unpolled_send_that_is_second_in_its_queue,
         deregistration_leaves_an_unpolled_send_in_its_buffer,
         an_unpolled_send_outlives_the_senders_queue_pair,
     }

@@ -6,6 +6,7 @@ mod c_programs;
 mod capture;
 mod check;
 mod clients;
+mod closing;
 mod cm_clients;
 mod env_command;
 mod explain;

@@ -1,17 +1,18 @@
 //! `run --check`: reports what passes on one card and fails on another. Findings belong to the process, as its exit
-//! status does. The checks on requests are in `qp::audit`.
+//! status does. The checks on requests are in `link::check`.
 
 mod site;
 
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
 pub use site::Site;
-use sys::{Lock, PerProcess};
+use sys::{PerProcess, Unpoisoned};
+use wire::Lkey;
 
 /// The exit status after a finding. ThreadSanitizer has the same.
 pub const EXIT_STATUS: i32 = 66;
@@ -47,17 +48,25 @@ impl Kind {
     }
 
     /// Whether the check is on, and `--allow` has not named this kind.
-    pub fn is_sought(self) -> bool {
+    pub fn is_enabled(self) -> bool {
         static ALLOWED: LazyLock<String> = LazyLock::new(|| env::var("SOFTFABRIC_ALLOW").unwrap_or_default());
         is_on() && ALLOWED.split(',').all(|allowed| allowed != self.name())
     }
 }
 
+/// Hears of the calls that are checked against the state of all queue pairs.
+pub(crate) trait Auditor: Send + Sync {
+    fn before_deregistration(&self, lkey: Lkey);
+
+    /// The receive queue with this index has had its first post at its present depth.
+    fn after_first_receive(&self, queue: usize, site: &Site);
+}
+
 #[derive(Default)]
 struct Findings {
-    made: Lock<HashSet<(Kind, u64)>>,
+    made: Mutex<HashSet<(Kind, u64)>>,
     /// `run` could not be told of one.
-    is_untold: AtomicBool,
+    is_unreported: AtomicBool,
 }
 
 static FINDINGS: PerProcess<Findings> = PerProcess::new();
@@ -77,31 +86,31 @@ fn tell_run() -> Option<()> {
 /// Reports a finding, once for each kind and subject. `call` says what happened at `site`.
 #[cold]
 pub fn find(kind: Kind, subject: u64, what: impl Display, (call, site): (&str, &Site)) {
-    if !kind.is_sought() {
+    if !kind.is_enabled() {
         return;
     }
     let findings = FINDINGS.get();
     let (is_new, count) = {
-        let mut made = findings.made.lock();
+        let mut made = findings.made.locked();
         (made.insert((kind, subject)), made.len())
     };
     if !is_new {
         return;
     }
     if tell_run().is_none() {
-        findings.is_untold.store(true, Relaxed);
+        findings.is_unreported.store(true, Relaxed);
     }
     if count <= MAX_SHOWN {
-        crate::report::insist(
+        crate::report::report_always(
             format!("check: {}: {what}", kind.name()),
             format_args!("\n  {call} in pid {} at:{site}", std::process::id()),
         );
     } else if count == MAX_SHOWN + 1 {
-        crate::report::insist(format!("check: findings after the first {MAX_SHOWN} are not shown"), "");
+        crate::report::report_always(format!("check: findings after the first {MAX_SHOWN} are not shown"), "");
     }
 }
 
 /// Whether this process must show a finding in its own exit status.
 pub fn owes_exit_status() -> bool {
-    FINDINGS.get().is_untold.load(Relaxed)
+    FINDINGS.get().is_unreported.load(Relaxed)
 }

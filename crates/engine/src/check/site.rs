@@ -1,61 +1,60 @@
 //! Where a program made a call.
 
-use std::backtrace::Backtrace;
 use std::fmt;
+
+use backtrace::Backtrace;
 
 const MAX_FRAMES: usize = 16;
 
 /// Taking one costs microseconds. Names and lines are looked up only if it is shown.
 pub struct Site(Backtrace);
 
-struct Frame<'a> {
+struct Frame {
     address: usize,
-    function: &'a str,
-    source: Option<&'a str>,
-}
-
-/// The standard library gives frames only as text: `N: ADDRESS - FUNCTION`, and then perhaps `at FILE:LINE`.
-fn frames(text: &str) -> Vec<Frame<'_>> {
-    let mut frames: Vec<Frame<'_>> = Vec::new();
-    for line in text.lines().map(str::trim) {
-        if let (Some(source), Some(last)) = (line.strip_prefix("at "), frames.last_mut()) {
-            last.source = Some(source);
-        } else if let Some((address, function)) = line.split_once("0x").and_then(|(_, rest)| rest.split_once(" - ")) {
-            frames.extend(usize::from_str_radix(address, 16).map(|address| Frame { address, function, source: None }));
-        }
-    }
-    frames
+    function: Option<String>,
+    source: Option<String>,
 }
 
 impl Site {
     pub fn here() -> Self {
-        Self(Backtrace::force_capture())
+        Self(Backtrace::new_unresolved())
+    }
+
+    /// An inlined call counts as a frame of its own.
+    fn frames(&self) -> Vec<Frame> {
+        let (mut resolved, mut frames) = (self.0.clone(), Vec::new());
+        resolved.resolve();
+        for frame in resolved.frames() {
+            let address = frame.ip().addr();
+            frames.extend(frame.symbols().iter().map(|symbol| Frame {
+                address,
+                function: symbol.name().map(|name| format!("{name:#}")),
+                source: symbol.filename().zip(symbol.lineno()).map(|(file, line)| format!("{}:{line}", file.display())),
+            }));
+            frames.extend(frame.symbols().is_empty().then_some(Frame { address, function: None, source: None }));
+        }
+        frames
     }
 }
 
 impl fmt::Display for Site {
     /// A line for each of the program's frames, each after a line break.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (text, start_of) = (format!("{:#}", self.0), |address| sys::module_at(address).map(|(_, start)| start));
-        let (frames, ours) = (frames(&text), start_of(Self::here as fn() -> Self as usize));
-        let first_outside = frames.iter().position(|frame| start_of(frame.address) != ours);
-        // Linked into the program itself, our frames can be told from its own only by name.
-        let is_library = sys::module_at(ours.unwrap_or(0)).is_some_and(|(path, _)| path.contains(".so"));
-        let first_unnamed = frames
-            .iter()
-            .position(|frame| !frame.function.contains("softfabric") && !frame.function.contains("backtrace"));
-        let first = if is_library { first_outside } else { first_unnamed };
-        for Frame { address, function, source } in frames.into_iter().skip(first.unwrap_or(0)).take(MAX_FRAMES) {
-            if function.starts_with("__libc_start") {
-                break;
+        let module = sys::module_at(Self::here as fn() -> Self as usize);
+        let is_ours = |frame: &Frame| match &module {
+            Some((path, start)) if path.contains(".so") => {
+                sys::module_at(frame.address).is_some_and(|its| its.1 == *start)
             }
-            match (source, sys::module_at(address)) {
-                (Some(source), _) => write!(f, "\n    {function} ({source})")?,
-                (None, Some((path, start))) if function == "<unknown>" => {
-                    write!(f, "\n    {path}+{:#x}", address - start)?
-                }
-                (None, Some((path, start))) => write!(f, "\n    {function} ({path}+{:#x})", address - start)?,
-                (None, None) => {}
+            // Linked into the program itself, our frames can be told from its own only by name.
+            _ => frame.function.as_ref().is_some_and(|name| name.contains("softfabric") || name.contains("backtrace")),
+        };
+        for Frame { address, function, source } in self.frames().into_iter().skip_while(is_ours).take(MAX_FRAMES) {
+            let in_module = sys::module_at(address).map(|(path, start)| format!("{path}+{:#x}", address - start));
+            match (function, source.or(in_module)) {
+                (Some(function), _) if function.starts_with("__libc_start") => break,
+                (Some(function), Some(place)) => write!(f, "\n    {function} ({place})")?,
+                (None, Some(place)) => write!(f, "\n    {place}")?,
+                (_, None) => {}
             }
         }
         Ok(())

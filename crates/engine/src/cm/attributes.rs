@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use verbs::{Access, AddressAttributes, Mask, Modification, QpState, Transport};
 use wire::cm::Path;
 
-use super::route::source_index;
 use super::table::{Entry, Phase};
 use super::{Id, Result};
-use crate::{Access, AddressAttributes, Mask, Modification, Port, QpState, QueuePair, Transport};
+use crate::error::Error as VerbsError;
+use crate::port::Port;
+use crate::qp::QueuePair;
 
 /// `RDMA_UDP_QKEY`.
 pub const UDP_QKEY: u32 = 0x0123_4567;
@@ -28,18 +30,25 @@ impl Connectable for Arc<QueuePair> {
     }
 }
 
-pub(super) fn address_of(path: Path) -> AddressAttributes {
+pub(super) fn address_of(port: &Port, path: Path) -> AddressAttributes {
     let Path { source, destination, flow_label, traffic_class, hop_limit, .. } = path;
     let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..AddressAttributes::default() };
-    AddressAttributes { destination, source_index: source_index(source), flow_label, traffic_class, hop_limit, ..base }
+    AddressAttributes {
+        destination,
+        source_index: port.source_index(source),
+        flow_label,
+        traffic_class,
+        hop_limit,
+        ..base
+    }
 }
 
 impl Entry {
-    pub(super) fn address(&self) -> Option<AddressAttributes> {
-        self.subnet.map(|path| path.address()).or_else(|| self.path().map(address_of))
+    pub(super) fn address(&self, port: &Port) -> Option<AddressAttributes> {
+        self.subnet.map(|path| path.address()).or_else(|| self.path().map(|path| address_of(port, path)))
     }
 
-    fn attributes(&self, state: QpState) -> Result<Modification> {
+    fn attributes(&self, port: &Port, state: QpState) -> Result<Modification> {
         let is_connected = self.transport != Transport::Ud;
         let mask = match state {
             QpState::Init => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY | Mask::ACCESS_FLAGS,
@@ -51,7 +60,7 @@ impl Entry {
                 Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN | responder
             }
             QpState::Rts => Mask::SQ_PSN | Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC,
-            _ => return Err(crate::Error::invalid("qp_state", state as u32, "INIT, RTR or RTS").into()),
+            _ => return Err(VerbsError::invalid("qp_state", state as u32, "INIT, RTR or RTS").into()),
         };
         let access = match self.peer {
             None => Access::empty(),
@@ -65,7 +74,7 @@ impl Entry {
             access: access.bits(),
             port: Port::NUMBER,
             qkey: UDP_QKEY,
-            address: self.address().unwrap_or_default(),
+            address: self.address(port).unwrap_or_default(),
             mtu: self.mtu.code(),
             peer: peer.qpn.get(),
             receive_psn: self.own.receive_psn.get(),
@@ -82,18 +91,18 @@ impl Entry {
 
 impl Id {
     /// For a program that changes its queue pair's state itself.
-    pub fn qp_attributes(self, state: QpState) -> Result<Modification> {
-        self.with_entry(|entry| entry.attributes(state))
+    pub fn qp_attributes(&self, state: QpState) -> Result<Modification> {
+        self.with_entry(|entry| entry.attributes(&self.manager.process.port, state))
     }
 
     /// Readies a new queue pair: to INIT for a connection, to RTS for datagrams.
-    pub fn prepare(self, qp: &dyn Connectable) -> Result<()> {
+    pub fn prepare(&self, qp: &dyn Connectable) -> Result<()> {
         let transport = qp.pair().transport;
         self.with_entry(|entry| {
             if (transport == Transport::Ud) != (entry.transport == Transport::Ud) {
                 let rule =
                     "a UD queue pair goes with an id for datagrams (RDMA_PS_UDP), and any other type with RDMA_PS_TCP";
-                return Err(crate::Error::Rule(rule).into());
+                return Err(VerbsError::Rule(rule).into());
             }
             entry.transport = transport;
             Ok(())
@@ -102,10 +111,11 @@ impl Id {
     }
 
     /// INIT comes again, because the access flags are known only now.
-    pub(super) fn bring_up(self, qp: &dyn Connectable) -> Result<()> {
+    pub(super) fn bring_up(&self, qp: &dyn Connectable) -> Result<()> {
         let changes = self.with_entry(|entry| {
             entry.transport = qp.pair().transport;
-            Ok([entry.attributes(QpState::Init)?, entry.attributes(QpState::Rtr)?, entry.attributes(QpState::Rts)?])
+            let change = |state| entry.attributes(&self.manager.process.port, state);
+            Ok([change(QpState::Init)?, change(QpState::Rtr)?, change(QpState::Rts)?])
         })?;
         changes.iter().try_for_each(|change| qp.change(change))
     }

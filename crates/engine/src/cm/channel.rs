@@ -4,20 +4,25 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use agent::cm::Handle;
+use verbs::AddressAttributes;
 use wire::Qpn;
 use wire::cm::CmEventType;
 
-use super::{Id, Parameters, Result};
-use crate::bell::Bell;
-use crate::device::Device;
-use crate::events::Ledger;
-use crate::{AddressAttributes, Settings};
+use super::table::Manager;
+use super::{Id, Parameters};
+use crate::event_fd::EventFd;
+use crate::events::UnackedEvents;
+
+/// The device stays open for as long as a channel or an id has one of these.
+pub(super) type KeepOpen = Arc<dyn Send + Sync>;
 
 /// Its descriptor is readable once for each event, and stays open while an id uses the channel.
 #[derive(Clone)]
 pub struct Channel {
-    pub(super) device: &'static Device,
-    pub bell: Arc<Bell>,
+    pub(super) manager: Arc<Manager>,
+    pub(super) keep_open: KeepOpen,
+    pub fd: Arc<EventFd>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -51,38 +56,42 @@ pub struct Event {
     pub kind: CmEventType,
     pub status: i32,
     pub detail: Detail,
-    ledger: Arc<Ledger>,
+    unacked: Arc<UnackedEvents>,
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        self.ledger.acknowledge(1);
+        self.unacked.acknowledge(1);
     }
 }
 
 impl Channel {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self { device: Device::open(settings)?, bell: Arc::new(Bell::new()?) })
+    pub(crate) fn new(manager: Arc<Manager>, keep_open: KeepOpen) -> crate::error::Result<Self> {
+        Ok(Self { manager, keep_open, fd: Arc::new(EventFd::new()?) })
+    }
+
+    pub(super) fn id(&self, handle: Handle) -> Id {
+        Id { manager: self.manager.clone(), handle, _keep_open: self.keep_open.clone() }
     }
 
     /// Call it after each read of the descriptor. `None` if that event was withdrawn meanwhile.
     pub fn take(&self) -> Option<Event> {
-        self.device.cm.with(|table| {
-            let (holder, event) = table.dequeue(&self.bell)?;
+        self.manager.with(|table| {
+            let (holder, event) = table.dequeue(&self.fd)?;
             let entry = table.entries.get(&holder)?;
-            let (token, ledger) = (entry.token, entry.ledger.clone());
-            ledger.lend();
+            let (token, unacked) = (entry.token, entry.unacked.clone());
+            unacked.hand_out();
             if holder != event.handle {
                 table.advance_backlog(holder);
             }
-            let id = Id { device: self.device, handle: event.handle };
-            Some(Event { id, token, kind: event.kind, status: event.status, detail: event.detail, ledger })
+            let id = self.id(event.handle);
+            Some(Event { id, token, kind: event.kind, status: event.status, detail: event.detail, unacked })
         })
     }
 }
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.fd.as_fd()
     }
 }

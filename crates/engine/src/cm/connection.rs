@@ -1,14 +1,15 @@
 //! Making and closing connections, and looking up datagram services.
 
-use agent::cm::{Call, Handshake, Offer};
+use agent::cm::{Call, ConnectRequest, Handshake};
+use verbs::Transport;
 use wire::cm::{self, CmEventType, CmTransport, Endpoint, RejectReason, SidrStatus, limit, reject_text};
 use wire::{Code, Qpn};
 
 use super::attributes::shut_down;
 use super::table::{Entry, Phase};
 use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
-use crate::limits::MAX_RD_ATOMIC;
-use crate::{Transport, report};
+use crate::error::Error as VerbsError;
+use crate::report::report;
 
 /// Larger retry counts are cut to their three bits' worth, as Linux does.
 const MAX_RETRIES: u8 = 7;
@@ -38,11 +39,11 @@ impl Parameters<&[u8]> {
         Self { responder_resources, initiator_depth, retry_count, rnr_retry, ..Self::default() }
     }
 
-    fn endpoint(&self, entry: &Entry, qp: Option<&dyn Connectable>) -> Result<Endpoint> {
+    fn endpoint(&self, most: u8, entry: &Entry, qp: Option<&dyn Connectable>) -> Result<Endpoint> {
         let depth = |what, wanted, offered: Option<u8>| match wanted {
             _ if entry.transport == Transport::Ud => Ok(0),
-            Self::MOST => Ok(offered.unwrap_or(u8::MAX).min(MAX_RD_ATOMIC)),
-            _ => crate::Error::at_most(what, wanted, MAX_RD_ATOMIC, "max_qp_rd_atom").map(|()| wanted),
+            Self::MOST => Ok(offered.unwrap_or(u8::MAX).min(most)),
+            _ => VerbsError::at_most(what, wanted, most, "max_qp_rd_atom").map(|()| wanted),
         };
         let (issued, served) = entry.peer.map(|peer| (peer.initiator_depth, peer.responder_resources)).unzip();
         Ok(Endpoint {
@@ -58,7 +59,7 @@ impl Parameters<&[u8]> {
 }
 
 impl Id {
-    fn private(self, entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
+    fn private(&self, entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
         let limit = match entry.transport {
             _ if self.is_iwarp() => proto::iwarp::negotiate::MAX_PRIVATE,
             Transport::Ud => for_datagrams,
@@ -67,7 +68,7 @@ impl Id {
         if data.len() <= limit { Ok(data.to_vec()) } else { Err(Error::PrivateData { length: data.len(), limit }) }
     }
 
-    pub fn connect(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
+    pub fn connect(&self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             let (Phase::RouteResolved, Some(source), Some(destination), Some(path)) =
@@ -76,10 +77,10 @@ impl Id {
                 return Err(entry.phase.instead_of(Phase::RouteResolved));
             };
             if path.destination.is_multicast() {
-                return Err(crate::Error::Rule("the destination is a multicast group: use rdma_join_multicast").into());
+                return Err(VerbsError::Rule("the destination is a multicast group: use rdma_join_multicast").into());
             }
             let private = self.private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?;
-            entry.own = parameters.endpoint(entry, qp)?;
+            entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
             entry.retry_count = parameters.retry_count.min(MAX_RETRIES);
             let transport = match entry.transport {
                 Transport::Rc => Some(cm::Transport::Rc),
@@ -93,24 +94,27 @@ impl Id {
                 path,
                 retry_count: entry.retry_count,
             });
-            let offer = Box::new(Offer { space: entry.space, source, destination, handshake, private });
+            let asked = Box::new(ConnectRequest { space: entry.space, source, destination, handshake, private });
             let transport = entry.transport;
-            if table.thwart(self.handle, transport) {
+            if table.fail_if_injected(self.handle, transport) {
                 return Ok(());
             }
             let entry = table.entry(self.handle)?;
             (entry.phase, entry.has_connection) = (Phase::Connecting, true);
-            table.call(self.handle, Call::Connect { offer, is_local: self.device.stays_here(path.destination) });
+            table.call(
+                self.handle,
+                Call::Connect { connect_request: asked, is_local: self.manager.process.stays_here(path.destination) },
+            );
             Ok(())
         })
     }
 
     /// Brings `qp` to RTS and answers the request.
-    pub fn accept(self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
+    pub fn accept(&self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         let (call, phase) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::Requested])?;
             let private = self.private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
-            entry.own = parameters.endpoint(entry, qp)?;
+            entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
             Ok(match entry.transport {
                 Transport::Ud => (Call::AcceptLookup { qpn: entry.own.qpn, qkey: UDP_QKEY, private }, Phase::Closed),
                 _ => (Call::Accept { endpoint: entry.own, private }, Phase::Accepted),
@@ -123,7 +127,7 @@ impl Id {
     }
 
     /// Refuses a request, or the peer's reply.
-    pub fn reject(self, reason: RejectReason, private: &[u8]) -> Result<()> {
+    pub fn reject(&self, reason: RejectReason, private: &[u8]) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
@@ -135,13 +139,13 @@ impl Id {
     }
 
     /// Answers CONNECT_RESPONSE, once the program has readied its own queue pair.
-    pub fn establish(self) -> Result<()> {
+    pub fn establish(&self) -> Result<()> {
         self.with_entry(|entry| entry.phase.require(&[Phase::Replied, Phase::Timewait, Phase::Closed]))?;
         self.advance(Phase::Replied, Phase::Established, Call::Establish)
     }
 
     /// Says that data has reached the queue pair of an accepted request.
-    pub fn notify(self) -> Result<()> {
+    pub fn notify(&self) -> Result<()> {
         self.with_entry(|entry| match entry.phase {
             Phase::Established => Err(Error::Established),
             phase => phase.require(&[Phase::Accepted]),
@@ -151,7 +155,7 @@ impl Id {
 
     /// Flushes `qp` and tells the peer. Both sides get one DISCONNECTED, however many of them call this.
     /// Returns whether an event is still to be taken.
-    pub fn disconnect(self, qp: Option<&dyn Connectable>) -> Result<bool> {
+    pub fn disconnect(&self, qp: Option<&dyn Connectable>) -> Result<bool> {
         qp.map(shut_down).transpose()?;
         self.with(|table| {
             let entry = table.entry(self.handle)?;
@@ -167,8 +171,8 @@ impl Id {
         })
     }
 
-    /// Does nothing if news has moved the id on from `from`, for an event then tells the program.
-    fn advance(self, from: Phase, to: Phase, call: Call) -> Result<()> {
+    /// Does nothing if the agent has moved the id on from `from`, for an event then tells the program.
+    fn advance(&self, from: Phase, to: Phase, call: Call) -> Result<()> {
         let streaming = self.hand_stream_over()?;
         let outcome = self.with(|table| {
             let entry = table.entry(self.handle)?;
@@ -178,7 +182,7 @@ impl Id {
             }
             Ok(())
         });
-        streaming.inspect(|qp| qp.start_stream());
+        streaming.inspect(crate::link::iwarp::start);
         outcome
     }
 }
@@ -187,9 +191,9 @@ impl Event {
     /// Does what the event means for the id's queue pair, which may change its kind, and says why a connection failed.
     /// For a request, set the new id's token first: its further events are held back until now.
     pub fn settle(&mut self, qp: Option<&dyn Connectable>) {
-        let (id, topic) = (self.id, self.kind.name());
+        let (id, topic) = (self.id.clone(), self.kind.name());
         match (self.kind, &self.detail, qp) {
-            (CmEventType::ConnectRequest, ..) => id.device.cm.with(|table| table.hand_over(id.handle)),
+            (CmEventType::ConnectRequest, ..) => id.manager.with(|table| table.hand_over(id.handle)),
             (CmEventType::ConnectResponse, _, Some(qp)) => match id.bring_up(qp).and_then(|()| id.establish()) {
                 Ok(()) => self.kind = CmEventType::Established,
                 Err(error) => {
@@ -209,7 +213,7 @@ impl Event {
                 report(topic, format_args!("{}: {}", self.peer(), describe_reject(self.status)));
             }
             (CmEventType::Unreachable, ..) => {
-                report(topic, format_args!("{}: {}", self.peer(), describe_silence(self.status)))
+                report(topic, format_args!("{}: {}", self.peer(), describe_unreachable(self.status)))
             }
             _ => {}
         }
@@ -231,10 +235,12 @@ fn describe_reject(status: i32) -> String {
     format!("status {status} is a reject reason, not an errno: {text}. {meaning}")
 }
 
-fn describe_silence(status: i32) -> String {
+fn describe_unreachable(status: i32) -> String {
     match u32::try_from(status).ok().and_then(SidrStatus::from_number) {
         Some(known) => format!("status {status}: {}. {}", known.label().to_string_lossy(), known.meaning()),
-        None if status == super::news::AGENT_ENDED => "the agent ended during the handshake: connect again".to_owned(),
+        None if status == super::notices::AGENT_ENDED => {
+            "the agent ended during the handshake: connect again".to_owned()
+        }
         None if status < 0 => "the peer's connection manager did not answer".to_owned(),
         None => format!("the datagram service refused with the unknown status {status}"),
     }

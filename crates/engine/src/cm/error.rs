@@ -4,12 +4,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
 
+use crate::error::Error as VerbsError;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Verbs(#[from] crate::Error),
+    Verbs(#[from] VerbsError),
     /// From a [`super::Connectable`] that has written its own line.
     #[error("a call on the queue pair failed with errno {0}")]
     Reported(i32),
@@ -30,7 +32,7 @@ pub enum Error {
     #[error("there is no route to {0}: {1}")]
     NoRoute(IpAddr, std::io::Error),
     #[error("{0} is reached over the wire, but {1}")]
-    NoWire(IpAddr, crate::Error),
+    NoWire(IpAddr, VerbsError),
     #[error("on iWARP an id's port is a TCP port, and {0} cannot be had: {1}")]
     Tcp(SocketAddr, std::io::Error),
     #[error("the connection is established already")]

@@ -3,6 +3,7 @@
 
 use std::net::IpAddr;
 
+use verbs::Transport;
 use wire::Gid;
 use wire::cm::CmEventType;
 
@@ -10,7 +11,8 @@ use super::attributes::address_of;
 use super::subnet::Join;
 use super::table::Phase;
 use super::{Connectable, Detail, Error, Id, Result};
-use crate::Transport;
+
+use crate::error::Error as VerbsError;
 
 pub(super) struct Membership {
     group: IpAddr,
@@ -27,24 +29,25 @@ impl Membership {
 
 impl Id {
     /// Ends in MULTICAST_JOIN, which carries `token`.
-    pub fn join(self, group: IpAddr, send_only: bool, token: usize) -> Result<()> {
+    pub fn join(&self, group: IpAddr, send_only: bool, token: usize) -> Result<()> {
         let group = group.to_canonical();
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::Bound, Phase::AddressResolved])?;
-            let rule = |text| Error::from(crate::Error::Rule(text));
+            let rule = |text| Error::from(VerbsError::Rule(text));
             let path =
                 entry.group_path(group).ok_or(rule("the id is bound to the wildcard: bind it to one address"))?;
             if entry.transport != Transport::Ud {
                 return Err(rule("only an id for datagrams (RDMA_PS_UDP) can join a group"));
             } else if !group.is_multicast() {
-                return Err(crate::Error::NotMulticast(group.into()).into());
+                return Err(VerbsError::NotMulticast(group.into()).into());
             } else if entry.groups.iter().any(|joined| joined.group == group) {
                 return Err(Error::Joined(group));
             }
-            let join = || Join::new(self.device, entry.space, group, send_only);
-            let on_subnet = self.device.node.is_some().then(join).transpose()?;
-            let address = on_subnet.as_ref().map_or_else(|| address_of(path), |join| join.address);
+            let join = || Join::new(&self.manager.process, entry.space, group, send_only);
+            let on_subnet = self.manager.process.node.is_some().then(join).transpose()?;
+            let address =
+                on_subnet.as_ref().map_or_else(|| address_of(&self.manager.process.port, path), |join| join.address);
             entry.groups.push(Membership { group, send_only, is_attached: false, on_subnet });
             let detail = Detail::Group { group, token, address };
             table.raise(self.handle, CmEventType::MulticastJoin, 0, detail);
@@ -52,7 +55,7 @@ impl Id {
         })
     }
 
-    pub(super) fn attach(self, group: IpAddr, qp: &dyn Connectable) -> Result<()> {
+    pub(super) fn attach(&self, group: IpAddr, qp: &dyn Connectable) -> Result<()> {
         let wanted = self.with_entry(|entry| {
             let joined = entry.groups.iter_mut().find(|joined| joined.group == group && !joined.send_only);
             Ok(joined.map(|joined| {
@@ -64,13 +67,13 @@ impl Id {
     }
 
     /// Withdraws the group's event too, if the program has not taken it.
-    pub fn leave(self, group: IpAddr, qp: Option<&dyn Connectable>) -> Result<()> {
+    pub fn leave(&self, group: IpAddr, qp: Option<&dyn Connectable>) -> Result<()> {
         let group = group.to_canonical();
         let left = self.with(|table| {
             let groups = &mut table.entry(self.handle)?.groups;
             let left =
                 groups.remove(groups.iter().position(|joined| joined.group == group).ok_or(Error::NotJoined(group))?);
-            for event in self.device.cm.withdraw(table, self.handle) {
+            for event in self.manager.withdraw(table, self.handle) {
                 if !matches!(event.detail, Detail::Group { group: other, .. } if other == group) {
                     table.enqueue(self.handle, event);
                 }

@@ -1,23 +1,30 @@
 //! An id's life apart from its connection: its address, route, options and channel.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use agent::cm::{Call, Handle, PortError};
+use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
+use super::channel::KeepOpen;
 use super::route::{or_loopback, source_for};
-use super::table::{Backlog, Entry, Phase, Table, Tenure};
+use super::table::{Backlog, Entry, Manager, Phase, PortOwner, Table};
 use super::{Channel, Detail, Error, Result};
-use crate::device::Device;
-use crate::{LinkKind, Port, Transport, report};
+use crate::error::Error as VerbsError;
+use crate::error::NOT_ON_IWARP;
+use crate::port::Port;
+use crate::report::report;
+use crate::settings::LinkKind;
 
 /// Linux's `max_backlog`.
 const MAX_BACKLOG: usize = 1024;
 
 /// `struct rdma_cm_id`. It lasts until [`Id::destroy`].
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Id {
-    pub(super) device: &'static Device,
+    pub(super) manager: Arc<Manager>,
+    pub(super) _keep_open: KeepOpen,
     pub(super) handle: Handle,
 }
 
@@ -49,38 +56,42 @@ impl Id {
             PortSpace::Tcp if transport == Transport::Ud => Transport::Rc,
             _ => transport,
         };
-        channel.device.cm.with(|table| {
+        channel.manager.with(|table| {
             let handle = Handle(table.next_number());
-            table.entries.insert(handle, Entry::new(channel.bell.clone(), space, transport));
-            Self { device: channel.device, handle }
+            table.entries.insert(handle, Entry::new(&table.process.port, channel.fd.clone(), space, transport));
+            channel.id(handle)
         })
     }
 
-    pub(super) fn is_iwarp(self) -> bool {
-        self.device.settings.link == LinkKind::Iwarp
+    pub fn port(&self) -> &Port {
+        &self.manager.process.port
     }
 
-    pub(super) fn with<T>(self, action: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
-        self.device.cm.with(action)
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.manager.process.settings.link == LinkKind::Iwarp
     }
 
-    pub(super) fn with_entry<T>(self, action: impl FnOnce(&mut Entry) -> Result<T>) -> Result<T> {
+    pub(super) fn with<T>(&self, action: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
+        self.manager.with(action)
+    }
+
+    pub(super) fn with_entry<T>(&self, action: impl FnOnce(&mut Entry) -> Result<T>) -> Result<T> {
         self.with(|table| action(table.entry(self.handle)?))
     }
 
     /// Sets the number by which events name the id.
-    pub fn set_token(self, token: usize) -> Result<()> {
+    pub fn set_token(&self, token: usize) -> Result<()> {
         self.with(|table| table.entry(self.handle).map(|entry| entry.token = token))
     }
 
-    pub fn route(self) -> Result<Route> {
+    pub fn route(&self) -> Result<Route> {
         self.with_entry(|entry| {
             let Entry { transport, source, destination, .. } = *entry;
             Ok(Route { transport, source, destination, path: entry.path(), subnet: entry.subnet })
         })
     }
 
-    pub fn set_option(self, option: IdOption) -> Result<()> {
+    pub fn set_option(&self, option: IdOption) -> Result<()> {
         self.with_entry(|entry| {
             match option {
                 IdOption::TrafficClass(class) => entry.traffic_class = class,
@@ -91,10 +102,10 @@ impl Id {
                     entry.ipv6_only = only;
                 }
                 IdOption::AckTimeout(_) if entry.transport == Transport::Ud => {
-                    return Err(crate::Error::Rule("an id for datagrams has no ACK timeout").into());
+                    return Err(VerbsError::Rule("an id for datagrams has no ACK timeout").into());
                 }
                 IdOption::AckTimeout(timeout) => {
-                    crate::Error::at_most("the ACK timeout", timeout, 31, "a 5-bit field")?;
+                    VerbsError::at_most("the ACK timeout", timeout, 31, "a 5-bit field")?;
                     (entry.ack_timeout, entry.keeps_ack_timeout) = (timeout, true);
                 }
             }
@@ -103,7 +114,7 @@ impl Id {
         // The agent holds the options that decide who may share a bound id's port.
         self.with(|table| {
             let entry = table.entry(self.handle)?;
-            if let (Some(source), Tenure::Agent, Phase::Bound) = (entry.source, entry.tenure, entry.phase) {
+            if let (Some(source), PortOwner::Agent, Phase::Bound) = (entry.source, entry.port_owner, entry.phase) {
                 let call = Call::RestorePort(entry.binding(source), None);
                 table.call(self.handle, call);
             }
@@ -111,31 +122,30 @@ impl Id {
         })
     }
 
-    pub fn bind(self, address: SocketAddr) -> Result<()> {
-        check_local(address)?;
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.check_local(address)?;
         if self.is_iwarp() {
             return self.bind_tcp(address);
         }
         let binding = self.with_entry(|entry| entry.phase.require(&[Phase::Idle]).map(|()| entry.binding(address)))?;
         let record = |table: &mut Table, port| {
             if let Ok(entry) = table.entry(self.handle) {
-                entry.hold(address, port, Tenure::Agent);
+                entry.hold(address, port, PortOwner::Agent);
             }
         };
-        self.device.cm.ask(self.handle, Call::Bind(binding), record).map_err(|error| refusal(error, address))
+        self.manager.ask(self.handle, Call::Bind(binding), record).map_err(|error| refusal(error, address))
     }
 
     /// A `backlog` of zero stands for the most. An id that is not bound gets any port of the IPv4 wildcard.
-    pub fn listen(self, backlog: usize) -> Result<()> {
+    pub fn listen(&self, backlog: usize) -> Result<()> {
         if self.with_entry(|entry| Ok(entry.phase))? == Phase::Idle {
             self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         // A request may overtake the answer, so the id listens first.
         let (service, address) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::Bound, Phase::Listening])?;
-            let address = entry.source.filter(|_| matches!(entry.tenure, Tenure::Agent | Tenure::Socket));
-            let address =
-                address.ok_or(crate::Error::Rule("the id has its port for connecting: listen on a new id"))?;
+            let address = entry.source.filter(|_| matches!(entry.port_owner, PortOwner::Agent | PortOwner::Socket));
+            let address = address.ok_or(VerbsError::Rule("the id has its port for connecting: listen on a new id"))?;
             let room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
             entry.backlog.get_or_insert_with(|| Box::new(Backlog { room, ..Backlog::default() }));
             entry.phase = Phase::Listening;
@@ -150,17 +160,17 @@ impl Id {
         if self.is_iwarp() {
             return self.listen_tcp(address).or_else(undo);
         }
-        if self.device.settings.always_wire || !address.ip().to_canonical().is_loopback() {
-            match self.device.open_wire() {
-                Ok(_) | Err(crate::Error::LocalOnly) => {}
+        if self.manager.process.settings.always_wire || !address.ip().to_canonical().is_loopback() {
+            match self.manager.links.open_roce() {
+                Ok(_) | Err(VerbsError::LocalOnly) => {}
                 Err(error) => report("wire", format_args!("the listener on {address} hears this host only: {error}")),
             }
         }
-        self.device.cm.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| undo(refusal(error, address)))
+        self.manager.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| undo(refusal(error, address)))
     }
 
     /// Ends in ADDR_RESOLVED or ADDR_ERROR. `source` counts only for an id that is not bound.
-    pub fn resolve_address(self, source: Option<SocketAddr>, mut destination: SocketAddr) -> Result<()> {
+    pub fn resolve_address(&self, source: Option<SocketAddr>, mut destination: SocketAddr) -> Result<()> {
         if destination.ip().is_unspecified() {
             destination.set_ip(or_loopback(destination.ip()));
         }
@@ -174,24 +184,25 @@ impl Id {
         if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
             self.bind(source)?;
         }
-        let needs_wire = !to.is_multicast() && !self.device.stays_here(to.into());
-        let opened = if self.device.is_port_down() {
-            Err(crate::Error::PortDown.into())
+        let needs_wire = !to.is_multicast() && !self.manager.process.stays_here(to.into());
+        let opened = if self.manager.process.arena.is_port_down() {
+            Err(VerbsError::PortDown.into())
         } else if self.is_iwarp() {
             match to {
-                _ if to.is_multicast() => Err(crate::Error::Unsupported(crate::link::NOT_ON_IWARP).into()),
-                _ if self.device.settings.local_only && !to.is_loopback() => {
-                    Err(Error::NoWire(to, crate::Error::LocalOnly))
+                _ if to.is_multicast() => Err(VerbsError::Unsupported(NOT_ON_IWARP).into()),
+                _ if self.manager.process.settings.local_only && !to.is_loopback() => {
+                    Err(Error::NoWire(to, VerbsError::LocalOnly))
                 }
                 _ => Ok(()),
             }
         } else if needs_wire {
-            self.device.open_wire().map(drop).map_err(|error| Error::NoWire(to, error))
+            self.manager.links.open_roce().map(drop).map_err(|error| Error::NoWire(to, error))
         } else {
             Ok(())
         };
-        let routed =
-            opened.and_then(|()| source_for(to)).inspect_err(|error| report("RDMA_CM_EVENT_ADDR_ERROR", error));
+        let routed = opened
+            .and_then(|()| source_for(&self.manager.process.port, to))
+            .inspect_err(|error| report("RDMA_CM_EVENT_ADDR_ERROR", error));
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             let (kind, status) = match routed {
@@ -211,18 +222,27 @@ impl Id {
         })
     }
 
+    fn check_local(&self, address: SocketAddr) -> Result<()> {
+        let ip = address.ip().to_canonical();
+        if ip.is_unspecified() || self.manager.process.port.is_local(ip.into()) {
+            Ok(())
+        } else {
+            Err(Error::NotLocal(ip))
+        }
+    }
+
     /// Returns whether it got an ephemeral port without the agent.
-    fn lease(self, source: SocketAddr) -> Result<bool> {
-        check_local(source)?;
+    fn lease(&self, source: SocketAddr) -> Result<bool> {
+        self.check_local(source)?;
         self.with(|table| {
             let space = table.entry(self.handle)?.space;
-            let Some(port) = table.line.lease(space) else { return Ok(false) };
-            table.entry(self.handle)?.hold(source, port, Tenure::Lease);
+            let Some(port) = table.agent.lease(space) else { return Ok(false) };
+            table.entry(self.handle)?.hold(source, port, PortOwner::Lease);
             Ok(true)
         })
     }
 
-    pub fn resolve_route(self) -> Result<()> {
+    pub fn resolve_route(&self) -> Result<()> {
         self.ask_for_path()?;
         self.with(|table| {
             let entry = table.entry(self.handle)?;
@@ -234,7 +254,7 @@ impl Id {
     }
 
     /// Queues an event that the connection manager itself makes nothing of.
-    pub fn write_event(self, kind: CmEventType, status: i32, argument: u64) -> Result<()> {
+    pub fn write_event(&self, kind: CmEventType, status: i32, argument: u64) -> Result<()> {
         self.with(|table| {
             table.entry(self.handle)?;
             table.raise(self.handle, kind, status, Detail::Argument(argument));
@@ -243,27 +263,27 @@ impl Id {
     }
 
     /// Moves the id and its waiting events, then waits until those already taken are acknowledged.
-    pub fn migrate(self, channel: &Channel) -> Result<()> {
-        if !std::ptr::eq(self.device, channel.device) {
-            return Err(crate::Error::OtherContext("channel").into());
+    pub fn migrate(&self, channel: &Channel) -> Result<()> {
+        if !Arc::ptr_eq(&self.manager, &channel.manager) {
+            return Err(VerbsError::OtherContext("channel").into());
         }
-        let ledger = self.with(|table| {
-            let events = self.device.cm.withdraw(table, self.handle);
+        let unacked = self.with(|table| {
+            let events = self.manager.withdraw(table, self.handle);
             let entry = table.entry(self.handle)?;
-            entry.channel = channel.bell.clone();
-            // Events from the new channel go on a new ledger, so that they cannot prolong the wait.
-            let ledger = std::mem::take(&mut entry.ledger);
+            entry.channel = channel.fd.clone();
+            // Events from the new channel are counted apart, so that they cannot prolong the wait.
+            let unacked = std::mem::take(&mut entry.unacked);
             events.into_iter().for_each(|event| table.enqueue(self.handle, event));
-            Ok(ledger)
+            Ok(unacked)
         })?;
-        ledger.wait("rdma_migrate_id", "rdma_ack_cm_event");
+        unacked.wait("rdma_migrate_id", "rdma_ack_cm_event");
         Ok(())
     }
 
     /// Frees its port, tells its peer, refuses the requests that it has not handed over, and waits until the events
     /// that the program holds are acknowledged.
-    pub fn destroy(self) {
-        let cm = &self.device.cm;
+    pub fn destroy(&self) {
+        let cm = &self.manager;
         let Some(entry) = cm.with(|table| {
             let mut untaken = cm.withdraw(table, self.handle);
             let mut entry = table.forget(self.handle)?;
@@ -273,17 +293,17 @@ impl Id {
         }) else {
             return;
         };
-        if entry.tenure == Tenure::Agent {
+        if entry.port_owner == PortOwner::Agent {
             let _ = cm.ask(self.handle, Call::Unbind, |_, _| ());
         }
-        entry.ledger.wait("rdma_destroy_id", "rdma_ack_cm_event");
+        entry.unacked.wait("rdma_destroy_id", "rdma_ack_cm_event");
     }
 }
 
 impl Entry {
-    pub(super) fn hold(&mut self, mut address: SocketAddr, port: u16, tenure: Tenure) {
+    pub(super) fn hold(&mut self, mut address: SocketAddr, port: u16, port_owner: PortOwner) {
         address.set_port(port);
-        (self.source, self.tenure, self.phase) = (Some(address), tenure, Phase::Bound);
+        (self.source, self.port_owner, self.phase) = (Some(address), port_owner, Phase::Bound);
     }
 }
 
@@ -291,11 +311,11 @@ impl Table {
     /// The id must have no events on a channel.
     pub(super) fn forget(&mut self, handle: Handle) -> Option<Entry> {
         let entry = self.entries.remove(&handle)?;
-        if entry.has_connection || entry.tenure == Tenure::Socket {
+        if entry.has_connection || entry.port_owner == PortOwner::Socket {
             self.call(handle, Call::Release);
         }
-        if let (Some(source), Tenure::Lease) = (entry.source, entry.tenure) {
-            self.line.end_lease(entry.space, source.port());
+        if let (Some(source), PortOwner::Lease) = (entry.source, entry.port_owner) {
+            self.agent.end_lease(entry.space, source.port());
         }
         Some(entry)
     }
@@ -303,11 +323,6 @@ impl Table {
 
 fn wildcard_like(address: SocketAddr) -> std::net::IpAddr {
     if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() }
-}
-
-fn check_local(address: SocketAddr) -> Result<()> {
-    let ip = address.ip().to_canonical();
-    if ip.is_unspecified() || Port::get().is_local(ip.into()) { Ok(()) } else { Err(Error::NotLocal(ip)) }
 }
 
 fn refusal(error: PortError, address: SocketAddr) -> Error {

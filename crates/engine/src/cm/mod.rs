@@ -1,18 +1,18 @@
 //! The RDMA connection manager as a program sees it: ids, event channels, and queue pairs' attributes.
 //!
 //! The ids of a process are entries of one table under one lock, which is never held across a call to a queue pair.
-//! The protocol runs in the agent. Calls reach it through `Table::call`, and its news comes in through `news`.
+//! The protocol runs in the agent. Calls reach it through `Table::call`, and its events come back through `notices`.
 //! On iWARP the same calls go to `iwarp` instead.
 
 mod attributes;
 mod channel;
 mod connection;
 mod error;
-mod faults;
 mod groups;
 mod id;
+mod inject;
 mod iwarp;
-mod news;
+mod notices;
 mod route;
 mod subnet;
 mod table;

@@ -2,19 +2,18 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use wire::Gid;
 use wire::roce::UDP_PORT;
 
 use super::{Error, Result};
-use crate::Port;
+use crate::port::Port;
 
 /// The source address for an id that has none of its own.
-pub fn source_for(destination: IpAddr) -> Result<IpAddr> {
-    let (port, destination) = (Port::get(), or_loopback(destination));
+pub fn source_for(port: &Port, destination: IpAddr) -> Result<IpAddr> {
+    let destination = or_loopback(destination);
     if port.is_local(destination.into()) {
         Ok(destination)
     } else if destination.is_multicast() {
-        Ok(port.gids[usize::from(source_index(destination.into()))].gid.ip())
+        Ok(port.gids[usize::from(port.source_index(destination.into()))].gid.ip())
     } else {
         // Connecting a UDP socket asks the routing table, and sends nothing.
         let any: IpAddr =
@@ -35,9 +34,4 @@ pub(super) fn or_loopback(ip: IpAddr) -> IpAddr {
         IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
         ip => ip,
     }
-}
-
-/// An address that the GID table lacks, such as 127.0.0.2, is stood in for by the first of its family.
-pub(super) fn source_index(source: Gid) -> u8 {
-    Port::get().index_of(source).unwrap_or(usize::from(source.ip().is_ipv4())) as u8
 }

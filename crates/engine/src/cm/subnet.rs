@@ -3,26 +3,29 @@
 //! All nodes share the host's IP addresses, so an address stands for the node on which something listens at it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use agent::cm::Line;
-use agent::subnet::Station;
+use agent::cm::CmClient;
+use agent::subnet::PortAddress;
+use shm::process_of;
+use verbs::AddressAttributes;
 use wire::cm::PortSpace;
 use wire::mad::records::{member, path};
 use wire::{Gid, Qpn};
 
 use super::table::{Entry, Phase};
 use super::{Id, Result, UDP_QKEY};
-use crate::arena::process_of;
-use crate::device::Device;
-use crate::{AddressAttributes, Port};
+use crate::error::Error as VerbsError;
+use crate::port::Port;
+use crate::process::Process;
 
 const FULL_MEMBER: u8 = 1;
 const SEND_ONLY_FULL_MEMBER: u8 = 1 << 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SubnetPath {
-    pub from: Station,
-    pub to: Station,
+    pub from: PortAddress,
+    pub to: PortAddress,
     /// Zero, for the port's own, on the passive side.
     pub rate: u8,
     pub lifetime: u8,
@@ -36,26 +39,26 @@ impl SubnetPath {
 
 impl Entry {
     /// Points the path at the node of the queue pair that has answered or asked.
-    pub(super) fn aim_at(&mut self, line: &Line, qpn: Qpn) {
+    pub(super) fn aim_at(&mut self, agent: &CmClient, qpn: Qpn) {
         let known = self.subnet.map(|path| (path.rate, path.lifetime));
         let (rate, lifetime) = known.unwrap_or((0, self.ack_timeout.saturating_sub(1)));
-        self.subnet = line.stations(process_of(qpn)).map(|(from, to)| SubnetPath { from, to, rate, lifetime });
+        self.subnet = agent.port_addresses(process_of(qpn)).map(|(from, to)| SubnetPath { from, to, rate, lifetime });
     }
 }
 
 impl Id {
     /// Does nothing on the other links.
-    pub(super) fn ask_for_path(self) -> Result<()> {
-        let Some(node) = &self.device.node else { return Ok(()) };
+    pub(super) fn ask_for_path(&self) -> Result<()> {
+        let Some(node) = &self.manager.process.node else { return Ok(()) };
         let (space, destination) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::AddressResolved]).map(|()| (entry.space, entry.destination))
         })?;
         let Some(destination) = destination else { return Ok(()) };
-        let record = self.device.agent.path_to(space, destination).map_err(crate::Error::from)?;
-        let to = Station { lid: path::DLID.get(&record) as u16, guid: path::DGID.get(&record) as u64 };
+        let record = self.manager.process.agent()?.path_to(space, destination).map_err(VerbsError::from)?;
+        let to = PortAddress { lid: path::DLID.get(&record) as u16, guid: path::DGID.get(&record) as u64 };
         let [rate, lifetime] = [path::RATE, path::LIFETIME].map(|field| field.get(&record) as u8);
         self.with_entry(|entry| {
-            entry.subnet = Some(SubnetPath { from: node.station, to, rate, lifetime });
+            entry.subnet = Some(SubnetPath { from: node.address, to, rate, lifetime });
             if !entry.keeps_ack_timeout {
                 // There and back, and the time that an adapter may take to answer, rounded as Linux does.
                 entry.ack_timeout = (lifetime + 1).clamp(ADAPTER_DELAY + 1, 31);
@@ -70,25 +73,29 @@ const ADAPTER_DELAY: u8 = 16;
 
 /// A membership that the SA has granted. Dropping it leaves the group.
 pub(super) struct Join {
-    device: &'static Device,
+    process: Arc<Process>,
     state: u8,
     pub address: AddressAttributes,
 }
 
 impl Join {
-    pub fn new(device: &'static Device, space: PortSpace, group: IpAddr, send_only: bool) -> crate::Result<Self> {
+    pub fn new(process: &Arc<Process>, space: PortSpace, group: IpAddr, send_only: bool) -> crate::error::Result<Self> {
         let (destination, state) = (gid_of(space, group), if send_only { SEND_ONLY_FULL_MEMBER } else { FULL_MEMBER });
-        let record = device.agent.join_group(destination, state, UDP_QKEY)?;
+        let record = process.agent()?.join_group(destination, state, UDP_QKEY)?;
         let [service_level, static_rate] = [member::SL, member::RATE].map(|field| field.get(&record) as u8);
         let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..Default::default() };
         let lid = member::MLID.get(&record) as u16;
-        Ok(Self { device, state, address: AddressAttributes { destination, lid, service_level, static_rate, ..base } })
+        Ok(Self {
+            process: process.clone(),
+            state,
+            address: AddressAttributes { destination, lid, service_level, static_rate, ..base },
+        })
     }
 }
 
 impl Drop for Join {
     fn drop(&mut self) {
-        self.device.agent.leave_group(self.address.destination, self.state);
+        let _ = self.process.agent().map(|agent| agent.leave_group(self.address.destination, self.state));
     }
 }
 

@@ -4,19 +4,24 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use agent::cm::{Binding, Call, Handle, Line, PortError, Record, Service};
+use agent::cm::{Binding, Call, CmClient, Handle, PortError, Record, Service};
 use smallvec::SmallVec;
+use sys::Unpoisoned;
+use verbs::Transport;
 use wire::cm::{CmEventType, Endpoint, Path, PortSpace};
 use wire::{Mtu, Psn};
 
 use super::groups::Membership;
 use super::iwarp::Sockets;
 use super::{Detail, Error, Result};
-use crate::bell::Bell;
-use crate::events::Ledger;
-use crate::peer::Peer;
+use crate::event_fd::EventFd;
+use crate::events::UnackedEvents;
+use crate::injector::Injector;
+use crate::link::Links;
+use crate::port::Port;
+use crate::process::Process;
+use crate::settings::LinkKind;
 use crate::status::ListenerStatus;
-use crate::{Injector, LinkKind, Port, Transport};
 
 /// What Linux derives on RoCE: 0.5 s.
 const ACK_TIMEOUT: u8 = 17;
@@ -40,7 +45,7 @@ pub(super) enum Phase {
 }
 
 impl Phase {
-    fn words(self) -> &'static str {
+    fn describe(self) -> &'static str {
         match self {
             Self::Idle => "new",
             Self::Bound => "bound to an address",
@@ -63,13 +68,13 @@ impl Phase {
     }
 
     pub fn instead_of(self, needed: Self) -> Error {
-        Error::WrongPhase { is: self.words(), needed: needed.words() }
+        Error::WrongPhase { is: self.describe(), needed: needed.describe() }
     }
 }
 
 /// Where the id's own port is recorded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tenure {
+pub(super) enum PortOwner {
     None,
     Lease,
     Agent,
@@ -94,9 +99,9 @@ pub(super) struct Backlog {
 }
 
 pub(super) struct Entry {
-    pub channel: Arc<Bell>,
+    pub channel: Arc<EventFd>,
     pub token: usize,
-    pub ledger: Arc<Ledger>,
+    pub unacked: Arc<UnackedEvents>,
     /// Its events' places in the channel's queue. A listener has those of its requests.
     pub queued: SmallVec<[u64; 2]>,
     /// The events of an incoming id that the program has not heard of yet.
@@ -109,7 +114,7 @@ pub(super) struct Entry {
     pub transport: Transport,
     pub source: Option<SocketAddr>,
     pub destination: Option<SocketAddr>,
-    pub tenure: Tenure,
+    pub port_owner: PortOwner,
     pub reuse: bool,
     pub ipv6_only: bool,
     pub groups: Vec<Membership>,
@@ -131,12 +136,12 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn new(channel: Arc<Bell>, space: PortSpace, transport: Transport) -> Self {
-        let (guid, receive_psn) = (u64::from_be_bytes(Port::get().guid), Psn::new(fastrand::u32(..)));
+    pub fn new(port: &Port, channel: Arc<EventFd>, space: PortSpace, transport: Transport) -> Self {
+        let (guid, receive_psn) = (u64::from_be_bytes(port.guid), Psn::new(fastrand::u32(..)));
         Self {
             channel,
             token: 0,
-            ledger: Arc::default(),
+            unacked: Arc::default(),
             queued: SmallVec::new(),
             withheld: None,
             listener: None,
@@ -146,13 +151,13 @@ impl Entry {
             transport,
             source: None,
             destination: None,
-            tenure: Tenure::None,
+            port_owner: PortOwner::None,
             reuse: false,
             ipv6_only: false,
             groups: Vec::new(),
             has_connection: false,
             record: None,
-            mtu: Port::get().mtu,
+            mtu: port.mtu,
             traffic_class: 0,
             flow_label: 0,
             ack_timeout: ACK_TIMEOUT,
@@ -195,29 +200,28 @@ impl Entry {
     }
 }
 
-pub(super) struct Question {
+pub(super) struct Query {
     pub call: Call,
     pub answer: Option<Result<u16, PortError>>,
 }
 
 pub(super) struct Table {
-    pub line: Line,
+    pub agent: CmClient,
     pub link: LinkKind,
-    /// This process.
-    pub own: &'static Peer,
-    pub injector: &'static Injector,
+    pub process: Arc<Process>,
+    pub injector: Arc<Injector>,
     /// Present on iWARP, once an id has been bound.
     pub sockets: Option<Sockets>,
     pub entries: HashMap<Handle, Entry>,
-    pub questions: HashMap<Handle, Question>,
-    /// Every channel's events, by the address of its bell and then by age.
+    pub queries: HashMap<Handle, Query>,
+    /// Every channel's events, by the address of its descriptor and then by age.
     events: BTreeMap<(usize, u64), Pending>,
-    /// The bells of events that were queued under this hold of the lock.
-    unrung: SmallVec<[Arc<Bell>; 2]>,
+    /// The descriptors of events that were queued under this hold of the lock.
+    unsignalled: SmallVec<[Arc<EventFd>; 2]>,
     last_number: u64,
 }
 
-fn key(channel: &Arc<Bell>) -> usize {
+fn key(channel: &Arc<EventFd>) -> usize {
     Arc::as_ptr(channel) as usize
 }
 
@@ -233,7 +237,7 @@ impl Table {
 
     pub fn call(&mut self, handle: Handle, call: Call) {
         match self.link {
-            LinkKind::Roce | LinkKind::InfiniBand => self.line.call(handle, call),
+            LinkKind::Roce | LinkKind::InfiniBand => self.agent.call(handle, call),
             LinkKind::Iwarp => _ = self.call_tcp(handle, call),
         }
     }
@@ -251,11 +255,11 @@ impl Table {
         }
         entry.queued.push(place);
         self.events.insert((key(&entry.channel), place), event);
-        self.unrung.push(entry.channel.clone());
+        self.unsignalled.push(entry.channel.clone());
     }
 
     /// A channel's oldest event, and its holder.
-    pub fn dequeue(&mut self, channel: &Arc<Bell>) -> Option<(Handle, Pending)> {
+    pub fn dequeue(&mut self, channel: &Arc<EventFd>) -> Option<(Handle, Pending)> {
         let (&first, _) = self.events.range((key(channel), 0)..=(key(channel), u64::MAX)).next()?;
         let event = self.events.remove(&first)?;
         let listener = self.entries.get(&event.handle)?.listener.filter(|_| event.kind == CmEventType::ConnectRequest);
@@ -267,28 +271,32 @@ impl Table {
 
 /// The connection manager's part of a device.
 pub struct Manager {
+    pub(super) process: Arc<Process>,
+    pub(super) links: Arc<Links>,
     table: Mutex<Table>,
     pub(super) answered: Condvar,
-    /// Held from the table's release until its bells have rung, so that a withdrawal finds the rings to take back.
-    ringing: Mutex<()>,
+    /// Held from the table's release until its events are signalled, so that a withdrawal finds the counts to take back.
+    signalling: Mutex<()>,
 }
 
 impl Manager {
-    pub fn new(line: Line, link: LinkKind, own: &'static Peer, injector: &'static Injector) -> Self {
-        let (entries, questions, events, unrung) = Default::default();
-        let table = Mutex::new(Table {
-            line,
-            link,
-            own,
-            injector,
-            sockets: None,
-            entries,
-            questions,
-            events,
-            unrung,
-            last_number: 0,
+    pub fn new(links: Arc<Links>) -> crate::error::Result<Self> {
+        let (process, injector) = (links.process.clone(), links.injector.clone());
+        let (agent, link) = (process.agent()?.cm_client(), process.settings.link);
+        let (sockets, entries, queries, events, unsignalled, last_number) = Default::default();
+        let table =
+            Table { agent, link, process, injector, sockets, entries, queries, events, unsignalled, last_number };
+        let (answered, signalling) = Default::default();
+        Ok(Self { process: table.process.clone(), links, table: Mutex::new(table), answered, signalling })
+    }
+
+    /// Forgets the ids that were dropped and never destroyed, and ends the thread for iWARP's handshakes.
+    pub fn close(&self) {
+        let sockets = self.with(|table| {
+            table.entries.clear();
+            table.sockets.take()
         });
-        Self { table, answered: Condvar::new(), ringing: Mutex::new(()) }
+        sockets.into_iter().for_each(Sockets::stop);
     }
 
     pub fn listeners(&self) -> Vec<ListenerStatus> {
@@ -312,17 +320,17 @@ impl Manager {
     }
 
     fn lock(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+        self.table.locked()
     }
 
-    /// Bells ring after the lock is released, or the thread that they wake would at once sleep on it.
+    /// Descriptors are signalled after the lock is released, or the thread that they wake would at once sleep on it.
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut Table) -> T) -> T {
         let mut table = self.lock();
         let outcome = action(&mut table);
-        if !table.unrung.is_empty() {
-            let (bells, _ringing) = (std::mem::take(&mut table.unrung), self.ringing.lock());
+        if !table.unsignalled.is_empty() {
+            let (fds, _signalling) = (std::mem::take(&mut table.unsignalled), self.signalling.lock());
             drop(table);
-            bells.iter().for_each(|bell| bell.ring(1));
+            fds.iter().for_each(|fd| fd.add(1));
         }
         outcome
     }
@@ -332,8 +340,8 @@ impl Manager {
         let Some(entry) = table.entries.get_mut(&holder).filter(|entry| !entry.queued.is_empty()) else {
             return Vec::new();
         };
-        let _ringing = self.ringing.lock();
-        entry.channel.unring(entry.queued.len());
+        let _signalling = self.signalling.lock();
+        entry.channel.take_back(entry.queued.len());
         entry.queued.drain(..).filter_map(|place| table.events.remove(&(key(&entry.channel), place))).collect()
     }
 
@@ -341,10 +349,10 @@ impl Manager {
     pub(super) fn ask(&self, handle: Handle, call: Call, then: impl FnOnce(&mut Table, u16)) -> Result<(), PortError> {
         let mut table = self.lock();
         table.call(handle, call.clone());
-        table.questions.insert(handle, Question { call, answer: None });
-        let is_open = |table: &mut Table| table.questions.get(&handle).is_some_and(|asked| asked.answer.is_none());
+        table.queries.insert(handle, Query { call, answer: None });
+        let is_open = |table: &mut Table| table.queries.get(&handle).is_some_and(|asked| asked.answer.is_none());
         let mut table = self.answered.wait_while(table, is_open).unwrap_or_else(PoisonError::into_inner);
-        let answer = table.questions.remove(&handle).and_then(|asked| asked.answer);
+        let answer = table.queries.remove(&handle).and_then(|asked| asked.answer);
         answer.unwrap_or(Err(PortError::InUse)).map(|port| then(&mut table, port))
     }
 }

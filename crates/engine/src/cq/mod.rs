@@ -1,33 +1,52 @@
 //! Completion queues. Completions made in this process go straight to a private queue; those that arrive come through
-//! lanes, and are *absorbed* into it when the program polls.
+//! lanes, and are collected into it when the program polls.
 
-mod arrivals;
+mod channel;
+mod lanes;
+pub mod pacing;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::{Arc, Weak};
 
-use agent::MAX_PROCESSES;
 use arrayvec::ArrayVec;
-use rustix::time::ClockId;
-use sys::{Lock, LockGuard};
+pub use channel::Channel;
+use pacing::Pace;
+use shm::{Arming, Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES, slot_of};
+use sys::{Lock, LockGuard, Part, clock};
+use verbs::Completion;
 use wire::{AsyncEventType, Code, Qpn, WcStatus};
 
-use crate::arena::{Arming, Block, CqLive, MAX_LANE_SLOTS, process_of, slot_of};
-use crate::device::Device;
-use crate::events::Ledger;
-use crate::limits::MAX_CQE;
-use crate::pacing::Pace;
-use crate::{Channel, Completion, Context, Error, EventSource, QueuePair, Result, Users, report};
+use crate::context_state::ContextState;
+use crate::error::{Error, Result};
+use crate::events::{EventSource, UnackedEvents};
+use crate::poll_owner::PollOwner;
+use crate::process::Process;
+use crate::registry::{Registry, UseCount};
+use crate::report::report;
 
 /// How many waiting queue pairs one poll retries.
 const RETRIES_PER_POLL: usize = 8;
 
-/// Nanoseconds on the device's clock, which all processes of a host share.
-pub fn clock() -> u64 {
-    let now = rustix::time::clock_gettime(ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+/// A queue pair whose requests wait. A poll retries them, which spares the progress thread a core.
+pub trait Retry: Send + Sync {
+    /// Returns whether to call again.
+    fn retry_from_poll(&self) -> bool;
+}
+
+/// The queue pairs of a device.
+pub trait Producers: Send + Sync {
+    /// Has the queue pair act on a request that it refused, and say why.
+    fn handle_signals(&self, qpn: Qpn);
+}
+
+/// The completion queues of one device, and what their polls drive.
+pub struct CqTable {
+    pub process: Arc<Process>,
+    pub queues: Registry<CompletionQueue>,
+    pub poll_owner: Arc<PollOwner>,
+    pub producers: Weak<dyn Producers>,
 }
 
 #[derive(Clone, Default)]
@@ -41,18 +60,20 @@ pub struct CqOptions {
 }
 
 pub struct CompletionQueue {
-    pub(crate) context: Arc<Context>,
+    pub(crate) context: Arc<ContextState>,
     pub(crate) slot: usize,
-    pub(crate) users: Users,
+    pub(crate) users: UseCount,
     pub events: EventSource,
-    device: &'static Device,
+    /// How many completions the queue pairs' own queues can leave in it.
+    pub(crate) fed_depth: AtomicU64,
+    process: Arc<Process>,
+    table: Arc<CqTable>,
     options: CqOptions,
-    live: &'static CqLive,
+    live: Part<CqLive>,
     inner: Lock<Inner>,
-    /// Queue pairs whose requests wait. A poll retries them, which spares the progress thread a core.
-    waiting: Lock<VecDeque<Arc<QueuePair>>>,
+    waiting: Lock<VecDeque<Arc<dyn Retry>>>,
     has_waiting: AtomicBool,
-    channel_events: Ledger,
+    channel_events: UnackedEvents,
     /// The program has armed the queue and not yet taken the event.
     expects_event: AtomicBool,
 }
@@ -60,52 +81,60 @@ pub struct CompletionQueue {
 struct Inner {
     entries: VecDeque<Completion>,
     size: u32,
-    /// How many entries were there after the last absorbing. Whatever is in the lanes is younger than those.
+    /// How many entries were there after the last collecting. Whatever is in the lanes is younger than those.
     batch: usize,
     /// How many more entries to take from the one busy lane before looking how many it has.
     run: u32,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
-    warm: Vec<(usize, u32)>,
+    active: Vec<(usize, u32)>,
     pace: Pace,
     overrun: bool,
     /// `None` once destroyed.
     block: Option<Block>,
 }
 
-fn check_size(size: u32) -> Result<()> {
+fn check_size(process: &Process, size: u32) -> Result<()> {
     if size == 0 {
         Err(Error::invalid("cqe", 0, "at least 1"))
     } else {
-        Error::at_most("cqe", size, MAX_CQE, "max_cqe")
+        Error::at_most("cqe", size, process.settings.limits.cqe, "max_cqe")
     }
 }
 
 impl CompletionQueue {
-    pub fn new(context: &Arc<Context>, size: u32, options: CqOptions) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        context: &Arc<ContextState>,
+        table: &Arc<CqTable>,
+        size: u32,
+        options: CqOptions,
+    ) -> Result<Arc<Self>> {
         context.check_works()?;
-        check_size(size)?;
+        check_size(&table.process, size)?;
         options.channel.iter().try_for_each(|channel| context.check_owns(&channel.context, "completion channel"))?;
-        let device = context.device;
-        let cq = device.cqs.add(|slot| {
-            let block = device.allocate(size_of::<CqLive>())?;
-            let live: &CqLive = device.arena().at(block.offset).expect("allocated to fit");
+        let process = &table.process;
+        let cq = table.queues.add(|slot| {
+            let block = process.allocate(size_of::<CqLive>())?;
+            let live =
+                Part::<CqLive>::new(&process.own.arena, |arena| arena.at(block.offset).expect("allocated to fit"));
             live.room.store(size, Relaxed);
-            let record = &device.arena().published.cqs[slot];
+            let record = &process.arena.published.cqs[slot];
             record.lane_mask.store((size + 1).next_power_of_two().clamp(16, MAX_LANE_SLOTS as u32) - 1, Relaxed);
             record.has_timestamps.store(options.timestamps.into(), Relaxed);
             record.channel.store(options.channel.as_ref().map_or(0, |channel| channel.serial), Relaxed);
             record
                 .channel_fd
-                .store(options.channel.as_ref().map_or(0, |channel| channel.bell.as_fd().as_raw_fd() as u32), Relaxed);
+                .store(options.channel.as_ref().map_or(0, |channel| channel.fd.as_fd().as_raw_fd() as u32), Relaxed);
             record.live.store(block.offset, Release);
             // Pages that are never reached cost nothing, and the data path then has no need to allocate.
             let entries = VecDeque::with_capacity((size as usize + 1).min(1 << 16));
-            Ok(Self {
+            Ok(Arc::new(Self {
                 context: context.clone(),
                 slot,
-                users: Users::default(),
+                users: UseCount::default(),
                 events: EventSource::new(&context.events),
-                device,
+                fed_depth: AtomicU64::new(0),
+                process: process.clone(),
+                table: table.clone(),
                 options,
                 live,
                 inner: Lock::new(Inner {
@@ -113,16 +142,16 @@ impl CompletionQueue {
                     size,
                     batch: 0,
                     run: 0,
-                    warm: Vec::with_capacity(4),
+                    active: Vec::with_capacity(4),
                     pace: Pace::default(),
                     overrun: false,
                     block: Some(block),
                 }),
                 waiting: Lock::default(),
                 has_waiting: AtomicBool::new(false),
-                channel_events: Ledger::default(),
+                channel_events: UnackedEvents::default(),
                 expects_event: AtomicBool::new(false),
-            })
+            }))
         })?;
         cq.options.channel.iter().for_each(|channel| channel.join(&cq));
         Ok(cq)
@@ -155,25 +184,23 @@ impl CompletionQueue {
             let before = inner.entries.len();
             inner.pace.wait();
             // A program that is about to sleep must not miss a completion that it could not have just now.
-            if !self.absorb_for_poll(&mut inner, most) && self.live.events.disarm(true) {
-                self.fire();
+            if !self.collect_for_poll(&mut inner, most) && self.live.events.disarm(true) {
+                self.raise_event();
             }
             match inner.entries.len().saturating_sub(before) {
                 0 => {}
                 arrived => inner.pace.note_batch(arrived),
             }
         }
-        if inner.entries.is_empty()
-            && let Some(watch) = self.device.watch.get().filter(|watch| !watch.is_idle())
-        {
+        if inner.entries.is_empty() && !self.table.poll_owner.is_idle() {
             drop(inner);
-            watch.poll(self.expects_event.load(Relaxed));
+            self.table.poll_owner.poll(self.expects_event.load(Relaxed));
             inner = self.inner.lock();
         }
         if inner.entries.is_empty() {
             let outcome = if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
             drop(inner);
-            self.device.help_to_copy();
+            self.process.help_to_copy();
             return outcome;
         }
         let (mut count, mut failed) = (taken.unwrap_or(0), Vec::new());
@@ -181,7 +208,7 @@ impl CompletionQueue {
             && let Some(completion) = inner.entries.pop_front()
         {
             if !completion.is_receive() {
-                self.device.arena().live.qps[slot_of(completion.qpn)].retired.value.store(completion.retires, Release);
+                self.process.arena.live.qps[slot_of(completion.qpn)].retired.value.store(completion.retires, Release);
             }
             if completion.status != WcStatus::Success
                 && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)
@@ -211,8 +238,8 @@ impl CompletionQueue {
                 WcStatus::Flushed.name(),
                 format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn),
             );
-        } else if failed.is_receive() && process_of(failed.qpn) == self.device.id.number() {
-            self.device.qps.get(slot_of(failed.qpn)).iter().for_each(|qp| qp.heed_signals());
+        } else if failed.is_receive() {
+            self.table.producers.upgrade().inspect(|producers| producers.handle_signals(failed.qpn));
         }
     }
 
@@ -231,8 +258,8 @@ impl CompletionQueue {
         inner.entries.truncate(inner.size as usize);
         if !std::mem::replace(&mut inner.overrun, true) {
             // The queue pairs' locks come before ours, so the progress thread fails them.
-            self.device.arena().signal(&self.device.arena().live.signalled_cqs, self.slot);
-            let depth: u64 = self.device.qps.all().iter().map(|qp| qp.depth_on(self)).sum();
+            self.process.arena.signal(&self.process.arena.live.signalled_cqs, self.slot);
+            let depth = self.fed_depth.load(Relaxed);
             let (size, kind) = (inner.size, AsyncEventType::CqError);
             report(
                 kind.name(),
@@ -263,7 +290,7 @@ impl CompletionQueue {
         if self.options.channel.is_some()
             && self.live.events.disarm(solicited || completion.status != WcStatus::Success)
         {
-            self.fire();
+            self.raise_event();
         }
     }
 
@@ -277,13 +304,13 @@ impl CompletionQueue {
         self.set_room(inner.size.saturating_sub(inner.entries.len() as u32));
     }
 
-    fn fire(&self) {
-        self.device.arena().record_event(self.slot, self.live);
-        self.ring(1);
+    fn raise_event(&self) {
+        self.process.arena.record_event(self.slot, &self.live);
+        self.signal_channel(1);
     }
 
-    pub(crate) fn ring(&self, times: u64) {
-        self.options.channel.iter().for_each(|channel| channel.bell.ring(times));
+    fn signal_channel(&self, times: u64) {
+        self.options.channel.iter().for_each(|channel| channel.fd.add(times));
     }
 
     /// Drops the completions of a queue pair that is reset or destroyed, as cards do.
@@ -293,17 +320,17 @@ impl CompletionQueue {
         inner.batch = 0;
     }
 
-    /// Does what producers asked of the progress thread.
-    pub(crate) fn heed_signals(&self) {
+    /// Does what producers asked of the progress thread. Returns whether it has overflowed, which fails its queue pairs.
+    pub(crate) fn handle_signals(&self) -> bool {
         let mut inner = self.inner.lock();
         if inner.block.is_none() {
-            return;
+            return false;
         }
         let owed = self.live.events.owed.swap(0, SeqCst);
         if owed != 0 {
-            self.ring(owed.into());
+            self.signal_channel(owed.into());
         }
-        self.absorb_unasked(&mut inner);
+        self.collect_unasked(&mut inner);
         self.set_room(if self.options.ignore_overrun {
             u32::MAX
         } else {
@@ -311,10 +338,8 @@ impl CompletionQueue {
         });
         let overrun = inner.overrun;
         drop(inner);
-        self.device.wake_waiters();
-        if overrun {
-            self.device.qps.all().iter().filter(|qp| qp.uses(self)).for_each(|qp| qp.fail_for_overrun());
-        }
+        self.process.wake_waiters();
+        overrun
     }
 
     /// How many entries it takes before it overflows.
@@ -326,7 +351,7 @@ impl CompletionQueue {
         self.options.channel.is_some()
     }
 
-    pub(crate) fn retry_on_poll(&self, qp: Arc<QueuePair>) {
+    pub(crate) fn retry_on_poll(&self, qp: Arc<dyn Retry>) {
         let mut waiting = self.waiting.lock();
         waiting.push_back(qp);
         self.has_waiting.store(true, Relaxed);
@@ -350,12 +375,12 @@ impl CompletionQueue {
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
         self.wait_for_writers();
-        self.device.watch.get().iter().for_each(|watch| watch.note_arming());
+        self.table.poll_owner.note_arming();
     }
 
-    pub(crate) fn lend_event(&self) {
+    pub(crate) fn hand_out_event(&self) {
         self.expects_event.store(self.live.events.is_armed(), SeqCst);
-        self.channel_events.lend();
+        self.channel_events.hand_out();
     }
 
     pub fn acknowledge_events(&self, count: u32) {
@@ -363,9 +388,9 @@ impl CompletionQueue {
     }
 
     pub fn resize(&self, size: u32) -> Result<()> {
-        check_size(size)?;
+        check_size(&self.process, size)?;
         let mut inner = self.inner.lock();
-        self.absorb_unasked(&mut inner);
+        self.collect_unasked(&mut inner);
         let held = inner.entries.len();
         if held > size as usize {
             return Err(Error::TooSmall { held, size });
@@ -377,24 +402,24 @@ impl CompletionQueue {
 
     pub fn destroy(&self) -> Result<()> {
         self.users.check_none("completion queue", "queues")?;
-        self.dismantle();
+        self.release();
         self.channel_events.wait("ibv_destroy_cq", "ibv_ack_cq_events");
         self.events.retire("ibv_destroy_cq");
         Ok(())
     }
 
     /// Its queue pairs are gone, and with them every producer.
-    pub(crate) fn dismantle(&self) {
-        let (device, arena) = (self.device, self.device.arena());
+    pub(crate) fn release(&self) {
+        let (own, arena) = (&*self.process, &self.process.arena);
         self.drain_lanes(true);
         let Some(block) = self.inner.lock().block.take() else { return };
         self.options.channel.iter().for_each(|channel| channel.leave(self.slot));
         self.waiting.lock().clear();
         for process in 0..MAX_PROCESSES {
-            arena.lane_of(self.live, process).iter().for_each(|lane| lane.close(device, self.live, process, |_| false));
+            arena.lane_of(&self.live, process).iter().for_each(|lane| lane.close(own, &self.live, process, |_| false));
         }
         arena.published.cqs[self.slot].live.store(0, Release);
-        device.free(block);
-        device.cqs.remove(self.slot);
+        own.free(block);
+        self.table.queues.remove(self.slot);
     }
 }

@@ -1,33 +1,49 @@
-//! Links carry a queue pair's requests to its peer. Validation comes before them, and completion after.
+//! Links carry a queue pair's requests to a responder, and the results back.
+//!
+//! A queue pair holds one [`Link`]. It calls [`Link::submit`] for each request in order, [`Link::flush`] after a run of
+//! them, and [`Link::poll`] for what has ended. `check`, `inject` and `capture` each wrap a link and are one.
 
+pub mod capture;
+mod check;
+mod datagram;
+mod inject;
 pub mod iwarp;
-mod local;
-mod recipient;
+mod multicast;
+mod queue;
 pub mod roce;
+mod set;
+pub mod shm;
 mod target;
-pub mod watch;
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub use check::Auditor;
+pub use queue::{Locked, Owner, Owners, QpInfo, Queued};
+pub use set::Links;
+use verbs::{Failure, NakReason, NoResponse, Operation, Payload, SendRequest};
 use wire::Psn;
 
-use crate::address::Reach;
-use crate::capture::local::{Recorder, Scene};
-use crate::qp::Queued;
-use crate::{
-    Attributes, Error, Failure, LinkKind, Payload, QueuePair, Result, SendRequest, Silence, Transport, report,
-};
-use local::LocalLink;
-pub use target::work;
+use crate::error::Result;
 
-/// What a program is told that iWARP lacks.
-pub const NOT_ON_IWARP: &str = "UD, UC, XRC or multicast on iWARP, which has only RC connections: use --link roce";
+#[derive(Default)]
+pub enum Link {
+    /// Before RTR.
+    #[default]
+    Unconnected,
+    Shm(shm::ShmLink),
+    Roce(Box<roce::Connection>),
+    /// Empty until the connection manager hands a connection over, and again once that has ended.
+    Iwarp(Option<Box<iwarp::Connection>>),
+    Datagram(Box<datagram::Datagrams>),
+    Capture(Box<capture::Capture>),
+    Inject(Box<inject::Inject>),
+    Check(Box<check::Check>),
+}
 
-/// The circumstances in which a request is tried.
+/// The circumstances in which a request is submitted.
 #[derive(Clone, Copy)]
 pub struct Attempt {
-    /// The call that posted it has returned, so the program may be deregistering its memory.
+    /// The call that posted it may have returned, so the program may be deregistering its memory.
     pub is_queued: bool,
     /// If it has to wait, the peer should wake the progress thread.
     pub wants_waking: bool,
@@ -38,165 +54,188 @@ impl Attempt {
     pub const FIRST: Self = Self { is_queued: false, wants_waking: false, waited: Duration::ZERO };
 }
 
-/// Why a request has to wait.
+/// What a link made of a request.
+#[derive(Clone, Copy)]
+pub enum Status {
+    /// It has moved this many bytes. Only a link with nothing pending says so.
+    Done(u32),
+    /// [`Link::poll`] will say how it ended.
+    Pending,
+    /// It is to be submitted again.
+    Blocked(Blocked),
+}
+
 #[derive(Clone, Copy, Debug)]
-pub enum Stall {
+pub enum Blocked {
     /// As when no acknowledgement comes: the ACK timeout and the retry count apply.
-    NoAnswer(Silence),
-    /// As on an RNR NAK with this timer.
-    NoReceive { timer: u8, newly_awaited: bool },
+    NoAnswer(NoResponse),
+    /// As on an RNR NAK with this timer, from this process.
+    NoReceive { timer: u8, pid: u32, newly_awaited: bool },
     /// Something of the peer's is full or locked. A card would feel this as flow control, so no timer applies.
     Busy,
+    /// It may not leave before then.
+    Until(Instant),
+    /// The pending requests must end first.
+    Fenced,
 }
 
-pub enum Halt {
-    Stall(Stall),
-    Fail(Failure),
+/// What [`Link::poll`] reports. The first three concern the oldest pending request.
+pub enum Event {
+    Succeeded,
+    Flushed,
+    Failed(Failure),
+    /// The connection has ended. If that was no orderly close, this has the sentence for it, and what we refused.
+    Closed(Option<(String, Option<NakReason>)>),
 }
 
-impl From<Failure> for Halt {
-    fn from(failure: Failure) -> Self {
-        Self::Fail(failure)
-    }
+/// Why a queue pair turns to its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trigger {
+    Post,
+    Poll,
+    Timer,
+    /// After [`Owner::with_link`].
+    Link,
 }
 
-#[derive(Default)]
-pub struct Link {
-    pub local: LocalLink,
-    /// Present if the peer is reached over the wire. Its requests then overlap, and do not go through `execute`.
-    pub wire: Option<Wire>,
-    recorder: Recorder,
-}
-
-pub enum Wire {
-    Roce(Box<roce::Connection>),
-    /// Empty until the connection manager hands a connection over, and again once that has ended.
-    Iwarp(Option<Box<iwarp::Connection>>),
-}
-
-impl Wire {
-    /// How many of the backlog's requests it has.
-    #[inline]
-    pub fn submitted(&self) -> usize {
-        match self {
-            Self::Roce(connection) => connection.submitted,
-            Self::Iwarp(connection) => connection.as_ref().map_or(0, |connection| connection.submitted()),
-        }
-    }
-
-    /// Hands over the next request. Returns whether it is already complete.
-    #[inline]
-    pub fn submit(
-        &mut self,
-        qp: &QueuePair,
-        attributes: &mut Attributes,
-        queued: &Queued,
-        length: u32,
-    ) -> Result<bool, Failure> {
-        match self {
-            Self::Roce(connection) => {
-                Failure::check_port_mtu(length, attributes.mtu, qp.device.port_mtu)?;
-                let (packets, is_complete) = connection.submit(qp, queued, length)?;
-                attributes.send_psn = attributes.send_psn.plus(packets);
-                Ok(is_complete)
-            }
-            Self::Iwarp(Some(connection)) => connection.submit(qp, queued, length).map(|()| false),
-            Self::Iwarp(None) => Err(Failure::NotConnected),
-        }
-    }
-
-    /// How the backlog's first request ended, if it has. `Err(None)` is a flush.
-    #[inline]
-    pub fn poll_completion(&mut self, first_psn: impl FnOnce() -> Psn) -> Option<Result<(), Option<Failure>>> {
-        match self {
-            Self::Roce(connection) => connection.poll_completion(first_psn),
-            Self::Iwarp(connection) => connection.as_mut()?.poll_completion().then_some(Ok(())),
-        }
-    }
+/// What a queue pair tells its link of.
+#[derive(Clone, Copy)]
+pub enum Notice {
+    /// A request has joined the backlog.
+    Queued,
+    /// The backlog's first request has left it.
+    Dequeued,
+    /// The whole backlog has.
+    Flushed,
+    /// A post has found the send queue full.
+    Full,
+    /// The innermost link is new.
+    Connected,
+    Modified,
+    Refused(NakReason),
+    PortDown,
+    /// It fails or is reset, so whatever is under way is given up.
+    Abandoned,
 }
 
 impl Link {
+    /// The link inside all wrappers.
     #[inline]
-    pub fn roce(&mut self) -> Option<&mut roce::Connection> {
-        if let Some(Wire::Roce(connection)) = &mut self.wire { Some(connection) } else { None }
-    }
-
-    #[inline]
-    pub fn iwarp(&mut self) -> Option<&mut iwarp::Connection> {
-        if let Some(Wire::Iwarp(connection)) = &mut self.wire { connection.as_deref_mut() } else { None }
-    }
-
-    /// For a queue pair that fails or is reset: gives up what is under way.
-    pub fn abandon(&mut self, qp: &QueuePair) {
-        match &mut self.wire {
-            Some(Wire::Roce(connection)) => connection.abandon(qp),
-            Some(Wire::Iwarp(connection)) => connection.take().into_iter().for_each(|connection| connection.close(qp)),
-            None => {}
+    pub fn innermost(&mut self) -> &mut Self {
+        match self {
+            Self::Capture(link) => link.inner.innermost(),
+            Self::Inject(link) => link.inner.innermost(),
+            Self::Check(link) => link.inner.innermost(),
+            _ => self,
         }
     }
 
-    /// The link to the address in `attributes`.
-    pub fn open(qp: &QueuePair, attributes: &Attributes) -> Result<Self> {
-        let (device, is_datagram) = (qp.device, qp.transport == Transport::Ud);
-        if device.settings.link == LinkKind::Iwarp {
-            return Ok(Self { wire: Some(Wire::Iwarp(None)), ..Self::default() });
-        }
-        let is_far = device.settings.always_wire || attributes.address.reach == Reach::OtherHost;
-        // Without the wire, the local link fails requests to other hosts as an unplugged card would.
-        let endpoint = match (is_far || is_datagram).then(|| device.open_wire()) {
-            Some(Err(error)) if device.settings.always_wire => return Err(error),
-            Some(Err(Error::LocalOnly)) if is_datagram => None,
-            Some(Err(error)) => {
-                report("wire", format_args!("QP {} reaches this host only: {error}", qp.qpn));
-                None
-            }
-            opened => opened.transpose()?,
-        };
-        match endpoint.filter(|_| !is_datagram) {
-            Some(endpoint) => {
-                let connection = roce::Connection::open(endpoint, qp, attributes)?;
-                Ok(Self { wire: Some(Wire::Roce(Box::new(connection))), ..Self::default() })
-            }
-            None => Ok(Self { local: LocalLink::open(qp, attributes), ..Self::default() }),
+    /// Whether a request may be submitted without joining the backlog. Such a link never leaves one pending.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        matches!(self, Self::Shm(_) | Self::Datagram(_) | Self::Capture(_))
+    }
+
+    /// Refuses at posting time what it has no message for.
+    #[inline]
+    pub fn check_request(&mut self, operation: &Operation, payload: Payload<'_>) -> Result<()> {
+        if let Self::Iwarp(_) = self.innermost() { iwarp::check_request(operation, payload) } else { Ok(()) }
+    }
+
+    /// How many of the backlog's requests it has.
+    #[inline]
+    pub fn pending(&mut self) -> usize {
+        match self.innermost() {
+            Self::Roce(connection) => connection.pending,
+            Self::Iwarp(Some(connection)) => connection.pending(),
+            _ => 0,
         }
     }
 
+    /// Takes the request that follows the pending ones. If it fails behind any, it is submitted again after them.
     #[inline]
-    pub fn execute(
+    pub fn submit(
         &mut self,
-        qp: &QueuePair,
-        attributes: &mut Attributes,
+        queue: &mut Locked<'_>,
         request: &SendRequest,
         payload: Payload<'_>,
         attempt: Attempt,
-    ) -> Result<u32, Halt> {
-        // A first datagram may be what makes this process meet one that records.
-        if qp.device.is_recording.load(Relaxed) || self.local.is_stranger_to(request) {
-            return self.execute_on_record(
-                Scene { qp, attributes: *attributes, request, payload },
-                attributes,
-                attempt,
-            );
+    ) -> Result<Status, Failure> {
+        match self {
+            Self::Check(link) => link.submit(queue, request, payload, attempt),
+            Self::Inject(link) => link.submit(queue, request, payload, attempt),
+            _ if !request.operation.opcode().is_message() => self.run_locally(queue.qp, &request.operation),
+            Self::Capture(link) => link.submit(queue, request, payload, attempt),
+            Self::Shm(link) => link.submit(queue, request, payload, attempt),
+            Self::Datagram(link) => link.submit(queue, request, payload, attempt),
+            Self::Roce(connection) => connection.submit(queue, request, payload),
+            Self::Iwarp(Some(connection)) => connection.submit(queue.qp, request, payload),
+            Self::Iwarp(None) | Self::Unconnected => Err(Failure::NotConnected),
         }
-        self.local.execute(qp, attributes, request, payload, attempt)
     }
 
+    /// Runs a request that involves no peer.
     #[inline(never)]
-    fn execute_on_record(
-        &mut self,
-        scene: Scene<'_>,
-        attributes: &mut Attributes,
-        attempt: Attempt,
-    ) -> Result<u32, Halt> {
-        let Scene { qp, request, payload, .. } = scene;
-        let is_recording = || qp.device.is_recording.load(Relaxed);
-        if is_recording() {
-            self.recorder.before(&scene);
+    fn run_locally(&mut self, qp: &QpInfo, operation: &Operation) -> Result<Status, Failure> {
+        match operation {
+            _ if self.pending() != 0 => return Ok(Status::Blocked(Blocked::Fenced)),
+            Operation::Bind(binding) => qp.keys.bind_window(qp.domain, qp.qpn, binding).map_err(Failure::Bind)?,
+            Operation::Invalidate(rkey) => qp.keys.invalidate_window(qp.domain, qp.qpn, *rkey)?,
+            _ => {}
         }
-        let outcome = self.local.execute(qp, attributes, request, payload, attempt);
-        if is_recording() {
-            self.recorder.after(&scene, &outcome);
+        Ok(Status::Done(0))
+    }
+
+    /// Sends what may go now. Returns when it wants to be called again, if no packet or timer of its own will see to that.
+    #[inline]
+    pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Instant> {
+        match self {
+            Self::Check(link) => return link.inner.flush(queue, trigger),
+            Self::Inject(link) => return link.flush(queue, trigger),
+            Self::Roce(connection) => connection.flush(queue, trigger),
+            Self::Iwarp(Some(connection)) => connection.flush(queue, trigger),
+            _ => {}
         }
-        outcome
+        None
+    }
+
+    #[inline]
+    pub fn poll(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
+        match self {
+            Self::Check(link) => link.poll(queue),
+            Self::Inject(link) => link.inner.poll(queue),
+            Self::Roce(connection) => connection.poll(queue),
+            Self::Iwarp(Some(connection)) => connection.poll(queue),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn notify(&mut self, queue: &mut Locked<'_>, notice: Notice) {
+        match (self, notice) {
+            (Self::Check(link), _) => link.notify(queue, notice),
+            (Self::Inject(link), _) => link.notify(queue, notice),
+            (Self::Capture(link), _) => link.inner.notify(queue, notice),
+            (Self::Shm(link), Notice::PortDown) => link.fast_path = None,
+            (Self::Roce(connection), Notice::Modified) => connection.follow(queue.attributes),
+            (Self::Roce(connection), Notice::Abandoned) => connection.abandon(queue.qp),
+            (Self::Iwarp(Some(connection)), Notice::PortDown) => connection.lose_port(),
+            (Self::Iwarp(slot), Notice::Abandoned) => slot.take().into_iter().for_each(|open| open.close(queue.qp)),
+            _ => {}
+        }
+    }
+
+    /// The PSN that its responder expects, where the link keeps that itself.
+    pub fn expected_psn(&mut self) -> Option<Psn> {
+        if let Self::Roce(connection) = self.innermost() { connection.expected_psn() } else { None }
+    }
+
+    /// Present if the peer is reached over a network.
+    pub fn peer_address(&mut self) -> Option<String> {
+        match self.innermost() {
+            Self::Roce(connection) => Some(connection.path.to.ip().to_string()),
+            Self::Iwarp(Some(connection)) => Some(connection.made.peer.to_string()),
+            _ => None,
+        }
     }
 }

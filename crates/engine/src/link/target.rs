@@ -1,12 +1,13 @@
 //! Translates between the engine's requests and the transport's.
 
-use proto::message::{self as transport, Received, Tag, Violation, Work};
+use proto::message::{self as transport, Received, Violation, Work};
+use shm::RecvCompletion;
+use verbs::{Access, Atomic, Destination, ImmOrInvalidate, NakReason, Operation, Remote, SendFlags, SendRequest};
 use wire::Qpn;
-use wire::roce::Feth;
+use wire::roce::{Feth, Nak};
 
-use crate::arena::Arrival;
-use crate::link::recipient::Recipient;
-use crate::{Access, Atomic, Destination, Extra, Operation, Refusal, Remote, SendFlags, SendRequest};
+use super::QpInfo;
+use crate::responder::LocalResponder;
 
 const FLUSH_REGION: u8 = 1;
 
@@ -14,14 +15,18 @@ pub fn remote(remote: transport::Remote) -> Remote {
     Remote { address: remote.address, rkey: remote.rkey }
 }
 
-pub fn work(request: &SendRequest, length: u32, signal_all: bool) -> Work {
+pub fn work(qp: &QpInfo, request: &SendRequest, length: u32) -> Work {
     let place = |remote: Remote| transport::Remote { address: remote.address, rkey: remote.rkey };
     let (operation, length) = match request.operation {
-        Operation::Send(Extra::None) => (transport::Operation::Send(Tag::None), length),
-        Operation::Send(Extra::Immediate(data)) => {
-            (transport::Operation::Send(Tag::Immediate(u32::from_be(data))), length)
+        Operation::Send(ImmOrInvalidate::None) => {
+            (transport::Operation::Send(transport::ImmOrInvalidate::None), length)
         }
-        Operation::Send(Extra::Invalidate(rkey)) => (transport::Operation::Send(Tag::Invalidate(rkey)), length),
+        Operation::Send(ImmOrInvalidate::Immediate(data)) => {
+            (transport::Operation::Send(transport::ImmOrInvalidate::Immediate(u32::from_be(data))), length)
+        }
+        Operation::Send(ImmOrInvalidate::Invalidate(rkey)) => {
+            (transport::Operation::Send(transport::ImmOrInvalidate::Invalidate(rkey)), length)
+        }
         Operation::Write(remote, data) => (transport::Operation::Write(place(remote), data.map(u32::from_be)), length),
         Operation::Read(remote) => (transport::Operation::Read(place(remote)), length),
         Operation::Atomic(remote, Atomic::FetchAdd(add)) => {
@@ -41,39 +46,38 @@ pub fn work(request: &SendRequest, length: u32, signal_all: bool) -> Work {
     Work {
         operation,
         length,
-        signalled: signal_all || request.flags.contains(SendFlags::SIGNALED),
+        signalled: qp.is_signalled(request.flags),
         solicited: request.flags.contains(SendFlags::SOLICITED),
         fence: request.flags.contains(SendFlags::FENCE),
         srq: if let Destination::Xrc(number) = request.destination { number } else { 0 },
     }
 }
 
-/// A recipient that remembers why it refused, as the transport hears only which NAK to send.
+/// A responder that remembers why it refused, as the transport hears only which NAK to send.
 pub struct Target<'a> {
-    pub recipient: Recipient<'a>,
+    pub local: LocalResponder<'a>,
     pub peer: Qpn,
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<NakReason>,
 }
 
 impl Target<'_> {
     #[inline]
-    pub fn note<T>(&mut self, outcome: Result<T, Refusal>) -> Result<T, transport::Refusal> {
-        outcome.map_err(|refusal| match *self.refusal.insert(refusal) {
-            Refusal::Key(..) => transport::Refusal::Access,
-            Refusal::ReceiveKey(..) => transport::Refusal::Operation,
-            _ => transport::Refusal::InvalidRequest,
+    pub fn note<T>(&mut self, outcome: Result<T, NakReason>) -> Result<T, transport::NakReason> {
+        outcome.map_err(|refusal| match self.refusal.insert(refusal).nak() {
+            Nak::RemoteAccess => transport::NakReason::Access,
+            Nak::RemoteOperation => transport::NakReason::Operation,
+            _ => transport::NakReason::InvalidRequest,
         })
     }
 
-    pub fn explain(&self, violation: Violation) -> Refusal {
+    pub fn explain(&self, violation: Violation) -> NakReason {
         self.refusal.unwrap_or(match violation {
-            Violation::Misaligned(address) => Refusal::Misaligned(address),
-            Violation::TooManyReads(0) => Refusal::NoResponderResources,
-            Violation::TooManyReads(most) => Refusal::TooManyReads(most),
+            Violation::TooManyReads(0) => NakReason::NoResponderResources,
+            Violation::TooManyReads(most) => NakReason::TooManyReads(most),
             Violation::PayloadLength(length) => {
-                Refusal::PacketLength { length: length as u32, mtu: self.recipient.qp.record.mtu() }
+                NakReason::PacketLength { length: length as u32, mtu: self.local.responder.record.mtu() }
             }
-            Violation::OpcodeSequence(_) | Violation::Refused(_) => Refusal::OutOfSequence,
+            Violation::OpcodeSequence(_) | Violation::Refused(_) => NakReason::OutOfSequence,
         })
     }
 }
@@ -85,54 +89,56 @@ impl transport::Target for Target<'_> {
         access: transport::Access,
         place: transport::Remote,
         length: u32,
-    ) -> Result<(), transport::Refusal> {
+    ) -> Result<(), transport::NakReason> {
         let needs = if access == transport::Access::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-        self.note(self.recipient.open(remote(place), length, needs).map(drop))
+        self.note(self.local.open(remote(place), length, needs).map(drop))
     }
 
     #[inline]
-    fn write(&mut self, place: transport::Remote, bytes: &[u8]) -> Result<(), transport::Refusal> {
-        self.note(self.recipient.write(remote(place), bytes))
+    fn write(&mut self, place: transport::Remote, bytes: &[u8]) -> Result<(), transport::NakReason> {
+        self.note(self.local.write(remote(place), bytes))
     }
 
-    fn atomic(&mut self, place: transport::Remote, atomic: transport::Atomic) -> Result<u64, transport::Refusal> {
+    fn atomic(&mut self, place: transport::Remote, atomic: transport::Atomic) -> Result<u64, transport::NakReason> {
         let atomic = match atomic {
             transport::Atomic::FetchAdd(add) => Atomic::FetchAdd(add),
             transport::Atomic::CompareSwap { compare, swap } => Atomic::CompareSwap { compare, swap },
         };
-        self.note(self.recipient.update(remote(place), Access::REMOTE_ATOMIC, |old| atomic.apply(old)))
+        self.note(self.local.update(remote(place), Access::REMOTE_ATOMIC, |old| atomic.apply(old)))
     }
 
-    fn atomic_write(&mut self, place: transport::Remote, bytes: [u8; 8]) -> Result<(), transport::Refusal> {
-        self.note(self.recipient.update(remote(place), Access::REMOTE_WRITE, |_| u64::from_ne_bytes(bytes)).map(drop))
+    fn atomic_write(&mut self, place: transport::Remote, bytes: [u8; 8]) -> Result<(), transport::NakReason> {
+        self.note(self.local.update(remote(place), Access::REMOTE_WRITE, |_| u64::from_ne_bytes(bytes)).map(drop))
     }
 
-    fn flush(&mut self, place: transport::Remote, length: u32, feth: Feth) -> Result<(), transport::Refusal> {
+    fn flush(&mut self, place: transport::Remote, length: u32, feth: Feth) -> Result<(), transport::NakReason> {
         let needs = Access::from_bits_truncate(u32::from(feth.placement() & 3) * Access::FLUSH_GLOBAL.bits());
         let length = if feth.selectivity() == FLUSH_REGION { 1 } else { length };
-        self.note(self.recipient.open(remote(place), length, needs).map(drop))
+        self.note(self.local.open(remote(place), length, needs).map(drop))
     }
 
-    fn claim_receive(&mut self) -> Result<bool, transport::Refusal> {
-        let claimed = self.recipient.claim();
+    fn claim_receive(&mut self) -> Result<bool, transport::NakReason> {
+        let claimed = self.local.claim();
         self.note(claimed)
     }
 
     #[inline]
-    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), transport::Refusal> {
-        let placed = self.recipient.place(offset, bytes);
+    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), transport::NakReason> {
+        let placed = self.local.place(offset, bytes);
         self.note(placed)
     }
 
-    fn finish(&mut self, received: Received) -> Result<(), transport::Refusal> {
+    fn finish(&mut self, received: Received) -> Result<(), transport::NakReason> {
         let extra = match received.tag {
-            Tag::None => Extra::None,
-            Tag::Immediate(data) => Extra::Immediate(data.to_be()),
-            Tag::Invalidate(rkey) => Extra::Invalidate(rkey),
+            transport::ImmOrInvalidate::None => ImmOrInvalidate::None,
+            transport::ImmOrInvalidate::Immediate(data) => ImmOrInvalidate::Immediate(data.to_be()),
+            transport::ImmOrInvalidate::Invalidate(rkey) => ImmOrInvalidate::Invalidate(rkey),
         };
-        let arrival =
-            Arrival { is_write: received.written, ..Arrival::new(self.recipient.qp.qpn, self.peer, received.length) };
-        let finished = self.recipient.finish(arrival, extra, received.solicited);
+        let completion = RecvCompletion {
+            is_write: received.written,
+            ..RecvCompletion::new(self.local.responder.qpn, self.peer, received.length)
+        };
+        let finished = self.local.finish(completion, extra, received.solicited);
         self.note(finished)
     }
 }

@@ -1,13 +1,16 @@
 //! What `softfabric status` shows. The names of these fields are those of its JSON.
 
-mod describe;
 mod observer;
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 
-pub use agent::{Counters, Order};
+use agent::SharedCounters;
+pub use agent::{Command, Counters};
 pub use observer::{Observer, Outcome};
 use serde::{Deserialize, Serialize};
+use shm::{Arena, ProcessId, number_of};
+use verbs::{QpState, Transport};
 
 #[derive(Debug, Default, Serialize)]
 pub struct FabricStatus {
@@ -26,11 +29,11 @@ pub struct ProcessStatus {
     pub answers: bool,
     pub counters: Counters,
     #[serde(flatten)]
-    pub holdings: Holdings,
+    pub resources: Resources,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Holdings {
+pub struct Resources {
     /// `roce`, `iwarp` or `ib`.
     pub link: Option<String>,
     pub port_is_down: bool,
@@ -81,13 +84,29 @@ pub struct RegionStatus {
     pub access: Vec<String>,
 }
 
-/// Takes a lock unless its holder is slow, as one is that waits for a stopped peer.
-pub(crate) fn briefly<T>(lock: &sys::Lock<T>) -> Option<sys::LockGuard<'_, T>> {
-    let mut backoff = sys::Backoff::default();
-    loop {
-        match lock.try_lock() {
-            None if !backoff.is_long() => backoff.wait(),
-            outcome => return outcome,
-        }
+impl Resources {
+    /// What can be read without the process's help.
+    pub(crate) fn published(arena: &Arena, counters: &SharedCounters) -> Self {
+        let number = ProcessId::from_bits(arena.published.id.load(Relaxed)).number();
+        let describe = |slot: usize| {
+            let record = &arena.published.qps[slot];
+            let (state, transport) = (record.state()?, record.transport());
+            let has_peer = transport != Transport::Ud && !matches!(state, QpState::Reset | QpState::Init);
+            Some(QpStatus {
+                qpn: number_of(number, slot).get(),
+                transport: transport.to_string(),
+                state: state.to_string(),
+                peer_qpn: Some(record.peer.load(Relaxed)).filter(|&peer| has_peer && peer != 0),
+                peer_address: None,
+                peer_pid: None,
+                send_queue: None,
+                receive_queue: None,
+                waiting: None,
+                last_error: None,
+                counters: counters.per_qp[slot].read() - counters.at_creation[slot].read(),
+            })
+        };
+        let queue_pairs = (0..counters.used_slots()).filter_map(describe).collect();
+        Self { port_is_down: arena.is_port_down(), queue_pairs, ..Self::default() }
     }
 }

@@ -24,7 +24,7 @@ pub fn next_event(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connecta
         event.settle(qp);
         if event.kind != CmEventType::Disconnected {
             assert_eq!(event.kind, kind);
-            return event.id;
+            return event.id.clone();
         }
     }
 }
@@ -32,9 +32,9 @@ pub fn next_event(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connecta
 impl Connector {
     /// Call it on the second side's host.
     pub fn new(link: &Link) -> Self {
-        let far_host = Port::get().gids[usize::from(link.gid_indexes[1])].gid.ip();
+        let far_host = Port::discover().gids[usize::from(link.gid_indexes[1])].gid.ip();
         let address = if link.hosts.is_empty() { Ipv4Addr::LOCALHOST.into() } else { far_host };
-        let channels = link.settings.each_ref().map(|settings| Channel::new(settings).unwrap());
+        let channels = link.settings.each_ref().map(|settings| softfabric_engine::cm_channel(settings).unwrap());
         let listener = Id::new(&channels[1], PortSpace::Tcp, Transport::Rc);
         listener.bind((address, 0).into()).and_then(|()| listener.listen(0)).unwrap();
         Self { channels, ids: vec![listener] }

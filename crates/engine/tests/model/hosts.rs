@@ -51,7 +51,7 @@ pub fn join_two() -> ([File; 2], [u8; 2]) {
     (0..2).for_each(bring_up);
     // A process has one GID table, so it is read while both ends are here.
     let indexes =
-        ADDRESSES.map(|address| Port::get().index_of(address.parse::<IpAddr>().unwrap().into()).unwrap() as u8);
+        ADDRESSES.map(|address| Port::discover().index_of(address.parse::<IpAddr>().unwrap().into()).unwrap() as u8);
     let near = this_host();
     // SAFETY: only the network namespace is unshared, not the descriptor table.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.unwrap();

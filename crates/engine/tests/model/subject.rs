@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softfabric_engine::{
-    Access, Address, AddressAttributes, Binding, Capacity, Completion, CompletionFlags, CompletionQueue, Context,
-    CqOptions, Destination, Domain, Extra, LinkKind, Mask, Memory, Modification, Operation, Payload, Port, QpOptions,
+    self as engine, Access, AddressAttributes, Binding, Capacity, Completion, CompletionFlags, CompletionQueue,
+    Context, CqOptions, Destination, Domain, LinkKind, Mask, Memory, Modification, Operation, Payload, Port, QpOptions,
     QpState, QueuePair, Queues, Region, Remote, SendFlags, SendRequest, Settings, Sge, SharedReceiveQueue, Transport,
     Window, WindowType,
 };
@@ -50,11 +50,11 @@ pub struct Subject {
 impl Side {
     fn open(settings: &Settings, seed: u64) -> Self {
         let context = Context::open(settings).unwrap();
-        let domains = [(); 2].map(|()| Domain::new(&context).unwrap());
+        let domains = [(); 2].map(|()| context.alloc_domain().unwrap());
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
-            cq: CompletionQueue::new(&context, 64, CqOptions::default()).unwrap(),
-            srq: SharedReceiveQueue::new(&domains[0], DEPTH as u32, MAX_SGE as u32, None).unwrap(),
+            cq: context.create_cq(64, CqOptions::default()).unwrap(),
+            srq: context.create_srq(&domains[0], DEPTH as u32, MAX_SGE as u32, None).unwrap(),
             regions: Vec::new(),
             windows: std::array::from_fn(|_| Window::new(&domains[0], WindowType::Two).unwrap()),
             memory: Box::new(Bytes(std::array::from_fn(|_| AtomicU8::new(random.u8(..))))),
@@ -73,7 +73,7 @@ impl Side {
         };
         let [depth, entries, inline] = [DEPTH, MAX_SGE, MAX_INLINE].map(|limit| limit as u32);
         let capacity = Capacity { send_wr: depth, receive_wr: depth, send_sge: entries, receive_sge: entries, inline };
-        QueuePair::new(&self.context, config.transport, queues, capacity, QpOptions::default()).unwrap()
+        self.context.create_qp(config.transport, queues, capacity, QpOptions::default()).unwrap()
     }
 
     fn bytes(&self) -> impl Iterator<Item = u8> {
@@ -145,7 +145,7 @@ impl Subject {
             link.hosts.get(side).into_iter().for_each(hosts::enter);
             Side::open(&link.settings[side], side as u64)
         });
-        let port = Port::get();
+        let port = Port::discover();
         let connector = (link.settings[0].link == LinkKind::Iwarp).then(|| Connector::new(link));
         let configs: Vec<_> = configs
             .iter()
@@ -246,8 +246,10 @@ impl Subject {
         let (own, other) = (&self.sides[qp % 2], &self.sides[(qp ^ 1) % 2]);
         let remote = |key, start| Remote { address: other.address(start), rkey: other.rkey(key) };
         let operation = match request.action {
-            Action::Send { immediate } => Operation::Send(immediate.map_or(Extra::None, Extra::Immediate)),
-            Action::SendAndInvalidate(key) => Operation::Send(Extra::Invalidate(other.rkey(key))),
+            Action::Send { immediate } => {
+                Operation::Send(immediate.map_or(engine::ImmOrInvalidate::None, engine::ImmOrInvalidate::Immediate))
+            }
+            Action::SendAndInvalidate(key) => Operation::Send(engine::ImmOrInvalidate::Invalidate(other.rkey(key))),
             Action::Write { key, start, immediate } => Operation::Write(remote(key, start), immediate),
             Action::Read { key, start } => Operation::Read(remote(key, start)),
             Action::Atomic { key, start, atomic } => Operation::Atomic(remote(key, start), atomic),
@@ -262,7 +264,7 @@ impl Subject {
         };
         let destination = match &self.qps[qp ^ 1] {
             (peer, QpConfig { transport: Transport::Ud, .. }) => Destination::Datagram {
-                address: Address::new(self.routes[qp % 2]).unwrap(),
+                address: self.sides[qp % 2].context.port(1).and_then(|port| port.address(self.routes[qp % 2])).unwrap(),
                 qpn: peer.qpn,
                 qkey: request.qkey,
             },

@@ -1,4 +1,4 @@
-//! iWARP over a byte stream. [`negotiate`] agrees on a connection's [`Terms`]. A [`Deframer`] splits the incoming bytes
+//! iWARP over a byte stream. [`negotiate`] agrees on a connection's [`Negotiated`]. A [`Deframer`] splits the incoming bytes
 //! into segments. A [`Stream`] handles them, and says what to send. TCP is reliable, so there are no timers.
 
 mod deframer;
@@ -8,5 +8,5 @@ mod responder;
 mod stream;
 
 pub use deframer::Deframer;
-pub use negotiate::{Depths, ReadyToReceive, Terms};
+pub use negotiate::{Depths, Negotiated, ReadyToReceive};
 pub use stream::{Fault, Host, Outgoing, Source, Stream};

@@ -44,10 +44,10 @@ impl ReadyToReceive {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct Negotiated {
     pub is_active: bool,
     pub depths: Depths,
-    pub greeting: Option<ReadyToReceive>,
+    pub ready_to_receive: Option<ReadyToReceive>,
 }
 
 /// Why a well-formed frame cannot be agreed to.
@@ -81,7 +81,7 @@ pub fn request(revision: u8, Depths { ird, ord }: Depths, private: &[u8]) -> Fra
 }
 
 /// The passive side's reply, in the request's revision unless that is above `newest`.
-pub fn accept(request: &Frame, newest: u8, depths: Depths, private: &[u8]) -> (Frame, Terms) {
+pub fn accept(request: &Frame, newest: u8, depths: Depths, private: &[u8]) -> (Frame, Negotiated) {
     let (revision, depths) = (request.revision.min(newest), depths.within(request));
     let asked = request.enhanced.filter(|_| revision >= 2);
     let ready_to_receive = asked
@@ -93,7 +93,7 @@ pub fn accept(request: &Frame, newest: u8, depths: Depths, private: &[u8]) -> (F
         read: kind == ReadyToReceive::Read,
     });
     let enhanced = asked.map(|_| Enhanced { ird: depths.ird.into(), ord: depths.ord.into(), readiness });
-    (frame(Role::Reply, revision, enhanced, private), Terms { is_active: false, depths, greeting: ready_to_receive })
+    (frame(Role::Reply, revision, enhanced, private), Negotiated { is_active: false, depths, ready_to_receive })
 }
 
 pub fn reject(request: &Frame, newest: u8, private: &[u8]) -> Frame {
@@ -101,15 +101,15 @@ pub fn reject(request: &Frame, newest: u8, private: &[u8]) -> Frame {
 }
 
 /// The active side's terms, given the depths that it asked for and the peer's acceptance.
-pub fn conclude(asked: Depths, reply: &Frame) -> Result<Terms, Mismatch> {
+pub fn conclude(asked: Depths, reply: &Frame) -> Result<Negotiated, Mismatch> {
     check(reply)?;
     let kinds = reply.enhanced.and_then(|enhanced| enhanced.readiness);
     let ready_to_receive =
         kinds.map(|kinds| ReadyToReceive::choose(Readiness { send: false, ..kinds }).ok_or(Mismatch::Readiness));
     let ird = Depths::of(reply).map_or(asked.ird, |peer| asked.ird.max(peer.ord));
-    Ok(Terms {
+    Ok(Negotiated {
         is_active: true,
         depths: Depths { ird, ..asked.within(reply) },
-        greeting: ready_to_receive.transpose()?,
+        ready_to_receive: ready_to_receive.transpose()?,
     })
 }

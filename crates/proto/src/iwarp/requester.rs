@@ -8,8 +8,8 @@ use wire::Rkey;
 use wire::iwarp::{AtomicOperation, Buffer, Cause, MAX_PAYLOAD, Message};
 
 use super::stream::{Fault, Host, Source, UnnumberedSegment};
-use super::{ReadyToReceive, Terms};
-use crate::message::{Atomic, Operation, Remote, Tag, Work};
+use super::{Negotiated, ReadyToReceive};
+use crate::message::{Atomic, ImmOrInvalidate, Operation, Remote, Work};
 
 /// An empty message's key is never checked, but some cards refuse zero all the same.
 const EMPTY_BUFFER: Buffer = Buffer { rkey: Rkey(1), address: 0 };
@@ -39,7 +39,7 @@ pub(super) struct Requester {
 }
 
 impl Requester {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: Negotiated) -> Self {
         Self {
             requests: VecDeque::new(),
             front: 0,
@@ -52,7 +52,7 @@ impl Requester {
             // With an ORD of zero one request is still sent, so that the peer's Terminate tells the program why it
             // fails.
             ord: terms.depths.ord.max(1).into(),
-            ready_to_receive: terms.greeting.filter(|_| terms.is_active),
+            ready_to_receive: terms.ready_to_receive.filter(|_| terms.is_active),
             awaits_ready_response: false,
         }
     }
@@ -100,7 +100,7 @@ impl Requester {
                 return Some(self.cut(index, Message::Write(remote.plus(self.offset).into()), length, data.is_some()));
             }
             Operation::Send(tag) => {
-                let invalidate = if let Tag::Invalidate(rkey) = tag { Some(rkey) } else { None };
+                let invalidate = if let ImmOrInvalidate::Invalidate(rkey) = tag { Some(rkey) } else { None };
                 return Some(self.cut(index, Message::Send { solicited, invalidate }, length, false));
             }
             Operation::Read(source) => Message::ReadRequest { sink: sink.into(), length, source: source.into() },

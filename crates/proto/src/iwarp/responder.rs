@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use wire::iwarp::{Buffer, Cause, MAX_PAYLOAD, Message, Segment};
+use wire::iwarp::{Cause, MAX_PAYLOAD, Message, Segment};
 
 use super::stream::{Fault, Host, Source, UnnumberedSegment};
-use super::{ReadyToReceive, Terms};
-use crate::message::{Access, Received, Remote, Tag, Target, Violation};
+use super::{Negotiated, ReadyToReceive};
+use crate::message::{Access, ImmOrInvalidate, Received, Remote, Target, Violation};
 
 enum Answer {
     Read { sink: Remote, source: Remote, length: u32 },
@@ -28,8 +28,8 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    pub fn new(terms: Terms) -> Self {
-        let skips_send = !terms.is_active && terms.greeting == Some(ReadyToReceive::Send);
+    pub fn new(terms: Negotiated) -> Self {
+        let skips_send = !terms.is_active && terms.ready_to_receive == Some(ReadyToReceive::Send);
         let (answers, ird) = (VecDeque::new(), terms.depths.ird);
         Self { answers, ird, offset: 0, placed: 0, written: 0, last_write: 0, skips_send }
     }
@@ -63,14 +63,15 @@ impl Responder {
                 host.target().place(self.placed, payload)?;
                 self.placed = if header.is_last { 0 } else { end };
                 if header.is_last {
-                    let tag = invalidate.map_or(Tag::None, Tag::Invalidate);
+                    let tag = invalidate.map_or(ImmOrInvalidate::None, ImmOrInvalidate::Invalidate);
                     host.target().finish(Received { written: false, length: end, tag, solicited })?;
                 }
             }
             Message::Immediate { .. } if self.placed != 0 => return Err(Cause::OPCODE.into()),
             Message::Immediate { solicited, data } => {
                 claim(host)?;
-                let (length, tag) = (std::mem::take(&mut self.last_write), Tag::Immediate((data >> 32) as u32));
+                let (length, tag) =
+                    (std::mem::take(&mut self.last_write), ImmOrInvalidate::Immediate((data >> 32) as u32));
                 host.target().finish(Received { written: true, length, tag, solicited })?;
             }
             Message::ReadRequest { sink, length, source } => {
@@ -79,9 +80,6 @@ impl Responder {
                     host.target().check(Access::Read, source.into(), length)?;
                 }
                 self.answers.push_back(Answer::Read { sink: sink.into(), source: source.into(), length });
-            }
-            Message::AtomicRequest { word: Buffer { address, .. }, .. } if !address.is_multiple_of(8) => {
-                return Err(Fault::Violation(Violation::Misaligned(address)));
             }
             Message::AtomicRequest { id, word, operation } => {
                 self.check_room()?;

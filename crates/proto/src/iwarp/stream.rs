@@ -2,20 +2,20 @@
 
 use wire::iwarp::{AtomicOperation, Buffer, Cause, Header, Message, Segment};
 
-use super::Terms;
+use super::Negotiated;
 use super::requester::Requester;
 use super::responder::Responder;
-use crate::message::{Refusal, Remote, Target, Violation, Work};
+use crate::message::{NakReason, Remote, Target, Violation, Work};
 
 /// The memory and the queues behind a stream.
 pub trait Host {
     fn target(&mut self) -> &mut impl Target;
 
     /// Returns the original value. The address is aligned.
-    fn update(&mut self, word: Remote, operation: AtomicOperation) -> Result<u64, Refusal>;
+    fn update(&mut self, word: Remote, operation: AtomicOperation) -> Result<u64, NakReason>;
 
     /// Puts a response's bytes into the scatter list of the request at this place in the send queue.
-    fn deliver(&mut self, index: usize, offset: u32, bytes: &[u8]) -> Result<(), Refusal>;
+    fn deliver(&mut self, index: usize, offset: u32, bytes: &[u8]) -> Result<(), NakReason>;
 }
 
 /// What ends a stream.
@@ -25,7 +25,7 @@ pub enum Fault {
     Protocol(Cause),
     Violation(Violation),
     /// The host would not take a response. It keeps the details.
-    Undeliverable(Refusal),
+    Undeliverable(NakReason),
     NoReceive,
     /// The peer sent a Terminate. `blames_request` says that it quotes a read or an atomic request of ours.
     Terminated {
@@ -40,9 +40,9 @@ impl From<Cause> for Fault {
     }
 }
 
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
-        Self::Violation(refusal.into())
+impl From<NakReason> for Fault {
+    fn from(reason: NakReason) -> Self {
+        Self::Violation(reason.into())
     }
 }
 
@@ -106,7 +106,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: Negotiated) -> Self {
         let (requester, responder) = (Requester::new(terms), Responder::new(terms));
         Self {
             requester,

@@ -3,7 +3,7 @@
 use wire::roce::{Kind, Packet, Trailer};
 use wire::{Mtu, Rkey};
 
-use super::{Access, Received, Refusal, Remote, Tag, Target, Violation};
+use super::{Access, ImmOrInvalidate, NakReason, Received, Remote, Target, Violation};
 
 /// Why a packet was not taken.
 pub(crate) enum NotAccepted {
@@ -59,15 +59,15 @@ impl Assembly {
             .filter(|&end| !written || if last { end == message.length } else { end < message.length })
             .ok_or(Violation::PayloadLength(payload.len()))?;
         let tag = match header.opcode.trailer() {
-            Trailer::None => Tag::None,
-            Trailer::Immediate => Tag::Immediate(header.trailer.get()),
-            Trailer::Invalidate => Tag::Invalidate(Rkey(header.trailer.get())),
+            Trailer::None => ImmOrInvalidate::None,
+            Trailer::Immediate => ImmOrInvalidate::Immediate(header.trailer.get()),
+            Trailer::Invalidate => ImmOrInvalidate::Invalidate(Rkey(header.trailer.get())),
         };
 
         if written && position.is_first() {
             target.check(Access::Write, message.remote, message.length)?;
         }
-        let uses_receive = !written || tag != Tag::None;
+        let uses_receive = !written || tag != ImmOrInvalidate::None;
         if uses_receive && !self.claimed {
             self.claimed = target.claim_receive()?;
             if !self.claimed {
@@ -77,7 +77,7 @@ impl Assembly {
         match payload {
             [] => {}
             _ if written => target.write(message.remote.plus(message.offset), payload)?,
-            _ => target.place(message.offset, payload).inspect_err(|_: &Refusal| self.claimed = false)?,
+            _ => target.place(message.offset, payload).inspect_err(|_: &NakReason| self.claimed = false)?,
         }
         self.partial = (!last).then_some(Partial { offset: end, ..message });
         if last && uses_receive {

@@ -9,5 +9,5 @@ mod work;
 
 pub(crate) use assembly::{Assembly, NotAccepted};
 pub use run::Run;
-pub use target::{Access, Received, Refusal, Target, Violation};
-pub use work::{Atomic, Operation, Remote, Route, Tag, Work};
+pub use target::{Access, NakReason, Received, Target, Violation};
+pub use work::{Atomic, ImmOrInvalidate, Operation, Remote, Route, Work};

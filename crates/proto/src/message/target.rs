@@ -2,7 +2,7 @@
 
 use wire::roce::{Feth, Nak, Opcode};
 
-use super::{Atomic, Remote, Tag};
+use super::{Atomic, ImmOrInvalidate, Remote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -12,7 +12,7 @@ pub enum Access {
 
 /// Why a [`Target`] refused an operation. The target keeps the details, and itself completes a receive that has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum NakReason {
     #[error("the queue pair does not allow the operation, or the receive is too short")]
     InvalidRequest,
     #[error("the rkey does not allow the access")]
@@ -25,13 +25,11 @@ pub enum Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] NakReason),
     #[error("a {0:?} packet does not follow from the one before")]
     OpcodeSequence(Opcode),
     #[error("a payload of {0} bytes suits neither the path MTU nor the message's length; do both sides use one MTU?")]
     PayloadLength(usize),
-    #[error("the address {0:#x} of an atomic operation is not a multiple of 8")]
-    Misaligned(u64),
     #[error("more reads and atomics are outstanding than max_dest_rd_atomic, which is {0}")]
     TooManyReads(u8),
 }
@@ -39,8 +37,8 @@ pub enum Violation {
 impl Violation {
     pub fn nak(self) -> Nak {
         match self {
-            Self::Refused(Refusal::Access) => Nak::RemoteAccess,
-            Self::Refused(Refusal::Operation) => Nak::RemoteOperation,
+            Self::Refused(NakReason::Access) => Nak::RemoteAccess,
+            Self::Refused(NakReason::Operation) => Nak::RemoteOperation,
             _ => Nak::InvalidRequest,
         }
     }
@@ -52,7 +50,7 @@ pub struct Received {
     /// A write with immediate data, as opposed to a send.
     pub written: bool,
     pub length: u32,
-    pub tag: Tag,
+    pub tag: ImmOrInvalidate,
     pub solicited: bool,
 }
 
@@ -60,24 +58,23 @@ pub struct Received {
 /// checks only that it allows such requests. On XRC, the caller picks the target by each packet's `srq`.
 pub trait Target {
     /// Checks a whole write before its first byte lands, and a read before each run of its responses.
-    fn check(&mut self, access: Access, remote: Remote, length: u32) -> Result<(), Refusal>;
+    fn check(&mut self, access: Access, remote: Remote, length: u32) -> Result<(), NakReason>;
 
     /// Must check the key again: the region may have gone since the message began.
-    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal>;
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), NakReason>;
 
-    /// Returns the original value. The address is aligned.
-    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, Refusal>;
+    /// Returns the original value.
+    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, NakReason>;
 
-    /// The address is aligned.
-    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), Refusal>;
+    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), NakReason>;
 
-    fn flush(&mut self, remote: Remote, length: u32, feth: Feth) -> Result<(), Refusal>;
+    fn flush(&mut self, remote: Remote, length: u32, feth: Feth) -> Result<(), NakReason>;
 
     /// Takes the next receive, or returns `false` if none is posted. It stays claimed until `finish`, or until `place`
     /// refuses. On UC a lost packet abandons a message, and the next one starts over in the same receive.
-    fn claim_receive(&mut self) -> Result<bool, Refusal>;
+    fn claim_receive(&mut self) -> Result<bool, NakReason>;
 
-    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Refusal>;
+    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason>;
 
-    fn finish(&mut self, received: Received) -> Result<(), Refusal>;
+    fn finish(&mut self, received: Received) -> Result<(), NakReason>;
 }

@@ -44,7 +44,7 @@ impl From<Reth> for Remote {
 
 /// The immediate data or the rkey to invalidate that a message carries, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tag {
+pub enum ImmOrInvalidate {
     None,
     /// In host byte order; verbs holds it in network order.
     Immediate(u32),
@@ -59,7 +59,7 @@ pub enum Atomic {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
-    Send(Tag),
+    Send(ImmOrInvalidate),
     /// With immediate data, if any.
     Write(Remote, Option<u32>),
     Read(Remote),
@@ -92,8 +92,8 @@ impl Operation {
 
     pub(super) fn trailer(self) -> (Trailer, u32) {
         match self {
-            Self::Send(Tag::Immediate(data)) | Self::Write(_, Some(data)) => (Trailer::Immediate, data),
-            Self::Send(Tag::Invalidate(rkey)) => (Trailer::Invalidate, rkey.0),
+            Self::Send(ImmOrInvalidate::Immediate(data)) | Self::Write(_, Some(data)) => (Trailer::Immediate, data),
+            Self::Send(ImmOrInvalidate::Invalidate(rkey)) => (Trailer::Invalidate, rkey.0),
             _ => (Trailer::None, 0),
         }
     }

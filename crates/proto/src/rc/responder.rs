@@ -6,7 +6,7 @@ use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome, Trailer};
 
 use super::{first_sequence, unwrap_psn};
-use crate::message::{Access, Assembly, Atomic, NotAccepted, Refusal, Remote, Route, Run, Target, Violation};
+use crate::message::{Access, Assembly, Atomic, NakReason, NotAccepted, Remote, Route, Run, Target, Violation};
 
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 
@@ -146,7 +146,7 @@ impl Responder {
 
         let source = resource.remote.plus(skipped + run.offset);
         if run.payload > 0
-            && let Err(refusal) = target.check(Access::Read, source, run.packets * run.payload)
+            && let Err(reason) = target.check(Access::Read, source, run.packets * run.payload)
         {
             // A late duplicate may name memory that the program has rightly deregistered since.
             if resource.answered {
@@ -155,7 +155,7 @@ impl Responder {
             }
             self.expected = resource.next;
             self.resources.truncate(at);
-            return Err(self.refuse(refusal.into()));
+            return Err(self.refuse(reason.into()));
         }
         let is_repeat = resource.answered;
         resource.next += u64::from(run.packets);
@@ -175,7 +175,7 @@ impl Responder {
         }
         self.expected = first;
         self.resources.retain(|resource| resource.end <= first);
-        Err(self.refuse(Refusal::Access.into()))
+        Err(self.refuse(NakReason::Access.into()))
     }
 
     pub fn expected_psn(&self) -> Psn {
@@ -234,10 +234,6 @@ impl Responder {
             self.resources.front().filter(|oldest| oldest.answered).ok_or(Violation::TooManyReads(most))?;
             self.resources.pop_front();
         }
-        let aligned = |remote: Remote| match remote.address % 8 {
-            0 => Ok(remote),
-            _ => Err(Violation::Misaligned(remote.address)),
-        };
         let (remote, mut length, mut original) = (Remote::from(header.reth), 0, None);
         match header.opcode.kind() {
             Kind::Read => {
@@ -250,7 +246,7 @@ impl Responder {
             Kind::Flush => target.flush(remote, header.reth.length.get(), header.feth)?,
             Kind::AtomicWrite => {
                 let bytes = (*payload).try_into().map_err(|_| Violation::PayloadLength(payload.len()))?;
-                target.atomic_write(aligned(remote)?, bytes)?;
+                target.atomic_write(remote, bytes)?;
             }
             kind => {
                 let (eth, operand) = (header.atomic, header.atomic.swap_or_add.get());
@@ -259,7 +255,7 @@ impl Responder {
                     _ => Atomic::CompareSwap { compare: eth.compare.get(), swap: operand },
                 };
                 let remote = Remote { rkey: wire::Rkey(eth.rkey.get()), address: eth.address.get() };
-                original = Some(target.atomic(aligned(remote)?, atomic)?);
+                original = Some(target.atomic(remote, atomic)?);
             }
         }
         let (first, end) = (self.expected, self.expected + u64::from(self.config.route.mtu.packets(length)));

@@ -21,24 +21,24 @@ pub struct Host {
 }
 
 impl Host {
-    fn range(&mut self, remote: Remote, length: usize) -> Result<&mut [u8], Refusal> {
+    fn range(&mut self, remote: Remote, length: usize) -> Result<&mut [u8], NakReason> {
         let start = remote.address as usize;
-        self.memory.get_mut(start..start + length).filter(|_| remote.rkey == RKEY).ok_or(Refusal::Access)
+        self.memory.get_mut(start..start + length).filter(|_| remote.rkey == RKEY).ok_or(NakReason::Access)
     }
 }
 
 impl Target for Host {
-    fn check(&mut self, _: Access, remote: Remote, length: u32) -> Result<(), Refusal> {
+    fn check(&mut self, _: Access, remote: Remote, length: u32) -> Result<(), NakReason> {
         if length == 0 { Ok(()) } else { self.range(remote, length as usize).map(drop) }
     }
 
-    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), Refusal> {
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> Result<(), NakReason> {
         self.range(remote, bytes.len())?.copy_from_slice(bytes);
         self.effects += bytes.len();
         Ok(())
     }
 
-    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, Refusal> {
+    fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, NakReason> {
         let word = self.range(remote, 8)?;
         let old = u64::from_le_bytes((&*word).try_into().unwrap());
         let new = match atomic {
@@ -56,16 +56,16 @@ impl Target for Host {
         Ok(old)
     }
 
-    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), Refusal> {
+    fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), NakReason> {
         self.write(remote, &bytes)
     }
 
-    fn flush(&mut self, remote: Remote, length: u32, _: Feth) -> Result<(), Refusal> {
+    fn flush(&mut self, remote: Remote, length: u32, _: Feth) -> Result<(), NakReason> {
         self.effects += 1;
         self.check(Access::Write, remote, length)
     }
 
-    fn claim_receive(&mut self) -> Result<bool, Refusal> {
+    fn claim_receive(&mut self) -> Result<bool, NakReason> {
         assert!(self.claimed.is_none(), "one receive at a time");
         if self.receives > 0 {
             self.receives -= 1;
@@ -74,14 +74,14 @@ impl Target for Host {
         Ok(self.claimed.is_some())
     }
 
-    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Refusal> {
+    fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
         let buffer = self.claimed.as_mut().unwrap();
         buffer.resize(offset as usize, 0);
         buffer.extend(bytes);
         Ok(())
     }
 
-    fn finish(&mut self, received: Received) -> Result<(), Refusal> {
+    fn finish(&mut self, received: Received) -> Result<(), NakReason> {
         let mut buffer = self.claimed.take().unwrap();
         buffer.truncate(if received.written { 0 } else { received.length as usize });
         self.received.push((received, buffer));

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use softfabric_proto::iwarp::negotiate::{self, Mismatch};
-use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, ReadyToReceive, Stream, Terms};
-use softfabric_proto::message::{Operation, Refusal, Remote, Tag, Target, Work};
+use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, Negotiated, ReadyToReceive, Stream};
+use softfabric_proto::message::{ImmOrInvalidate, NakReason, Operation, Remote, Target, Work};
 use wire::Rkey;
 use wire::iwarp::{
     AtomicOperation, Buffer, Cause, Enhanced, Frame, FrameError, Header, MAX_PAYLOAD, Message, Readiness, Role,
@@ -107,7 +107,7 @@ fn both_sides_settle_on_the_older_revision() {
         let (reply, terms) = negotiate::accept(&negotiate::request(active, DEPTHS, &[]), passive, DEPTHS, &[]);
         let concluded = negotiate::conclude(DEPTHS, &reply).unwrap();
         assert_eq!(
-            (reply.revision, terms.greeting, concluded.greeting),
+            (reply.revision, terms.ready_to_receive, concluded.ready_to_receive),
             (active.min(passive), ready_to_receive, ready_to_receive)
         );
         assert_eq!(concluded.depths.ord, if ready_to_receive.is_some() { DEPTHS.ird } else { DEPTHS.ord });
@@ -122,7 +122,7 @@ fn a_reply_with_markers_or_a_greeting_that_was_not_offered_is_refused() {
     assert_eq!(negotiate::conclude(DEPTHS, &Frame { enhanced, ..reply }), Err(Mismatch::Readiness));
 }
 
-fn sent_for(terms: Terms, requests: &[Work]) -> usize {
+fn sent_for(terms: Negotiated, requests: &[Work]) -> usize {
     let mut stream = Stream::new(terms);
     requests.iter().for_each(|&work| stream.post(work, Remote::default()));
     std::iter::from_fn(|| stream.poll_segment()).count()
@@ -130,12 +130,13 @@ fn sent_for(terms: Terms, requests: &[Work]) -> usize {
 
 #[test]
 fn requests_wait_for_the_read_depth_a_fence_and_the_active_side() {
-    let terms = Terms { is_active: true, depths: Depths { ird: 0, ord: 2 }, greeting: None };
-    let (read, send) = (Work::new(Operation::Read(Remote::default()), 8), Work::new(Operation::Send(Tag::None), 8));
+    let terms = Negotiated { is_active: true, depths: Depths { ird: 0, ord: 2 }, ready_to_receive: None };
+    let (read, send) =
+        (Work::new(Operation::Read(Remote::default()), 8), Work::new(Operation::Send(ImmOrInvalidate::None), 8));
     assert_eq!(sent_for(terms, &[read, send, read, read, send]), 3);
     assert_eq!(sent_for(terms, &[read, Work { fence: true, ..send }]), 1);
-    assert_eq!(sent_for(Terms { greeting: Some(ReadyToReceive::Read), ..terms }, &[read, read]), 2);
-    assert_eq!(sent_for(Terms { is_active: false, ..terms }, &[send]), 0);
+    assert_eq!(sent_for(Negotiated { ready_to_receive: Some(ReadyToReceive::Read), ..terms }, &[read, read]), 2);
+    assert_eq!(sent_for(Negotiated { is_active: false, ..terms }, &[send]), 0);
 }
 
 /// Serves sends and writes, and issues nothing that has a response.
@@ -144,12 +145,12 @@ impl iwarp::Host for Host {
         self
     }
 
-    fn update(&mut self, _: Remote, _: AtomicOperation) -> Result<u64, Refusal> {
-        Err(Refusal::Access)
+    fn update(&mut self, _: Remote, _: AtomicOperation) -> Result<u64, NakReason> {
+        Err(NakReason::Access)
     }
 
-    fn deliver(&mut self, _: usize, _: u32, _: &[u8]) -> Result<(), Refusal> {
-        Err(Refusal::Operation)
+    fn deliver(&mut self, _: usize, _: u32, _: &[u8]) -> Result<(), NakReason> {
+        Err(NakReason::Operation)
     }
 }
 
@@ -164,9 +165,9 @@ fn each_ready_to_receive_message_frees_the_passive_side_and_takes_no_receive() {
     for ready_to_receive in [ReadyToReceive::Write, ReadyToReceive::Read, ReadyToReceive::Send].map(Some) {
         let depths = Depths { ird: 0, ord: 0 };
         let [mut active, mut passive] =
-            [true, false].map(|is_active| Stream::new(Terms { is_active, depths, greeting: ready_to_receive }));
+            [true, false].map(|is_active| Stream::new(Negotiated { is_active, depths, ready_to_receive }));
         let mut host = Host { receives: 1, ..Host::default() };
-        passive.post(Work::new(Operation::Send(Tag::None), 3), Remote::default());
+        passive.post(Work::new(Operation::Send(ImmOrInvalidate::None), 3), Remote::default());
         assert!(passive.poll_segment().is_none());
         assert_eq!(carry(&mut active, &mut passive, &mut Host::default()), Ok(()));
         assert_eq!(carry(&mut passive, &mut active, &mut host), Ok(()));
@@ -178,7 +179,7 @@ fn each_ready_to_receive_message_frees_the_passive_side_and_takes_no_receive() {
 fn segments_out_of_place_end_the_stream() {
     let (send, terms) = (
         Message::Send { solicited: false, invalidate: None },
-        Terms { is_active: false, depths: DEPTHS, greeting: None },
+        Negotiated { is_active: false, depths: DEPTHS, ready_to_receive: None },
     );
     let cases = [
         (send, 2, 0, Cause::SEQUENCE),

@@ -20,7 +20,8 @@ fn random_work(rng: &mut fastrand::Rng, model: &Host) -> Work {
     let length = [0, rng.u32(..64), 512 * rng.u32(1..5), rng.u32(..4000), rng.u32(..16_000)][rng.usize(..5)];
     let (place, word) = (remote(rng.usize(..MEMORY / 2)), 8 * rng.usize(..4));
     let compare = u64::from_le_bytes(model.memory[word..][..8].try_into().unwrap()) ^ rng.u64(..2);
-    let tag = [Tag::None, Tag::Immediate(rng.u32(..)), Tag::Invalidate(RKEY)][rng.usize(..3)];
+    let tag = [ImmOrInvalidate::None, ImmOrInvalidate::Immediate(rng.u32(..)), ImmOrInvalidate::Invalidate(RKEY)]
+        [rng.usize(..3)];
     let (operation, length) = match rng.u8(..14) {
         0..3 => (Operation::Send(tag), length),
         3..6 => (Operation::Write(place, rng.bool().then(|| rng.u32(..))), length),
@@ -41,7 +42,7 @@ fn perform(model: &mut Host, work: &Work, buffer: &[u8]) -> Vec<u8> {
         Operation::Send(tag) => model.received.push((received(false, tag), buffer.into())),
         Operation::Write(place, immediate) => {
             model.write(place, buffer).unwrap();
-            model.received.extend(immediate.map(|data| (received(true, Tag::Immediate(data)), Vec::new())));
+            model.received.extend(immediate.map(|data| (received(true, ImmOrInvalidate::Immediate(data)), Vec::new())));
         }
         Operation::AtomicWrite(place) => model.write(place, buffer).unwrap(),
         Operation::Read(place) => return model.memory[place.address as usize..][..buffer.len()].into(),
@@ -155,14 +156,16 @@ fn two_requests(
 #[test]
 fn a_silent_peer_fails_a_request_after_its_retries_at_the_floor() {
     let config = RequesterConfig { timeout: 1, retry_cnt: 2, ..config(Mtu::Bytes256) };
-    let outcome = two_requests(config, Operation::Send(Tag::None), |simulation| simulation.network.loss = 1.0);
+    let outcome =
+        two_requests(config, Operation::Send(ImmOrInvalidate::None), |simulation| simulation.network.loss = 1.0);
     assert_eq!(outcome, (Failure::RetryExceeded { retries: 2 }, 3 * ACK_TIMEOUT_FLOOR));
 }
 
 #[test]
 fn a_missing_receive_fails_a_send_after_its_rnr_retries() {
     let config = RequesterConfig { rnr_retry: 3, ..config(Mtu::Bytes256) };
-    let (failure, took) = two_requests(config, Operation::Send(Tag::None), |simulation| simulation.posting = 0.0);
+    let (failure, took) =
+        two_requests(config, Operation::Send(ImmOrInvalidate::None), |simulation| simulation.posting = 0.0);
     assert_eq!(failure, Failure::RnrRetryExceeded { retries: 3 });
     assert_eq!(took.as_micros() / 10, 4 + 3, "four round trips and three waits, of 10 µs each");
 }
@@ -188,7 +191,8 @@ fn a_refusal_reaches_the_requester_with_its_cause_even_over_a_lossy_link() {
 fn unsignalled_sends_draw_few_acks() {
     let mut simulation = Simulation::new(config(Mtu::Bytes1024), 1, Vec::new());
     for index in 0..320 {
-        simulation.post(Work { signalled: index == 319, ..Work::new(Operation::Send(Tag::None), 1) }, vec![1]);
+        simulation
+            .post(Work { signalled: index == 319, ..Work::new(Operation::Send(ImmOrInvalidate::None), 1) }, vec![1]);
     }
     simulation.run();
     assert!((321..=340).contains(&simulation.network.carried), "{}", simulation.network.carried);
@@ -230,7 +234,7 @@ fn a_region_that_goes_in_the_middle_of_a_read_draws_a_nak_at_that_packet() {
     responder.handle_request(&Packet::parse(&reads[0]).unwrap(), &mut host).unwrap();
     let first = responder.poll_response(1, &mut host).unwrap().unwrap().run.psn();
     host.memory.clear();
-    assert_eq!(responder.poll_response(1, &mut host).unwrap_err(), Violation::Refused(Refusal::Access));
+    assert_eq!(responder.poll_response(1, &mut host).unwrap_err(), Violation::Refused(NakReason::Access));
     let nak = responder.poll_ack().unwrap();
     assert_eq!((nak.psn, nak.aeth.syndrome()), (first.plus(1), Syndrome::Nak(Nak::RemoteAccess)));
 }
@@ -240,7 +244,7 @@ fn a_first_answer_whose_bytes_cannot_be_read_draws_a_nak() {
     let (mut responder, mut host, reads) = responder_and_reads();
     responder.handle_request(&Packet::parse(&reads[0]).unwrap(), &mut host).unwrap();
     let last = std::iter::from_fn(|| responder.poll_response(64, &mut host).unwrap()).last().unwrap();
-    assert_eq!(responder.withdraw_response(&last), Err(Violation::Refused(Refusal::Access)));
+    assert_eq!(responder.withdraw_response(&last), Err(Violation::Refused(NakReason::Access)));
     let nak = responder.poll_ack().unwrap();
     assert_eq!((nak.psn, nak.aeth.syndrome()), (last.run.psn(), Syndrome::Nak(Nak::RemoteAccess)));
 }

@@ -1,4 +1,4 @@
-use softfabric_proto::message::{Operation, Tag, Work};
+use softfabric_proto::message::{ImmOrInvalidate, Operation, Work};
 use softfabric_proto::uc::{Receiver, Sender};
 use wire::roce::Packet;
 use wire::{Mtu, Psn, Qpn};
@@ -13,7 +13,7 @@ fn exactly_the_messages_that_lose_no_packet_arrive_and_the_rest_use_no_receive()
     let (mut host, mut whole) = (Host { receives: 1000, ..Host::default() }, Vec::new());
     for _ in 0..1000 {
         let message: Vec<u8> = (0..rng.usize(..1500)).map(|_| rng.u8(..)).collect();
-        let work = Work::new(Operation::Send(Tag::None), message.len() as u32);
+        let work = Work::new(Operation::Send(ImmOrInvalidate::None), message.len() as u32);
         let mut intact = true;
         loop {
             let run = sender.next_run(&work, rng.u32(1..4)).unwrap();

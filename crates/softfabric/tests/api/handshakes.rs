@@ -93,7 +93,7 @@ fn a_wait_ends_at_the_timeout() {
 fn on_infiniband_a_path_has_the_lids_that_the_subnet_gave() {
     if std::env::var_os("SOFTFABRIC_LINK").is_none_or(|link| link != "ib") {
         let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = again.env("SOFTFABRIC_LINK", "ib").arg("on_infiniband").output().unwrap();
+        let output = again.env("SOFTFABRIC_LINK", "ib").arg("on_infiniband_a_path").output().unwrap();
         return assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
     }
     let (device, client, server) = pair(options());

@@ -1,5 +1,6 @@
 //! The API as a program uses it, on each link.
 
+mod closing;
 mod handshakes;
 mod requests;
 mod runtime;

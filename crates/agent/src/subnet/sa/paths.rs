@@ -98,7 +98,7 @@ pub fn trace(topology: &Topology, query: Query<'_>) -> Result<Records, SaStatus>
     let found = between(query, &sources?, &destinations?)?.pop().ok_or(SaStatus::NoRecords)?;
     let [from, to] = [path::SLID, path::DLID].map(|field| field.get(&found) as u16);
     let hops = topology.route(from, to).map(|entered| {
-        let (lid, guid) = (entered.lid, u128::from(topology.station(entered.lid).guid));
+        let (lid, guid) = (entered.lid, u128::from(topology.port_address(entered.lid).guid));
         let entry = if lid == from { (0, 0) } else { (guid, entered.port) };
         let exit = topology.exit(lid, to).filter(|_| lid != to).map_or((0, 0), |port| (guid, port));
         let node =

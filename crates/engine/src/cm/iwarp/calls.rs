@@ -5,19 +5,22 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use agent::cm::{Call, Handle, Offer};
+use agent::cm::{Call, ConnectRequest, Handle};
+use mio::Interest;
 use proto::iwarp::{Depths, negotiate};
 use rustix::io::Errno;
-use sys::tcp::{Interest, Socket};
+use sys::tcp::Socket;
+use verbs::Transport;
 use wire::cm::{CmEventType, Endpoint};
 
 use super::{Dial, Sockets, Stage};
-use crate::arena::slot_of;
 use crate::cm::route::or_loopback;
-use crate::cm::table::{Manager, Phase, Table, Tenure};
+use crate::cm::table::{Manager, Phase, PortOwner, Table};
 use crate::cm::{Detail, Error, Id, Parameters, Result};
-use crate::link::iwarp::Handover;
-use crate::{QueuePair, Transport};
+use crate::error::Error as VerbsError;
+use crate::error::NOT_ON_IWARP;
+use crate::link::Owner;
+use crate::link::iwarp::{self, Handover};
 
 fn depths(endpoint: Endpoint) -> Depths {
     Depths { ird: endpoint.responder_resources, ord: endpoint.initiator_depth }
@@ -28,18 +31,18 @@ fn refusal(address: SocketAddr) -> impl Fn(Errno) -> Error {
 }
 
 impl Id {
-    pub(in crate::cm) fn bind_tcp(self, address: SocketAddr) -> Result<()> {
-        let (device, mut narrowed) = (self.device, address);
-        if device.settings.local_only && address.ip().is_unspecified() {
+    pub(in crate::cm) fn bind_tcp(&self, address: SocketAddr) -> Result<()> {
+        let (settings, mut narrowed) = (&self.manager.process.settings, address);
+        if settings.local_only && address.ip().is_unspecified() {
             narrowed.set_ip(or_loopback(address.ip()));
-        } else if device.settings.local_only && !address.ip().to_canonical().is_loopback() {
-            return Err(crate::Error::LocalOnly.into());
+        } else if settings.local_only && !address.ip().to_canonical().is_loopback() {
+            return Err(VerbsError::LocalOnly.into());
         }
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::Idle])?;
             if entry.transport != Transport::Rc {
-                return Err(crate::Error::Unsupported(crate::link::NOT_ON_IWARP).into());
+                return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
             }
             let socket = Socket::bind(narrowed, entry.ipv6_only).map_err(refusal(address))?;
             let port = socket.address().map_err(refusal(address))?.port();
@@ -48,54 +51,55 @@ impl Id {
             let stage = Stage::Bound(socket, second.transpose()?);
             let sockets = match &mut table.sockets {
                 Some(sockets) => sockets,
-                empty => empty.insert(Sockets::start(device)?),
+                empty => empty.insert(Sockets::start(&self.manager)?),
             };
             sockets.stages.insert(self.handle, stage);
-            table.entry(self.handle).map(|entry| entry.hold(address, port, Tenure::Socket))
+            table.entry(self.handle).map(|entry| entry.hold(address, port, PortOwner::Socket))
         })
     }
 
-    pub(in crate::cm) fn listen_tcp(self, address: SocketAddr) -> Result<()> {
+    pub(in crate::cm) fn listen_tcp(&self, address: SocketAddr) -> Result<()> {
         self.with(|table| {
-            let Some(Sockets { stages, poller, .. }) = &table.sockets else { return Err(Error::Destroyed) };
+            let Some(Sockets { stages, registry, .. }) = &table.sockets else { return Err(Error::Destroyed) };
             let Some(Stage::Bound(first, second)) = stages.get(&self.handle) else { return Err(Error::Destroyed) };
             let listen = |socket: &Socket| {
                 socket.listen()?;
-                poller.remove(socket);
-                poller.add(socket, self.handle.0, Interest::IN | Interest::ET)
+                socket.watch(registry, self.handle.0, Interest::READABLE)
             };
             second.iter().chain([first]).try_for_each(listen).map_err(refusal(address))
         })
     }
 
     /// Gives the connection to the id's queue pair, if its handshake has reached that point. The queue pair must be
-    /// started once the program has been told, so that news of its end cannot come first.
-    pub(in crate::cm) fn hand_stream_over(self) -> Result<Option<Arc<QueuePair>>> {
-        let found = self.device.cm.with(|table| {
+    /// started once the program has been told, so that it cannot hear of its end first.
+    pub(in crate::cm) fn hand_stream_over(&self) -> Result<Option<Arc<dyn Owner>>> {
+        let found = self.manager.with(|table| {
             let (entry, sockets) = (table.entries.get(&self.handle)?, table.sockets.as_ref()?);
-            let (socket, terms) = match sockets.stages.get(&self.handle)? {
-                Stage::Replied(socket, terms) => (socket, *terms),
+            let (socket, negotiated) = match sockets.stages.get(&self.handle)? {
+                Stage::Replied(socket, negotiated) => (socket, *negotiated),
                 Stage::Requested(socket, request) => {
                     (socket, negotiate::accept(request, sockets.newest_revision, depths(entry.own), &[]).1)
                 }
                 _ => return None,
             };
+            let (manager, handle) = (self.manager.clone(), self.handle);
+            let on_close = Arc::new(move || manager.handle_closed(handle));
             Some((
                 entry.own.qpn,
-                Handover { handle: self.handle, socket: socket.clone(), peer: entry.destination?, terms },
+                Handover { token: handle.0, on_close, socket: socket.clone(), peer: entry.destination?, negotiated },
             ))
         });
         let Some((qpn, made)) = found else { return Ok(None) };
-        let qp = self.device.qps.get(slot_of(qpn)).filter(|qp| qp.qpn == qpn);
-        let qp = qp.ok_or(crate::Error::invalid("qp_num", qpn.get(), "a queue pair of this process, on iWARP"))?;
-        qp.attach_stream(made)?;
+        let qp = self.manager.links.owners.upgrade().and_then(|owners| owners.find(qpn));
+        let qp = qp.ok_or(VerbsError::invalid("qp_num", qpn.get(), "a queue pair of this process, on iWARP"))?;
+        iwarp::attach(&self.manager.links, &*qp, &made)?;
         Ok(Some(qp))
     }
 }
 
 impl Manager {
     /// A queue pair has closed the connection that this id made.
-    pub fn hear_closed(&self, handle: Handle) {
+    fn handle_closed(&self, handle: Handle) {
         self.with(|table| {
             // The endpoint ends the stream, after any bytes that it still has for it.
             if let Stage::Open(socket) = table.sockets.as_mut()?.stages.get_mut(&handle)? {
@@ -112,8 +116,8 @@ impl Table {
         let (newest, stage) = (sockets.newest_revision, sockets.stages.remove(&handle)?);
         // A new connection has room for a frame. If it has failed, its queue pair finds that out.
         match (call, stage) {
-            (Call::Connect { offer, .. }, Stage::Bound(socket, _)) => {
-                let Offer { source, destination, handshake, private, .. } = *offer;
+            (Call::Connect { connect_request: asked, .. }, Stage::Bound(socket, _)) => {
+                let ConnectRequest { source, destination, handshake, private, .. } = *asked;
                 let dial = Dial {
                     source: socket.address().unwrap_or(source),
                     socket: Some(socket),

@@ -6,38 +6,39 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agent::cm::{Handle, Handshake, Offer};
+use agent::cm::{ConnectRequest, Handle, Handshake};
+use mio::{Events, Interest, Poll, Token, Waker};
 use proto::iwarp::Depths;
 use proto::iwarp::negotiate::{self, Mismatch};
 use rustix::io::Errno;
-use sys::tcp::{Interest, Poller, Socket};
+use sys::tcp::Socket;
+use verbs::limits::MAX_RD_ATOMIC;
 use wire::cm::{self, CmEventType, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
 use super::{Dial, Sockets, Stage};
-use crate::bell::Bell;
-use crate::capture::stream::tapped;
-use crate::cm::table::{Phase, Table};
+use crate::cm::table::{Manager, Phase, Table};
 use crate::cm::{Detail, Parameters};
-use crate::device::Device;
-use crate::limits::MAX_RD_ATOMIC;
-use crate::{Error, Result, report};
+use crate::error::Error;
+use crate::error::Result;
+use crate::link::capture::stream::tapped;
+use crate::report::report;
 
 /// No id has this number.
-const BELL: u64 = 0;
+const WAKER: Token = Token(0);
 /// Programs such as perftest tell their peer to connect just before they listen, so a refusal is final only after this.
 const GRACE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(10);
 /// Beyond this the oldest is dropped, so that silent peers cannot use up the program's descriptors.
-const MAX_STRANGERS: usize = 512;
+const MAX_INCOMING: usize = 512;
 /// Revision 1 does not say what the peer can do.
 const UNSTATED: Depths = Depths { ird: MAX_RD_ATOMIC, ord: MAX_RD_ATOMIC };
 
 /// Why a handshake came to nothing.
 #[derive(Debug, thiserror::Error)]
-enum Setback {
+enum HandshakeError {
     #[error(transparent)]
-    Rubbish(#[from] FrameError),
+    Malformed(#[from] FrameError),
     #[error(transparent)]
     Mismatch(#[from] Mismatch),
     #[error("{}", io::Error::from(*.0))]
@@ -51,11 +52,11 @@ enum Setback {
 }
 
 /// Reads no further than the frame's end, as what follows is the queue pair's.
-fn read_frame(socket: &Socket, role: Role, input: &mut Vec<u8>) -> Result<Option<Frame>, Setback> {
+fn read_frame(socket: &Socket, role: Role, input: &mut Vec<u8>) -> Result<Option<Frame>, HandshakeError> {
     while let missing @ 1.. = Frame::missing(role, input)? {
         match socket.receive(&mut vec![0; missing])? {
             None => break,
-            Some([]) => return Err(Setback::Closed),
+            Some([]) => return Err(HandshakeError::Closed),
             Some(bytes) => input.extend(bytes),
         }
     }
@@ -72,42 +73,50 @@ fn plain(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-fn report_dropped(peer: SocketAddr, setback: Setback) {
-    report("dropped", format_args!("a connection from {peer}: {setback}"));
+fn report_dropped(peer: SocketAddr, error: HandshakeError) {
+    report("dropped", format_args!("a connection from {peer}: {error}"));
 }
 
 impl Sockets {
-    pub(super) fn start(device: &'static Device) -> Result<Self> {
-        let (poller, bell) =
-            (Poller::new().map_err(Error::system("make an epoll descriptor"))?, Arc::new(Bell::new()?));
-        poller.add(&*bell, BELL, Interest::IN).map_err(Error::system("watch a descriptor"))?;
-        let (waiter, mut timeout) = (poller.clone(), None);
+    /// The caller holds the table's lock until it has put the result there.
+    pub(super) fn start(manager: &Arc<Manager>) -> Result<Self> {
+        let make = |poll: Poll| Ok((poll.registry().try_clone()?, Waker::new(poll.registry(), WAKER)?, poll));
+        let (registry, waker, mut poll) =
+            Poll::new().and_then(make).map_err(Error::system("make an epoll descriptor"))?;
+        let (its_manager, mut events, mut timeout) = (manager.clone(), Events::with_capacity(64), None);
         let run = move || {
             loop {
-                let ready = waiter.wait(timeout);
-                let attend = || device.cm.with(|table| table.attend(ready.iter().map(|&(token, _)| Handle(token))));
-                timeout = catch_unwind(AssertUnwindSafe(attend)).unwrap_or(Some(PAUSE));
+                let _ = poll.poll(&mut events, timeout);
+                let ready = events.iter().map(|event| Handle(event.token().0 as u64));
+                let serve = || its_manager.with(|table| table.sockets.is_some().then(|| table.serve(ready)));
+                let Some(next) = catch_unwind(AssertUnwindSafe(serve)).unwrap_or(Some(Some(PAUSE))) else { return };
+                timeout = next;
             }
         };
-        sys::spawn_thread("softfabric-mpa", run).map_err(Error::system("start a thread"))?;
-        let (stages, deadlines, strangers) = Default::default();
-        let (newest_revision, timeout) = (device.settings.mpa_revision, device.settings.mpa_timeout);
-        Ok(Self { poller, bell, stages, deadlines, strangers, newest_revision, timeout })
+        let thread = sys::spawn_thread("softfabric-mpa", run).map_err(Error::system("start a thread"))?;
+        let ((stages, deadlines, incoming), settings) = (Default::default(), &manager.process.settings);
+        let (newest_revision, timeout) = (settings.mpa_revision, settings.mpa_timeout);
+        Ok(Self { registry, waker, thread, stages, deadlines, incoming, newest_revision, timeout })
+    }
+
+    /// It must have been taken out of the table, which is what tells the thread to end.
+    pub(in crate::cm) fn stop(self) {
+        let _ = self.waker.wake().map(|()| self.thread.join());
     }
 
     pub(super) fn call_at(&mut self, deadline: Instant, handle: Handle) {
         if self.deadlines.first().is_none_or(|&(soonest, _)| deadline < soonest) {
-            self.bell.ring(1);
+            let _ = self.waker.wake();
         }
         self.deadlines.insert((deadline, handle.0));
     }
 
     /// Returns whether there was one.
-    fn drop_oldest_stranger(&mut self) -> bool {
-        while let Some(oldest) = self.strangers.pop_front() {
-            if let Some(&Stage::Stranger { peer, .. }) = self.stages.get(&oldest) {
+    fn drop_oldest_incoming(&mut self) -> bool {
+        while let Some(oldest) = self.incoming.pop_front() {
+            if let Some(&Stage::Incoming { peer, .. }) = self.stages.get(&oldest) {
                 self.stages.remove(&oldest);
-                report_dropped(peer, Setback::Crowded);
+                report_dropped(peer, HandshakeError::Crowded);
                 return true;
             }
         }
@@ -117,7 +126,7 @@ impl Sockets {
 
 impl Table {
     /// Returns how soon to come back.
-    fn attend(&mut self, ready: impl Iterator<Item = Handle>) -> Option<Duration> {
+    fn serve(&mut self, ready: impl Iterator<Item = Handle>) -> Option<Duration> {
         for handle in ready {
             self.step(handle);
         }
@@ -132,18 +141,15 @@ impl Table {
         }
     }
 
-    /// Takes an id or a stranger as far as its socket and the time allow.
+    /// Takes an id or an incoming connection as far as its socket and the time allow.
     fn step(&mut self, handle: Handle) -> Option<()> {
         let sockets = self.sockets.as_mut()?;
-        if handle.0 == BELL {
-            sockets.bell.unring(1);
-        }
         match sockets.stages.get(&handle)? {
             Stage::Bound(..) => self.take_connections(handle),
-            Stage::Stranger { .. } => self.hear_stranger(handle),
+            Stage::Incoming { .. } => self.read_request(handle),
             Stage::Dialling(_) => match sockets.stages.remove(&handle)? {
                 Stage::Dialling(dial) if dial.socket.is_none() => self.dial(handle, dial),
-                Stage::Dialling(dial) => self.hear_reply(handle, dial),
+                Stage::Dialling(dial) => self.read_reply(handle, dial),
                 _ => None,
             },
             _ => None,
@@ -155,11 +161,12 @@ impl Table {
             let (handle, sockets) = (Handle(self.next_number()), self.sockets.as_mut()?);
             let Stage::Bound(first, second) = sockets.stages.get(&listener)? else { return None };
             let accepted = second.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
-            let watched = accepted.and_then(|new| sockets.poller.add(&new.0, handle.0, Interest::IN).map(|()| new));
+            let watched =
+                accepted.and_then(|new| new.0.watch(&sockets.registry, handle.0, Interest::READABLE).map(|()| new));
             let (socket, peer) = match watched {
-                Ok((socket, peer)) => (tapped(socket, self.own.capture.as_ref(), peer, false), plain(peer)),
+                Ok((socket, peer)) => (tapped(socket, self.process.own.capture.as_ref(), peer, false), plain(peer)),
                 Err(Errno::CONNABORTED) => continue,
-                Err(Errno::MFILE | Errno::NFILE) if sockets.drop_oldest_stranger() => continue,
+                Err(Errno::MFILE | Errno::NFILE) if sockets.drop_oldest_incoming() => continue,
                 Err(errno) => {
                     report(
                         "iWARP",
@@ -169,29 +176,29 @@ impl Table {
                     return None;
                 }
             };
-            if sockets.strangers.len() >= MAX_STRANGERS {
-                sockets.strangers.retain(|known| matches!(sockets.stages.get(known), Some(Stage::Stranger { .. })));
+            if sockets.incoming.len() >= MAX_INCOMING {
+                sockets.incoming.retain(|known| matches!(sockets.stages.get(known), Some(Stage::Incoming { .. })));
             }
-            if sockets.strangers.len() >= MAX_STRANGERS {
-                sockets.drop_oldest_stranger();
+            if sockets.incoming.len() >= MAX_INCOMING {
+                sockets.drop_oldest_incoming();
             }
             let deadline = Instant::now() + sockets.timeout;
-            sockets.stages.insert(handle, Stage::Stranger { socket, listener, peer, input: Vec::new(), deadline });
-            sockets.strangers.push_back(handle);
+            sockets.stages.insert(handle, Stage::Incoming { socket, listener, peer, input: Vec::new(), deadline });
+            sockets.incoming.push_back(handle);
             sockets.call_at(deadline, handle);
-            self.hear_stranger(handle);
+            self.read_request(handle);
         }
     }
 
-    fn hear_stranger(&mut self, handle: Handle) -> Option<()> {
+    fn read_request(&mut self, handle: Handle) -> Option<()> {
         let sockets = self.sockets.as_mut()?;
-        let Stage::Stranger { socket, input, deadline, .. } = sockets.stages.get_mut(&handle)? else { return None };
+        let Stage::Incoming { socket, input, deadline, .. } = sockets.stages.get_mut(&handle)? else { return None };
         let outcome = read_frame(socket, Role::Request, input)
             .transpose()
-            .or((*deadline <= Instant::now()).then_some(Err(Setback::Silent(sockets.timeout))))?;
-        let Stage::Stranger { socket, listener, peer, .. } = sockets.stages.remove(&handle)? else { return None };
-        sockets.poller.remove(&socket);
-        let request = outcome.map_err(|setback| report_dropped(peer, setback)).ok()?;
+            .or((*deadline <= Instant::now()).then_some(Err(HandshakeError::Silent(sockets.timeout))))?;
+        let Stage::Incoming { socket, listener, peer, .. } = sockets.stages.remove(&handle)? else { return None };
+        socket.unwatch(&sockets.registry);
+        let request = outcome.map_err(|error| report_dropped(peer, error)).ok()?;
         if let Err(mismatch) = negotiate::check(&request) {
             let _ = socket.send(&negotiate::reject(&request, sockets.newest_revision, &[]).encode());
             report_dropped(peer, mismatch.into());
@@ -202,9 +209,10 @@ impl Table {
         let path = parent.path_between(destination.ip(), source.ip());
         let endpoint = endpoint(Depths::of(&request).unwrap_or(UNSTATED));
         let handshake = Some(Handshake { transport: cm::Transport::Rc, endpoint, path, retry_count: 0 });
-        let offer = Offer { space: parent.space, source, destination, handshake, private: request.private.clone() };
+        let asked =
+            ConnectRequest { space: parent.space, source, destination, handshake, private: request.private.clone() };
         sockets.stages.insert(handle, Stage::Requested(Arc::new(socket), request));
-        self.admit(handle, listener, offer)
+        self.admit(handle, listener, asked)
     }
 
     /// Begins an attempt to connect.
@@ -212,11 +220,11 @@ impl Table {
         let sockets = self.sockets.as_mut()?;
         let begun = dial.socket.take().map_or_else(|| Socket::bind(dial.source, false), Ok).and_then(|socket| {
             socket.connect(dial.destination)?;
-            sockets.poller.add(&socket, handle.0, Interest::OUT).map(|()| socket)
+            socket.watch(&sockets.registry, handle.0, Interest::WRITABLE).map(|()| socket)
         });
         match begun {
             Ok(socket) => {
-                let socket = tapped(socket, self.own.capture.as_ref(), dial.destination, true);
+                let socket = tapped(socket, self.process.own.capture.as_ref(), dial.destination, true);
                 sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), has_asked: false, ..dial }));
                 Some(())
             }
@@ -224,17 +232,17 @@ impl Table {
         }
     }
 
-    fn hear_reply(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
+    fn read_reply(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
         let (sockets, socket) = (self.sockets.as_mut()?, dial.socket.take()?);
         let mut exchange = || {
             if !dial.has_asked
                 && socket.send(&negotiate::request(dial.revision, dial.depths, &dial.private).encode())? != 0
             {
                 dial.has_asked = true;
-                sockets.poller.change(&socket, handle.0, Interest::IN);
+                socket.watch(&sockets.registry, handle.0, Interest::READABLE)?;
             }
             match read_frame(&socket, Role::Reply, &mut dial.input)? {
-                None if dial.began.elapsed() >= sockets.timeout => Err(Setback::Silent(sockets.timeout)),
+                None if dial.began.elapsed() >= sockets.timeout => Err(HandshakeError::Silent(sockets.timeout)),
                 None => Ok(None),
                 Some(reply) if reply.is_rejection => Ok(Some((None, reply))),
                 Some(reply) => Ok(Some((Some(negotiate::conclude(dial.depths, &reply)?), reply))),
@@ -244,11 +252,11 @@ impl Table {
             sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), ..dial }));
             return None;
         };
-        sockets.poller.remove(&socket);
+        socket.unwatch(&sockets.registry);
         match outcome {
-            Ok((Some(terms), reply)) => {
-                sockets.stages.insert(handle, Stage::Replied(Arc::new(socket), terms));
-                let mirrored = Depths { ird: terms.depths.ord, ord: terms.depths.ird };
+            Ok((Some(negotiated), reply)) => {
+                sockets.stages.insert(handle, Stage::Replied(Arc::new(socket), negotiated));
+                let mirrored = Depths { ird: negotiated.depths.ord, ord: negotiated.depths.ird };
                 let detail = self.entries.get_mut(&handle)?.meet(endpoint(mirrored), reply.private);
                 self.announce(handle, Phase::Replied, CmEventType::ConnectResponse, 0, detail);
             }
@@ -257,23 +265,25 @@ impl Table {
                 let detail = Detail::Connection(Parameters { private, ..Parameters::default() });
                 self.fail(handle, CmEventType::Rejected, Errno::CONNREFUSED, detail, &"the peer's program refused");
             }
-            Err(setback) => {
+            Err(error) => {
                 socket.reset_on_close();
-                self.retry_or_fail(handle, dial, setback);
+                self.retry_or_fail(handle, dial, error);
             }
         }
         Some(())
     }
 
-    fn retry_or_fail(&mut self, handle: Handle, mut dial: Dial, setback: Setback) -> Option<()> {
-        let (kind, errno) = match setback {
-            Setback::Tcp(Errno::CONNREFUSED) => (CmEventType::Rejected, Errno::CONNREFUSED),
-            Setback::Closed | Setback::Tcp(Errno::CONNRESET | Errno::PIPE) => (CmEventType::Rejected, Errno::CONNRESET),
-            Setback::Silent(_) => (CmEventType::Unreachable, Errno::TIMEDOUT),
-            Setback::Tcp(errno @ (Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)) => {
+    fn retry_or_fail(&mut self, handle: Handle, mut dial: Dial, error: HandshakeError) -> Option<()> {
+        let (kind, errno) = match error {
+            HandshakeError::Tcp(Errno::CONNREFUSED) => (CmEventType::Rejected, Errno::CONNREFUSED),
+            HandshakeError::Closed | HandshakeError::Tcp(Errno::CONNRESET | Errno::PIPE) => {
+                (CmEventType::Rejected, Errno::CONNRESET)
+            }
+            HandshakeError::Silent(_) => (CmEventType::Unreachable, Errno::TIMEDOUT),
+            HandshakeError::Tcp(errno @ (Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)) => {
                 (CmEventType::Unreachable, errno)
             }
-            Setback::Tcp(errno) => (CmEventType::ConnectError, errno),
+            HandshakeError::Tcp(errno) => (CmEventType::ConnectError, errno),
             _ => (CmEventType::ConnectError, Errno::PROTO),
         };
         // A peer that knows only revision 1 may answer a newer request by closing.
@@ -288,7 +298,7 @@ impl Table {
             return None;
         }
         let why: &dyn std::fmt::Display =
-            if errno == Errno::CONNREFUSED { &"Nobody listens on that TCP port" } else { &setback };
+            if errno == Errno::CONNREFUSED { &"Nobody listens on that TCP port" } else { &error };
         self.fail(handle, kind, errno, Detail::None, why)
     }
 

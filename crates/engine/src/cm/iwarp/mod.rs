@@ -9,25 +9,26 @@ mod handshakes;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agent::cm::Handle;
-use proto::iwarp::{Depths, Terms};
-use sys::tcp::{Poller, Socket};
+use mio::{Registry, Waker};
+use proto::iwarp::{Depths, Negotiated};
+use sys::tcp::Socket;
 use wire::iwarp::Frame;
-
-use crate::bell::Bell;
 
 /// The sockets of a process's ids.
 pub(super) struct Sockets {
-    poller: Poller,
+    registry: Registry,
     /// Tells the thread of a deadline that is sooner than those it knows.
-    bell: Arc<Bell>,
+    waker: Waker,
+    thread: JoinHandle<()>,
     stages: HashMap<Handle, Stage>,
     /// Entries outlast their reasons, so each is checked against its stage when it is due.
     deadlines: BTreeSet<(Instant, u64)>,
     /// Connections that had yet to send their request when last seen, oldest first.
-    strangers: VecDeque<Handle>,
+    incoming: VecDeque<Handle>,
     newest_revision: u8,
     timeout: Duration,
 }
@@ -37,7 +38,7 @@ enum Stage {
     Bound(Socket, Option<Socket>),
     Dialling(Dial),
     /// A connection that has come in and is no id yet.
-    Stranger {
+    Incoming {
         socket: Socket,
         listener: Handle,
         peer: SocketAddr,
@@ -45,7 +46,7 @@ enum Stage {
         deadline: Instant,
     },
     Requested(Arc<Socket>, Frame),
-    Replied(Arc<Socket>, Terms),
+    Replied(Arc<Socket>, Negotiated),
     /// The queue pair owns it.
     Open(Weak<Socket>),
 }

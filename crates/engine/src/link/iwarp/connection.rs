@@ -5,24 +5,23 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use agent::cm::Handle;
-use proto::iwarp::{Deframer, Fault, Outgoing, Source, Stream, Terms};
+use proto::iwarp::{Deframer, Fault, Negotiated, Outgoing, Source, Stream};
 use proto::message::{Remote, Violation};
 use rustix::io::Errno;
+use shm::rkey_of;
 use sys::tcp::Socket;
 use sys::{Direction, Span};
+use verbs::{Access, Failure, NakReason, Operation, Payload, SendRequest, Sge};
 use wire::iwarp::{Cause, Header, Message, Terminate};
 use wire::{Qpn, WcStatus};
 
 use super::Endpoint;
 use super::host::{Host, cause_of};
 use super::outbox::{Batch, Outbox};
-use crate::arena::{Claimant, rkey_of};
-use crate::link::recipient::{Claimed, Recipient};
 use crate::link::target::{self, Target};
-use crate::memory::Gather;
-use crate::qp::Queued;
-use crate::{Access, Failure, Operation, Payload, QueuePair, Refusal, report};
+use crate::link::{Event, Locked, Owner, QpInfo, Queued, Status, Trigger};
+use crate::report::report;
+use crate::responder::Claimed;
 
 /// A shorter payload costs less to copy than to list.
 const BORROWED_BYTES: u32 = 2048;
@@ -32,16 +31,18 @@ const BATCHES_PER_TURN: usize = 16;
 /// A connection whose handshake is done.
 #[derive(Clone)]
 pub struct Handover {
-    /// The id that made it, whose number also names it to the endpoint.
-    pub handle: Handle,
+    /// Names it to the endpoint.
+    pub token: u64,
+    /// Tells the id that made it.
+    pub on_close: Arc<dyn Fn() + Send + Sync>,
     pub socket: Arc<Socket>,
     pub peer: SocketAddr,
-    pub terms: Terms,
+    pub negotiated: Negotiated,
 }
 
 /// What ends a connection, other than its own program.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Trouble {
+enum CloseReason {
     #[error("the peer closed it")]
     Closed,
     #[error("the peer closed it in the middle of an FPDU")]
@@ -53,32 +54,32 @@ pub enum Trouble {
     #[error("the peer terminated it: {0}")]
     Terminated(Cause),
     #[error("it refused a request: {0}")]
-    Refused(Refusal),
+    Refused(NakReason),
     /// Of the oldest read or atomic.
     #[error("{0}")]
     Failed(Failure),
 }
 
-pub struct Ending {
-    pub trouble: Trouble,
+struct Ending {
+    reason: CloseReason,
     /// The segment at fault, and its payload's length.
-    culprit: Option<Box<(Header, usize)>>,
+    segment_at_fault: Option<Box<(Header, usize)>>,
 }
 
-impl From<Trouble> for Ending {
-    fn from(trouble: Trouble) -> Self {
-        Self { trouble, culprit: None }
+impl From<CloseReason> for Ending {
+    fn from(reason: CloseReason) -> Self {
+        Self { reason, segment_at_fault: None }
     }
 }
 
 impl From<Cause> for Ending {
     fn from(cause: Cause) -> Self {
-        Trouble::Protocol(cause).into()
+        CloseReason::Protocol(cause).into()
     }
 }
 
 pub struct Connection {
-    pub endpoint: &'static Endpoint,
+    endpoint: Arc<Endpoint>,
     pub made: Handover,
     stream: Stream,
     deframer: Deframer,
@@ -86,6 +87,9 @@ pub struct Connection {
     claimed: Option<Claimed>,
     /// Of the request after those that the stream has, whose payload could not be fetched.
     failure: Option<Failure>,
+    /// Why it has ended. The queue pair hears of that after the requests that succeeded.
+    ended: Option<CloseReason>,
+    is_started: bool,
     awaits_room: bool,
     /// The socket takes no more. Reading it tells why, after whatever the peer had sent.
     is_broken: bool,
@@ -93,11 +97,10 @@ pub struct Connection {
 }
 
 /// Where a read's response is to go. The peer writes it there, so the region must allow that.
-fn sink_of(qp: &QueuePair, queued: &Queued) -> Result<Remote, Failure> {
-    match (queued.request.operation, queued.payload()) {
+fn sink_of(qp: &QpInfo, operation: Operation, payload: Payload<'_>) -> Result<Remote, Failure> {
+    match (operation, payload) {
         (Operation::Read(_), Payload::Gather([sge])) if sge.length != 0 => {
-            let claimant = Claimant { domain: qp.domain, responder: None };
-            let opened = qp.device.arena().resolve(sge.lkey.0, claimant, sge.address, 0, Access::REMOTE_WRITE);
+            let opened = qp.process.span(&Sge { length: 0, ..*sge }, qp.domain, Access::REMOTE_WRITE);
             opened
                 .map(|_| Remote { rkey: rkey_of(sge.lkey), address: sge.address })
                 .map_err(|_| Failure::ReadSink(sge.lkey))
@@ -107,47 +110,61 @@ fn sink_of(qp: &QueuePair, queued: &Queued) -> Result<Remote, Failure> {
 }
 
 fn gather<'a>(
-    qp: &QueuePair,
+    qp: &QpInfo,
     batch: &mut Batch<'a>,
     queued: &'a Queued,
     Outgoing { header, length, .. }: &Outgoing,
     offset: u32,
 ) -> Result<(), Failure> {
-    let mut local = Gather::default();
-    local.of_request(qp, &queued.request.operation, queued.payload())?;
+    let local = queued.gather(qp)?;
     if *length >= BORROWED_BYTES && local.on_demand.is_none() {
         batch.push_borrowed(header, &local.part(offset, *length as usize));
         return Ok(());
     }
     batch.push_copied(header, *length as usize, |payload| {
-        local.copy_part(qp.device, offset, Direction::FromPeer, Span::sink(payload))
+        local.copy_part(&qp.process, offset, Direction::FromPeer, Span::sink(payload))
     })
 }
 
 impl Connection {
-    pub fn new(endpoint: &'static Endpoint, made: Handover) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>, made: Handover) -> Self {
         Self {
             endpoint,
-            stream: Stream::new(made.terms),
+            stream: Stream::new(made.negotiated),
             made,
             deframer: Deframer::default(),
             outbox: Outbox::default(),
             claimed: None,
             failure: None,
+            ended: None,
+            is_started: false,
             awaits_room: false,
             is_broken: false,
             has_explained_wait: false,
         }
     }
 
-    pub fn submitted(&self) -> usize {
+    pub fn pending(&self) -> usize {
         self.stream.requests()
     }
 
-    pub fn submit(&mut self, qp: &QueuePair, queued: &Queued, length: u32) -> Result<(), Failure> {
+    pub(super) fn start(&mut self, owner: &Arc<dyn Owner>) {
+        self.is_started = true;
+        if let Err(errno) = self.endpoint.add(&self.made, owner) {
+            self.end(CloseReason::Lost(errno).into());
+        }
+    }
+
+    /// TCP would go on regardless.
+    pub fn lose_port(&mut self) {
+        self.end(CloseReason::Lost(Errno::NETDOWN).into());
+    }
+
+    pub fn submit(&mut self, qp: &QpInfo, request: &SendRequest, payload: Payload<'_>) -> Result<Status, Failure> {
+        let length = qp.gather(&request.operation, payload)?.length;
         self.failure.map_or(Ok(()), Err)?;
-        self.stream.post(target::work(&queued.request, length, qp.options.signal_all), sink_of(qp, queued)?);
-        let is_held = !self.stream.may_send() && self.made.terms.greeting.is_none();
+        self.stream.post(target::work(qp, request, length), sink_of(qp, request.operation, payload)?);
+        let is_held = !self.stream.may_send() && self.made.negotiated.ready_to_receive.is_none();
         if is_held && !std::mem::replace(&mut self.has_explained_wait, true) {
             report(
                 "iWARP",
@@ -155,82 +172,123 @@ impl Connection {
                     "QP {} waits to {}: on iWARP the active side sends first, unless ready-to-receive was negotiated, \
                      and {} did not ask for that",
                     qp.qpn,
-                    queued.request.operation.name(),
+                    request.operation.name(),
                     self.made.peer
                 ),
             );
         }
-        Ok(())
+        Ok(Status::Pending)
     }
 
-    /// Whether the backlog's first request has succeeded.
     #[inline]
-    pub fn poll_completion(&mut self) -> bool {
-        self.stream.poll_completion()
+    pub fn poll(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>) -> Option<Event> {
+        if !self.stream.poll_completion() {
+            let is_answered = |queued: &Queued| queued.request.operation.fills_local_memory();
+            let reason = self.ended?;
+            let text = || format!("the connection of QP {} with {} has ended, as {reason}", qp.qpn, self.made.peer);
+            match reason {
+                CloseReason::Closed => return Some(Event::Closed(None)),
+                CloseReason::Failed(failure) if backlog.front().is_some_and(is_answered) => {
+                    return Some(Event::Failed(failure));
+                }
+                // The peer has seen the read that failed, and so all before it.
+                CloseReason::Failed(_) if backlog.iter().take(self.pending()).any(is_answered) => {}
+                CloseReason::Refused(nak) => return Some(Event::Closed(Some((text(), Some(nak))))),
+                _ => return Some(Event::Closed(Some((text(), None)))),
+            }
+        }
+        qp.count_on_wire(backlog[0].payload().length());
+        Some(Event::Succeeded)
     }
 
-    /// Acts on what a read of the socket gave.
+    /// Acts on what a read of the socket gave. If `has_more`, the endpoint is asked for another turn.
     #[inline]
-    pub fn receive(
-        &mut self,
-        qp: &QueuePair,
-        backlog: &VecDeque<Queued>,
-        input: Result<&[u8], Errno>,
-    ) -> Result<(), Ending> {
-        let bytes = match input.map_err(Trouble::Lost)? {
-            [] if self.deframer.is_between_fpdus() => return Err(Trouble::Closed.into()),
-            [] => return Err(Trouble::Truncated.into()),
+    pub(super) fn handle_input(&mut self, queue: &Locked<'_>, input: Result<&[u8], Errno>, has_more: bool) {
+        queue.qp.counters.wire_bytes_received.add(input.map_or(0, <[u8]>::len) as u64);
+        let _hazard = queue.qp.process.own_hazard(0);
+        match self.receive(queue, input) {
+            Ok(()) if has_more => self.endpoint.watch(&self.made, self.awaits_room),
+            Ok(()) => {}
+            Err(ending) => {
+                // Responses to earlier requests go before the Terminate.
+                if matches!(ending.reason, CloseReason::Refused(_)) {
+                    let _ = self.transmit(queue.qp, queue.backlog);
+                }
+                self.end(ending);
+            }
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, queue: &Locked<'_>, input: Result<&[u8], Errno>) -> Result<(), Ending> {
+        let bytes = match input.map_err(CloseReason::Lost)? {
+            [] if self.deframer.is_between_fpdus() => return Err(CloseReason::Closed.into()),
+            [] => return Err(CloseReason::Truncated.into()),
             bytes => bytes,
         };
-        let recipient = Recipient { qp, srq: 0, claimed: &mut self.claimed };
-        let mut host = Host { target: Target { recipient, peer: Qpn::new(0), refusal: None }, backlog, failure: None };
+        let local = queue.qp.local_responder(0, &mut self.claimed);
+        let mut host = Host { target: Target { local, peer: Qpn::new(0), refusal: None }, queue, failure: None };
         self.deframer.feed(bytes, |segment| {
             let is_one_sided = match segment.header.message {
                 Message::Write(_) => !segment.payload.is_empty(),
                 message => matches!(message, Message::ReadRequest { .. } | Message::AtomicRequest { .. }),
             };
             if is_one_sided {
-                self.endpoint.watch.note_one_sided();
+                self.endpoint.poll_owner.note_one_sided();
             }
             self.stream.handle_segment(segment, &mut host).map_err(|fault| {
-                let trouble = match fault {
-                    Fault::Protocol(cause) => Trouble::Protocol(cause),
-                    Fault::Violation(violation) => Trouble::Refused(host.target.explain(violation)),
-                    Fault::NoReceive => Trouble::Refused(Refusal::NoReceive),
-                    Fault::Undeliverable(refusal) => host
-                        .failure
-                        .map_or(Trouble::Refused(host.target.explain(Violation::Refused(refusal))), Trouble::Failed),
-                    Fault::Terminated { cause, blames_request: true } => Trouble::Failed(Failure::Terminated(cause)),
-                    Fault::Terminated { cause, blames_request: false } => Trouble::Terminated(cause),
+                let reason = match fault {
+                    Fault::Protocol(cause) => CloseReason::Protocol(cause),
+                    Fault::Violation(violation) => CloseReason::Refused(host.target.explain(violation)),
+                    Fault::NoReceive => CloseReason::Refused(NakReason::NoReceive),
+                    Fault::Undeliverable(refusal) => host.failure.map_or(
+                        CloseReason::Refused(host.target.explain(Violation::Refused(refusal))),
+                        CloseReason::Failed,
+                    ),
+                    Fault::Terminated { cause, blames_request: true } => {
+                        CloseReason::Failed(Failure::Terminated(cause))
+                    }
+                    Fault::Terminated { cause, blames_request: false } => CloseReason::Terminated(cause),
                 };
-                Ending { trouble, culprit: Some(Box::new((segment.header, segment.payload.len()))) }
+                Ending { reason, segment_at_fault: Some(Box::new((segment.header, segment.payload.len()))) }
             })
         })
     }
 
+    #[inline]
+    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) {
+        if self.is_started && self.ended.is_none() {
+            let _hazard = queue.qp.process.own_hazard(0);
+            self.transmit(queue.qp, queue.backlog).unwrap_or_else(|ending| self.end(ending));
+        }
+        if trigger != Trigger::Link {
+            self.endpoint.poll_owner.note_activity();
+        }
+    }
+
     /// Sends what may go, and asks the endpoint for another turn if there is more.
     #[inline]
-    pub fn transmit(&mut self, qp: &QueuePair, backlog: &VecDeque<Queued>) -> Result<(), Ending> {
+    fn transmit(&mut self, qp: &QpInfo, backlog: &VecDeque<Queued>) -> Result<(), Ending> {
         let mut refused = Ok(());
         let outcome = if self.is_broken { Ok(true) } else { self.send_batches(qp, backlog, &mut refused) };
         self.is_broken |= outcome.is_err();
         let awaits_room = outcome == Ok(false);
-        if std::mem::replace(&mut self.awaits_room, awaits_room) != awaits_room {
-            self.endpoint.await_room(&self.made, awaits_room);
+        if std::mem::replace(&mut self.awaits_room, awaits_room) || awaits_room {
+            self.endpoint.watch(&self.made, awaits_room);
             if !awaits_room {
                 self.outbox.release_memory();
             }
         }
-        refused.map_err(|refusal| Trouble::Refused(refusal).into())
+        refused.map_err(|refusal| CloseReason::Refused(refusal).into())
     }
 
     /// Returns whether everything went.
     #[inline]
     fn send_batches(
         &mut self,
-        qp: &QueuePair,
+        qp: &QpInfo,
         backlog: &VecDeque<Queued>,
-        refused: &mut Result<(), Refusal>,
+        refused: &mut Result<(), NakReason>,
     ) -> Result<bool, Errno> {
         if !self.outbox.flush(&self.made.socket)? {
             return Ok(false);
@@ -252,12 +310,7 @@ impl Connection {
     }
 
     #[inline]
-    fn fill<'a>(
-        &mut self,
-        qp: &QueuePair,
-        backlog: &'a VecDeque<Queued>,
-        batch: &mut Batch<'a>,
-    ) -> Result<(), Refusal> {
+    fn fill<'a>(&mut self, qp: &QpInfo, backlog: &'a VecDeque<Queued>, batch: &mut Batch<'a>) -> Result<(), NakReason> {
         while !batch.is_full()
             && let Some(segment) = self.stream.poll_segment()
         {
@@ -265,7 +318,7 @@ impl Connection {
                 Source::None => batch.push_copied(&segment.header, 0, |_| Ok(()))?,
                 // A program may change what its peer is reading, so the CRC must be that of a copy.
                 Source::Memory(place) => batch.push_copied(&segment.header, segment.length as usize, |payload| {
-                    Recipient { qp, srq: 0, claimed: &mut self.claimed }.read(target::remote(place), payload)
+                    qp.local_responder(0, &mut self.claimed).read(target::remote(place), payload)
                 })?,
                 Source::Request { index, offset } => {
                     if let Err(failure) = gather(qp, batch, &backlog[index], &segment, offset) {
@@ -278,24 +331,25 @@ impl Connection {
         Ok(())
     }
 
-    /// Queues the Terminate that tells the peer, if it has yet to learn.
+    /// Also queues the Terminate that tells the peer, if it has yet to learn.
     #[cold]
-    pub fn terminate(&mut self, ending: &Ending) {
-        let (trouble, culprit) = (ending.trouble, ending.culprit.as_deref().copied());
-        let cause = match trouble {
-            Trouble::Protocol(cause) => cause,
-            Trouble::Refused(refusal) => cause_of(refusal, culprit.map(|(header, _)| header.message)),
-            Trouble::Failed(Failure::Terminated(_)) => return,
-            Trouble::Failed(_) => Cause::LOCAL,
-            Trouble::Closed | Trouble::Truncated | Trouble::Lost(_) | Trouble::Terminated(_) => return,
+    fn end(&mut self, ending: Ending) {
+        self.ended = Some(ending.reason);
+        let (reason, segment_at_fault) = (ending.reason, ending.segment_at_fault.as_deref().copied());
+        let cause = match reason {
+            CloseReason::Protocol(cause) => cause,
+            CloseReason::Refused(refusal) => cause_of(refusal, segment_at_fault.map(|(header, _)| header.message)),
+            CloseReason::Failed(Failure::Terminated(_)) => return,
+            CloseReason::Failed(_) => Cause::LOCAL,
+            CloseReason::Closed | CloseReason::Truncated | CloseReason::Lost(_) | CloseReason::Terminated(_) => return,
         };
-        Terminate::emit(cause, culprit, &mut self.outbox.bytes);
+        Terminate::emit(cause, segment_at_fault, &mut self.outbox.bytes);
     }
 
     /// For a queue pair that fails or is reset.
-    pub fn close(mut self, qp: &QueuePair) {
-        Recipient { qp, srq: 0, claimed: &mut self.claimed }.spoil(WcStatus::Flushed);
+    pub fn close(mut self, qp: &QpInfo) {
+        qp.local_responder(0, &mut self.claimed).fail_receive(WcStatus::Flushed);
         self.endpoint.close(&self.made, self.outbox);
-        qp.device.cm.hear_closed(self.made.handle);
+        (self.made.on_close)();
     }
 }

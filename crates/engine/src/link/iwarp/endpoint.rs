@@ -1,28 +1,32 @@
 //! This process's connections: reads them for their queue pairs, and sees closed ones out.
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use sys::tcp::{Interest, Poller, Socket};
-use sys::{Lock, ParentOnly};
+use mio::{Events, Interest, Poll, Registry};
+use sys::tcp::Socket;
+use sys::{Backoff, Lock};
 
 use super::Handover;
 use super::outbox::Outbox;
-use crate::link::watch::{Source, Watch};
-use crate::{Error, QueuePair, Result};
+use crate::error::{Error, Result};
+use crate::link::{Link, Owner};
+use crate::poll_owner::{PollOwner, Source};
 
 /// Holds several FPDUs, and still fits a core's cache beside their destination.
-const INTAKE_BYTES: usize = 512 << 10;
+const BUFFER_BYTES: usize = 512 << 10;
 /// While one connection has all the traffic, polls read it without asking epoll first, but for one in this many.
-const POLLS_PER_SURVEY: u32 = 16;
-/// How long a peer has to take our last bytes and close its side.
+const POLLS_PER_EPOLL: u32 = 16;
+/// How long a peer has to take our last bytes and close its side, and how long closing the device waits for that.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
+const LAST_CLOSING_TIME: Duration = Duration::from_secs(1);
 
 struct Member {
     token: u64,
     socket: Arc<Socket>,
-    qp: Arc<QueuePair>,
+    owner: Arc<dyn Owner>,
 }
 
 /// Closing a socket with unread input would reset it, and the peer would lose sends that have completed here.
@@ -32,114 +36,130 @@ struct Closing {
     deadline: Instant,
 }
 
-struct Intake {
+struct Receiver {
+    poll: Poll,
+    events: Events,
     buffer: Box<[u8]>,
     /// The last connection that had input and, if it had the input before that too, the same again.
     last: u64,
-    favourite: Weak<Member>,
+    busiest: Weak<Member>,
     polls: u32,
 }
 
 pub struct Endpoint {
-    pub watch: Watch,
-    poller: Poller,
+    pub(super) poll_owner: Arc<PollOwner>,
+    registry: Arc<Registry>,
     members: Lock<HashMap<u64, Arc<Member>>>,
     closing: Lock<HashMap<u64, Closing>>,
     /// Held by the one thread that is receiving.
-    intake: Lock<Intake>,
+    receiver: Lock<Receiver>,
+}
+
+fn interest(awaits_room: bool) -> Interest {
+    if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE }
 }
 
 impl Endpoint {
-    pub fn open() -> Result<&'static Self> {
-        let intake = Intake { buffer: vec![0; INTAKE_BYTES].into(), last: 0, favourite: Weak::new(), polls: 0 };
-        let endpoint: &Self = Box::leak(Box::new(Self {
-            watch: Watch::new()?,
-            poller: Poller::new().map_err(Error::system("make an epoll descriptor"))?,
-            members: Lock::default(),
-            closing: Lock::default(),
-            intake: Lock::new(intake),
-        }));
-        endpoint.watch.start(endpoint).map(|()| endpoint)
+    pub fn open(poll_owner: &Arc<PollOwner>) -> Result<Arc<Self>> {
+        let made = Poll::new().and_then(|poll| Ok((Arc::new(poll.registry().try_clone()?), poll)));
+        let (registry, poll) = made.map_err(Error::system("make an epoll descriptor"))?;
+        let (events, buffer) = (Events::with_capacity(64), vec![0; BUFFER_BYTES].into());
+        let receiver = Lock::new(Receiver { poll, events, buffer, last: 0, busiest: Weak::new(), polls: 0 });
+        let (members, closing) = Default::default();
+        let endpoint = Arc::new(Self { poll_owner: poll_owner.clone(), registry, members, closing, receiver });
+        poll_owner.start(endpoint.clone()).map(|()| endpoint)
     }
 
-    pub fn admit(&self, made: &Handover, qp: &Arc<QueuePair>) -> rustix::io::Result<()> {
-        let member = Member { token: made.handle.0, socket: made.socket.clone(), qp: qp.clone() };
-        self.members.lock().insert(member.token, Arc::new(member));
-        self.poller.add(&*made.socket, made.handle.0, Interest::IN)
+    pub(super) fn add(&self, made: &Handover, owner: &Arc<dyn Owner>) -> rustix::io::Result<()> {
+        let member = Member { token: made.token, socket: made.socket.clone(), owner: owner.clone() };
+        self.members.lock().insert(made.token, Arc::new(member));
+        self.poll_owner.note_activity();
+        made.socket.watch(&self.registry, made.token, Interest::READABLE)
     }
 
-    pub(super) fn await_room(&self, made: &Handover, awaits: bool) {
-        self.poller.change(
-            &*made.socket,
-            made.handle.0,
-            if awaits { Interest::IN | Interest::OUT } else { Interest::IN },
-        );
+    /// Asks for an event when the socket has input or, if it `awaits_room`, room. That may be at once.
+    pub(super) fn watch(&self, made: &Handover, awaits_room: bool) {
+        let _ = made.socket.watch(&self.registry, made.token, interest(awaits_room));
     }
 
     pub(super) fn close(&self, made: &Handover, outbox: Outbox) {
-        let (token, mut all) = (made.handle.0, self.closing.lock());
-        self.members.lock().remove(&token);
+        let mut all = self.closing.lock();
+        self.members.lock().remove(&made.token);
         let mut closing = Closing { socket: made.socket.clone(), outbox, deadline: Instant::now() + CLOSING_TIME };
-        self.send_last_bytes(token, &mut closing);
-        all.insert(token, closing);
+        self.send_last_bytes(made.token, &mut closing);
+        all.insert(made.token, closing);
         drop(all);
-        self.watch.note_activity();
+        self.poll_owner.note_activity();
     }
 
-    /// Returns whether all have gone, or never will.
-    fn send_last_bytes(&self, token: u64, closing: &mut Closing) -> bool {
-        let is_done = closing.outbox.flush(&closing.socket) != Ok(false);
-        if is_done {
+    pub fn wait_for_closing(&self) {
+        let (deadline, mut backoff) = (Instant::now() + LAST_CLOSING_TIME, Backoff::default());
+        while !self.closing.lock().is_empty() && Instant::now() < deadline {
+            self.serve(true);
+            backoff.wait();
+        }
+    }
+
+    fn send_last_bytes(&self, token: u64, closing: &mut Closing) {
+        let has_more = closing.outbox.flush(&closing.socket) == Ok(false);
+        if !has_more {
             closing.socket.finish();
         }
-        self.poller.change(&*closing.socket, token, if is_done { Interest::IN } else { Interest::IN | Interest::OUT });
-        is_done
+        let _ = closing.socket.watch(&self.registry, token, interest(has_more));
     }
 
-    fn see_out(&self, token: u64, buffer: &mut [u8]) {
+    fn serve_closing(&self, token: u64, buffer: &mut [u8]) {
         let mut all = self.closing.lock();
         let Some(closing) = all.get_mut(&token) else { return };
         self.send_last_bytes(token, closing);
         if matches!(closing.socket.receive(buffer), Err(_) | Ok(Some([]))) {
-            self.poller.remove(&*closing.socket);
+            closing.socket.unwatch(&self.registry);
             all.remove(&token);
         }
     }
 
     /// Serves the connections that epoll finds ready.
-    fn survey(&self, intake: &mut Intake) -> bool {
-        let ready = self.poller.wait(Some(Duration::ZERO));
-        for &(token, interest) in &ready {
+    fn serve_ready(&self, Receiver { poll, events, buffer, last, busiest, .. }: &mut Receiver) -> bool {
+        let _ = sys::uncancellable(|| poll.poll(events, Some(Duration::ZERO)));
+        for event in events.iter() {
+            let (token, has_end) = (event.token().0 as u64, event.is_read_closed() || event.is_error());
             let Some(member) = self.members.lock().get(&token).cloned() else {
-                self.see_out(token, &mut intake.buffer);
+                self.serve_closing(token, buffer);
                 continue;
             };
-            if interest != Interest::OUT && member.read(&mut intake.buffer) {
-                let is_repeat = std::mem::replace(&mut intake.last, token) == token;
-                intake.favourite = if is_repeat { Arc::downgrade(&member) } else { Weak::new() };
+            if (event.is_readable() || has_end) && member.read(buffer, has_end) {
+                *busiest = if std::mem::replace(last, token) == token { Arc::downgrade(&member) } else { Weak::new() };
             } else {
-                member.qp.handle_room();
+                member.owner.with_link(&mut |_, _| ());
             }
         }
         let mut closing = self.closing.lock();
         if let Some(now) = (!closing.is_empty()).then(Instant::now) {
-            closing.extract_if(|_, late| late.deadline <= now).for_each(|(_, late)| self.poller.remove(&*late.socket));
+            closing
+                .extract_if(|_, late| late.deadline <= now)
+                .for_each(|(_, late)| late.socket.unwatch(&self.registry));
         }
-        !ready.is_empty()
+        !events.is_empty()
     }
 }
 
 impl Member {
     /// Returns whether anything had come. The queue pair is not locked for a read that finds nothing.
     #[inline]
-    fn read(&self, buffer: &mut [u8]) -> bool {
-        self.socket.receive(buffer).transpose().map(|input| self.qp.handle_input(self.token, input)).is_some()
+    fn read(&self, buffer: &mut [u8], has_end: bool) -> bool {
+        let Some(input) = self.socket.receive(buffer).transpose() else { return false };
+        let has_more = has_end || input.is_ok_and(|bytes| bytes.len() == BUFFER_BYTES);
+        self.owner.with_link(&mut |link, queue| match link.innermost() {
+            Link::Iwarp(Some(open)) if open.made.token == self.token => open.handle_input(queue, input, has_more),
+            _ => {}
+        });
+        true
     }
 }
 
 impl Source for Endpoint {
-    fn descriptor(&self) -> Option<Arc<ParentOnly>> {
-        Some(self.poller.descriptor())
+    fn descriptor(&self) -> Option<Arc<dyn AsFd>> {
+        Some(self.registry.clone())
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -147,16 +167,17 @@ impl Source for Endpoint {
     }
 
     fn serve(&self, wait_for_turn: bool) -> bool {
-        let Some(mut intake) = (if wait_for_turn { Some(self.intake.lock()) } else { self.intake.try_lock() }) else {
+        let Some(mut receiver) = (if wait_for_turn { Some(self.receiver.lock()) } else { self.receiver.try_lock() })
+        else {
             return false;
         };
-        intake.polls = (intake.polls + 1) % POLLS_PER_SURVEY;
-        match intake.favourite.upgrade().filter(|_| !wait_for_turn && intake.polls != 0) {
-            Some(favourite) => favourite.read(&mut intake.buffer),
-            None => self.survey(&mut intake),
+        receiver.polls = (receiver.polls + 1) % POLLS_PER_EPOLL;
+        match receiver.busiest.upgrade().filter(|_| !wait_for_turn && receiver.polls != 0) {
+            Some(busiest) => busiest.read(&mut receiver.buffer, false),
+            None => self.serve_ready(&mut receiver),
         }
     }
 
     /// TCP acknowledges by itself.
-    fn pay_debts(&self) {}
+    fn flush_acks(&self) {}
 }

@@ -87,7 +87,8 @@ impl<'a> Batch<'a> {
         header.emit(length, &mut self.staged);
         let mut crc = Crc::new(&self.staged[start..]);
         for &span in payload {
-            span.digest(|bytes| crc.update(bytes));
+            // SAFETY: these are the bytes of a request under way, which verbs forbids its program to change.
+            crc.update(unsafe { span.as_slice() });
             self.borrowed.push((self.staged.len(), span));
         }
         self.borrowed_bytes += length;
@@ -116,7 +117,7 @@ impl<'a> Batch<'a> {
         for span in self.spans() {
             let (gone, rest) = span.split(taken);
             taken -= gone.len();
-            rest.digest(|bytes| outbox.bytes.extend_from_slice(bytes));
+            rest.append_to(&mut outbox.bytes);
         }
         Ok(false)
     }

@@ -1,20 +1,17 @@
 //! Gathers packets for one destination into runs that each take one system call.
 
 use std::cell::RefCell;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sys::udp::{MAX_RUN_BYTES, MAX_RUN_DATAGRAMS, Outlet};
+use sys::udp::{MAX_RUN_BYTES, MAX_RUN_DATAGRAMS, SendSocket};
 use wire::roce::{Flow, Header};
 
-use super::tap::Tap;
-use crate::device::Device;
-use crate::report;
-
-/// Cleared for good once an interface or a sandbox refuses a run.
-static KERNEL_SEGMENTS: AtomicBool = AtomicBool::new(true);
+use super::Endpoint;
+use crate::report::report;
 
 thread_local! {
     static SPARE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -22,10 +19,32 @@ thread_local! {
 
 /// The way to one peer.
 pub struct Path {
-    pub outlet: Arc<Outlet>,
+    pub endpoint: Arc<Endpoint>,
+    pub(super) send_socket: Arc<SendSocket>,
     pub to: SocketAddr,
-    pub device: &'static Device,
-    pub tap: Option<Box<Tap>>,
+    /// If present, packets go through it one by one.
+    pub(super) sink: Option<Box<dyn PacketSink>>,
+}
+
+/// Takes packets on their way out: the socket, or a wrapper of it.
+pub trait PacketSink: Send + Sync {
+    fn send(&self, flow: Flow, packet: &[u8]) -> io::Result<()>;
+}
+
+impl PacketSink for Arc<SendSocket> {
+    fn send(&self, flow: Flow, packet: &[u8]) -> io::Result<()> {
+        SendSocket::send(self, flow.destination, packet, packet.len())
+    }
+}
+
+impl Path {
+    pub fn wrap(&mut self, wrapper: impl FnOnce(Box<dyn PacketSink>) -> Box<dyn PacketSink>) {
+        self.sink = Some(wrapper(self.sink.take().unwrap_or_else(|| Box::new(self.send_socket.clone()))));
+    }
+
+    fn flow(&self) -> Flow {
+        Flow { source: self.send_socket.address, destination: self.to }
+    }
 }
 
 /// Sends what is left in it when dropped. A packet that the kernel refuses counts as lost.
@@ -57,12 +76,12 @@ impl<'a> Batch<'a> {
     ) -> Result<(), E> {
         let size = header.packet_bytes(payload);
         let joins = size <= self.each && self.used == self.count * self.each && self.count < MAX_RUN_DATAGRAMS;
-        if !joins || self.used + size > MAX_RUN_BYTES || !KERNEL_SEGMENTS.load(Relaxed) {
+        if !joins || self.used + size > MAX_RUN_BYTES || !self.path.endpoint.kernel_segments.load(Relaxed) {
             self.start_run(size);
         }
         let packet = &mut self.bytes[self.used..][..size];
         fill(header.emit(payload, packet))?;
-        Flow { source: self.path.outlet.address, destination: self.path.to }.seal(self.count as u16, packet);
+        self.path.flow().seal(self.count as u16, packet);
         (self.used, self.count) = (self.used + size, self.count + 1);
         Ok(())
     }
@@ -78,16 +97,21 @@ impl<'a> Batch<'a> {
 
     fn send(&mut self) {
         let (used, count) = (std::mem::take(&mut self.used), std::mem::take(&mut self.count));
-        if count == 0 || self.path.device.is_port_down() {
+        if count == 0 || self.path.endpoint.process.arena.is_port_down() {
             return;
         }
-        let sent = match &self.path.tap {
-            None => self.path.outlet.send(self.path.to, &self.bytes[..used], self.each),
-            Some(tap) => tap.send(self.path, &mut self.bytes[..used], self.each),
+        let sent = match &self.path.sink {
+            None => SendSocket::send(&self.path.send_socket, self.path.to, &self.bytes[..used], self.each),
+            Some(sink) => self.bytes[..used].chunks_mut(self.each).try_for_each(|packet| {
+                self.path.flow().seal(0, packet);
+                sink.send(self.path.flow(), packet)
+            }),
         };
         let Err(error) = sent else { return };
         match Errno::from_io_error(&error) {
-            Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if count > 1 => KERNEL_SEGMENTS.store(false, Relaxed),
+            Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if count > 1 => {
+                self.path.endpoint.kernel_segments.store(false, Relaxed)
+            }
             // A full queue, a signal or a firewall: the same as a loss further on.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::INTR | Errno::PERM) => {}
             Some(Errno::MSGSIZE) => report(
@@ -100,7 +124,11 @@ impl<'a> Batch<'a> {
             ),
             _ => report(
                 "wire",
-                format_args!("cannot send from {} to {}: {error}", self.path.outlet.address.ip(), self.path.to.ip()),
+                format_args!(
+                    "cannot send from {} to {}: {error}",
+                    self.path.send_socket.address.ip(),
+                    self.path.to.ip()
+                ),
             ),
         }
     }

@@ -1,7 +1,7 @@
 //! A connected queue pair's half of the wire. Its requests stay in the send queue's backlog until they are acknowledged.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proto::message::{Route, Run};
@@ -9,37 +9,31 @@ use proto::rc::{self, AckNeed, Delivery, RequestId, Requester, RequesterConfig, 
 use proto::uc;
 use sys::udp::MAX_RUN_DATAGRAMS;
 use sys::{Direction, Span};
+use verbs::{Attributes, Failure, NakReason, NoResponse, Payload, QpState, SendRequest, Transport};
 use wire::roce::{Kind, Nak, Packet, Service, Syndrome};
 use wire::{Psn, Qpn, WcStatus};
 
 use super::batch::{Batch, Path};
 use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
-use crate::link::recipient::{Claimed, Recipient};
+use crate::error::Result;
 use crate::link::target::{self, Target};
-use crate::memory::Gather;
-use crate::qp::Queued;
-use crate::{Attributes, Failure, QpState, QueuePair, Refusal, Result, Silence, Transport};
+use crate::link::{Event, Locked, QpInfo, Queued, Status, Trigger};
+use crate::process::Gather;
+use crate::responder::Claimed;
 
 const RUN: u32 = MAX_RUN_DATAGRAMS as u32;
 /// A program that posts this soon after a message has arrived is taken to be answering it.
 const PROMPT_REPLY: Duration = Duration::from_micros(50);
 
-/// What ends a connection from this side.
-pub enum Trouble {
-    Refused(Refusal),
-    Dropped(Discard),
-}
-
 pub struct Connection {
-    pub endpoint: &'static Endpoint,
-    path: Path,
+    pub path: Path,
     route: Route,
     machines: Machines,
     claimed: Option<Claimed>,
     /// The backlog's first request, and how many from there the requester has.
     front: RequestId,
-    pub submitted: usize,
+    pub pending: usize,
     /// The detail of a failure that the requester knows only by its status.
     local_failure: Option<Failure>,
     /// The PSN that the peer last said it expects, since the last completion.
@@ -50,8 +44,10 @@ pub struct Connection {
     answers_promptly: bool,
     acknowledged_at: Option<Instant>,
     /// The endpoint has it on its list of timers, or of ACKs that wait.
-    pub is_timed: bool,
-    pub owes_ack: bool,
+    is_timed: bool,
+    owes_ack: bool,
+    /// Packets have just come to a program that polls, so it will be back in time to send their ACK.
+    may_delay_ack: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the connection is boxed, and nearly always reliable")]
@@ -61,15 +57,11 @@ enum Machines {
 }
 
 /// Adds a run of a request's packets, with its bytes.
-fn gather(qp: &QueuePair, batch: &mut Batch<'_>, queued: &Queued, run: &Run) -> Result<(), Failure> {
-    let mut local = Gather::default();
-    if run.payload != 0 {
-        local.of_request(qp, &queued.request.operation, queued.payload())?;
-    }
+fn push_run(qp: &QpInfo, batch: &mut Batch<'_>, local: &Gather<'_>, run: &Run) -> Result<(), Failure> {
     (0..run.packets).try_for_each(|packet| {
         let offset = run.offset + packet * run.payload;
         batch.push(&run.header(packet), run.payload as usize, |payload| {
-            local.copy_part(qp.device, offset, Direction::FromPeer, Span::sink(payload))
+            local.copy_part(&qp.process, offset, Direction::FromPeer, Span::sink(payload))
         })
     })
 }
@@ -84,7 +76,7 @@ pub fn service_of(transport: Transport) -> Service {
 }
 
 impl Connection {
-    pub fn open(endpoint: &'static Endpoint, qp: &QueuePair, attributes: &Attributes) -> Result<Self> {
+    pub fn open(endpoint: Arc<Endpoint>, qp: &QpInfo, attributes: &Attributes) -> Result<Self> {
         let service = service_of(qp.transport);
         let route = Route { service, peer: attributes.peer, mtu: attributes.mtu };
         let Attributes { receive_psn: rq_psn, min_rnr_timer, responder_resources: max_dest_rd_atomic, .. } =
@@ -97,13 +89,12 @@ impl Connection {
             },
         };
         Ok(Self {
-            endpoint,
-            path: endpoint.path(&attributes.address, attributes.peer, Some(qp.qpn))?,
+            path: endpoint.path(&attributes.address, attributes.peer)?,
             route,
             machines,
             claimed: None,
             front: RequestId(0),
-            submitted: 0,
+            pending: 0,
             local_failure: None,
             peer_expects: None,
             has_refused: false,
@@ -111,6 +102,7 @@ impl Connection {
             acknowledged_at: None,
             is_timed: false,
             owes_ack: false,
+            may_delay_ack: false,
         })
     }
 
@@ -124,7 +116,7 @@ impl Connection {
             initiator_depth: max_rd_atomic,
             ..
         } = *attributes;
-        let (route, restarts) = (self.route, attributes.state == QpState::Rts && self.submitted == 0);
+        let (route, restarts) = (self.route, attributes.state == QpState::Rts && self.pending == 0);
         match &mut self.machines {
             Machines::Reliable { requester, responder } => {
                 responder.set_min_rnr_timer(attributes.min_rnr_timer);
@@ -154,74 +146,89 @@ impl Connection {
         }
     }
 
-    /// Hands over the next request. Returns its PSNs, and whether it is already complete, as an unreliable one is.
-    pub fn submit(&mut self, qp: &QueuePair, queued: &Queued, length: u32) -> Result<(u32, bool), Failure> {
-        let work = target::work(&queued.request, length, qp.options.signal_all);
-        match &mut self.machines {
+    /// An unreliable request is sent at once, and is then done.
+    pub fn submit(
+        &mut self,
+        queue: &mut Locked<'_>,
+        request: &SendRequest,
+        payload: Payload<'_>,
+    ) -> Result<Status, Failure> {
+        let (qp, _hazard) = (queue.qp, queue.qp.process.own_hazard(0));
+        let local = qp.gather(&request.operation, payload)?;
+        Failure::check_port_mtu(local.length, self.route.mtu, qp.process.port.mtu)?;
+        let work = target::work(qp, request, local.length);
+        let status = match &mut self.machines {
             Machines::Reliable { requester: Some(requester), .. } => {
                 requester.post(work);
-                self.submitted += 1;
+                self.pending += 1;
+                Status::Pending
             }
             Machines::Unreliable { sender: Some(sender), .. } => {
                 let mut batch = Batch::new(&self.path);
                 loop {
                     let run = sender.next_run(&work, RUN).ok_or(Failure::NotOnTheWire)?;
-                    gather(qp, &mut batch, queued, &run)?;
+                    push_run(qp, &mut batch, &local, &run)?;
                     if run.ends_message() {
                         break;
                     }
                 }
+                qp.count_on_wire(local.length.into());
+                Status::Done(local.length)
             }
             _ => return Err(Failure::NotOnTheWire),
-        }
-        Ok((work.packets(self.route.mtu), self.route.service == Service::Uc))
+        };
+        queue.attributes.send_psn = queue.attributes.send_psn.plus(work.packets(self.route.mtu));
+        Ok(status)
     }
 
-    fn target<'a>(qp: &'a QueuePair, claimed: &'a mut Option<Claimed>, peer: Qpn, srq: u32) -> Target<'a> {
-        Target { recipient: Recipient { qp, srq, claimed }, peer, refusal: None }
+    fn target<'a>(qp: &'a QpInfo, claimed: &'a mut Option<Claimed>, peer: Qpn, srq: u32) -> Target<'a> {
+        Target { local: qp.local_responder(srq, claimed), peer, refusal: None }
     }
 
     #[inline]
-    pub fn handle(
-        &mut self,
-        qp: &QueuePair,
-        backlog: &VecDeque<Queued>,
-        incoming: &Incoming<'_>,
-        failed: bool,
-        now: Instant,
-    ) -> Result<(), Trouble> {
-        let packet = &incoming.packet;
+    pub(super) fn handle(&mut self, queue: &Locked<'_>, incoming: &Incoming<'_>, now: Instant) -> Result<(), Discard> {
+        let (qp, packet) = (queue.qp, &incoming.packet);
+        self.may_delay_ack = self.path.endpoint.poll_owner.program_polls() && !self.has_refused;
         if incoming.from != self.path.to.ip() {
-            return Err(Trouble::Dropped(Discard::Stranger(self.path.to.ip())));
+            return Err(Discard::OtherSource(self.path.to.ip()));
         } else if packet.header.service != self.route.service {
-            return Err(Trouble::Dropped(Discard::Service));
+            return Err(Discard::Service);
         } else if packet.header.opcode.kind().is_response() {
-            self.handle_response(qp, backlog, packet, now);
-            return Ok(());
-        } else if failed && !self.has_refused || qp.transport == Transport::XrcSend {
+            self.handle_response(queue, packet, now);
             return Ok(());
         }
         let mut target = Self::target(qp, &mut self.claimed, self.route.peer, packet.header.srq.get());
-        match &mut self.machines {
+        match target.local.responder.admit(if self.route.service == Service::Xrc {
+            Transport::XrcSend
+        } else {
+            qp.transport
+        }) {
+            Ok(state) => target.local.responder.note_request(state),
+            Err(_) if self.has_refused => {}
+            Err(reason) => return Err(reason.into()),
+        }
+        let reason = match &mut self.machines {
             Machines::Reliable { responder, .. } => {
-                responder.handle_request(packet, &mut target).map_err(|violation| {
-                    self.has_refused = true;
-                    Trouble::Refused(target.explain(violation))
-                })
+                let Err(violation) = responder.handle_request(packet, &mut target) else { return Ok(()) };
+                (self.has_refused, self.may_delay_ack) = (true, false);
+                target.explain(violation)
             }
             Machines::Unreliable { receiver, .. } => match receiver.handle_packet(packet, &mut target) {
-                Err(uc::Dropped::Violation(violation)) => Err(match target.explain(violation) {
-                    refusal if refusal.receive_status().is_some() => Trouble::Refused(refusal),
-                    refusal => Trouble::Dropped(Discard::Refused(refusal)),
-                }),
-                Err(uc::Dropped::NoReceive) => Err(Trouble::Dropped(Discard::NoReceive)),
-                _ => Ok(()),
+                Err(uc::Dropped::Violation(violation)) => match target.explain(violation) {
+                    reason if reason.receive_status().is_some() => reason,
+                    reason => return Err(Discard::Refused(reason)),
+                },
+                Err(uc::Dropped::NoReceive) => return Err(Discard::NoReceive),
+                _ => return Ok(()),
             },
-        }
+        };
+        // A requester on this host reads the reason when the NAK comes, so it is left first.
+        qp.responder().refuse(self.route.peer, reason);
+        Ok(())
     }
 
     #[inline]
-    fn handle_response(&mut self, qp: &QueuePair, backlog: &VecDeque<Queued>, packet: &Packet<'_>, now: Instant) {
+    fn handle_response(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>, packet: &Packet<'_>, now: Instant) {
         let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines else { return };
         match (packet.header.opcode.kind(), packet.header.aeth.syndrome()) {
             (Kind::Ack, Syndrome::Ack) => self.peer_expects = Some(packet.header.psn.plus(1)),
@@ -237,40 +244,54 @@ impl Connection {
                 (request, 0, &original[..])
             }
         };
-        let (queued, mut local) = (&backlog[(request.0 - self.front.0) as usize], Gather::default());
-        let placed = local
-            .of_request(qp, &queued.request.operation, queued.payload())
-            .and_then(|()| local.copy_part(qp.device, offset, Direction::ToPeer, Span::source(bytes)));
+        let local = backlog[(request.0 - self.front.0) as usize].gather(qp);
+        let placed =
+            local.and_then(|local| local.copy_part(&qp.process, offset, Direction::ToPeer, Span::source(bytes)));
         if let Err(failure) = placed {
             requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status()));
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        match &self.machines {
-            Machines::Reliable { requester, .. } => requester.as_ref()?.poll_timeout(),
-            Machines::Unreliable { .. } => None,
-        }
-    }
-
-    pub fn handle_timeout(&mut self, now: Instant) {
-        if let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines {
+    /// The endpoint has taken it off its list of timers. The flush that follows puts it back if need be.
+    pub(super) fn handle_timer(&mut self, now: Instant) {
+        self.is_timed = false;
+        if let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines
+            && requester.poll_timeout().is_some_and(|deadline| deadline <= now)
+        {
             requester.handle_timeout(now);
         }
     }
 
-    pub fn note_post(&mut self, now: Instant) {
-        self.answers_promptly |= self.acknowledged_at.take().is_some_and(|then| now - then < PROMPT_REPLY);
+    pub(super) fn release_ack(&mut self) {
+        (self.owes_ack, self.may_delay_ack) = (false, false);
     }
 
-    /// Sends all that may go now. Returns whether an ACK was kept back for a reply to carry, which needs `may_keep_ack`.
-    pub fn transmit(
-        &mut self,
-        qp: &QueuePair,
-        backlog: &VecDeque<Queued>,
-        may_keep_ack: bool,
-        now: Instant,
-    ) -> Result<bool, Refusal> {
+    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) {
+        let (qp, now) = (queue.qp, Instant::now());
+        if trigger != Trigger::Link {
+            self.answers_promptly |= self.acknowledged_at.take().is_some_and(|then| now - then < PROMPT_REPLY);
+        }
+        let hazard = qp.process.own_hazard(0);
+        let (outcome, endpoint) = (self.transmit(queue, now), &self.path.endpoint);
+        drop(hazard);
+        match outcome {
+            Ok(true) if !std::mem::replace(&mut self.owes_ack, true) => endpoint.delay_ack(qp.qpn),
+            Ok(_) => {}
+            Err(reason) => qp.responder().refuse(self.route.peer, reason),
+        }
+        if let Machines::Reliable { requester: Some(requester), .. } = &self.machines
+            && let Some(deadline) = requester.poll_timeout()
+        {
+            endpoint.call_at(deadline, (!std::mem::replace(&mut self.is_timed, true)).then_some(qp.qpn));
+        }
+        if trigger != Trigger::Link {
+            endpoint.poll_owner.note_activity();
+        }
+    }
+
+    /// Sends all that may go now. Returns whether an ACK was kept back for a reply to carry.
+    fn transmit(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>, now: Instant) -> Result<bool, NakReason> {
+        let may_delay_ack = std::mem::take(&mut self.may_delay_ack);
         let Machines::Reliable { requester, responder } = &mut self.machines else { return Ok(false) };
         let mut batch = Batch::new(&self.path);
         let mut refused = None;
@@ -281,7 +302,7 @@ impl Connection {
                 Ok(Some(response @ rc::Response { run, source, .. })) => {
                     let fill = |packet: u32, payload: &mut [u8]| match payload {
                         [] => Ok(()),
-                        _ => target.recipient.read(target::remote(source.plus(packet * run.payload)), payload),
+                        _ => target.local.read(target::remote(source.plus(packet * run.payload)), payload),
                     };
                     let pushed = (0..run.packets).try_for_each(|packet| {
                         batch.push(&run.header(packet), run.payload as usize, |payload| fill(packet, payload))
@@ -298,7 +319,9 @@ impl Connection {
         while let Some(requester) = requester.as_mut()
             && let Some((request, run)) = requester.poll_run(now, RUN)
         {
-            match gather(qp, &mut batch, &backlog[(request.0 - self.front.0) as usize], &run) {
+            let queued: &Queued = &backlog[(request.0 - self.front.0) as usize];
+            let local = if run.payload == 0 { Ok(Gather::default()) } else { queued.gather(qp) };
+            match local.and_then(|local| push_run(qp, &mut batch, &local, &run)) {
                 Ok(()) => {}
                 Err(failure) if request == self.front => {
                     requester.fail(request, rc::Failure::Local(self.local_failure.insert(failure).status()))
@@ -311,7 +334,7 @@ impl Connection {
         let sends_ack = match responder.ack_need() {
             AckNeed::None => false,
             AckNeed::Optional => !alone,
-            AckNeed::Asked if alone && may_keep_ack && self.answers_promptly => return refused.map_or(Ok(true), Err),
+            AckNeed::Asked if alone && may_delay_ack && self.answers_promptly => return refused.map_or(Ok(true), Err),
             AckNeed::Asked | AckNeed::Urgent => true,
         };
         if let Some(ack) = sends_ack.then(|| responder.poll_ack()).flatten() {
@@ -323,35 +346,43 @@ impl Connection {
         refused.map_or(Ok(false), Err)
     }
 
-    /// How the backlog's first request ended, if it has. `Err(None)` is a flush.
-    pub fn poll_completion(&mut self, first_psn: impl FnOnce() -> Psn) -> Option<Result<(), Option<Failure>>> {
+    #[inline]
+    pub fn poll(&mut self, queue: &Locked<'_>) -> Option<Event> {
         let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines else { return None };
         let completion = requester.poll_completion()?;
-        (self.front.0, self.submitted) = (self.front.0 + 1, self.submitted - 1);
+        (self.front.0, self.pending) = (self.front.0 + 1, self.pending - 1);
         let (peer, peer_expects) = (self.route.peer, self.peer_expects.take());
-        Some(completion.result.map_err(|failure| match failure {
-            rc::Failure::Flushed => None,
-            rc::Failure::Local(_) => self.local_failure,
-            rc::Failure::RnrRetryExceeded { retries } => {
-                Some(Failure::NoReceive(FarEnd::of(&self.path, peer).party(), retries))
+        let Err(failure) = completion.result else {
+            queue.qp.count_on_wire(queue.backlog[0].payload().length());
+            return Some(Event::Succeeded);
+        };
+        let far_end = FarEnd::of(&self.path, peer);
+        Some(Event::Failed(match (failure, self.local_failure) {
+            (rc::Failure::Flushed, _) | (rc::Failure::Local(_), None) => return Some(Event::Flushed),
+            (rc::Failure::Local(_), Some(failure)) => failure,
+            (rc::Failure::RnrRetryExceeded { retries }, _) => Failure::NoReceive(far_end.party(), retries),
+            (rc::Failure::RetryExceeded { .. }, _) => {
+                let packets = |queued: &Queued| self.route.mtu.packets(queued.payload().length() as u32);
+                let since = queue.backlog.iter().take(self.pending + 1).map(packets).fold(0, u32::wrapping_add);
+                let sent = Psn::new(queue.attributes.send_psn.get().wrapping_sub(since));
+                let never_sent = peer_expects.filter(|&expected| !requester.has_sent(expected));
+                Failure::NoAnswer(
+                    peer,
+                    never_sent.map_or_else(|| far_end.no_response(), |expected| NoResponse::Psn { sent, expected }),
+                )
             }
-            rc::Failure::RetryExceeded { .. } => {
-                let never_met = peer_expects.filter(|&expected| !requester.has_sent(expected));
-                let silence = never_met.map(|expected| Silence::Psn { sent: first_psn(), expected });
-                Some(Failure::NoAnswer(peer, silence.unwrap_or_else(|| FarEnd::of(&self.path, peer).silence())))
-            }
-            other => Some(FarEnd::of(&self.path, peer).refusal(other.status())),
+            (other, _) => far_end.refusal(other.status()),
         }))
     }
 
     /// For a queue pair that fails or is reset: acknowledges what it has taken, and gives up what is under way.
-    pub fn abandon(&mut self, qp: &QueuePair) {
+    pub fn abandon(&mut self, qp: &QpInfo) {
         if let Machines::Reliable { requester, responder } = &mut self.machines {
-            (*requester, self.submitted) = (None, 0);
+            (*requester, self.pending) = (None, 0);
             if let Some(ack) = responder.poll_ack() {
                 let Ok(()) = Batch::new(&self.path).push::<Infallible>(&ack, 0, |_| Ok(()));
             }
         }
-        Recipient { qp, srq: 0, claimed: &mut self.claimed }.spoil(WcStatus::Flushed);
+        qp.local_responder(0, &mut self.claimed).fail_receive(WcStatus::Flushed);
     }
 }

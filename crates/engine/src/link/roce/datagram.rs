@@ -1,84 +1,78 @@
 //! Unreliable datagrams on the wire: one packet each, with no state at either end.
 
+use std::sync::Arc;
+
+use shm::RecvCompletion;
 use sys::{Direction, Span};
+use verbs::{
+    Address, Attributes, CompletionFlags, Failure, GRH_LENGTH, ImmOrInvalidate, NakReason, Operation, SendFlags,
+    SendRequest, Transport,
+};
+use wire::Qpn;
 use wire::roce::{Deth, Header, Opcode, Service, Trailer};
-use wire::{Psn, Qpn};
 
 use super::batch::Batch;
-use super::{Discard, Endpoint, Incoming, Trouble};
-use crate::arena::Arrival;
-use crate::link::recipient::Recipient;
-use crate::memory::Gather;
-use crate::{
-    Address, CompletionFlags, Extra, Failure, GRH_LENGTH, Operation, QueuePair, Refusal, SendFlags, SendRequest, report,
-};
+use super::{Discard, Endpoint, Incoming};
+use crate::link::QpInfo;
+use crate::process::Gather;
+use crate::report::report;
 
-pub fn datagram_header(qp: &QueuePair, request: &SendRequest, (qpn, qkey): (Qpn, u32), psn: Psn) -> Header {
+pub fn datagram_header(qp: &QpInfo, request: &SendRequest, (qpn, qkey): (Qpn, u32), attributes: &Attributes) -> Header {
     let (opcode, immediate) = match request.operation {
-        Operation::Send(Extra::Immediate(data)) => (Opcode::SendOnlyImmediate, u32::from_be(data)),
+        Operation::Send(ImmOrInvalidate::Immediate(data)) => (Opcode::SendOnlyImmediate, u32::from_be(data)),
         _ => (Opcode::SendOnly, 0),
     };
     Header {
         solicited: request.flags.contains(SendFlags::SOLICITED),
-        deth: Deth { qkey: qkey.into(), source: qp.qpn.get().into() },
+        deth: Deth { qkey: attributes.qkey_for(qkey).into(), source: qp.qpn.get().into() },
         trailer: immediate.into(),
-        ..Header::new(Service::Ud, opcode, qpn, psn)
+        ..Header::new(Service::Ud, opcode, qpn, attributes.send_psn)
     }
 }
 
 pub fn send_datagram(
-    endpoint: &Endpoint,
-    qp: &QueuePair,
-    request: &SendRequest,
+    endpoint: &Arc<Endpoint>,
+    qp: &QpInfo,
+    address: &Address,
+    header: &Header,
     local: &Gather<'_>,
-    to: (&Address, Qpn, u32),
-    psn: Psn,
 ) -> Result<(), Failure> {
-    let (address, qpn, qkey) = to;
-    let Ok(path) = endpoint
-        .path(address, qpn, None)
-        .inspect_err(|error| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn)))
-    else {
-        return Ok(());
-    };
-    let header = datagram_header(qp, request, (qpn, qkey), psn);
-    Batch::new(&path).push(&header, local.length as usize, |payload| {
-        local.copy_part(qp.device, 0, Direction::FromPeer, Span::sink(payload))
+    let report_loss = |error: &_| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn));
+    let Ok(path) = endpoint.path(address, header.destination).inspect_err(report_loss) else { return Ok(()) };
+    Batch::new(&path).push(header, local.length as usize, |payload| {
+        local.copy_part(&qp.process, 0, Direction::FromPeer, Span::sink(payload))
     })?;
-    qp.count_on_wire(local.length);
+    qp.count_on_wire(local.length.into());
     Ok(())
 }
 
-pub fn receive_datagram(qp: &QueuePair, qkey: u32, incoming: &Incoming<'_>) -> Result<(), Trouble> {
-    let (header, payload) = (&incoming.packet.header, incoming.packet.payload);
-    let mut recipient = Recipient { qp, srq: 0, claimed: &mut None };
+pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(), Discard> {
+    let (header, payload, claimed) = (&incoming.packet.header, incoming.packet.payload, &mut None);
+    let mut local = qp.local_responder(0, claimed);
+    local.responder.admit(Transport::Ud)?;
     if header.service != Service::Ud {
-        return Err(Trouble::Dropped(Discard::Service));
-    } else if header.deth.qkey.get() != qkey {
-        return Err(Trouble::Dropped(Discard::Qkey { sent: header.deth.qkey.get(), expected: qkey }));
-    } else if recipient.claim() != Ok(true) {
-        return Err(Trouble::Dropped(Discard::NoReceive));
+        return Err(Discard::Service);
+    }
+    local.responder.check_qkey(header.deth.qkey.get())?;
+    if local.claim() != Ok(true) {
+        return Err(Discard::NoReceive);
     }
     let address = Address::between(incoming.from.into(), incoming.to.into());
     let grh = address.grh(payload.len());
     let extra = if header.opcode.trailer() == Trailer::Immediate {
-        Extra::Immediate(header.trailer.get().to_be())
+        ImmOrInvalidate::Immediate(header.trailer.get().to_be())
     } else {
-        Extra::None
+        ImmOrInvalidate::None
     };
-    let arrival = Arrival {
+    let completion = RecvCompletion {
         flags: CompletionFlags::GRH,
         service_level: address.level_in_completion(),
-        ..Arrival::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
+        ..RecvCompletion::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
     };
-    recipient
-        .place(0, &grh)
-        .and_then(|()| recipient.place(GRH_LENGTH as u32, payload))
-        .and_then(|()| recipient.finish(arrival, extra, header.solicited))
-        .map_err(|refusal| match refusal {
-            Refusal::TooLong { room, .. } => {
-                Trouble::Refused(Refusal::DatagramTooLong { length: arrival.length, room })
-            }
-            other => Trouble::Refused(other),
-        })
+    // The payload goes first, so that a receive that is too short is refused for the whole length.
+    let placed: Result<(), NakReason> = local.place(GRH_LENGTH as u32, payload).and_then(|()| local.place(0, &grh));
+    if let Err(reason) = placed.and_then(|()| local.finish(completion, extra, header.solicited)) {
+        local.responder.refuse(completion.source, reason);
+    }
+    Ok(())
 }

@@ -3,23 +3,26 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use sys::udp::{self, Arrived, Intake, Outlet};
+use shm::process_of;
+use sys::udp::{self, DatagramInfo, ReceiveBatch, SendSocket};
 use sys::{Lock, ParentOnly};
-use wire::pcapng::Carrier;
+use verbs::limits::PKEY;
+use verbs::{Address, NakReason, NoResponse};
 use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT};
 use wire::{Gid, Qpn};
 
-use super::batch::Path;
-use super::tap::Tap;
-use crate::arena::{process_of, slot_of};
-use crate::device::Device;
-use crate::limits::PKEY;
-use crate::link::watch::{Source, Watch};
-use crate::{Address, Error, Port, QpState, QueuePair, Refusal, Result, report};
+use super::datagram::receive_datagram;
+use super::{Connection, Path};
+use crate::error::{Error, Result};
+use crate::link::capture::packets;
+use crate::link::{Link, Links, Owner, Owners};
+use crate::poll_owner::{PollOwner, Source};
+use crate::process::Process;
+use crate::report::report;
 
 /// A receiver's kernel merges packets from one source port and steers them together, so packets for different processes
 /// leave by different sockets, as far as this many go.
@@ -37,20 +40,18 @@ pub enum Discard {
     Pkey(u16),
     #[error("there is no such queue pair")]
     NoQp,
-    #[error("the queue pair is in {0}")]
-    NotReady(QpState),
+    #[error("the queue pair {0}")]
+    NoResponse(#[from] NoResponse),
     #[error("the queue pair's peer is on this host: give --wire to both sides or to neither")]
     NotOnTheWire,
     #[error("the queue pair takes packets only from {0}")]
-    Stranger(IpAddr),
+    OtherSource(IpAddr),
     #[error("the queue pair is of another type")]
     Service,
-    #[error("its Q_Key is {sent:#x}, not {expected:#x}")]
-    Qkey { sent: u32, expected: u32 },
     #[error("no receive is posted")]
     NoReceive,
     #[error("{0}")]
-    Refused(Refusal),
+    Refused(NakReason),
 }
 
 pub struct Incoming<'a> {
@@ -60,67 +61,100 @@ pub struct Incoming<'a> {
 }
 
 pub struct Endpoint {
-    device: &'static Device,
-    pub watch: Watch,
+    pub process: Arc<Process>,
+    pub(super) poll_owner: Arc<PollOwner>,
+    owners: Weak<dyn Owners>,
+    /// Cleared for good once an interface or a sandbox refuses a run of packets in one call.
+    pub(super) kernel_segments: AtomicBool,
     /// Absent between one agent and the next.
     socket: Lock<Option<Arc<ParentOnly>>>,
     /// Held by the one thread that is receiving.
-    intake: Lock<Intake>,
-    outlets: Lock<HashMap<(Gid, usize), Arc<Outlet>>>,
-    timed: Lock<Vec<Arc<QueuePair>>>,
+    batch: Lock<ReceiveBatch>,
+    send_sockets: Lock<HashMap<(Gid, usize), Arc<SendSocket>>>,
+    timed: Lock<Vec<Qpn>>,
     /// No timer runs out before this many nanoseconds from `epoch`.
     soonest: AtomicU64,
     epoch: Instant,
-    owing: Lock<Vec<Arc<QueuePair>>>,
-    has_owing: AtomicBool,
+    delayed_acks: Lock<Vec<Qpn>>,
+    has_delayed_acks: AtomicBool,
 }
 
 impl Endpoint {
-    pub fn open(device: &'static Device) -> Result<&'static Self> {
-        let socket = Arc::new(device.agent.borrow_port()?);
-        let endpoint: &Self = Box::leak(Box::new(Self {
-            device,
-            watch: Watch::new()?,
+    pub fn open(links: &Links) -> Result<Arc<Self>> {
+        let socket = Arc::new(links.process.agent()?.borrow_port()?);
+        let endpoint = Arc::new(Self {
+            process: links.process.clone(),
+            poll_owner: links.poll_owner.clone(),
+            owners: links.owners.clone(),
+            kernel_segments: AtomicBool::new(true),
             socket: Lock::new(Some(socket)),
-            intake: Lock::default(),
-            outlets: Lock::default(),
+            batch: Lock::default(),
+            send_sockets: Lock::default(),
             timed: Lock::default(),
             soonest: AtomicU64::new(NEVER),
             epoch: Instant::now(),
-            owing: Lock::default(),
-            has_owing: AtomicBool::new(false),
-        }));
-        endpoint.watch.start(endpoint)?;
-        device.arena().groups().for_each(|group| endpoint.set_membership(group, true));
+            delayed_acks: Lock::default(),
+            has_delayed_acks: AtomicBool::new(false),
+        });
+        links.poll_owner.start(endpoint.clone())?;
+        endpoint.join_groups();
         Ok(endpoint)
+    }
+
+    fn join_groups(&self) {
+        self.process.arena.attachments().for_each(|(group, _)| self.set_membership(group, true));
+    }
+
+    fn owner(&self, qpn: Qpn) -> Option<Arc<dyn Owner>> {
+        self.owners.upgrade()?.find(qpn)
+    }
+
+    /// Runs `action` on a queue pair's connection, if it still has one.
+    fn with_connection(&self, qpn: Qpn, mut action: impl FnMut(&mut Connection)) {
+        let Some(owner) = self.owner(qpn) else { return };
+        owner.with_link(&mut |link, _| {
+            if let Link::Roce(connection) = link.innermost() {
+                action(connection);
+            }
+        });
+    }
+
+    /// Handles the packets that have arrived by now.
+    pub fn catch_up(&self) {
+        const MOST_BATCHES: usize = 64;
+        if (0..MOST_BATCHES).take_while(|_| self.serve(true)).count() != 0 {
+            self.poll_owner.note_activity();
+        }
     }
 
     /// The sockets of an agent that has ended are no longer steered, and keep the next one from the port.
     pub fn give_up_socket(&self) {
         *self.socket.lock() = None;
-        self.watch.wake();
+        self.poll_owner.wake();
     }
 
-    /// `connection` is the sender, unless it sends datagrams.
-    pub(super) fn path(&self, address: &Address, to: Qpn, connection: Option<Qpn>) -> Result<Path> {
-        let (source, destination) = (address.source_for_wire(), address.attributes.destination.ip());
+    pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn) -> Result<Path> {
+        let (source, destination) = (self.process.port.source_for_wire(address), address.attributes.destination.ip());
         let key = (source.gid, process_of(to) % OUTLETS_PER_ADDRESS);
-        let tap = Tap::new(self.device, (destination, to), connection);
-        let mut outlets = self.outlets.lock();
-        let outlet = match outlets.get(&key) {
-            Some(outlet) => outlet.clone(),
+        let mut send_sockets = self.send_sockets.lock();
+        let send_socket = match send_sockets.get(&key) {
+            Some(send_socket) => send_socket.clone(),
             None => {
-                let outlet = Outlet::new(source.gid.ip(), source.interface_index)
+                let send_socket = SendSocket::new(source.gid.ip(), source.interface_index)
                     .map_err(|error| Error::Source(source.gid, error))?;
-                outlets.entry(key).or_insert(Arc::new(outlet)).clone()
+                send_sockets.entry(key).or_insert(Arc::new(send_socket)).clone()
             }
         };
-        Ok(Path { outlet, to: SocketAddr::new(destination, UDP_PORT), device: self.device, tap })
+        drop(send_sockets);
+        let mut path =
+            Path { endpoint: self.clone(), send_socket, to: SocketAddr::new(destination, UDP_PORT), sink: None };
+        packets::wrap(&mut path, to);
+        Ok(path)
     }
 
     pub fn set_membership(&self, group: Gid, member: bool) {
         let Some(socket) = self.socket.lock().clone() else { return };
-        let interface = Port::get().gids[usize::from(group.ip().is_ipv4())].interface_index;
+        let interface = self.process.port.gids[usize::from(group.ip().is_ipv4())].interface_index;
         match udp::set_membership(&*socket, group.ip(), interface, member) {
             Err(error) if member && error.kind() != std::io::ErrorKind::AddrInUse => {
                 report("wire", format_args!("group {group} is heard from this host only: cannot join it: {error}"));
@@ -134,31 +168,28 @@ impl Endpoint {
     }
 
     /// `newcomer` is the queue pair, unless it is on the list already.
-    pub fn call_at(&self, deadline: Instant, newcomer: Option<&Arc<QueuePair>>) {
-        newcomer.into_iter().for_each(|qp| self.timed.lock().push(qp.clone()));
+    pub fn call_at(&self, deadline: Instant, newcomer: Option<Qpn>) {
+        newcomer.into_iter().for_each(|qpn| self.timed.lock().push(qpn));
         if self.nanos(deadline) < self.soonest.load(SeqCst) {
             self.soonest.fetch_min(self.nanos(deadline), SeqCst);
         }
     }
 
-    pub fn remember_ack(&self, qp: &Arc<QueuePair>) {
-        self.owing.lock().push(qp.clone());
-        self.has_owing.store(true, Release);
+    pub fn delay_ack(&self, qpn: Qpn) {
+        self.delayed_acks.lock().push(qpn);
+        self.has_delayed_acks.store(true, Release);
     }
 
     fn run_timers(&self) {
         let soonest = self.soonest.load(Relaxed);
         let Some(now) = (soonest != NEVER).then(Instant::now).filter(|&now| soonest <= self.nanos(now)) else { return };
         self.soonest.store(NEVER, SeqCst);
-        let mut timed = std::mem::take(&mut *self.timed.lock());
-        timed.retain(|qp| qp.handle_wire_timer(now));
-        let mut current = self.timed.lock();
-        timed.append(&mut current);
-        *current = timed;
+        let timed = std::mem::take(&mut *self.timed.lock());
+        timed.into_iter().for_each(|qpn| self.with_connection(qpn, |connection| connection.handle_timer(now)));
     }
 
     #[inline]
-    fn check<'a>(&self, arrived: &Arrived, datagram: &'a [u8]) -> Option<Incoming<'a>> {
+    fn check<'a>(&self, arrived: &DatagramInfo, datagram: &'a [u8]) -> Option<Incoming<'a>> {
         let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
         let (to, discard) = match Packet::parse(datagram) {
             Err(error) => (None, Discard::Malformed(error)),
@@ -175,64 +206,76 @@ impl Endpoint {
     }
 
     #[cold]
-    pub fn discard(&self, from: IpAddr, to: Option<Qpn>, reason: Discard) {
-        let counters = &self.device.arena().live.counters;
+    fn discard(&self, from: IpAddr, to: Option<Qpn>, reason: Discard) {
+        let counters = &self.process.arena.live.counters;
         let count = counters.discarded.fetch_add(1, Relaxed) + 1;
         match reason {
             Discard::Pkey(_) => _ = counters.bad_pkeys.fetch_add(1, Relaxed),
-            Discard::Qkey { .. } => _ = counters.bad_qkeys.fetch_add(1, Relaxed),
             // Retransmissions trail every connection, and run ahead of many.
-            Discard::NoQp | Discard::NotReady(_) => return,
+            Discard::NoQp | Discard::NoResponse(NoResponse::NotReady { .. } | NoResponse::NoQp(_)) => return,
             _ => {}
         }
         let to = to.map_or(String::new(), |qpn| format!(" for QP {qpn}"));
         report("dropped", format_args!("a packet from {from}{to}: {reason} ({count} dropped so far)"));
     }
 
-    fn dispatch(&self, intake: &Intake) {
-        let device = self.device;
-        if device.is_port_down() {
+    fn dispatch(&self, batch: &ReceiveBatch) {
+        if self.process.arena.is_port_down() {
             return;
-        } else if let Some(file) = &device.own.capture {
-            for (arrived, datagram) in intake.datagrams() {
+        } else if let Some(file) = &self.process.own.capture {
+            for (arrived, datagram) in batch.datagrams() {
                 let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
-                let carrier = Carrier::Udp { identification: flow.verify(datagram).unwrap_or(0) };
-                crate::capture::note(file.record(flow, carrier, datagram));
+                packets::record(file, flow, datagram);
             }
         }
-        let mut packets = intake.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
+        let mut packets = batch.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
         while let Some(first) = packets.next() {
             let qpn = first.packet.header.destination;
             if !matches!(
                 first.packet.header.opcode.kind(),
                 Kind::Send | Kind::Ack | Kind::ReadResponse | Kind::AtomicAck
             ) {
-                self.watch.note_one_sided();
+                self.poll_owner.note_one_sided();
             }
             if qpn == Qpn::MULTICAST {
-                let members =
-                    device.arena().members(first.to.into()).filter_map(|member| device.qps.get(slot_of(member)));
-                members.for_each(|qp| qp.handle_packets(self, &first, std::iter::empty()));
-            } else if let Some(qp) = device.qps.get(slot_of(qpn)).filter(|qp| qp.qpn == qpn) {
-                qp.handle_packets(
-                    self,
-                    &first,
-                    std::iter::from_fn(|| packets.next_if(|next| next.packet.header.destination == qpn)),
-                );
+                for owner in self.process.arena.members(first.to.into()).filter_map(|member| self.owner(member)) {
+                    self.deliver(&*owner, &first, std::iter::empty());
+                }
+            } else if let Some(owner) = self.owner(qpn) {
+                let rest = std::iter::from_fn(|| packets.next_if(|next| next.packet.header.destination == qpn));
+                self.deliver(&*owner, &first, rest);
             } else {
                 self.discard(first.from, Some(qpn), Discard::NoQp);
             }
         }
     }
+
+    /// Hands over packets that are all for one queue pair, which then answers them together.
+    fn deliver<'a>(&self, owner: &dyn Owner, first: &Incoming<'a>, mut rest: impl Iterator<Item = Incoming<'a>>) {
+        owner.with_link(&mut |link, queue| {
+            let (qp, now, _hazard) = (queue.qp, Instant::now(), self.process.own_hazard(0));
+            let mut handle = |incoming: &Incoming<'_>| {
+                qp.counters.wire_bytes_received.add(incoming.packet.payload.len() as u64);
+                let outcome = match link.innermost() {
+                    Link::Roce(connection) => connection.handle(queue, incoming, now),
+                    Link::Datagram(_) => receive_datagram(qp, incoming),
+                    _ => Err(qp.responder().admit(qp.transport).map_or_else(Discard::from, |_| Discard::NotOnTheWire)),
+                };
+                outcome.unwrap_or_else(|reason| self.discard(incoming.from, Some(qp.qpn), reason));
+            };
+            handle(first);
+            rest.by_ref().for_each(|incoming| handle(&incoming));
+        });
+    }
 }
 
 impl Source for Endpoint {
-    fn descriptor(&self) -> Option<Arc<ParentOnly>> {
+    fn descriptor(&self) -> Option<Arc<dyn AsFd>> {
         if self.socket.lock().is_none() {
-            *self.socket.lock() = Some(Arc::new(self.device.agent.borrow_port().ok()?));
-            self.device.arena().groups().for_each(|group| self.set_membership(group, true));
+            *self.socket.lock() = Some(Arc::new(self.process.agent().ok()?.borrow_port().ok()?));
+            self.join_groups();
         }
-        self.socket.lock().clone()
+        Some(self.socket.lock().clone()?)
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -242,22 +285,23 @@ impl Source for Endpoint {
     }
 
     fn serve(&self, wait_for_turn: bool) -> bool {
-        let Some(mut intake) = (if wait_for_turn { Some(self.intake.lock()) } else { self.intake.try_lock() }) else {
+        let Some(mut batch) = (if wait_for_turn { Some(self.batch.lock()) } else { self.batch.try_lock() }) else {
             return false;
         };
-        self.pay_debts();
+        self.flush_acks();
         let socket = self.socket.lock().clone();
-        let received = socket.is_some_and(|socket| intake.fill(socket.as_fd()));
+        let received = socket.is_some_and(|socket| batch.fill(socket.as_fd()));
         if received {
-            self.dispatch(&intake);
+            self.dispatch(&batch);
         }
         self.run_timers();
         received
     }
 
-    fn pay_debts(&self) {
-        if self.has_owing.load(Acquire) && self.has_owing.swap(false, AcqRel) {
-            std::iter::from_fn(|| self.owing.lock().pop()).for_each(|qp| qp.send_kept_ack());
+    fn flush_acks(&self) {
+        if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
+            std::iter::from_fn(|| self.delayed_acks.lock().pop())
+                .for_each(|qpn| self.with_connection(qpn, Connection::release_ack));
         }
     }
 }

@@ -6,8 +6,9 @@ mod connection;
 mod datagram;
 mod endpoint;
 mod far_end;
-mod tap;
 
-pub use connection::{Connection, Trouble, service_of};
-pub use datagram::{datagram_header, receive_datagram, send_datagram};
-pub use endpoint::{Discard, Endpoint, Incoming};
+pub use batch::{PacketSink, Path};
+pub use connection::{Connection, service_of};
+pub use datagram::{datagram_header, send_datagram};
+pub use endpoint::Endpoint;
+use endpoint::{Discard, Incoming};

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use softfabric_engine::cm::{self, Connectable, Id, Parameters};
 use softfabric_engine::{
-    Capacity, Channel, CompletionQueue, Context, CqOptions, Domain, Extra, Mask, Modification, Operation, Payload,
-    Poster, QpOptions, QpState, QueuePair, Queues, Remote, SendFlags, SendRequest, Sge, Transport,
+    Capacity, Channel, CompletionQueue, Context, CqOptions, Domain, ImmOrInvalidate, Mask, Modification, Operation,
+    Payload, Poster, QpOptions, QpState, QueuePair, Queues, Remote, SendFlags, SendRequest, Sge, Transport,
 };
 use wire::Rkey;
 use wire::cm::{CmEventType, PortSpace};
@@ -48,7 +48,7 @@ impl Node {
     pub fn open(link: Link, side: usize, fabric: &str, peer: &Peer) -> Self {
         let settings = link.settings(fabric);
         let context = Context::open(&settings).unwrap();
-        let (domain, channel) = (Domain::new(&context).unwrap(), cm::Channel::new(&settings).unwrap());
+        let (domain, channel) = (context.alloc_domain().unwrap(), softfabric_engine::cm_channel(&settings).unwrap());
         let (mut ids, mut port) = (Vec::new(), 0);
         if side == 0 {
             let listener = Id::new(&channel, PortSpace::Tcp, Transport::Rc);
@@ -63,9 +63,9 @@ impl Node {
 
     /// Both processes call it for the same thread at the same time.
     pub fn connect(&mut self, thread: usize, peer: &Peer) -> Endpoint {
-        let channel = Channel::new(&self.context).unwrap();
+        let channel = self.context.create_channel().unwrap();
         let options = CqOptions { channel: Some(channel.clone()), ..CqOptions::default() };
-        let cq = CompletionQueue::new(&self.context, (2 * CONNECTIONS * LONGEST_BATCH) as u32, options).unwrap();
+        let cq = self.context.create_cq((2 * CONNECTIONS * LONGEST_BATCH) as u32, options).unwrap();
         let qps = std::array::from_fn(|_| self.connect_qp(&cq, peer));
         let memory = Buffer::new(&self.domain, COUNTER, thread == THREADS - 1);
         let [peer_memory, peer_counter] = [&memory, &self.counter].map(|buffer| {
@@ -85,7 +85,7 @@ impl Node {
         };
         let [depth, entries, inline] = [LONGEST_BATCH, MAX_SGE, MAX_INLINE].map(|limit| limit as u32);
         let capacity = Capacity { send_wr: depth, receive_wr: depth, send_sge: entries, receive_sge: entries, inline };
-        let qp = QueuePair::new(&self.context, Transport::Rc, queues, capacity, QpOptions::default()).unwrap();
+        let qp = self.context.create_qp(Transport::Rc, queues, capacity, QpOptions::default()).unwrap();
         let connectable: Option<&dyn Connectable> = Some(&qp);
         if self.side == 0 {
             let id = next_event(&self.channel, CmEventType::ConnectRequest, None);
@@ -132,7 +132,9 @@ impl Endpoint {
 
     pub fn post(&self, poster: &mut Poster<'_>, step: &Step) {
         let operation = match step.request.action {
-            Action::Send { immediate } => Operation::Send(immediate.map_or(Extra::None, Extra::Immediate)),
+            Action::Send { immediate } => {
+                Operation::Send(immediate.map_or(ImmOrInvalidate::None, ImmOrInvalidate::Immediate))
+            }
             Action::Write { start, immediate, .. } => Operation::Write(self.remote(start), immediate),
             Action::Read { start, .. } => Operation::Read(self.remote(start)),
             Action::Atomic { start, atomic, .. } => Operation::Atomic(self.remote(start), atomic),
@@ -156,12 +158,12 @@ impl Endpoint {
 
     /// Sleeps until the completion queue has an event. False if none came in time.
     pub fn take_event(&self, timeout: Duration) -> bool {
-        let mut descriptors = [PollFd::new(&self.channel.bell, PollFlags::IN)];
+        let mut descriptors = [PollFd::new(&self.channel.fd, PollFlags::IN)];
         let timeout = timeout.try_into().unwrap();
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut descriptors, Some(&timeout))).unwrap() == 0 {
             return false;
         }
-        rustix::io::read(&self.channel.bell, &mut [0; 8]).unwrap();
+        rustix::io::read(&self.channel.fd, &mut [0; 8]).unwrap();
         self.channel.take_event().expect("the channel was readable but had no event").acknowledge_events(1);
         true
     }

@@ -56,12 +56,6 @@ impl Link {
         self != Self::Iwarp
     }
 
-    /// How many completions a poll asks for. On shared memory, a poll that leaves some behind makes the next one copy
-    /// their small sends again, over any later bytes.
-    fn poll_sizes(self) -> &'static [usize] {
-        if self == Self::SharedMemory { &[usize::MAX] } else { &[1, 4, usize::MAX] }
-    }
-
     fn settings(self, fabric: &str) -> Settings {
         Settings {
             link: if self == Self::Iwarp { LinkKind::Iwarp } else { LinkKind::Roce },

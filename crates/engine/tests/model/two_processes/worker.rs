@@ -192,7 +192,7 @@ impl<'a> Worker<'a> {
     /// Returns how many completions there were. The size of a poll differs from round to round.
     fn poll(&mut self, round: Round<'_>) -> usize {
         let mut completions = Vec::new();
-        let sizes = self.link.poll_sizes();
+        let sizes = [1, 4, usize::MAX];
         self.endpoint.cq.poll(sizes[self.round % sizes.len()], |_, completion| completions.push(*completion)).unwrap();
         for completion in &completions {
             let connection = self.endpoint.qps.iter().position(|qp| qp.qpn == completion.qpn).unwrap();

@@ -1,0 +1,56 @@
+//! Keeps the two ends of a stream of small messages out of each other's cache lines.
+//!
+//! An end that has caught up spins on the very line that the other is about to write. Each message then costs a trip
+//! between cores, the other end slows to that pace, and the first stays caught up. So an end that catches up with a stream
+//! stays away for a moment, and finds a batch when it returns. A thread that answers its messages is never held back.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use sys::clock;
+
+/// About ten trips of a cache line between distant cores.
+pub const PAUSE_NANOS: u64 = 4000;
+/// This many batches in a row, with no send between them, are a stream.
+const STREAM: u32 = 4;
+/// A batch this large takes longer to hand out than the pause.
+const LARGE_BATCH: usize = 256;
+
+#[repr(align(128))]
+struct Count(AtomicU32);
+
+/// How many batches this thread has had since it last sent. Threads that share a count are merely paced less.
+#[inline(always)]
+fn unanswered() -> &'static AtomicU32 {
+    static COUNTS: [Count; 64] = [const { Count(AtomicU32::new(0)) }; 64];
+    &COUNTS[(sys::thread_tag() >> 12) % COUNTS.len()].0
+}
+
+#[inline(always)]
+pub fn note_send() {
+    unanswered().store(0, Relaxed);
+}
+
+/// When a poller may next look into its lanes.
+#[derive(Default)]
+pub struct Pace {
+    not_before: Option<u64>,
+}
+
+impl Pace {
+    #[inline(always)]
+    pub fn note_batch(&mut self, size: usize) {
+        let batches = unanswered().load(Relaxed);
+        unanswered().store(batches.saturating_add(1), Relaxed);
+        self.not_before = (batches >= STREAM && size < LARGE_BATCH).then(|| clock() + PAUSE_NANOS);
+    }
+
+    /// It waits, as returning empty-handed would hide a completion that is there.
+    #[inline(always)]
+    pub fn wait(&mut self) {
+        if let Some(end) = self.not_before.take() {
+            while unanswered().load(Relaxed) != 0 && clock() < end {
+                std::hint::spin_loop();
+            }
+        }
+    }
+}

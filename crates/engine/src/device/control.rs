@@ -1,0 +1,158 @@
+//! The thread that hears from the agent: of the connection manager, of processes that have ended, and of
+//! `softfabric status` and `softfabric fault`.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Weak;
+use std::sync::atomic::Ordering::*;
+use std::time::Duration;
+
+use agent::{Client, Command, Notice, Notices};
+use shm::{LockOwner, ProcessId, lkey_of};
+use sys::Unpoisoned;
+use verbs::limits::MAX_QP;
+use wire::{AsyncEventType, Code, Qpn};
+
+use super::Tables;
+use crate::events::EventSource;
+use crate::port::Port;
+use crate::process::Peer;
+use crate::report::report;
+use crate::settings::LinkKind;
+use crate::status::{RegionStatus, Resources};
+
+/// For a reader that has stopped. This thread has other notices to see to.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Tables {
+    pub(super) fn serve_notices(&self, agent: &Client, mut notices: Notices) {
+        let links = &self.qps.links;
+        while let Some((notice, answers)) = notices.next(agent) {
+            match notice {
+                Notice::Command(command) => answers.into_iter().for_each(|answers| self.answer(command, answers)),
+                Notice::Left(id) => self.recover(|process| process == id),
+                Notice::Cm(handle, event) => {
+                    // A peer's last acknowledgements left before its disconnect, but that came through the agent and may
+                    // have passed them. A program that heard of it first would flush requests that have succeeded.
+                    if matches!(event, agent::cm::CmEvent::Disconnected) {
+                        links.roce().inspect(|endpoint| endpoint.catch_up());
+                    }
+                    self.cm.handle(handle, event);
+                }
+                Notice::Rejoined => {
+                    links.roce().inspect(|endpoint| endpoint.give_up_socket());
+                    self.process.set_fabric_state(agent.fabric_state());
+                    self.cm.move_to(agent.cm_client());
+                    links.announce_attachments();
+                    self.recover(|process| self.process.is_gone(process));
+                }
+            }
+        }
+    }
+
+    /// Undoes what processes left half done, and lets go of what they no longer need.
+    fn recover(&self, has_ended: impl Fn(ProcessId) -> bool) {
+        self.process.retain_peers(Peer::is_alive);
+        let interrupted = self.process.arena.live.hazards.sweep(&has_ended);
+        self.cqs.queues.all().iter().for_each(|cq| cq.recover(&has_ended, !interrupted.is_empty()));
+        for queue in interrupted.iter().map(|hazard| hazard.queue()) {
+            match queue.checked_sub(MAX_QP) {
+                None => self.qps.pairs.get(queue).iter().for_each(|qp| qp.recover_receives()),
+                Some(slot) => self.srqs.get(slot).iter().for_each(|srq| srq.queue.rebuild_in_place()),
+            }
+        }
+        // The dead may have been about to wake the progress thread, and requests may be waiting for them.
+        self.process.arena.live.doorbell.ring_loudly();
+    }
+
+    /// Raises an event of the port or the device on every context. Its token is the port's number.
+    fn announce(&self, event: AsyncEventType, what: &str) {
+        report(event.name(), format_args!("`softfabric fault` has {what}"));
+        for context in self.contexts.locked().iter().filter_map(Weak::upgrade) {
+            let source = EventSource::new(&context.events);
+            source.set_token(Port::NUMBER.into());
+            source.raise(event);
+        }
+    }
+
+    fn set_port_down(&self, is_down: bool) {
+        if self.process.arena.published.port_is_down.swap(is_down.into(), SeqCst) == u32::from(is_down) {
+            return;
+        }
+        if is_down {
+            self.qps.pairs.all().iter().for_each(|qp| qp.lose_port());
+            self.announce(AsyncEventType::PortError, "taken the port down");
+        } else {
+            self.process.wake_waiters();
+            self.process.arena.live.doorbell.ring();
+            self.announce(AsyncEventType::PortActive, "brought the port up");
+        }
+    }
+
+    /// The contexts that are open now stay broken. One that is opened later works, as after a card's recovery.
+    fn fail(&self) {
+        self.contexts
+            .locked()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|context| context.has_failed.store(true, SeqCst));
+        self.qps.pairs.all().iter().for_each(|qp| _ = qp.fail_on_demand(None));
+        self.announce(AsyncEventType::DeviceFatal, "made the device fail");
+        self.cm.announce_removal();
+    }
+
+    fn describe(&self) -> Resources {
+        let mut resources = Resources::published(&self.process.arena, &self.process.counters);
+        for status in &mut resources.queue_pairs {
+            self.qps.pairs.by_number(Qpn::new(status.qpn)).inspect(|qp| qp.describe(status));
+        }
+        let mut regions = Vec::from_iter(self.keys.regions().into_iter().map(|entry| RegionStatus {
+            address: entry.start,
+            length: entry.memory.length,
+            lkey: lkey_of(entry.rkey).0,
+            rkey: entry.rkey.0,
+            domain: entry.domain,
+            access: entry.access.iter_names().map(|(name, _)| name.to_owned()).collect(),
+        }));
+        regions.sort_by_key(|region| (region.address, region.rkey));
+        let link = match self.process.settings.link {
+            LinkKind::Roce => "roce",
+            LinkKind::Iwarp => "iwarp",
+            LinkKind::InfiniBand => "ib",
+        };
+        Resources {
+            link: Some(link.into()),
+            last_error: crate::report::last(),
+            listeners: self.cm.listeners(),
+            regions,
+            ..resources
+        }
+    }
+
+    /// The answer to a fault is whether it found its subject.
+    fn answer(&self, command: Command, answers: OwnedFd) {
+        self.process.counters.unread.store(0, Relaxed);
+        let mut found = true;
+        match command {
+            Command::Describe => {}
+            Command::PortDown | Command::PortUp => self.set_port_down(command == Command::PortDown),
+            Command::FailQp(qpn) => {
+                let qp = self.qps.pairs.by_number(qpn);
+                found = qp.is_some_and(|qp| qp.fail_on_demand(Some(AsyncEventType::QpFatal)));
+            }
+            Command::FailDevice => self.fail(),
+        }
+        let answer = if command == Command::Describe {
+            postcard::to_allocvec(&self.describe())
+        } else {
+            postcard::to_allocvec(&found)
+        };
+        // This thread blocks SIGPIPE. The stream is shut, as a child forked meanwhile would hold it open.
+        let mut stream = UnixStream::from(answers);
+        let _ =
+            stream.set_write_timeout(Some(WRITE_TIMEOUT)).and_then(|()| stream.write_all(&answer.unwrap_or_default()));
+        let _ = stream.shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,194 @@
+//! A device: makes the tables and threads of one fabric's member, and ends them when its last user lets go.
+//!
+//! Only a [`Context`], an [`Adapter`], and the connection manager's channels and ids keep a device open. No object or
+//! thread does, so it always closes on a thread of the program's.
+
+mod context;
+mod control;
+mod progress;
+
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+use agent::subnet::{MadPort, SubnetError};
+use agent::{Client, Credentials, Reservation};
+pub use context::Context;
+use progress::ProgressThread;
+use sys::{PerProcess, Segment, Unpoisoned};
+
+use crate::context_state::ContextState;
+use crate::cq::CqTable;
+use crate::error::{Error, Result};
+use crate::link::Links;
+use crate::mr::MrTable;
+use crate::process::{Node, Peer, Process, own_memory_file};
+use crate::qp::QpTable;
+use crate::registry::Registry;
+use crate::rq::SharedReceiveQueue;
+use crate::settings::Settings;
+use crate::{capture_file, cm};
+
+struct Device {
+    tables: Arc<Tables>,
+    agent: Arc<Client>,
+    progress: Option<ProgressThread>,
+    control: Option<JoinHandle<()>>,
+}
+
+/// All that a device has, which its threads work on.
+struct Tables {
+    process: Arc<Process>,
+    keys: Arc<MrTable>,
+    cqs: Arc<CqTable>,
+    srqs: Arc<Registry<SharedReceiveQueue>>,
+    qps: Arc<QpTable>,
+    cm: Arc<cm::Manager>,
+    contexts: Mutex<Vec<Weak<ContextState>>>,
+}
+
+impl Tables {
+    fn add_context(&self, state: &Arc<ContextState>) {
+        let mut contexts = self.contexts.locked();
+        contexts.retain(|known| known.strong_count() != 0 && known.as_ptr() != Arc::as_ptr(state));
+        contexts.push(Arc::downgrade(state));
+    }
+
+    fn new(process: Arc<Process>) -> Result<Self> {
+        let limits = process.settings.limits;
+        let pairs = Arc::new(Registry::new("queue pairs", limits.qp));
+        let links = Arc::new(Links::new(process.clone(), Arc::downgrade(&pairs) as _));
+        let cqs = CqTable {
+            process: process.clone(),
+            queues: Registry::new("completion queues", limits.cq),
+            poll_owner: links.poll_owner.clone(),
+            producers: Arc::downgrade(&pairs) as _,
+        };
+        Ok(Self {
+            keys: Arc::new(MrTable::new(process.clone(), links.auditor.clone().map(|auditor| auditor as _))),
+            cqs: Arc::new(cqs),
+            srqs: Arc::new(Registry::new("shared receive queues", limits.srq)),
+            cm: Arc::new(cm::Manager::new(links.clone())?),
+            qps: Arc::new(QpTable::new(pairs, links)),
+            contexts: Mutex::default(),
+            process,
+        })
+    }
+}
+
+impl Device {
+    /// The open device with this fabric and these faults, or else a new one.
+    fn open(settings: &Settings) -> Result<Arc<Self>> {
+        type Open = Vec<(Settings, Weak<Device>)>;
+        static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
+        let mut open = OPEN.get().locked();
+        open.retain(|(_, device)| device.strong_count() != 0);
+        let suits = |(its, _): &&(Settings, _)| its.fabric == settings.fabric && its.faults == settings.faults;
+        if let Some(device) = open.iter().filter(suits).find_map(|(_, device)| device.upgrade()) {
+            return Ok(device);
+        }
+        let device = Arc::new(sys::uncancellable(|| Self::join(settings))?);
+        open.push((settings.clone(), Arc::downgrade(&device)));
+        Ok(device)
+    }
+
+    fn join(settings: &Settings) -> Result<Self> {
+        let reservation = Reservation::new(&settings.fabric)?;
+        let (arena, arena_file) =
+            Segment::create("softfabric").map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
+        let (counters, counters_file) =
+            Segment::create("softfabric-tally").map_err(Error::system("make shared memory"))?;
+        let capture = capture_file::own_file()?;
+        let shared = capture.as_ref().map(|file| capture_file::share(file.try_clone()?)).transpose();
+        let own = Arc::new(Peer::own(
+            reservation.id,
+            arena,
+            shared.map_err(Error::system("open the capture file"))?,
+            settings,
+        ));
+        // The thread holds the sign of life, which must be up before any peer can look at it.
+        let progress = ProgressThread::start(own.clone()).map_err(Error::system("start a thread"))?;
+        if !settings.proc_mem_only {
+            sys::admit_peers();
+        }
+        let credentials = Credentials { arena: arena_file, memory: own_memory_file(), capture };
+        let (agent, notices) = reservation.join(settings.launch.clone(), counters_file, credentials)?;
+        let agent = Arc::new(agent);
+        let tables = Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent)?))?);
+        progress.serve(tables.clone());
+        let (its_tables, its_agent) = (tables.clone(), agent.clone());
+        let control = sys::spawn_thread("softfabric-ctl", move || its_tables.serve_notices(&its_agent, notices));
+        Ok(Self {
+            tables,
+            agent,
+            progress: Some(progress),
+            control: Some(control.map_err(Error::system("start a thread"))?),
+        })
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let (Tables { process, qps, cm, .. }, threads) = (&*self.tables, (self.progress.take(), self.control.take()));
+        // A forked child has none of the threads, and may find any lock held.
+        if !process.generation.is_current() {
+            return std::mem::forget((threads, self.tables.clone(), self.agent.clone()));
+        }
+        sys::uncancellable(|| {
+            cm.close();
+            qps.links.close();
+            drop(threads.0);
+            self.agent.leave();
+            threads.1.inspect(|control| control.thread().unpark()).map(JoinHandle::join);
+            qps.stop_timers();
+            process.retain_peers(|_| false);
+        });
+    }
+}
+
+/// Makes an event channel of the connection manager.
+pub fn cm_channel(settings: &Settings) -> Result<cm::Channel> {
+    let device = Device::open(settings)?;
+    cm::Channel::new(device.tables.cm.clone(), device)
+}
+
+/// This process's adapter on an InfiniBand subnet, for management without a context.
+pub struct Adapter {
+    pub node: Node,
+    device: Arc<Device>,
+}
+
+impl Adapter {
+    /// Fails unless the link is InfiniBand.
+    pub fn open(settings: &Settings) -> Result<Self> {
+        settings.node.as_ref().ok_or(SubnetError::NotAttached)?;
+        let device = Device::open(settings)?;
+        Ok(Self { node: device.tables.process.node.ok_or(SubnetError::NotAttached)?, device })
+    }
+
+    /// The port works for as long as the adapter is open.
+    pub fn open_for_mads(&self) -> Result<MadPort> {
+        Ok(MadPort::open(self.device.agent.clone())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent::Launch;
+
+    use super::*;
+
+    #[test]
+    fn faults_belong_to_the_device_whose_settings_name_them() {
+        let fabric = format!("faults-{}", std::process::id()).parse().unwrap();
+        let sound = Settings { fabric, launch: Launch::Thread, ..Settings::from_environment().unwrap() };
+        let faulty = Settings { faults: "ibv_alloc_pd@2=ENOMEM".parse().unwrap(), ..sound.clone() };
+        let outcomes = |settings| {
+            let context = Context::open(settings).unwrap();
+            [(); 3].map(|()| context.injector().unwrap().call("ibv_alloc_pd").map_err(|error| error.errno()))
+        };
+        assert_eq!(
+            [outcomes(&sound), outcomes(&faulty), outcomes(&sound)],
+            [[Ok(()); 3], [Ok(()), Err(12), Ok(())], [Ok(()); 3]]
+        );
+    }
+}

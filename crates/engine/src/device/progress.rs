@@ -1,0 +1,72 @@
+//! The thread that does what a card would do unasked: it retries requests on their timers, acts on what peers have
+//! signalled, and helps with their large copies. It sleeps for as long as there is none of that.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::Tables;
+use crate::process::Peer;
+
+/// Dropping it ends the thread.
+pub struct ProgressThread {
+    own: Arc<Peer>,
+    tables: Option<Sender<Arc<Tables>>>,
+    thread: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl ProgressThread {
+    /// Returns once the thread holds the process's sign of life.
+    pub fn start(own: Arc<Peer>) -> io::Result<Self> {
+        let ((sender, receiver), (started, has_started)) = (mpsc::channel::<Arc<Tables>>(), mpsc::channel());
+        let its_own = own.clone();
+        let run = move || {
+            let _ = started.send(());
+            let Ok(tables) = receiver.recv() else { return };
+            while matches!(receiver.try_recv(), Err(TryRecvError::Empty)) {
+                // The sign of life must outlast a bug.
+                let timeout =
+                    catch_unwind(AssertUnwindSafe(|| tables.progress())).unwrap_or(Some(Duration::from_secs(1)));
+                if timeout != Some(Duration::ZERO) {
+                    tables.process.arena.live.doorbell.wait(timeout);
+                }
+            }
+        };
+        let thread = sys::spawn_thread("softfabric", move || its_own.arena.published.life.hold(run))?;
+        match has_started.recv() {
+            Ok(()) => Ok(Self { own, tables: Some(sender), thread: Some(thread) }),
+            Err(_) => Err(thread.join().ok().and_then(Result::err).unwrap_or(io::ErrorKind::Other.into())),
+        }
+    }
+
+    pub fn serve(&self, tables: Arc<Tables>) {
+        self.tables.as_ref().map(|sender| sender.send(tables));
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        self.tables = None;
+        self.own.arena.live.doorbell.ring_loudly();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Tables {
+    /// Returns how soon to come back.
+    fn progress(&self) -> Option<Duration> {
+        let (live, pairs) = (&self.process.arena.live, &self.qps.pairs);
+        live.signalled_qps.drain().filter_map(|slot| pairs.get(slot)).for_each(|qp| qp.handle_signals());
+        live.signalled_srqs.drain().filter_map(|slot| self.srqs.get(slot)).for_each(|srq| srq.handle_signals());
+        for cq in live.signalled_cqs.drain().filter_map(|slot| self.cqs.queues.get(slot)) {
+            if cq.handle_signals() {
+                pairs.all().iter().filter(|qp| qp.uses(&cq)).for_each(|qp| qp.fail_for_overrun());
+            }
+        }
+        let soonest = self.qps.run_timers();
+        if self.process.help_with_stream() { Some(Duration::ZERO) } else { soonest }
+    }
+}

@@ -1,0 +1,57 @@
+//! The descriptor behind every kind of channel.
+
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::io::ReadWriteFlags;
+
+use crate::error::{Error, Result};
+
+/// A descriptor that is readable once for each event. Its user decides whether reading it blocks.
+pub struct EventFd(OwnedFd);
+
+impl EventFd {
+    pub fn new() -> Result<Self> {
+        Ok(Self(
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
+                .map_err(Error::system("make a descriptor"))?,
+        ))
+    }
+
+    pub fn add(&self, times: u64) {
+        let _ = rustix::io::write(&self.0, &times.to_ne_bytes());
+    }
+
+    pub fn set_nonblocking(&self) -> Result<()> {
+        rustix::io::ioctl_fionbio(&self.0, true).map_err(Error::system("make a descriptor non-blocking"))
+    }
+
+    /// Reads one event of a descriptor that never blocks. False if there was none.
+    pub fn try_read(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+
+    /// Takes back the counts of events that were withdrawn. A reader that got one first just finds no event.
+    pub(crate) fn take_back(&self, times: usize) {
+        for _ in 0..times {
+            let _ = rustix::io::preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
+        }
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+impl From<OwnedFd> for EventFd {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,248 @@
+//! The wrapper for `--check`. It holds each request back for a moment, as a card may, and looks for what the program did
+//! to it meanwhile.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use crc_fast::{CrcAlgorithm, Digest};
+use sys::Unpoisoned;
+use verbs::{Failure, KeyFault, NakReason, Payload, SendFlags, SendRequest};
+use wire::{Lkey, Qpn};
+
+use super::{Attempt, Blocked, Event, Link, Locked, Notice, Owner, Owners, QpInfo, Queued, Status};
+use crate::check::{self, Kind, Site, find};
+use crate::cq::CompletionQueue;
+
+/// How long the card takes to come to a request.
+const DEFERRAL: Duration = Duration::from_micros(500);
+const CHUNK: u32 = 64 << 10;
+const POSTED: &str = "posted";
+
+pub struct Check {
+    pub inner: Link,
+    auditor: Arc<Auditor>,
+    qpn: Qpn,
+    /// One for each request of the backlog.
+    posted: VecDeque<Snapshot>,
+    /// How many requests in a row were unsignalled.
+    unsignalled: u32,
+}
+
+/// What a request was like when it was posted.
+struct Snapshot {
+    site: Site,
+    contents: Contents,
+    due: Instant,
+    /// How much had come over the wire by then.
+    received: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contents {
+    /// Inline, or behind a bad key, which fails by itself.
+    Exempt,
+    Unmapped(Lkey),
+    Checksum(u64),
+}
+
+fn describe(qp: &QpInfo, queued: &Queued) -> String {
+    let (name, id) = (queued.request.operation.name(), queued.request.id);
+    format!("the {name} ({} B, wr_id {id}) of QP {}", queued.payload().length(), qp.qpn)
+}
+
+/// Reads through the kernel, as the memory may be gone.
+fn contents(qp: &QpInfo, queued: &Queued) -> Contents {
+    let _hazard = qp.process.own_hazard(0);
+    let (Payload::Gather(list), Ok(local)) = (queued.payload(), queued.gather(qp)) else { return Contents::Exempt };
+    let (mut digest, mut start) = (Digest::new(CrcAlgorithm::Crc32Iscsi), 0);
+    for sge in list {
+        for offset in (0..sge.length).step_by(CHUNK as usize) {
+            match local.to_vec(&qp.process, start + offset, CHUNK.min(sge.length - offset)) {
+                Ok(chunk) => digest.update(&chunk),
+                Err(_) if local.lacks_pages(false) => return Contents::Unmapped(sge.lkey),
+                // The kernel has refused to look.
+                Err(_) => return Contents::Exempt,
+            }
+        }
+        start += sge.length;
+    }
+    // A fenced request may be there to carry what an earlier read has fetched.
+    let may_change = queued.request.operation.fills_local_memory() || queued.request.flags.contains(SendFlags::FENCE);
+    Contents::Checksum(if may_change { 0 } else { digest.finalize() })
+}
+
+impl Check {
+    pub fn new(inner: Link, auditor: &Arc<Auditor>, qp: &QpInfo) -> Self {
+        Self { inner, auditor: auditor.clone(), qpn: qp.qpn, posted: VecDeque::new(), unsignalled: 0 }
+    }
+
+    pub fn notify(&mut self, queue: &mut Locked<'_>, notice: Notice) {
+        let qp = queue.qp;
+        match notice {
+            Notice::Queued => queue.backlog.back().into_iter().for_each(|queued| self.take_snapshot(qp, queued)),
+            Notice::Dequeued => _ = self.posted.pop_front(),
+            Notice::Flushed => self.posted.clear(),
+            Notice::Full if self.unsignalled >= qp.capacity.send_wr.max(1) => {
+                let what = format!(
+                    "all {} slots of QP {} hold unsignalled requests, so none will ever be free: signal at least one in that many",
+                    qp.capacity.send_wr, qp.qpn
+                );
+                find(Kind::SendQueueStuck, qp.qpn.get().into(), what, (POSTED, &Site::here()));
+            }
+            Notice::Refused(NakReason::ReceiveKey(lkey, KeyFault::Unmapped)) => {
+                let what = format!("the buffer of a receive of QP {} was unmapped before its message came", qp.qpn);
+                let site = qp.receives.as_ref().and_then(|receives| receives.site_of(lkey));
+                site.inspect(|site| find(Kind::RegionUnmapped, qp.qpn.get().into(), what, (POSTED, site)));
+            }
+            _ => {}
+        }
+        self.inner.notify(queue, notice);
+    }
+
+    fn take_snapshot(&mut self, qp: &QpInfo, queued: &Queued) {
+        let (site, run) = (Site::here(), self.unsignalled.saturating_add(1));
+        self.unsignalled = if qp.is_signalled(queued.request.flags) { 0 } else { run };
+        // The first signalled request shows how many the program lets pass between two.
+        if self.unsignalled == 0 && !self.auditor.signalled_depths.locked().contains_key(&qp.qpn) {
+            self.auditor.signalled_depths.locked().insert(qp.qpn, qp.capacity.send_wr.div_ceil(run));
+            qp.send_cq.iter().for_each(|cq| self.auditor.check_size(cq, &site));
+        }
+        let (contents, received) = (contents(qp, queued), qp.counters.wire_bytes_received.get());
+        self.posted.push_back(Snapshot { site, contents, due: Instant::now() + DEFERRAL, received });
+    }
+
+    /// Compares the buffers of the backlog's request at `index` with its snapshot.
+    fn compare(&self, &Locked { qp, backlog, .. }: &Locked<'_>, index: usize) -> Result<(), Failure> {
+        let (Snapshot { site, contents: then, .. }, queued) = (&self.posted[index], &backlog[index]);
+        match (*then, contents(qp, queued)) {
+            (_, Contents::Unmapped(lkey)) => {
+                let what =
+                    format!("memory behind lkey {lkey} was unmapped before {} had completed", describe(qp, queued));
+                find(Kind::RegionUnmapped, qp.qpn.get().into(), what, (POSTED, site));
+                return Err(Failure::Key(lkey, KeyFault::Unmapped));
+            }
+            (Contents::Checksum(then), Contents::Checksum(now)) if then != now => {
+                let what = format!(
+                    "the buffer of {} was changed before its completion: poll for that first, or use IBV_SEND_INLINE",
+                    describe(qp, queued)
+                );
+                find(Kind::BufferChanged, qp.qpn.get().into(), what, (POSTED, site));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn submit(
+        &mut self,
+        queue: &mut Locked<'_>,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        attempt: Attempt,
+    ) -> Result<Status, Failure> {
+        let index = self.inner.pending();
+        if Instant::now() < self.posted[index].due {
+            return Ok(Status::Blocked(Blocked::Until(self.posted[index].due)));
+        }
+        self.compare(queue, index)?;
+        let outcome = self.inner.submit(queue, request, payload, attempt);
+        outcome.inspect_err(|_| _ = self.compare(queue, index))
+    }
+
+    /// Looks again when the wire has finished with a request. A program may take its peer's reply for proof of that, so
+    /// it is blamed only if it asked for a completion and has heard nothing.
+    pub fn poll(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
+        let (qp, event) = (queue.qp, self.inner.poll(queue)?);
+        let has_heard_nothing = || self.posted[0].received == qp.counters.wire_bytes_received.get();
+        match event {
+            Event::Succeeded if qp.is_signalled(queue.backlog[0].request.flags) && has_heard_nothing() => {}
+            Event::Failed(Failure::Key(_, KeyFault::Unmapped)) => {}
+            _ => return Some(event),
+        }
+        let _ = self.compare(queue, 0);
+        Some(event)
+    }
+
+    fn check_key_unused(&self, Locked { qp, attributes, backlog }: &Locked<'_>, lkey: Lkey) {
+        let report = |request: String, site: &Site| {
+            let what = format!("the region of lkey {lkey} was deregistered before {request} had completed");
+            find(Kind::RegionDeregistered, lkey.0.into(), what, (POSTED, site));
+        };
+        for (queued, snapshot) in backlog.iter().zip(&self.posted) {
+            if matches!(queued.payload(), Payload::Gather(list) if list.iter().any(|sge| sge.lkey == lkey && sge.length != 0))
+            {
+                report(describe(qp, queued), &snapshot.site);
+            }
+        }
+        // A receive that no message can reach any more is harmless.
+        if let Some(receives) = qp.receives.as_ref().filter(|_| attributes.state.receives()) {
+            qp.receive_cq.iter().for_each(|cq| _ = cq.drain_lanes(false));
+            if let Some((id, site)) = receives.user_of(lkey) {
+                report(format!("the receive (wr_id {id}) of QP {}", qp.qpn), &site);
+            }
+        }
+    }
+}
+
+impl Drop for Check {
+    fn drop(&mut self) {
+        self.auditor.signalled_depths.locked().remove(&self.qpn);
+    }
+}
+
+/// Makes the checks that concern all of a device's queue pairs.
+pub struct Auditor {
+    owners: Weak<dyn Owners>,
+    /// How many signalled requests each send queue can hold, once it has had one.
+    signalled_depths: Mutex<HashMap<Qpn, u32>>,
+}
+
+impl Auditor {
+    pub(super) fn new(owners: Weak<dyn Owners>) -> Self {
+        Self { owners, signalled_depths: Mutex::default() }
+    }
+
+    fn owners(&self) -> Vec<Arc<dyn Owner>> {
+        self.owners.upgrade().map(|owners| owners.list()).unwrap_or_default()
+    }
+
+    /// Only queues that have been posted to count: many programs ask for one that they never use.
+    fn check_size(&self, cq: &Arc<CompletionQueue>, site: &Site) {
+        let is_it = |its: &Option<Arc<CompletionQueue>>| its.as_ref().is_some_and(|its| Arc::ptr_eq(its, cq));
+        let (owners, depths) = (self.owners(), self.signalled_depths.locked().clone());
+        let qps = owners.iter().map(|owner| owner.info());
+        let senders = qps.clone().filter(|qp| is_it(&qp.send_cq)).filter_map(|qp| depths.get(&qp.qpn));
+        let queues = qps.filter(|qp| is_it(&qp.receive_cq)).filter_map(|qp| qp.receives.as_ref());
+        let queues: HashMap<_, _> = queues.map(|queue| (queue.index, u64::from(queue.depth_in_use()))).collect();
+        let (sends, receives): (u64, u64) = (senders.map(|&depth| u64::from(depth)).sum(), queues.values().sum());
+        if let Some(size) = cq.limit().filter(|&size| sends + receives > size.into()) {
+            let what = format!(
+                "a CQ of {size} entries serves queues that hold {sends} signalled sends and {receives} receives, \
+                 so a late poll overflows it: give it {} entries",
+                sends + receives
+            );
+            find(Kind::CqTooSmall, cq.slot as u64, what, (POSTED, site));
+        }
+    }
+}
+
+impl check::Auditor for Auditor {
+    fn before_deregistration(&self, lkey: Lkey) {
+        for owner in self.owners() {
+            owner.with_link(&mut |link, queue| {
+                if let Link::Check(check) = link {
+                    check.check_key_unused(queue, lkey);
+                }
+            });
+        }
+    }
+
+    fn after_first_receive(&self, index: usize, site: &Site) {
+        for owner in
+            self.owners().iter().filter(|owner| owner.info().receives.as_ref().is_some_and(|its| its.index == index))
+        {
+            owner.info().receive_cq.iter().for_each(|cq| self.check_size(cq, site));
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A queue pair as its link sees it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use agent::QpCounters;
+use smallvec::SmallVec;
+use sys::Part;
+use verbs::{Attributes, Capacity, Failure, Operation, Payload, QpOptions, SendFlags, SendRequest, Sge, Transport};
+use wire::Qpn;
+
+use super::Link;
+use crate::cq::{CompletionQueue, CqTable};
+use crate::mr::MrTable;
+use crate::process::{Gather, Process};
+use crate::responder::{Claimed, LocalResponder, Responder};
+use crate::rq::ReceiveQueue;
+
+/// What never changes about a queue pair.
+pub struct QpInfo {
+    pub process: Arc<Process>,
+    pub qpn: Qpn,
+    pub transport: Transport,
+    pub capacity: Capacity,
+    pub options: QpOptions,
+    /// The protection domain's handle.
+    pub domain: u32,
+    /// Written under the queue pair's lock.
+    pub counters: Part<QpCounters>,
+    pub send_cq: Option<Arc<CompletionQueue>>,
+    pub receive_cq: Option<Arc<CompletionQueue>>,
+    /// Its own, or the shared one that it uses.
+    pub receives: Option<Arc<ReceiveQueue>>,
+    pub cqs: Arc<CqTable>,
+    pub keys: Arc<MrTable>,
+}
+
+impl QpInfo {
+    /// Checks a request's own side. Unless the posting call is still running, the caller holds a hazard.
+    #[inline(always)]
+    pub fn gather<'a>(&self, operation: &Operation, payload: Payload<'a>) -> Result<Gather<'a>, Failure> {
+        let (local, most) =
+            (Gather::new(&self.process, self.domain, operation, payload)?, self.process.port.mtu.bytes());
+        if self.transport == Transport::Ud && local.length > most {
+            let limit = "a datagram is one packet of the port's active_mtu";
+            return Err(Failure::TooLong { length: local.length.into(), most, limit });
+        }
+        Ok(local)
+    }
+
+    #[inline]
+    pub fn responder(&self) -> Responder<'_> {
+        Responder::new(&self.process.own, self.qpn)
+    }
+
+    #[inline]
+    pub fn local_responder<'a>(&'a self, srq: u32, claimed: &'a mut Option<Claimed>) -> LocalResponder<'a> {
+        LocalResponder::new(&self.cqs, self.qpn, srq, claimed)
+    }
+
+    #[inline(always)]
+    pub fn is_signalled(&self, flags: SendFlags) -> bool {
+        flags.contains(SendFlags::SIGNALED) || self.options.signal_all
+    }
+
+    #[inline]
+    pub fn count_on_wire(&self, length: u64) {
+        self.counters.wire_messages.add(1);
+        self.counters.wire_bytes.add(length);
+    }
+}
+
+/// A queue pair whose lock is held.
+pub struct Locked<'a> {
+    pub qp: &'a QpInfo,
+    pub attributes: &'a mut Attributes,
+    /// The requests that have not ended, oldest first. The link has the first [`Link::pending`] of them.
+    pub backlog: &'a VecDeque<Queued>,
+}
+
+/// A request in the backlog.
+pub struct Queued {
+    pub request: SendRequest,
+    payload: Stored,
+}
+
+enum Stored {
+    Gather(SmallVec<[Sge; 4]>),
+    Inline(SmallVec<[u8; 64]>),
+}
+
+impl Queued {
+    pub fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
+        let payload = match payload {
+            Payload::Gather(list) => Stored::Gather(SmallVec::from_slice(list)),
+            Payload::Inline(bytes) => Stored::Inline(SmallVec::from_slice(bytes)),
+        };
+        Self { request: *request, payload }
+    }
+
+    #[inline]
+    pub fn payload(&self) -> Payload<'_> {
+        match &self.payload {
+            Stored::Gather(list) => Payload::Gather(list),
+            Stored::Inline(bytes) => Payload::Inline(bytes),
+        }
+    }
+
+    #[inline]
+    pub fn gather(&self, qp: &QpInfo) -> Result<Gather<'_>, Failure> {
+        qp.gather(&self.request.operation, self.payload())
+    }
+}
+
+/// A queue pair, for whatever has work for its link: a packet, a timer, or a connection.
+pub trait Owner: Send + Sync {
+    fn info(&self) -> &QpInfo;
+
+    /// Locks it and runs `action`. It then completes what has ended, and submits what may follow.
+    fn with_link(&self, action: &mut dyn FnMut(&mut Link, &mut Locked<'_>));
+}
+
+/// The queue pairs of a device.
+pub trait Owners: Send + Sync {
+    fn find(&self, qpn: Qpn) -> Option<Arc<dyn Owner>>;
+
+    fn list(&self) -> Vec<Arc<dyn Owner>>;
+}

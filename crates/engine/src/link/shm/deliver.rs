@@ -1,0 +1,288 @@
+//! Delivers a message: claims a receive, moves or defers the payload, and publishes the completion.
+
+use std::sync::atomic::{Ordering::*, fence};
+use std::time::Duration;
+
+use shm::{CqLive, CqRecord, EAGER_LIMIT, Hazard, LaneWriter, Place, Receive, Receives, RecvCompletion};
+use sys::{Backoff, Direction, Span, clock};
+use verbs::{CompletionFlags, ImmOrInvalidate, NakReason, NoResponse};
+use wire::WcStatus;
+
+use super::{Transfer, Undelivered};
+use crate::process::{Gather, Peer, Process, Ranges};
+use crate::responder::Responder;
+
+/// A receiver that polls empties its lane within this time. After it, the sender gets help or takes the slow way.
+const POLLER_TIMEOUT: Duration = Duration::from_micros(100);
+/// How long an unreliable message waits for a receiver that is behind. A card's link is slow enough for the receiver to
+/// keep up; here the sender can outrun it, or run while it is descheduled.
+const UNRELIABLE_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub struct Message<'a> {
+    pub payload: &'a Gather<'a>,
+    pub extra: ImmOrInvalidate,
+    pub is_write: bool,
+    /// Empty unless it is a datagram, which starts with room for a GRH.
+    pub routing: CompletionFlags,
+    pub solicited: bool,
+    pub service_level: u8,
+}
+
+/// A message on its way into a receive queue.
+pub struct Delivery<'a> {
+    responder: &'a Responder<'a>,
+    transfer: &'a Transfer<'a>,
+    message: &'a Message<'a>,
+    receives: Receives<'a>,
+    record: &'a CqRecord,
+    cq: &'a CqLive,
+}
+
+impl<'a> Transfer<'a> {
+    #[inline]
+    pub(super) fn delivery(
+        &'a self,
+        responder: &'a Responder<'a>,
+        message: &'a Message<'a>,
+    ) -> Result<Delivery<'a>, Undelivered> {
+        let arena = &responder.host().arena;
+        let receives = arena.open_receives(responder.queue()).ok_or(Undelivered::Busy)?;
+        let (record, cq) = arena.cq(responder.cq()).ok_or(Undelivered::Busy)?;
+        Ok(Delivery { responder, transfer: self, message, receives, record, cq })
+    }
+
+    #[inline]
+    pub(super) fn send(
+        &self,
+        responder: &Responder<'_>,
+        message: &Message<'_>,
+        hazard: &Hazard<'_>,
+    ) -> Result<(), Undelivered> {
+        let delivery = self.delivery(responder, message)?;
+        if message.payload.length <= EAGER_LIMIT
+            && message.payload.on_demand.is_none()
+            && delivery.check_invalidate().is_ok()
+            && delivery.defer()?
+        {
+            return Ok(());
+        }
+        hazard.widen();
+        delivery.copy()
+    }
+}
+
+impl<'a> Delivery<'a> {
+    #[inline]
+    fn lane(&self) -> Option<LaneWriter<'a>> {
+        self.responder.host().arena.write_lane(self.transfer.process, self.responder.cq(), self.record, self.cq)
+    }
+
+    #[inline]
+    fn peek(&self) -> Result<Receive<'a>, Undelivered> {
+        self.receives.peek().ok_or_else(|| self.no_receive())
+    }
+
+    #[inline(never)]
+    fn no_receive(&self) -> Undelivered {
+        if self.transfer.qp.transport.is_reliable() {
+            let (live, wants_waking) = (&self.responder.host().arena.live, self.transfer.attempt.wants_waking);
+            if wants_waking {
+                live.waiters.insert(self.transfer.process.id.number());
+            }
+            return Undelivered::NoReceive {
+                newly_awaited: wants_waking && self.receives.live.owner.awaited.swap(1, SeqCst) == 0,
+            };
+        }
+        let is_behind =
+            |lane: &LaneWriter<'_>| lane.holds_more_than(0) || self.cq.holds_unpolled.value.load(Relaxed) != 0;
+        if self.lane().is_some_and(|lane| is_behind(&lane) && self.unreliable_may_wait(&lane))
+            || self.receives.peek().is_some()
+        {
+            Undelivered::Busy
+        } else {
+            Undelivered::NoReceive { newly_awaited: false }
+        }
+    }
+
+    fn unreliable_may_wait(&self, lane: &LaneWriter<'_>) -> bool {
+        if self.transfer.attempt.waited > UNRELIABLE_TIMEOUT {
+            lane.give_up();
+        }
+        !lane.has_given_up()
+    }
+
+    /// Locks the lane, with room for one more completion.
+    #[inline]
+    fn lane_with_room(&self) -> Result<LaneWriter<'a>, Undelivered> {
+        let lane = self.lane().ok_or(Undelivered::Busy)?;
+        if lane.is_full() { Err(self.lane_is_full(&lane)) } else { Ok(lane) }
+    }
+
+    #[inline(never)]
+    fn lane_is_full(&self, lane: &LaneWriter<'_>) -> Undelivered {
+        if self.transfer.attempt.waited > POLLER_TIMEOUT {
+            let arena = &self.responder.host().arena;
+            arena.signal(&arena.live.signalled_cqs, self.responder.cq());
+        }
+        if self.transfer.qp.transport.is_reliable() || self.unreliable_may_wait(lane) {
+            Undelivered::Busy
+        } else {
+            NoResponse::Crowded.into()
+        }
+    }
+
+    #[inline]
+    fn scatter(&self, receive: &Receive<'_>) -> Result<Ranges<'a>, NakReason> {
+        self.responder.scatter(self.receives.domain, receive.list(), 0, self.message.payload.length)
+    }
+
+    fn check_invalidate(&self) -> Result<(), Undelivered> {
+        let ImmOrInvalidate::Invalidate(rkey) = self.message.extra else { return Ok(()) };
+        Ok(self.responder.check_invalidate(rkey)?)
+    }
+
+    /// Sends the payload along with the completion. False if it has to be copied instead, or may be refused.
+    #[inline]
+    fn defer(&self) -> Result<bool, Undelivered> {
+        let payload = self.message.payload;
+        loop {
+            let receive = self.peek()?;
+            if !self.scatter(&receive).is_ok_and(|buffers| !buffers.on_demand) {
+                return Ok(false);
+            }
+            let lane = self.lane_with_room()?;
+            if !lane.can_carry(payload.length) {
+                return if self.transfer.attempt.waited > POLLER_TIMEOUT { Ok(false) } else { Err(Undelivered::Busy) };
+            }
+            if self.responder.claim(&self.receives, &receive) {
+                self.finish(lane, &receive, WcStatus::Success, Some(&payload.spans));
+                self.receives.prefetch_after(&receive);
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Has the kernel copy the payload into the receive's buffer.
+    #[inline(never)]
+    fn copy(&self) -> Result<(), Undelivered> {
+        let (payload, host, process) = (self.message.payload, self.responder.host(), self.transfer.process);
+        loop {
+            let receive = self.peek()?;
+            let mut buffers = self.scatter(&receive);
+            if buffers.as_ref().is_ok_and(|buffers| !host.settle(process, buffers.extents())) {
+                return Err(Undelivered::Busy);
+            }
+            let mut copy = || {
+                let buffers = buffers.as_mut().map_err(|reason| *reason)?;
+                buffers.on_demand |= payload.on_demand.is_some();
+                buffers.transfer(process, Direction::ToPeer, &payload.spans).map_err(Undelivered::Memory)
+            };
+            if let Some(outcome) = self.with_receive(&receive, || copy().and_then(|()| self.check_invalidate()))? {
+                return outcome;
+            }
+        }
+    }
+
+    /// Uses up a receive for a write with immediate data.
+    pub(super) fn write(&self, copy: impl Fn() -> Result<(), Undelivered>) -> Result<(), Undelivered> {
+        loop {
+            if let Some(outcome) = self.with_receive(&self.peek()?, &copy)? {
+                return outcome;
+            }
+        }
+    }
+
+    /// Claims the receive, runs `copy` with the lane unlocked, and completes the receive to match. `None` if another
+    /// initiator claimed it first.
+    fn with_receive(
+        &self,
+        receive: &Receive<'_>,
+        copy: impl FnOnce() -> Result<(), Undelivered>,
+    ) -> Result<Option<Result<(), Undelivered>>, Undelivered> {
+        let lane = self.lane_with_room()?;
+        if !self.responder.claim(&self.receives, receive) {
+            return Ok(None);
+        }
+        lane.reserve(1);
+        drop(lane);
+        let outcome = copy().map_err(|error| self.transfer.blame(error));
+        let status = match &outcome {
+            Ok(()) => WcStatus::Success,
+            Err(Undelivered::Refused(refusal)) => {
+                // Before the completion, so that the program finds the queue pair failed when it sees that.
+                self.responder.refuse(self.transfer.qp.qpn, *refusal);
+                refusal.receive_status().unwrap_or(WcStatus::LocalAccess)
+            }
+            Err(_) => WcStatus::RemoteAbort,
+        };
+        let mut backoff = Backoff::default();
+        while self.responder.host().is_alive() {
+            if let Some(lane) = self.lane() {
+                lane.reserve(-1);
+                self.finish(lane, receive, status, None);
+                break;
+            }
+            backoff.wait();
+        }
+        Ok(Some(outcome))
+    }
+
+    #[inline]
+    fn finish(&self, lane: LaneWriter<'_>, receive: &Receive<'_>, status: WcStatus, payload: Option<&[Span<'_>]>) {
+        let (responder, message) = (self.responder, self.message);
+        if let (ImmOrInvalidate::Invalidate(rkey), WcStatus::Success) = (message.extra, status) {
+            responder.host().arena.invalidate(rkey);
+        }
+        let (extra, flags) = message.extra.in_completion();
+        let completion = RecvCompletion {
+            qpn: responder.qpn,
+            source: self.transfer.qp.qpn,
+            length: message.payload.length,
+            extra,
+            flags: flags | message.routing,
+            status,
+            service_level: message.service_level,
+            is_write: message.is_write,
+            timestamp: if self.record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 },
+        };
+        lane.publish(Place { queue: responder.queue(), slot: receive.slot }, &completion, payload);
+        announce(
+            self.transfer.process,
+            responder.host(),
+            (responder.cq(), self.record, self.cq),
+            lane,
+            message.solicited || status != WcStatus::Success,
+        );
+    }
+}
+
+/// Unlocks a lane that has a new completion, and tells the queue's owner if it needs telling.
+#[inline(always)]
+pub fn announce(
+    process: &Process,
+    host: &Peer,
+    (slot, record, cq): (usize, &CqRecord, &CqLive),
+    lane: LaneWriter<'_>,
+    solicited: bool,
+) {
+    let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
+    drop(lane);
+    if may_overflow {
+        // The next poll then counts what waits.
+        cq.needs_scan.store(1, SeqCst);
+        host.arena.signal(&host.arena.live.signalled_cqs, slot);
+    }
+    if record.channel.load(Relaxed) != 0 {
+        // Either we see the queue armed, or the poll that follows arming sees the completion.
+        fence(SeqCst);
+        raise_event(process, host, (slot, record, cq), solicited);
+    }
+}
+
+/// Follows a new completion. It needs a fence before it, unless the lane is still locked: arming waits for that lock.
+#[inline(always)]
+pub fn raise_event(process: &Process, host: &Peer, (slot, record, cq): (usize, &CqRecord, &CqLive), solicited: bool) {
+    if record.channel.load(Relaxed) != 0 && cq.events.disarm(solicited) {
+        process.channels.raise(host, slot, record, cq);
+    }
+}

@@ -1,0 +1,131 @@
+//! The owner's record of its keys: which are taken, by what, and how one is withdrawn without a write landing late.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rustix::rand::GetRandomFlags;
+use shm::{Block, MrEntry, key_slot, random_rkey};
+use sys::Unpoisoned;
+use wire::Rkey;
+
+use super::{DeviceMemory, Domain, MrTable, WindowType};
+use crate::context_state::ContextState;
+use crate::error::{Error, Result};
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], GetRandomFlags::empty()))
+        .map_err(Error::system("get random bytes"))?;
+    Ok(bytes)
+}
+
+pub struct RegionState {
+    pub entry: MrEntry,
+    pub backing: Option<Block>,
+    pub memory: Option<Arc<DeviceMemory>>,
+    /// The key slots of windows that were bound to it. Peers may since have invalidated some.
+    pub windows: Vec<usize>,
+}
+
+pub enum KeyUse {
+    Region(RegionState),
+    Window { kind: WindowType, region: Option<usize> },
+}
+
+pub struct KeyState {
+    pub rkey: Rkey,
+    pub domain: Arc<Domain>,
+    pub usage: KeyUse,
+}
+
+#[derive(Default)]
+pub struct Keys {
+    pub taken: HashMap<usize, KeyState>,
+    regions: usize,
+    windows: usize,
+}
+
+impl Keys {
+    /// Draws a free key. The table is never more than two thirds full, so a few draws find one.
+    pub fn take(&mut self, domain: &Arc<Domain>, is_window: bool, usage: impl FnOnce(Rkey) -> KeyUse) -> Result<Rkey> {
+        let limits = domain.table.process.settings.limits;
+        let (count, what, most) = if is_window {
+            (&mut self.windows, "memory windows", limits.mw)
+        } else {
+            (&mut self.regions, "memory regions", limits.mr)
+        };
+        if *count == most {
+            return Err(Error::Exhausted { what, most });
+        }
+        let rkey = loop {
+            match random_rkey(u32::from_ne_bytes(random()?)) {
+                Some(rkey) if !self.taken.contains_key(&key_slot(rkey.0)) => break rkey,
+                _ => {}
+            }
+        };
+        *count += 1;
+        domain.users.enter();
+        self.taken.insert(key_slot(rkey.0), KeyState { rkey, domain: domain.clone(), usage: usage(rkey) });
+        Ok(rkey)
+    }
+
+    pub fn region(&mut self, slot: usize) -> Option<&mut RegionState> {
+        match &mut self.taken.get_mut(&slot)?.usage {
+            KeyUse::Region(state) => Some(state),
+            KeyUse::Window { .. } => None,
+        }
+    }
+
+    /// Forgets which region a window was bound to.
+    pub fn unbind(&mut self, window: usize) {
+        if let Some(KeyState { usage: KeyUse::Window { region, .. }, .. }) = self.taken.get_mut(&window)
+            && let Some(slot) = region.take()
+            && let Some(state) = self.region(slot)
+        {
+            state.windows.retain(|&bound| bound != window);
+        }
+    }
+}
+
+impl MrTable {
+    pub fn regions(&self) -> Vec<MrEntry> {
+        let entry = |taken: &KeyState| if let KeyUse::Region(state) = &taken.usage { Some(state.entry) } else { None };
+        self.keys.locked().taken.values().filter_map(entry).collect()
+    }
+
+    /// Waits for the requests that may be using a key which no longer resolves.
+    pub fn wait_for_users(&self, key: Rkey) {
+        self.process.arena.live.hazards.wait(&*self.process, true, |hazard| hazard.may_touch(key.0));
+    }
+
+    /// When this returns, nothing reaches memory through the key, and messages that had arrived are in their buffers.
+    pub fn withdraw_key(&self, key: Rkey) {
+        self.process.settle_all();
+        self.process.arena.published.keys[key_slot(key.0)].withdraw();
+        self.wait_for_users(key);
+        // A poll may be copying a message that came in between.
+        self.process.settle_all();
+    }
+
+    pub fn release_key(&self, key: Rkey) {
+        self.withdraw_key(key);
+        let mut keys = self.keys.locked();
+        keys.unbind(key_slot(key.0));
+        let Some(taken) = keys.taken.remove(&key_slot(key.0)) else { return };
+        taken.domain.users.leave();
+        match taken.usage {
+            KeyUse::Window { .. } => keys.windows -= 1,
+            KeyUse::Region(state) => {
+                keys.regions -= 1;
+                state.backing.into_iter().for_each(|block| self.process.free(block));
+                state.memory.iter().for_each(|memory| memory.users.leave());
+            }
+        }
+    }
+
+    pub fn release_keys_of(&self, context: &ContextState) {
+        let is_its = |taken: &&KeyState| std::ptr::eq(&*taken.domain.context, context);
+        let keys: Vec<Rkey> = self.keys.locked().taken.values().filter(is_its).map(|taken| taken.rkey).collect();
+        keys.into_iter().for_each(|key| self.release_key(key));
+    }
+}

@@ -1,0 +1,104 @@
+//! The local side of a request: its scatter list, as ranges of this process's memory.
+
+use arrayvec::ArrayVec;
+use sys::{Direction, MAX_PIECES, Span};
+use verbs::limits::MAX_MESSAGE;
+use verbs::{Access, Failure, Operation, Payload};
+use wire::Lkey;
+
+use super::{Process, Ranges};
+
+type Spans<'a> = ArrayVec<Span<'a>, MAX_PIECES>;
+
+#[derive(Clone, Default)]
+pub struct Gather<'a> {
+    pub spans: Spans<'a>,
+    pub length: u32,
+    /// The key of an entry that is paged on demand.
+    pub on_demand: Option<Lkey>,
+}
+
+impl<'a> Gather<'a> {
+    /// Checks a request's scatter list against the keys of `domain`.
+    #[inline(always)]
+    pub fn new(process: &Process, domain: u32, operation: &Operation, payload: Payload<'a>) -> Result<Self, Failure> {
+        let needs = if operation.fills_local_memory() { Access::LOCAL_WRITE } else { Access::empty() };
+        let mut local = Self::default();
+        match payload {
+            Payload::Inline(bytes) => local.push(Span::source(bytes)),
+            Payload::Gather(list) => {
+                for sge in list.iter().filter(|sge| sge.length != 0) {
+                    if sge.length > MAX_MESSAGE - local.length {
+                        return Err(Failure::TooLong {
+                            length: payload.length(),
+                            most: MAX_MESSAGE,
+                            limit: "max_msg_sz",
+                        });
+                    }
+                    let (span, on_demand) =
+                        process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;
+                    local.on_demand = on_demand.then_some(sge.lkey).or(local.on_demand);
+                    local.push(span);
+                }
+            }
+        }
+        match operation {
+            Operation::Atomic(..) if local.length < 8 => Err(Failure::AtomicLength(local.length)),
+            Operation::AtomicWrite(_) if local.length != 8 => Err(Failure::AtomicLength(local.length)),
+            _ => Ok(local),
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, span: Span<'a>) {
+        self.spans.push(span);
+        self.length += span.len() as u32;
+    }
+
+    /// `length` of these bytes, from `offset` on.
+    #[inline(always)]
+    pub fn part(&self, offset: u32, length: usize) -> Spans<'a> {
+        let (mut to_skip, mut left, mut parts) = (offset as usize, length, Spans::new());
+        for span in &self.spans {
+            let (skipped, rest) = span.split(to_skip);
+            let part = rest.split(left).0;
+            (to_skip, left) = (to_skip - skipped.len(), left - part.len());
+            if !part.is_empty() {
+                parts.push(part);
+            }
+        }
+        parts
+    }
+
+    /// Copies between `other` and as many of these bytes, from `offset` on. [`Direction::ToPeer`] writes these.
+    #[inline]
+    pub fn copy_part(
+        &self,
+        process: &Process,
+        offset: u32,
+        direction: Direction,
+        other: Span<'_>,
+    ) -> Result<(), Failure> {
+        let parts = self.part(offset, other.len());
+        match (self.on_demand, direction) {
+            (None, Direction::ToPeer) => sys::copy(&[other], &parts),
+            (None, Direction::FromPeer) => sys::copy(&parts, &[other]),
+            (Some(lkey), _) => {
+                let copied = Ranges::of_spans(process, &parts).copy_own(process, direction, other);
+                copied.map_err(|fault| Failure::Key(lkey, fault))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn to_vec(&self, process: &Process, offset: u32, length: u32) -> Result<Vec<u8>, Failure> {
+        let mut bytes = vec![0; length as usize];
+        self.copy_part(process, offset, Direction::FromPeer, Span::sink(&mut bytes)).map(|()| bytes)
+    }
+
+    /// Whether our side is the one that lacks a page, after the kernel has said that one side does.
+    #[cold]
+    pub fn lacks_pages(&self, write: bool) -> bool {
+        self.spans.iter().any(|&span| sys::inspect_range(span.into(), write).is_err())
+    }
+}

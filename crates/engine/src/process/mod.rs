@@ -1,0 +1,177 @@
+//! This process as a member of a fabric: its arena, its connection to the agent, and the peers that it has met.
+
+mod channels;
+mod deferred;
+mod gather;
+mod memory;
+mod node;
+mod parallel_copy;
+mod peer;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex, Weak};
+
+use agent::{Client, FabricState, SharedCounters};
+pub use gather::Gather;
+pub use memory::{MemoryFault, Range, Ranges};
+pub use node::Node;
+pub use peer::{Mapped, Peer, own_memory_file};
+use shm::{Arena, Block, HEAP_BYTES, Hazard, Heap, KeyScope, LockOwner, ProcessId};
+use sys::{Backoff, Generation, Lock, Part, Segment, Unpoisoned};
+use wire::Gid;
+
+use crate::error::{Error, Result};
+use crate::port::Port;
+use crate::report::report;
+use crate::settings::Settings;
+
+pub struct Process {
+    pub id: ProcessId,
+    pub generation: Generation,
+    pub settings: Settings,
+    pub port: Arc<Port>,
+    /// Present on InfiniBand.
+    pub node: Option<Node>,
+    /// This process as its own peer.
+    pub own: Arc<Peer>,
+    pub arena: Part<Arena>,
+    pub counters: Arc<Segment<SharedCounters>>,
+    /// This process, or one that it has met, has a capture file.
+    pub is_recording: AtomicBool,
+    pub channels: channels::Channels,
+    /// The device owns it, so that it closes even if the program leaves objects behind.
+    agent: Weak<Client>,
+    fabric_state: Lock<Arc<Segment<FabricState>>>,
+    /// Held by the thread that copies a chunk for an initiator.
+    helping: Lock<()>,
+    heap: Mutex<Heap>,
+    peers: Mutex<HashMap<usize, Arc<Peer>>>,
+    last_serial: AtomicU32,
+}
+
+impl Process {
+    pub fn new(
+        settings: &Settings,
+        own: Arc<Peer>,
+        counters: Segment<SharedCounters>,
+        agent: &Arc<Client>,
+    ) -> Result<Self> {
+        own.arena.published.port_is_down.store(agent.fabric_state().port_is_down.load(Relaxed), SeqCst);
+        Ok(Self {
+            id: own.id,
+            generation: Generation::current(),
+            settings: settings.clone(),
+            port: Arc::new(Port::new(settings.node.clone())),
+            node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
+            arena: Part::new(&own.arena, |arena| arena),
+            counters: Arc::new(counters),
+            is_recording: AtomicBool::new(own.capture.is_some()),
+            own,
+            channels: Default::default(),
+            agent: Arc::downgrade(agent),
+            fabric_state: Lock::new(agent.fabric_state()),
+            helping: Lock::default(),
+            heap: Mutex::default(),
+            peers: Mutex::default(),
+            last_serial: AtomicU32::new(0),
+        })
+    }
+
+    pub fn agent(&self) -> Result<Arc<Client>> {
+        self.agent.upgrade().ok_or(Error::Closed)
+    }
+
+    pub fn fabric_state(&self) -> Arc<Segment<FabricState>> {
+        self.fabric_state.lock().clone()
+    }
+
+    /// A new agent comes with a new one.
+    pub fn set_fabric_state(&self, fabric_state: Arc<Segment<FabricState>>) {
+        *self.fabric_state.lock() = fabric_state;
+    }
+
+    /// Never zero, and not repeated for a very long time.
+    pub fn next_serial(&self) -> u32 {
+        self.last_serial.fetch_add(1, Relaxed) % u32::MAX + 1
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Block> {
+        self.heap.locked().allocate(bytes).ok_or(Error::Exhausted { what: "bytes of queues", most: HEAP_BYTES })
+    }
+
+    pub fn free(&self, block: Block) {
+        self.heap.locked().free(&self.arena, block);
+    }
+
+    /// The living process that has this number. Only the first meeting involves the agent.
+    pub fn peer(&self, number: usize) -> Option<Arc<Peer>> {
+        if number == self.id.number() {
+            return Some(self.own.clone());
+        }
+        if let Some(known) = self.peers.locked().get(&number).filter(|peer| peer.is_alive()) {
+            return Some(known.clone());
+        }
+        let asked = self.agent().ok()?.peer_credentials(number);
+        let credentials = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
+        let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
+        self.is_recording.fetch_or(peer.capture.is_some(), Relaxed);
+        self.peers.locked().insert(number, peer.clone());
+        Some(peer)
+    }
+
+    /// That process, if it has been met and lives.
+    fn known_peer(&self, id: ProcessId) -> Option<Arc<Peer>> {
+        self.peers.locked().get(&id.number()).filter(|peer| peer.id == id && peer.is_alive()).cloned()
+    }
+
+    /// Lets go of the mappings and descriptors of the peers that `keep` does not pick.
+    pub fn retain_peers(&self, keep: impl Fn(&Peer) -> bool) {
+        self.peers.locked().retain(|_, peer| keep(peer));
+        self.channels.forget_peers();
+        self.finish_helping();
+    }
+
+    /// Whether traffic to this address keeps off the wire.
+    pub fn stays_here(&self, to: Gid) -> bool {
+        !self.settings.always_wire && self.port.is_local(to)
+    }
+
+    /// Keeps this process's regions and receive queues from being freed during one step of its own.
+    #[inline]
+    pub fn own_hazard(&self, serial: u32) -> Hazard<'_> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.arena.live.hazards.enter(self.id, Hazard::NO_QUEUE, KeyScope::ANY_KEY, serial) {
+                Some(hazard) => return hazard,
+                None => backoff.wait(),
+            }
+        }
+    }
+
+    /// Wakes the processes whose requests wait on this one.
+    pub fn wake_waiters(&self) {
+        for peer in self.arena.live.waiters.drain().filter_map(|number| self.peer(number)) {
+            peer.arena.live.doorbell.ring();
+        }
+    }
+}
+
+impl LockOwner for Process {
+    #[inline]
+    fn id(&self) -> ProcessId {
+        self.id
+    }
+
+    fn is_gone(&self, other: ProcessId) -> bool {
+        let number = other.number();
+        // A sign of life goes out with one thread. Only the process's number shows that the others have ended too.
+        let is_gone = other != self.id
+            && self.known_peer(other).is_none()
+            && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other));
+        if is_gone {
+            self.finish_helping();
+        }
+        is_gone
+    }
+}

@@ -1,0 +1,49 @@
+//! This process's adapter on an InfiniBand subnet: its LID, and the count of its traffic.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use agent::Client;
+use agent::subnet::{NodeName, PortAddress};
+use shm::{Arena, process_of};
+use sys::Direction;
+use verbs::{Completion, CompletionFlags};
+use wire::Mtu;
+
+use super::{Peer, Process};
+use crate::error::Result;
+
+#[derive(Clone, Copy)]
+pub struct Node {
+    pub address: PortAddress,
+}
+
+impl Node {
+    pub(super) fn attach(agent: &Client, name: &NodeName, arena: &Arena) -> Result<Self> {
+        let address = PortAddress { lid: agent.attach(name)?, guid: name.guid() };
+        arena.published.guid.store(address.guid, Relaxed);
+        arena.published.lid.store(address.lid.into(), Relaxed);
+        Ok(Self { address })
+    }
+}
+
+impl Process {
+    /// Gives a receive's completion the source LID and the flags that it has on a subnet.
+    #[inline(never)]
+    pub fn set_origin(&self, completion: &mut Completion) {
+        let source = self.fabric_state.lock().traffic.address_of(process_of(completion.source));
+        completion.source_lid = source.map_or(0, |address| address.lid);
+        if completion.flags.contains(CompletionFlags::BY_LID) {
+            completion.flags -= CompletionFlags::BY_LID | CompletionFlags::GRH;
+        }
+    }
+
+    /// Adds a message that has arrived to the subnet's performance counters.
+    #[inline(always)]
+    pub fn count(&self, peer: &Peer, direction: Direction, bytes: u32, mtu: Mtu) {
+        if let Some(node) = &self.node {
+            let (own, other) = (node.address.lid, peer.arena.published.lid.load(Relaxed) as u16);
+            let (from, to) = if direction == Direction::ToPeer { (own, other) } else { (other, own) };
+            self.fabric_state.lock().traffic.count(from, to, bytes, mtu.packets(bytes));
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Posting to the send queue. The `try_` calls finish a request on the link's fast path, or else do nothing.
+
+use sys::LockGuard;
+use verbs::opcodes::SendOps;
+use verbs::{Destination, Opcode, Operation, Payload, PlainWrite, QpState, SendFlags, SendRequest, Transport};
+use wire::WcStatus;
+
+use super::QueuePair;
+use super::send::SendQueue;
+use crate::cq::pacing;
+use crate::error::{Error, Result};
+use crate::link::shm::FastPath;
+use crate::link::{Attempt, Link, Notice, Queued, Status, Trigger};
+
+/// Posts a run of requests, which no other thread's come between.
+pub struct Poster<'a> {
+    qp: &'a QueuePair,
+    sq: LockGuard<'a, SendQueue>,
+    has_queued: bool,
+}
+
+impl QueuePair {
+    #[inline(always)]
+    pub fn poster(&self) -> Poster<'_> {
+        pacing::note_send();
+        let mut sq = self.send_queue.lock();
+        self.handle_refusal(&mut sq);
+        Poster { qp: self, sq, has_queued: false }
+    }
+
+    #[inline]
+    pub fn check_entries(&self, count: usize) -> Result<()> {
+        Error::at_most("num_sge", count as u64, self.capacity.send_sge.into(), "the queue pair's max_send_sge")
+    }
+
+    #[inline]
+    pub fn check_inline(&self, length: u64) -> Result<()> {
+        Error::at_most(
+            "the inline data's length",
+            length,
+            self.capacity.inline.into(),
+            "the queue pair's max_inline_data",
+        )
+    }
+
+    /// For one small send or write.
+    #[inline(always)]
+    pub fn try_small(&self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        self.prefetch.start(operation);
+        pacing::note_send();
+        let Some(mut sq) = self.send_queue.try_lock() else { return false };
+        !self.has_refused() && self.post_small(&mut sq, id, flags, operation, payload)
+    }
+
+    #[inline(always)]
+    fn post_small(
+        &self,
+        sq: &mut SendQueue,
+        id: u64,
+        flags: SendFlags,
+        operation: Operation,
+        payload: Payload<'_>,
+    ) -> bool {
+        let Some((fast_path, psn)) = self.fast_path(sq, 1) else { return false };
+        let Some(length) = fast_path.try_small(&self.info, (psn, &self.prefetch), flags, operation, payload) else {
+            return false;
+        };
+        self.post_and_complete(sq, (id, flags, operation.opcode()), length);
+        true
+    }
+
+    /// The link's fast path and the next PSN, if this many requests could run at once with none waiting before them.
+    #[inline(always)]
+    fn fast_path<'a>(&self, sq: &'a mut SendQueue, requests: u32) -> Option<(&'a mut FastPath, &'a mut wire::Psn)> {
+        let is_clear = self.slots_used(sq) + requests <= self.capacity.send_wr
+            && sq.attributes.state == QpState::Rts
+            && sq.backlog.is_empty();
+        let (true, Link::Shm(link)) = (is_clear, &mut sq.link) else { return None };
+        Some((link.fast_path.as_mut()?, &mut sq.attributes.send_psn))
+    }
+
+    #[inline(always)]
+    fn post_and_complete(&self, sq: &mut SendQueue, summary: (u64, SendFlags, Opcode), length: u32) {
+        sq.posted = sq.posted.wrapping_add(1);
+        self.complete(sq, summary, WcStatus::Success, length);
+    }
+}
+
+impl Poster<'_> {
+    /// Whether [`Self::post`] would take the request after `ahead` others.
+    #[inline(always)]
+    pub fn check(&mut self, request: &SendRequest, payload: Payload<'_>, ahead: u32) -> Result<()> {
+        let (qp, state, transport) = (self.qp, self.sq.attributes.state, self.qp.transport);
+        if !SendOps::of(transport).offers(&request.operation) {
+            return Err(Error::WrongTransport { transport, action: request.operation.name() });
+        } else if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
+            return Err(Error::NotReady { state, needed: QpState::Rts });
+        } else if (transport == Transport::Ud) != matches!(request.destination, Destination::Datagram { .. }) {
+            return Err(Error::Rule("a datagram needs an address handle, and no other request takes one"));
+        }
+        self.sq.link.check_request(&request.operation, payload)?;
+        match payload {
+            Payload::Gather(list) => qp.check_entries(list.len())?,
+            Payload::Inline(_) if request.operation.fills_local_memory() => {
+                return Err(Error::Rule("a read or an atomic cannot be inline"));
+            }
+            Payload::Inline(bytes) => qp.check_inline(bytes.len() as u64)?,
+        }
+        if qp.slots_used(&self.sq).saturating_add(ahead) >= qp.capacity.send_wr {
+            qp.notify(&mut self.sq, Notice::Full);
+            return Err(Error::SendQueueFull(qp.capacity.send_wr));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
+        let is_done = matches!(request.destination, Destination::Connected)
+            && self.try_fast_path(request.id, request.flags, request.operation, payload);
+        if is_done { Ok(()) } else { self.post_in_general(request, payload) }
+    }
+
+    #[inline(never)]
+    fn post_in_general(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
+        self.check(request, payload, 0)?;
+        let (qp, sq) = (self.qp, &mut *self.sq);
+        sq.posted = sq.posted.wrapping_add(1);
+        let is_first = sq.attributes.state == QpState::Rts && sq.backlog.is_empty() && sq.link.is_direct();
+        let (link, mut locked) = sq.split(&qp.info);
+        let outcome = is_first.then(|| link.submit(&mut locked, request, payload, Attempt::FIRST));
+        if let Some(Ok(Status::Done(length))) = outcome {
+            qp.complete(sq, request.summary(), WcStatus::Success, length);
+            return Ok(());
+        }
+        sq.backlog.push_back(Queued::new(request, payload));
+        match (sq.attributes.state, outcome) {
+            (QpState::Err | QpState::Sqe, _) => qp.flush_sends(sq),
+            (_, Some(Err(failure))) => qp.fail_first(sq, failure),
+            (_, Some(Ok(Status::Blocked(blocked)))) => qp.wait(sq, blocked, Trigger::Post),
+            (state, _) => {
+                qp.notify(sq, Notice::Queued);
+                sq.held += usize::from(state == QpState::Sqd);
+                self.has_queued = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// For a request on a connection.
+    #[inline(always)]
+    pub fn try_fast_path(&mut self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
+        matches!(self.sq.link, Link::Shm(_))
+            && (self.qp.post_small(&mut self.sq, id, flags, operation, payload)
+                || self.try_request(id, flags, &operation, payload))
+    }
+
+    #[inline(never)]
+    fn try_request(&mut self, id: u64, flags: SendFlags, operation: &Operation, payload: Payload<'_>) -> bool {
+        let qp = self.qp;
+        let Some((fast_path, psn)) = qp.fast_path(&mut self.sq, 1) else { return false };
+        let hazard = operation.fills_local_memory().then(|| qp.info.process.own_hazard(psn.get()));
+        let Some(length) = fast_path.try_request(&qp.info, psn, flags, *operation, payload) else { return false };
+        drop(hazard);
+        qp.post_and_complete(&mut self.sq, (id, flags, operation.opcode()), length);
+        true
+    }
+
+    /// For up to [`verbs::limits::MAX_WRITES_AT_ONCE`] plain writes, all or none.
+    pub fn try_writes(&mut self, writes: &[PlainWrite<'_>]) -> bool {
+        let (qp, sq) = (self.qp, &mut *self.sq);
+        let done = qp
+            .fast_path(sq, writes.len() as u32)
+            .and_then(|(fast_path, psn)| fast_path.try_writes(&qp.info, psn, writes));
+        for write in writes.iter().filter(|_| done.is_some()) {
+            qp.post_and_complete(sq, (write.id, write.flags, Opcode::Write), write.payload.length() as u32);
+        }
+        done.is_some()
+    }
+}
+
+impl Drop for Poster<'_> {
+    /// Over a network, the whole run shares its system calls.
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_queued {
+            self.qp.advance(&mut self.sq, Trigger::Post);
+        }
+    }
+}

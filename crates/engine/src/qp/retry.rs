@@ -1,0 +1,181 @@
+//! Who retries a request that has to wait, and when it has waited long enough to fail.
+//!
+//! A program that polls retries its own requests, and the progress thread then only checks now and again that it still
+//! does. Otherwise that thread asks the peer to wake it, and sleeps until then or until the timers run out.
+
+use std::mem::discriminant;
+use std::time::{Duration, Instant};
+
+use verbs::{Attributes, Failure, NoResponse, RemoteQp};
+use wire::{Qpn, ack_timeout, rnr_delay};
+
+use super::send::SendQueue;
+use super::{QpTable, QueuePair};
+use crate::cq::Retry;
+use crate::cq::pacing::PAUSE_NANOS;
+use crate::link::{Attempt, Blocked, Trigger};
+
+/// How often the progress thread looks in on a program that retries by polling.
+const TICK: Duration = Duration::from_millis(1);
+/// A receive posted just as we asked to be woken may have missed the request, so the first sleep is short.
+const FIRST_SLEEP: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// Nobody wakes a request that waits for a lock, or a datagram that waits for its receiver.
+const LONGEST_UNWOKEN_SLEEP: Duration = Duration::from_millis(10);
+const RNR_FOR_EVER: u8 = 7;
+
+pub struct Waiting {
+    blocked: Blocked,
+    since: Instant,
+    tried_at: Instant,
+}
+
+/// Who knows that the queue pair has work waiting.
+#[derive(Clone, Copy, Default)]
+pub struct Retriers {
+    by_cq: bool,
+    by_thread: bool,
+    /// The progress thread will look within a [`TICK`], so a new wait need not wake it.
+    thread_is_near: bool,
+    polled: bool,
+}
+
+impl Waiting {
+    /// How long the timers let it last, and the failure that it then becomes.
+    fn limit(&self, attributes: &Attributes) -> Option<(Duration, Failure)> {
+        let Attributes { peer, rnr_retry, retry_count, timeout, .. } = *attributes;
+        match self.blocked {
+            Blocked::NoAnswer(reason) => {
+                Some((ack_timeout(timeout)? * (u32::from(retry_count) + 1), Failure::NoAnswer(peer, reason)))
+            }
+            Blocked::NoReceive { timer, pid, .. } if rnr_retry != RNR_FOR_EVER => Some((
+                rnr_delay(timer) * rnr_retry.into(),
+                Failure::NoReceive(RemoteQp { qpn: peer, pid: Some(pid) }, rnr_retry),
+            )),
+            _ => None,
+        }
+    }
+
+    /// How long the progress thread may sleep before it tries again.
+    fn pause(&self, attributes: &Attributes) -> Duration {
+        let longest = match self.blocked {
+            Blocked::Until(due) => return due.saturating_duration_since(Instant::now()),
+            Blocked::NoReceive { newly_awaited: true, .. } => FIRST_SLEEP,
+            Blocked::Busy => LONGEST_UNWOKEN_SLEEP,
+            _ => LONGEST_SLEEP,
+        };
+        let waited = self.since.elapsed();
+        let left = self.limit(attributes).map_or(longest, |(limit, _)| limit.saturating_sub(waited));
+        waited.clamp(FIRST_SLEEP, longest).min(left)
+    }
+
+    pub fn describe(&self, peer: Qpn) -> Option<String> {
+        match self.blocked {
+            Blocked::NoAnswer(reason) => Some(format!("QP {peer} {reason}")),
+            Blocked::NoReceive { .. } => Some(format!("QP {peer} {}", NoResponse::NoReceive)),
+            Blocked::Busy => Some("its peer is not polling, or holds a lock".to_owned()),
+            Blocked::Until(_) | Blocked::Fenced => None,
+        }
+    }
+
+    /// Looking for an absent peer is too costly for every poll.
+    fn suits_polls(&self) -> bool {
+        !matches!(self.blocked, Blocked::NoAnswer(NoResponse::NoProcess))
+    }
+}
+
+impl SendQueue {
+    /// `None` if the next request waits, and this is not the time to try it again.
+    #[inline]
+    pub(super) fn attempt(&self, trigger: Trigger) -> Option<Attempt> {
+        let wants_waking = trigger == Trigger::Timer;
+        let waited = match &self.waiting {
+            None => Duration::ZERO,
+            Some(Waiting { blocked: Blocked::Until(due), .. }) => (*due <= Instant::now()).then_some(Duration::ZERO)?,
+            Some(waiting) => {
+                let now = (wants_waking || trigger == Trigger::Poll && waiting.suits_polls()).then(Instant::now)?;
+                let is_time = wants_waking || now - waiting.tried_at >= Duration::from_nanos(PAUSE_NANOS);
+                is_time.then(|| now - waiting.since)?
+            }
+        };
+        Some(Attempt { is_queued: true, wants_waking, waited })
+    }
+}
+
+impl QueuePair {
+    /// The next request is blocked. It fails if it has been for too long.
+    pub(super) fn wait(&self, sq: &mut SendQueue, blocked: Blocked, trigger: Trigger) {
+        let now = Instant::now();
+        let continued = sq.waiting.take().filter(|waiting| discriminant(&waiting.blocked) == discriminant(&blocked));
+        let since = continued.as_ref().map_or(now, |waiting| waiting.since);
+        match sq.waiting.insert(Waiting { blocked, since, tried_at: now }).limit(&sq.attributes) {
+            Some((limit, failure)) if now - since >= limit => self.fail_first(sq, failure),
+            _ => self.ask_for_retries(sq, continued.is_none() && trigger != Trigger::Timer),
+        }
+    }
+
+    /// Has polls of the send CQ come back to it and, if `wake_thread`, the progress thread too.
+    pub(super) fn ask_for_retries(&self, sq: &mut SendQueue, wake_thread: bool) {
+        let Some(this) = self.this.upgrade().filter(|_| !sq.retriers.by_cq || wake_thread) else { return };
+        if !std::mem::replace(&mut sq.retriers.by_cq, true) {
+            self.info.send_cq.iter().for_each(|cq| cq.retry_on_poll(this.clone()));
+        }
+        if wake_thread && !std::mem::replace(&mut sq.retriers.by_thread, true) {
+            self.table.timed.lock().push(this);
+        }
+        if wake_thread && !std::mem::replace(&mut sq.retriers.thread_is_near, true) {
+            self.info.process.arena.live.doorbell.ring();
+        }
+    }
+
+    /// Returns how soon the progress thread should call again, if at all.
+    fn retry_on_timer(&self) -> Option<Duration> {
+        let Some(mut sq) = self.send_queue.try_lock() else { return Some(TICK) };
+        self.handle_refusal(&mut sq);
+        self.flush_receives_if_owed(&mut sq);
+        // A program with a channel polls too, but then sleeps.
+        let polls =
+            std::mem::take(&mut sq.retriers.polled) && self.info.send_cq.as_ref().is_some_and(|cq| !cq.has_channel());
+        sq.retriers.thread_is_near = polls;
+        if polls {
+            return Some(TICK);
+        }
+        self.advance(&mut sq, Trigger::Timer);
+        let pauses = [
+            sq.waiting.as_ref().map(|waiting| waiting.pause(&sq.attributes)),
+            sq.owes_receive_flush.then_some(LONGEST_UNWOKEN_SLEEP),
+            sq.flush_at.map(|due| due.saturating_duration_since(Instant::now())),
+        ];
+        let pause = pauses.into_iter().flatten().min();
+        (sq.retriers.thread_is_near, sq.retriers.by_thread) = (false, pause.is_some());
+        pause
+    }
+}
+
+impl Retry for QueuePair {
+    fn retry_from_poll(&self) -> bool {
+        let Some(mut sq) = self.send_queue.try_lock() else { return true };
+        self.handle_refusal(&mut sq);
+        sq.retriers.polled = sq.waiting.as_ref().is_none_or(Waiting::suits_polls);
+        self.advance(&mut sq, Trigger::Poll);
+        sq.retriers.by_cq = sq.waiting.is_some() || sq.flush_at.is_some();
+        sq.retriers.by_cq
+    }
+}
+
+impl QpTable {
+    /// The progress thread's turn at the requests that wait. Returns how soon it should come back.
+    pub fn run_timers(&self) -> Option<Duration> {
+        let (mut timed, mut soonest) = (std::mem::take(&mut *self.timed.lock()), None);
+        timed.retain(|qp| {
+            qp.retry_on_timer().inspect(|&pause| soonest = Some(pause.min(soonest.unwrap_or(pause)))).is_some()
+        });
+        self.timed.lock().append(&mut timed);
+        soonest
+    }
+
+    /// For a device that closes.
+    pub fn stop_timers(&self) {
+        self.timed.lock().clear();
+    }
+}

@@ -1,0 +1,164 @@
+//! `ibv_modify_qp` and `ibv_query_qp`.
+
+use std::sync::atomic::Ordering::*;
+
+use shm::{process_of, slot_of};
+use verbs::{Access, Attributes, FlushCause, Mask, Modification, QpState, transitions};
+use wire::{Mtu, Psn, Qpn};
+
+use super::QueuePair;
+use super::send::SendQueue;
+use crate::error::{Error, Result};
+use crate::link::{Notice, Trigger};
+use crate::port::Port;
+use crate::process::Process;
+
+/// The state that a change leads to from `current`.
+fn target(change: &Modification, current: QpState) -> Result<QpState> {
+    let state =
+        |what, number| QpState::from_number(number).ok_or(Error::invalid(what, number, "one of enum ibv_qp_state"));
+    if change.mask.contains(Mask::CUR_STATE) {
+        let claimed = state("cur_qp_state", change.current_state)?;
+        if claimed != current {
+            return Err(Error::WrongCurrentState { claimed, actual: current });
+        }
+    }
+    if change.mask.contains(Mask::STATE) { state("qp_state", change.state) } else { Ok(current) }
+}
+
+/// `old` with the attributes in `mask` changed. Nothing changes unless all are valid.
+fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes) -> Result<Attributes> {
+    let mut new = old;
+    let field =
+        |what, value: u8, bits: u8| Error::at_most(what, value, (1 << bits) - 1, "what its bits hold").map(|()| value);
+    let depth = |what, value: u8| {
+        Error::at_most(what, value, process.settings.limits.rd_atomic, "max_qp_rd_atom").map(|()| value)
+    };
+    for attribute in mask {
+        match attribute {
+            Mask::ACCESS_FLAGS => new.access = Access::from_c(change.access)?,
+            Mask::PKEY_INDEX => Error::at_most("pkey_index", change.pkey_index, 0, "the port's one P_Key")?,
+            Mask::PORT => Port::check_number(change.port.into())?,
+            Mask::QKEY => new.qkey = change.qkey,
+            Mask::AV => new.address = process.port.address(change.address)?,
+            Mask::PATH_MTU => {
+                new.mtu = Mtu::from_code(change.mtu).ok_or(Error::invalid(
+                    "path_mtu",
+                    change.mtu,
+                    "one of enum ibv_mtu, 1 to 5",
+                ))?
+            }
+            Mask::DEST_QPN => {
+                Error::at_most("dest_qp_num", change.peer, Qpn::MULTICAST.get(), "24 bits")?;
+                new.peer = Qpn::new(change.peer);
+            }
+            Mask::RQ_PSN => new.receive_psn = Psn::new(change.receive_psn),
+            Mask::SQ_PSN => new.send_psn = Psn::new(change.send_psn),
+            Mask::TIMEOUT => new.timeout = field("timeout", change.timeout, 5)?,
+            Mask::RETRY_CNT => new.retry_count = field("retry_cnt", change.retry_count, 3)?,
+            Mask::RNR_RETRY => new.rnr_retry = field("rnr_retry", change.rnr_retry, 3)?,
+            Mask::MIN_RNR_TIMER => new.min_rnr_timer = field("min_rnr_timer", change.min_rnr_timer, 5)?,
+            Mask::MAX_QP_RD_ATOMIC => new.initiator_depth = depth("max_rd_atomic", change.initiator_depth)?,
+            Mask::MAX_DEST_RD_ATOMIC => {
+                new.responder_resources = depth("max_dest_rd_atomic", change.responder_resources)?
+            }
+            Mask::PATH_MIG_STATE if change.migration_state == 0 => {}
+            Mask::PATH_MIG_STATE | Mask::ALT_PATH => return Err(Error::Unsupported("path migration")),
+            _ => {}
+        }
+    }
+    Ok(new)
+}
+
+impl QueuePair {
+    pub fn query(&self) -> Attributes {
+        let sq = &mut *self.send_queue.lock();
+        self.act_on_signals(sq);
+        let draining = sq.attributes.state == QpState::Sqd && sq.released() != 0;
+        Attributes { draining, receive_psn: self.expected_psn(sq), ..sq.attributes }
+    }
+
+    fn expected_psn(&self, sq: &mut SendQueue) -> Psn {
+        sq.link.expected_psn().unwrap_or_else(|| self.live.expected_psn())
+    }
+
+    pub fn modify(&self, change: &Modification) -> Result<QpState> {
+        let mut sq = self.send_queue.lock();
+        self.act_on_signals(&mut sq);
+        let from = sq.attributes.state;
+        let to = target(change, from)?;
+        if !matches!(to, QpState::Reset | QpState::Err) {
+            self.context.check_works()?;
+        }
+        let mask = transitions::check(self.transport, from, to, change.mask)?;
+        let current = Attributes { state: to, receive_psn: self.expected_psn(&mut sq), ..sq.attributes };
+        let attributes = applied(change, &self.info.process, mask, current)?;
+        if mask.contains(Mask::AV) && sq.released() != 0 {
+            return Err(Error::Rule(
+                "the path cannot change until the send queue has drained: wait for IBV_EVENT_SQ_DRAINED",
+            ));
+        }
+        match to {
+            QpState::Reset => self.reset(&mut sq, Some(QpState::Reset)),
+            QpState::Err => self.enter_error(&mut sq, FlushCause::Modified),
+            _ => {
+                if mask.contains(Mask::AV) || (from, to) == (QpState::Init, QpState::Rtr) {
+                    self.table.links.connect(&mut sq.link, &self.info, &attributes)?;
+                    self.notify(&mut sq, Notice::Connected);
+                }
+                if mask.contains(Mask::RQ_PSN) {
+                    self.live.expect(attributes.receive_psn);
+                }
+                sq.attributes = attributes;
+                self.notify(&mut sq, Notice::Modified);
+                self.publish(&attributes);
+                if from == QpState::Rts && to == QpState::Sqd {
+                    sq.owes_drained_event = mask.contains(Mask::EN_SQD_ASYNC_NOTIFY) && change.notify_drained;
+                } else if to == QpState::Rts {
+                    sq.held = 0;
+                }
+                self.advance(&mut sq, Trigger::Post);
+            }
+        }
+        drop(sq);
+        if to == QpState::Rtr {
+            self.info.process.wake_waiters();
+        }
+        Ok(to)
+    }
+
+    fn publish(&self, attributes: &Attributes) {
+        let record = &self.record;
+        record.mtu.store(attributes.mtu.code() as u8, Relaxed);
+        record.min_rnr_timer.store(attributes.min_rnr_timer, Relaxed);
+        record.responder_resources.store(attributes.responder_resources, Relaxed);
+        record.access.store(attributes.access.bits(), Relaxed);
+        record.peer.store(attributes.peer.get(), Relaxed);
+        record.qkey.store(attributes.qkey, Relaxed);
+        record.set_state(Some(attributes.state));
+    }
+
+    /// Waits until no initiator is at work on it, and has its CQ take in what they left. Its record must turn them away.
+    pub(super) fn quiesce(&self, patient: bool) -> bool {
+        let (process, peer) = (&*self.info.process, process_of(Qpn::new(self.record.peer.load(Relaxed))));
+        process.arena.live.hazards.wait(process, patient, |hazard| hazard.queue() == slot_of(self.qpn))
+            && self
+                .info
+                .receive_cq
+                .as_ref()
+                .is_none_or(|cq| cq.wait_for_writer(peer, patient) && cq.drain_lanes(patient))
+    }
+
+    /// Forgets all requests and completions. With no state, it also ceases to exist.
+    pub(super) fn reset(&self, sq: &mut SendQueue, state: Option<QpState>) {
+        self.record.set_state(state);
+        self.notify(sq, Notice::Abandoned);
+        let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.port.mtu);
+        *sq = SendQueue { retriers: sq.retriers, is_destroyed: sq.is_destroyed, ..fresh };
+        self.quiesce(true);
+        self.own_receives.iter().for_each(|receives| receives.flush(None));
+        self.queues.cqs().for_each(|cq| cq.purge(self.qpn));
+        self.live.retired.value.store(0, Relaxed);
+        self.live.clear_signals();
+    }
+}

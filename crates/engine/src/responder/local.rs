@@ -1,0 +1,131 @@
+//! A responder of this process, which takes a request packet by packet. The caller holds the queue pair's lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use shm::RecvCompletion;
+use smallvec::SmallVec;
+use sys::{Backoff, Direction, Span};
+use verbs::{Access, Completion, ImmOrInvalidate, KeyFault, NakReason, Opcode, Remote, Sge, Transport};
+use wire::{Qpn, WcStatus};
+
+use super::Responder;
+use crate::cq::{CompletionQueue, CqTable};
+use crate::process::Ranges;
+
+/// A receive that a message is filling. It has left the shared ring, so that the ring can change meanwhile.
+pub struct Claimed {
+    id: u64,
+    cq: Arc<CompletionQueue>,
+    list: SmallVec<[Sge; 2]>,
+    domain: u32,
+}
+
+pub struct LocalResponder<'a> {
+    pub responder: Responder<'a>,
+    cqs: &'a CqTable,
+    /// XRC: the shared receive queue that the request names.
+    srq: u32,
+    claimed: &'a mut Option<Claimed>,
+}
+
+impl<'a> LocalResponder<'a> {
+    #[inline]
+    pub fn new(cqs: &'a CqTable, qpn: Qpn, srq: u32, claimed: &'a mut Option<Claimed>) -> Self {
+        Self { responder: Responder::new(&cqs.process.own, qpn), cqs, srq, claimed }
+    }
+
+    #[inline]
+    fn aimed(&self) -> Result<Responder<'a>, NakReason> {
+        let is_xrc = self.responder.record.transport.load(Relaxed) == Transport::XrcReceive as u8;
+        if is_xrc { self.responder.with_srq(self.srq, Some(self.responder.peer)) } else { Ok(self.responder) }
+    }
+
+    #[inline]
+    pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<Ranges<'a>, NakReason> {
+        Ok(Ranges::new(self.responder.peer, self.aimed()?.open(remote, length, needs)?))
+    }
+
+    #[inline]
+    fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
+        let copied = self.open(remote, bytes.len() as u32, needs)?.copy_own(&self.cqs.process, direction, bytes);
+        copied.map_err(|fault| NakReason::Key(remote.rkey, fault))
+    }
+
+    #[inline]
+    pub fn write(&self, remote: Remote, bytes: &[u8]) -> Result<(), NakReason> {
+        self.copy(remote, Access::REMOTE_WRITE, Direction::ToPeer, Span::source(bytes))
+    }
+
+    #[inline]
+    pub fn read(&self, remote: Remote, bytes: &mut [u8]) -> Result<(), NakReason> {
+        self.copy(remote, Access::REMOTE_READ, Direction::FromPeer, Span::sink(bytes))
+    }
+
+    /// Replaces a word, atomically among all RDMA requests, and returns what it was.
+    pub fn update(&self, remote: Remote, needs: Access, change: impl Fn(u64) -> u64) -> Result<u64, NakReason> {
+        let (process, mut backoff) = (&self.cqs.process, Backoff::default());
+        let word = Ranges::new(self.responder.peer, self.aimed()?.open_word(remote, needs)?);
+        process.settle_all();
+        loop {
+            match self.responder.update(process, (&word, None), &change) {
+                Ok(Some(old)) => return Ok(old),
+                Ok(None) => backoff.wait(),
+                Err(_) => return Err(NakReason::Key(remote.rkey, KeyFault::Unmapped)),
+            }
+        }
+    }
+
+    /// Takes the next receive, unless one is in hand. False if none is posted.
+    pub fn claim(&mut self) -> Result<bool, NakReason> {
+        if self.claimed.is_none() {
+            let responder = self.aimed()?;
+            let receives = responder.peer.arena.open_receives(responder.queue());
+            *self.claimed = receives.zip(self.cqs.queues.get(responder.cq())).and_then(|(receives, cq)| {
+                let receive = std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))?;
+                let claimed = Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain };
+                receives.release(&receive, true);
+                Some(claimed)
+            });
+        }
+        Ok(self.claimed.is_some())
+    }
+
+    /// Puts bytes into the receive in hand. If they cannot go there, that receive completes with an error.
+    #[inline]
+    pub fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
+        let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
+        let buffers = self.responder.scatter(*domain, list.iter().copied(), offset, bytes.len() as u32);
+        let placed = buffers.and_then(|buffers| {
+            let copied = buffers.copy_own(&self.cqs.process, Direction::ToPeer, Span::source(bytes));
+            copied.map_err(|fault| NakReason::ReceiveKey(list[0].lkey, fault))
+        });
+        placed.inspect_err(|reason| self.fail_receive(reason.receive_status().unwrap_or(WcStatus::LocalAccess)))
+    }
+
+    /// Ends the receive in hand, if there is one, with an error.
+    pub fn fail_receive(&mut self, status: WcStatus) {
+        if let Some(claimed) = self.claimed.take() {
+            claimed.cq.push(Completion::new(claimed.id, self.responder.qpn, Opcode::Receive, status), true);
+        }
+    }
+
+    /// Completes the receive in hand. `received` need not say what `extra` does.
+    pub fn finish(
+        &mut self,
+        received: RecvCompletion,
+        extra: ImmOrInvalidate,
+        solicited: bool,
+    ) -> Result<(), NakReason> {
+        if let ImmOrInvalidate::Invalidate(rkey) = extra {
+            self.aimed()?.check_invalidate(rkey).inspect_err(|_| self.fail_receive(WcStatus::LocalAccess))?;
+            self.responder.peer.arena.invalidate(rkey);
+        }
+        let (extra, flags) = extra.in_completion();
+        if let Some(claimed) = self.claimed.take() {
+            let received = RecvCompletion { extra, flags: received.flags | flags, ..received };
+            claimed.cq.push(received.completion(claimed.id, WcStatus::Success), solicited);
+        }
+        Ok(())
+    }
+}

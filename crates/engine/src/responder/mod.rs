@@ -1,0 +1,212 @@
+//! What a request does at its target, and every reason to refuse it.
+//!
+//! The checks read only the target's arena. So they are the same whether the target's own process makes them, for a
+//! request that came over a network, or the requester's process does, on one host. The caller's hazard must be set.
+
+mod local;
+
+use std::sync::atomic::Ordering::*;
+
+use agent::subnet::PortAddress;
+pub use local::{Claimed, LocalResponder};
+use shm::{KeyUser, QpLive, QpRecord, Receive, Receives, Signals, process_of, slot_of};
+use sys::{Direction, Span};
+use verbs::limits::MAX_QP;
+use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
+use wire::{Qpn, Rkey};
+
+use crate::process::{MemoryFault, Peer, Process, Range, Ranges};
+
+/// The queue pair that a request is aimed at.
+#[derive(Clone, Copy)]
+pub struct Responder<'a> {
+    pub peer: &'a Peer,
+    pub qpn: Qpn,
+    pub record: &'a QpRecord,
+    pub live: &'a QpLive,
+    /// On XRC, the process of the shared receive queue that the request names, and that queue's index.
+    srq: Option<(&'a Peer, usize)>,
+}
+
+/// The index of the shared receive queue that has this number.
+pub fn srq_index(number: u32) -> usize {
+    MAX_QP + slot_of(Qpn::new(number))
+}
+
+impl<'a> Responder<'a> {
+    #[inline(always)]
+    pub fn new(peer: &'a Peer, qpn: Qpn) -> Self {
+        let (arena, slot) = (&**peer.arena, slot_of(qpn));
+        Self { peer, qpn, record: &arena.published.qps[slot], live: &arena.live.qps[slot], srq: None }
+    }
+
+    /// Aims an XRC request at the shared receive queue with this number, which must be one of `host`'s.
+    pub fn with_srq(self, number: u32, host: Option<&'a Peer>) -> Result<Self, NakReason> {
+        let (index, domain) = (srq_index(number), self.record.xrc_domain.load(Relaxed));
+        let has_it = |host: &&Peer| {
+            host.id.number() == process_of(Qpn::new(number))
+                && host.arena.published.queues[index].xrc_domain.load(SeqCst) == domain
+        };
+        Ok(Self { srq: Some((host.filter(has_it).ok_or(NakReason::NoSuchSrq(number))?, index)), ..self })
+    }
+
+    /// The process that owns the receive queue and the memory.
+    #[inline(always)]
+    pub fn host(&self) -> &'a Peer {
+        self.srq.map_or(self.peer, |(host, _)| host)
+    }
+
+    /// The index of the receive queue.
+    #[inline(always)]
+    pub fn queue(&self) -> usize {
+        self.srq.map_or_else(|| self.record.queue.load(Relaxed) as usize, |(_, index)| index)
+    }
+
+    /// The slot of the receive queue's CQ.
+    #[inline(always)]
+    pub fn cq(&self) -> usize {
+        self.srq.map_or(&self.record.cq, |(host, index)| &host.arena.published.queues[index].cq).load(Relaxed) as usize
+    }
+
+    /// The protection domain whose keys the request may use.
+    #[inline(always)]
+    pub fn domain(&self) -> u32 {
+        self.srq.map_or(&self.record.domain, |(host, index)| &host.arena.published.queues[index].domain).load(Relaxed)
+    }
+
+    /// Checks that an address leads to its port. Off a subnet both LIDs are zero.
+    #[inline(always)]
+    pub fn check_address(&self, address: &Address) -> Result<(), NoResponse> {
+        let published = &self.peer.arena.published;
+        let (sent, actual, to) = (address.lid, published.lid.load(Relaxed) as u16, address.attributes.destination);
+        let own_gid = || PortAddress { lid: actual, guid: published.guid.load(Relaxed) }.gid();
+        match (sent, actual) {
+            (0, 0) => Ok(()),
+            (1.., 1..) if address.reach == Reach::Multicast => Ok(()),
+            _ if sent != actual => Err(NoResponse::Lid { sent, actual }),
+            _ if address.attributes.is_global && to != own_gid() => Err(NoResponse::Gid(to)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that it exists and takes requests from this type.
+    #[inline]
+    pub fn admit(&self, from: Transport) -> Result<QpState, NoResponse> {
+        let pid = self.peer.pid;
+        if self.peer.arena.is_port_down() {
+            return Err(NoResponse::PortDown(pid));
+        }
+        let state = self.record.state().ok_or(NoResponse::NoQp(pid))?;
+        let state = if self.live.signals().contains(Signals::REFUSED) { QpState::Err } else { state };
+        if self.record.transport.load(Relaxed) != from.counterpart() as u8 {
+            Err(NoResponse::Transport(self.record.transport()))
+        } else if !state.receives() {
+            Err(NoResponse::NotReady { pid, state })
+        } else {
+            Ok(state)
+        }
+    }
+
+    /// A request on a connection has reached it in this state. The first in RTR raises `IBV_EVENT_COMM_EST`.
+    #[inline]
+    pub fn note_request(&self, state: QpState) {
+        if state == QpState::Rtr && !self.live.signals().contains(Signals::ESTABLISHED) {
+            self.peer.arena.signal_qp(self.qpn, Signals::ESTABLISHED);
+        }
+    }
+
+    #[inline]
+    pub fn check_qkey(&self, sent: u32) -> Result<(), NoResponse> {
+        let expected = self.record.qkey.load(Relaxed);
+        if expected != sent {
+            self.peer.arena.live.counters.bad_qkeys.fetch_add(1, Relaxed);
+            return Err(NoResponse::Qkey { sent, expected });
+        }
+        Ok(())
+    }
+
+    /// The range that an rkey opens. A request for no bytes names no memory, so its key is not looked at.
+    #[inline(always)]
+    pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<Option<Range<'a>>, NakReason> {
+        let missing = needs - Access::from_bits_retain(self.record.access.load(Relaxed));
+        let is_answered = needs.intersects(Access::REMOTE_READ | Access::REMOTE_ATOMIC);
+        if !missing.is_empty() {
+            return Err(NakReason::NotAllowed(missing));
+        } else if is_answered && self.record.responder_resources.load(Relaxed) == 0 {
+            return Err(NakReason::NoResponderResources);
+        } else if length == 0 {
+            return Ok(None);
+        }
+        let user = KeyUser { domain: self.domain(), responder: Some(self.qpn) };
+        let range = self.host().resolve(remote.rkey.0, user, remote.address, length, needs);
+        range.map(Some).map_err(|fault| NakReason::Key(remote.rkey, fault))
+    }
+
+    /// As [`Self::open`], for the word of an atomic or an atomic write.
+    pub fn open_word(&self, remote: Remote, needs: Access) -> Result<Option<Range<'a>>, NakReason> {
+        if remote.address.is_multiple_of(8) {
+            self.open(remote, 8, needs)
+        } else {
+            Err(NakReason::Misaligned(remote.address))
+        }
+    }
+
+    /// Replaces a word, and returns what it was. `mapped` is the same word in our own address space, if it is there.
+    /// A lock makes this atomic among all RDMA requests; `Ok(None)` if a stopped process holds that.
+    pub fn update(
+        &self,
+        process: &Process,
+        (word, mapped): (&Ranges<'_>, Option<Span<'_>>),
+        change: impl Fn(u64) -> u64,
+    ) -> Result<Option<u64>, MemoryFault> {
+        let address = word.extents().next().unwrap_or_default().address;
+        let Some(_held) = self.host().arena.atomic_lock(address).lock_briefly(process) else { return Ok(None) };
+        if let Some(old) = mapped.and_then(|span| span.update_word(&change)) {
+            return Ok(Some(old));
+        }
+        let mut old = [0; 8];
+        word.transfer(process, Direction::FromPeer, &[Span::sink(&mut old)])?;
+        let new = change(u64::from_ne_bytes(old)).to_ne_bytes();
+        if new != old {
+            word.transfer(process, Direction::ToPeer, &[Span::source(&new)])?;
+        }
+        Ok(Some(u64::from_ne_bytes(old)))
+    }
+
+    /// Takes a receive, unless another requester was first.
+    #[inline(always)]
+    pub fn claim(&self, receives: &Receives<'_>, receive: &Receive<'_>) -> bool {
+        let (arena, is_claimed) = (&self.host().arena, receives.claim(receive));
+        if is_claimed && receives.crossed_limit(receive) {
+            arena.signal(&arena.live.signalled_srqs, self.queue().wrapping_sub(MAX_QP));
+        }
+        is_claimed
+    }
+
+    /// Where `length` bytes go that start `skip` bytes into a receive with this domain and scatter list.
+    #[inline(always)]
+    pub fn scatter(
+        &self,
+        domain: u32,
+        list: impl Iterator<Item = Sge>,
+        skip: u32,
+        length: u32,
+    ) -> Result<Ranges<'a>, NakReason> {
+        self.host().scatter(domain, list, skip, length).map_err(|reason| match reason {
+            NakReason::TooLong { length, room } if self.record.transport() == Transport::Ud => {
+                NakReason::DatagramTooLong { length, room }
+            }
+            other => other,
+        })
+    }
+
+    /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
+    pub fn check_invalidate(&self, rkey: Rkey) -> Result<(), NakReason> {
+        self.host().arena.check_invalidate(rkey, self.domain(), self.qpn).map_err(|fault| NakReason::Key(rkey, fault))
+    }
+
+    /// Puts it in the error state, and leaves its owner the reason.
+    pub fn refuse(&self, requester: Qpn, reason: NakReason) {
+        self.peer.arena.refuse(self.qpn, requester, reason);
+    }
+}

@@ -1,0 +1,272 @@
+//! The owner's side of a receive queue, a queue pair's own or a shared one.
+
+mod shared;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex};
+
+pub use shared::{SharedReceiveQueue, SrqAttributes};
+use shm::{Block, Receives};
+use sys::{Lock, LockGuard, Unpoisoned};
+use verbs::{Completion, FlushCause, Opcode, Sge};
+use wire::{Lkey, Qpn, WcStatus};
+
+use crate::check::{Auditor, Site};
+use crate::cq::{CompletionQueue, CqTable};
+use crate::error::{Error, Result};
+use crate::mr::Domain;
+use crate::process::Process;
+use crate::report::report;
+use crate::status::Depth;
+
+pub struct ReceiveQueue {
+    cqs: Arc<CqTable>,
+    pub index: usize,
+    pub max_sge: u32,
+    /// Present under `--check`.
+    audit: Option<Box<Audit>>,
+    ring: Lock<Ring>,
+}
+
+struct Audit {
+    auditor: Arc<dyn Auditor>,
+    /// Where the latest receive into each region was posted.
+    sites: Mutex<HashMap<Lkey, Arc<Site>>>,
+    /// The queue's depth, once it has been posted to.
+    depth: AtomicU32,
+}
+
+self_cell::self_cell! {
+    struct View {
+        owner: Arc<Process>,
+        #[covariant]
+        dependent: Receives,
+    }
+}
+
+struct Ring {
+    /// `None` once destroyed.
+    block: Option<Block>,
+    view: View,
+    max_wr: u32,
+    tail: u32,
+    posted: u32,
+}
+
+/// The queue pair whose own queue this is.
+pub trait AfterPost {
+    /// Flushes the receives if it is in the error state.
+    fn after_post(&self);
+}
+
+impl ReceiveQueue {
+    pub fn new(cqs: &Arc<CqTable>, index: usize, domain: &Domain, max_wr: u32, max_sge: u32) -> Result<Self> {
+        let (record, live) = (&cqs.process.arena.published.queues[index], &cqs.process.arena.live.queues[index]);
+        record.domain.store(domain.handle, Relaxed);
+        record.max_sge.store(max_sge as u8, Relaxed);
+        record.xrc_domain.store(0, Relaxed);
+        live.claims.limit.store(0, Relaxed);
+        let ring = Lock::new(Ring::new(&cqs.process, index, max_wr, max_sge)?);
+        let audit = |auditor| Box::new(Audit { auditor, sites: Mutex::default(), depth: AtomicU32::new(0) });
+        Ok(Self { cqs: cqs.clone(), index, max_sge, audit: domain.table.auditor.clone().map(audit), ring })
+    }
+
+    /// `None` if the queue is busy.
+    pub fn depth(&self) -> Option<Depth> {
+        let ring = self.ring.lock_briefly()?;
+        Some(Depth {
+            used: ring.posted.wrapping_sub(ring.view().live.owner.completed.load(Acquire)),
+            size: ring.max_wr,
+        })
+    }
+
+    #[cold]
+    fn record_site(&self, audit: &Audit, list: &[Sge], depth: u32) {
+        let site = Arc::new(Site::here());
+        // No region has the default key, which stands for any.
+        let keys = list.iter().map(|sge| sge.lkey).chain([Lkey::default()]);
+        audit.sites.locked().extend(keys.map(|lkey| (lkey, site.clone())));
+        if audit.depth.swap(depth, Relaxed) != depth {
+            audit.auditor.after_first_receive(self.index, &site);
+        }
+    }
+
+    /// Under `--check`, its depth once it has been posted to.
+    pub fn depth_in_use(&self) -> u32 {
+        self.audit.as_ref().map_or(0, |audit| audit.depth.load(Relaxed))
+    }
+
+    pub fn site_of(&self, lkey: Lkey) -> Option<Arc<Site>> {
+        self.audit.as_ref()?.sites.locked().get(&lkey).cloned()
+    }
+
+    /// For a region that is being deregistered: the id of the newest receive that still names it, and where that was posted.
+    pub fn user_of(&self, lkey: Lkey) -> Option<(u64, Arc<Site>)> {
+        let (ring, site) = (self.ring.lock(), self.audit.as_ref()?.sites.locked().remove(&lkey)?);
+        ring.block.as_ref()?;
+        let outstanding = ring.view().outstanding(ring.tail, ring.posted);
+        let user = outstanding.iter().rfind(|receive| receive.list().any(|sge| sge.lkey == lkey && sge.length != 0));
+        user.map(|receive| (receive.id(), site))
+    }
+
+    pub fn max_wr(&self) -> u32 {
+        self.ring.lock().max_wr
+    }
+
+    #[inline(always)]
+    pub fn poster<'a>(&'a self, qp: Option<&'a dyn AfterPost>) -> ReceivePoster<'a> {
+        ReceivePoster { queue: self, ring: Some(self.ring.lock()), qp }
+    }
+
+    /// Posts a receive of one buffer if nothing is in the way, and otherwise does nothing.
+    #[inline(always)]
+    pub fn try_post(&self, id: u64, buffer: &Sge, is_open: impl FnOnce() -> bool) -> bool {
+        let Some(mut ring) = self.ring.try_lock() else { return false };
+        if ring.is_full() || ring.view().is_busy(ring.tail) || !is_open() || self.audit.is_some() {
+            return false;
+        }
+        ring.tail = ring.view().post_in_free_slot(ring.tail, id, std::slice::from_ref(buffer));
+        ring.posted = ring.posted.wrapping_add(1);
+        drop(ring);
+        self.wake_senders();
+        true
+    }
+
+    /// No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.
+    #[inline(always)]
+    fn wake_senders(&self) {
+        let awaited = &self.cqs.process.arena.live.queues[self.index].owner.awaited;
+        if awaited.load(Relaxed) != 0 && awaited.swap(0, SeqCst) != 0 {
+            self.cqs.process.wake_waiters();
+        }
+    }
+
+    /// Gives up every outstanding receive. No initiator may be claiming, and the lanes must have been drained.
+    pub fn flush(&self, to: Option<(&CompletionQueue, Qpn, FlushCause)>) {
+        let ring = self.ring.lock();
+        if ring.block.is_none() {
+            return;
+        }
+        ring.view().live.claims.head.store(ring.tail, Release);
+        for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
+            let id = receive.id();
+            ring.view().release(receive, true);
+            if let Some((cq, qpn, cause)) = to {
+                let flush_cause = (index == 0).then_some(cause);
+                cq.push(
+                    Completion { flush_cause, ..Completion::new(id, qpn, Opcode::Receive, WcStatus::Flushed) },
+                    false,
+                );
+            }
+        }
+    }
+
+    /// Moves the outstanding receives to a new ring, those included that a dead initiator had claimed.
+    pub fn rebuild(&self, max_wr: Option<u32>) -> Result<()> {
+        let mut ring = self.ring.lock();
+        if ring.block.is_none() {
+            return Ok(());
+        }
+        let process = &self.cqs.process;
+        let record = &process.arena.published.queues[self.index];
+        record.paused.store(1, SeqCst);
+        record.version.fetch_add(1, SeqCst);
+        process.arena.live.hazards.wait(&**process, true, |_| true);
+        self.cqs.queues.all().iter().for_each(|cq| _ = cq.drain_lanes(true));
+        let outcome = (|| {
+            let outstanding = ring.view().outstanding(ring.tail, ring.posted);
+            let (held, size) = (outstanding.len(), max_wr.unwrap_or(ring.max_wr));
+            if held > size as usize {
+                return Err(Error::TooSmall { held, size });
+            }
+            let mut fresh = Ring::new(process, self.index, size, self.max_sge)?;
+            outstanding.iter().for_each(|receive| fresh.post(receive.id(), &receive.list().collect::<Vec<_>>()));
+            std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| process.free(old));
+            Ok(())
+        })();
+        record.version.fetch_add(1, SeqCst);
+        record.paused.store(0, SeqCst);
+        process.wake_waiters();
+        outcome
+    }
+
+    pub fn rebuild_in_place(&self) {
+        if let Err(error) = self.rebuild(None) {
+            report("receive queue", format_args!("cannot recover a receive from a peer that died: {error}"));
+        }
+    }
+
+    /// No initiator may be claiming, and the lanes must have been drained.
+    pub fn release(&self) {
+        let mut ring = self.ring.lock();
+        if let Some(block) = ring.block.take() {
+            ring.view().record.ring.store(0, SeqCst);
+            ring.max_wr = 0;
+            self.cqs.process.free(block);
+        }
+    }
+}
+
+impl Ring {
+    fn new(process: &Arc<Process>, index: usize, max_wr: u32, max_sge: u32) -> Result<Self> {
+        // Twice the depth leaves room for skipped positions, and keeps the slots being posted apart from those being claimed.
+        let slots = (2 * max_wr).next_power_of_two();
+        let block = process.allocate(Receives::bytes(slots, max_sge))?;
+        let (record, live) = (&process.arena.published.queues[index], &process.arena.live.queues[index]);
+        live.claims.head.store(0, Relaxed);
+        live.owner.completed.store(0, Relaxed);
+        record.mask.store(slots - 1, Relaxed);
+        record.ring.store(block.offset, SeqCst);
+        let view = View::new(process.clone(), |process| process.arena.receives(index).expect("allocated to fit"));
+        Ok(Self { block: Some(block), view, max_wr, tail: 0, posted: 0 })
+    }
+
+    #[inline(always)]
+    fn view(&self) -> &Receives<'_> {
+        self.view.borrow_dependent()
+    }
+
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.posted.wrapping_sub(self.view().live.owner.completed.load(Acquire)) >= self.max_wr
+    }
+
+    #[inline(always)]
+    fn post(&mut self, id: u64, list: &[Sge]) {
+        self.tail = self.view().post(self.tail, id, list);
+        self.posted = self.posted.wrapping_add(1);
+    }
+}
+
+/// Posts a run of receives. Dropping it wakes the senders that wait for one.
+pub struct ReceivePoster<'a> {
+    queue: &'a ReceiveQueue,
+    ring: Option<LockGuard<'a, Ring>>,
+    qp: Option<&'a dyn AfterPost>,
+}
+
+impl ReceivePoster<'_> {
+    #[inline(always)]
+    pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
+        Error::at_most("num_sge", list.len() as u64, self.queue.max_sge.into(), "the queue's max_recv_sge")?;
+        let ring = self.ring.as_mut().expect("held until dropped");
+        if ring.is_full() {
+            return Err(Error::ReceiveQueueFull(ring.max_wr));
+        }
+        if let Some(audit) = &self.queue.audit {
+            self.queue.record_site(audit, list, ring.max_wr);
+        }
+        ring.post(id, list);
+        Ok(())
+    }
+}
+
+impl Drop for ReceivePoster<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring = None;
+        self.queue.wake_senders();
+        self.qp.inspect(|qp| qp.after_post());
+    }
+}

@@ -1,0 +1,57 @@
+//! Hands out the arena's variable-sized parts. Only the owner allocates; its bookkeeping is private.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+
+use super::{Arena, HEAP_WORDS};
+
+pub const HEAP_BYTES: usize = HEAP_WORDS * 8;
+/// Two cache lines, which processors fetch as a pair.
+const ALIGNMENT: usize = 16;
+
+/// Words of the heap, zeroed when handed out.
+#[derive(Debug)]
+pub struct Block {
+    pub offset: u32,
+    words: usize,
+}
+
+/// Queues come in few sizes, so a freed block simply waits for the next request of its size.
+#[derive(Default)]
+pub struct Heap {
+    used: usize,
+    free: HashMap<usize, Vec<u32>>,
+}
+
+impl Heap {
+    pub fn allocate(&mut self, bytes: usize) -> Option<Block> {
+        let words = bytes.div_ceil(8).next_multiple_of(ALIGNMENT);
+        if let Some(offset) = self.free.get_mut(&words).and_then(Vec::pop) {
+            return Some(Block { offset, words });
+        }
+        // Offset zero stands for no block.
+        let offset = self.used.max(ALIGNMENT);
+        if offset + words > HEAP_WORDS {
+            return None;
+        }
+        self.used = offset + words;
+        Some(Block { offset: offset as u32, words })
+    }
+
+    pub fn free(&mut self, arena: &Arena, block: Block) {
+        sys::release_pages(arena.words(&block));
+        self.free.entry(block.words).or_default().push(block.offset);
+    }
+}
+
+impl Arena {
+    pub fn words(&self, block: &Block) -> &[AtomicU64] {
+        &self.heap[block.offset as usize..][..block.words]
+    }
+
+    /// The structure at an offset that came from shared memory.
+    #[inline(always)]
+    pub fn at<T: sys::Shared>(&self, offset: u32) -> Option<&T> {
+        if offset == 0 { None } else { sys::view(&self.heap, offset as usize & !(ALIGNMENT - 1), 1)?.first() }
+    }
+}

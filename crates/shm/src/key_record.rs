@@ -1,0 +1,158 @@
+//! The published record of one memory key, and how keys name their records.
+//!
+//! An rkey is random but for its top two bits, so one tells nothing about another. Bits 8 to 26 pick its record; the low
+//! byte is the tag that changes when a window is bound. The lkey is the rkey with bit 30 set.
+
+use std::sync::atomic::Ordering::*;
+
+use sys::Extent;
+use verbs::limits::MAX_MESSAGE;
+use verbs::{Access, Sge};
+use wire::{Lkey, Qpn, Rkey};
+
+use crate::sync::{AtomicU32, AtomicU64, fence, shared_structs};
+
+pub const KEY_SLOTS: usize = 1 << 19;
+pub(crate) const LOCAL_BIT: u32 = 1 << 30;
+
+#[inline(always)]
+pub fn key_slot(key: u32) -> usize {
+    (key >> 8) as usize % KEY_SLOTS
+}
+
+pub fn lkey_of(rkey: Rkey) -> Lkey {
+    Lkey(rkey.0 | LOCAL_BIT)
+}
+
+pub fn rkey_of(lkey: Lkey) -> Rkey {
+    Rkey(lkey.0 & !LOCAL_BIT)
+}
+
+/// Never in slot zero, so that no key is zero whatever its tag.
+pub fn random_rkey(random: u32) -> Option<Rkey> {
+    (key_slot(random) != 0).then_some(Rkey(random % LOCAL_BIT))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyKind {
+    Region,
+    /// Reads as zeroes and swallows writes, at any address. `MrEntry::memory` is a sink followed by as many zeroes.
+    Null,
+    /// Of type 1.
+    Window,
+    /// Of type 2: it serves one queue pair, and can be invalidated.
+    QpWindow(Qpn),
+}
+
+/// What a key allows.
+#[derive(Clone, Copy, Debug)]
+pub struct MrEntry {
+    pub rkey: Rkey,
+    pub kind: KeyKind,
+    pub domain: u32,
+    pub access: Access,
+    /// The address by which requests name the first byte.
+    pub start: u64,
+    pub memory: Extent,
+    /// The heap offset of a description of the file behind the memory, or zero.
+    pub backing: u32,
+}
+
+shared_structs! {
+    /// A seqlock, which only the owner writes. `version` is odd meanwhile, and stays so if the owner dies. A reader that
+    /// sees it odd or changing finds no key.
+    #[repr(align(64))]
+    pub struct KeyRecord {
+        version: AtomicU32,
+        rkey: AtomicU32,
+        kind: AtomicU32,
+        domain: AtomicU32,
+        access: AtomicU32,
+        backing: AtomicU32,
+        /// For an ordinary region, its lkey above its domain: first if it may be read, then if it may be written. Else zero.
+        plain: [AtomicU64; 2],
+        start: AtomicU64,
+        address: AtomicU64,
+        length: AtomicU64,
+    }
+}
+
+/// Never zero, as no domain is.
+#[inline(always)]
+fn plain_word(lkey: Lkey, domain: u32) -> u64 {
+    u64::from(lkey.0) << 32 | u64::from(domain)
+}
+
+impl KeyRecord {
+    pub fn publish(&self, entry: &MrEntry) {
+        self.withdraw();
+        // A reader that sees any of the new fields must then see that the old key is withdrawn.
+        fence(Release);
+        self.rkey.store(entry.rkey.0, Relaxed);
+        let kind = match entry.kind {
+            KeyKind::Region => 0,
+            KeyKind::Null => 1,
+            KeyKind::Window => 2,
+            KeyKind::QpWindow(qpn) => qpn.get(),
+        };
+        self.kind.store(kind, Relaxed);
+        self.domain.store(entry.domain, Relaxed);
+        self.access.store(entry.access.bits(), Relaxed);
+        self.backing.store(entry.backing, Relaxed);
+        self.start.store(entry.start, Relaxed);
+        self.address.store(entry.memory.address, Relaxed);
+        self.length.store(entry.memory.length, Relaxed);
+        self.version.fetch_add(1, SeqCst);
+        if entry.kind == KeyKind::Region && !entry.access.intersects(Access::PAGED) {
+            let count = 1 + usize::from(entry.access.contains(Access::LOCAL_WRITE));
+            self.plain[..count]
+                .iter()
+                .for_each(|word| word.store(plain_word(lkey_of(entry.rkey), entry.domain), SeqCst));
+        }
+    }
+
+    pub fn withdraw(&self) {
+        self.plain.iter().for_each(|word| word.store(0, SeqCst));
+        self.version.fetch_or(1, SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn is_at(&self, version: u32) -> bool {
+        self.version.load(SeqCst) == version
+    }
+
+    /// Where a scatter entry leads, if it lies in an ordinary region. It reads fewer fields than [`Self::read`].
+    #[inline(always)]
+    pub fn plain(&self, sge: &Sge, domain: u32, write: bool) -> Option<Extent> {
+        let (word, expected) = (&self.plain[usize::from(write)], plain_word(sge.lkey, domain));
+        if word.load(SeqCst) != expected {
+            return None;
+        }
+        let (offset, length) = (sge.address.wrapping_sub(self.start.load(Acquire)), u64::from(sge.length));
+        let (room, address) =
+            (self.length.load(Acquire).checked_sub(offset)?, self.address.load(Acquire).wrapping_add(offset));
+        let is_inside = length <= room && sge.length <= MAX_MESSAGE && word.load(Relaxed) == expected;
+        if is_inside { Some(Extent { address, length }) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn read(&self) -> Option<(MrEntry, u32)> {
+        let version = self.version.load(SeqCst);
+        let entry = MrEntry {
+            rkey: Rkey(self.rkey.load(Relaxed)),
+            kind: match self.kind.load(Relaxed) {
+                0 => KeyKind::Region,
+                1 => KeyKind::Null,
+                2 => KeyKind::Window,
+                qpn => KeyKind::QpWindow(Qpn::new(qpn)),
+            },
+            domain: self.domain.load(Relaxed),
+            access: Access::from_bits_retain(self.access.load(Relaxed)),
+            start: self.start.load(Relaxed),
+            memory: Extent { address: self.address.load(Relaxed), length: self.length.load(Relaxed) },
+            backing: self.backing.load(Relaxed),
+        };
+        fence(Acquire);
+        (version & 1 == 0 && version != 0 && self.version.load(Relaxed) == version).then_some((entry, version))
+    }
+}

@@ -1,0 +1,101 @@
+//! A queue pair's attributes, and a program's request to change them.
+
+use wire::{Mtu, Psn, Qpn};
+
+use crate::{Access, Address, AddressAttributes, Mask, QpState};
+
+/// `struct ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    pub send_wr: u32,
+    pub receive_wr: u32,
+    pub send_sge: u32,
+    pub receive_sge: u32,
+    pub inline: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QpOptions {
+    pub signal_all: bool,
+    pub block_own_multicast: bool,
+}
+
+/// `struct ibv_qp_attr` with its mask, not yet checked. Only the fields that the mask names are read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Modification {
+    pub mask: Mask,
+    pub state: u32,
+    pub current_state: u32,
+    pub notify_drained: bool,
+    pub access: u32,
+    pub pkey_index: u16,
+    pub port: u8,
+    pub qkey: u32,
+    pub address: AddressAttributes,
+    pub mtu: u32,
+    pub migration_state: u32,
+    pub peer: u32,
+    pub receive_psn: u32,
+    pub send_psn: u32,
+    pub timeout: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    pub min_rnr_timer: u8,
+    pub initiator_depth: u8,
+    pub responder_resources: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attributes {
+    pub state: QpState,
+    /// In SQD, with requests from before still under way.
+    pub draining: bool,
+    pub access: Access,
+    pub qkey: u32,
+    pub address: Address,
+    pub mtu: Mtu,
+    pub peer: Qpn,
+    pub receive_psn: Psn,
+    /// Of the next request.
+    pub send_psn: Psn,
+    pub timeout: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    pub min_rnr_timer: u8,
+    pub initiator_depth: u8,
+    pub responder_resources: u8,
+}
+
+impl Default for Attributes {
+    fn default() -> Self {
+        Self::new(Mtu::Bytes256)
+    }
+}
+
+impl Attributes {
+    /// Those of a queue pair in RESET, on a port with this MTU.
+    pub fn new(mtu: Mtu) -> Self {
+        Self {
+            state: QpState::Reset,
+            draining: false,
+            access: Access::empty(),
+            qkey: 0,
+            address: Address::default(),
+            mtu,
+            peer: Qpn::new(0),
+            receive_psn: Psn::new(0),
+            send_psn: Psn::new(0),
+            timeout: 0,
+            retry_count: 0,
+            rnr_retry: 0,
+            min_rnr_timer: 0,
+            initiator_depth: 0,
+            responder_resources: 0,
+        }
+    }
+
+    /// The Q_Key that a datagram carries. One with the top bit set stands for the sender's own.
+    pub fn qkey_for(&self, asked: u32) -> u32 {
+        if asked & 1 << 31 != 0 { self.qkey } else { asked }
+    }
+}

@@ -1,0 +1,101 @@
+//! Flag sets, with the values and names of `verbs.h`.
+
+use std::fmt;
+
+use bitflags::{Flags, bitflags};
+
+bitflags! {
+    /// `enum ibv_access_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        const ON_DEMAND = 1 << 6;
+        const HUGETLB = 1 << 7;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+
+    /// `enum ibv_send_flags`, less `IBV_SEND_INLINE`, which is a kind of payload here.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u32 {
+        const FENCE = 1;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+    }
+
+    /// `enum ibv_wc_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct CompletionFlags: u8 {
+        const GRH = 1;
+        const WITH_IMM = 1 << 1;
+        const WITH_INV = 1 << 3;
+        /// Only in a lane: the datagram came by LID alone, so its first 40 bytes are no GRH.
+        const BY_LID = 1 << 5;
+    }
+
+    /// `enum ibv_qp_attr_mask`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Mask: u32 {
+        const STATE = 1;
+        const CUR_STATE = 1 << 1;
+        const EN_SQD_ASYNC_NOTIFY = 1 << 2;
+        const ACCESS_FLAGS = 1 << 3;
+        const PKEY_INDEX = 1 << 4;
+        const PORT = 1 << 5;
+        const QKEY = 1 << 6;
+        const AV = 1 << 7;
+        const PATH_MTU = 1 << 8;
+        const TIMEOUT = 1 << 9;
+        const RETRY_CNT = 1 << 10;
+        const RNR_RETRY = 1 << 11;
+        const RQ_PSN = 1 << 12;
+        const MAX_QP_RD_ATOMIC = 1 << 13;
+        const ALT_PATH = 1 << 14;
+        const MIN_RNR_TIMER = 1 << 15;
+        const SQ_PSN = 1 << 16;
+        const MAX_DEST_RD_ATOMIC = 1 << 17;
+        const PATH_MIG_STATE = 1 << 18;
+        const CAP = 1 << 19;
+        const DEST_QPN = 1 << 20;
+        const RATE_LIMIT = 1 << 25;
+    }
+}
+
+fn write_names(f: &mut fmt::Formatter<'_>, prefix: &str, flags: &impl Flags) -> fmt::Result {
+    flags
+        .iter_names()
+        .enumerate()
+        .try_for_each(|(index, (name, _))| write!(f, "{}{prefix}{name}", if index == 0 { "" } else { " | " }))
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_names(f, "IBV_ACCESS_", self)
+    }
+}
+
+impl fmt::Display for Mask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_names(f, "IBV_QP_", self)
+    }
+}
+
+impl Access {
+    /// Hints that a device may ignore, such as relaxed ordering.
+    const OPTIONAL: u32 = 0x3ff0_0000;
+
+    /// No flag of verbs: `--check` sets it on regions, so that unmapping one fails a request and crashes nothing.
+    pub const CHECKED: Self = Self::from_bits_retain(1 << 31);
+    /// With either, pages may be missing, so only the kernel may touch them.
+    pub const PAGED: Self = Self::ON_DEMAND.union(Self::CHECKED);
+
+    pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
+        Self::from_bits(bits & !Self::OPTIONAL)
+            .ok_or(crate::Invalid::UnknownFlags { what: "access", bits: bits & !Self::all().bits() })
+    }
+}
