@@ -59,6 +59,12 @@ c_types! {
         size: usize,
     }
 
+    struct fi_eq_entry {
+        fid: *mut fid,
+        context: *mut c_void,
+        data: u64,
+    }
+
     struct fi_eq_cm_entry {
         fid: *mut fid,
         info: *mut fi_info,

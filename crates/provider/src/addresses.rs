@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 
 use crate::flags::ADDR_NOTAVAIL;
 use crate::limits::MAX_ADDRESSES;
-use crate::{Domain, Error, Result};
+use crate::{Domain, EndpointHandle, Error, Event, EventFailure, EventQueue, Fault, Result};
 
 /// A peer's number within the domain. It is independent of address vectors, so a message can arrive before the program
 /// has inserted its source.
@@ -154,14 +155,43 @@ impl AddressTable {
 pub struct AddressVector {
     pub(crate) domain: Domain,
     pub(crate) key: usize,
+    /// It was opened with `FI_EVENT`. Insertions still end before they return, but report through the event queue.
+    pub is_asynchronous: bool,
+    events: OnceLock<(Arc<EventQueue>, EndpointHandle)>,
 }
 
 impl AddressVector {
-    pub fn new(domain: &Domain, context_bits: i32) -> Result<Self> {
+    pub fn new(domain: &Domain, context_bits: i32, is_asynchronous: bool) -> Result<Self> {
         let context_bits = u32::try_from(context_bits).ok().filter(|&bits| bits <= u16::BITS);
         let context_bits = context_bits.ok_or(Error::rule("rx_ctx_bits must be from 0 to 16"))?;
         let table = AddressTable { context_bits, ..AddressTable::default() };
-        Ok(Self { domain: domain.clone(), key: domain.lock().tables.insert(table) })
+        Ok(Self {
+            domain: domain.clone(),
+            key: domain.lock().tables.insert(table),
+            is_asynchronous,
+            events: OnceLock::new(),
+        })
+    }
+
+    pub fn bind_events(&self, events: &Arc<EventQueue>, handle: EndpointHandle) -> Result<()> {
+        self.events
+            .set((events.clone(), handle))
+            .map_err(|_| Error::rule("the address vector has an event queue already"))
+    }
+
+    /// Reports an insertion that succeeded for `count` addresses, and failed for those at the indexes `failed`.
+    pub fn report(&self, context: usize, count: u64, failed: &[u64]) -> Result<()> {
+        let &(ref events, vector) = self.events.get().ok_or(Error::NoEventQueue)?;
+        for &index in failed {
+            let insertion = Some((context, index));
+            events.push(Err(EventFailure { endpoint: vector, fault: Fault::BadAddress, data: Vec::new(), insertion }));
+        }
+        events.push(Ok(Event::Inserted { vector, context, count }));
+        Ok(())
+    }
+
+    pub fn check_ready(&self) -> Result<()> {
+        if self.is_asynchronous && self.events.get().is_none() { Err(Error::NoEventQueue) } else { Ok(()) }
     }
 
     pub fn insert(&self, name: SocketAddr) -> Result<u64> {
@@ -185,6 +215,7 @@ impl AddressVector {
         let mut state = self.domain.lock();
         Error::unused("address vector", state.tables[self.key].users, "endpoints")?;
         state.tables.remove(self.key);
+        self.events.get().into_iter().for_each(|(events, handle)| events.forget(*handle));
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::flags::RMA_EVENT;
 use crate::frame::{Header, Kind};
 use crate::limits::{MAX_CONNECTION_DATA, MAX_EAGER};
 use crate::terms::own_address;
-use crate::{ConnectFailure, Endpoint, EndpointKind, Error, Event, Fault, Result, Role};
+use crate::{Endpoint, EndpointKind, Error, Event, EventFailure, Fault, Result, Role};
 
 /// The news that a peer has closed can overtake its last acknowledgements, which take another way.
 const GRACE: Duration = Duration::from_millis(100);
@@ -231,7 +231,7 @@ impl State {
         }
     }
 
-    fn tell(&self, endpoint: usize, event: impl FnOnce(crate::EndpointHandle) -> Result<Event, ConnectFailure>) {
+    fn tell(&self, endpoint: usize, event: impl FnOnce(crate::EndpointHandle) -> Result<Event, EventFailure>) {
         let endpoint = &self.endpoints[endpoint];
         if let (EndpointKind::Connected, Some((events, handle))) = (endpoint.kind, &endpoint.events) {
             events.push(event(*handle));
@@ -294,7 +294,11 @@ impl State {
             self.cancel_receives(endpoint);
         }
         self.tell(endpoint, |endpoint| {
-            if was_open { Ok(Event::Shutdown(endpoint)) } else { Err(ConnectFailure { endpoint, fault, data }) }
+            if was_open {
+                Ok(Event::Shutdown(endpoint))
+            } else {
+                Err(EventFailure { endpoint, fault, data, insertion: None })
+            }
         });
     }
 

@@ -26,7 +26,7 @@ const DEFAULT_MIN_MULTI_RECEIVE: usize = 64;
 /// The kinds of operation that a counter can be bound to.
 const COUNTED: [u64; 6] = [SEND, RECV, READ, WRITE, REMOTE_READ, REMOTE_WRITE];
 
-/// How events name an endpoint: the address of its C handle.
+/// How events name an endpoint or an address vector: the address of its C handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EndpointHandle(pub usize);
 

@@ -33,7 +33,7 @@ pub enum Error {
     NotConnected,
     #[error("bind an address vector to the endpoint first")]
     NoAddressVector,
-    #[error("bind an event queue to the endpoint first")]
+    #[error("bind an event queue to it first")]
     NoEventQueue,
     #[error("bind a completion queue or a counter for {0} first")]
     NoCompletionQueue(&'static str),
@@ -137,6 +137,7 @@ faults! {
     Closed = 8, Errno::CONNRESET.raw_os_error(), c"the connection ended before the operation did";
     Protocol = 9, Errno::PROTO.raw_os_error(), c"the peer sent something that the provider's protocol does not allow";
     Resources = 10, Errno::NOMEM.raw_os_error(), c"the device had no room for the operation";
+    BadAddress = 11, Errno::INVAL.raw_os_error(), c"the address could not be inserted";
 }
 
 impl Fault {

@@ -1,4 +1,4 @@
-//! Event queues: what happens to connections, and what a program writes there itself.
+//! Event queues: what happens to connections and address vectors, and what a program writes there itself.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,23 +14,31 @@ pub enum Event {
     Request(EndpointHandle, Arc<Request>),
     Connected(EndpointHandle, Vec<u8>),
     Shutdown(EndpointHandle),
+    /// An insertion into an address vector has ended.
+    Inserted {
+        vector: EndpointHandle,
+        context: usize,
+        count: u64,
+    },
     Written {
         kind: u32,
         bytes: Vec<u8>,
     },
 }
 
-/// The error entry for a connection attempt that failed.
+/// The error entry for a connection attempt or an insertion that failed.
 #[derive(Clone)]
-pub struct ConnectFailure {
+pub struct EventFailure {
     pub endpoint: EndpointHandle,
     pub fault: Fault,
     /// What the peer gave to `fi_reject`.
     pub data: Vec<u8>,
+    /// The context of the insertion, and the index of the address in it.
+    pub insertion: Option<(usize, u64)>,
 }
 
 struct EventList {
-    events: VecDeque<Result<Event, ConnectFailure>>,
+    events: VecDeque<Result<Event, EventFailure>>,
     notifier: Notifier,
 }
 
@@ -53,7 +61,7 @@ impl EventQueue {
         self.list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn push(&self, event: Result<Event, ConnectFailure>) {
+    pub(crate) fn push(&self, event: Result<Event, EventFailure>) {
         let mut list = self.list();
         list.events.push_back(event);
         list.notifier.notify();
@@ -68,7 +76,7 @@ impl EventQueue {
     }
 
     /// Passes the oldest entry to `look`, which returns a result and whether to remove the entry.
-    pub fn read<T>(&self, look: impl FnOnce(&Result<Event, ConnectFailure>) -> (T, bool)) -> Option<T> {
+    pub fn read<T>(&self, look: impl FnOnce(&Result<Event, EventFailure>) -> (T, bool)) -> Option<T> {
         let mut list = self.list();
         let (result, is_taken) = look(list.events.front()?);
         if is_taken {
@@ -77,7 +85,7 @@ impl EventQueue {
         Some(result)
     }
 
-    pub fn read_failure(&self, keep: bool) -> Option<ConnectFailure> {
+    pub fn read_failure(&self, keep: bool) -> Option<EventFailure> {
         let events = &mut self.list().events;
         let index = events.iter().position(Result::is_err)?;
         if keep { events[index].clone().err() } else { events.remove(index)?.err() }
@@ -106,12 +114,13 @@ impl EventQueue {
     pub(crate) fn forget(&self, closed: EndpointHandle) {
         self.list().events.retain(|event| match event {
             Ok(Event::Request(endpoint, _) | Event::Connected(endpoint, _) | Event::Shutdown(endpoint))
-            | Err(ConnectFailure { endpoint, .. }) => *endpoint != closed,
+            | Ok(Event::Inserted { vector: endpoint, .. })
+            | Err(EventFailure { endpoint, .. }) => *endpoint != closed,
             Ok(Event::Written { .. }) => true,
         });
     }
 
     pub fn check_unused(self: &Arc<Self>) -> Result<()> {
-        Error::unused("event queue", Arc::strong_count(self) - 1, "endpoints or domains")
+        Error::unused("event queue", Arc::strong_count(self) - 1, "endpoints, domains or address vectors")
     }
 }

@@ -29,6 +29,7 @@ constants! {
         TRIGGER = 1 << 20,
         FENCE = 1 << 21,
         COMPLETION = 1 << 24,
+        EVENT = 1 << 24,
         INJECT = 1 << 25,
         INJECT_COMPLETE = 1 << 26,
         TRANSMIT_COMPLETE = 1 << 27,
@@ -97,6 +98,7 @@ constants! {
         CONNREQ = 1,
         CONNECTED = 2,
         SHUTDOWN = 3,
+        AV_COMPLETE = 5,
     }
     usize {
         CLASS_FABRIC = 1,

@@ -39,7 +39,7 @@ pub use counter::{Counter, Counts};
 pub use domain::Domain;
 pub use endpoint::{Endpoint, EndpointHandle};
 pub use error::{Error, Fault, Result};
-pub use events::{ConnectFailure, Event, EventQueue};
+pub use events::{Event, EventFailure, EventQueue};
 pub use memory::{Buffer, Buffers};
 pub use passive::{PassiveEndpoint, Request};
 pub use receive::ReceiveArgs;

@@ -81,7 +81,7 @@ pub fn resolve(
     }
 }
 
-/// Inserts each of `names`, and returns how many went in.
+/// Inserts each of `names`, and returns how many went in. An asynchronous vector says that in an event.
 fn insert(
     (call, av): (&'static str, *mut fid_av),
     names: impl ExactSizeIterator<Item = Result<SocketAddr, Error>>,
@@ -95,16 +95,22 @@ fn insert(
         output_list(addresses, if addresses.is_null() { 0 } else { names.len() }, "fi_addr")?.iter_mut();
     let mut statuses =
         output_list(context.cast(), if flags & SYNC_ERR == 0 { 0 } else { names.len() }, "context")?.iter_mut();
-    let (av, mut inserted) = (inner(av)?, 0);
-    for name in names {
+    let (av, mut inserted, mut failed) = (inner(av)?, 0, Vec::new());
+    av.check_ready()?;
+    for (name, index) in names.zip(0..) {
         let outcome =
             name.and_then(|name| Ok(av.insert(name)?)).inspect_err(|error| crate::failure::report(call, error));
         inserted += c_int::from(outcome.is_ok());
+        failed.extend(outcome.is_err().then_some(index));
         statuses
             .next()
             .into_iter()
             .for_each(|status: &mut c_int| *status = outcome.as_ref().map_or_else(Error::errno, |_| 0));
         addresses.next().into_iter().for_each(|address| *address = *outcome.as_ref().unwrap_or(&ADDR_NOTAVAIL));
+    }
+    if av.is_asynchronous {
+        av.report(context as usize, inserted as u64, &failed)?;
+        return Ok(0);
     }
     Ok(inserted)
 }
@@ -128,13 +134,13 @@ operations! {
     control_path;
     fn fi_av_open(domain: *mut fid_domain, attributes: *mut fi_av_attr, av: *mut *mut fid_av, context: *mut c_void) -> Status {
         let attributes = output(attributes, "attr")?;
-        provider::Error::only_flags(attributes.flags, SYMMETRIC)?;
+        provider::Error::only_flags(attributes.flags, SYMMETRIC | EVENT)?;
         if !attributes.name.is_null() {
             return Err(provider::Error::Unsupported("named address vectors").into());
         } else if attributes.kind == 0 {
             attributes.kind = AV_TABLE;
         }
-        open(av, fid_av { fid: header(CLASS_AV, context), ops: CALLS }, || Ok(AddressVector::new(&inner(domain)?.domain, attributes.rx_ctx_bits)?))
+        open(av, fid_av { fid: header(CLASS_AV, context), ops: CALLS }, || Ok(AddressVector::new(&inner(domain)?.domain, attributes.rx_ctx_bits, attributes.flags & EVENT != 0)?))
     }
 
     fn fi_av_insert(av: *mut fid_av, names: *const c_void, count: usize, addresses: *mut u64, flags: u64, context: *mut c_void) -> OrNegativeErrno<c_int> {

@@ -42,6 +42,12 @@ fn put_event(event: &Event, version: Version, buffer: *mut c_void, room: usize) 
     let (kind, &EndpointHandle(endpoint), data) = match event {
         Event::Written { bytes, .. } if room < bytes.len() => return Err(Error::Silent(ETOOSMALL)),
         Event::Written { kind, bytes } => return Ok((*kind, put_bytes(bytes, buffer, room)?)),
+        Event::Inserted { .. } if room < size_of::<fi_eq_entry>() => return Err(Error::Silent(ETOOSMALL)),
+        &Event::Inserted { vector, context, count } => {
+            let entry = fi_eq_entry { fid: vector.0 as *mut fid, context: context as *mut c_void, data: count };
+            crate::verbs::output_sized(buffer.cast(), size_of::<fi_eq_entry>(), entry, "buf")?;
+            return Ok((AV_COMPLETE, size_of::<fi_eq_entry>()));
+        }
         _ if room < FIXED => return Err(Error::Silent(ETOOSMALL)),
         Event::Request(endpoint, request) => (CONNREQ, endpoint, &request.data[..]),
         Event::Connected(endpoint, data) => (CONNECTED, endpoint, &data[..]),
@@ -108,7 +114,10 @@ operations! {
         let (eq, to) = (inner(eq)?, output(entry, "buf")?);
         let Some(failure) = eq.queue.read_failure(flags & PEEK != 0) else { return Ok(NOTHING_YET) };
         to.fid = failure.endpoint.0 as *mut fid;
-        (to.context, to.data) = (input(to.fid, "fid")?.context, 0);
+        (to.context, to.data) = match failure.insertion {
+            Some((context, index)) => (context as *mut c_void, index),
+            None => (input(to.fid, "fid")?.context, 0),
+        };
         (to.err, to.prov_errno) = (failure.fault.errno(), failure.fault as c_int);
         if eq.fabric.version() >= Version::new(1, 5) && to.err_data_size != 0 {
             to.err_data_size = put_bytes(&failure.data, to.err_data, to.err_data_size)?;

@@ -90,6 +90,7 @@ operations! {
             (CLASS_EP, CLASS_EQ) => endpoint()?.bind_events(events()?),
             (CLASS_EP, CLASS_EP) => endpoint()?.bind_shared(endpoint::endpoint_of(to.cast())?),
             (CLASS_MR, CLASS_CNTR) => inner(handle.cast::<fid_mr>())?.bind_counter(inner(to.cast::<fid_cntr>())?, flags),
+            (CLASS_AV, CLASS_EQ) => inner(handle.cast::<fid_av>())?.bind_events(events()?, source),
             (CLASS_PEP, CLASS_EQ) => inner(handle.cast::<fid_pep>())?.0.bind(events()?, source),
             (CLASS_DOMAIN, CLASS_EQ) => inner(handle.cast::<fid_domain>())?.domain.bind_events(events()?, flags),
             _ => Err(provider::Error::Unsupported("a binding between handles of these classes")),

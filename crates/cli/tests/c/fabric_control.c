@@ -372,3 +372,26 @@ CASE(endpoints_talk_over_ipv6)
     expect(&node, 1, FI_MSG | FI_SEND, 0);
     check_pattern(in, 10000, 1);
 }
+
+CASE(an_asynchronous_address_vector_reports_each_failure_and_then_the_count)
+{
+    struct node node = open_node((struct shape){0});
+    struct sockaddr_in names[] = {{AF_INET, htons(10), {htonl(INADDR_LOOPBACK)}}, {AF_INET}};
+    struct fi_eq_err_entry failure = {0};
+    struct fi_eq_entry done;
+    struct fid_av *av;
+    fi_addr_t addresses[2];
+    uint32_t kind;
+    OK(fi_av_open(node.domain, &(struct fi_av_attr){.flags = FI_EVENT}, &av, NULL));
+    REFUSES(fi_av_insert(av, names, 2, addresses, 0, CONTEXT(1)), FI_ENOEQ, "bind an event queue");
+    OK(fi_av_bind(av, &node.eq->fid, 0));
+    OK(fi_av_insert(av, names, 2, addresses, 0, CONTEXT(1)));
+    EQUAL(fi_eq_read(node.eq, &kind, &done, sizeof done, 0), -FI_EAVAIL);
+    EQUAL(fi_eq_readerr(node.eq, &failure, 0), sizeof failure);
+    CHECK(failure.fid == &av->fid && failure.context == CONTEXT(1) && failure.data == 1 && failure.err == FI_EINVAL);
+    EQUAL(fi_eq_read(node.eq, &kind, &done, sizeof done, 0), sizeof done);
+    CHECK(kind == FI_AV_COMPLETE && done.fid == &av->fid && done.context == CONTEXT(1) && done.data == 1);
+    CHECK(addresses[0] == 0 && addresses[1] == FI_ADDR_NOTAVAIL);
+    OK(fi_close(&av->fid));
+    close_node(&node);
+}

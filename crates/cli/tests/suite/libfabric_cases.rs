@@ -96,6 +96,7 @@ programs! {
         an_endpoint_inherits_a_reserved_address_and_its_domains_event_queue: one_host two_hosts iwarp,
         a_slot_that_a_newer_libfabric_adds_says_that_it_is_absent: one_host,
         endpoints_talk_over_ipv6: one_host,
+        an_asynchronous_address_vector_reports_each_failure_and_then_the_count: one_host,
     }
     fabric_messages {
         every_size_arrives_whole_whether_expected_or_not: one_host two_hosts lossy iwarp,
