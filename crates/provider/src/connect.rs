@@ -334,7 +334,7 @@ impl Endpoint {
     pub fn accept(&self, data: &[u8]) -> Result<()> {
         let state = &mut *self.domain.lock();
         let connect_data = state.begin_handshake(self.key, data)?;
-        let request = state.endpoints[self.key].request.as_ref();
+        let request = state.endpoints[self.key].request.as_ref().inspect(|request| request.note_acceptor(&self.domain));
         let id = request.ok_or(Error::State("open the endpoint with the fi_info of an FI_CONNREQ event"))?.take()?;
         id.migrate(&state.device.cm).inspect_err(|_| id.destroy())?;
         let connection = state.accept((self.key, Peer::CONNECTED), id, &connect_data)?;

@@ -1,13 +1,38 @@
 //! Passive endpoints and their connection requests. A passive endpoint belongs to no domain, so it has its own thread.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use engine::{EventFd, Settings, cm};
 use wire::cm::{CmEventType, RejectReason};
 
 use crate::connect::{ConnectData, bind, name_of};
-use crate::{EndpointHandle, EndpointKind, Error, Event, EventQueue, Result, Terms, progress};
+use crate::domain::Shared;
+use crate::{Domain, EndpointHandle, EndpointKind, Error, Event, EventQueue, Result, Terms, progress};
+
+/// The domains that have accepted a passive endpoint's requests.
+#[derive(Default)]
+struct Acceptors(Mutex<Vec<Weak<Shared>>>);
+
+impl Acceptors {
+    fn list(&self) -> MutexGuard<'_, Vec<Weak<Shared>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Handles their waiting connection events. A peer may connect again as soon as it is connected, and its next
+    /// `FI_CONNREQ` must not pass the `FI_CONNECTED` that a domain's own thread has yet to report.
+    fn catch_up(&self) {
+        let domains: Vec<_> = self.list().iter().filter_map(Weak::upgrade).collect();
+        for domain in domains {
+            let state = &mut *domain.state.lock();
+            while state.device.implicit_region.is_some()
+                && let Some(event) = state.device.cm.take()
+            {
+                state.handle_cm_event(event);
+            }
+        }
+    }
+}
 
 /// A peer that wants to connect. Dropping it unanswered refuses it.
 pub struct Request {
@@ -15,9 +40,16 @@ pub struct Request {
     /// The passive endpoint's attributes, with the addresses of the two ends filled in.
     pub terms: Terms,
     pub data: Vec<u8>,
+    acceptors: Arc<Acceptors>,
 }
 
 impl Request {
+    pub(crate) fn note_acceptor(&self, domain: &Domain) {
+        let (mut list, domain) = (self.acceptors.list(), Arc::downgrade(&domain.0));
+        list.retain(|known| known.strong_count() != 0 && !known.ptr_eq(&domain));
+        list.push(domain);
+    }
+
     pub(crate) fn take(&self) -> Result<cm::Id> {
         let id = self.id.lock().unwrap_or_else(PoisonError::into_inner).take();
         id.ok_or(Error::State("the request has been accepted or rejected already"))
@@ -53,6 +85,7 @@ pub struct PassiveEndpoint {
     /// Started by the first listen, under the listener's lock.
     thread: progress::Thread,
     listener: Mutex<Listener>,
+    acceptors: Arc<Acceptors>,
 }
 
 impl PassiveEndpoint {
@@ -64,7 +97,7 @@ impl PassiveEndpoint {
         let source = terms.source_or_default(&settings);
         let listener = Mutex::new(Listener { source, id: None, backlog: 0, events: None });
         let (channel, closed, thread) = (engine::cm_channel(&settings)?, EventFd::new()?, progress::Thread::default());
-        Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener }))
+        Ok(Arc::new(Self { settings, terms, channel, closed, thread, listener, acceptors: Arc::default() }))
     }
 
     fn listener(&self) -> MutexGuard<'_, Listener> {
@@ -136,7 +169,11 @@ impl PassiveEndpoint {
         drop(event);
         if let (Some(ConnectData::Data(data)), Ok(route)) = (private_data, id.route()) {
             let terms = Terms { source: route.source, destination: route.destination, ..self.terms };
-            events.push(Ok(Event::Request(*handle, Arc::new(Request { id: Mutex::new(Some(id)), terms, data }))));
+            self.acceptors.catch_up();
+            events.push(Ok(Event::Request(
+                *handle,
+                Arc::new(Request { id: Mutex::new(Some(id)), terms, data, acceptors: self.acceptors.clone() }),
+            )));
         } else {
             id.destroy();
         }

@@ -170,7 +170,8 @@ impl Terms {
             control_progress: or(self.control_progress, PROGRESS_AUTO),
             data_progress: or(self.data_progress, PROGRESS_AUTO),
             resource_management: or(self.resource_management, RM_ENABLED),
-            av_type: or(self.av_type, AV_TABLE),
+            // `FI_AV_UNSPEC` says that either type may be opened.
+            av_type: self.av_type,
             address_format,
             source: Some(source),
             ..*self

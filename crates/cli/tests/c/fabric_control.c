@@ -35,6 +35,7 @@ CASE(hints_are_honoured)
     EQUAL(info->domain_attr->mr_mode, 0);
     ASK(hints->domain_attr->mr_mode |= FI_MR_LOCAL | FI_MR_ENDPOINT, 0);
     EQUAL(info->domain_attr->mr_mode, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR);
+    EQUAL(info->domain_attr->av_type, FI_AV_UNSPEC);
     EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
 
     struct fi_info *hints = hints_for((struct shape){0});
@@ -394,4 +395,25 @@ CASE(an_asynchronous_address_vector_reports_each_failure_and_then_the_count)
     CHECK(addresses[0] == 0 && addresses[1] == FI_ADDR_NOTAVAIL);
     OK(fi_close(&av->fid));
     close_node(&node);
+}
+
+CASE(a_peers_next_request_comes_after_its_last_connection)
+{
+    struct sockaddr_in name;
+    struct fi_eq_cm_entry entry;
+    split();
+    struct node node = open_fabric(connected);
+    listen_in_target(&node, &name, sizeof name);
+    OK(fi_domain(node.fabric, node.info, &node.domain, NULL));
+    OK(fi_domain_bind(node.domain, &node.eq->fid, 0));
+    OK(fi_cq_open(node.domain, &(struct fi_cq_attr){0}, &node.cq, NULL));
+    for (int round = 0; round < 200; round++) {
+        if (!initiator)
+            expect_event(&node, FI_CONNREQ, &entry, sizeof entry);
+        OK(fi_endpoint(node.domain, initiator ? node.info : entry.info, &node.ep, NULL));
+        OK(fi_ep_bind(node.ep, &node.cq->fid, FI_TRANSMIT | FI_RECV));
+        OK(initiator ? fi_connect(node.ep, &name, NULL, 0) : fi_accept(node.ep, NULL, 0));
+        expect_event(&node, FI_CONNECTED, &entry, sizeof entry);
+    }
+    meet();
 }

@@ -97,6 +97,7 @@ programs! {
         a_slot_that_a_newer_libfabric_adds_says_that_it_is_absent: one_host,
         endpoints_talk_over_ipv6: one_host,
         an_asynchronous_address_vector_reports_each_failure_and_then_the_count: one_host,
+        a_peers_next_request_comes_after_its_last_connection: one_host,
     }
     fabric_messages {
         every_size_arrives_whole_whether_expected_or_not: one_host two_hosts lossy iwarp,
