@@ -21,7 +21,7 @@ pub enum Error {
     #[error("level {level} has no option {name}")]
     NoOption { level: c_int, name: c_int },
     #[error("cannot resolve the name: {text}")]
-    Name { errno: c_int, text: String },
+    Name { code: c_int, errno: c_int, text: String },
     #[error("this call must follow {0}")]
     OutsideSection(&'static str),
     #[error("there is no adapter {0:?}: the only one is soft0")]
@@ -77,6 +77,8 @@ pub fn report(call: &'static str, error: &Error) {
         error,
         Error::Silent(_)
             | Error::Provider(provider::Error::Again | provider::Error::Interrupted)
+            // Processes find out by these which of them is to make a shared domain.
+            | Error::Engine(engine::Error::XrcDomainExists | engine::Error::NoXrcDomain)
             | Error::Cm(engine::cm::Error::Reported(_))
     ) {
         engine::report(call, error);

@@ -15,7 +15,7 @@ const SOURCE_PORT: u16 = 0xc000;
 
 pub struct Capture {
     /// Open for appending.
-    file: OwnedFd,
+    file: sys::Descriptor,
     /// Equal for two captures that share their file.
     pub identity: (u64, u64),
 }
@@ -23,7 +23,7 @@ pub struct Capture {
 impl Capture {
     pub fn new(file: OwnedFd) -> io::Result<Self> {
         let found = rustix::fs::fstat(&file)?;
-        Ok(Self { file, identity: (found.st_dev, found.st_ino) })
+        Ok(Self { file: sys::Descriptor::new(file)?, identity: (found.st_dev, found.st_ino) })
     }
 
     /// One write for each packet, so that writers do not mix, and a killed one leaves nothing in a buffer.

@@ -11,13 +11,18 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use sys::{Backoff, ParentOnly, Segment, Unpoisoned};
 
 use crate::protocol::{FabricState, Notice, Reply, Request};
-use crate::{Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, cm, server, socket, subnet};
+use crate::requests::{NO_ANSWER, Requests};
+use crate::{Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, XrcOpening, cm, server, socket, subnet};
 
 /// An agent may be exiting as we connect, or another process may be between binding its name and listening.
 const JOIN_ATTEMPTS: usize = 1000;
+
+/// For a connection to an agent whose queue of them is full.
+const CONNECT_TIME: Duration = Duration::from_secs(5);
 
 /// How long a process that leaves waits for the agent's thread, which may be telling other hosts of it.
 const PARTING_TIME: Duration = Duration::from_secs(1);
@@ -25,7 +30,7 @@ const PARTING_TIME: Duration = Duration::from_secs(1);
 /// How to start the agent where none runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Launch {
-    /// As `PROGRAM agent`.
+    /// As `PROGRAM agent`, or else as a thread: after `setuid` or `chroot` the program may be out of reach.
     Program(PathBuf),
     /// As a thread of this process. It runs while the fabric has members. If the process ends first, a survivor starts
     /// the next agent.
@@ -38,10 +43,24 @@ pub enum JoinError {
     Full(Fabric),
     #[error("another user holds the name of fabric {0}: choose another with --fabric")]
     Squatted(Fabric),
-    #[error("cannot start the agent {0}: {1}")]
-    Launch(PathBuf, io::Error),
+    #[error(
+        "the fabric's agent has used up its {0} descriptors, at five a process: raise `ulimit -Hn` for the fabric's first program, or use another --fabric"
+    )]
+    NoRoom(u64),
+    #[error("{NO_ANSWER}")]
+    NoAnswer,
     #[error("cannot reach the agent: {0}")]
-    Io(#[from] io::Error),
+    Io(io::Error),
+}
+
+impl From<io::Error> for JoinError {
+    fn from(error: io::Error) -> Self {
+        if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock) {
+            Self::NoAnswer
+        } else {
+            Self::Io(error)
+        }
+    }
 }
 
 impl JoinError {
@@ -49,7 +68,9 @@ impl JoinError {
         match self {
             Self::Full(_) => Errno::NOMEM,
             Self::Squatted(_) => Errno::ACCESS,
-            Self::Launch(_, error) | Self::Io(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
+            Self::NoRoom(_) => Errno::NFILE,
+            Self::NoAnswer => Errno::TIMEDOUT,
+            Self::Io(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
         }
     }
 }
@@ -86,8 +107,7 @@ impl Reservation {
         let captures = capture.is_some();
         let credentials =
             [Some(counters), Some(arena), memory, capture].into_iter().flatten().map(ParentOnly::from).collect();
-        let membership =
-            Membership { id, fabric, launch, credentials, captures, thread: Mutex::default(), _holder: holder };
+        let membership = Membership { id, fabric, launch, credentials, captures, thread: Mutex::default(), holder };
         let (session, notices) = membership.connect(false)?;
         Ok((Client { membership, session: Mutex::new(session), has_left: AtomicBool::new(false) }, notices))
     }
@@ -101,17 +121,22 @@ struct Membership {
     captures: bool,
     /// The agent's, if this member started it as a thread.
     thread: Mutex<Option<JoinHandle<()>>>,
-    _holder: ParentOnly,
+    holder: ParentOnly,
 }
 
 pub(crate) struct Session {
-    pub requests: Arc<ParentOnly>,
+    pub requests: Arc<Requests>,
+    pub xrc_domains: Vec<u64>,
     pub resources: subnet::Resources,
     fabric_state: Arc<Segment<FabricState>>,
     notices: Arc<ParentOnly>,
 }
 
 impl Membership {
+    fn is_intact(&self) -> bool {
+        self.credentials.iter().chain([&self.holder]).all(|fd| fd.is_intact())
+    }
+
     fn connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
         let (mut backoff, mut attempts) = (Backoff::default(), 1..JOIN_ATTEMPTS);
         loop {
@@ -131,8 +156,12 @@ impl Membership {
     fn try_connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
         let address = self.fabric.address("agent")?;
         let requests = ParentOnly::from(socket::new()?);
+        set_socket_timeout(&requests, Timeout::Send, Some(CONNECT_TIME)).map_err(io::Error::from)?;
         let connect = || retry_on_intr(|| rustix::net::connect(&requests, &address)).map_err(io::Error::from);
-        if connect().is_err() {
+        if let Err(error) = connect() {
+            if error.kind() == ErrorKind::WouldBlock {
+                return Err(JoinError::NoAnswer);
+            }
             // Binding the name is the election: only its winner starts an agent.
             let listener = ParentOnly::from(socket::new()?);
             rustix::net::bind(&listener, &address).map_err(io::Error::from)?;
@@ -140,7 +169,8 @@ impl Membership {
             connect()?;
             self.start_agent(listener)?;
         }
-        if !socket::is_ours(&requests)? {
+        // After `setuid`, an agent that this process starts runs as its new user.
+        if ![self.fabric.user(), rustix::process::geteuid().as_raw()].contains(&sys::peer_user(requests.as_fd())?) {
             return Err(JoinError::Squatted(self.fabric.clone()));
         }
         let (ours, theirs) = socket::pair()?;
@@ -156,12 +186,16 @@ impl Membership {
             identity,
             captures: self.captures,
         };
-        socket::send(&requests, &join, &descriptors)?;
-        let (_, descriptors): (Reply, _) = socket::receive(&requests)?;
+        let requests = Requests::new(requests);
+        let (reply, descriptors) = requests.ask(&join, &descriptors)?;
+        if let Reply::NoRoom(limit) = reply {
+            return Err(JoinError::NoRoom(limit));
+        }
         let fabric_state = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
         let (requests, notices) = (Arc::new(requests), Arc::new(ParentOnly::from(ours)));
         let session = Session {
             requests,
+            xrc_domains: Vec::new(),
             resources: Default::default(),
             fabric_state: Arc::new(fabric_state),
             notices: notices.clone(),
@@ -169,18 +203,17 @@ impl Membership {
         Ok((session, Notices(notices)))
     }
 
-    fn start_agent(&self, listener: ParentOnly) -> Result<(), JoinError> {
-        match &self.launch {
-            Launch::Thread => {
-                let thread = sys::spawn_thread("softfabric-agent", move || drop(server::serve(listener.as_fd())))?;
-                *self.thread.locked() = Some(thread);
-                Ok(())
-            }
-            Launch::Program(path) => CString::new(path.as_os_str().as_bytes())
-                .map_err(io::Error::from)
-                .and_then(|program| sys::spawn_detached(&[&program, c"agent"], listener.as_fd()))
-                .map_err(|error| JoinError::Launch(path.clone(), error)),
+    fn start_agent(&self, listener: ParentOnly) -> io::Result<()> {
+        if let Launch::Program(path) = &self.launch
+            && let Ok(program) = CString::new(path.as_os_str().as_bytes())
+            && sys::spawn_detached(&[&program, c"agent"], listener.as_fd()).is_ok()
+        {
+            return Ok(());
         }
+        let user = rustix::process::geteuid().as_raw();
+        let thread = sys::spawn_thread("softfabric-agent", move || drop(server::serve(&listener, user)))?;
+        *self.thread.locked() = Some(thread);
+        Ok(())
     }
 }
 
@@ -196,17 +229,21 @@ impl Client {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// False once the program has closed the descriptors that make it a member.
+    pub fn is_intact(&self) -> bool {
+        self.membership.is_intact()
+    }
+
     /// Leaves the fabric, and ends the stream of notices.
     pub fn leave(&self) {
         self.has_left.store(true, SeqCst);
         let (session, thread) = (self.session(), self.membership.thread.locked().take());
         let is_alone = || {
-            socket::send(&session.requests, &Request::Summary, &[]).ok()?;
-            let (Reply::Summary(summary), _) = socket::receive(&session.requests).ok()? else { return None };
+            let (Reply::Summary(summary), _) = session.requests.ask(&Request::Summary, &[]).ok()? else { return None };
             (summary.members.len() == 1).then_some(())
         };
         let thread = thread.filter(|_| is_alone().is_some());
-        for socket in [&session.requests, &session.notices] {
+        for socket in [&session.requests.socket, &*session.notices] {
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
         let (deadline, mut backoff) = (Instant::now() + PARTING_TIME, Backoff::default());
@@ -225,7 +262,7 @@ impl Client {
         let session = self.session();
         cm::CmClient {
             number: self.membership.id.number(),
-            socket: session.requests.clone(),
+            requests: session.requests.clone(),
             fabric_state: session.fabric_state.clone(),
         }
     }
@@ -233,28 +270,47 @@ impl Client {
     /// This process's socket on the RoCE port. It is steered only while the present agent lives.
     pub fn borrow_port(&self) -> Result<ParentOnly, PortError> {
         let session = self.session();
-        socket::send(&session.requests, &Request::BorrowPort, &[])?;
-        match socket::receive(&session.requests)? {
+        match session.requests.ask(&Request::BorrowPort, &[])? {
             (Reply::Port(Err(error)), _) => Err(error),
             (_, mut descriptors) => Ok(descriptors.pop().ok_or(io::Error::from(Errno::PROTO))?.into()),
         }
     }
 
     /// The credentials of the process that has this number, if the agent knows one.
-    pub fn peer_credentials(&self, number: usize) -> io::Result<Option<Credentials>> {
-        let session = self.session();
-        socket::send(&session.requests, &Request::GetPeer(number), &[])?;
-        let (Reply::Peer { captures }, mut descriptors) = socket::receive(&session.requests)? else { return Ok(None) };
-        let (capture, mut descriptors) = (descriptors.pop_if(|_| captures), descriptors.into_iter());
-        Ok(descriptors.next().map(|arena| Credentials { arena, memory: descriptors.next(), capture }))
+    pub fn peer_credentials(&self, number: usize) -> Result<Option<Credentials>, JoinError> {
+        Ok(credentials_of(self.session().requests.ask(&Request::GetPeer(number), &[])?))
     }
+
+    /// Gives `meet` those credentials. At the descriptor limit it gets only the arena, and must not keep its descriptor.
+    pub fn meet<T: Send>(
+        &self,
+        number: usize,
+        meet: impl FnOnce(Credentials) -> T + Send,
+    ) -> Result<Option<T>, JoinError> {
+        match self.peer_credentials(number) {
+            Err(error) if error.errno() == Errno::MFILE => {}
+            outcome => return Ok(outcome?.map(meet)),
+        }
+        let session = self.session();
+        let (requests, socket) = (&session.requests, session.requests.socket.as_fd());
+        Ok(sys::with_own_descriptors(Some(socket), || {
+            let found = credentials_of(requests.ask_on(socket, &Request::GetPeer(number), &[])?);
+            io::Result::Ok(found.map(|found| meet(Credentials { memory: None, capture: None, ..found })))
+        })??)
+    }
+}
+
+fn credentials_of((reply, mut descriptors): (Reply, Vec<OwnedFd>)) -> Option<Credentials> {
+    let Reply::Peer { captures } = reply else { return None };
+    let (capture, mut descriptors) = (descriptors.pop_if(|_| captures), descriptors.into_iter());
+    descriptors.next().map(|arena| Credentials { arena, memory: descriptors.next(), capture })
 }
 
 /// The stream of notices. One thread must keep reading it, as that is also what replaces a dead agent.
 pub struct Notices(Arc<ParentOnly>);
 
 impl Notices {
-    /// `None` once the client has left.
+    /// `None` once the client has left, or has lost its descriptors.
     pub fn next(&mut self, client: &Client) -> Option<(Notice, Option<OwnedFd>)> {
         loop {
             match socket::receive(&self.0) {
@@ -267,12 +323,16 @@ impl Notices {
         loop {
             // Requests wait for the new agent, so that they do not fail on the old one's socket.
             let mut current = client.session();
-            if client.has_left.load(SeqCst) {
+            if client.has_left.load(SeqCst) || !client.is_intact() {
                 return None;
             } else if let Ok((session, notices)) = client.membership.connect(true) {
                 let resources = std::mem::take(&mut current.resources);
                 resources.restore(&session.requests);
-                (*current, *self) = (Session { resources, ..session }, notices);
+                let xrc_domains = std::mem::take(&mut current.xrc_domains);
+                for &domain in &xrc_domains {
+                    let _ = session.requests.ask(&Request::OpenXrcDomain(domain, XrcOpening::ANY), &[]);
+                }
+                (*current, *self) = (Session { resources, xrc_domains, ..session }, notices);
                 return Some((Notice::Rejoined, None));
             }
             drop(current);

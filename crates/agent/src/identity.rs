@@ -14,11 +14,22 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shm::{MAX_PROCESSES, ProcessId};
 
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
-const PROTOCOL_VERSION: u32 = 5;
+const PROTOCOL_VERSION: u32 = 6;
 
 /// A set of programs that see each other.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fabric(String);
+#[derive(Clone, Debug, Eq)]
+pub struct Fabric {
+    name: String,
+    /// Whose fabric of that name it is. `None` is whoever the process is at the moment.
+    user: Option<u32>,
+}
+
+/// A process that has changed its user goes on using the device that it has open.
+impl PartialEq for Fabric {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is no fabric name: use 1 to 48 letters, digits, dots, dashes and underscores")]
@@ -30,7 +41,7 @@ impl FromStr for Fabric {
     fn from_str(name: &str) -> Result<Self, BadFabricName> {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         if (1..=48).contains(&name.len()) && name.bytes().all(allowed) {
-            Ok(Self(name.to_owned()))
+            Ok(Self { name: name.to_owned(), user: None })
         } else {
             Err(BadFabricName(name.to_owned()))
         }
@@ -39,19 +50,28 @@ impl FromStr for Fabric {
 
 impl Default for Fabric {
     fn default() -> Self {
-        Self("default".to_owned())
+        Self { name: "default".to_owned(), user: None }
     }
 }
 
 impl fmt::Display for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.name.fmt(f)
     }
 }
 
 impl Fabric {
+    /// The present user's fabric of this name, which stays the same across `setuid`.
+    pub fn of_present_user(&self) -> Self {
+        Self { name: self.name.clone(), user: Some(rustix::process::geteuid().as_raw()) }
+    }
+
+    pub(crate) fn user(&self) -> u32 {
+        self.user.unwrap_or_else(|| rustix::process::geteuid().as_raw())
+    }
+
     pub(crate) fn address(&self, of: impl fmt::Display) -> io::Result<SocketAddrUnix> {
-        let name = format!("softfabric/{}/{self}/v{PROTOCOL_VERSION}/{of}", rustix::process::geteuid().as_raw());
+        let name = format!("softfabric/{}/{self}/v{PROTOCOL_VERSION}/{of}", self.user());
         Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
@@ -75,10 +95,11 @@ impl Fabric {
     /// Whether no process holds this number. If the check fails, the number counts as held.
     pub fn is_number_free(&self, number: usize) -> bool {
         let probe = || io::Result::Ok(rustix::net::connect(datagram_socket()?, &self.address(number)?));
-        matches!(probe(), Ok(Err(Errno::CONNREFUSED)))
+        matches!(probe().or_else(|_| sys::with_own_descriptors(None, probe)?), Ok(Err(Errno::CONNREFUSED)))
     }
 }
 
 fn datagram_socket() -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    Ok(sys::above_standard_streams(socket)?)
 }

@@ -64,7 +64,7 @@ impl Monitor {
         match retry_on_intr(|| rustix::net::connect(&agent, &address)) {
             Err(Errno::CONNREFUSED) => Ok(None),
             Err(errno) => Err(JoinError::Io(errno.into())),
-            Ok(()) if socket::is_ours(&agent)? => Ok(Some(Self(agent))),
+            Ok(()) if socket::is_from(&agent, fabric.user())? => Ok(Some(Self(agent))),
             Ok(()) => Err(JoinError::Squatted(fabric.clone())),
         }
     }

@@ -22,7 +22,7 @@ pub enum PortError {
     OtherFabric,
     #[error("UDP port 4791 is in use, perhaps by the kernel's Soft-RoCE: free it, or pass --local-only")]
     InUse,
-    #[error("cannot open UDP port 4791: {}", io::Error::from_raw_os_error(*.0))]
+    #[error("cannot open UDP port 4791: {}", crate::requests::describe(*.0))]
     System(i32),
 }
 
@@ -71,7 +71,7 @@ impl SharedPort {
 
     /// Gets the connection manager's packets, and those for no process.
     pub fn own_socket(&self) -> BorrowedFd<'_> {
-        self.sockets[0].as_fd()
+        self.sockets[0].unverified()
     }
 
     fn steer(&self) -> io::Result<()> {

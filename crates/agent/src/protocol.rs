@@ -26,6 +26,8 @@ pub(crate) enum Request {
     /// Has no reply.
     Cm(cm::Handle, cm::Call),
     Subnet(subnet::Call),
+    OpenXrcDomain(u64, crate::XrcOpening),
+    CloseXrcDomain(u64),
 
     /// This and the following requests come from a [`crate::Monitor`]. They name a process by its number.
     Summary,
@@ -39,6 +41,9 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     /// Comes with the [`FabricState`].
     Joined,
+    /// The agent has too few descriptors left for another process. This is its limit.
+    NoRoom(u64),
+    Done(bool),
     /// Comes with the credentials that the process joined with.
     Peer {
         captures: bool,

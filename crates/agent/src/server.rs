@@ -8,18 +8,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Registry, Token};
+use mio::{Events, Interest, Registry, Token};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit};
-use sys::{ParentOnly, Segment};
+use sys::{Descriptor, ParentOnly, Poller, Segment};
 use wire::{Gid, Psn};
 
 use crate::port::SharedPort;
 use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::qp1::{self, Qp1};
 use crate::{
-    Capture, Command, Counters, Fabric, Identity, PortError, ProcessId, SharedCounters, Summary, cm, socket, subnet,
+    Capture, Command, Counters, Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, SharedCounters, Summary, cm,
+    socket, subnet,
 };
 
 const LISTENER: Token = Token(0);
@@ -29,40 +30,58 @@ const BATCHES_PER_TURN: usize = 16;
 /// Limits the status requests that one process has not read, so that watching a stopped process does not fill its
 /// socket.
 const MAX_UNREAD: u32 = 16;
+const SPARE_DESCRIPTORS: usize = 4;
 
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
 pub fn serve_standard_input() -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     std::env::set_current_dir("/")?;
-    // Each member costs five descriptors.
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    serve(io::stdin().as_fd())
+    // Only a privileged agent can raise the hard limit.
+    let enough = Some(descriptors_for(MAX_PROCESSES)).max(rustix::process::getrlimit(Resource::Nofile).maximum);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough });
+    raise_descriptor_limit();
+    serve(io::stdin(), rustix::process::geteuid().as_raw())
 }
 
-/// Serves until the last member has left and other hosts have answered its disconnect requests.
-pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
+/// A member costs five, and one more each for a capture, the RoCE port and a port for MADs.
+fn descriptors_for(members: usize) -> u64 {
+    8 * members as u64
+}
+
+fn raise_descriptor_limit() {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+}
+
+fn descriptor_limit() -> u64 {
+    rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Serves the processes of `user` until the last member has left and other hosts have answered its disconnect requests.
+pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
     let (fabric_state, fabric_state_file) = Segment::<FabricState>::create("softfabric-board")?;
     let fabric_state = Arc::new(fabric_state);
     let mut agent = Agent {
         cm: cm::Manager::new(fabric_state.clone()),
         subnet: subnet::Manager::new(fabric_state.clone()),
-        poll: Poll::new()?,
+        poll: Poller::new()?,
+        user,
+        xrc_domains: Default::default(),
         connections: HashMap::new(),
         by_number: HashMap::new(),
         last_token: 0,
         wire: None,
         fabric_state,
-        fabric_state_file,
+        fabric_state_file: fabric_state_file.into(),
         ended: (0, Counters::default()),
         recorded_psn: Psn::new(0),
     };
-    rustix::io::ioctl_fionbio(listener, true)?;
-    agent.watch(listener, LISTENER, Interest::READABLE)?;
+    rustix::io::ioctl_fionbio(&listener, true)?;
+    agent.watch(&listener, LISTENER, Interest::READABLE)?;
     let mut events = Events::with_capacity(256);
     loop {
         // The starter connects before it starts us, so there is someone to accept the first time.
-        agent.accept(listener)?;
+        agent.accept(listener.as_fd())?;
         if agent.is_done() {
             return Ok(());
         }
@@ -82,7 +101,9 @@ pub(crate) fn serve(listener: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 struct Agent {
-    poll: Poll,
+    poll: Poller,
+    user: u32,
+    xrc_domains: crate::xrc::Domains,
     connections: HashMap<Token, Connection>,
     by_number: HashMap<usize, Token>,
     last_token: usize,
@@ -91,7 +112,7 @@ struct Agent {
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
     fabric_state: Arc<Segment<FabricState>>,
-    fabric_state_file: OwnedFd,
+    fabric_state_file: Descriptor,
     /// How many members have left, and the sum of their counters.
     ended: (u64, Counters),
     recorded_psn: Psn,
@@ -107,10 +128,10 @@ struct Member {
     notices: ParentOnly,
     unsent: VecDeque<Notice>,
     /// The arena, and the memory file if there is one.
-    credentials: Vec<OwnedFd>,
+    credentials: Vec<Descriptor>,
     capture: Option<Capture>,
     identity: Identity,
-    counters: (Segment<SharedCounters>, OwnedFd),
+    counters: (Segment<SharedCounters>, Descriptor),
 }
 
 impl Member {
@@ -184,13 +205,18 @@ impl Agent {
 
     fn accept(&mut self, listener: BorrowedFd<'_>) -> io::Result<()> {
         loop {
-            let requests = match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            // An agent that is a thread shares the program's limit, and leaves it alone until it needs a large part of it.
+            if descriptors_for(self.connections.len()) > descriptor_limit() / 2 {
+                raise_descriptor_limit();
+            }
+            let accepted = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+            let requests = match accepted.and_then(sys::above_standard_streams) {
                 Ok(requests) => requests,
                 Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE) => return Ok(()),
                 Err(Errno::INTR | Errno::CONNABORTED) => continue,
                 Err(error) => return Err(error.into()),
             };
-            if socket::is_ours(&requests).unwrap_or(false) {
+            if socket::is_from(&requests, self.user).unwrap_or(false) {
                 self.last_token += 1;
                 self.watch(&requests, Token(self.last_token), Interest::READABLE)?;
                 self.connections.insert(Token(self.last_token), Connection { requests: requests.into(), member: None });
@@ -236,7 +262,12 @@ impl Agent {
                     received.and_then(|(request, descriptors)| self.handle_request(token, request, descriptors))
                 }
             };
-            if outcome.is_err() {
+            if let Err(error) = outcome {
+                if let Some(Connection { requests, member: None }) = self.connections.get(&token)
+                    && Errno::from_io_error(&error) == Some(Errno::MFILE)
+                {
+                    let _ = socket::send(requests, &Reply::NoRoom(descriptor_limit()), &[]);
+                }
                 self.remove_connection(token);
             }
             self.flush_cm_output();
@@ -268,7 +299,7 @@ impl Agent {
                 (Reply::Subnet(Ok(subnet::Answer::NotYet)), Vec::new())
             }
             Request::Subnet(call) => {
-                let number = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id.number();
+                let number = self.number_of(token)?;
                 let listener = |space, address| self.cm.listener(space, address);
                 (
                     Reply::Subnet(self.subnet.handle_call(Instant::now(), number, (call, descriptors.pop()), listener)),
@@ -277,6 +308,9 @@ impl Agent {
             }
             Request::Join { id, fabric, is_rejoining, identity, captures } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
+                // Some must stay free, to serve the members and to tell the next process why it is refused.
+                let spare = (0..SPARE_DESCRIPTORS).map(|_| rustix::io::fcntl_dupfd_cloexec(&self.fabric_state_file, 3));
+                drop(spare.collect::<Result<Vec<_>, _>>()?);
                 let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
                 self.add_member(token, (id, identity), descriptors, capture)?;
                 self.cm.handle_join(fabric, id.number(), is_rejoining);
@@ -284,7 +318,7 @@ impl Agent {
             }
             Request::BorrowPort => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
-                let number = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id.number();
+                let number = self.number_of(token)?;
                 self.cm.admit_other_hosts(number);
                 return match self.open_port().and_then(|port| port.lend(number)) {
                     Ok(lent) => socket::send(requests, &Reply::Port(Ok(())), &[lent]),
@@ -298,6 +332,13 @@ impl Agent {
                 }
                 None => (Reply::NoSuchProcess, Vec::new()),
             },
+            Request::OpenXrcDomain(domain, opening) => {
+                (Reply::Done(self.xrc_domains.open(self.number_of(token)?, domain, opening)), Vec::new())
+            }
+            Request::CloseXrcDomain(domain) => {
+                self.xrc_domains.close(self.number_of(token)?, domain);
+                (Reply::Done(true), Vec::new())
+            }
             Request::Summary => (Reply::Summary(self.summary()), Vec::new()),
             Request::ProcessInfo(number) => match self.member(number) {
                 Some(Member { identity, counters, credentials, .. }) => {
@@ -321,6 +362,10 @@ impl Agent {
         socket::send(&self.connections[&token].requests, &reply, &descriptors)
     }
 
+    fn number_of(&self, token: Token) -> io::Result<usize> {
+        Ok(self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id.number())
+    }
+
     fn member(&self, number: usize) -> Option<&Member> {
         self.connections.get(self.by_number.get(&number)?)?.member.as_ref()
     }
@@ -342,7 +387,7 @@ impl Agent {
             self.flush_cm_output();
         }
         let (notices, counters) = (credentials.remove(0), credentials.remove(0));
-        let counters = (Segment::open(counters.as_fd(), 0)?, counters);
+        let counters = (Segment::open(counters.as_fd(), 0)?, counters.into());
         if capture.is_some() {
             self.cm.captured.get_or_insert_default();
         }
@@ -354,7 +399,7 @@ impl Agent {
                 id,
                 notices: notices.into(),
                 unsent: VecDeque::new(),
-                credentials,
+                credentials: credentials.into_iter().map(Descriptor::from).collect(),
                 capture,
                 identity,
                 counters,
@@ -371,6 +416,7 @@ impl Agent {
         };
         self.ended = (self.ended.0 + 1, self.ended.1 + counters.0.total());
         self.by_number.remove(&id.number());
+        self.xrc_domains.handle_leave(id.number());
         self.fabric_state.multicast.remove(id.number());
         self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
         self.cm.handle_leave(Instant::now(), id.number());

@@ -15,34 +15,34 @@ use wire::pcapng::file_header;
 use crate::error::{Error, Result};
 use crate::report::report;
 
-/// Starts a capture file afresh.
-pub fn create_capture(path: &Path) -> io::Result<()> {
-    // A pipe whose reader has gone would raise SIGPIPE in the program, and one that is full would stop the agent.
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    File::create(path)?.write_all(&file_header())
-}
-
 /// The file that this process was told to record in. It is added to, as other processes may be recording there.
 pub fn own_file() -> Result<Option<OwnedFd>> {
     let Some(path) = std::env::var_os("SOFTFABRIC_CAPTURE").filter(|path| !path.is_empty()) else { return Ok(None) };
-    let open = |path: &Path| {
-        let (mut file, header) = (File::options().read(true).append(true).create(true).open(path)?, file_header());
+    Ok(Some(open(path.as_ref()).map_err(Error::system("open the capture file"))?.into()))
+}
+
+/// Writes to nothing but an empty file or one of our captures.
+fn open(path: &Path) -> io::Result<File> {
+    // A disk looks empty, a pipe whose reader has gone would raise SIGPIPE, and one that is full would stop the agent.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let (file, header) = (File::options().read(true).append(true).create(true).open(path)?, file_header());
+    let mut file = File::from(sys::above_standard_streams(file.into())?);
+    // The other side of a connection may be starting the same file.
+    if file.metadata()?.len() == 0 {
         file.lock()?;
         if file.metadata()?.len() == 0 {
             file.write_all(&header)?;
         }
         file.unlock()?;
-        let mut found = vec![0; header.len()];
-        let is_ours = file.read_exact_at(&mut found, 0).is_ok() && found == header;
-        if is_ours {
-            Ok(file)
-        } else {
-            Err(io::Error::other("it holds something other than a capture of softfabric's"))
-        }
-    };
-    Ok(Some(open(path.as_ref()).map_err(Error::system("open the capture file"))?.into()))
+    }
+    let mut found = vec![0; header.len()];
+    if file.read_exact_at(&mut found, 0).is_ok() && found == header {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it holds something other than a capture of softfabric's"))
+    }
 }
 
 /// One value for each file, however many peers record in it.

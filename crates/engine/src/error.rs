@@ -38,6 +38,10 @@ pub enum Error {
     InUse { what: &'static str, count: usize, users: &'static str },
     #[error("the {0} belongs to another device context")]
     OtherContext(&'static str),
+    #[error("the file has an XRC domain already, and oflags has O_EXCL")]
+    XrcDomainExists,
+    #[error("the file has no XRC domain, and oflags lacks O_CREAT")]
+    NoXrcDomain,
     #[error("the device has been closed")]
     Closed,
     #[error("this object was made before fork and belongs to the parent: open the device again in the child")]
@@ -120,6 +124,7 @@ impl Error {
             Self::Exhausted { .. } | Self::SendQueueFull(_) | Self::ReceiveQueueFull(_) => Errno::NOMEM,
             Self::InUse { .. } => Errno::BUSY,
             Self::Overrun(_) => Errno::OVERFLOW,
+            Self::NoXrcDomain => Errno::AGAIN,
             Self::Forked => Errno::ACCESS,
             Self::Injected { errno, .. } => return *errno,
             Self::DeviceFailed => Errno::IO,

@@ -5,22 +5,29 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::io::ReadWriteFlags;
+use sys::Descriptor;
 
 use crate::error::{Error, Result};
 
 /// A descriptor that is readable once for each event. Its user decides whether reading it blocks.
-pub struct EventFd(OwnedFd);
+pub struct EventFd(Descriptor);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
         Ok(Self(
             rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
+                .and_then(Descriptor::new)
                 .map_err(Error::system("make a descriptor"))?,
         ))
     }
 
     pub fn add(&self, times: u64) {
         let _ = rustix::io::write(&self.0, &times.to_ne_bytes());
+    }
+
+    /// Whether the program has been seen to close it.
+    pub fn is_lost(&self) -> bool {
+        self.0.is_known_lost()
     }
 
     pub fn set_nonblocking(&self) -> Result<()> {
@@ -46,7 +53,7 @@ impl EventFd {
 
 impl From<OwnedFd> for EventFd {
     fn from(fd: OwnedFd) -> Self {
-        Self(fd)
+        Self(fd.into())
     }
 }
 

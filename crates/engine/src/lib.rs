@@ -29,8 +29,7 @@ mod rq;
 mod settings;
 pub mod status;
 
-pub use agent::{Fabric, Launch, subnet};
-pub use capture_file::create_capture;
+pub use agent::{Fabric, Launch, XrcOpening, subnet};
 pub use cq::{Channel, CompletionQueue, CqOptions};
 pub use device::{Adapter, Context, cm_channel};
 pub use error::{Error, Result};

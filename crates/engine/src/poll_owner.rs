@@ -3,6 +3,7 @@
 //! Ours would only compete with a program that polls, so it then stands by, and looks in once a [`TICK`]. It does the work
 //! whenever the program may be asleep, or may be waiting for a write by looking at its memory.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
@@ -11,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use sys::{PerProcess, Unpoisoned};
+use sys::{Backoff, PerProcess, Unpoisoned};
 
 use crate::error::{Error, Result};
 use crate::event_fd::EventFd;
@@ -24,6 +25,8 @@ const LOOKS_BEFORE_LONG: u32 = 8;
 const LINGER: Duration = Duration::from_millis(20);
 /// This many empty polls in a tick are a program that spins, not one that looks before it sleeps.
 const SPINNING: u32 = 32;
+/// How long `exit` waits for the last acknowledgements to leave.
+const EXIT_TIME: Duration = Duration::from_millis(250);
 
 const IDLE: u8 = 0;
 const SERVING: u8 = 1;
@@ -49,6 +52,7 @@ pub struct PollOwner {
     link: OnceLock<(Weak<dyn Source>, Weak<EventFd>)>,
     thread: Mutex<Option<JoinHandle<()>>>,
     is_stopped: AtomicBool,
+    is_flush_due: AtomicBool,
     mode: AtomicU8,
     /// Since the thread last looked.
     polls: AtomicU32,
@@ -56,11 +60,22 @@ pub struct PollOwner {
     one_sided: AtomicBool,
 }
 
-static SOURCES: PerProcess<Mutex<Vec<Weak<dyn Source>>>> = PerProcess::new();
+static OWNERS: PerProcess<Mutex<Vec<Weak<PollOwner>>>> = PerProcess::new();
 
 /// A program may exit right after its last message, which a card would have acknowledged by then.
+///
+/// `exit` may be called by a signal's handler, on a thread that holds any of our locks or the allocator's. So our thread
+/// sends the acknowledgements, and this one waits only for a while.
 extern "C" fn before_exit() {
-    let _ = catch_unwind(|| SOURCES.get().locked().iter().filter_map(Weak::upgrade).for_each(|link| link.flush_acks()));
+    let (deadline, mut backoff) = (Instant::now() + EXIT_TIME, Backoff::default());
+    let Some(Ok(owners)) = OWNERS.peek().map(Mutex::try_lock) else { return };
+    for owner in owners.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new) {
+        owner.is_flush_due.store(!owner.is_idle() && !owner.is_stopped.load(SeqCst), SeqCst);
+        owner.wake();
+        while owner.is_flush_due.load(SeqCst) && Instant::now() < deadline {
+            backoff.wait();
+        }
+    }
 }
 
 impl PollOwner {
@@ -76,9 +91,10 @@ impl PollOwner {
         };
         let thread = sys::spawn_thread("softfabric-wire", run).map_err(Error::system("start a thread"))?;
         *self.thread.locked() = Some(thread);
-        let mut sources = SOURCES.get().locked();
-        sources.retain(|known| known.strong_count() != 0);
-        sources.push(self.link.get_or_init(|| link).0.clone());
+        self.link.get_or_init(|| link);
+        let mut owners = OWNERS.get().locked();
+        owners.retain(|known| known.strong_count() != 0);
+        owners.push(Arc::downgrade(self));
         Ok(())
     }
 
@@ -140,7 +156,12 @@ impl PollOwner {
     fn run(&self, source: &dyn Source, waker: &EventFd) {
         let (mut decided_at, mut active_at, mut one_sided_at) = (Instant::now(), Instant::now(), None);
         let mut looks_at_spinning = 0_u32;
-        while !self.is_stopped.load(SeqCst) {
+        while !self.is_stopped.load(SeqCst) && !waker.is_lost() {
+            if self.is_flush_due.load(SeqCst) {
+                // A poll that was interrupted may keep its turn for good, and `serve` would wait for it.
+                source.flush_acks();
+                self.is_flush_due.store(false, SeqCst);
+            }
             // A stream is taken without going back to sleep between its batches.
             if !self.program_polls() && source.serve(true) {
                 self.active.store(true, SeqCst);

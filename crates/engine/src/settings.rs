@@ -13,6 +13,9 @@ use crate::fault_spec::Faults;
 /// Covers the TCP connection, the request, and the time that the peer's program takes to accept.
 const MPA_TIMEOUT: Duration = Duration::from_secs(10);
 
+const SWITCHES: [&str; 5] =
+    ["SOFTFABRIC_QUIET", "SOFTFABRIC_TRACE", "SOFTFABRIC_CHECK", "SOFTFABRIC_LOCAL_ONLY", "SOFTFABRIC_WIRE"];
+
 /// What kind of device a process sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkKind {
@@ -58,6 +61,9 @@ impl Settings {
     pub fn from_environment() -> Result<Self> {
         let revision = |text: &str| text.parse().ok().filter(|number| matches!(number, 1 | 2)).map(Some);
         let timeout = |text: &str| text.parse().ok().filter(|&millis: &u32| millis != 0).map(Some);
+        for variable in SWITCHES {
+            switch(variable)?;
+        }
         // A subnet has no way to other hosts.
         let node = node_name()?;
         let has_wire = node.is_none();
@@ -108,7 +114,15 @@ fn parse<T: Default>(variable: &'static str, expected: &'static str, read: impl 
     if value.is_empty() { Ok(T::default()) } else { read(&value).ok_or(Error::Setting { variable, value, expected }) }
 }
 
-/// Whether a variable that is a switch is on.
-pub fn is_set(variable: &str) -> bool {
-    env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+fn switch(variable: &'static str) -> Result<bool> {
+    parse(variable, "1, yes, true or on, or else 0, no, false or off", |word| match &*word.to_ascii_lowercase() {
+        "1" | "y" | "yes" | "true" | "on" => Some(true),
+        "0" | "n" | "no" | "false" | "off" => Some(false),
+        _ => None,
+    })
+}
+
+/// Whether a variable that is a switch is on. One that is neither on nor off is refused when the device is opened.
+pub fn is_set(variable: &'static str) -> bool {
+    switch(variable).unwrap_or_default()
 }

@@ -20,8 +20,9 @@ struct Handles {
     last_serial: u64,
 }
 
+static HANDLES: PerProcess<Mutex<Handles>> = PerProcess::new();
+
 fn handles() -> MutexGuard<'static, Handles> {
-    static HANDLES: PerProcess<Mutex<Handles>> = PerProcess::new();
     HANDLES.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -44,7 +45,9 @@ extern "C" fn report_leaks() {
         return;
     }
     crate::isolated(|| {
-        let mut leaked = Vec::from_iter(std::mem::take(&mut handles().by_address));
+        // If a signal's handler called `exit`, this very thread may hold the lock.
+        let held = HANDLES.peek().and_then(|handles| handles.try_lock().ok());
+        let mut leaked = Vec::from_iter(held.into_iter().flat_map(|mut held| std::mem::take(&mut held.by_address)));
         leaked.sort_by_key(|(_, handle)| handle.serial);
         for (address, Handle { c_type, created_at, .. }) in leaked {
             check::find(

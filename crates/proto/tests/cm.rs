@@ -113,6 +113,7 @@ fn willing(cm: &mut Cm, now: Instant, id: CommId, event: Event) {
         Event::Request(req) => cm.accept(now, id, endpoint(req.endpoint.qpn.get()), b"welcome").unwrap(),
         Event::Reply { .. } => cm.establish(id).unwrap(),
         Event::Lookup { .. } => cm.accept_lookup(now, id, Qpn::new(5), 6, b"here").unwrap(),
+        Event::Disconnected => cm.disconnect(now, id).unwrap(),
         Event::TimewaitExit | Event::Rejected { .. } | Event::Unreachable => cm.release(now, id),
         _ => {}
     }
@@ -145,6 +146,8 @@ fn a_connection_opens_and_closes_once_whatever_happens_to_one_message() {
                 cm.disconnect(now, id).unwrap();
             }
         });
+        // It comes if the harmed message was the DREQ or the DREP.
+        net.log.iter_mut().for_each(|log| log.retain(|event| *event != Event::DisconnectUnanswered));
         let reply = Event::Reply { endpoint: endpoint(1), private: PrivateData::new(b"welcome").unwrap() };
         assert_eq!(net.log[0], [reply, Event::Disconnected, Event::TimewaitExit], "{:?}", net.fault);
         let passive = [Event::Request(req(1)), Event::Established, Event::Disconnected, Event::TimewaitExit];
@@ -213,6 +216,19 @@ fn releasing_an_id_in_any_state_tells_the_peer_at_once() {
     net.hosts[0].release(net.now, id);
     net.run(Duration::ZERO, willing);
     assert_eq!((net.log[0].len(), reasons(&net.log[1])), (0, vec![4]));
+}
+
+#[test]
+fn a_disconnect_that_the_peers_program_never_answers_times_out() {
+    let mut net = Net::new(None);
+    let id = net.hosts[0].connect(net.now, req(1));
+    net.run(LONG, willing);
+    net.hosts[0].disconnect(net.now, id).unwrap();
+    net.run(Duration::from_secs(60), |_, _, _, _| ());
+    assert_eq!(net.log[0][1..], [Event::DisconnectUnanswered]);
+    net.run(LONG, |_, _, _, _| ());
+    assert_eq!(net.log[0][2..], [Event::DisconnectTimedOut, Event::TimewaitExit]);
+    assert_eq!(net.log[1][2..], [Event::Disconnected]);
 }
 
 #[test]

@@ -68,7 +68,9 @@ impl Connection {
         let queues = Queues::new(device, setup.depth)?;
         cm_id.id.prepare(&queues.qp)?;
         queues.channel.fd.set_nonblocking()?;
-        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make a descriptor"))?;
+        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .and_then(sys::above_standard_streams)
+            .map_err(Error::system("make a descriptor"))?;
         for bell in [queues.channel.fd.as_fd(), cm_id.channel.as_fd()] {
             epoll::add(&descriptor, bell, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
                 .map_err(Error::system("watch a descriptor"))?;
@@ -298,7 +300,7 @@ impl Connection {
     fn end(&mut self, reason: CloseReason) {
         if !matches!(self.state, State::Ended(_)) {
             // This flushes the queue pair first. It can then fail only if there is no connection left to end.
-            let _ = self.cm_id.id.disconnect(Some(&self.queues.qp));
+            let _ = self.cm_id.id.abandon(&self.queues.qp);
             self.state = State::Ended(reason);
         }
     }

@@ -1,37 +1,23 @@
 //! Keeps a forked child apart from its parent: it starts with fresh state, and without the descriptors whose closing
 //! tells others that the parent has ended.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Once;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::*};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// Every [`ParentOnly`] descriptor. Nodes are reused and never freed, so the fork handler walks them without a lock.
-static PARENT_ONLY: AtomicPtr<Node> = AtomicPtr::new(ptr::null_mut());
-
-const FREE: i32 = -1;
-
-struct Node {
-    fd: AtomicI32,
-    next: Option<&'static Node>,
-}
-
-fn first_node() -> Option<&'static Node> {
-    // SAFETY: the pointer is null or comes from a leaked box.
-    unsafe { PARENT_ONLY.load(Acquire).as_ref() }
-}
-
-fn nodes() -> impl Iterator<Item = &'static Node> {
-    std::iter::successors(first_node(), |node| node.next)
-}
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
-    for fd in nodes().map(|node| node.fd.swap(FREE, Relaxed)).filter(|&fd| fd != FREE) {
-        // SAFETY: its owner belongs to the parent's generation, and so is neither used nor closed in the child.
-        unsafe { rustix::io::close(fd) };
-    }
+    crate::descriptor::close_parent_only();
+}
+
+pub(crate) fn watch_for_forks() {
+    static WATCH: Once = Once::new();
+    WATCH.call_once(|| {
+        // SAFETY: the handler makes only async-signal-safe calls.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    });
 }
 
 /// Tells a process from the children that it forks.
@@ -43,11 +29,7 @@ impl Generation {
     pub const NONE: Self = Self(u32::MAX);
 
     pub fn current() -> Self {
-        static WATCH: Once = Once::new();
-        WATCH.call_once(|| {
-            // SAFETY: the handler makes only async-signal-safe calls.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        });
+        watch_for_forks();
         Self(GENERATION.load(Relaxed))
     }
 
@@ -62,49 +44,6 @@ impl Generation {
     }
 }
 
-/// A descriptor that is closed in a forked child.
-pub struct ParentOnly {
-    fd: Option<OwnedFd>,
-    node: &'static Node,
-    generation: Generation,
-}
-
-impl From<OwnedFd> for ParentOnly {
-    fn from(fd: OwnedFd) -> Self {
-        let generation = Generation::current();
-        let raw = fd.as_raw_fd();
-        let reused = nodes().find(|node| node.fd.compare_exchange(FREE, raw, AcqRel, Relaxed).is_ok());
-        let node = reused.unwrap_or_else(|| {
-            loop {
-                let next = first_node();
-                let node: &Node = Box::leak(Box::new(Node { fd: AtomicI32::new(raw), next }));
-                let expected = next.map_or(ptr::null(), ptr::from_ref).cast_mut();
-                if PARENT_ONLY.compare_exchange(expected, ptr::from_ref(node).cast_mut(), AcqRel, Relaxed).is_ok() {
-                    break node;
-                }
-            }
-        });
-        Self { fd: Some(fd), node, generation }
-    }
-}
-
-impl AsFd for ParentOnly {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        assert!(self.generation.is_current(), "a forked child used a descriptor of its parent's");
-        self.fd.as_ref().expect("present until dropped").as_fd()
-    }
-}
-
-impl Drop for ParentOnly {
-    fn drop(&mut self) {
-        if self.generation.is_current() {
-            self.node.fd.store(FREE, Release);
-        } else {
-            std::mem::forget(self.fd.take());
-        }
-    }
-}
-
 /// A static value that starts afresh in a forked child, where the parent's may be locked by a thread that is gone.
 pub struct PerProcess<T>(AtomicPtr<(Generation, T)>);
 
@@ -112,6 +51,13 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     #[expect(clippy::new_without_default, reason = "only statics make sense")]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// The value if this process has made one. It never allocates, so a signal's handler may call it.
+    pub fn peek(&self) -> Option<&'static T> {
+        // SAFETY: the pointer is null or comes from a leaked box.
+        let (generation, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        generation.is_current().then_some(value)
     }
 
     pub fn get(&self) -> &'static T {

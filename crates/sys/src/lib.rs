@@ -3,6 +3,7 @@
 mod c_thread;
 mod clock;
 mod credentials;
+mod descriptor;
 mod doorbell;
 mod fork;
 mod interface;
@@ -11,18 +12,23 @@ mod lock;
 mod mappings;
 mod modules;
 mod peer_memory;
+mod probe;
 mod shared;
 mod span;
 mod spawn;
 pub mod tcp;
+mod threads;
 pub mod udp;
 mod valgrind;
 
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
 pub use credentials::peer_user;
+pub use descriptor::{
+    Descriptor, ParentOnly, Poller, above_standard_streams, avoiding_standard_streams, with_own_descriptors,
+};
 pub use doorbell::Doorbell;
-pub use fork::{Generation, ParentOnly, PerProcess, at_exit, exit_at_once, on_exit};
+pub use fork::{Generation, PerProcess, at_exit, exit_at_once, on_exit};
 pub use interface::Interface;
 pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
@@ -34,5 +40,6 @@ pub use shared::{
     view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
-pub use spawn::{close_inherited_descriptors, spawn_detached, spawn_thread, thread_tag};
+pub use spawn::{close_inherited_descriptors, spawn_detached, thread_tag};
+pub use threads::spawn_thread;
 pub use valgrind::{hide_from_leak_search, skip_in_leak_search};

@@ -148,7 +148,9 @@ impl From<&MemoryMap> for Area {
 /// No page is touched.
 pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, RangeFault> {
     // `/proc/self/maps` belongs to the main thread, and is empty if that thread has ended before the others.
-    let maps = File::open("/proc/thread-self/maps").map_err(RangeFault::Unknown)?;
+    let Ok(maps) = File::open("/proc/thread-self/maps") else {
+        return crate::probe::probe_range(range, write).map(|()| None);
+    };
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
     while address < end {
@@ -206,6 +208,11 @@ pub struct FileWindow {
 
 impl FileWindow {
     pub fn open(backing: &Backing, length: u64) -> io::Result<Self> {
+        // The program may hold a lock on the same file.
+        crate::with_own_descriptors(None, || Self::map(backing, length))?
+    }
+
+    fn map(backing: &Backing, length: u64) -> io::Result<Self> {
         let is_the_file = |file: &rustix::fs::Stat| {
             FileType::from_raw_mode(file.st_mode).is_file()
                 && (file.st_dev, file.st_ino) == (backing.device, backing.inode)

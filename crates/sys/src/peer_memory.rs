@@ -1,7 +1,7 @@
 //! Copies to and from another process's memory through the kernel, with no help from that process.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use arrayvec::ArrayVec;
@@ -80,7 +80,7 @@ pub enum PeerMemory {
     /// `process_vm_readv` and `process_vm_writev`: one copy, but a process id can be reused.
     CrossMemory(Pid),
     /// The process's own `/proc/self/mem`: two copies, bound to one address space, and allowed under seccomp.
-    File(OwnedFd),
+    File(crate::Descriptor),
 }
 
 /// Lets other processes of this user reach our memory where Yama would allow only our ancestors.
@@ -223,13 +223,13 @@ fn cross_memory(pid: Pid, direction: Direction, local: &[libc::iovec], remote: &
     usize::try_from(moved).map_err(|_| io::Error::last_os_error())
 }
 
-fn through_file(file: &OwnedFd, direction: Direction, local: libc::iovec, address: u64) -> io::Result<usize> {
+fn through_file(file: &crate::Descriptor, direction: Direction, local: libc::iovec, address: u64) -> io::Result<usize> {
     let call = match direction {
         Direction::ToPeer => libc::SYS_pwrite64,
         Direction::FromPeer => libc::SYS_pread64,
     };
     // SAFETY: the piece comes from a span. The raw system call, as libc's is a cancellation point.
-    match unsafe { libc::syscall(call, file.as_raw_fd(), local.iov_base, local.iov_len, address) } {
+    match unsafe { libc::syscall(call, file.as_fd().as_raw_fd(), local.iov_base, local.iov_len, address) } {
         0 => Err(Errno::SRCH.into()),
         moved => usize::try_from(moved).map_err(|_| Errno::FAULT.into()),
     }
@@ -258,7 +258,8 @@ mod tests {
     #[test]
     fn both_ways_carry_uneven_lists_and_report_a_missing_page() {
         let file = std::fs::File::options().read(true).write(true).open("/proc/self/mem").unwrap();
-        for memory in [PeerMemory::CrossMemory(rustix::process::getpid()), PeerMemory::File(file.into())] {
+        for memory in [PeerMemory::CrossMemory(rustix::process::getpid()), PeerMemory::File(OwnedFd::from(file).into())]
+        {
             // SAFETY: the ranges are this test's vectors, or not mapped.
             let transfer = |way, local: &[Span<'_>], remote: &[Extent]| unsafe { memory.transfer(way, local, remote) };
             let source: Vec<u8> = (0..100).collect();

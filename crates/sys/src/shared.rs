@@ -75,6 +75,7 @@ pub(crate) fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
         return Err(rustix::io::Errno::FBIG.into());
     }
     let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let file = crate::above_standard_streams(file)?;
     rustix::fs::ftruncate(&file, size as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)

@@ -1,38 +1,19 @@
-//! Starts threads and processes that the host program never notices: no signal goes to them or comes from them.
+//! Starts processes that the host program never notices: no signal goes to them or comes from them.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
-use std::thread::JoinHandle;
 
-/// Runs `action` with every signal blocked, so that what it starts inherits that mask.
-fn without_signals<T>(action: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let result = action();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        result
-    }
-}
-
-/// Starts a thread that takes none of the program's signals.
-pub fn spawn_thread<T: Send + 'static>(
-    name: &str,
-    body: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
-    without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(body))
-}
+use crate::threads::{is_real_time, shared_cores, without_signals};
 
 struct SpawnRequest {
     /// The result of `posix_spawn`. It is not passed as the child's exit status, because a tool such as Valgrind may
     /// replace that.
     errno: c_int,
     arguments: Vec<*mut c_char>,
+    cores: libc::cpu_set_t,
     actions: MaybeUninit<libc::posix_spawn_file_actions_t>,
     attributes: MaybeUninit<libc::posix_spawnattr_t>,
 }
@@ -41,6 +22,10 @@ extern "C" fn intermediate_child(request: *mut c_void) -> c_int {
     // SAFETY: the parent is suspended until this returns, so nothing else touches its `SpawnRequest`.
     unsafe {
         let request = &mut *request.cast::<SpawnRequest>();
+        libc::sched_setaffinity(0, size_of::<libc::cpu_set_t>(), &request.cores);
+        if is_real_time() {
+            libc::sched_setscheduler(0, libc::SCHED_OTHER, &std::mem::zeroed());
+        }
         let (arguments, environment) = (request.arguments.as_ptr(), [ptr::null_mut()]);
         request.errno = libc::posix_spawn(
             ptr::null_mut(),
@@ -60,6 +45,7 @@ extern "C" fn intermediate_child(request: *mut c_void) -> c_int {
 pub fn spawn_detached(arguments: &[&CStr], input: BorrowedFd<'_>) -> io::Result<()> {
     let mut request = SpawnRequest {
         errno: 0,
+        cores: shared_cores(),
         arguments: arguments.iter().map(|argument| argument.as_ptr().cast_mut()).chain([ptr::null_mut()]).collect(),
         actions: MaybeUninit::uninit(),
         attributes: MaybeUninit::uninit(),

@@ -11,7 +11,7 @@ use mio::{Interest, Registry, Token};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
-use crate::{ParentOnly, Span};
+use crate::{ParentOnly, Span, above_standard_streams};
 
 /// The longest list that [`Socket::send_spans`] sends at once.
 const MAX_SPANS: usize = 256;
@@ -39,7 +39,8 @@ impl Socket {
     /// Connections that linger on the port do not keep it from being bound.
     pub fn bind(address: SocketAddr, ipv6_only: bool) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?.into(), None);
+        let socket =
+            Self(above_standard_streams(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)?.into(), None);
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, ipv6_only)?;
         }
@@ -75,7 +76,7 @@ impl Socket {
 
     pub fn accept(&self) -> Result<Option<(Self, SocketAddr)>> {
         let Some((socket, from)) = unless_blocked(net::acceptfrom_with(self, FLAGS))? else { return Ok(None) };
-        Ok(Some((Self(socket.into(), None), from.ok_or(Errno::CONNABORTED)?.try_into()?)))
+        Ok(Some((Self(above_standard_streams(socket)?.into(), None), from.ok_or(Errno::CONNABORTED)?.try_into()?)))
     }
 
     /// Begins to connect. The socket becomes writable when that has ended, and a send then tells how.
@@ -143,6 +144,6 @@ impl Socket {
 impl AsFd for Socket {
     #[inline]
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.as_fd()
+        self.0.unverified()
     }
 }

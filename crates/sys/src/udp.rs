@@ -31,6 +31,7 @@ fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: T) -> io::
 
 fn socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
     rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        .and_then(crate::above_standard_streams)
 }
 
 /// Binds a port on every address, of both families where the kernel has both. Sockets that are `shared` form a group.
@@ -100,7 +101,7 @@ pub fn set_membership(socket: impl AsFd, group: IpAddr, interface: u32, member: 
 /// It stays unconnected and never fragments, which is what makes IPv4 identifications predictable: the datagrams of one
 /// run get 0, 1, 2 and so on.
 pub struct SendSocket {
-    socket: OwnedFd,
+    socket: crate::Descriptor,
     interface: u32,
     pub address: SocketAddr,
 }
@@ -122,7 +123,7 @@ impl SendSocket {
         sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(Duration::from_millis(10)))?;
         rustix::net::bind(&socket, &scoped(SocketAddr::new(source, 0), interface))?;
         let address = rustix::net::getsockname(&socket)?.try_into()?;
-        Ok(Self { socket, interface, address })
+        Ok(Self { socket: socket.into(), interface, address })
     }
 
     /// Sends `run` as datagrams of `each` bytes, the last perhaps shorter.
@@ -143,7 +144,7 @@ impl SendSocket {
                 (message.msg_control, message.msg_controllen) =
                     ((&raw mut control).cast(), size_of::<GsoControl>() as _);
             }
-            if libc::syscall(libc::SYS_sendmsg, self.socket.as_raw_fd(), &raw const message, 0) < 0 {
+            if libc::syscall(libc::SYS_sendmsg, self.socket.unverified().as_raw_fd(), &raw const message, 0) < 0 {
                 return Err(io::Error::last_os_error());
             }
         }

@@ -71,7 +71,7 @@ pub fn resolve(
         let status = libc::getaddrinfo(node, service, &hints, &mut list);
         if status != 0 {
             let text = CStr::from_ptr(libc::gai_strerror(status)).to_string_lossy().into_owned();
-            return Err(Error::Name { errno: libc::EADDRNOTAVAIL, text });
+            return Err(Error::Name { code: status, errno: libc::EADDRNOTAVAIL, text });
         }
         let found = std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref());
         let found = found.filter_map(|entry| sockaddr::read(entry.ai_addr, "addr").ok());

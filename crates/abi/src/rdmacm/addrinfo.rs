@@ -67,7 +67,7 @@ fn look_up(
             libc::EAI_BADFLAGS => libc::EINVAL,
             _ => libc::EADDRNOTAVAIL,
         };
-        Err(Error::Name { errno, text: CStr::from_ptr(libc::gai_strerror(code)).to_string_lossy().into_owned() })
+        Err(Error::Name { code, errno, text: CStr::from_ptr(libc::gai_strerror(code)).to_string_lossy().into_owned() })
     }
 }
 
@@ -117,9 +117,18 @@ impl Resolved {
 }
 
 export! {
-    "RDMACM_1.0" fn rdma_getaddrinfo(node: *const c_char, service: *const c_char, hints: *const rdma_addrinfo, res: *mut *mut rdma_addrinfo) -> OrMinusOne {
+    "RDMACM_1.0" fn rdma_getaddrinfo(node: *const c_char, service: *const c_char, hints: *const rdma_addrinfo, res: *mut *mut rdma_addrinfo) -> OrMinusOne<c_int> {
         let res = output(res, "res")?;
-        resolve(node, service, hints).map(|resolved| *res = resolved.hand_out())
+        match resolve(node, service, hints) {
+            Ok(resolved) => *res = resolved.hand_out(),
+            // The resolver's code is the result, and `gai_strerror` has the words for it.
+            Err(Error::Name { code, errno, .. }) => {
+                sys::set_errno(errno);
+                return Ok(code);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(0)
     }
 
     "RDMACM_1.0" fn rdma_freeaddrinfo(res: *mut rdma_addrinfo) -> Void {

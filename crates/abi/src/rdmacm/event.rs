@@ -1,6 +1,6 @@
 //! Event channels and events, and the waiting of synchronous ids.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
@@ -31,6 +31,10 @@ pub(super) fn descriptor(channel: *mut rdma_event_channel) -> Result<c_int, Erro
     Ok(inner(channel)?.as_fd().as_raw_fd())
 }
 
+fn pointer_to(private: &[u8]) -> *const c_void {
+    if private.is_empty() { ptr::null() } else { private.as_ptr().cast() }
+}
+
 /// The private data stays in `detail`'s buffer, which moves into the event's handle.
 fn param_of(detail: &Detail) -> rdma_cm_event_param {
     let mut param = rdma_cm_event_param::default();
@@ -39,7 +43,7 @@ fn param_of(detail: &Detail) -> rdma_cm_event_param {
         Detail::Argument(argument) => param.arg = argument,
         Detail::Connection(ref given) => {
             param.conn = rdma_conn_param {
-                private_data: given.private.as_ptr().cast(),
+                private_data: pointer_to(&given.private),
                 private_data_len: given.private.len() as u8,
                 responder_resources: given.responder_resources,
                 initiator_depth: given.initiator_depth,
@@ -51,7 +55,7 @@ fn param_of(detail: &Detail) -> rdma_cm_event_param {
             }
         }
         Detail::Datagram { ref private, address, qpn, qkey } => {
-            let (private_data, private_data_len) = (private.as_ptr().cast(), private.len() as u8);
+            let (private_data, private_data_len) = (pointer_to(private), private.len() as u8);
             param.ud =
                 rdma_ud_param { private_data, private_data_len, ah_attr: address.into(), qp_num: qpn.get(), qkey };
         }
@@ -83,6 +87,8 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
         event.settle(None);
     }
     if optional(listen_id)?.is_some_and(|listener| listener.extras.locked().is_synchronous) {
+        // The new id keeps the event until its next call that waits, and may never make one.
+        event.acknowledge_early();
         migrate(id, ptr::null_mut()).inspect_err(|_| drop(super::id::end(id)))?;
     }
     let shown = rdma_cm_event {
@@ -103,20 +109,18 @@ pub(super) fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
     }
 }
 
-/// For a synchronous id, waits for the event that ends the call. A failed one has written its line.
+/// For a synchronous id, waits for the event that ends the call, or for a signal. A failed event has written its line.
 pub(super) fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
     if !inner(id)?.extras.locked().is_synchronous {
         return Ok(());
     }
     acknowledge_kept(id)?;
+    inner(id)?.id.check_agent()?;
     let channel = input(id, "id")?.channel;
     let event = loop {
         // SAFETY: the buffer holds the eight bytes.
         if unsafe { libc::read(descriptor(channel)?, [0_u8; 8].as_mut_ptr().cast(), 8) } < 0 {
-            match io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO) {
-                libc::EINTR => {}
-                errno => return Err(Error::Silent(errno)),
-            }
+            return Err(Error::Silent(io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)));
         } else if let Some(event) = take(channel)? {
             break event;
         }

@@ -31,7 +31,7 @@ pub(super) fn check(name: *const c_char, port: c_int) -> Result<(), Error> {
 pub(crate) fn own_adapter() -> engine::Result<Option<Arc<Adapter>>> {
     static ADAPTER: PerProcess<Mutex<Option<Arc<Adapter>>>> = PerProcess::new();
     let (settings, mut adapter) = (Settings::from_environment()?, ADAPTER.get().locked());
-    if adapter.is_none() && settings.node.is_some() {
+    if !adapter.as_ref().is_some_and(|adapter| adapter.is_intact()) && settings.node.is_some() {
         *adapter = Some(Arc::new(Adapter::open(&settings)?));
     }
     Ok(adapter.clone())

@@ -35,8 +35,7 @@ fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
     adapter::check(name, portnum)?;
     let port = adapter::own_adapter()?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
     let id = port.as_fd().as_raw_fd();
-    // A program that closed the descriptor itself has left an entry, which must not close the new one.
-    std::mem::forget(PORTS.get().locked().insert(id, Arc::new(port)));
+    PORTS.get().locked().insert(id, Arc::new(port));
     Ok(id)
 }
 

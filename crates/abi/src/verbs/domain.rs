@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use ctypes::*;
-use engine::{Domain, UseCount, XrcDomain};
+use engine::{Domain, UseCount, XrcDomain, XrcOpening};
 
 use super::*;
 use crate::failure::Error;
@@ -77,7 +77,9 @@ operations! {
         }
         // SAFETY: the descriptor is only given to `fstat`, which checks it.
         let file = (attr.fd != -1).then(|| unsafe { BorrowedFd::borrow_raw(attr.fd) });
-        Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(file)?))
+        let has = |flags| attr.oflags & flags == flags;
+        let opening = XrcOpening { may_create: has(libc::O_CREAT), may_exist: !has(libc::O_CREAT | libc::O_EXCL) };
+        Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(file, opening)?))
     }
 
     fn ibv_close_xrcd(xrcd: *mut ibv_xrcd) -> OrErrno {

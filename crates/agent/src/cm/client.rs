@@ -2,26 +2,28 @@
 
 use std::sync::Arc;
 
-use sys::{ParentOnly, Segment};
+use sys::Segment;
 use wire::cm::PortSpace;
 
 use super::{Call, Handle};
+use crate::FabricState;
 use crate::protocol::Request;
+use crate::requests::Requests;
 use crate::subnet::PortAddress;
-use crate::{FabricState, socket};
 
 /// It is tied to one agent, so that no call can reach a replacement agent before the process has restored its state
 /// there.
 pub struct CmClient {
     pub(crate) number: usize,
-    pub(crate) socket: Arc<ParentOnly>,
+    pub(crate) requests: Arc<Requests>,
     pub(crate) fabric_state: Arc<Segment<FabricState>>,
 }
 
 impl CmClient {
-    /// A call to an agent that has ended is lost. [`crate::Notice::Rejoined`] follows.
-    pub fn call(&self, handle: Handle, call: Call) {
-        let _ = socket::send(&self.socket, &Request::Cm(handle, call), &[]);
+    /// A call to an agent that has ended is lost. [`crate::Notice::Rejoined`] follows. Calls to a stopped agent are kept
+    /// for it, and the first of those returns false.
+    pub fn call(&self, handle: Handle, call: Call) -> bool {
+        self.requests.tell(Request::Cm(handle, call))
     }
 
     /// The port addresses of this process and of process `other`, or `None` if this one is not on the subnet. If

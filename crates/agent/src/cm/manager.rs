@@ -206,6 +206,7 @@ impl Manager {
                 self.events
                     .push_back((owner, CmEvent::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
             }
+            Call::Ping => self.events.push_back((owner, CmEvent::Answer(Ok(0)))),
             Call::Connect { connect_request, is_local } => match self.connect(now, &connect_request, is_local) {
                 Ok(id) => self.adopt(owner, id),
                 Err(TooLong { .. }) => self.events.push_back((owner, CmEvent::Unreachable)),
@@ -320,6 +321,8 @@ impl Manager {
             Event::Rejected { reason, private } => CmEvent::Rejected { reason, private: private.0.into() },
             Event::Unreachable => CmEvent::Unreachable,
             Event::Disconnected => CmEvent::Disconnected,
+            Event::DisconnectUnanswered => CmEvent::DisconnectUnanswered,
+            Event::DisconnectTimedOut => CmEvent::DisconnectTimedOut,
             Event::TimewaitExit => CmEvent::TimewaitExit,
             Event::LookupReply { status, qpn, qkey, private } => {
                 CmEvent::LookupReply { status, qpn, qkey, private: private.0.into() }

@@ -50,10 +50,11 @@ pub struct ConnectRequest {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// The agent answers this, [`Call::Listen`] and [`Call::Unbind`] with [`CmEvent::Answer`].
+    /// The agent answers this, [`Call::Listen`], [`Call::Unbind`] and [`Call::Ping`] with [`CmEvent::Answer`].
     Bind(Binding),
     Listen(Service),
     Unbind,
+    Ping,
 
     Connect {
         connect_request: Box<ConnectRequest>,
@@ -114,6 +115,8 @@ pub enum CmEvent {
     },
     Unreachable,
     Disconnected,
+    DisconnectUnanswered,
+    DisconnectTimedOut,
     TimewaitExit,
     LookupReply {
         status: u8,

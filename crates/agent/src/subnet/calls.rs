@@ -181,7 +181,7 @@ pub enum SubnetError {
     TooManyRequests,
     #[error("the SA answered {0}: {meaning}", meaning = .0.meaning())]
     Administration(SaStatus),
-    #[error("cannot reach the agent: {}", std::io::Error::from_raw_os_error(*.0))]
+    #[error("cannot reach the agent: {}", crate::requests::describe(*.0))]
     System(i32),
 }
 

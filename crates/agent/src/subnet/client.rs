@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use sys::{Backoff, ParentOnly};
+use sys::{Backoff, Descriptor, ParentOnly};
 use wire::Gid;
 use wire::cm::PortSpace;
 
@@ -16,6 +16,7 @@ use super::calls::MAX_AGENTS;
 use super::mailbox::Body;
 use super::{Answer, Call, Envelope, MAX_MESSAGE, NodeName, Registration, SubnetError};
 use crate::protocol::{Reply, Request};
+use crate::requests::Requests;
 use crate::{Client, socket};
 
 #[derive(Default)]
@@ -28,9 +29,8 @@ pub(crate) struct Resources {
     joins: Vec<(Gid, u8, u32)>,
 }
 
-fn ask(requests: &ParentOnly, call: Call, file: Option<BorrowedFd<'_>>) -> Result<Answer, SubnetError> {
-    socket::send(requests, &Request::Subnet(call), file.as_slice())?;
-    match socket::receive(requests)? {
+fn ask(requests: &Requests, call: Call, file: Option<BorrowedFd<'_>>) -> Result<Answer, SubnetError> {
+    match requests.ask(&Request::Subnet(call), file.as_slice())? {
         (Reply::Subnet(answer), _) => answer,
         _ => Err(SubnetError::System(Errno::PROTO.raw_os_error())),
     }
@@ -42,7 +42,7 @@ fn record(answer: Answer) -> Result<Vec<u8>, SubnetError> {
 
 impl Resources {
     /// Registers everything with a new agent. If one call fails, the rest are still made.
-    pub fn restore(&self, requests: &ParentOnly) {
+    pub fn restore(&self, requests: &Requests) {
         let node = self.node.iter().map(|(name, lid)| (Call::Attach(name.clone(), Some(*lid)), None));
         let ports = self.ports.iter().map(|(&port, socket)| (Call::Open(port), Some(socket.as_fd())));
         let agents =
@@ -94,7 +94,7 @@ impl Client {
 pub struct MadPort {
     client: Arc<Client>,
     number: u32,
-    socket: OwnedFd,
+    socket: Descriptor,
     receiving: Mutex<()>,
 }
 
@@ -106,7 +106,7 @@ impl MadPort {
         ask(&session.requests, Call::Open(number), Some(theirs.as_fd()))?;
         session.resources.ports.insert(number, theirs.into());
         drop(session);
-        Ok(Self { client, number, socket, receiving: Mutex::default() })
+        Ok(Self { client, number, socket: socket.into(), receiving: Mutex::default() })
     }
 
     /// Returns the agent's number.

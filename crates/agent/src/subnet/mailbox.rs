@@ -30,7 +30,8 @@ impl Body {
         if bytes.len() <= MAX_INLINE {
             return Ok((Self::Inline(bytes.to_vec()), None));
         }
-        let mut file = File::from(rustix::fs::memfd_create("softfabric-mad", MemfdFlags::CLOEXEC)?);
+        let mut file =
+            File::from(sys::above_standard_streams(rustix::fs::memfd_create("softfabric-mad", MemfdFlags::CLOEXEC)?)?);
         file.write_all(bytes)?;
         Ok((Self::InFile(bytes.len()), Some(file.into())))
     }

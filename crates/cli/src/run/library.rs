@@ -1,9 +1,11 @@
 //! Unpacks the embedded library into a directory that only this user can change.
+//!
+//! Root's programs may change their user and then load the library again, so root's copy lies where anyone can read it.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
@@ -56,7 +58,10 @@ impl fmt::Display for NoDirectory {
 pub fn unpack() -> Result<PathBuf, NoDirectory> {
     let inherited = umask(Mode::RWXG | Mode::RWXO);
     let mut refused = Vec::new();
-    let found = candidates().find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
+    let mut places = Vec::from_iter(candidates());
+    places.sort_by_key(|place| geteuid().is_root() && !is_open_to_all(place));
+    let found =
+        places.into_iter().find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
     umask(inherited);
     found.ok_or(NoDirectory(refused))
 }
@@ -70,6 +75,12 @@ fn candidates() -> impl Iterator<Item = PathBuf> {
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let chosen = [cache, variable("XDG_RUNTIME_DIR"), variable("TMPDIR")];
     chosen.into_iter().flatten().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from))
+}
+
+/// Whether every user can pass through it. One that is missing would be made private.
+fn is_open_to_all(place: &Path) -> bool {
+    let lets_pass = |ancestor: &Path| fs::metadata(ancestor).is_ok_and(|metadata| metadata.mode() & 0o001 != 0);
+    place.canonicalize().is_ok_and(|place| place.ancestors().all(lets_pass))
 }
 
 fn unpack_under(place: &Path) -> Result<PathBuf, Unusable> {
@@ -89,6 +100,13 @@ fn unpack_under(place: &Path) -> Result<PathBuf, Unusable> {
     let ours = private_directory(place.join(format!("softfabric-{}", geteuid().as_raw())))?;
     let directory = private_directory(ours.join(HASH))?;
     fill(&directory)?;
+    if geteuid().is_root() {
+        for path in [&directory.join(FILE), &directory, &ours] {
+            if fs::metadata(path)?.mode() & 0o777 != 0o755 {
+                fs::set_permissions(path, Permissions::from_mode(0o755))?;
+            }
+        }
+    }
     Ok(directory)
 }
 

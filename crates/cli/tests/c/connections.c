@@ -1,6 +1,5 @@
 /* librdmacm: limits, errors and rejects; ports and channels; the death of a peer or of the agent. */
 #include <arpa/inet.h>
-#include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -129,7 +128,7 @@ CASE(each_family_of_calls_replaces_a_stale_errno)
     FAILS(rdma_init_qp_attr(id, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTR}, &mask), EINVAL);
     FAILS(rdma_set_option(id, RDMA_OPTION_ID, 99, &mask, sizeof mask), ENOSYS);
     FAILS(rdma_leave_multicast(id, address("239.1.1.1", 0)), EADDRNOTAVAIL);
-    FAILS(rdma_getaddrinfo("no number", "1", &(struct rdma_addrinfo){.ai_flags = RAI_NUMERICHOST}, &info), EADDRNOTAVAIL);
+    FAILS(rdma_getaddrinfo(NULL, NULL, NULL, &info), EINVAL);
     FAILS(rsocket(AF_INET, SOCK_STREAM, 0), EOPNOTSUPP);
     stderr_names("rdma_resolve_route");
 }
@@ -280,34 +279,18 @@ CASE(a_death_disconnects_and_rejects_and_frees_the_port)
     stderr_names("ended");
 }
 
-/* Each test has its own copy of the binary, so the one process that runs it is the agent that this case started. */
-static void kill_the_agent(void)
-{
-    DIR *processes = opendir("/proc");
-    int found = 0;
-    pid_t agent = 0;
-    for (struct dirent *entry; (entry = readdir(processes));) {
-        char link[300], program[PATH_MAX] = "";
-        snprintf(link, sizeof link, "/proc/%s/exe", entry->d_name);
-        if (readlink(link, program, sizeof program - 1) > 0 && !strcmp(program, getenv("SOFTFABRIC_AGENT")))
-            found++, agent = atoi(entry->d_name);
-    }
-    EQUAL(found, 1);
-    OK(kill(agent, SIGKILL));
-}
-
 CASE(ports_and_connections_outlive_the_agent)
 {
     Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
     expect(client, EVENT(ESTABLISHED));
     expect(server, EVENT(ESTABLISHED));
-    kill_the_agent();
+    OK(kill(the_agent(), SIGKILL));
     FAILS(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", PORT)), EADDRINUSE);
     FAILS(rdma_bind_addr(new_id(RDMA_PS_TCP), rdma_get_local_addr(client)), EADDRINUSE);
     carry_a_message(client, server);
     OK(rdma_disconnect(client));
+    OK(rdma_disconnect(expect(server, EVENT(DISCONNECTED))));
     expect(client, EVENT(DISCONNECTED));
-    expect(server, EVENT(DISCONNECTED));
     expect(server, EVENT(TIMEWAIT_EXIT));
     Id *later = connecting(RDMA_PS_TCP);
     accepted(listener);
@@ -321,7 +304,7 @@ CASE(a_peer_that_dies_before_it_rejoins_is_disconnected)
     connect_to_the_target(&connected, &unanswered);
     OK(kill(target_pid, SIGSTOP));
     EQUAL(waitpid(target_pid, NULL, WUNTRACED), target_pid);
-    kill_the_agent();
+    OK(kill(the_agent(), SIGKILL));
     expect_status(unanswered, EVENT(UNREACHABLE), -ECONNRESET);
     kill_the_target();
     expect(connected, EVENT(DISCONNECTED));

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -56,6 +57,22 @@ int open_descriptors(void)
         count++;
     closedir(directory);
     return count;
+}
+
+pid_t the_agent(void)
+{
+    DIR *processes = opendir("/proc");
+    int found = 0;
+    pid_t agent = 0;
+    for (struct dirent *entry; (entry = readdir(processes));) {
+        char link[300], program[PATH_MAX] = "";
+        snprintf(link, sizeof link, "/proc/%s/exe", entry->d_name);
+        if (readlink(link, program, sizeof program - 1) > 0 && !strcmp(program, getenv("SOFTFABRIC_AGENT")))
+            found++, agent = atoi(entry->d_name);
+    }
+    closedir(processes);
+    EQUAL(found, 1);
+    return agent;
 }
 
 void doing(const char *format, ...)

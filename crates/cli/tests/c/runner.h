@@ -47,6 +47,8 @@ __attribute__((noreturn, format(printf, 3, 4))) void fail_at(const char *file, i
 
 double now(void);
 int open_descriptors(void);
+/* Each test has its own copy of the binary, so the one process that runs it is the agent that this case started. */
+pid_t the_agent(void);
 
 /* Says what the case is doing, for the message of a failed check. */
 __attribute__((format(printf, 1, 2))) void doing(const char *format, ...);

@@ -11,6 +11,7 @@ mod cm_clients;
 mod env_command;
 mod explain;
 mod faults;
+mod guest;
 mod harness;
 mod infiniband;
 mod iwarp;

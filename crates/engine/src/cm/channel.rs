@@ -59,6 +59,13 @@ pub struct Event {
     unacked: Arc<UnackedEvents>,
 }
 
+impl Event {
+    /// Lets the id or listener that it came through be destroyed while the event is still held.
+    pub fn acknowledge_early(&mut self) {
+        std::mem::take(&mut self.unacked).acknowledge(1);
+    }
+}
+
 impl Drop for Event {
     fn drop(&mut self) {
         self.unacked.acknowledge(1);

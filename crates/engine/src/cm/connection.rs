@@ -141,7 +141,8 @@ impl Id {
     /// Answers CONNECT_RESPONSE, once the program has readied its own queue pair.
     pub fn establish(&self) -> Result<()> {
         self.with_entry(|entry| entry.phase.require(&[Phase::Replied, Phase::Timewait, Phase::Closed]))?;
-        self.advance(Phase::Replied, Phase::Established, Call::Establish)
+        self.advance(Phase::Replied, Phase::Established, Call::Establish)?;
+        self.with_entry(|entry| if entry.is_aborted { Err(Error::Aborted) } else { Ok(()) })
     }
 
     /// Says that data has reached the queue pair of an accepted request.
@@ -153,8 +154,8 @@ impl Id {
         self.advance(Phase::Accepted, Phase::Accepted, Call::Notify)
     }
 
-    /// Flushes `qp` and tells the peer. Both sides get one DISCONNECTED, however many of them call this.
-    /// Returns whether an event is still to be taken.
+    /// Flushes `qp` and tells the peer. Each side gets one DISCONNECTED, and this one only when the peer has
+    /// disconnected too or destroyed its id. Returns whether an event is still to be taken.
     pub fn disconnect(&self, qp: Option<&dyn Connectable>) -> Result<bool> {
         qp.map(shut_down).transpose()?;
         self.with(|table| {
@@ -164,10 +165,23 @@ impl Id {
                 table.call(self.handle, Call::Disconnect);
                 Ok(true)
             } else if entry.has_connection {
-                Ok(!entry.queued.is_empty())
+                let is_event_due = !entry.queued.is_empty() || entry.phase == Phase::Disconnecting;
+                if entry.phase == Phase::Timewait {
+                    table.call(self.handle, Call::Disconnect);
+                }
+                Ok(is_event_due)
             } else {
                 Err(entry.phase.instead_of(Phase::Established))
             }
+        })
+    }
+
+    /// Disconnects for a caller that wants no DISCONNECTED, and so need not wait for the peer's answer.
+    pub fn abandon(&self, qp: &dyn Connectable) -> Result<()> {
+        self.disconnect(Some(qp))?;
+        self.with(|table| {
+            table.call(self.handle, Call::Release);
+            table.entry(self.handle).map(|entry| (entry.phase, entry.has_connection) = (Phase::Closed, false))
         })
     }
 

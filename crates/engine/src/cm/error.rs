@@ -35,6 +35,10 @@ pub enum Error {
     NoWire(IpAddr, VerbsError),
     #[error("on iWARP an id's port is a TCP port, and {0} cannot be had: {1}")]
     Tcp(SocketAddr, std::io::Error),
+    #[error("{}", agent::NO_ANSWER)]
+    NoAnswer,
+    #[error("the connection failed before it was established: the id's next event says why")]
+    Aborted,
     #[error("the connection is established already")]
     Established,
     #[error("the id has joined {0} already")]
@@ -52,6 +56,8 @@ impl Error {
             Self::InUse(_) | Self::Joined(_) => Errno::ADDRINUSE,
             Self::NoRoute(_, error) | Self::Tcp(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
             Self::NoWire(..) => Errno::HOSTUNREACH,
+            Self::NoAnswer => Errno::TIMEDOUT,
+            Self::Aborted => Errno::CONNABORTED,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {
                 Errno::INVAL

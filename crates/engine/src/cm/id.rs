@@ -133,7 +133,7 @@ impl Id {
                 entry.hold(address, port, PortOwner::Agent);
             }
         };
-        self.manager.ask(self.handle, Call::Bind(binding), record).map_err(|error| refusal(error, address))
+        self.manager.ask(self.handle, Call::Bind(binding), record)?.map_err(|error| refusal(error, address))
     }
 
     /// A `backlog` of zero stands for the most. An id that is not bound gets any port of the IPv4 wildcard.
@@ -166,7 +166,8 @@ impl Id {
                 Err(error) => report("wire", format_args!("the listener on {address} hears this host only: {error}")),
             }
         }
-        self.manager.ask(self.handle, Call::Listen(service), |_, _| ()).or_else(|error| undo(refusal(error, address)))
+        let answer = self.manager.ask(self.handle, Call::Listen(service), |_, _| ());
+        answer.and_then(|answer| answer.map_err(|error| refusal(error, address))).or_else(undo)
     }
 
     /// Ends in ADDR_RESOLVED or ADDR_ERROR. `source` counts only for an id that is not bound.
@@ -253,6 +254,14 @@ impl Id {
         })
     }
 
+    /// For a caller that is about to sleep until the id's next event, which a stopped agent would never send.
+    pub fn check_agent(&self) -> Result<()> {
+        if self.is_iwarp() || self.with_entry(|entry| Ok(!entry.queued.is_empty()))? {
+            return Ok(());
+        }
+        self.manager.ask(self.handle, Call::Ping, |_, _| ()).map(drop)
+    }
+
     /// Queues an event that the connection manager itself makes nothing of.
     pub fn write_event(&self, kind: CmEventType, status: i32, argument: u64) -> Result<()> {
         self.with(|table| {
@@ -294,7 +303,7 @@ impl Id {
             return;
         };
         if entry.port_owner == PortOwner::Agent {
-            let _ = cm.ask(self.handle, Call::Unbind, |_, _| ());
+            let _ = cm.ask(self.handle, Call::Unbind, |_, _| ()).inspect_err(|error| report("rdma_destroy_id", error));
         }
         entry.unacked.wait("rdma_destroy_id", "rdma_ack_cm_event");
     }

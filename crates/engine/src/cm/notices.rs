@@ -8,6 +8,7 @@ use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
 use super::table::{Entry, Manager, Pending, Phase, PortOwner, Table};
 use super::{Detail, Parameters};
+use crate::report::report;
 use crate::settings::LinkKind;
 
 /// The status of UNREACHABLE for a handshake that was lost with the agent.
@@ -26,6 +27,7 @@ impl Manager {
     pub fn move_to(&self, agent: CmClient) {
         self.with(|table| {
             table.agent = agent;
+            table.overdue.clear();
             // On iWARP the agent holds nothing of an id's.
             for handle in table.entries.keys().copied().filter(|_| table.link != LinkKind::Iwarp).collect::<Vec<_>>() {
                 table.restore(handle);
@@ -65,6 +67,11 @@ impl Table {
     fn handle(&mut self, handle: Handle, event: CmEvent) -> Option<()> {
         use CmEventType as Kind;
         let (entry, event) = match event {
+            CmEvent::Answer(_) if self.overdue.contains(&handle) => {
+                let index = self.overdue.iter().position(|&known| known == handle)?;
+                self.overdue.swap_remove(index);
+                return None;
+            }
             CmEvent::Answer(answer) => return self.queries.get_mut(&handle).map(|asked| asked.answer = Some(answer)),
             CmEvent::Request { listener, connect_request: asked } => return self.admit(handle, listener, *asked),
             event => (self.entries.get_mut(&handle)?, event),
@@ -83,7 +90,9 @@ impl Table {
                 (phase, Kind::Established, 0, Detail::None)
             }
             // It crossed the RTU, and the program has been told that it is connected.
-            CmEvent::Rejected { .. } if matches!(entry.phase, Phase::Established | Phase::Disconnecting) => {
+            CmEvent::Rejected { .. } | CmEvent::Unreachable
+                if matches!(entry.phase, Phase::Established | Phase::Disconnecting) =>
+            {
                 self.close(handle);
                 return None;
             }
@@ -93,6 +102,17 @@ impl Table {
             }
             CmEvent::Unreachable => (Phase::Closed, Kind::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None),
             CmEvent::Disconnected => (Phase::Timewait, Kind::Disconnected, 0, Detail::None),
+            CmEvent::DisconnectUnanswered => {
+                let peer = entry.destination?;
+                report(
+                    "rdma_disconnect",
+                    format_args!("DISCONNECTED waits for {peer} to call rdma_disconnect or destroy its id"),
+                );
+                return None;
+            }
+            CmEvent::DisconnectTimedOut => {
+                (Phase::Timewait, Kind::Disconnected, -Errno::TIMEDOUT.raw_os_error(), Detail::None)
+            }
             CmEvent::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
             CmEvent::LookupReply { status, qpn, qkey, private } => {
                 let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
@@ -102,6 +122,7 @@ impl Table {
             }
             CmEvent::Answer(_) | CmEvent::Request { .. } => return None,
         };
+        entry.is_aborted |= entry.phase == Phase::Replied && phase == Phase::Closed;
         entry.phase = phase;
         self.raise(handle, kind, status, detail);
         Some(())
@@ -204,7 +225,7 @@ impl Table {
                 );
             }
             (Phase::Connecting | Phase::Replied | Phase::Requested | Phase::Accepted, _) => {
-                entry.phase = Phase::Closed;
+                (entry.is_aborted, entry.phase) = (entry.phase == Phase::Replied, Phase::Closed);
                 self.raise(handle, CmEventType::Unreachable, AGENT_ENDED, Detail::None);
             }
             (Phase::Disconnecting, _) => self.close(handle),

@@ -22,7 +22,8 @@ pub fn source_for(port: &Port, destination: IpAddr) -> Result<IpAddr> {
         if let SocketAddr::V6(to) = &mut to {
             to.set_scope_id(port.gids[0].interface_index);
         }
-        let routed = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(to).and_then(|()| socket.local_addr()));
+        let routed = sys::avoiding_standard_streams(|| UdpSocket::bind((any, 0)))
+            .and_then(|socket| socket.connect(to).and_then(|()| socket.local_addr()));
         routed.map(|source| source.ip()).map_err(|error| Error::NoRoute(destination, error))
     }
 }

@@ -20,6 +20,7 @@ use crate::injector::Injector;
 use crate::link::Links;
 use crate::port::Port;
 use crate::process::Process;
+use crate::report::report;
 use crate::settings::LinkKind;
 use crate::status::ListenerStatus;
 
@@ -121,6 +122,8 @@ pub(super) struct Entry {
 
     /// Whether the agent holds a connection for it.
     pub has_connection: bool,
+    /// The handshake failed after the peer's reply had come, so the reply must not become ESTABLISHED.
+    pub is_aborted: bool,
     pub record: Option<Record>,
     pub mtu: Mtu,
     pub traffic_class: u8,
@@ -156,6 +159,7 @@ impl Entry {
             ipv6_only: false,
             groups: Vec::new(),
             has_connection: false,
+            is_aborted: false,
             record: None,
             mtu: port.mtu,
             traffic_class: 0,
@@ -214,6 +218,8 @@ pub(super) struct Table {
     pub sockets: Option<Sockets>,
     pub entries: HashMap<Handle, Entry>,
     pub queries: HashMap<Handle, Query>,
+    /// The ids of the queries that were given up on, whose answers are still to come.
+    pub overdue: Vec<Handle>,
     /// Every channel's events, by the address of its descriptor and then by age.
     events: BTreeMap<(usize, u64), Pending>,
     /// The descriptors of events that were queued under this hold of the lock.
@@ -237,7 +243,11 @@ impl Table {
 
     pub fn call(&mut self, handle: Handle, call: Call) {
         match self.link {
-            LinkKind::Roce | LinkKind::InfiniBand => self.agent.call(handle, call),
+            LinkKind::Roce | LinkKind::InfiniBand => {
+                if !self.agent.call(handle, call) {
+                    report("agent", agent::NO_ANSWER);
+                }
+            }
             LinkKind::Iwarp => _ = self.call_tcp(handle, call),
         }
     }
@@ -283,9 +293,20 @@ impl Manager {
     pub fn new(links: Arc<Links>) -> crate::error::Result<Self> {
         let (process, injector) = (links.process.clone(), links.injector.clone());
         let (agent, link) = (process.agent()?.cm_client(), process.settings.link);
-        let (sockets, entries, queries, events, unsignalled, last_number) = Default::default();
-        let table =
-            Table { agent, link, process, injector, sockets, entries, queries, events, unsignalled, last_number };
+        let (sockets, entries, queries, overdue, events, unsignalled, last_number) = Default::default();
+        let table = Table {
+            agent,
+            link,
+            process,
+            injector,
+            sockets,
+            entries,
+            queries,
+            overdue,
+            events,
+            unsignalled,
+            last_number,
+        };
         let (answered, signalling) = Default::default();
         Ok(Self { process: table.process.clone(), links, table: Mutex::new(table), answered, signalling })
     }
@@ -346,13 +367,29 @@ impl Manager {
     }
 
     /// Makes a call that has an answer, and waits for it, under the next agent if need be.
-    pub(super) fn ask(&self, handle: Handle, call: Call, then: impl FnOnce(&mut Table, u16)) -> Result<(), PortError> {
+    pub(super) fn ask(
+        &self,
+        handle: Handle,
+        call: Call,
+        then: impl FnOnce(&mut Table, u16),
+    ) -> Result<Result<(), PortError>> {
         let mut table = self.lock();
-        table.call(handle, call.clone());
+        let mut wait = agent::Wait::new(!table.agent.call(handle, call.clone()) || !table.overdue.is_empty());
         table.queries.insert(handle, Query { call, answer: None });
-        let is_open = |table: &mut Table| table.queries.get(&handle).is_some_and(|asked| asked.answer.is_none());
-        let mut table = self.answered.wait_while(table, is_open).unwrap_or_else(PoisonError::into_inner);
-        let answer = table.queries.remove(&handle).and_then(|asked| asked.answer);
-        answer.unwrap_or(Err(PortError::InUse)).map(|port| then(&mut table, port))
+        while table.queries.get(&handle).is_some_and(|asked| asked.answer.is_none())
+            && let Some(slice) = wait.next_slice()
+        {
+            table = self.answered.wait_timeout(table, slice).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        let query = table.queries.remove(&handle);
+        if let Some(answer) = query.as_ref().and_then(|query| query.answer) {
+            return Ok(answer.map(|port| then(&mut table, port)));
+        }
+        table.overdue.push(handle);
+        if query.is_some_and(|query| matches!(query.call, Call::Bind(_))) {
+            table.call(handle, Call::Unbind);
+            table.overdue.push(handle);
+        }
+        Err(Error::NoAnswer)
     }
 }

@@ -1,11 +1,12 @@
 //! One opening of a device. Every other object belongs to a context, and ends when that closes or is dropped.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{Mode, OFlags};
-use sys::Unpoisoned;
+use agent::XrcOpening;
+use rustix::event::epoll;
+use sys::{Descriptor, Unpoisoned};
 use verbs::{Capacity, QpOptions, Transport};
 use wire::Qpn;
 
@@ -35,12 +36,13 @@ pub struct Context {
     generation: sys::Generation,
     state: Arc<ContextState>,
     event_fd: Arc<EventFd>,
-    inert: OwnedFd,
+    inert: Descriptor,
 }
 
 impl Context {
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
-        let inert = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        let inert = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .and_then(Descriptor::new)
             .map_err(Error::system("open a descriptor"))?;
         let (device, event_fd) = (Device::open(settings)?, Arc::new(EventFd::new()?));
         let state =
@@ -84,8 +86,8 @@ impl Context {
     }
 
     /// Without a file, the domain is this handle's alone.
-    pub fn open_xrc_domain(&self, file: Option<BorrowedFd<'_>>) -> Result<Arc<XrcDomain>> {
-        self.with(|tables| XrcDomain::open(&self.state, &tables.process, file))
+    pub fn open_xrc_domain(&self, file: Option<BorrowedFd<'_>>, opening: XrcOpening) -> Result<Arc<XrcDomain>> {
+        self.with(|tables| XrcDomain::open(&self.state, &tables.process, file, opening))
     }
 
     pub fn alloc_device_memory(&self, length: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {

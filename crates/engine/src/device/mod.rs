@@ -83,7 +83,9 @@ impl Device {
         let mut open = OPEN.get().locked();
         open.retain(|(_, device)| device.strong_count() != 0);
         let suits = |(its, _): &&(Settings, _)| its.fabric == settings.fabric && its.faults == settings.faults;
-        if let Some(device) = open.iter().filter(suits).find_map(|(_, device)| device.upgrade()) {
+        if let Some(device) =
+            open.iter().filter(suits).filter_map(|(_, device)| device.upgrade()).find(|device| device.agent.is_intact())
+        {
             return Ok(device);
         }
         let device = Arc::new(sys::uncancellable(|| Self::join(settings))?);
@@ -92,6 +94,7 @@ impl Device {
     }
 
     fn join(settings: &Settings) -> Result<Self> {
+        let settings = &Settings { fabric: settings.fabric.of_present_user(), ..settings.clone() };
         let reservation = Reservation::new(&settings.fabric)?;
         let (arena, arena_file) =
             Segment::create("softfabric").map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
@@ -133,6 +136,11 @@ impl Drop for Device {
         if !process.generation.is_current() {
             return std::mem::forget((threads, self.tables.clone(), self.agent.clone()));
         }
+        // The program has closed our descriptors, so the threads that sleep on them cannot be woken.
+        if !self.agent.is_intact() {
+            sys::uncancellable(|| drop(threads.0));
+            return std::mem::forget((threads.1, self.tables.clone(), self.agent.clone()));
+        }
         sys::uncancellable(|| {
             cm.close();
             qps.links.close();
@@ -163,6 +171,11 @@ impl Adapter {
         settings.node.as_ref().ok_or(SubnetError::NotAttached)?;
         let device = Device::open(settings)?;
         Ok(Self { node: device.tables.process.node.ok_or(SubnetError::NotAttached)?, device })
+    }
+
+    /// False once the program has closed its descriptors.
+    pub fn is_intact(&self) -> bool {
+        self.device.agent.is_intact()
     }
 
     /// The port works for as long as the adapter is open.

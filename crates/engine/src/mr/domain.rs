@@ -2,8 +2,10 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use agent::{Client, XrcOpening};
+use rustix::fs::{AtFlags, StatxFlags};
 use verbs::{Address, AddressAttributes};
 
 use super::MrTable;
@@ -11,6 +13,7 @@ use crate::context_state::ContextState;
 use crate::error::{Error, NOT_ON_IWARP, Result};
 use crate::process::Process;
 use crate::registry::UseCount;
+use crate::report::report;
 use crate::settings::LinkKind;
 
 pub struct Domain {
@@ -67,6 +70,8 @@ pub struct XrcDomain {
     /// Never zero.
     pub(crate) identity: u64,
     pub(crate) users: UseCount,
+    /// Counts the handles on a domain that has a file.
+    agent: Weak<Client>,
 }
 
 impl XrcDomain {
@@ -74,16 +79,31 @@ impl XrcDomain {
         context: &Arc<ContextState>,
         process: &Process,
         file: Option<BorrowedFd<'_>>,
+        opening: XrcOpening,
     ) -> Result<Arc<Self>> {
         let mut hasher = DefaultHasher::new();
         match file.map(rustix::fs::fstat).transpose().map_err(Error::system("use the XRC domain's descriptor"))? {
             Some(file) => (file.st_dev, file.st_ino).hash(&mut hasher),
             None => (process.id, process.next_serial()).hash(&mut hasher),
         }
-        Ok(Arc::new(Self { context: context.clone(), identity: hasher.finish() | 1, users: UseCount::default() }))
+        // A deleted file's inode number may pass to a new file while its domain is still open.
+        let born = file.and_then(|file| rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok());
+        born.map_or((0, 0), |file| (file.stx_btime.tv_sec, file.stx_btime.tv_nsec)).hash(&mut hasher);
+        let (identity, agent) = (hasher.finish() | 1, process.agent()?);
+        if file.is_some() && !agent.open_xrc_domain(identity, opening)? {
+            return Err(if opening.may_create { Error::XrcDomainExists } else { Error::NoXrcDomain });
+        }
+        let agent = file.map_or(Weak::new(), |_| Arc::downgrade(&agent));
+        Ok(Arc::new(Self { context: context.clone(), identity, users: UseCount::default(), agent }))
     }
 
     pub fn close(&self) -> Result<()> {
-        self.users.check_none("XRC domain", "queue pairs or shared receive queues")
+        self.users.check_none("XRC domain", "queue pairs or shared receive queues")?;
+        if let Some(Err(error @ agent::JoinError::NoAnswer)) =
+            self.agent.upgrade().map(|agent| agent.close_xrc_domain(self.identity))
+        {
+            report("ibv_close_xrcd", error);
+        }
+        Ok(())
     }
 }

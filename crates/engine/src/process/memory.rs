@@ -185,7 +185,8 @@ impl Peer {
                 outcome => return outcome,
             }
         }
-        let file = self.memory_file.get_or_init(|| self.fetch_memory_file(process).map(PeerMemory::File));
+        let file =
+            self.memory_file.get_or_init(|| self.fetch_memory_file(process).map(|file| PeerMemory::File(file.into())));
         let missing = if self.is_alive() { MemoryFault::Denied } else { MemoryFault::Ended };
         // SAFETY: as above.
         unsafe { file.as_ref().ok_or(missing)?.transfer(direction, local, remote) }

@@ -112,9 +112,9 @@ impl Process {
         if let Some(known) = self.peers.locked().get(&number).filter(|peer| peer.is_alive()) {
             return Some(known.clone());
         }
-        let asked = self.agent().ok()?.peer_credentials(number);
-        let credentials = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
-        let peer = Arc::new(Peer::meet(credentials.ok()??, &self.settings).ok().filter(Peer::is_alive)?);
+        let asked = self.agent().ok()?.meet(number, |credentials| Peer::meet(credentials, &self.settings));
+        let met = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
+        let peer = Arc::new(met.ok()??.ok().filter(Peer::is_alive)?);
         self.is_recording.fetch_or(peer.capture.is_some(), Relaxed);
         self.peers.locked().insert(number, peer.clone());
         Some(peer)

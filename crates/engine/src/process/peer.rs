@@ -57,7 +57,9 @@ impl Mapped {
 
 /// Absent in a process that has made itself undumpable.
 pub fn own_memory_file() -> Option<OwnedFd> {
-    rustix::fs::open("/proc/thread-self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()
+    rustix::fs::open("/proc/thread-self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+        .and_then(sys::above_standard_streams)
+        .ok()
 }
 
 impl Peer {
@@ -88,7 +90,7 @@ impl Peer {
         let capture = credentials.capture.map(crate::capture_file::share).transpose()?;
         let peer = Self { capture, ..Self::new(arena, cross_memory) };
         if peer.cross_memory.is_none() {
-            peer.memory_file.get_or_init(|| credentials.memory.map(PeerMemory::File));
+            peer.memory_file.get_or_init(|| credentials.memory.map(|file| PeerMemory::File(file.into())));
         }
         Ok(peer)
     }

@@ -1,4 +1,5 @@
-//! Keeps the tree on disk, beside the library in the user's private directory.
+//! Keeps the tree on disk, beside the library. A program that may no longer write there, as after `setuid`, uses a
+//! directory of its new user's.
 //!
 //! A tree is named by a hash of its contents and never changes. Programs on different links or hosts therefore get
 //! different trees. A tree is renamed into place when complete, so no program sees a partial one.
@@ -8,7 +9,7 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -31,10 +32,15 @@ pub fn redirect(path: &[u8], describe: impl FnOnce() -> engine::Result<Device>) 
     static ROOT: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
     let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
     let known = cached().clone();
-    let root = match known.filter(|root| root.exists()) {
+    let root = match known.filter(|root| is_readable(root)) {
         Some(root) => root,
         None => {
-            let root = write_tree(&contents(&describe()?))
+            let entries = contents(&describe()?);
+            let root = library_directory()
+                .and_then(|directory| write_tree(&directory, &entries))
+                .or_else(|error| {
+                    users_directory().and_then(|directory| write_tree(&directory, &entries)).or(Err(error))
+                })
                 .map_err(engine::Error::system("write the device's files beside the library"))?;
             cached().insert(root).clone()
         }
@@ -42,12 +48,12 @@ pub fn redirect(path: &[u8], describe: impl FnOnce() -> engine::Result<Device>) 
     Ok(Some([root.as_os_str().as_bytes(), path].concat()))
 }
 
-fn write_tree(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
+fn write_tree(directory: &Path, entries: &[(String, Entry)]) -> io::Result<PathBuf> {
     let mut hash = DefaultHasher::new();
     entries.hash(&mut hash);
-    let trees = library_directory()?.join("devices");
+    let trees = directory.join("devices");
     let root = trees.join(format!("{:016x}", hash.finish()));
-    if root.exists() {
+    if is_readable(&root) {
         return Ok(root);
     }
     let is_stale = |old: &fs::DirEntry| old.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age > STALE);
@@ -58,8 +64,22 @@ fn write_tree(entries: &[(String, Entry)]) -> io::Result<PathBuf> {
     let draft = tempfile::tempdir_in(&trees)?;
     entries.iter().try_for_each(|(path, entry)| write(&draft.path().join(path), entry))?;
     // Another process may have written the same tree meanwhile.
-    fs::rename(&draft, &root).or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
+    fs::rename(&draft, &root).or_else(|error| if is_readable(&root) { Ok(()) } else { Err(error) })?;
     Ok(root)
+}
+
+fn is_readable(root: &Path) -> bool {
+    root.join("sys/class").exists()
+}
+
+fn users_directory() -> io::Result<PathBuf> {
+    // SAFETY: it has no precondition.
+    let user = unsafe { libc::geteuid() };
+    let path = PathBuf::from(format!("/tmp/softfabric-{user}"));
+    let _ = fs::DirBuilder::new().mode(0o700).create(&path);
+    let found = fs::symlink_metadata(&path)?;
+    let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0;
+    if is_private { Ok(path) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
 fn write(path: &Path, entry: &Entry) -> io::Result<()> {

@@ -66,12 +66,14 @@ impl Cm {
         Ok(())
     }
 
-    /// Sends a DREQ, unless the connection is closing or closed already.
+    /// Sends a DREQ or answers the peer's, unless the connection is closing or closed already.
     pub fn disconnect(&mut self, now: Instant, id: CommId) -> Result<(), Error> {
         let (connection, bookkeeping) =
-            self.find(id, &[State::Established, State::DreqSent, State::Timewait, State::Closed])?;
-        if connection.state == State::Established {
-            bookkeeping.disconnect(now, connection);
+            self.find(id, &[State::Established, State::DreqSent, State::DreqReceived, State::Timewait, State::Closed])?;
+        match connection.state {
+            State::Established => bookkeeping.disconnect(now, connection),
+            State::DreqReceived => bookkeeping.answer_dreq(now, connection),
+            _ => {}
         }
         Ok(())
     }
@@ -108,7 +110,7 @@ impl Cm {
         Ok(())
     }
 
-    /// Gives up an id in any state, for a program that destroyed it or died. The peer gets a REJ or a DREQ, as fits.
+    /// Gives up an id in any state, for a program that destroyed it or died. The peer gets a REJ, a DREQ or a DREP.
     pub fn release(&mut self, now: Instant, id: CommId) {
         // This fails only in the states where the peer awaits no answer from this side's program, so nothing need be
         // sent.
@@ -118,6 +120,7 @@ impl Cm {
         match connection.state {
             State::ReqSent => self.bookkeeping.close_with_reply(now, connection, connection.timeout_rej()),
             State::Established => self.bookkeeping.disconnect(now, connection),
+            State::DreqReceived => self.bookkeeping.answer_dreq(now, connection),
             State::SidrSent => self.bookkeeping.enter(connection, State::Closed),
             _ => {}
         }

@@ -137,13 +137,18 @@ impl Bookkeeping {
             (Body::Rej { .. }, Established | DreqSent) | (Body::Drep, DreqSent) => {
                 self.close(now, connection, Event::Disconnected);
             }
-            (Body::Dreq { qpn }, RepSent | RepReceived | Established | DreqSent) if qpn == connection.qpn => {
+            (Body::Dreq { qpn }, DreqSent) if qpn == connection.qpn => {
+                self.close(now, connection, Event::Disconnected);
+                return Some(Body::Drep);
+            }
+            (Body::Dreq { qpn }, RepSent | RepReceived | Established) if qpn == connection.qpn => {
                 // Only an established peer disconnects, so its RTU was lost or overtaken.
                 if connection.state == RepSent {
                     self.establish_passive(connection);
                 }
-                self.close(now, connection, Event::Disconnected);
-                return Some(Body::Drep);
+                connection.transaction = message.transaction;
+                self.enter(connection, DreqReceived);
+                self.report(connection, Event::Disconnected);
             }
             (Body::Dreq { .. }, Timewait | Closed) => return Some(Body::Drep),
             (Body::SidrRep { status, qpn, qkey, private, .. }, SidrSent) => {

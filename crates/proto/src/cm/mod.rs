@@ -45,9 +45,13 @@ pub enum Event {
     },
     /// The handshake ran out of retries.
     Unreachable,
-    /// Comes once, whichever side began. The peer's DREQ has been answered already.
+    /// Comes once, whichever side began. If the peer did, it waits for [`Cm::disconnect`] or [`Cm::release`].
     Disconnected,
-    /// Follows [`Event::Disconnected`] by [`TIMEWAIT`].
+    /// The first DREQ has had no answer, and is being repeated.
+    DisconnectUnanswered,
+    /// Comes in place of [`Event::Disconnected`] when the DREQ has run out of retries.
+    DisconnectTimedOut,
+    /// Comes [`TIMEWAIT`] after this side has finished disconnecting.
     TimewaitExit,
     /// A new id that asks for a datagram service. Answer with [`Cm::accept_lookup`] or [`Cm::reject`].
     Lookup {
@@ -73,6 +77,7 @@ pub enum State {
     RepReceived,
     Established,
     DreqSent,
+    DreqReceived,
     Timewait,
     SidrSent,
     SidrReceived,

@@ -105,7 +105,7 @@ impl Bookkeeping {
         connection.state = state;
         connection.last = None;
         self.set_timer(connection, None);
-        if matches!(state, State::DreqSent | State::Timewait | State::Closed)
+        if matches!(state, State::DreqSent | State::DreqReceived | State::Timewait | State::Closed)
             && let Some(key) = connection.peer_qp.take()
         {
             self.by_peer_qp.remove(&key);
@@ -130,7 +130,8 @@ impl Bookkeeping {
 
     /// Closes without sending anything, and keeps the connection for a while to recognise late duplicates.
     pub fn close(&mut self, now: Instant, connection: &mut Connection, event: Event) {
-        self.enter(connection, if event == Event::Disconnected { State::Timewait } else { State::Closed });
+        let was_connected = matches!(event, Event::Disconnected | Event::DisconnectTimedOut);
+        self.enter(connection, if was_connected { State::Timewait } else { State::Closed });
         self.set_timer(connection, Some(now + TIMEWAIT));
         self.report(connection, event);
     }
@@ -146,9 +147,18 @@ impl Bookkeeping {
         self.send_until_answered(now, connection, State::DreqSent, Body::Dreq { qpn });
     }
 
+    pub fn answer_dreq(&mut self, now: Instant, connection: &mut Connection) {
+        self.enter(connection, State::Timewait);
+        self.send(connection, Body::Drep);
+        self.set_timer(connection, Some(now + TIMEWAIT));
+    }
+
     fn expire(&mut self, now: Instant, connection: &mut Connection) {
         match connection.state {
             State::ReqSent | State::RepSent | State::DreqSent | State::SidrSent if connection.retries_left > 0 => {
+                if connection.state == State::DreqSent && connection.retries_left == connection.max_retries {
+                    self.report(connection, Event::DisconnectUnanswered);
+                }
                 connection.retries_left -= 1;
                 self.repeat(connection);
                 self.set_timer(connection, Some(now + connection.response_timeout));
@@ -158,7 +168,7 @@ impl Bookkeeping {
                 self.report(connection, Event::Unreachable);
             }
             State::SidrSent => self.close(now, connection, Event::Unreachable),
-            State::DreqSent => self.close(now, connection, Event::Disconnected),
+            State::DreqSent => self.close(now, connection, Event::DisconnectTimedOut),
             State::Timewait => {
                 self.enter(connection, State::Closed);
                 self.report(connection, Event::TimewaitExit);

@@ -2,15 +2,18 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent::cm::{ConnectRequest, Handle, Handshake};
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Token};
 use proto::iwarp::Depths;
 use proto::iwarp::negotiate::{self, Mismatch};
 use rustix::io::Errno;
+use sys::Poller;
 use sys::tcp::Socket;
 use verbs::limits::MAX_RD_ATOMIC;
 use wire::cm::{self, CmEventType, Endpoint};
@@ -21,6 +24,7 @@ use crate::cm::table::{Manager, Phase, Table};
 use crate::cm::{Detail, Parameters};
 use crate::error::Error;
 use crate::error::Result;
+use crate::event_fd::EventFd;
 use crate::link::capture::stream::tapped;
 use crate::report::report;
 
@@ -80,13 +84,18 @@ fn report_dropped(peer: SocketAddr, error: HandshakeError) {
 impl Sockets {
     /// The caller holds the table's lock until it has put the result there.
     pub(super) fn start(manager: &Arc<Manager>) -> Result<Self> {
-        let make = |poll: Poll| Ok((poll.registry().try_clone()?, Waker::new(poll.registry(), WAKER)?, poll));
-        let (registry, waker, mut poll) =
-            Poll::new().and_then(make).map_err(Error::system("make an epoll descriptor"))?;
+        let waker = EventFd::new()?;
+        let make = |poll: Poller| {
+            poll.registry().register(&mut SourceFd(&waker.as_fd().as_raw_fd()), WAKER, Interest::READABLE)?;
+            Ok((poll.registry().try_clone()?, poll))
+        };
+        let (registry, mut poll) = Poller::new().and_then(make).map_err(Error::system("make an epoll descriptor"))?;
         let (its_manager, mut events, mut timeout) = (manager.clone(), Events::with_capacity(64), None);
         let run = move || {
             loop {
-                let _ = poll.poll(&mut events, timeout);
+                if poll.poll(&mut events, timeout).is_err_and(|error| error.kind() != io::ErrorKind::Interrupted) {
+                    return;
+                }
                 let ready = events.iter().map(|event| Handle(event.token().0 as u64));
                 let serve = || its_manager.with(|table| table.sockets.is_some().then(|| table.serve(ready)));
                 let Some(next) = catch_unwind(AssertUnwindSafe(serve)).unwrap_or(Some(Some(PAUSE))) else { return };
@@ -101,12 +110,15 @@ impl Sockets {
 
     /// It must have been taken out of the table, which is what tells the thread to end.
     pub(in crate::cm) fn stop(self) {
-        let _ = self.waker.wake().map(|()| self.thread.join());
+        self.waker.add(1);
+        if !self.waker.is_lost() {
+            let _ = self.thread.join();
+        }
     }
 
     pub(super) fn call_at(&mut self, deadline: Instant, handle: Handle) {
         if self.deadlines.first().is_none_or(|&(soonest, _)| deadline < soonest) {
-            let _ = self.waker.wake();
+            self.waker.add(1);
         }
         self.deadlines.insert((deadline, handle.0));
     }

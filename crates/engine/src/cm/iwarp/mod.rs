@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agent::cm::Handle;
-use mio::{Registry, Waker};
+use mio::Registry;
 use proto::iwarp::{Depths, Negotiated};
 use sys::tcp::Socket;
 use wire::iwarp::Frame;
@@ -22,7 +22,7 @@ use wire::iwarp::Frame;
 pub(super) struct Sockets {
     registry: Registry,
     /// Tells the thread of a deadline that is sooner than those it knows.
-    waker: Waker,
+    waker: crate::event_fd::EventFd,
     thread: JoinHandle<()>,
     stages: HashMap<Handle, Stage>,
     /// Entries outlast their reasons, so each is checked against its stage when it is due.

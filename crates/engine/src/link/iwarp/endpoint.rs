@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use mio::{Events, Interest, Poll, Registry};
+use mio::{Events, Interest, Registry};
 use sys::tcp::Socket;
-use sys::{Backoff, Lock};
+use sys::{Backoff, Lock, Poller};
 
 use super::Handover;
 use super::outbox::Outbox;
@@ -37,7 +37,7 @@ struct Closing {
 }
 
 struct Receiver {
-    poll: Poll,
+    poll: Poller,
     events: Events,
     buffer: Box<[u8]>,
     /// The last connection that had input and, if it had the input before that too, the same again.
@@ -61,7 +61,7 @@ fn interest(awaits_room: bool) -> Interest {
 
 impl Endpoint {
     pub fn open(poll_owner: &Arc<PollOwner>) -> Result<Arc<Self>> {
-        let made = Poll::new().and_then(|poll| Ok((Arc::new(poll.registry().try_clone()?), poll)));
+        let made = Poller::new().and_then(|poll| Ok((Arc::new(poll.registry().try_clone()?), poll)));
         let (registry, poll) = made.map_err(Error::system("make an epoll descriptor"))?;
         let (events, buffer) = (Events::with_capacity(64), vec![0; BUFFER_BYTES].into());
         let receiver = Lock::new(Receiver { poll, events, buffer, last: 0, busiest: Weak::new(), polls: 0 });

@@ -290,7 +290,7 @@ impl Source for Endpoint {
         };
         self.flush_acks();
         let socket = self.socket.lock().clone();
-        let received = socket.is_some_and(|socket| batch.fill(socket.as_fd()));
+        let received = socket.is_some_and(|socket| batch.fill(socket.unverified()));
         if received {
             self.dispatch(&batch);
         }

@@ -1,0 +1,326 @@
+/* What daemons and sandboxes do to their own process. rdma-core minds none of it. */
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <infiniband/umad.h>
+#include <limits.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+
+#include "ids.h"
+
+enum { NOBODY = 65534, FILES = 40, PAGE = 4096 };
+
+static struct ibv_context *open_context(void)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    CHECK(devices && devices[0]);
+    struct ibv_context *context = ibv_open_device(devices[0]);
+    CHECK(context);
+    ibv_free_device_list(devices);
+    return context;
+}
+
+static void connect_and_send(void)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
+    expect(client, EVENT(ESTABLISHED));
+    carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
+    OK(rdma_destroy_id(listener));
+}
+
+/* The target listens. Returns this process's end. */
+static Id *connect_both(void)
+{
+    Id *listener = initiator ? NULL : listening(RDMA_PS_TCP);
+    meet();
+    return expect(initiator ? connecting(RDMA_PS_TCP) : accepted(listener), EVENT(ESTABLISHED));
+}
+
+/* The initiator writes a page into the target's `memory`. */
+static void write_to_target(Id *id, char *memory)
+{
+    static char page[PAGE];
+    memset(page, 'w', PAGE);
+    struct ibv_mr peer, *mr = rdma_reg_write(id, initiator ? page : memory, PAGE);
+    struct ibv_wc wc;
+    CHECK(mr);
+    if (initiator) {
+        hear(&peer, sizeof peer);
+        OK(rdma_post_write(id, NULL, page, PAGE, mr, 0, (uintptr_t)peer.addr, peer.rkey));
+        CHECK(rdma_get_send_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
+    } else {
+        tell(mr, sizeof *mr);
+        WAIT_UNTIL(!memcmp(memory, page, PAGE));
+    }
+    meet();
+}
+
+static int status_of(pid_t child)
+{
+    int status;
+    pid_t ended;
+    for (double deadline = now() + 20; !(ended = waitpid(child, &status, WNOHANG)); usleep(1000))
+        if (now() > deadline && !kill(child, SIGKILL))
+            FAIL("the child does not end");
+    EQUAL(ended, child);
+    return status;
+}
+
+static int threads(pid_t *ids)
+{
+    int count = 0;
+    DIR *directory = opendir("/proc/self/task");
+    for (struct dirent *entry; (entry = readdir(directory));)
+        if (atoi(entry->d_name))
+            ids[count++] = atoi(entry->d_name);
+    closedir(directory);
+    return count;
+}
+
+static void use_up_descriptors(void)
+{
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}));
+    while (dup(0) >= 0)
+        continue;
+}
+
+CASE(closed_standard_streams_stay_closed)
+{
+    int errors = dup(2);
+    close_range(0, 2, 0);
+    connect_and_send();
+    bool is_taken = fcntl(0, F_GETFD) >= 0 || fcntl(1, F_GETFD) >= 0 || fcntl(2, F_GETFD) >= 0;
+    dup2(errors, 2);
+    CHECK(!is_taken);
+}
+
+static void check_untouched(const int *files)
+{
+    for (int i = 0; i < FILES; i++)
+        EQUAL(lseek(files[i], 0, SEEK_END), 0);
+}
+
+CASE(files_that_take_our_numbers_are_left_alone)
+{
+    umad_port_t port;
+    OK(umad_get_port(NULL, 0, &port));
+    struct ibv_context *probe = open_context();
+    closefrom(3);
+    int files[FILES];
+    for (int i = 0; i < FILES; i++)
+        files[i] = memfd_create("mine", 0);
+    pid_t child = fork();
+    check_untouched(files);
+    if (!child)
+        _exit(0);
+    EQUAL(status_of(child), 0);
+    OK(ibv_close_device(probe));
+    OK(umad_get_port(NULL, 0, &port));
+    connect_and_send();
+    check_untouched(files);
+}
+
+CASE(a_write_to_a_mapped_file_keeps_the_writers_lock)
+{
+    int file = open("locked", O_RDWR | O_CREAT, 0600);
+    OK(ftruncate(file, PAGE));
+    OK(fcntl(file, F_SETLK, &(struct flock){.l_type = F_WRLCK}));
+    split();
+    write_to_target(connect_both(), mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    struct flock lock = {.l_type = F_WRLCK};
+    OK(fcntl(file, F_GETLK, &lock));
+    EQUAL(lock.l_type, initiator ? F_UNLCK : F_WRLCK);
+}
+
+CASE(registering_and_a_first_write_need_no_descriptor)
+{
+    static char memory[PAGE];
+    split();
+    Id *id = connect_both();
+    use_up_descriptors();
+    write_to_target(id, memory);
+    char *pages = mmap(NULL, 3 * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(munmap(pages + 2 * PAGE, PAGE));
+    CHECK(ibv_reg_mr(id->pd, pages, 2 * PAGE, 0));
+    REFUSED(ibv_reg_mr(id->pd, pages, PAGE, IBV_ACCESS_LOCAL_WRITE), EFAULT);
+    stderr_names("the page at %p is read-only", pages);
+    REFUSED(ibv_reg_mr(id->pd, pages, 3 * PAGE, 0), EFAULT);
+    stderr_names("nothing is mapped at %p", pages + 2 * PAGE);
+}
+
+static void *outlive_the_main_thread(void *main_thread)
+{
+    OK(pthread_join((pthread_t)main_thread, NULL));
+    connect_and_send();
+    OK(close(creat("finished", 0600)));
+    return NULL;
+}
+
+CASE(the_process_ends_with_its_last_thread_and_no_sooner)
+{
+    pid_t child = fork();
+    if (!child) {
+        pthread_t last;
+        open_context();
+        OK(pthread_create(&last, NULL, outlive_the_main_thread, (void *)pthread_self()));
+        pthread_exit(NULL);
+    }
+    EQUAL(status_of(child), 0);
+    OK(access("finished", F_OK));
+}
+
+static void check_ordinary(pid_t thread, const cpu_set_t *all)
+{
+    cpu_set_t its;
+    OK(sched_getaffinity(thread, sizeof its, &its));
+    CHECK(CPU_EQUAL(&its, all));
+    EQUAL(sched_getscheduler(thread), SCHED_OTHER);
+}
+
+/* A real-time policy needs a privilege, so only pinning is tested without it. */
+CASE(our_threads_and_the_agent_inherit_no_pinning_or_policy)
+{
+    cpu_set_t all, one = {};
+    OK(sched_getaffinity(0, sizeof all, &all));
+    CPU_SET(sched_getcpu(), &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
+    sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){1});
+    connect_and_send();
+    pid_t ids[32];
+    int count = threads(ids);
+    CHECK(count > 1);
+    for (int i = 1; i < count; i++)
+        check_ordinary(ids[i], &all);
+    check_ordinary(the_agent(), &all);
+}
+
+static void *make_many_calls(void *unused)
+{
+    umad_port_t port;
+    OK(umad_get_port(NULL, 0, &port));
+    OK(close(open("/sys/class/infiniband/soft0/node_guid", O_RDONLY)));
+    struct ibv_context *context = open_context();
+    REFUSED(ibv_create_cq(context, INT_MAX, NULL, NULL, 0), EINVAL);
+    OK(ibv_close_device(context));
+    static char memory[PAGE];
+    write_to_target(connect_both(), memory);
+    return unused;
+}
+
+CASE(calls_fit_the_smallest_stack)
+{
+    pthread_attr_t small;
+    pthread_t thread;
+    stderr_names("ibv_create_cq");
+    split();
+    OK(pthread_attr_init(&small));
+    OK(pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN));
+    OK(pthread_create(&thread, &small, make_many_calls, NULL));
+    OK(pthread_join(thread, NULL));
+}
+
+static void exit_now(int signal) { exit(0); }
+
+static void exchange_until_the_alarm(int microseconds)
+{
+    Id *listener = listening(RDMA_PS_TCP), *ends[2] = {connecting(RDMA_PS_TCP)};
+    ends[1] = accepted(listener);
+    expect(ends[0], EVENT(ESTABLISHED));
+    expect(ends[1], EVENT(ESTABLISHED));
+    signal(SIGALRM, exit_now);
+    OK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = microseconds}, NULL));
+    for (struct ibv_wc wc;;) {
+        for (int i = 0; i < 2; i++) {
+            OK(rdma_post_recvv(ends[i], NULL, NULL, 0));
+            OK(rdma_post_sendv(ends[!i], NULL, NULL, 0, 0));
+            while (!ibv_poll_cq(ends[i]->recv_cq, 1, &wc))
+                continue;
+        }
+        for (int i = 0; i < 2; i++)
+            while (!ibv_poll_cq(ends[i]->send_cq, 1, &wc))
+                continue;
+    }
+}
+
+CASE(exit_from_a_signals_handler_ends_the_process)
+{
+    open_context();
+    for (int round = 0; round < 100; round++) {
+        pid_t child = fork();
+        if (!child)
+            exchange_until_the_alarm(5000 + 37 * round);
+        EQUAL(status_of(child), 0);
+    }
+}
+
+static void churn(int rounds)
+{
+    for (int round = 0; round < rounds; round++) {
+        Id *id = routed(RDMA_PS_TCP), *synchronous;
+        struct rdma_event_channel *channel = id->channel;
+        OK(rdma_create_id(NULL, &synchronous, NULL, RDMA_PS_TCP));
+        OK(rdma_destroy_id(synchronous));
+        OK(rdma_destroy_id(id));
+        rdma_destroy_event_channel(channel);
+        OK(ibv_close_device(open_context()));
+    }
+}
+
+CASE(ten_thousand_channels_ids_and_contexts_leave_nothing)
+{
+    /* `routed` leaks the address that it makes. */
+    enum { ROUNDS = 10000, ADDRESS = 48, SLACK = 32 << 10 };
+    pid_t ids[32];
+    open_context();
+    churn(200);
+    long descriptors = open_descriptors(), count = threads(ids), bytes = mallinfo2().uordblks;
+    churn(ROUNDS);
+    EQUAL(open_descriptors(), descriptors);
+    EQUAL(threads(ids), count);
+    CHECK((long)mallinfo2().uordblks - bytes < ROUNDS * ADDRESS + SLACK);
+}
+
+/* The remaining cases need root. */
+
+static void drop_privileges(void)
+{
+    OK(setgid(NOBODY));
+    OK(setuid(NOBODY));
+}
+
+CASE(everything_opens_after_setuid)
+{
+    drop_privileges();
+    OK(close(open("/sys/class/infiniband/soft0/node_guid", O_RDONLY)));
+    char provider[PATH_MAX];
+    snprintf(provider, sizeof provider, "%s/libsoftfabric-fi.so", strtok(strdup(getenv("FI_PROVIDER_PATH")), ":"));
+    CHECK(dlopen(provider, RTLD_NOW));
+    connect_and_send();
+    OK(system("test -d /sys/class/infiniband/soft0"));
+}
+
+CASE(a_server_that_drops_privileges_keeps_its_fabric)
+{
+    static char memory[PAGE];
+    split();
+    open_context();
+    if (!initiator)
+        drop_privileges();
+    write_to_target(connect_both(), memory);
+}
+
+CASE(registering_works_in_a_chroot)
+{
+    static char memory[PAGE];
+    split();
+    open_context();
+    OK(chroot("."));
+    write_to_target(connect_both(), memory);
+}
