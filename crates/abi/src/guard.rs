@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sys::{DeferredCancellation, set_errno};
+use sys::{set_errno, uncancellable};
 
 use crate::failure::{Error, report};
 
@@ -97,17 +97,15 @@ pub fn guard<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R:
 /// As [`guard`], for a control-path call: the system calls within it are not cancellation points.
 #[inline]
 pub fn guard_uncancellable<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R::Value, Error>) -> R::C {
-    let _deferred = DeferredCancellation::new();
-    guard::<R>(call, body)
+    uncancellable(|| guard::<R>(call, body))
 }
 
 #[cold]
 #[inline(never)]
 fn fail(call: &'static str, error: Error) -> c_int {
-    let _deferred = DeferredCancellation::new();
     let errno = error.errno();
     // A panic while reporting must not reach C either, and has nowhere else to be told.
-    let _ = catch_unwind(AssertUnwindSafe(move || report(call, &error)));
+    let _ = catch_unwind(AssertUnwindSafe(move || uncancellable(|| report(call, &error))));
     intercept::hook::record_failure(errno);
     set_errno(errno);
     errno

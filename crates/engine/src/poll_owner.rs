@@ -124,7 +124,8 @@ impl PollOwner {
         if !is_armed {
             self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
         }
-        if self.link.get().and_then(|(source, _)| source.upgrade()).is_some_and(|source| source.serve(false)) {
+        let source = self.link.get().and_then(|(source, _)| source.upgrade());
+        if source.is_some_and(|source| sys::with_enough_stack(|| source.serve(false))) {
             self.note_activity();
         }
     }

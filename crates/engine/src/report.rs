@@ -60,7 +60,7 @@ pub fn report(topic: &'static str, reason: impl Display) {
 
 /// Writes a line and what follows it, whatever the limit and `--quiet`.
 pub fn report_always(line: String, more: impl Display) {
-    write(&line, more);
+    sys::uncancellable(|| write(&line, more));
     *LAST.get().locked() = Some(line);
 }
 

@@ -15,8 +15,8 @@ pub use trace::Argument;
 /// Runs `work` so that the program cannot notice: errno is preserved, cancellation is deferred, and a panic becomes
 /// `None`.
 fn isolated<T>(work: impl FnOnce() -> T) -> Option<T> {
-    let (_deferred, errno) = (sys::DeferredCancellation::new(), std::io::Error::last_os_error().raw_os_error());
-    let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+    let errno = std::io::Error::last_os_error().raw_os_error();
+    let outcome = catch_unwind(AssertUnwindSafe(|| sys::uncancellable(work))).ok();
     sys::set_errno(errno.unwrap_or(0));
     outcome
 }

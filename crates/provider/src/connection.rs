@@ -434,6 +434,11 @@ impl State {
     /// Posts as many queued steps as credits, ordering and the send queue allow.
     #[inline(never)]
     pub fn flush(&mut self, key: usize) {
+        // The frames above and below this one together exceed the smallest stack.
+        sys::with_enough_stack(|| self.post_steps(key));
+    }
+
+    fn post_steps(&mut self, key: usize) {
         let (connection, implicit_lkey) = (&mut self.connections[key], self.device.implicit_lkey());
         if connection.phase != Phase::Open {
             return;

@@ -292,7 +292,7 @@ impl State {
         plan: impl FnOnce(&mut Self, usize) -> Result<Works>,
     ) -> Result<()> {
         if self.connections[call.connection].requests.len() >= MAX_BACKLOG {
-            self.progress();
+            sys::with_enough_stack(|| self.progress());
             return Err(Error::Again);
         }
         let operation = self.add_transmit(call, is_answered);
@@ -304,7 +304,7 @@ impl State {
         self.flush(call.connection);
         // A program that only injects never reads a completion queue, so returned credits must be collected here.
         if !self.connections[call.connection].requests.is_empty() {
-            self.progress();
+            sys::with_enough_stack(|| self.progress());
         }
         Ok(())
     }

@@ -35,7 +35,8 @@ impl Drop for DeferredCancellation {
 }
 
 /// Runs `action` with thread cancellation held back. Some of libc's calls would otherwise unwind through our frames.
+/// It is for work off the data path, so it also sees that the stack is large enough.
 pub fn uncancellable<T>(action: impl FnOnce() -> T) -> T {
     let _deferred = DeferredCancellation::new();
-    action()
+    crate::with_enough_stack(action)
 }

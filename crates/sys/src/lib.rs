@@ -16,6 +16,7 @@ mod probe;
 mod shared;
 mod span;
 mod spawn;
+mod stack;
 pub mod tcp;
 mod threads;
 pub mod udp;
@@ -41,5 +42,6 @@ pub use shared::{
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, thread_tag};
+pub use stack::with_enough_stack;
 pub use threads::spawn_thread;
 pub use valgrind::{hide_from_leak_search, skip_in_leak_search};

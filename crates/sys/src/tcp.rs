@@ -99,7 +99,9 @@ impl Socket {
             return self.send(&joined);
         }
         let vector = |span: Span<'_>| libc::iovec { iov_base: span.address() as *mut _, iov_len: span.len() };
-        let mut vectors: ArrayVec<_, MAX_SPANS> = spans.take(MAX_SPANS).map(vector).collect();
+        // `collect` would keep a second copy on the stack.
+        let mut vectors = ArrayVec::<_, MAX_SPANS>::new();
+        vectors.extend(spans.take(MAX_SPANS).map(vector));
         // SAFETY: all zeroes are an empty message.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <infiniband/umad.h>
 #include <limits.h>
-#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -277,14 +276,13 @@ CASE(ten_thousand_channels_ids_and_contexts_leave_nothing)
 {
     /* `routed` leaks the address that it makes. */
     enum { ROUNDS = 10000, ADDRESS = 48, SLACK = 32 << 10 };
-    pid_t ids[32];
     open_context();
     churn(200);
-    long descriptors = open_descriptors(), count = threads(ids), bytes = mallinfo2().uordblks;
+    long descriptors = open_descriptors(), count = running_threads(), bytes = heap_bytes();
     churn(ROUNDS);
     EQUAL(open_descriptors(), descriptors);
-    EQUAL(threads(ids), count);
-    CHECK((long)mallinfo2().uordblks - bytes < ROUNDS * ADDRESS + SLACK);
+    EQUAL(running_threads(), count);
+    CHECK(heap_bytes() - bytes < ROUNDS * ADDRESS + SLACK);
 }
 
 /* The remaining cases need root. */

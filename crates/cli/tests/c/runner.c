@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <malloc.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -49,15 +50,21 @@ double now(void)
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-int open_descriptors(void)
+static int entries(const char *path)
 {
     int count = 0;
-    DIR *directory = opendir("/proc/self/fd");
+    DIR *directory = opendir(path);
     while (readdir(directory))
         count++;
     closedir(directory);
     return count;
 }
+
+int open_descriptors(void) { return entries("/proc/self/fd"); }
+
+int running_threads(void) { return entries("/proc/self/task") - 2; }
+
+long heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
 pid_t the_agent(void)
 {

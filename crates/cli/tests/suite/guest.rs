@@ -82,6 +82,16 @@ programs! {
 }
 
 #[test]
+fn calls_fit_the_smallest_stack_while_they_are_traced_checked_and_captured() {
+    for link in Link::ALL {
+        let flags = ["--trace", "--check", "--capture", "traffic.pcapng"];
+        let finished = link.fabric().start_case(&flags, "daemons", "calls_fit_the_smallest_stack").finish();
+        // The case frees nothing, and the findings' backtraces must lead through the lent stack.
+        assert!(finished.status.code() == Some(66) && finished.stderr.contains("make_many_calls"), "{finished:?}");
+    }
+}
+
+#[test]
 fn a_switch_takes_yes_and_no_and_refuses_the_rest_by_name() {
     let fabric = Fabric::new();
     let run = |variable, value| Process::start(fabric.command(&[], &["ibv_devinfo"]).env(variable, value)).finish();

@@ -39,6 +39,10 @@ fn lossy(program: &str, case: &str) {
     between(fabric, program, case);
 }
 
+fn roce(program: &str, case: &str) {
+    between(Fabric::on_two_hosts().with_variable("SOFTFABRIC_WIRE", "1"), program, case);
+}
+
 fn iwarp(program: &str, case: &str) {
     between(Fabric::on_two_hosts().with_link("iwarp"), program, case);
 }
@@ -64,6 +68,9 @@ macro_rules! programs {
 }
 
 programs! {
+    fabric_guest {
+        calls_fit_the_smallest_stack: one_host roce iwarp,
+    }
     fabric_atomics {
         every_operation_on_every_datatype_agrees_with_c: one_host two_hosts,
         the_vector_and_message_forms_count_in_elements: one_host,

@@ -120,7 +120,9 @@ impl Endpoint {
 
     /// Serves the connections that epoll finds ready.
     fn serve_ready(&self, Receiver { poll, events, buffer, last, busiest, .. }: &mut Receiver) -> bool {
-        let _ = sys::uncancellable(|| poll.poll(events, Some(Duration::ZERO)));
+        let deferred = sys::DeferredCancellation::new();
+        let _ = poll.poll(events, Some(Duration::ZERO));
+        drop(deferred);
         for event in events.iter() {
             let (token, has_end) = (event.token().0 as u64, event.is_read_closed() || event.is_error());
             let Some(member) = self.members.lock().get(&token).cloned() else {

@@ -1,0 +1,95 @@
+//! Lends a larger stack to a thread of the program's that has little left. The smallest has 12 KiB, and opening the device,
+//! resolving a name or writing a backtrace takes several times that.
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr;
+
+use rustix::mm::{MprotectFlags, mprotect};
+
+use crate::Scratch;
+
+const ENOUGH: usize = 128 << 10;
+const LENT: usize = 512 << 10;
+
+/// The lowest address of the calling thread's stack, or zero if it cannot be had.
+fn stack_limit() -> usize {
+    thread_local! {
+        static LIMIT: Cell<Option<usize>> = const { Cell::new(None) };
+    }
+    let limit = LIMIT.get().unwrap_or_else(|| {
+        let (mut attributes, mut low) = (MaybeUninit::uninit(), ptr::null_mut());
+        // SAFETY: the attributes are used only once they have been filled in.
+        unsafe {
+            if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+                libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut 0);
+                libc::pthread_attr_destroy(attributes.as_mut_ptr());
+            }
+        }
+        low.addr()
+    });
+    LIMIT.set(Some(limit));
+    limit
+}
+
+/// Runs `action` where the stack has room for it. It must have no cancellation point, or have cancellation deferred.
+#[inline]
+pub fn with_enough_stack<T>(action: impl FnOnce() -> T) -> T {
+    let (mut action, mut outcome) = (Some(action), None);
+    run(&mut || outcome = action.take().map(|action| catch_unwind(AssertUnwindSafe(action))));
+    outcome.expect("the action has run").unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+#[inline(never)]
+fn run(mut action: &mut dyn FnMut()) {
+    thread_local! {
+        static SPARE: Cell<Option<Scratch>> = const { Cell::new(None) };
+    }
+    extern "C" fn enter(action: &mut &mut dyn FnMut()) {
+        action();
+    }
+    // On any other stack, a lent one among them, the difference is far larger.
+    let is_short = (&raw const action).addr().wrapping_sub(stack_limit()) < ENOUGH;
+    let lend = || SPARE.try_with(Cell::take).ok().flatten().or_else(new_stack);
+    let Some(lent) = is_short.then(lend).flatten() else { return action() };
+    // SAFETY: nothing else uses the mapping, and it outlasts the call. `action` catches panics.
+    unsafe { call_on_stack(&mut action, enter, lent.extent().address as usize + LENT) };
+    let _ = SPARE.try_with(|spare| spare.set(Some(lent)));
+}
+
+fn new_stack() -> Option<Scratch> {
+    let stack = Scratch::new(LENT).ok()?;
+    // SAFETY: the mapping is new. Its lowest page becomes the guard.
+    let guarded =
+        unsafe { mprotect(stack.extent().address as *mut _, rustix::param::page_size(), MprotectFlags::empty()) };
+    guarded.ok().and(Some(stack))
+}
+
+type Entry = extern "C" fn(&mut &mut dyn FnMut());
+
+/// The directives let a backtrace go on into the caller's frames.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(naked)]
+unsafe extern "C" fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: Entry, top: usize) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "mov rsp, rdx",
+        "call rsi",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
+/// Elsewhere the call stays on the thread's own stack.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: Entry, _top: usize) {
+    entry(argument);
+}
