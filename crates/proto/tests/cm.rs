@@ -221,7 +221,8 @@ fn releasing_an_id_in_any_state_tells_the_peer_at_once() {
 #[test]
 fn a_disconnect_that_the_peers_program_never_answers_times_out() {
     let mut net = Net::new(None);
-    let id = net.hosts[0].connect(net.now, req(1));
+    let as_linux = Req { response_timeout: Req::RESPONSE_TIMEOUT, max_retries: Req::MAX_RETRIES, ..req(1) };
+    let id = net.hosts[0].connect(net.now, as_linux);
     net.run(LONG, willing);
     net.hosts[0].disconnect(net.now, id).unwrap();
     net.run(Duration::from_secs(60), |_, _, _, _| ());

@@ -48,17 +48,17 @@ pub fn join_two() -> ([File; 2], [u8; 2]) {
         administer(&format!("ip address add {}/24 dev end{side}; ip link set end{side} up", ADDRESSES[side]))
     };
     administer("ip link add end0 type veth peer name end1");
-    (0..2).for_each(bring_up);
-    // A process has one GID table, so it is read while both ends are here.
-    let indexes =
-        ADDRESSES.map(|address| Port::discover().index_of(address.parse::<IpAddr>().unwrap().into()).unwrap() as u8);
     let near = this_host();
     // SAFETY: only the network namespace is unshared, not the descriptor table.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.unwrap();
     let far = this_host();
     enter(&near);
     administer(&format!("ip link set end1 netns /proc/{}/fd/{}", std::process::id(), far.as_raw_fd()));
-    enter(&far);
-    bring_up(1);
-    ([near, far], indexes)
+    let hosts = [near, far];
+    let indexes = [0, 1].map(|side| {
+        enter(&hosts[side]);
+        bring_up(side);
+        Port::discover().index_of(ADDRESSES[side].parse::<IpAddr>().unwrap().into()).unwrap() as u8
+    });
+    (hosts, indexes)
 }

@@ -162,7 +162,7 @@ impl Subject {
         let all = configs.iter().chain([&drain; 2]).enumerate();
         let qps: Vec<_> = all.map(|(qp, &config)| (sides[qp % 2].create_qp(config), config)).collect();
         let routes = [0, 1].map(|side| AddressAttributes {
-            destination: port.gid(link.gid_indexes[side ^ 1].into()).unwrap().gid,
+            destination: sides[side ^ 1].context.port(1).unwrap().gid(link.gid_indexes[side ^ 1].into()).unwrap().gid,
             source_index: link.gid_indexes[side],
             is_global: true,
             port: Port::NUMBER,
