@@ -67,7 +67,11 @@ impl Context {
     /// Lets go of the device if no object belongs to the context. Its next use opens the device again. This is for a
     /// context that must stay valid though nobody will close it.
     pub fn suspend_if_unused(&self) {
-        self.device.locked().take_if(|_| Arc::strong_count(&self.state) == 1);
+        self.device.locked().take_if(|device| {
+            // The link's thread may still hold a queue pair that the program has destroyed.
+            device.tables.qps.links.poll_owner.take_a_turn();
+            Arc::strong_count(&self.state) == 1
+        });
     }
 
     fn with<T>(&self, action: impl FnOnce(&Tables) -> Result<T>) -> Result<T> {
