@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from . import connections, one_host, report, rust_api, scale, sizes, two_hosts
-from .launch import BenchError, Launcher
+from . import connections, one_host, plots, report, rust_api, scale, sizes, two_hosts
+from .launch import BenchError, Launcher, require
 from .sampling import take_samples
 
 GROUPS = (one_host.GROUP, sizes.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP)
@@ -29,6 +29,7 @@ def main() -> int:
     parser.add_argument("--cpus", type=int, nargs=2, default=allowed[:2], metavar="CPU", help="server's and client's")
     parser.add_argument("--softfabric", type=Path, default=RELEASE_BINARY, metavar="PATH", help="the binary to measure")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="a second binary, to measure in turn with it")
+    parser.add_argument("--plots", type=Path, metavar="DIRECTORY", help="where to draw the table of sizes")
     options = parser.parse_args()
 
     groups = [chosen for group in GROUPS if (chosen := group.only(options.only or [""])).rows]
@@ -38,6 +39,8 @@ def main() -> int:
         parser.error("--rounds and --seconds must be positive")
     if len(set(options.cpus) & set(allowed)) != 2:
         parser.error(f"both sides spin, so they need two different CPUs out of {allowed}")
+    if options.plots and not (options.plots.is_dir() and any(group.title == sizes.GROUP.title for group in groups)):
+        parser.error(f"--plots needs a directory that exists, and rows of the table {sizes.GROUP.title}")
     for binary in (options.softfabric, options.baseline):
         if binary and not binary.is_file():
             parser.error(f"{binary} is missing: cargo build --release")
@@ -47,12 +50,16 @@ def main() -> int:
         baseline = options.baseline and replace(launcher, softfabric=options.baseline.resolve(), fabric="baseline")
         print(report.method(launcher.cpus, options.rounds, options.seconds))
         try:
+            if options.plots:
+                require("gnuplot", "gnuplot-nox")
             for group in groups:
                 with launcher.cpus_kept_awake():
                     samples, baseline_samples = take_samples(
                         launcher, baseline, group.rows, options.rounds, options.seconds
                     )
                 print("\n" + report.results(group, samples, baseline_samples))
+                if options.plots and group.title == sizes.GROUP.title:
+                    plots.draw(options.plots, samples)
         except BenchError as error:
             print(f"compare: {error}", file=sys.stderr)
             return 1

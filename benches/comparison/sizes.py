@@ -1,7 +1,9 @@
-"""Sends between two processes of one host, at every power of two, beside UCX."""
+"""Sends between two processes of one host, at every power of two, beside UCX and libfabric."""
+
+from dataclasses import replace
 
 from .model import Bound, Group, Row, Target, Unit
-from .probes import perftest, ucx
+from .probes import fi_pingpong, perftest, ucx
 
 SIZES = [1 << power for power in range(3, 24)]
 FIRST_RUN_BYTES = 128 << 20
@@ -16,10 +18,14 @@ def _beside_ucx(program: str, test: str, size: int, unit: Unit) -> tuple[Row, Ro
 
 latencies = [_beside_ucx("ib_send_lat", "tag_lat", size, Unit.MICROSECONDS) for size in SIZES]
 bandwidths = [_beside_ucx("ib_send_bw", "tag_bw", size, Unit.BANDWIDTH) for size in SIZES]
+# Debian's libfabric has no program that streams, so its bandwidth is that of this ping-pong.
+ping_pongs = [
+    replace(peer, program="fi_pingpong shm", probe=fi_pingpong("shm", "rdm")) for _, peer in latencies
+]
 
 GROUP = Group(
     "Sizes",
-    rows=tuple(row for pair in (*latencies, *bandwidths) for row in pair),
+    rows=(*(row for pair in (*latencies, *bandwidths) for row in pair), *ping_pongs),
     targets=(
         *(Target(ours, Bound.AT_MOST, 1.0, (theirs,)) for ours, theirs in latencies),
         *(Target(ours, Bound.AT_LEAST, 1.0, (theirs,)) for ours, theirs in bandwidths),

@@ -327,7 +327,11 @@ impl Agent {
             }
             Request::GetPeer(number) => match self.member(number) {
                 Some(Member { credentials, capture, .. }) => {
-                    let descriptors = credentials.iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
+                    // Its memory file goes only to a process that it has connected a queue pair to.
+                    let asker = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id;
+                    let shown = if shm::is_connected(credentials[0].as_fd(), asker) { credentials.len() } else { 1 };
+                    let descriptors =
+                        credentials[..shown].iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
                     (Reply::Peer { captures: capture.is_some() }, descriptors.collect())
                 }
                 None => (Reply::NoSuchProcess, Vec::new()),

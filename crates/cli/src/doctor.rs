@@ -18,7 +18,8 @@ use crate::status::display::bytes;
 /// A socket buffer that holds a full window of a fast link.
 const GOOD_BUFFER: usize = 4 << 20;
 /// A process maps this much sparse memory for itself and for each peer.
-const ARENA: u64 = 9 << 30;
+/// For the tables of a process and of one peer, and the threads.
+const LEAST_ADDRESS_SPACE: u64 = 384 << 20;
 static PROBE: [u8; 8] = *b"a probe.";
 
 enum Verdict {
@@ -35,9 +36,8 @@ fn setting(name: &str) -> Option<u64> {
     fs::read_to_string(format!("/proc/sys/{name}")).ok()?.trim().parse().ok()
 }
 
-/// Plays a peer for [`probe_peer`]: opens itself as the library does, says where to look, and waits.
+/// Plays a peer for [`probe_peer`]: says where to look, and waits.
 pub fn be_probed() {
-    sys::admit_peers();
     println!("{}", PROBE.as_ptr().addr());
     let _ = std::io::stdin().read_line(&mut String::new());
 }
@@ -67,31 +67,26 @@ fn peer_memory() -> Finding {
         return Finding("process_vm_readv reaches another process".into(), Verdict::Good);
     };
     let fix = match setting("kernel/yama/ptrace_scope") {
-        Some(2..) => "sudo sysctl kernel.yama.ptrace_scope=1",
+        Some(1..) => "sudo sysctl kernel.yama.ptrace_scope=0",
         _ => "allow process_vm_readv and process_vm_writev in the seccomp profile (docker run --cap-add SYS_PTRACE)",
     };
-    match fs::File::options().read(true).write(true).open("/proc/self/mem") {
-        Ok(_) => Finding(format!("refused ({error}), so large messages take two copies"), Verdict::Lack(fix.into())),
-        Err(second) => Finding(format!("refused ({error}), as is /proc/self/mem ({second})"), Verdict::Bar(fix.into())),
-    }
+    Finding(format!("refused ({error}), so large messages take two copies"), Verdict::Lack(fix.into()))
 }
 
 fn address_space() -> Finding {
-    let limits =
-        [(Resource::As, "-v"), (Resource::Fsize, "-f")].map(|(resource, flag)| (getrlimit(resource).current, flag));
-    match limits
-        .into_iter()
-        .find_map(|(limit, flag)| Some((limit?, flag)).filter(|&(limit, flag)| flag == "-v" || limit < ARENA))
-    {
+    let limits = [(Resource::As, "-v", LEAST_ADDRESS_SPACE), (Resource::Fsize, "-f", engine::SHARED_FILE_BYTES as u64)];
+    let too_low = |(resource, flag, needed)| {
+        getrlimit(resource).current.filter(|&limit| limit < needed).map(|limit| (flag, limit, needed))
+    };
+    match limits.into_iter().find_map(too_low) {
         None => Finding("ulimit -v and -f allow the sparse mappings".into(), Verdict::Good),
-        Some((limit, flag)) => {
-            let verdict = if limit < ARENA { Verdict::Bar } else { Verdict::Lack };
+        Some((flag, limit, needed)) => {
             let fact = format!(
-                "ulimit {flag} allows {}, and each process met takes {}",
+                "ulimit {flag} allows {}, and shared memory needs {}",
                 bytes(limit as f64),
-                bytes(ARENA as f64)
+                bytes(needed as f64)
             );
-            Finding(fact, verdict(format!("ulimit {flag} unlimited")))
+            Finding(fact, Verdict::Bar(format!("ulimit {flag} unlimited")))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The card, in software: domains, regions, queues and completions, and the links that carry requests between them.
 //!
 //! Objects follow verbs: each is made by a call that checks its arguments, and ended by a `destroy` that may refuse.
-//! Locks are taken in the order queue pair, receive queue, completion queue, lane.
+//! Locks are taken in the order queue pair, ring server, receive queue, completion queue.
 //!
 //! No two modules depend on each other. `docs/architecture.md` has the layers.
 
@@ -45,6 +45,6 @@ pub use registry::UseCount;
 pub use report::report;
 pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
 pub use settings::{LinkKind, Settings, is_set};
-pub use shm::Arming;
+pub use shm::{Arming, FILE_BYTES as SHARED_FILE_BYTES};
 pub use sys::clock;
 pub use verbs::*;

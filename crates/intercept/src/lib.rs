@@ -5,6 +5,7 @@
 pub mod hook;
 pub mod interpose;
 pub mod leak_check;
+pub mod pages;
 pub mod sysfs;
 mod trace;
 

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::*;
 
 use crate::sync::{AtomicU64, Backoff, fence, shared_structs};
-use crate::{HAZARD_SLOTS, LockOwner, ProcessId, SharedSet, key_slot};
+use crate::{HAZARD_SLOTS, ProcessId, SharedSet, key_slot};
 
 const KEY_BITS: u32 = 20;
 const QUEUE_SHIFT: u32 = ProcessId::BITS;
@@ -20,7 +20,6 @@ pub struct KeyScope(u64);
 
 impl KeyScope {
     pub const ANY_KEY: Self = Self((1 << KEY_BITS) - 1);
-    pub const NOTHING: Self = Self(Self::ANY_KEY.0 - 1);
 
     #[inline]
     pub fn key(key: u32) -> Self {
@@ -54,8 +53,12 @@ impl HazardValue {
         usize::from((self.0 >> QUEUE_SHIFT) as u16)
     }
 
+    pub fn keys(self) -> KeyScope {
+        KeyScope(self.0 >> KEY_SHIFT & KeyScope::ANY_KEY.0)
+    }
+
     pub fn may_touch(self, key: u32) -> bool {
-        [KeyScope::ANY_KEY, KeyScope::key(key)].contains(&KeyScope(self.0 >> KEY_SHIFT & KeyScope::ANY_KEY.0))
+        [KeyScope::ANY_KEY, KeyScope::key(key)].contains(&self.keys())
     }
 }
 
@@ -64,11 +67,6 @@ pub struct Hazard<'a>(&'a AtomicU64);
 impl Hazard<'_> {
     /// For a hazard that concerns no queue.
     pub const NO_QUEUE: usize = u16::MAX as usize;
-
-    /// From here on the request may reach any region. Resolve keys after this.
-    pub fn widen(&self) {
-        self.0.fetch_or(KeyScope::ANY_KEY.0 << KEY_SHIFT, SeqCst);
-    }
 }
 
 impl Drop for Hazard<'_> {
@@ -127,23 +125,19 @@ impl Hazards {
         lines.map(|line| (line, HazardValue(line.load(Acquire)))).filter(|(_, seen)| seen.0 != 0)
     }
 
-    /// Waits for the requests now under way that `concerns` picks. Unless `patient`, gives up on a stopped process.
-    pub fn wait(&self, me: &impl LockOwner, patient: bool, concerns: impl Fn(HazardValue) -> bool) -> bool {
-        self.current().filter(|(_, seen)| concerns(*seen)).all(|(line, seen)| {
+    /// Waits for the requests now under way that `concerns` picks. About one that is slow, `keep_waiting` is asked again
+    /// and again.
+    pub fn wait(&self, concerns: impl Fn(HazardValue) -> bool, mut keep_waiting: impl FnMut(ProcessId) -> bool) {
+        for (line, seen) in self.current().filter(|(_, seen)| concerns(*seen)) {
             let mut backoff = Backoff::default();
-            // Widening changes the word, but it is still the same request.
-            while (line.load(Acquire) ^ seen.0) & !(KeyScope::ANY_KEY.0 << KEY_SHIFT) == 0 {
-                if backoff.is_long() {
-                    if me.is_gone(seen.process()) {
-                        break;
-                    } else if !patient {
-                        return false;
-                    }
-                }
+            while line.load(Acquire) == seen.0 && (!backoff.is_long() || keep_waiting(seen.process())) {
                 backoff.wait();
             }
-            true
-        })
+        }
+    }
+
+    pub fn has_any_but(&self, process: ProcessId) -> bool {
+        self.current().any(|(_, seen)| seen.process() != process)
     }
 
     /// Removes the hazards of processes that have ended, and returns them.

@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 
-use super::{Arena, HEAP_WORDS};
+use sys::Zone;
 
-pub const HEAP_BYTES: usize = HEAP_WORDS * 8;
+use super::Arena;
+
+pub(crate) const HEAP_UNIT: usize = 1 << 20;
+pub(crate) const HEAP_CHUNKS: usize = 12;
+pub const HEAP_BYTES: usize = Zone::bytes(HEAP_UNIT, HEAP_CHUNKS);
 /// Two cache lines, which processors fetch as a pair.
 const ALIGNMENT: usize = 16;
 
@@ -24,15 +28,16 @@ pub struct Heap {
 }
 
 impl Heap {
-    pub fn allocate(&mut self, bytes: usize) -> Option<Block> {
+    pub fn allocate(&mut self, arena: &Arena, bytes: usize) -> Option<Block> {
         let words = bytes.div_ceil(8).next_multiple_of(ALIGNMENT);
         if let Some(offset) = self.free.get_mut(&words).and_then(Vec::pop) {
             return Some(Block { offset, words });
         }
         // Offset zero stands for no block.
-        let offset = self.used.max(ALIGNMENT);
-        if offset + words > HEAP_WORDS {
-            return None;
+        let mut offset = self.used.max(ALIGNMENT);
+        // A block lies in one chunk.
+        while let Some(room) = Some(arena.heap.words(offset * 8)?.len()).filter(|&room| room < words) {
+            offset += room;
         }
         self.used = offset + words;
         Some(Block { offset: offset as u32, words })
@@ -46,12 +51,16 @@ impl Heap {
 
 impl Arena {
     pub fn words(&self, block: &Block) -> &[AtomicU64] {
-        &self.heap[block.offset as usize..][..block.words]
+        &self.heap.words(block.offset as usize * 8).expect("mapped when it was allocated")[..block.words]
     }
 
     /// The structure at an offset that came from shared memory.
     #[inline(always)]
     pub fn at<T: sys::Shared>(&self, offset: u32) -> Option<&T> {
-        if offset == 0 { None } else { sys::view(&self.heap, offset as usize & !(ALIGNMENT - 1), 1)?.first() }
+        if offset == 0 {
+            None
+        } else {
+            sys::view(self.heap.words((offset as usize & !(ALIGNMENT - 1)) * 8)?, 0, 1)?.first()
+        }
     }
 }

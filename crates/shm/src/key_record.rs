@@ -54,7 +54,7 @@ pub struct MrEntry {
     /// The address by which requests name the first byte.
     pub start: u64,
     pub memory: Extent,
-    /// The heap offset of a description of the file behind the memory, or zero.
+    /// The heap offset of a description of the file behind the memory, or zero. For a window, its region's slot.
     pub backing: u32,
 }
 
@@ -81,6 +81,18 @@ shared_structs! {
 #[inline(always)]
 fn plain_word(lkey: Lkey, domain: u32) -> u64 {
     u64::from(lkey.0) << 32 | u64::from(domain)
+}
+
+impl MrEntry {
+    #[inline(always)]
+    pub fn is_window(&self) -> bool {
+        matches!(self.kind, KeyKind::Window | KeyKind::QpWindow(_))
+    }
+
+    /// The slot of the region whose memory it opens.
+    pub fn region_slot(&self) -> usize {
+        if self.is_window() { self.backing as usize % KEY_SLOTS } else { key_slot(self.rkey.0) }
+    }
 }
 
 impl KeyRecord {
@@ -116,6 +128,17 @@ impl KeyRecord {
         self.version.fetch_or(1, SeqCst);
     }
 
+    /// Adds flags that take the key off the fast paths. It stays valid meanwhile.
+    pub fn restrict(&self, flags: Access) {
+        self.access.fetch_or(flags.bits(), SeqCst);
+        self.plain.iter().for_each(|word| word.store(0, SeqCst));
+    }
+
+    #[inline(always)]
+    pub fn access(&self) -> Access {
+        Access::from_bits_retain(self.access.load(SeqCst))
+    }
+
     #[inline(always)]
     pub fn is_at(&self, version: u32) -> bool {
         self.version.load(SeqCst) == version
@@ -147,7 +170,7 @@ impl KeyRecord {
                 qpn => KeyKind::QpWindow(Qpn::new(qpn)),
             },
             domain: self.domain.load(Relaxed),
-            access: Access::from_bits_retain(self.access.load(Relaxed)),
+            access: self.access(),
             start: self.start.load(Relaxed),
             memory: Extent { address: self.address.load(Relaxed), length: self.length.load(Relaxed) },
             backing: self.backing.load(Relaxed),

@@ -67,7 +67,10 @@ impl Arena {
         length: u64,
         needs: Access,
     ) -> Result<Resolved, KeyFault> {
-        let (entry, version) = self.entry(key, user)?;
+        let (mut entry, version) = self.entry(key, user)?;
+        if entry.is_window() {
+            entry.access |= self.published.keys[entry.region_slot()].access() & (Access::PAGED | Access::LOST_PAGES);
+        }
         if !entry.access.contains(needs) {
             return Err(KeyFault::Access(needs - entry.access));
         }

@@ -4,7 +4,7 @@
 //! The initiator holds `lock` and writes everything but `helper`. If it dies, the owner sees that before it copies, and
 //! the next initiator inherits the lock. An offer stays taken for as long as the owner is at a chunk.
 
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use sys::{CopyRequest, Direction, Extent};
 
@@ -27,9 +27,11 @@ sys::shared_structs! {
         state: AtomicU32,
         lock: OwnedLock,
         initiator: AtomicU32,
+        /// The owner's guard when the initiator checked its keys.
+        guard: AtomicU64,
         /// The thread that took the last chunk from the back.
         helper: AtomicU32,
-        orders: [CopyRequest; MAX_CHUNKS],
+        requests: [CopyRequest; MAX_CHUNKS],
     }
 }
 
@@ -51,6 +53,7 @@ impl Offer {
     pub fn make(
         &self,
         me: &impl LockOwner,
+        guard: u64,
         direction: Direction,
         chunks: impl Iterator<Item = (Extent, Extent)>,
     ) -> Option<Offered<'_>> {
@@ -58,7 +61,9 @@ impl Offer {
         // This also closes what a dead initiator left open.
         let serial = |state: u32| (state / SERIAL * SERIAL).wrapping_add(SERIAL);
         let old = self.state.fetch_update(SeqCst, SeqCst, |state| (state & BUSY == 0).then(|| serial(state))).ok()?;
-        let chunks = self.orders.iter().zip(chunks).map(|(order, (theirs, ours))| order.write(theirs, ours)).count();
+        let chunks =
+            self.requests.iter().zip(chunks).map(|(request, (theirs, ours))| request.write(theirs, ours)).count();
+        self.guard.store(guard, Relaxed);
         self.initiator.store(me.id().bits(), Relaxed);
         let way = if direction == Direction::FromPeer { OWNER_WRITES } else { 0 };
         self.state.store(serial(old) | way | (chunks as u32 * BACK), SeqCst);
@@ -71,16 +76,16 @@ impl Offer {
         !left(state).is_empty() && state & FAILED == 0
     }
 
-    /// Takes the last chunk, if `find` knows a way to the initiator, and has `copy` move it. One thread at a time may.
+    /// Takes the last chunk, if `find` knows a way to the initiator and accepts its guard, and has `copy` move it. One thread at a time may.
     pub fn help<T>(
         &self,
         thread: u32,
-        find: impl FnOnce(ProcessId) -> Option<T>,
+        find: impl FnOnce(ProcessId, u64) -> Option<T>,
         copy: impl FnOnce(T, Direction, &CopyRequest) -> bool,
     ) -> Option<()> {
         let state = self.state.load(SeqCst);
-        let order = self.orders.get(left(state).last().filter(|_| state & (BUSY | FAILED) == 0)?)?;
-        let Some(initiator) = find(ProcessId::from_bits(self.initiator.load(Relaxed))) else {
+        let request = self.requests.get(left(state).last().filter(|_| state & (BUSY | FAILED) == 0)?)?;
+        let Some(initiator) = find(ProcessId::from_bits(self.initiator.load(Relaxed)), self.guard.load(Relaxed)) else {
             // The initiator, if it lives, takes every chunk, and nobody here looks at this offer again.
             let _ = self.state.compare_exchange(state, state | FAILED, SeqCst, Relaxed);
             return None;
@@ -88,7 +93,7 @@ impl Offer {
         self.helper.store(thread, Relaxed);
         self.state.compare_exchange(state, (state - BACK) | BUSY, SeqCst, Relaxed).ok()?;
         let direction = if state & OWNER_WRITES != 0 { Direction::ToPeer } else { Direction::FromPeer };
-        self.state.fetch_xor(if copy(initiator, direction, order) { BUSY } else { BUSY | FAILED }, SeqCst);
+        self.state.fetch_xor(if copy(initiator, direction, request) { BUSY } else { BUSY | FAILED }, SeqCst);
         Some(())
     }
 }
@@ -110,7 +115,7 @@ impl Offered<'_> {
 
     /// From here on, a copy that the owner has yet to begin moves nothing.
     pub fn cancel(&self) {
-        self.offer.orders.iter().for_each(CopyRequest::cancel);
+        self.offer.requests.iter().for_each(CopyRequest::cancel);
     }
 
     /// The chunk that the owner took last, unless it has moved that too.

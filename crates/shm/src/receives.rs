@@ -7,10 +7,9 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 
-use sys::{Extent, Rows};
+use sys::Rows;
 use wire::Lkey;
 
-use super::lane::{AHEAD, LINES_AT_ONCE};
 use super::{Arena, MAX_QUEUES};
 use verbs::Sge;
 use verbs::limits::MAX_SGE;
@@ -18,8 +17,6 @@ use verbs::limits::MAX_SGE;
 const SKIPPED: u64 = 1 << 63;
 /// Words between a ring and its flags, which keep them off each other's cache lines.
 const GAP: usize = 16;
-/// Two receives of one buffer share a cache line.
-const SLOTS_AT_ONCE: u32 = 2 * LINES_AT_ONCE;
 
 sys::shared_structs! {
     #[repr(align(32))]
@@ -30,8 +27,8 @@ sys::shared_structs! {
         pub max_sge: AtomicU8,
         /// The owner is rebuilding the ring: claim nothing.
         pub paused: AtomicU8,
-        /// Changes once it is paused, and again before it goes on.
-        pub version: AtomicU32,
+        /// Changes when its receives are flushed or moved. A completion from before that is for none of them.
+        pub epoch: AtomicU32,
         pub domain: AtomicU32,
         /// An XRC queue has a CQ of its own.
         pub cq: AtomicU32,
@@ -62,7 +59,6 @@ sys::shared_structs! {
 pub struct Receives<'a> {
     pub record: &'a QueueRecord,
     pub live: &'a QueueLive,
-    arena: &'a Arena,
     ring: Rows<'a, 4>,
     /// Only the owner touches these flags.
     busy: &'a [AtomicU8],
@@ -80,11 +76,11 @@ impl Arena {
     #[inline(always)]
     pub fn receives(&self, queue: usize) -> Option<Receives<'_>> {
         let (record, live) = (&self.published.queues[queue % MAX_QUEUES], &self.live.queues[queue % MAX_QUEUES]);
-        let words = self.heap.get(Some(record.ring.load(Acquire) as usize).filter(|&offset| offset != 0)?..)?;
+        let words = self.heap.words(8 * Some(record.ring.load(Acquire) as usize).filter(|&offset| offset != 0)?)?;
         let (mask, stride) = (record.mask.load(Relaxed), Receives::stride(record.max_sge.load(Relaxed).into()));
         let (ring, rest) = Rows::new(words, mask, stride)?;
         let busy = sys::view(rest, GAP, mask as usize + 1)?;
-        Some(Receives { record, live, arena: self, ring, busy, domain: record.domain.load(Relaxed) })
+        Some(Receives { record, live, ring, busy, domain: record.domain.load(Relaxed) })
     }
 
     /// As [`Self::receives`], for one who would claim. The caller's hazard must be set.
@@ -123,12 +119,6 @@ impl<'a> Receives<'a> {
         if header == u64::from(receive.position.wrapping_add(1)) { Some(receive) } else { None }
     }
 
-    /// Where `length` bytes go, if they all fit the first scatter entry and that lies in an ordinary region.
-    #[inline(always)]
-    pub fn plain_buffer(&self, receive: &Receive<'_>, length: u32) -> Option<Extent> {
-        self.arena.plain(&receive.first(length)?, self.domain, true)
-    }
-
     /// The oldest unclaimed receive. What is read from it holds only if [`Self::claim`] then succeeds.
     #[inline(always)]
     pub fn peek(&self) -> Option<Receive<'a>> {
@@ -157,6 +147,15 @@ impl<'a> Receives<'a> {
             .is_ok()
     }
 
+    /// Gives a claimed receive back, unless a later one has been claimed since.
+    pub fn unclaim(&self, receive: &Receive<'_>) -> bool {
+        self.live
+            .claims
+            .head
+            .compare_exchange(receive.position.wrapping_add(1), receive.position, AcqRel, Relaxed)
+            .is_ok()
+    }
+
     /// As [`Self::claim`], for a reliable queue pair's own queue, which has only the one initiator.
     #[inline(always)]
     pub fn claim_alone(&self, receive: &Receive<'_>) {
@@ -170,12 +169,6 @@ impl<'a> Receives<'a> {
         let wanted = limit.load(Relaxed);
         let is_posted = |position: u32| self.at(position).word(0).load(Relaxed) as u32 == position.wrapping_add(1);
         wanted != 0 && !is_posted(claimed.position.wrapping_add(wanted)) && limit.swap(0, AcqRel) != 0
-    }
-
-    /// Starts to fetch receives that are some way ahead, so that no later message or completion waits for them.
-    #[inline(always)]
-    pub fn prefetch_after(&self, claimed: &Receive<'_>) {
-        sys::prefetch(self.at(claimed.position.wrapping_add(AHEAD)).word(0));
     }
 
     /// Posts at `tail` or the first free slot after it, and returns the new tail. The owner sees to it that one is free.
@@ -194,7 +187,7 @@ impl<'a> Receives<'a> {
 
     #[inline(always)]
     pub fn post_in_free_slot(&self, mut tail: u32, id: u64, list: &[Sge]) -> u32 {
-        let (receive, later) = (self.at(tail), self.at(tail.wrapping_add(2 * AHEAD)));
+        let receive = self.at(tail);
         self.busy(tail).store(1, Relaxed);
         receive.word(1).store(id, Relaxed);
         match list {
@@ -203,21 +196,7 @@ impl<'a> Receives<'a> {
         }
         tail = tail.wrapping_add(1);
         receive.word(0).store((list.len() as u64) << 32 | u64::from(tail), Release);
-        // Initiators have read that line, and the next lock would otherwise wait for them to let go of it.
-        sys::prefetch_for_write(later.word(0));
-        if tail.is_multiple_of(SLOTS_AT_ONCE) {
-            self.take_lines(tail);
-        }
         tail
-    }
-
-    /// Stores to the free slots from `first`, and changes nothing in them.
-    #[inline(always)]
-    fn take_lines(&self, first: u32) {
-        let positions = (0..SLOTS_AT_ONCE).map(|step| first.wrapping_add(step));
-        for receive in positions.take_while(|&position| !self.is_busy(position)).map(|position| self.at(position)) {
-            receive.word(1).store(receive.id(), Relaxed);
-        }
     }
 
     #[cold]

@@ -25,6 +25,14 @@ impl Doorbell {
         }
     }
 
+    /// For a waiter that sleeps only briefly, and may therefore be missed.
+    #[inline]
+    pub fn ring_if_asleep(&self) {
+        if self.state.load(SeqCst) == ASLEEP {
+            self.ring();
+        }
+    }
+
     /// Rings with a system call, whatever the bell's state.
     pub fn ring_loudly(&self) {
         self.state.store(RUNG, SeqCst);

@@ -12,6 +12,7 @@ mod lock;
 mod mappings;
 mod modules;
 mod peer_memory;
+pub mod pins;
 mod probe;
 mod shared;
 mod span;
@@ -21,6 +22,7 @@ pub mod tcp;
 mod threads;
 pub mod udp;
 mod valgrind;
+mod zone;
 
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
@@ -33,15 +35,16 @@ pub use fork::{Generation, PerProcess, at_exit, exit_at_once, on_exit};
 pub use interface::Interface;
 pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
-pub use mappings::{Backing, FileWindow, RangeFault, Scratch, inspect_range, prefault};
+pub use mappings::{Backing, FileWindow, Inspection, RangeFault, Scratch, inspect_range, prefault, segment_at};
 pub use modules::module_at;
-pub use peer_memory::{CopyRequest, Direction, Extent, PeerMemory, admit_peers, process_state};
+pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};
 pub use shared::{
     Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_address_for_write, prefetch_for_write, release_pages,
-    view,
+    sealed_file, view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached, thread_tag};
 pub use stack::with_enough_stack;
 pub use threads::spawn_thread;
-pub use valgrind::{hide_from_leak_search, skip_in_leak_search};
+pub use valgrind::is_under_valgrind;
+pub use zone::Zone;

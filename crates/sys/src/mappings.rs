@@ -1,13 +1,12 @@
 //! Looks up how a range of this process's memory is mapped, and maps the files that back a peer's regions.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::AsRawFd;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr;
 
 use procfs_core::FromBufRead;
@@ -35,6 +34,16 @@ pub struct Backing {
     pub device: u64,
     pub inode: u64,
     pub offset: u64,
+}
+
+/// What lies behind a range.
+#[derive(Debug, Default)]
+pub struct Inspection {
+    /// Present if peers can map it too.
+    pub backing: Option<Backing>,
+    pub is_shared: bool,
+    /// Part of it is a file that anybody may truncate, after which touching it raises SIGBUS.
+    pub may_shrink: bool,
 }
 
 /// The kernel's `procmap_query`.
@@ -146,13 +155,15 @@ impl From<&MemoryMap> for Area {
 
 /// Checks that a range is mapped with the access that it needs, and finds the file behind it if peers could map it too.
 /// No page is touched.
-pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, RangeFault> {
+pub fn inspect_range(range: Extent, write: bool) -> Result<Inspection, RangeFault> {
     // `/proc/self/maps` belongs to the main thread, and is empty if that thread has ended before the others.
     let Ok(maps) = File::open("/proc/thread-self/maps") else {
-        return crate::probe::probe_range(range, write).map(|()| None);
+        return crate::probe::probe_range(range, write)
+            .map(|()| Inspection { may_shrink: true, ..Inspection::default() });
     };
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
+    let mut found = Inspection { is_shared: true, ..Inspection::default() };
     while address < end {
         let area =
             area_at(&maps, address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
@@ -162,37 +173,44 @@ pub fn inspect_range(range: Extent, write: bool) -> Result<Option<Backing>, Rang
         if write && area.flags & WRITABLE == 0 {
             return Err(RangeFault::ReadOnly(address));
         }
-        if address == range.address && area.end >= end && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE {
-            return Ok(find_backing(area, Path::new(OsStr::from_bytes(&name)), address));
+        found.is_shared &= area.flags & SHARED != 0;
+        // Anonymous and System V shared memory keep their size, and a program does not outlive its own code.
+        let keeps_size =
+            [&b"/dev/zero"[..], SYSTEM_V_PREFIX, b"/anon_hugepage"].iter().any(|its| name.starts_with(its));
+        if area.inode != 0 && !keeps_size && crate::module_at(address as usize).is_none() {
+            let sealed = name.starts_with(b"/memfd:").then(|| find_sealed(area, address)).flatten();
+            found.may_shrink |= sealed.is_none();
+            let is_whole = address == range.address && area.end >= end;
+            found.backing = sealed.filter(|_| is_whole && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE);
         }
         address = area.end;
     }
-    Ok(None)
+    Ok(found)
 }
 
-/// Finds the area's file by its name, or else by a descriptor that the program still has open.
-fn find_backing(area: Area, name: &Path, address: u64) -> Option<Backing> {
+/// Finds the area's file among the program's descriptors, if it is sealed against shrinking.
+fn find_sealed(area: Area, address: u64) -> Option<Backing> {
     let device = rustix::fs::makedev(area.major, area.minor);
-    let is_the_file = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && (file.dev(), file.ino()) == (device, area.inode))
-    };
-    let descriptors = || {
-        let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
-        entries.flatten().map(|entry| entry.path()).find(is_the_file)
-    };
-    // Anonymous and System V shared memory have neither a path nor a descriptor.
-    if [&b"/dev/zero"[..], SYSTEM_V_PREFIX, b"/anon_hugepage"]
-        .iter()
-        .any(|prefix| name.as_os_str().as_bytes().starts_with(prefix))
-    {
-        return None;
-    }
-    let path = Some(name.to_owned()).filter(is_the_file).or_else(descriptors)?;
-    Some(Backing { path, device, inode: area.inode, offset: area.offset + (address - area.start) })
+    let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
+    let is_the_file =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| (file.dev(), file.ino()) == (device, area.inode));
+    let path = entries.flatten().map(|entry| entry.path()).find(is_the_file)?;
+    // SAFETY: the call only reads the seals, and fails if the program has closed the descriptor meanwhile.
+    let seals = unsafe { libc::fcntl(path.file_name()?.to_str()?.parse().ok()?, libc::F_GET_SEALS) };
+    let offset = area.offset + (address - area.start);
+    (seals != -1 && seals & libc::F_SEAL_SHRINK != 0).then_some(Backing { path, device, inode: area.inode, offset })
+}
+
+/// The id of the System V segment that starts at this address, which is its mapping's inode.
+pub fn segment_at(address: u64) -> Option<i32> {
+    let (maps, mut name) = (File::open("/proc/thread-self/maps").ok()?, Vec::new());
+    let area = area_at(&maps, address, &mut name).ok()??;
+    (area.start == address && name.starts_with(SYSTEM_V_PREFIX)).then_some(area.inode as i32)
 }
 
 /// Faults a range in ahead of its use.
-pub fn prefault(range: Extent, write: bool) -> io::Result<()> {
+pub fn prefault(range: impl Into<Extent>, write: bool) -> io::Result<()> {
+    let range: Extent = range.into();
     let skew = range.address as usize % rustix::param::page_size();
     let advice = if write { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: populating changes no byte.
@@ -277,6 +295,17 @@ impl Scratch {
         Ok(Self(FileWindow { base: base as usize, size, skew: 0 }))
     }
 
+    /// At this address if it is free, and not inherited by `fork`.
+    pub(crate) fn near(address: u64, size: usize) -> io::Result<Self> {
+        // SAFETY: without `MAP_FIXED` the address is a hint, so nothing is replaced.
+        let base = unsafe {
+            rustix::mm::mmap_anonymous(address as _, size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?
+        };
+        let scratch = Self(FileWindow { base: base as usize, size, skew: 0 });
+        // SAFETY: the range is the new mapping.
+        Ok(unsafe { rustix::mm::madvise(base, size, Advice::LinuxDontFork) }.map(|()| scratch)?)
+    }
+
     pub fn extent(&self) -> Extent {
         Extent { address: self.0.base as u64, length: self.0.size as u64 }
     }
@@ -319,7 +348,7 @@ mod tests {
     #[test]
     fn constants_are_not_writable() {
         let text = Extent::from(Span::source(b"constant"));
-        assert!(matches!(inspect_range(text, false), Ok(None)));
+        assert!(matches!(inspect_range(text, false), Ok(Inspection { backing: None, may_shrink: false, .. })));
         assert!(matches!(inspect_range(text, true), Err(RangeFault::ReadOnly(_))));
     }
 
@@ -327,7 +356,7 @@ mod tests {
     fn a_nameless_file_is_found_through_its_descriptor() {
         let (segment, _file) = Segment::<[AtomicU8; 8192]>::create("test").unwrap();
         let range = Extent { address: segment[5000].as_ptr() as u64, length: 10 };
-        let window = FileWindow::open(&inspect_range(range, true).unwrap().unwrap(), 10).unwrap();
+        let window = FileWindow::open(&inspect_range(range, true).unwrap().backing.unwrap(), 10).unwrap();
         crate::copy(&[Span::source(&[9])], &[window.span(1, 1).unwrap()]);
         assert_eq!(segment[5001].load(Relaxed), 9);
     }

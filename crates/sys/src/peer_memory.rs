@@ -8,10 +8,10 @@ use arrayvec::ArrayVec;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 use rustix::io::Errno;
-use rustix::process::{PTracer, Pid, PidfdFlags, PidfdGetfdFlags};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 use crate::span::last_word_length;
-use crate::{MAX_PIECES, Span};
+use crate::{MAX_PIECES, Scratch, Span};
 
 /// The kernel moves just under 2 GiB in one call.
 const MOST_PER_CALL: usize = 1 << 30;
@@ -53,25 +53,26 @@ crate::shared_structs! {
     /// A copy that one process asks of another, as the one that makes it sees it. The kernel itself reads it, so the
     /// asker can call it off until the moment that the copy begins.
     pub struct CopyRequest {
-        local: [AtomicU64; 2],
-        remote: [AtomicU64; 2],
+        /// Two `iovec`s each: a byte for the asker's guard, and the range.
+        local: [AtomicU64; 4],
+        remote: [AtomicU64; 4],
     }
 }
 
 impl CopyRequest {
     pub fn write(&self, local: Extent, remote: Extent) {
         for (words, extent) in [(&self.local, local), (&self.remote, remote)] {
-            words[0].store(extent.address, Relaxed);
-            words[1].store(extent.length, Relaxed);
+            words[2].store(extent.address, Relaxed);
+            words[3].store(extent.length, Relaxed);
         }
     }
 
     pub fn length(&self) -> usize {
-        self.remote[1].load(Relaxed) as usize
+        self.remote[3].load(Relaxed) as usize
     }
 
     pub fn cancel(&self) {
-        self.local[1].store(0, SeqCst);
+        self.local[3].store(0, SeqCst);
     }
 }
 
@@ -83,10 +84,22 @@ pub enum PeerMemory {
     File(crate::Descriptor),
 }
 
-/// Lets other processes of this user reach our memory where Yama would allow only our ancestors.
-pub fn admit_peers() {
-    // Fails where there is no Yama, and then nothing needs lifting.
-    let _ = rustix::process::set_ptracer(PTracer::Any);
+/// A page that only this process has, at a random address. A peer's copy begins with one byte of it, and the kernel stops
+/// at the first range that fails. So a copy reaches nothing in another process that has got our process id, nor after
+/// `exec`, nor once the guard has been dropped.
+pub struct Guard(Scratch);
+
+impl Guard {
+    pub fn new() -> io::Result<Self> {
+        let mut random = [0; 4];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+        // Far from where the kernel puts programs and their mappings.
+        Scratch::near((0x2000 << 32) + (u64::from(u32::from_ne_bytes(random) >> 3) << 16), 1).map(Self)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.extent().address
+    }
 }
 
 /// The letter for the state of the process or thread that has this directory under `/proc`.
@@ -97,12 +110,19 @@ pub fn process_state(directory: impl std::fmt::Display) -> Option<char> {
 impl PeerMemory {
     /// Moves equally long lists. On a write the last aligned word lands last, and whole.
     ///
-    /// Fails with EFAULT where a page is missing, and with ESRCH once the process is gone.
+    /// Fails with EFAULT where a page is missing, and with ESRCH once the process is gone. `guard` is the address of its
+    /// [`Guard`], and ESTALE says that this is no longer there.
     ///
     /// # Safety
     /// The process may be this one, so `remote` must be memory that it has given over to requests.
     #[inline]
-    pub unsafe fn transfer(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
+    pub unsafe fn transfer(
+        &self,
+        guard: Option<u64>,
+        direction: Direction,
+        local: &[Span<'_>],
+        remote: &[Extent],
+    ) -> io::Result<()> {
         // One word, or any read, needs no cutting.
         if let (Self::CrossMemory(pid), [span], [extent]) = (self, local, remote)
             && span.len()
@@ -115,23 +135,30 @@ impl PeerMemory {
             let address = if direction == Direction::ToPeer { span.address() } else { span.writable_address() };
             let moved = cross_memory(
                 *pid,
+                guard,
                 direction,
                 &[libc::iovec { iov_base: address as *mut _, iov_len: span.len() }],
                 remote,
             )?;
             return if moved == span.len() { Ok(()) } else { Err(Errno::FAULT.into()) };
         }
-        self.transfer_lists(direction, local, remote)
+        self.transfer_lists(guard, direction, local, remote)
     }
 
     /// Fills `bytes` from that address of the process.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
         let from = Extent { address, length: bytes.len() as u64 };
         // SAFETY: the kernel only reads there, and fails if it cannot.
-        unsafe { self.transfer(Direction::FromPeer, &[Span::sink(bytes)], &[from]) }
+        unsafe { self.transfer(None, Direction::FromPeer, &[Span::sink(bytes)], &[from]) }
     }
 
-    fn transfer_lists(&self, direction: Direction, local: &[Span<'_>], remote: &[Extent]) -> io::Result<()> {
+    fn transfer_lists(
+        &self,
+        guard: Option<u64>,
+        direction: Direction,
+        local: &[Span<'_>],
+        remote: &[Extent],
+    ) -> io::Result<()> {
         let Some(last) = remote.iter().rfind(|extent| extent.length != 0) else { return Ok(()) };
         let total: usize = local.iter().map(|span| span.len()).sum();
         let tail = match direction {
@@ -150,15 +177,23 @@ impl PeerMemory {
             }
         }
         match self {
-            Self::CrossMemory(pid) if total <= MOST_PER_CALL => match cross_memory(*pid, direction, &pieces, remote)? {
-                moved if moved == total => Ok(()),
-                _ => Err(Errno::FAULT.into()),
-            },
-            _ => self.transfer_piecewise(direction, &pieces, remote),
+            Self::CrossMemory(pid) if total <= MOST_PER_CALL => {
+                match cross_memory(*pid, guard, direction, &pieces, remote)? {
+                    moved if moved == total => Ok(()),
+                    _ => Err(Errno::FAULT.into()),
+                }
+            }
+            _ => self.transfer_piecewise(guard, direction, &pieces, remote),
         }
     }
 
-    fn transfer_piecewise(&self, direction: Direction, local: &[libc::iovec], remote: &[Extent]) -> io::Result<()> {
+    fn transfer_piecewise(
+        &self,
+        guard: Option<u64>,
+        direction: Direction,
+        local: &[libc::iovec],
+        remote: &[Extent],
+    ) -> io::Result<()> {
         let mut extents = remote.iter().copied();
         let mut extent = Extent::default();
         for mut piece in local.iter().copied() {
@@ -169,7 +204,7 @@ impl PeerMemory {
                 let part =
                     libc::iovec { iov_len: piece.iov_len.min(extent.length as usize).min(MOST_PER_CALL), ..piece };
                 let moved = match self {
-                    Self::CrossMemory(pid) => cross_memory(*pid, direction, &[part], &[extent])?,
+                    Self::CrossMemory(pid) => cross_memory(*pid, guard, direction, &[part], &[extent])?,
                     Self::File(file) => through_file(file, direction, part, extent.address)?,
                 };
                 piece = libc::iovec { iov_base: piece.iov_base.wrapping_add(moved), iov_len: piece.iov_len - moved };
@@ -183,17 +218,21 @@ impl PeerMemory {
     ///
     /// # Safety
     /// The request names memory of this process, so only a peer that has checked its key may have written it.
-    pub unsafe fn carry_out(&self, direction: Direction, request: &CopyRequest) -> io::Result<usize> {
+    pub unsafe fn carry_out(&self, guard: u64, direction: Direction, request: &CopyRequest) -> io::Result<usize> {
         let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
         let call = match direction {
             Direction::ToPeer => libc::SYS_process_vm_writev,
             Direction::FromPeer => libc::SYS_process_vm_readv,
         };
-        let (pid, one) = (pid.as_raw_nonzero().get(), 1_usize);
-        // SAFETY: each half is laid out as an `iovec`. The peer that names our range could as well copy to it itself.
+        let (pid, two, mut byte) = (pid.as_raw_nonzero().get(), 2_usize, 0_u8);
+        for (words, address) in [(&request.local, &raw mut byte as u64), (&request.remote, guard)] {
+            words[0].store(address, Relaxed);
+            words[1].store(1, Relaxed);
+        }
+        // SAFETY: each half is laid out as two `iovec`s. The peer that names our range could as well copy to it itself.
         let moved =
-            unsafe { libc::syscall(call, pid, request.local.as_ptr(), one, request.remote.as_ptr(), one, 0_usize) };
-        usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+            unsafe { libc::syscall(call, pid, request.local.as_ptr(), two, request.remote.as_ptr(), two, 0_usize) };
+        usize::try_from(moved - 1).map_err(|_| io::Error::last_os_error())
     }
 
     /// Whether a thread of the process is certainly not in the middle of a copy, because it is stopped or asleep.
@@ -212,15 +251,32 @@ impl PeerMemory {
 }
 
 #[inline]
-fn cross_memory(pid: Pid, direction: Direction, local: &[libc::iovec], remote: &[Extent]) -> io::Result<usize> {
+fn cross_memory(
+    pid: Pid,
+    guard: Option<u64>,
+    direction: Direction,
+    local: &[libc::iovec],
+    remote: &[Extent],
+) -> io::Result<usize> {
     let call = match direction {
         Direction::ToPeer => libc::process_vm_writev,
         Direction::FromPeer => libc::process_vm_readv,
     };
-    let pid = pid.as_raw_nonzero().get();
+    let (pid, mut byte) = (pid.as_raw_nonzero().get(), 0_u8);
+    let (mut ours, mut theirs) = (ArrayVec::<_, { MAX_PIECES + 2 }>::new(), ArrayVec::<_, { MAX_PIECES + 2 }>::new());
+    if let Some(address) = guard {
+        ours.push(libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 });
+        theirs.push(Extent { address, length: 1 });
+    }
+    ours.try_extend_from_slice(local).and(theirs.try_extend_from_slice(remote)).map_err(|_| Errno::INVAL)?;
     // SAFETY: the local pieces come from spans, and an `Extent` is laid out as an `iovec`.
-    let moved = unsafe { call(pid, local.as_ptr(), local.len() as _, remote.as_ptr().cast(), remote.len() as _, 0) };
-    usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+    let moved = unsafe { call(pid, ours.as_ptr(), ours.len() as _, theirs.as_ptr().cast(), theirs.len() as _, 0) };
+    match (usize::try_from(moved).map_err(|_| io::Error::last_os_error()), guard) {
+        (Ok(1), Some(_)) if local.iter().any(|piece| piece.iov_len != 0) => Err(Errno::FAULT.into()),
+        (Ok(moved), Some(_)) => Ok(moved - 1),
+        (Err(error), Some(_)) if Errno::from_io_error(&error) == Some(Errno::FAULT) => Err(Errno::STALE.into()),
+        (outcome, _) => outcome,
+    }
 }
 
 fn through_file(file: &crate::Descriptor, direction: Direction, local: libc::iovec, address: u64) -> io::Result<usize> {
@@ -243,9 +299,9 @@ mod tests {
     fn a_request_that_was_cancelled_moves_nothing() {
         let (request, _file) = crate::Segment::<CopyRequest>::create("test").unwrap();
         let (memory, mut target) = (PeerMemory::CrossMemory(rustix::process::getpid()), [0; 3]);
-        let to = Extent::from(Span::sink(&mut target));
+        let (to, guard) = (Extent::from(Span::sink(&mut target)), Guard::new().unwrap());
         // SAFETY: the request names only this test's arrays.
-        let carry_out = || unsafe { memory.carry_out(Direction::FromPeer, &request) };
+        let carry_out = || unsafe { memory.carry_out(guard.address(), Direction::FromPeer, &request) };
         request.write(to, Span::source(&[1, 2, 3]).into());
         assert_eq!(carry_out().unwrap(), 3);
         request.write(to, Span::source(&[4, 5, 6]).into());
@@ -256,12 +312,26 @@ mod tests {
     }
 
     #[test]
+    fn a_write_behind_a_guard_that_is_gone_moves_nothing() {
+        let (memory, guard, mut target) =
+            (PeerMemory::CrossMemory(rustix::process::getpid()), Guard::new().unwrap(), [0]);
+        let (address, to) = (guard.address(), Extent::from(Span::sink(&mut target)));
+        // SAFETY: the range is this test's array.
+        let write =
+            |byte| unsafe { memory.transfer(Some(address), Direction::ToPeer, &[Span::source(&[byte])], &[to]) };
+        write(1).unwrap();
+        drop(guard);
+        assert_eq!((write(2).unwrap_err().raw_os_error(), std::hint::black_box(target)), (Some(libc::ESTALE), [1]));
+    }
+
+    #[test]
     fn both_ways_carry_uneven_lists_and_report_a_missing_page() {
         let file = std::fs::File::options().read(true).write(true).open("/proc/self/mem").unwrap();
         for memory in [PeerMemory::CrossMemory(rustix::process::getpid()), PeerMemory::File(OwnedFd::from(file).into())]
         {
             // SAFETY: the ranges are this test's vectors, or not mapped.
-            let transfer = |way, local: &[Span<'_>], remote: &[Extent]| unsafe { memory.transfer(way, local, remote) };
+            let transfer =
+                |way, local: &[Span<'_>], remote: &[Extent]| unsafe { memory.transfer(None, way, local, remote) };
             let source: Vec<u8> = (0..100).collect();
             let (mut target, mut back) = (vec![0; 100], vec![0; 100]);
             let (from, to) = (Span::source(&source).split(97), Extent::from(Span::sink(&mut target)).split(13));

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Rel
 
 use rustix::fd::AsFd;
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use crate::{Generation, Span};
 
@@ -69,7 +69,7 @@ impl<const N: usize> SharedBytes<N> {
 }
 
 /// An anonymous file whose size nobody can change.
-pub(crate) fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
+pub fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit raises SIGXFSZ, which would end the program.
     if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|most| most < size as u64) {
         return Err(rustix::io::Errno::FBIG.into());
@@ -79,6 +79,23 @@ pub(crate) fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
     rustix::fs::ftruncate(&file, size as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// Maps part of a sealed file, out of reach of `fork`, core dumps and `mlockall(MCL_FUTURE)`.
+pub(crate) fn map_shared(file: BorrowedFd<'_>, offset: u64, size: usize) -> io::Result<*mut std::ffi::c_void> {
+    let (access, page) = (ProtFlags::READ | ProtFlags::WRITE, rustix::param::page_size().min(size));
+    // SAFETY: the kernel picks the address, so nothing is replaced, and each later call concerns that mapping alone.
+    unsafe {
+        // A locked mapping is filled at once, so it starts as one page, and grows once it is unlocked.
+        let first = rustix::mm::mmap(ptr::null_mut(), page, access, MapFlags::SHARED, file, offset)?;
+        let _ = rustix::mm::munlock(first, page);
+        let address = rustix::mm::mremap(first, page, size, MremapFlags::MAYMOVE)
+            .inspect_err(|_| _ = rustix::mm::munmap(first, page))?;
+        rustix::mm::madvise(address, size, Advice::LinuxDontFork)?;
+        rustix::mm::madvise(address, size, Advice::LinuxDontDump)?;
+        crate::valgrind::hide_from_leak_search(address as usize, size);
+        Ok(address)
+    }
 }
 
 /// A mapping of an anonymous file that holds one `T`. Pages cost memory only once touched.
@@ -103,23 +120,17 @@ impl<T: Shared> Segment<T> {
     /// Maps another process's segment. A store to the first `read_only` bytes faults in the process that makes it.
     pub fn open(file: BorrowedFd<'_>, read_only: usize) -> io::Result<Self> {
         let size = size_of::<T>();
-        if rustix::fs::fstat(file)?.st_size as usize != size {
+        if rustix::fs::fstat(file)?.st_size < size as i64 {
             return Err(rustix::io::Errno::PROTO.into());
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so nothing is replaced. The file is sealed at this size.
-        let address = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)? };
+        let address = map_shared(file, 0, size)?;
         let segment = Self {
             root: NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?,
             generation: Generation::current(),
             owns: PhantomData,
         };
-        // SAFETY: the range is the new mapping. A forked child never follows its parent's pointers into it.
-        unsafe {
-            rustix::mm::madvise(address, size, Advice::LinuxDontFork)?;
-            rustix::mm::madvise(address, size, Advice::LinuxDontDump)?;
-            rustix::mm::mprotect(address, read_only.min(size), MprotectFlags::READ)?;
-        }
+        // SAFETY: the range is in the new mapping, which nothing refers to yet.
+        unsafe { rustix::mm::mprotect(address, read_only.min(size), MprotectFlags::READ)? };
         Ok(segment)
     }
 }
@@ -144,29 +155,36 @@ impl<T: Shared> Drop for Segment<T> {
     }
 }
 
-/// A reference into a segment that keeps the segment mapped, and costs the data path no more than a plain one.
-pub struct Part<T: Shared> {
+/// A reference into something shared, such as a segment, that keeps it alive, and costs the data path no more than a plain one.
+pub struct Part<T> {
     value: NonNull<T>,
-    _segment: Arc<dyn Send + Sync>,
+    _whole: Arc<dyn Send + Sync>,
 }
 
 // SAFETY: a part hands out only `&T`, and `T` is `Sync`.
-unsafe impl<T: Shared> Send for Part<T> {}
+unsafe impl<T: Sync> Send for Part<T> {}
 // SAFETY: as above.
-unsafe impl<T: Shared> Sync for Part<T> {}
+unsafe impl<T: Sync> Sync for Part<T> {}
 
-impl<T: Shared> Part<T> {
-    pub fn new<Whole: Shared + 'static>(segment: &Arc<Segment<Whole>>, pick: impl FnOnce(&Whole) -> &T) -> Self {
-        Self { value: pick(segment).into(), _segment: segment.clone() }
+impl<T> Part<T> {
+    pub fn new<Whole: Send + Sync + 'static>(whole: &Arc<Whole>, pick: impl FnOnce(&Whole) -> &T) -> Self {
+        Self { value: pick(whole).into(), _whole: whole.clone() }
+    }
+
+    pub fn find<Whole: Send + Sync + 'static>(
+        whole: &Arc<Whole>,
+        find: impl FnOnce(&Whole) -> Option<&T>,
+    ) -> Option<Self> {
+        Some(Self { value: find(whole)?.into(), _whole: whole.clone() })
     }
 }
 
-impl<T: Shared> Deref for Part<T> {
+impl<T> Deref for Part<T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: the value lives as long as the segment's mapping, which never moves, and which `self` keeps.
+        // SAFETY: the value was borrowed from the whole, which `self` keeps in its place and which nobody can borrow mutably.
         unsafe { self.value.as_ref() }
     }
 }

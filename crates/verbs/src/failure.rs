@@ -41,7 +41,9 @@ pub enum KeyFault {
     OtherQp(Qpn),
     #[error("only a bound window of type 2 can be invalidated")]
     NotInvalidatable,
-    #[error("the memory behind the key is no longer mapped, or no longer writable")]
+    #[error(
+        "the memory behind the key is no longer mapped, or no longer writable: it was freed, unmapped, replaced or protected after it was registered"
+    )]
     Unmapped,
 }
 
@@ -206,8 +208,6 @@ pub enum Failure {
         "the receive queue of {0} is empty, and rnr_retry is {1}: post a receive first, or set rnr_retry to 7, which means for ever"
     )]
     NoReceive(RemoteQp, u8),
-    #[error("the kernel gives no access to the memory of pid {0}, by process_vm_writev or by /proc/{0}/mem")]
-    NoAccess(u32),
     #[error("QP {0} on another host refused it. {meaning}", meaning = wire::Code::meaning(*.1))]
     Answered(Qpn, WcStatus),
     #[error("the wire has no such operation for this type of queue pair")]
@@ -239,7 +239,6 @@ impl Failure {
             Self::Answered(_, status) | Self::Injected(_, status) => status,
             Self::NotOnTheWire | Self::NotConnected => WcStatus::LocalQpOperation,
             Self::Terminated(cause) => cause.status(),
-            Self::NoAccess(_) => WcStatus::RemoteOperation,
         }
     }
 }

@@ -89,10 +89,11 @@ impl Access {
     /// Hints that a device may ignore, such as relaxed ordering.
     const OPTIONAL: u32 = 0x3ff0_0000;
 
-    /// No flag of verbs: `--check` sets it on regions, so that unmapping one fails a request and crashes nothing.
-    pub const CHECKED: Self = Self::from_bits_retain(1 << 31);
-    /// With either, pages may be missing, so only the kernel may touch them.
-    pub const PAGED: Self = Self::ON_DEMAND.union(Self::CHECKED);
+    /// No flag of verbs: touching the memory may fault, so only the kernel does.
+    pub const MAY_FAULT: Self = Self::from_bits_retain(1 << 31);
+    /// No flag of verbs: some of the region's pages are gone, and only its own process knows which.
+    pub const LOST_PAGES: Self = Self::from_bits_retain(1 << 30);
+    pub const PAGED: Self = Self::ON_DEMAND.union(Self::MAY_FAULT);
 
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)

@@ -1,7 +1,9 @@
-//! The C library functions that this library interposes. Each calls the C library's own, at most with another path.
+//! The C library functions that this library interposes. Each calls the C library's own, at most with another path, or
+//! after saying which memory is about to go.
 
 #[cfg(target_arch = "x86_64")]
 mod dlopen;
+pub(crate) mod memory;
 mod paths;
 
 /// `dlsym` is not safe in a signal handler or after `fork`, so every symbol is looked up when the library is loaded.
@@ -10,6 +12,7 @@ mod paths;
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn find_all() {
         paths::find_all();
+        memory::find_all();
         // SAFETY: it takes no argument. A name that was not found must not show in the program's next call.
         unsafe { libc::dlerror() };
     }

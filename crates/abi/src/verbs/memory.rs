@@ -26,7 +26,12 @@ objects! {
 
 fn memory(address: *mut c_void, length: usize) -> Memory {
     // SAFETY: to register memory is to promise just this.
-    unsafe { Memory::new(address as u64, length as u64) }
+    let memory = unsafe { Memory::new(address as u64, length as u64) };
+    #[cfg(not(test))]
+    if crate::interposed::memory::is_effective() {
+        return memory;
+    }
+    memory.unwatched()
 }
 
 fn hand_out_region(

@@ -3,11 +3,13 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stddef.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include "rig.h"
 
@@ -38,11 +40,10 @@ static void trap_system_calls(void)
 {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_rt_sigreturn, 6, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit, 5, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit_group, 4, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_rt_sigreturn, 5, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit, 4, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit_group, 3, 0),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[0])),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, peer_socket, 2, 0),
         BPF_JUMP(BPF_JMP | BPF_JEQ, STDERR_FILENO, 1, 0),
         BPF_STMT(BPF_RET, SECCOMP_RET_TRAP),
         BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
@@ -69,13 +70,11 @@ static void send_batches(struct end *e, int batches)
     for (int batch = 0; batch < batches; batch++) {
         for (int i = 0; i < BATCH; i++)
             receive(e, 64 + i * 8, 8);
-        meet();
         fill(e->buffer, 8, batch);
         for (int i = 0; i < BATCH; i++) {
             start(e, IBV_WR_SEND, 0, 8);
             spin_for_success(e->send_cq);
         }
-        meet();
         for (int i = 0; i < BATCH; i++) {
             spin_for_success(e->recv_cq);
             check_filled(e->buffer + 64 + i * 8, 8, batch);
@@ -96,9 +95,11 @@ static void *send_while_counting(void *e)
     return (void *)syscall(SYS_exit, 0);
 }
 
+/* Within one process no request needs the kernel, however the threads are scheduled. */
 static void small_sends_are_free(struct options options)
 {
-    struct end *e = connected_pair(options);
+    struct end *e = open_end(options);
+    bring_up(e);
     allocations = 0;
     CHECK(ibv_alloc_pd(e->context) && allocations > 0);
     pthread_t thread;
@@ -111,6 +112,34 @@ static void small_sends_are_free(struct options options)
 
 CASE(a_small_send_makes_no_system_call_and_no_allocation) { small_sends_are_free(WITH()); }
 CASE(a_small_send_through_the_wr_calls_makes_none_either) { small_sends_are_free(WITH(.extended = true)); }
+
+static long kernel_copies;
+
+ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long locals, const struct iovec *remote,
+                          unsigned long remotes, unsigned long flags)
+{
+    return kernel_copies++, syscall(SYS_process_vm_writev, pid, local, locals, remote, remotes, flags);
+}
+
+/* That takes both processes on a core at once, so it may need many tries on a busy machine. */
+CASE(steady_writes_come_to_need_no_kernel_copy_and_no_allocation)
+{
+    cpu_set_t cores;
+    OK(sched_getaffinity(0, sizeof cores, &cores));
+    struct end *e = connected_pair(WITH());
+    while (!initiator && !is_readable(peer_socket))
+        for (int i = 0; i < 1000; i++)
+            CHECK(is_empty(e->recv_cq));
+    double deadline = now() + 60;
+    for (int streak = 0; initiator && streak < 200 && CPU_COUNT(&cores) > 1;) {
+        long before = kernel_copies + allocations;
+        start(e, IBV_WR_RDMA_WRITE, 0, 8);
+        spin_for_success(e->send_cq);
+        streak = kernel_copies + allocations == before ? streak + 1 : 0;
+        CHECK(kernel_copies > 0 && now() < deadline);
+    }
+    meet();
+}
 
 static bool other_threads_sleep(void)
 {

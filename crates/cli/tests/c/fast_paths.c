@@ -168,7 +168,7 @@ CASE(repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them)
     write_is_denied(e, 32, IBV_WC_REM_INV_REQ_ERR);
 }
 
-/* A small message is copied when it is polled, and its buffer may be unmapped by then. Its second page stays. */
+/* A message has landed, and its buffer is unmapped before its completion is polled. The second page stays. */
 static struct end *with_a_message_for_unmapped_memory(struct options options)
 {
     split();

@@ -3,12 +3,17 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <malloc.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -133,8 +138,25 @@ void meet(void)
     EQUAL(token, 'm');
 }
 
+void deny_cross_memory(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_userfaultfd, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
+    };
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(rules), rules}));
+    CHECK(process_vm_writev(getpid(), NULL, 0, NULL, 0, 0) == -1 && errno == EPERM);
+}
+
 int main(int argc, char **argv)
 {
+    if (getenv("DENY_CROSS_MEMORY"))
+        deny_cross_memory();
     for (size_t i = 0; i < case_count; i++) {
         if (argc == 1) {
             puts(cases[i].name);

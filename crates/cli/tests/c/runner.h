@@ -47,6 +47,8 @@ __attribute__((noreturn, format(printf, 3, 4))) void fail_at(const char *file, i
 
 double now(void);
 int open_descriptors(void);
+/* Has seccomp refuse `process_vm_readv`, `process_vm_writev` and `userfaultfd`. $DENY_CROSS_MEMORY does so for any case. */
+void deny_cross_memory(void);
 int running_threads(void);
 long heap_bytes(void);
 /* Each test has its own copy of the binary, so the one process that runs it is the agent that this case started. */

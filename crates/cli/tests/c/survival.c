@@ -7,7 +7,7 @@
 #include "rig.h"
 
 /* A buffer under load is a row of slots. Each side reads only what never changes, so every message can be checked. */
-enum { SLOT = 1 << 16, RECEIVES = 8, WINDOW = 8, KILLS = 200 };
+enum { SLOT = 1 << 16, RECEIVES = 8, WINDOW = 8, KILLS = 1000 };
 enum { SOURCE, WRITTEN, COUNTER, UNTOUCHED, FETCHED, INBOX = FETCHED + WINDOW, SLOTS = INBOX + RECEIVES };
 
 struct load {
@@ -124,8 +124,40 @@ CASE(a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else)
     stderr_names("IBV_WC_RETRY_EXC_ERR");
 }
 
-/* A read first places any unpolled message that it overlaps, so the reader is often killed with another sender's
- * ring locked. */
+/* A call that a stopped peer held up would be ended by the alarm. Regions stay, as deregistration may wait. */
+CASE(a_stopped_peer_holds_up_no_call)
+{
+    /* Whether the peer's requests have time to fail varies. */
+    OK(setenv("SOFTFABRIC_QUIET", "1", 1));
+    split();
+    for (unsigned seed = 1; seed <= 100; seed++) {
+        doing("with seed %u", seed);
+        struct load load = open_load();
+        struct end *e = load.e;
+        if (!initiator) {
+            while (!is_readable(peer_socket))
+                step(&load, true);
+        } else {
+            for (double until = now() + seed * 20e-6; now() < until;)
+                step(&load, seed % 2);
+            OK(kill(target_pid, SIGSTOP));
+            EQUAL(waitpid(target_pid, NULL, WUNTRACED), target_pid);
+            alarm(20);
+            for (int i = 0; i < 100; i++)
+                step(&load, true);
+            OK(ibv_req_notify_cq(e->recv_cq, 0));
+            OK(ibv_resize_cq(e->recv_cq, 512));
+            OK(ibv_dereg_mr(ibv_reg_mr(e->pd, e->buffer, SLOT, FULL_ACCESS)));
+            move_to(e, IBV_QPS_ERR);
+            move_to(e, IBV_QPS_RESET);
+            alarm(0);
+            OK(kill(target_pid, SIGCONT));
+        }
+        meet();
+        close_end(e);
+    }
+}
+
 CASE(a_peer_killed_while_it_reads_does_not_block_another_peers_messages)
 {
     for (int round = 0; round < 40; round++) {

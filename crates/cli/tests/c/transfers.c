@@ -2,8 +2,6 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stddef.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/prctl.h>
@@ -246,16 +244,7 @@ CASE(a_region_in_a_private_file_mapping_leaves_the_file_alone)
 
 CASE(transfers_work_where_process_vm_calls_are_denied)
 {
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
-        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
-        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
-    };
-    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(rules), rules}));
-    CHECK(process_vm_writev(getpid(), NULL, 0, NULL, 0, 0) == -1 && errno == EPERM);
+    deny_cross_memory();
     OK(system("\"$SOFTFABRIC_AGENT\" doctor | grep -q '^note  cross-memory attach: refused.*two copies'"));
     sweep(connected_pair(WITH(.size = MEDIUM)), SCATTERED);
 }

@@ -66,6 +66,7 @@ programs! {
     costs {
         a_small_send_makes_no_system_call_and_no_allocation,
         a_small_send_through_the_wr_calls_makes_none_either,
+        steady_writes_come_to_need_no_kernel_copy_and_no_allocation,
         an_idle_programs_threads_stay_asleep,
     }
     deviceless {
@@ -234,6 +235,7 @@ programs! {
     }
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
+        a_stopped_peer_holds_up_no_call,
         a_peer_killed_while_it_reads_does_not_block_another_peers_messages,
         no_write_lands_after_deregistration_returns,
         a_peer_that_has_called_exec_is_gone,

@@ -1,4 +1,4 @@
-//! Runs `tests/c/daemons.c` and `tests/c/waiting.c`, each case on the links that it concerns, and checks the settings.
+//! Runs `daemons.c`, `pages.c` and `waiting.c`, each case on the links that it concerns, and checks the settings.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -10,6 +10,14 @@ use crate::harness::{Fabric, Process, compile, is_root};
 
 fn as_user(link: Link, program: &str, case: &str) {
     check_case(&link.fabric().start_case(&[], program, case).succeed());
+}
+
+/// Once as usual, and once as in a container whose seccomp profile denies cross-memory attach.
+fn however_memory_is_reached(link: Link, program: &str, case: &str) {
+    as_user(link, program, case);
+    let fabric = link.fabric();
+    let words = ["env", "DENY_CROSS_MEMORY=1", &fabric.install(&compile(program)), case];
+    check_case(&fabric.start_on(crate::harness::Side::Server, &[], &words).succeed());
 }
 
 /// The binary lies in a home that only root can enter. Other users cannot run these cases.
@@ -66,6 +74,18 @@ programs! {
         everything_opens_after_setuid: as_root Link::ALL,
         a_server_that_drops_privileges_keeps_its_fabric: as_root Link::ALL,
         registering_works_in_a_chroot: as_root Link::ALL,
+    }
+    pages {
+        a_write_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        a_read_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        an_atomic_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        a_receive_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        a_send_takes_nothing_from_a_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        a_read_puts_nothing_in_a_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        the_other_pages_of_a_region_go_on_working_and_new_ones_can_be_registered: however_memory_is_reached Link::WITHOUT_CM,
+        a_completed_send_is_in_place_and_never_lands_again: however_memory_is_reached Link::WITHOUT_CM,
+        mlockall_makes_little_of_our_memory_resident: as_root_if_possible [OneHost],
+        an_address_space_of_1_gib_is_enough: as_user [OneHost],
     }
     waiting {
         a_signal_interrupts_a_synchronous_connect: as_user [OneHost, Iwarp],

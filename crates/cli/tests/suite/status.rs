@@ -149,6 +149,6 @@ fn doctor_names_each_lack_with_its_fix() {
     );
     assert!(doctor(&["--fabric", "other"]).contains("note  UDP port 4791: held by another fabric"));
 
-    let limited = Process::start(fabric.plain("sh").args(["-c", "ulimit -v 4000000; ./softfabric doctor"])).finish();
+    let limited = Process::start(fabric.plain("sh").args(["-c", "ulimit -v 50000; ./softfabric doctor"])).finish();
     assert!(limited.status.code() == Some(1) && limited.stdout.contains("fix: ulimit -v unlimited"), "{limited:?}");
 }

@@ -64,19 +64,20 @@ fn the_public_symbols_of_newer_releases_are_exported() {
 
 /// The library is preloaded into every child, where a stray name would replace the program's own.
 #[test]
-fn nothing_is_exported_but_rdma_names_and_the_c_librarys_calls_on_paths() {
+fn nothing_is_exported_but_rdma_names_and_the_c_librarys_calls_on_paths_and_pages() {
     let stems = ["open", "access", "stat", "dir", "link", "xattr", "realpath", "canonicalize"];
     let c_library = exports(output_of("cc", &["-print-file-name=libc.so.6"]).trim());
     let is_path_call = |name: &str| {
         stems.iter().any(|stem| name.contains(stem))
             && (name.contains("xstat") || c_library.iter().any(|theirs| theirs.starts_with(&format!("{name}@@"))))
     };
+    let page_calls = "brk free madvise malloc_trim mmap mmap64 mprotect mremap munmap pkey_mprotect realloc sbrk shmat shmdt syscall";
     let families = ["ibv_", "rdma_", "umad_", "verbs_", "mlx5dv_", "efadv_", "ioctl_final_num_attrs", "execute_ioctl"];
     let is_rsocket = |name: &str| name.starts_with('r') && name.contains("@@RDMACM_");
     let strays: Vec<_> = our_exports()
         .into_iter()
         .filter(|name| !is_rsocket(name) && !is_path_call(name) && !families.iter().any(|f| name.contains(f)))
-        .filter(|name| name != "fi_prov_ini")
+        .filter(|name| name != "fi_prov_ini" && !page_calls.split(' ').any(|call| call == name))
         .collect();
     assert!(strays.is_empty(), "{strays:?}");
 }

@@ -4,17 +4,16 @@
 mod channel;
 mod lanes;
 pub mod pacing;
+mod poll;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Weak};
 
-use arrayvec::ArrayVec;
 pub use channel::Channel;
-use pacing::Pace;
-use shm::{Arming, Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES, slot_of};
-use sys::{Lock, LockGuard, Part, clock};
+use shm::{Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES};
+use sys::{Lock, Part, clock};
 use verbs::Completion;
 use wire::{AsyncEventType, Code, Qpn, WcStatus};
 
@@ -25,9 +24,6 @@ use crate::poll_owner::PollOwner;
 use crate::process::Process;
 use crate::registry::{Registry, UseCount};
 use crate::report::report;
-
-/// How many waiting queue pairs one poll retries.
-const RETRIES_PER_POLL: usize = 8;
 
 /// A queue pair whose requests wait. A poll retries them, which spares the progress thread a core.
 pub trait Retry: Send + Sync {
@@ -41,11 +37,18 @@ pub trait Producers: Send + Sync {
     fn handle_signals(&self, qpn: Qpn);
 }
 
+/// Serves the rings through which peers on this host send requests.
+pub trait Rings: Send + Sync {
+    /// Unless the caller `may_sleep`, it will be back in a moment.
+    fn poll(&self, cqs: &CqTable, may_sleep: bool);
+}
+
 /// The completion queues of one device, and what their polls drive.
 pub struct CqTable {
     pub process: Arc<Process>,
     pub queues: Registry<CompletionQueue>,
     pub poll_owner: Arc<PollOwner>,
+    pub rings: Arc<dyn Rings>,
     pub producers: Weak<dyn Producers>,
 }
 
@@ -73,21 +76,20 @@ pub struct CompletionQueue {
     inner: Lock<Inner>,
     waiting: Lock<VecDeque<Arc<dyn Retry>>>,
     has_waiting: AtomicBool,
+    /// These three are hints, which need no lock.
+    is_empty: AtomicBool,
+    polls: AtomicU32,
+    looked_at: AtomicU64,
     channel_events: UnackedEvents,
-    /// The program has armed the queue and not yet taken the event.
     expects_event: AtomicBool,
 }
 
 struct Inner {
     entries: VecDeque<Completion>,
     size: u32,
-    /// How many entries were there after the last collecting. Whatever is in the lanes is younger than those.
-    batch: usize,
-    /// How many more entries to take from the one busy lane before looking how many it has.
-    run: u32,
+    empty_polls: u32,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
     active: Vec<(usize, u32)>,
-    pace: Pace,
     overrun: bool,
     /// `None` once destroyed.
     block: Option<Block>,
@@ -140,14 +142,15 @@ impl CompletionQueue {
                 inner: Lock::new(Inner {
                     entries,
                     size,
-                    batch: 0,
-                    run: 0,
+                    empty_polls: 0,
                     active: Vec::with_capacity(4),
-                    pace: Pace::default(),
                     overrun: false,
                     block: Some(block),
                 }),
                 waiting: Lock::default(),
+                is_empty: AtomicBool::new(true),
+                polls: AtomicU32::new(0),
+                looked_at: AtomicU64::new(0),
                 has_waiting: AtomicBool::new(false),
                 channel_events: UnackedEvents::default(),
                 expects_event: AtomicBool::new(false),
@@ -155,92 +158,6 @@ impl CompletionQueue {
         })?;
         cq.options.channel.iter().for_each(|channel| channel.join(&cq));
         Ok(cq)
-    }
-
-    /// Hands over up to `most` completions, oldest first. Fails once a queue that has overflowed is empty.
-    #[inline(always)]
-    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        if self.has_waiting.load(Relaxed) {
-            self.retry_waiting();
-        }
-        let mut inner = self.inner.lock();
-        let taken = self.take_directly(&mut inner, most, &mut take);
-        match taken {
-            Some(count @ 1..) if inner.entries.is_empty() => Ok(count),
-            _ => self.poll_in_general(inner, most, taken, take),
-        }
-    }
-
-    /// `taken` is what came of taking directly.
-    #[inline(always)]
-    fn poll_in_general<'a>(
-        &'a self,
-        mut inner: LockGuard<'a, Inner>,
-        most: usize,
-        taken: Option<usize>,
-        mut take: impl FnMut(usize, &Completion),
-    ) -> Result<usize> {
-        if taken.is_none() && inner.batch < most {
-            let before = inner.entries.len();
-            inner.pace.wait();
-            // A program that is about to sleep must not miss a completion that it could not have just now.
-            if !self.collect_for_poll(&mut inner, most) && self.live.events.disarm(true) {
-                self.raise_event();
-            }
-            match inner.entries.len().saturating_sub(before) {
-                0 => {}
-                arrived => inner.pace.note_batch(arrived),
-            }
-        }
-        if inner.entries.is_empty() && !self.table.poll_owner.is_idle() {
-            drop(inner);
-            self.table.poll_owner.poll(self.expects_event.load(Relaxed));
-            inner = self.inner.lock();
-        }
-        if inner.entries.is_empty() {
-            let outcome = if inner.overrun { Err(Error::Overrun(inner.size)) } else { Ok(0) };
-            drop(inner);
-            self.process.help_to_copy();
-            return outcome;
-        }
-        let (mut count, mut failed) = (taken.unwrap_or(0), Vec::new());
-        while count < most
-            && let Some(completion) = inner.entries.pop_front()
-        {
-            if !completion.is_receive() {
-                self.process.arena.live.qps[slot_of(completion.qpn)].retired.value.store(completion.retires, Release);
-            }
-            if completion.status != WcStatus::Success
-                && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)
-            {
-                failed.push(completion);
-            }
-            take(count, &completion);
-            count += 1;
-        }
-        inner.batch = inner.batch.saturating_sub(count);
-        if inner.entries.is_empty() {
-            self.live.holds_unpolled.value.store(0, Relaxed);
-            self.set_room(inner.size);
-        }
-        drop(inner);
-        for completion in &failed {
-            self.explain(completion);
-        }
-        Ok(count)
-    }
-
-    /// The program may exit as soon as it sees a failure, so the reason must be out by then.
-    #[cold]
-    fn explain(&self, failed: &Completion) {
-        if let Some(cause) = failed.flush_cause.filter(|_| !self.options.quiet_flushes) {
-            report(
-                WcStatus::Flushed.name(),
-                format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn),
-            );
-        } else if failed.is_receive() {
-            self.table.producers.upgrade().inspect(|producers| producers.handle_signals(failed.qpn));
-        }
     }
 
     #[inline]
@@ -273,31 +190,38 @@ impl CompletionQueue {
 
     /// Adds a completion that was made in this process.
     #[inline(always)]
-    pub(crate) fn push(&self, mut completion: Completion, solicited: bool) {
-        if self.options.timestamps {
-            completion.timestamp = clock();
+    pub(crate) fn push(&self, completion: Completion, solicited: bool) {
+        self.push_all(&[completion], solicited);
+    }
+
+    /// As [`Self::push`], for several that succeeded, of which any may be `solicited`.
+    #[inline(always)]
+    pub(crate) fn push_all(&self, completions: &[Completion], solicited: bool) {
+        let Some(first) = completions.first() else { return };
+        let (timestamp, mut inner) = (if self.options.timestamps { clock() } else { 0 }, self.inner.lock());
+        if first.is_receive() {
+            // What the same requester has left in its lane is older.
+            self.collect(&mut inner);
+            self.live.holds_unpolled.value.store(1, Relaxed);
         }
-        let mut inner = self.inner.lock();
         if inner.overrun {
             return;
         }
-        if inner.entries.len() * 2 >= inner.size as usize {
-            self.push_when_crowded(&mut inner, completion);
-        } else {
-            inner.entries.push_back(completion);
+        completions.iter().for_each(|&completion| inner.entries.push_back(Completion { timestamp, ..completion }));
+        self.is_empty.store(false, Relaxed);
+        if inner.entries.len() * 2 > inner.size as usize {
+            self.check_room(&mut inner);
         }
         drop(inner);
-        if self.options.channel.is_some()
-            && self.live.events.disarm(solicited || completion.status != WcStatus::Success)
-        {
+        if self.options.channel.is_some() && self.live.events.disarm(solicited || first.status != WcStatus::Success) {
             self.raise_event();
         }
     }
 
+    /// What waits in the lanes counts against the size too.
     #[inline(never)]
-    fn push_when_crowded(&self, inner: &mut Inner, completion: Completion) {
-        inner.entries.push_back(completion);
-        self.look_for_overrun(inner);
+    fn check_room(&self, inner: &mut Inner) {
+        self.collect(inner);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
         }
@@ -317,7 +241,7 @@ impl CompletionQueue {
     pub(crate) fn purge(&self, qpn: Qpn) {
         let mut inner = self.inner.lock();
         inner.entries.retain(|completion| completion.qpn != qpn);
-        inner.batch = 0;
+        self.is_empty.store(inner.entries.is_empty(), Relaxed);
     }
 
     /// Does what producers asked of the progress thread. Returns whether it has overflowed, which fails its queue pairs.
@@ -330,7 +254,7 @@ impl CompletionQueue {
         if owed != 0 {
             self.signal_channel(owed.into());
         }
-        self.collect_unasked(&mut inner);
+        self.collect(&mut inner);
         self.set_room(if self.options.ignore_overrun {
             u32::MAX
         } else {
@@ -351,33 +275,6 @@ impl CompletionQueue {
         self.options.channel.is_some()
     }
 
-    pub(crate) fn retry_on_poll(&self, qp: Arc<dyn Retry>) {
-        let mut waiting = self.waiting.lock();
-        waiting.push_back(qp);
-        self.has_waiting.store(true, Relaxed);
-    }
-
-    #[inline(never)]
-    fn retry_waiting(&self) {
-        let mut turn = ArrayVec::<_, RETRIES_PER_POLL>::new();
-        let Some(mut waiting) = self.waiting.try_lock() else { return };
-        let count = waiting.len().min(RETRIES_PER_POLL);
-        turn.extend(waiting.drain(..count));
-        drop(waiting);
-        turn.retain(|qp| qp.retry_from_poll());
-        let mut waiting = self.waiting.lock();
-        waiting.extend(turn);
-        self.has_waiting.store(!waiting.is_empty(), Relaxed);
-    }
-
-    /// Asks for one event, for the next completion of that kind.
-    pub fn arm(&self, arming: Arming) {
-        self.expects_event.store(true, Relaxed);
-        self.live.events.arm(arming);
-        self.wait_for_writers();
-        self.table.poll_owner.note_arming();
-    }
-
     pub(crate) fn hand_out_event(&self) {
         self.expects_event.store(self.live.events.is_armed(), SeqCst);
         self.channel_events.hand_out();
@@ -390,7 +287,7 @@ impl CompletionQueue {
     pub fn resize(&self, size: u32) -> Result<()> {
         check_size(&self.process, size)?;
         let mut inner = self.inner.lock();
-        self.collect_unasked(&mut inner);
+        self.collect(&mut inner);
         let held = inner.entries.len();
         if held > size as usize {
             return Err(Error::TooSmall { held, size });
@@ -411,12 +308,12 @@ impl CompletionQueue {
     /// Its queue pairs are gone, and with them every producer.
     pub(crate) fn release(&self) {
         let (own, arena) = (&*self.process, &self.process.arena);
-        self.drain_lanes(true);
+        self.drain_lanes();
         let Some(block) = self.inner.lock().block.take() else { return };
         self.options.channel.iter().for_each(|channel| channel.leave(self.slot));
         self.waiting.lock().clear();
         for process in 0..MAX_PROCESSES {
-            arena.lane_of(&self.live, process).iter().for_each(|lane| lane.close(own, &self.live, process, |_| false));
+            arena.close_lane(own, &self.live, process, |_| false);
         }
         arena.published.cqs[self.slot].live.store(0, Release);
         own.free(block);

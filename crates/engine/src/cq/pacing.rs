@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use sys::clock;
 
-/// About ten trips of a cache line between distant cores.
-pub const PAUSE_NANOS: u64 = 4000;
+/// A few trips of a cache line between distant cores.
+const PAUSE_NANOS: u64 = 1000;
 /// This many batches in a row, with no send between them, are a stream.
 const STREAM: u32 = 4;
 /// A batch this large takes longer to hand out than the pause.
-const LARGE_BATCH: usize = 256;
+const LARGE_BATCH: usize = 32;
 
 #[repr(align(128))]
 struct Count(AtomicU32);
@@ -30,7 +30,7 @@ pub fn note_send() {
     unanswered().store(0, Relaxed);
 }
 
-/// When a poller may next look into its lanes.
+/// When a poller may next look into its rings.
 #[derive(Default)]
 pub struct Pace {
     not_before: Option<u64>,

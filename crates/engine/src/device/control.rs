@@ -55,6 +55,7 @@ impl Tables {
     /// Undoes what processes left half done, and lets go of what they no longer need.
     fn recover(&self, has_ended: impl Fn(ProcessId) -> bool) {
         self.process.retain_peers(Peer::is_alive);
+        self.qps.links.server.recover(&self.cqs, &has_ended);
         let interrupted = self.process.arena.live.hazards.sweep(&has_ended);
         self.cqs.queues.all().iter().for_each(|cq| cq.recover(&has_ended, !interrupted.is_empty()));
         for queue in interrupted.iter().map(|hazard| hazard.queue()) {

@@ -61,6 +61,7 @@ impl Tables {
             process: process.clone(),
             queues: Registry::new("completion queues", limits.cq),
             poll_owner: links.poll_owner.clone(),
+            rings: links.server.clone(),
             producers: Arc::downgrade(&pairs) as _,
         };
         Ok(Self {
@@ -97,22 +98,16 @@ impl Device {
         let settings = &Settings { fabric: settings.fabric.of_present_user(), ..settings.clone() };
         let reservation = Reservation::new(&settings.fabric)?;
         let (arena, arena_file) =
-            Segment::create("softfabric").map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
+            shm::Arena::create().map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
         let (counters, counters_file) =
             Segment::create("softfabric-tally").map_err(Error::system("make shared memory"))?;
         let capture = capture_file::own_file()?;
         let shared = capture.as_ref().map(|file| capture_file::share(file.try_clone()?)).transpose();
-        let own = Arc::new(Peer::own(
-            reservation.id,
-            arena,
-            shared.map_err(Error::system("open the capture file"))?,
-            settings,
-        ));
+        let shared = shared.map_err(Error::system("open the capture file"))?;
+        let own =
+            Peer::own(reservation.id, arena, shared, settings).map(Arc::new).map_err(Error::system("map memory"))?;
         // The thread holds the sign of life, which must be up before any peer can look at it.
         let progress = ProgressThread::start(own.clone()).map_err(Error::system("start a thread"))?;
-        if !settings.proc_mem_only {
-            sys::admit_peers();
-        }
         let credentials = Credentials { arena: arena_file, memory: own_memory_file(), capture };
         let (agent, notices) = reservation.join(settings.launch.clone(), counters_file, credentials)?;
         let agent = Arc::new(agent);
@@ -148,6 +143,7 @@ impl Drop for Device {
             self.agent.leave();
             threads.1.inspect(|control| control.thread().unpark()).map(JoinHandle::join);
             qps.stop_timers();
+            qps.links.server.close();
             process.retain_peers(|_| false);
         });
     }

@@ -1,5 +1,5 @@
 //! The thread that does what a card would do unasked: it retries requests on their timers, acts on what peers have
-//! signalled, and helps with their large copies. It sleeps for as long as there is none of that.
+//! signalled, serves their rings while no thread polls, and helps with their large copies. It sleeps for as long as there is none of that.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -67,6 +67,10 @@ impl Tables {
             }
         }
         let soonest = self.qps.run_timers();
-        if self.process.help_with_stream() { Some(Duration::ZERO) } else { soonest }
+        if self.qps.links.server.serve_if_wanted(&self.cqs) | self.process.help_with_stream() {
+            Some(Duration::ZERO)
+        } else {
+            soonest
+        }
     }
 }

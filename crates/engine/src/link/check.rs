@@ -54,7 +54,11 @@ fn describe(qp: &QpInfo, queued: &Queued) -> String {
 /// Reads through the kernel, as the memory may be gone.
 fn contents(qp: &QpInfo, queued: &Queued) -> Contents {
     let _hazard = qp.process.own_hazard(0);
-    let (Payload::Gather(list), Ok(local)) = (queued.payload(), queued.gather(qp)) else { return Contents::Exempt };
+    let (list, local) = match (queued.payload(), queued.gather(qp)) {
+        (Payload::Gather(list), Ok(local)) => (list, local),
+        (_, Err(Failure::Key(lkey, KeyFault::Unmapped))) => return Contents::Unmapped(lkey),
+        _ => return Contents::Exempt,
+    };
     let (mut digest, mut start) = (Digest::new(CrcAlgorithm::Crc32Iscsi), 0);
     for sge in list {
         for offset in (0..sge.length).step_by(CHUNK as usize) {
@@ -94,6 +98,15 @@ impl Check {
                 let what = format!("the buffer of a receive of QP {} was unmapped before its message came", qp.qpn);
                 let site = qp.receives.as_ref().and_then(|receives| receives.site_of(lkey));
                 site.inspect(|site| find(Kind::RegionUnmapped, qp.qpn.get().into(), what, (POSTED, site)));
+            }
+            Notice::Refused(NakReason::Key(rkey, KeyFault::Unmapped)) => {
+                let what = format!(
+                    "a peer of QP {} named pages behind rkey {rkey} that went after they were registered",
+                    qp.qpn
+                );
+                qp.keys
+                    .site_of(rkey.0)
+                    .inspect(|site| find(Kind::RegionUnmapped, rkey.0.into(), what, ("registered", site)));
             }
             _ => {}
         }
@@ -177,7 +190,7 @@ impl Check {
         }
         // A receive that no message can reach any more is harmless.
         if let Some(receives) = qp.receives.as_ref().filter(|_| attributes.state.receives()) {
-            qp.receive_cq.iter().for_each(|cq| _ = cq.drain_lanes(false));
+            qp.receive_cq.iter().for_each(|cq| cq.drain_lanes());
             if let Some((id, site)) = receives.user_of(lkey) {
                 report(format!("the receive (wr_id {id}) of QP {}", qp.qpn), &site);
             }

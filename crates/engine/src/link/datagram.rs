@@ -5,7 +5,7 @@ use std::sync::Arc;
 use verbs::{Destination, Failure, Payload, Reach, SendRequest};
 
 use super::shm::ShmLink;
-use super::{Attempt, Locked, Status, roce};
+use super::{Attempt, Blocked, Locked, Status, roce};
 
 pub struct Datagrams {
     pub shm: ShmLink,
@@ -26,6 +26,9 @@ impl Datagrams {
             && (address.reach != Reach::ThisHost || process.settings.always_wire)
             && !process.arena.is_port_down()
         {
+            if self.shm.pending() != 0 {
+                return Ok(Status::Blocked(Blocked::Fenced));
+            }
             let _hazard = attempt.is_queued.then(|| process.own_hazard(0));
             let local = qp.gather(&request.operation, payload)?;
             let header = roce::datagram_header(qp, request, (*qpn, *qkey), queue.attributes);

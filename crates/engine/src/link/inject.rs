@@ -115,7 +115,8 @@ impl Inject {
         payload: Payload<'_>,
         attempt: Attempt,
     ) -> Result<Status, Failure> {
-        let (qp, (due, effect)) = (queue.qp, &mut self.decisions[self.inner.pending()]);
+        let ahead = self.inner.pending();
+        let (qp, (due, effect)) = (queue.qp, &mut self.decisions[ahead]);
         let copy = || {
             let _hazard = qp.process.own_hazard(0);
             let local = qp.gather(&request.operation, payload)?;
@@ -125,6 +126,7 @@ impl Inject {
         let status = match *effect {
             _ if Instant::now() < *due => Status::Blocked(Blocked::Until(*due)),
             Effect::Fail(failure) => return Err(failure),
+            Effect::Lose | Effect::Reorder | Effect::Duplicate if ahead != 0 => Status::Blocked(Blocked::Fenced),
             Effect::Lose => {
                 let packets = queue.attributes.mtu.packets(qp.gather(&request.operation, payload)?.length);
                 queue.attributes.send_psn = queue.attributes.send_psn.plus(packets);
@@ -149,21 +151,18 @@ impl Inject {
 
     /// A copy waits for no receiver.
     fn send_copy(&mut self, queue: &mut Locked<'_>, copy: &Queued) {
-        let _ = self.inner.submit(
-            queue,
-            &copy.request,
-            copy.payload(),
-            Attempt { waited: Duration::MAX, ..Attempt::FIRST },
-        );
+        let _ = self.inner.submit(queue, &copy.request, copy.payload(), Attempt::ONLY);
     }
 
-    pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Instant> {
+    pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Duration> {
         if let Some((copy, _)) =
             self.reordered.take_if(|(_, latest)| trigger != Trigger::Post && *latest <= Instant::now())
         {
             self.send_copy(queue, &copy);
         }
-        self.inner.flush(queue, trigger).or(self.reordered.as_ref().map(|&(_, latest)| latest))
+        self.inner
+            .flush(queue, trigger)
+            .or(self.reordered.as_ref().map(|(_, latest)| latest.saturating_duration_since(Instant::now())))
     }
 }
 

@@ -51,6 +51,8 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// For a datagram that is not tried again, and so waits for nothing.
+    pub const ONLY: Self = Self { waited: Duration::MAX, ..Self::FIRST };
     pub const FIRST: Self = Self { is_queued: false, wants_waking: false, waited: Duration::ZERO };
 }
 
@@ -94,6 +96,8 @@ pub enum Trigger {
     Post,
     Poll,
     Timer,
+    /// It is about to change state, so what can still be finished should be.
+    Drain,
     /// After [`Owner::with_link`].
     Link,
 }
@@ -130,7 +134,7 @@ impl Link {
         }
     }
 
-    /// Whether a request may be submitted without joining the backlog. Such a link never leaves one pending.
+    /// Whether a request may be submitted without joining the backlog.
     #[inline(always)]
     pub fn is_direct(&self) -> bool {
         matches!(self, Self::Shm(_) | Self::Datagram(_) | Self::Capture(_))
@@ -146,6 +150,8 @@ impl Link {
     #[inline]
     pub fn pending(&mut self) -> usize {
         match self.innermost() {
+            Self::Shm(link) => link.pending(),
+            Self::Datagram(link) => link.shm.pending(),
             Self::Roce(connection) => connection.pending,
             Self::Iwarp(Some(connection)) => connection.pending(),
             _ => 0,
@@ -186,12 +192,15 @@ impl Link {
         Ok(Status::Done(0))
     }
 
-    /// Sends what may go now. Returns when it wants to be called again, if no packet or timer of its own will see to that.
+    /// Sends what may go now. Returns how soon it wants to be called again, if no packet or timer of its own will see to that.
     #[inline]
-    pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Instant> {
+    pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Duration> {
         match self {
             Self::Check(link) => return link.inner.flush(queue, trigger),
             Self::Inject(link) => return link.flush(queue, trigger),
+            Self::Capture(link) => return link.inner.flush(queue, trigger),
+            Self::Shm(link) => return link.flush(queue, trigger),
+            Self::Datagram(link) => return link.shm.flush(queue, trigger),
             Self::Roce(connection) => connection.flush(queue, trigger),
             Self::Iwarp(Some(connection)) => connection.flush(queue, trigger),
             _ => {}
@@ -204,6 +213,9 @@ impl Link {
         match self {
             Self::Check(link) => link.poll(queue),
             Self::Inject(link) => link.inner.poll(queue),
+            Self::Capture(link) => link.poll(queue),
+            Self::Shm(link) => link.poll(queue),
+            Self::Datagram(link) => link.shm.poll(queue),
             Self::Roce(connection) => connection.poll(queue),
             Self::Iwarp(Some(connection)) => connection.poll(queue),
             _ => None,
@@ -216,7 +228,8 @@ impl Link {
             (Self::Check(link), _) => link.notify(queue, notice),
             (Self::Inject(link), _) => link.notify(queue, notice),
             (Self::Capture(link), _) => link.inner.notify(queue, notice),
-            (Self::Shm(link), Notice::PortDown) => link.fast_path = None,
+            (Self::Shm(link), _) => link.notify(notice),
+            (Self::Datagram(link), _) => link.shm.notify(notice),
             (Self::Roce(connection), Notice::Modified) => connection.follow(queue.attributes),
             (Self::Roce(connection), Notice::Abandoned) => connection.abandon(queue.qp),
             (Self::Iwarp(Some(connection)), Notice::PortDown) => connection.lose_port(),

@@ -55,7 +55,7 @@ impl QpInfo {
 
     #[inline]
     pub fn local_responder<'a>(&'a self, srq: u32, claimed: &'a mut Option<Claimed>) -> LocalResponder<'a> {
-        LocalResponder::new(&self.cqs, self.qpn, srq, claimed)
+        LocalResponder::new(&self.cqs, self.responder(), srq, claimed)
     }
 
     #[inline(always)]
@@ -104,6 +104,12 @@ impl Queued {
             Stored::Gather(list) => Payload::Gather(list),
             Stored::Inline(bytes) => Payload::Inline(bytes),
         }
+    }
+
+    /// What its completion says, if it succeeds.
+    #[inline]
+    pub fn length_moved(&self) -> u32 {
+        if matches!(self.request.operation, Operation::Atomic(..)) { 8 } else { self.payload().length() as u32 }
     }
 
     #[inline]

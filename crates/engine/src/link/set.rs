@@ -6,7 +6,7 @@ use sys::Unpoisoned;
 use verbs::{Attributes, Reach, Transport};
 
 use super::datagram::Datagrams;
-use super::shm::ShmLink;
+use super::shm::{Server, ShmLink};
 use super::{Auditor, Link, Owners, QpInfo, capture, check, inject, iwarp, roce};
 use crate::error::{Error, Result};
 use crate::injector::Injector;
@@ -22,6 +22,7 @@ pub struct Links {
     /// Present under `--check`.
     pub auditor: Option<Arc<Auditor>>,
     pub poll_owner: Arc<PollOwner>,
+    pub server: Arc<Server>,
     /// Each is opened when it is first needed. The lock also orders changes to multicast attachments.
     pub(super) roce: Mutex<Option<Arc<roce::Endpoint>>>,
     iwarp: Mutex<Option<Arc<iwarp::Endpoint>>>,
@@ -31,8 +32,8 @@ impl Links {
     pub fn new(process: Arc<Process>, owners: Weak<dyn Owners>) -> Self {
         let injector = Arc::new(Injector::new(process.settings.faults.clone()));
         let auditor = crate::check::is_on().then(|| Arc::new(Auditor::new(owners.clone())));
-        let (poll_owner, roce, iwarp) = Default::default();
-        Self { process, injector, owners, auditor, poll_owner, roce, iwarp }
+        let (poll_owner, server, roce, iwarp) = Default::default();
+        Self { process, injector, owners, auditor, poll_owner, server, roce, iwarp }
     }
 
     /// The link of a queue pair in RESET.
@@ -76,16 +77,15 @@ impl Links {
             }
             opened => opened.transpose()?,
         };
-        Ok(match endpoint {
-            // Any datagram may be the first to a process that records.
-            _ if is_datagram => {
-                capture::wrap(Link::Datagram(Box::new(Datagrams { shm: ShmLink::default(), endpoint })))
-            }
-            Some(endpoint) => Link::Roce(Box::new(roce::Connection::open(endpoint, qp, attributes)?)),
-            None => match ShmLink::open(qp, attributes) {
-                link if link.may_be_recorded(&self.process) => capture::wrap(Link::Shm(link)),
-                link => Link::Shm(link),
-            },
+        if let Some(endpoint) = endpoint.clone().filter(|_| !is_datagram) {
+            return Ok(Link::Roce(Box::new(roce::Connection::open(endpoint, qp, attributes)?)));
+        }
+        // The tools see each request from start to end, so under them one goes through a ring only if it must.
+        let shm = ShmLink::open(qp, attributes, self.auditor.is_none() && !self.injector.faults.touch_requests());
+        Ok(match shm.may_be_recorded(&self.process) {
+            _ if is_datagram => capture::wrap(Link::Datagram(Box::new(Datagrams { shm, endpoint }))),
+            true => capture::wrap(Link::Shm(shm)),
+            false => Link::Shm(shm),
         })
     }
 

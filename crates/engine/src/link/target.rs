@@ -124,7 +124,7 @@ impl transport::Target for Target<'_> {
 
     #[inline]
     fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), transport::NakReason> {
-        let placed = self.local.place(offset, bytes);
+        let placed = self.local.place(offset, sys::Span::source(bytes));
         self.note(placed)
     }
 

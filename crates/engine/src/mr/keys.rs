@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustix::rand::GetRandomFlags;
-use shm::{Block, MrEntry, key_slot, random_rkey};
+use shm::{Block, KeyScope, MrEntry, key_slot, random_rkey};
 use sys::Unpoisoned;
 use wire::Rkey;
 
 use super::{DeviceMemory, Domain, MrTable, WindowType};
+use crate::check::Site;
 use crate::context_state::ContextState;
 use crate::error::{Error, Result};
+use crate::report::report;
 
 fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -22,6 +24,7 @@ fn random<const N: usize>() -> Result<[u8; N]> {
 pub struct RegionState {
     pub entry: MrEntry,
     pub backing: Option<Block>,
+    pub site: Option<Arc<Site>>,
     pub memory: Option<Arc<DeviceMemory>>,
     /// The key slots of windows that were bound to it. Peers may since have invalidated some.
     pub windows: Vec<usize>,
@@ -93,22 +96,36 @@ impl MrTable {
         self.keys.locked().taken.values().filter_map(entry).collect()
     }
 
-    /// Waits for the requests that may be using a key which no longer resolves.
-    pub fn wait_for_users(&self, key: Rkey) {
-        self.process.arena.live.hazards.wait(&*self.process, true, |hazard| hazard.may_touch(key.0));
+    /// Stops the requests that may be using a window's key, which no longer resolves.
+    pub(super) fn stop_users(&self, key: Rkey) {
+        self.process.stop_requests(true, |hazard| hazard.may_touch(key.0));
     }
 
-    /// When this returns, nothing reaches memory through the key, and messages that had arrived are in their buffers.
+    /// Under `--check`, where the region of this key was registered.
+    pub fn site_of(&self, key: u32) -> Option<Arc<Site>> {
+        self.keys.locked().region(key_slot(key))?.site.clone()
+    }
+
+    /// When this returns, nothing reaches memory through the key.
     pub fn withdraw_key(&self, key: Rkey) {
-        self.process.settle_all();
         self.process.arena.published.keys[key_slot(key.0)].withdraw();
-        self.wait_for_users(key);
-        // A poll may be copying a message that came in between.
-        self.process.settle_all();
+        let complain = |pid| {
+            report(
+                "ibv_dereg_mr",
+                format_args!("waiting for pid {pid}, which is stopped in a request that uses the region"),
+            )
+        };
+        // A send names no key, so a stopped one is revoked: it may well concern another region.
+        let has_stopped_sends = self.process.stop_requests(false, |hazard| hazard.keys() == KeyScope::ANY_KEY);
+        let concerns = |hazard: shm::HazardValue| {
+            if has_stopped_sends { hazard.keys() == KeyScope::key(key.0) } else { hazard.may_touch(key.0) }
+        };
+        self.process.wait_for_requests(concerns, complain);
     }
 
     pub fn release_key(&self, key: Rkey) {
         self.withdraw_key(key);
+        self.process.own.pins.locked().remove(&key_slot(key.0));
         let mut keys = self.keys.locked();
         keys.unbind(key_slot(key.0));
         let Some(taken) = keys.taken.remove(&key_slot(key.0)) else { return };

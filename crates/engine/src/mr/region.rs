@@ -1,9 +1,11 @@
-//! Memory regions. Nothing is pinned or touched: a region is a range of addresses, checked once against the mappings.
+//! Memory regions. No page is touched: a region is a range of addresses, checked once against the mappings, whose pages
+//! are then followed (`sys::pins`).
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use shm::{Arena, Block, KeyKind, MrEntry, key_slot, lkey_of};
+use sys::pins::Pin;
 use sys::{Extent, Scratch, Unpoisoned};
 use verbs::limits::MAX_MESSAGE;
 use verbs::{Access, KeyFault, Sge};
@@ -11,19 +13,28 @@ use wire::{Lkey, Rkey};
 
 use super::keys::{KeyUse, RegionState};
 use super::{DeviceMemory, Domain, MrTable};
+use crate::check::Site;
 use crate::error::{Error, Result};
-use crate::process::Process;
 
 /// Memory that a program gives over to requests, its peers' included.
 #[derive(Clone, Copy, Debug)]
-pub struct Memory(Extent);
+pub struct Memory {
+    extent: Extent,
+    is_watched: bool,
+}
 
 impl Memory {
     /// # Safety
     /// Until its region is deregistered, the range may be read and written at any time, as far as the region's access
-    /// flags allow. Unless it is paged on demand, it stays mapped while requests name it.
+    /// flags allow. Unless it is paged on demand or [`Self::unwatched`], its pages stay while requests name it, or
+    /// [`sys::pins`] is told first.
     pub unsafe fn new(address: u64, length: u64) -> Self {
-        Self(Extent { address, length })
+        Self { extent: Extent { address, length }, is_watched: true }
+    }
+
+    /// Its pages may go unseen, so only the kernel will touch them.
+    pub fn unwatched(self) -> Self {
+        Self { is_watched: false, ..self }
     }
 }
 
@@ -51,37 +62,70 @@ fn check_access(access: Access) -> Result<()> {
     }
 }
 
-/// Checks a range that requests will call `start`, and describes its file to peers if they could map it.
-fn check_range(process: &Process, memory: Extent, start: u64, access: Access) -> Result<Option<Block>> {
-    check_access(access)?;
-    if memory.length == 0 {
-        return Err(Error::invalid("the length", 0, "at least 1"));
-    }
-    if memory.address.max(start).checked_add(memory.length).is_none() {
-        return Err(Error::Rule("the range runs past the end of the address space"));
-    }
-    if access.contains(Access::ON_DEMAND) {
-        return Ok(None);
-    }
-    let backing = sys::inspect_range(memory, access.contains(Access::LOCAL_WRITE)).map_err(Error::Range)?;
-    let Some(backing) = backing else { return Ok(None) };
-    let block = process.allocate(Arena::BACKING_BYTES)?;
-    process.arena.describe_backing(&block, &backing);
-    Ok(Some(block))
+/// A range that may be registered.
+struct Checked {
+    memory: Extent,
+    start: u64,
+    access: Access,
+    /// The description of its file, if peers could map that.
+    backing: Option<Block>,
+    /// Present if its pages are to be followed, and says whether they are shared.
+    is_shared: Option<bool>,
 }
 
-fn offset_of(block: Option<&Block>) -> u32 {
-    block.map_or(0, |block| block.offset)
+impl Checked {
+    /// Memory of our own, which stays.
+    fn own(memory: Extent, access: Access) -> Self {
+        Self { memory, start: 0, access, backing: None, is_shared: None }
+    }
+
+    /// Requests will call its first byte `start`.
+    fn new(table: &MrTable, Memory { extent: memory, is_watched }: Memory, start: u64, access: Access) -> Result<Self> {
+        check_access(access)?;
+        let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
+        if memory.length == 0 {
+            return Err(Error::invalid("the length", 0, "at least 1"));
+        } else if memory.address.max(start).checked_add(memory.length).is_none() {
+            return Err(Error::Rule("the range runs past the end of the address space"));
+        } else if access.contains(Access::ON_DEMAND) {
+            return Ok(Self { start, ..Self::own(memory, access) });
+        }
+        let found = sys::inspect_range(memory, access.contains(Access::LOCAL_WRITE)).map_err(Error::Range)?;
+        let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
+        let describe = |backing| {
+            table
+                .process
+                .allocate(Arena::BACKING_BYTES)
+                .inspect(|block| table.process.arena.describe_backing(block, &backing))
+        };
+        let (access, backing) =
+            (if may_fault { access | Access::MAY_FAULT } else { access }, found.backing.map(describe).transpose()?);
+        Ok(Self { memory, start, access, backing, is_shared: Some(found.is_shared) })
+    }
+
+    fn publish(&self, table: &MrTable, rkey: Rkey, kind: KeyKind, domain: u32) -> MrEntry {
+        let (&Self { memory, start, access, .. }, own) = (self, &table.process.own);
+        let entry = MrEntry {
+            rkey,
+            kind,
+            domain,
+            access,
+            start,
+            memory,
+            backing: self.backing.as_ref().map_or(0, |block| block.offset),
+        };
+        own.arena.published.keys[key_slot(rkey.0)].publish(&entry);
+        let pin = self.is_shared.map(|is_shared| Pin::new(memory, is_shared, own.clone(), rkey.0));
+        own.pins.locked().extend(pin.map(|pin| (key_slot(rkey.0), pin)));
+        entry
+    }
 }
 
 impl Region {
     /// Requests name the first byte as `start`, or as zero if the access is zero-based.
-    pub fn new(domain: &Arc<Domain>, Memory(memory): Memory, start: u64, access: Access) -> Result<Self> {
-        let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
+    pub fn new(domain: &Arc<Domain>, memory: Memory, start: u64, access: Access) -> Result<Self> {
         domain.context.check_works()?;
-        let backing = check_range(&domain.table.process, memory, start, access)?;
-        let access = if domain.table.auditor.is_some() { access | Access::CHECKED } else { access };
-        Self::register(domain, KeyKind::Region, memory, start, access, backing, None)
+        Self::register(domain, KeyKind::Region, Checked::new(&domain.table, memory, start, access)?, None)
     }
 
     pub fn on_device_memory(
@@ -97,7 +141,7 @@ impl Region {
             return Err(Error::Rule("a region of device memory needs IBV_ACCESS_ZERO_BASED"));
         }
         let extent = memory.span(offset, length)?.into();
-        Self::register(domain, KeyKind::Region, extent, 0, access, None, Some(memory.clone()))
+        Self::register(domain, KeyKind::Region, Checked::own(extent, access), Some(memory.clone()))
             .inspect(|_| memory.users.enter())
     }
 
@@ -110,33 +154,27 @@ impl Region {
                 .map(|fresh| cell.get_or_init(|| fresh))
                 .map_err(Error::system("map memory"))?,
         };
-        Self::register(domain, KeyKind::Null, scratch.extent(), 0, Access::LOCAL_WRITE, None, None)
+        Self::register(domain, KeyKind::Null, Checked::own(scratch.extent(), Access::LOCAL_WRITE), None)
     }
 
     fn register(
         domain: &Arc<Domain>,
         kind: KeyKind,
-        memory: Extent,
-        start: u64,
-        access: Access,
-        mut backing: Option<Block>,
+        mut checked: Checked,
         on: Option<Arc<DeviceMemory>>,
     ) -> Result<Self> {
-        let table = domain.table.clone();
+        let (table, site) = (domain.table.clone(), domain.table.auditor.as_ref().map(|_| Arc::new(Site::here())));
         let rkey = table.keys.locked().take(domain, false, |rkey| {
-            let entry = MrEntry {
-                rkey,
-                kind,
-                domain: domain.handle,
-                access,
-                start,
-                memory,
-                backing: offset_of(backing.as_ref()),
-            };
-            table.process.arena.published.keys[key_slot(rkey.0)].publish(&entry);
-            KeyUse::Region(RegionState { entry, backing: backing.take(), memory: on, windows: Vec::new() })
+            let entry = checked.publish(&table, rkey, kind, domain.handle);
+            KeyUse::Region(RegionState {
+                entry,
+                backing: checked.backing.take(),
+                site,
+                memory: on,
+                windows: Vec::new(),
+            })
         });
-        backing.into_iter().for_each(|unused| table.process.free(unused));
+        checked.backing.into_iter().for_each(|unused| table.process.free(unused));
         Ok(Self { table, rkey: rkey? })
     }
 
@@ -167,13 +205,13 @@ impl Region {
         let (old, true) = self.unbound_entry()? else {
             return Err(Error::Rule("only a region of ordinary memory can be changed"));
         };
-        let access = access.map_or(old.access, |access| access | old.access & Access::CHECKED);
-        let (memory, start) = memory.map_or((old.memory, old.start), |Memory(memory)| (memory, memory.address));
-        let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
-        let mut backing = check_range(&self.table.process, memory, start, access)?;
-        let handle = domain.map_or(old.domain, |domain| domain.handle);
-        let entry = MrEntry { domain: handle, access, start, memory, backing: offset_of(backing.as_ref()), ..old };
+        let was_watched =
+            !self.table.process.arena.published.keys[key_slot(self.rkey.0)].access().contains(Access::MAY_FAULT);
+        let same = (Memory { extent: old.memory, is_watched: was_watched }, old.start);
+        let (memory, start) = memory.map_or(same, |memory| (memory, memory.extent.address));
+        let mut checked = Checked::new(&self.table, memory, start, access.unwrap_or(old.access - Access::MAY_FAULT))?;
         self.table.withdraw_key(self.rkey);
+        self.table.process.own.pins.locked().remove(&key_slot(self.rkey.0));
         if let Some(taken) = self.table.keys.locked().taken.get_mut(&key_slot(self.rkey.0))
             && let KeyUse::Region(state) = &mut taken.usage
         {
@@ -181,11 +219,10 @@ impl Region {
                 domain.users.enter();
                 std::mem::replace(&mut taken.domain, domain.clone()).users.leave();
             }
-            state.entry = entry;
-            std::mem::swap(&mut state.backing, &mut backing);
-            self.table.process.arena.published.keys[key_slot(self.rkey.0)].publish(&entry);
+            state.entry = checked.publish(&self.table, self.rkey, old.kind, taken.domain.handle);
+            std::mem::swap(&mut state.backing, &mut checked.backing);
         }
-        backing.into_iter().for_each(|old| self.table.process.free(old));
+        checked.backing.into_iter().for_each(|old| self.table.process.free(old));
         Ok(())
     }
 
@@ -232,7 +269,7 @@ impl Domain {
                 self.table.process.span(sge, self.handle, needs).map_err(|fault| Error::Advice { index, fault })?;
             match advice {
                 Advice::PrefetchWithoutFault => Ok(()),
-                _ => sys::prefault(span.into(), write).map_err(|_| Error::Advice { index, fault: KeyFault::Unmapped }),
+                _ => sys::prefault(span, write).map_err(|_| Error::Advice { index, fault: KeyFault::Unmapped }),
             }
         })
     }

@@ -70,7 +70,7 @@ impl MrTable {
             }
         };
         arena.published.keys[slot].withdraw();
-        self.wait_for_users(binding.rkey);
+        self.stop_users(binding.rkey);
         keys.unbind(slot);
         let Some(part) = opened else { return Ok(()) };
         let region_slot = key_slot(part.entry.rkey.0);
@@ -83,10 +83,10 @@ impl MrTable {
             rkey: binding.rkey,
             kind,
             domain,
-            access: (binding.access - Access::ON_DEMAND) | (part.entry.access & Access::PAGED),
+            access: binding.access - Access::ON_DEMAND,
             start: if zero_based { 0 } else { binding.address },
             memory: part.extent,
-            backing: 0,
+            backing: region_slot as u32,
         });
         Ok(())
     }
@@ -94,7 +94,7 @@ impl MrTable {
     pub fn invalidate_window(&self, domain: u32, qpn: Qpn, rkey: Rkey) -> Result<(), Failure> {
         self.process.arena.check_invalidate(rkey, domain, qpn).map_err(|fault| Failure::Invalidate(rkey, fault))?;
         self.process.arena.invalidate(rkey);
-        self.wait_for_users(rkey);
+        self.stop_users(rkey);
         Ok(())
     }
 }

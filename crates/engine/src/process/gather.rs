@@ -1,14 +1,39 @@
 //! The local side of a request: its scatter list, as ranges of this process's memory.
 
 use arrayvec::ArrayVec;
-use sys::{Direction, MAX_PIECES, Span};
+use rustix::io::Errno;
+use sys::{Direction, Span};
 use verbs::limits::MAX_MESSAGE;
 use verbs::{Access, Failure, Operation, Payload};
 use wire::Lkey;
 
 use super::{Process, Ranges};
 
-type Spans<'a> = ArrayVec<Span<'a>, MAX_PIECES>;
+/// Small enough to move about on a thread's smallest stack. A `SmallVec` would not let the lifetime shrink.
+#[derive(Clone, Default)]
+pub struct Spans<'a> {
+    few: ArrayVec<Span<'a>, 4>,
+    /// All of them, once there are more than a few.
+    many: Vec<Span<'a>>,
+}
+
+impl<'a> Spans<'a> {
+    #[inline(always)]
+    fn push(&mut self, span: Span<'a>) {
+        if self.few.try_push(span).is_err() {
+            self.many.extend(self.few.iter().skip(self.many.len()).chain([&span]));
+        }
+    }
+}
+
+impl<'a> std::ops::Deref for Spans<'a> {
+    type Target = [Span<'a>];
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        if self.many.is_empty() { &self.few } else { &self.many }
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct Gather<'a> {
@@ -49,8 +74,15 @@ impl<'a> Gather<'a> {
         }
     }
 
+    /// The same bytes, after a header.
+    pub fn behind(&self, header: Span<'a>) -> Self {
+        let mut whole = Self { on_demand: self.on_demand, ..Self::default() };
+        [header].iter().chain(&*self.spans).for_each(|&span| whole.push(span));
+        whole
+    }
+
     #[inline]
-    pub fn push(&mut self, span: Span<'a>) {
+    fn push(&mut self, span: Span<'a>) {
         self.spans.push(span);
         self.length += span.len() as u32;
     }
@@ -58,8 +90,8 @@ impl<'a> Gather<'a> {
     /// `length` of these bytes, from `offset` on.
     #[inline(always)]
     pub fn part(&self, offset: u32, length: usize) -> Spans<'a> {
-        let (mut to_skip, mut left, mut parts) = (offset as usize, length, Spans::new());
-        for span in &self.spans {
+        let (mut to_skip, mut left, mut parts) = (offset as usize, length, Spans::default());
+        for span in &*self.spans {
             let (skipped, rest) = span.split(to_skip);
             let part = rest.split(left).0;
             (to_skip, left) = (to_skip - skipped.len(), left - part.len());
@@ -79,6 +111,12 @@ impl<'a> Gather<'a> {
         direction: Direction,
         other: Span<'_>,
     ) -> Result<(), Failure> {
+        if let ([only], None) = (&self.spans[..], self.on_demand) {
+            let part = only.split(offset as usize).1;
+            let (from, to) = if direction == Direction::ToPeer { (other, part) } else { (part, other) };
+            sys::copy(&[from], &[to]);
+            return Ok(());
+        }
         let parts = self.part(offset, other.len());
         match (self.on_demand, direction) {
             (None, Direction::ToPeer) => sys::copy(&[other], &parts),
@@ -99,6 +137,9 @@ impl<'a> Gather<'a> {
     /// Whether our side is the one that lacks a page, after the kernel has said that one side does.
     #[cold]
     pub fn lacks_pages(&self, write: bool) -> bool {
-        self.spans.iter().any(|&span| sys::inspect_range(span.into(), write).is_err())
+        // A truncated file is still mapped, so only touching it shows that its pages have gone.
+        let is_truncated =
+            |span| sys::prefault(span, write).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::FAULT));
+        self.spans.iter().any(|&span| sys::inspect_range(span.into(), write).is_err() || is_truncated(span))
     }
 }

@@ -4,13 +4,12 @@
 //! from a key table, so no function here takes one from its caller.
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::*;
 
 use rustix::io::Errno;
 use shm::{KeyUser, Receive, Receives, Resolved};
 use smallvec::SmallVec;
-use sys::{Direction, Extent, PeerMemory, Span};
+use sys::{Direction, Extent, PeerMemory, Span, Unpoisoned};
 use verbs::{Access, KeyFault, NakReason, Sge};
 
 use super::{Peer, Process, own_memory_file, parallel_copy};
@@ -20,7 +19,10 @@ pub enum MemoryFault {
     /// A page is missing on one side or the other.
     Unmapped,
     Ended,
+    /// Only the process itself can make this copy. Nothing has moved.
     Denied,
+    /// The process has withdrawn something since the request was checked. Some of the bytes may have moved.
+    Revoked,
 }
 
 #[inline(always)]
@@ -35,6 +37,16 @@ fn own_span(extent: Extent) -> Span<'static> {
 pub struct Range<'a> {
     owner: &'a Peer,
     resolved: Resolved,
+    /// The owner's guard from before the key was checked.
+    guard: u64,
+}
+
+impl Range<'_> {
+    /// Its bytes, if they are ordinary memory of this process.
+    #[inline(always)]
+    pub fn own_span(&self) -> Option<Span<'static>> {
+        (self.owner.is_own() && !self.is_on_demand()).then(|| own_span(self.extent))
+    }
 }
 
 impl std::ops::Deref for Range<'_> {
@@ -52,24 +64,30 @@ pub struct Ranges<'a> {
     extents: SmallVec<[Extent; 2]>,
     /// Pages may be missing on either side of a copy, so only the kernel may make it.
     pub on_demand: bool,
+    /// A region has lost pages, and only its own process knows which.
+    needs_owner: bool,
+    guard: u64,
 }
 
 impl<'a> Ranges<'a> {
     #[inline(always)]
     pub fn new(owner: &'a Peer, range: Option<Range<'_>>) -> Self {
-        let mut ranges = Self { owner, extents: SmallVec::new(), on_demand: false };
+        let mut ranges = Self { owner, extents: SmallVec::new(), on_demand: false, needs_owner: false, guard: 0 };
         range.into_iter().for_each(|range| ranges.push(range));
         ranges
     }
 
     /// Spans of this process, for the kernel to copy.
     pub(super) fn of_spans(process: &'a Process, spans: &[Span<'_>]) -> Self {
-        Self { owner: &process.own, extents: spans.iter().map(|&span| span.into()).collect(), on_demand: true }
+        let extents = spans.iter().map(|&span| span.into()).collect();
+        Self { extents, on_demand: true, ..Self::new(&process.own, None) }
     }
 
     #[inline(always)]
     pub fn push(&mut self, range: Range<'_>) {
         assert!(std::ptr::eq(self.owner, range.owner), "ranges of two processes were mixed");
+        self.guard = if self.extents.is_empty() { range.guard } else { self.guard };
+        self.needs_owner |= range.entry.access.contains(Access::LOST_PAGES) && !self.owner.is_own();
         self.extents.push(range.extent);
         self.on_demand |= range.is_on_demand();
     }
@@ -79,19 +97,65 @@ impl<'a> Ranges<'a> {
         self.extents.iter().copied()
     }
 
-    /// [`Direction::ToPeer`] writes the ranges.
-    #[inline]
-    pub fn transfer(&self, process: &Process, direction: Direction, local: &[Span<'_>]) -> Result<(), MemoryFault> {
-        self.owner.transfer(process, direction, local, &self.extents, self.on_demand)
+    /// Whether this process can make a copy, as far as it knows.
+    pub fn are_reachable(&self, process: &Process) -> bool {
+        let has_access = || self.owner.usable_cross_memory().is_some() || self.owner.memory_file(process).is_some();
+        self.extents.is_empty() || self.owner.is_own() || !self.needs_owner && has_access()
     }
 
-    /// As [`Self::transfer`], for ranges of this process. Deferred messages that overlap them are placed first.
-    #[inline]
-    pub fn copy_own(&self, process: &Process, direction: Direction, other: Span<'_>) -> Result<(), KeyFault> {
-        if !self.owner.settle(process, self.extents()) {
-            process.settle_all();
+    /// [`Direction::ToPeer`] writes the ranges.
+    #[inline(always)]
+    pub fn transfer(&self, process: &Process, direction: Direction, local: &[Span<'_>]) -> Result<(), MemoryFault> {
+        match (&self.extents[..], direction) {
+            ([], _) => {}
+            _ if self.on_demand || !self.owner.is_own() => return self.transfer_by_kernel(process, direction, local),
+            (&[only], Direction::ToPeer) => sys::copy(local, &[own_span(only)]),
+            (&[only], Direction::FromPeer) => sys::copy(&[own_span(only)], local),
+            (_, Direction::ToPeer) => sys::copy(local, &self.extents().map(own_span).collect::<Vec<_>>()),
+            (_, Direction::FromPeer) => sys::copy(&self.extents().map(own_span).collect::<Vec<_>>(), local),
         }
+        Ok(())
+    }
+
+    /// As [`Self::transfer`], for ranges of this process.
+    #[inline(always)]
+    pub fn copy_own(&self, process: &Process, direction: Direction, other: Span<'_>) -> Result<(), KeyFault> {
         self.transfer(process, direction, &[other]).map_err(|_| KeyFault::Unmapped)
+    }
+
+    #[inline(never)]
+    fn transfer_by_kernel(
+        &self,
+        process: &Process,
+        direction: Direction,
+        local: &[Span<'_>],
+    ) -> Result<(), MemoryFault> {
+        let (owner, guard) = (self.owner, (!self.owner.is_own()).then_some(self.guard));
+        if self.needs_owner {
+            return Err(MemoryFault::Denied);
+        } else if let Some(memory) = owner.usable_cross_memory() {
+            let outcome = match (local, &self.extents[..], guard) {
+                (&[span], &[extent], Some(guard)) if span.len() >= parallel_copy::WORTH_SHARING => {
+                    owner.transfer_together(process, (memory, guard), direction, (span, extent))
+                }
+                // SAFETY: the ranges are registered.
+                _ => unsafe { memory.transfer(guard, direction, local, &self.extents) },
+            };
+            match outcome.map_err(|error| owner.classify(&error, self.guard)) {
+                Err(MemoryFault::Denied) => owner.cross_memory_denied.store(true, Relaxed),
+                outcome => return outcome,
+            }
+        }
+        let missing = || if owner.is_alive() { MemoryFault::Denied } else { MemoryFault::Ended };
+        let file = owner.memory_file(process).ok_or_else(missing)?;
+        if let Some(guard) = guard {
+            // From here on the owner waits for us, instead of revoking.
+            owner.arena.live.unguarded.insert(process.id.number());
+            (owner.arena.published.guard.load(SeqCst) == guard).then_some(()).ok_or(MemoryFault::Revoked)?;
+        }
+        // SAFETY: as above.
+        unsafe { file.transfer(None, direction, local, &self.extents) }
+            .map_err(|error| owner.classify(&error, self.guard))
     }
 }
 
@@ -112,7 +176,7 @@ impl Process {
     #[inline(always)]
     pub fn span(&self, sge: &Sge, domain: u32, needs: Access) -> Result<(Span<'static>, bool), KeyFault> {
         let user = KeyUser { domain, responder: None };
-        let resolved = self.arena.resolve(sge.lkey.0, user, sge.address, sge.length.into(), needs)?;
+        let resolved = self.own.resolve(sge.lkey.0, user, sge.address, sge.length, needs)?;
         Ok((own_span(resolved.extent), resolved.is_on_demand()))
     }
 }
@@ -127,7 +191,17 @@ impl Peer {
         length: u32,
         needs: Access,
     ) -> Result<Range<'_>, KeyFault> {
-        Ok(Range { owner: self, resolved: self.arena.resolve(key, user, address, length.into(), needs)? })
+        let guard = self.arena.published.guard.load(SeqCst);
+        let resolved = self.arena.resolve(key, user, address, length.into(), needs)?;
+        if resolved.entry.access.contains(Access::LOST_PAGES) && self.is_own() && !self.is_whole(&resolved) {
+            return Err(KeyFault::Unmapped);
+        }
+        Ok(Range { owner: self, resolved, guard })
+    }
+
+    #[cold]
+    fn is_whole(&self, resolved: &Resolved) -> bool {
+        self.pins.locked().get(&resolved.entry.region_slot()).is_some_and(|pin| pin.is_whole(resolved.extent))
     }
 
     /// Where the `length` bytes go that start `skip` bytes into a receive's scatter list.
@@ -154,49 +228,11 @@ impl Peer {
         if left == 0 { Ok(ranges) } else { Err(NakReason::TooLong { length: skip.saturating_add(length), room }) }
     }
 
-    /// Copies between our memory and ranges that the peer's keys resolved to. `on_demand` if either side may lack pages.
-    #[inline]
-    fn transfer(
-        &self,
-        process: &Process,
-        direction: Direction,
-        local: &[Span<'_>],
-        remote: &[Extent],
-        on_demand: bool,
-    ) -> Result<(), MemoryFault> {
-        if self.is_own() && !on_demand {
-            let own: SmallVec<[_; 2]> = remote.iter().copied().map(own_span).collect();
-            match direction {
-                Direction::ToPeer => sys::copy(local, &own),
-                Direction::FromPeer => sys::copy(&own, local),
-            }
-            return Ok(());
-        }
-        if let Some(memory) = self.usable_cross_memory() {
-            let outcome = match (local, remote) {
-                (&[span], &[extent]) if span.len() >= parallel_copy::WORTH_SHARING && !self.is_own() => {
-                    self.transfer_together(process, memory, direction, (span, extent))
-                }
-                // SAFETY: the ranges are registered.
-                _ => unsafe { memory.transfer(direction, local, remote) },
-            };
-            match outcome.map_err(|error| self.classify(&error)) {
-                Err(MemoryFault::Denied) => self.cross_memory_denied.store(true, Relaxed),
-                outcome => return outcome,
-            }
-        }
-        let file =
-            self.memory_file.get_or_init(|| self.fetch_memory_file(process).map(|file| PeerMemory::File(file.into())));
-        let missing = if self.is_alive() { MemoryFault::Denied } else { MemoryFault::Ended };
-        // SAFETY: as above.
-        unsafe { file.as_ref().ok_or(missing)?.transfer(direction, local, remote) }
-            .map_err(|error| self.classify(&error))
-    }
-
     #[cold]
-    fn classify(&self, error: &io::Error) -> MemoryFault {
+    fn classify(&self, error: &io::Error, guard: u64) -> MemoryFault {
         match Errno::from_io_error(error) {
             _ if !self.is_alive() => MemoryFault::Ended,
+            Some(Errno::STALE) if self.arena.published.guard.load(SeqCst) != guard => MemoryFault::Revoked,
             Some(Errno::FAULT | Errno::NOMEM) => MemoryFault::Unmapped,
             // Cross-memory attach also says ESRCH of a process whose first thread has ended.
             Some(Errno::SRCH) if self.usable_cross_memory().is_none() => MemoryFault::Ended,
@@ -204,12 +240,13 @@ impl Peer {
         }
     }
 
-    #[cold]
-    fn fetch_memory_file(&self, process: &Process) -> Option<OwnedFd> {
-        if self.is_own() {
-            return own_memory_file();
-        }
+    /// Its `/proc/PID/mem`, which the agent gives only to a process that it has connected a queue pair to.
+    fn memory_file(&self, process: &Process) -> Option<&PeerMemory> {
         // While the peer lives, its number is not another's.
-        process.agent().ok()?.peer_credentials(self.id.number()).ok()??.memory.filter(|_| self.is_alive())
+        let ask = || process.agent().ok()?.peer_credentials(self.id.number()).ok()??.memory.filter(|_| self.is_alive());
+        let fetch = || if self.is_own() { own_memory_file() } else { ask() }.map(|file| PeerMemory::File(file.into()));
+        let may_ask =
+            self.is_own() || self.arena.published.connected[process.id.number()].load(SeqCst) == process.id.bits();
+        may_ask.then(|| self.memory_file.get_or_init(fetch).as_ref())?
     }
 }

@@ -1,12 +1,13 @@
 //! This process as a member of a fabric: its arena, its connection to the agent, and the peers that it has met.
 
 mod channels;
-mod deferred;
 mod gather;
 mod memory;
 mod node;
 mod parallel_copy;
 mod peer;
+mod polling;
+mod withdrawal;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
@@ -18,7 +19,7 @@ pub use memory::{MemoryFault, Range, Ranges};
 pub use node::Node;
 pub use peer::{Mapped, Peer, own_memory_file};
 use shm::{Arena, Block, HEAP_BYTES, Hazard, Heap, KeyScope, LockOwner, ProcessId};
-use sys::{Backoff, Generation, Lock, Part, Segment, Unpoisoned};
+use sys::{Backoff, Generation, Lock, Segment, Unpoisoned};
 use wire::Gid;
 
 use crate::error::{Error, Result};
@@ -35,7 +36,7 @@ pub struct Process {
     pub node: Option<Node>,
     /// This process as its own peer.
     pub own: Arc<Peer>,
-    pub arena: Part<Arena>,
+    pub arena: Arc<Arena>,
     pub counters: Arc<Segment<SharedCounters>>,
     /// This process, or one that it has met, has a capture file.
     pub is_recording: AtomicBool,
@@ -46,6 +47,8 @@ pub struct Process {
     /// Held by the thread that copies a chunk for an initiator.
     helping: Lock<()>,
     heap: Mutex<Heap>,
+    /// Present while a stopped peer may yet resume a request. Freed blocks wait here for that.
+    retired: Mutex<Option<Vec<Block>>>,
     peers: Mutex<HashMap<usize, Arc<Peer>>>,
     last_serial: AtomicU32,
 }
@@ -64,7 +67,7 @@ impl Process {
             settings: settings.clone(),
             port: Arc::new(Port::new(settings.node.clone())),
             node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
-            arena: Part::new(&own.arena, |arena| arena),
+            arena: own.arena.clone(),
             counters: Arc::new(counters),
             is_recording: AtomicBool::new(own.capture.is_some()),
             own,
@@ -72,6 +75,7 @@ impl Process {
             agent: Arc::downgrade(agent),
             fabric_state: Lock::new(agent.fabric_state()),
             helping: Lock::default(),
+            retired: Mutex::default(),
             heap: Mutex::default(),
             peers: Mutex::default(),
             last_serial: AtomicU32::new(0),
@@ -97,11 +101,18 @@ impl Process {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Block> {
-        self.heap.locked().allocate(bytes).ok_or(Error::Exhausted { what: "bytes of queues", most: HEAP_BYTES })
+        self.heap
+            .locked()
+            .allocate(&self.arena, bytes)
+            .ok_or(Error::Exhausted { what: "bytes of queues", most: HEAP_BYTES })
     }
 
     pub fn free(&self, block: Block) {
-        self.heap.locked().free(&self.arena, block);
+        let (mut retired, mut heap) = (self.retired.locked(), self.heap.locked());
+        match &mut *retired {
+            Some(blocks) if self.arena.live.hazards.has_any_but(self.id) => blocks.push(block),
+            _ => retired.take().into_iter().flatten().chain([block]).for_each(|block| heap.free(&self.arena, block)),
+        }
     }
 
     /// The living process that has this number. Only the first meeting involves the agent.

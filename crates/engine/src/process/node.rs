@@ -28,8 +28,11 @@ impl Node {
 
 impl Process {
     /// Gives a receive's completion the source LID and the flags that it has on a subnet.
-    #[inline(never)]
+    #[inline]
     pub fn set_origin(&self, completion: &mut Completion) {
+        if self.node.is_none() {
+            return;
+        }
         let source = self.fabric_state.lock().traffic.address_of(process_of(completion.source));
         completion.source_lid = source.map_or(0, |address| address.lid);
         if completion.flags.contains(CompletionFlags::BY_LID) {

@@ -5,7 +5,7 @@
 //! stopped target holds. A thread of the target's that polls and finds nothing helps; failing that, its progress thread.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use shm::{LockOwner, MAX_CHUNKS, Offered};
 use sys::{Backoff, Direction, Extent, PeerMemory, Span, clock};
@@ -38,12 +38,13 @@ impl Peer {
     pub(super) fn transfer_together(
         &self,
         process: &Process,
-        memory: &PeerMemory,
+        (memory, guard): (&PeerMemory, u64),
         direction: Direction,
         (mut local, mut remote): (Span<'_>, Extent),
     ) -> io::Result<()> {
         // SAFETY: each range is part of `remote`, which is registered.
-        let copy = |ours: Span<'_>, theirs: Extent| unsafe { memory.transfer(direction, &[ours], &[theirs]) };
+        let copy =
+            |ours: Span<'_>, theirs: Extent| unsafe { memory.transfer(Some(guard), direction, &[ours], &[theirs]) };
         let end = (remote.address + remote.length) as usize;
         let tail = if direction == Direction::ToPeer { sys::last_word_length(end) } else { 0 };
         while local.len() >= WORTH_SHARING / 2 && clock() >= self.help.paused_until.load(Relaxed) {
@@ -53,7 +54,7 @@ impl Peer {
                 (local.split(skip).1.split(size).0, remote.split(skip as u64).1.split(size as u64).0)
             };
             let chunks = (0..length.div_ceil(CHUNK)).map(chunk).map(|(ours, theirs)| (theirs, ours.into()));
-            let Some(offered) = self.arena.live.offer.make(process, direction, chunks) else { break };
+            let Some(offered) = self.arena.live.offer.make(process, guard, direction, chunks) else { break };
             self.share(process, memory, &offered, |index| {
                 let (ours, theirs) = chunk(index);
                 copy(ours, theirs)
@@ -116,11 +117,15 @@ impl Process {
         let _alone = self.helping.try_lock()?;
         self.arena.live.offer.help(
             rustix::thread::gettid().as_raw_nonzero().get() as u32,
-            |initiator| self.known_peer(initiator).filter(|peer| peer.usable_cross_memory().is_some()),
+            |initiator, guard| {
+                let is_current = self.arena.published.guard.load(SeqCst) == guard;
+                self.known_peer(initiator).filter(|peer| is_current && peer.usable_cross_memory().is_some())
+            },
             |peer, direction, request| {
-                let length = request.length();
+                let (length, guard) = (request.length(), peer.arena.published.guard.load(SeqCst));
                 // SAFETY: an initiator offers only ranges that our keys have opened, and keeps its hazard meanwhile.
-                let moved = peer.usable_cross_memory().map(|memory| unsafe { memory.carry_out(direction, request) });
+                let moved =
+                    peer.usable_cross_memory().map(|memory| unsafe { memory.carry_out(guard, direction, request) });
                 matches!(moved, Some(Ok(moved)) if moved == length)
             },
         )

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -10,7 +10,8 @@ use agent::{Capture, Credentials};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use shm::{Arena, ProcessId, Resolved, key_slot};
-use sys::{FileWindow, PeerMemory, Segment, Span, Unpoisoned};
+use sys::pins::Pin;
+use sys::{FileWindow, Guard, PeerMemory, Span, Unpoisoned};
 
 use super::parallel_copy;
 use crate::settings::Settings;
@@ -21,7 +22,7 @@ const MAX_MAPPED: usize = 1024;
 pub struct Peer {
     pub id: ProcessId,
     pub pid: u32,
-    pub arena: Arc<Segment<Arena>>,
+    pub arena: Arc<Arena>,
     pub(super) help: parallel_copy::History,
     /// Where its traffic is recorded.
     pub capture: Option<Arc<Capture>>,
@@ -31,6 +32,9 @@ pub struct Peer {
     pub(super) cross_memory_denied: AtomicBool,
     /// Fetched only when needed, as it costs a descriptor.
     pub(super) memory_file: OnceLock<Option<PeerMemory>>,
+    /// These two are only for this process itself. The pins are by key slot.
+    pub(super) guard: Mutex<Option<Guard>>,
+    pub pins: Mutex<HashMap<usize, Pin>>,
     mapped: Mutex<HashMap<usize, Arc<Mapped>>>,
 }
 
@@ -63,21 +67,24 @@ pub fn own_memory_file() -> Option<OwnedFd> {
 }
 
 impl Peer {
-    pub fn own(id: ProcessId, arena: Segment<Arena>, capture: Option<Arc<Capture>>, settings: &Settings) -> Self {
+    pub fn own(id: ProcessId, arena: Arena, capture: Option<Arc<Capture>>, settings: &Settings) -> io::Result<Self> {
         let (published, pid) = (&arena.published, rustix::process::getpid());
         published.id.store(id.bits(), Relaxed);
         published.pid.store(pid.as_raw_nonzero().get() as u32, Relaxed);
         published.cookie.store(fastrand::u64(..) ^ sys::clock(), Relaxed);
         published.cookie_address.store(published.cookie.as_ptr() as u64, Relaxed);
-        Self {
+        let guard = Guard::new()?;
+        published.guard.store(guard.address(), Relaxed);
+        Ok(Self {
             is_own: true,
+            guard: Mutex::new(Some(guard)),
             capture,
             ..Self::new(arena, (!settings.proc_mem_only).then_some(PeerMemory::CrossMemory(pid)))
-        }
+        })
     }
 
     pub fn meet(credentials: Credentials, settings: &Settings) -> io::Result<Self> {
-        let arena = Segment::<Arena>::open(credentials.arena.as_fd(), Arena::READ_ONLY)?;
+        let arena = Arena::open(credentials.arena)?;
         let published = &arena.published;
         // Its process id may be of another namespace, and mean some other process here.
         let is_the_peer = |memory: &PeerMemory| {
@@ -89,14 +96,13 @@ impl Peer {
         let cross_memory = pid.map(PeerMemory::CrossMemory).filter(is_the_peer);
         let capture = credentials.capture.map(crate::capture_file::share).transpose()?;
         let peer = Self { capture, ..Self::new(arena, cross_memory) };
-        if peer.cross_memory.is_none() {
+        if peer.cross_memory.is_none() && credentials.memory.is_some() {
             peer.memory_file.get_or_init(|| credentials.memory.map(|file| PeerMemory::File(file.into())));
         }
         Ok(peer)
     }
 
-    fn new(arena: Segment<Arena>, cross_memory: Option<PeerMemory>) -> Self {
-        arena.hide_from_leak_search();
+    fn new(arena: Arena, cross_memory: Option<PeerMemory>) -> Self {
         Self {
             id: ProcessId::from_bits(arena.published.id.load(Relaxed)),
             pid: arena.published.pid.load(Relaxed),
@@ -107,6 +113,8 @@ impl Peer {
             cross_memory,
             cross_memory_denied: AtomicBool::new(false),
             memory_file: OnceLock::new(),
+            guard: Mutex::default(),
+            pins: Mutex::default(),
             mapped: Mutex::default(),
         }
     }
@@ -122,7 +130,7 @@ impl Peer {
     }
 
     #[inline]
-    pub(super) fn usable_cross_memory(&self) -> Option<&PeerMemory> {
+    pub fn usable_cross_memory(&self) -> Option<&PeerMemory> {
         self.cross_memory.as_ref().filter(|_| !self.cross_memory_denied.load(Relaxed))
     }
 
@@ -133,7 +141,7 @@ impl Peer {
     /// The same bytes in our own address space, if they are shared memory. `last` caches the mapping.
     #[inline(always)]
     pub fn mapped<'m>(&self, resolved: &Resolved, last: &'m mut Option<Arc<Mapped>>) -> Option<Span<'m>> {
-        if resolved.entry.backing == 0 || self.is_own {
+        if resolved.entry.backing == 0 || resolved.entry.is_window() || resolved.is_on_demand() || self.is_own {
             return None;
         } else if last.as_ref().is_none_or(|last| !last.is_for(self, resolved)) {
             *last = Some(self.map(resolved));

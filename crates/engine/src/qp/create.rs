@@ -233,6 +233,8 @@ impl QueuePair {
         if std::mem::replace(&mut sq.is_destroyed, true) {
             return;
         }
+        self.drain(&mut sq);
+        self.table.links.server.catch_up(&self.info.cqs);
         self.reset(&mut sq, None);
         drop(sq);
         self.own_receives.iter().for_each(|receives| receives.release());

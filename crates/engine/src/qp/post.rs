@@ -1,4 +1,4 @@
-//! Posting to the send queue. The `try_` calls finish a request on the link's fast path, or else do nothing.
+//! Posting to the send queue. The `try_` calls post a request on one of the link's fast paths, or else do nothing.
 
 use sys::LockGuard;
 use verbs::opcodes::SendOps;
@@ -9,8 +9,8 @@ use super::QueuePair;
 use super::send::SendQueue;
 use crate::cq::pacing;
 use crate::error::{Error, Result};
-use crate::link::shm::FastPath;
-use crate::link::{Attempt, Link, Notice, Queued, Status, Trigger};
+use crate::link::shm::{ShmLink, TICK};
+use crate::link::{Attempt, Link, Locked, Notice, Queued, Status, Trigger};
 
 /// Posts a run of requests, which no other thread's come between.
 pub struct Poster<'a> {
@@ -61,22 +61,38 @@ impl QueuePair {
         operation: Operation,
         payload: Payload<'_>,
     ) -> bool {
-        let Some((fast_path, psn)) = self.fast_path(sq, 1) else { return false };
-        let Some(length) = fast_path.try_small(&self.info, (psn, &self.prefetch), flags, operation, payload) else {
+        let has_room = self.slots_used(sq) < self.capacity.send_wr && sq.attributes.state == QpState::Rts;
+        let (true, Link::Shm(link)) = (has_room, &mut sq.link) else { return false };
+        let (psn, request) =
+            (&mut sq.attributes.send_psn, SendRequest { id, flags, operation, destination: Destination::Connected });
+        if let (Operation::Write(remote, None), true) = (operation, sq.backlog.is_empty())
+            && let Some(length) = link.try_mapped_write(&self.info, (psn, &self.prefetch), remote, payload)
+        {
+            self.post_and_complete(sq, request.summary(), length);
+            return true;
+        }
+        let is_simple = matches!(operation, Operation::Send(_) | Operation::Write(..));
+        if !link.uses_ring()
+            || !is_simple
+            || link.pending() != sq.backlog.len()
+            || !link.try_ring(&self.info, psn, &request, payload)
+        {
             return false;
-        };
-        self.post_and_complete(sq, (id, flags, operation.opcode()), length);
+        }
+        sq.backlog.push_back(Queued::new(&request, payload));
+        (sq.posted, sq.flush_in) = (sq.posted.wrapping_add(1), Some(TICK));
+        self.ask_for_retries(sq, true);
         true
     }
 
-    /// The link's fast path and the next PSN, if this many requests could run at once with none waiting before them.
+    /// The shared-memory link, if this many requests could run at once with none before them.
     #[inline(always)]
-    fn fast_path<'a>(&self, sq: &'a mut SendQueue, requests: u32) -> Option<(&'a mut FastPath, &'a mut wire::Psn)> {
+    fn clear_link<'a>(&'a self, sq: &'a mut SendQueue, requests: u32) -> Option<(&'a mut ShmLink, Locked<'a>)> {
         let is_clear = self.slots_used(sq) + requests <= self.capacity.send_wr
             && sq.attributes.state == QpState::Rts
             && sq.backlog.is_empty();
-        let (true, Link::Shm(link)) = (is_clear, &mut sq.link) else { return None };
-        Some((link.fast_path.as_mut()?, &mut sq.attributes.send_psn))
+        let (true, (Link::Shm(link), locked)) = (is_clear, sq.split(&self.info)) else { return None };
+        Some((link, locked))
     }
 
     #[inline(always)]
@@ -125,9 +141,11 @@ impl Poster<'_> {
         self.check(request, payload, 0)?;
         let (qp, sq) = (self.qp, &mut *self.sq);
         sq.posted = sq.posted.wrapping_add(1);
-        let is_first = sq.attributes.state == QpState::Rts && sq.backlog.is_empty() && sq.link.is_direct();
+        let is_next =
+            sq.attributes.state == QpState::Rts && sq.link.is_direct() && sq.link.pending() == sq.backlog.len();
+        let is_alone = sq.backlog.is_empty();
         let (link, mut locked) = sq.split(&qp.info);
-        let outcome = is_first.then(|| link.submit(&mut locked, request, payload, Attempt::FIRST));
+        let outcome = is_next.then(|| link.submit(&mut locked, request, payload, Attempt::FIRST));
         if let Some(Ok(Status::Done(length))) = outcome {
             qp.complete(sq, request.summary(), WcStatus::Success, length);
             return Ok(());
@@ -135,8 +153,13 @@ impl Poster<'_> {
         sq.backlog.push_back(Queued::new(request, payload));
         match (sq.attributes.state, outcome) {
             (QpState::Err | QpState::Sqe, _) => qp.flush_sends(sq),
-            (_, Some(Err(failure))) => qp.fail_first(sq, failure),
-            (_, Some(Ok(Status::Blocked(blocked)))) => qp.wait(sq, blocked, Trigger::Post),
+            (_, Some(Ok(Status::Pending))) => {
+                sq.flush_in = Some(TICK);
+                qp.ask_for_retries(sq, true);
+                self.has_queued |= qp.info.send_cq.as_ref().is_some_and(|cq| cq.expects_event());
+            }
+            (_, Some(Err(failure))) if is_alone => qp.fail_first(sq, failure),
+            (_, Some(Ok(Status::Blocked(blocked)))) if is_alone => qp.wait(sq, blocked, Trigger::Post),
             (state, _) => {
                 qp.notify(sq, Notice::Queued);
                 sq.held += usize::from(state == QpState::Sqd);
@@ -157,10 +180,10 @@ impl Poster<'_> {
     #[inline(never)]
     fn try_request(&mut self, id: u64, flags: SendFlags, operation: &Operation, payload: Payload<'_>) -> bool {
         let qp = self.qp;
-        let Some((fast_path, psn)) = qp.fast_path(&mut self.sq, 1) else { return false };
-        let hazard = operation.fills_local_memory().then(|| qp.info.process.own_hazard(psn.get()));
-        let Some(length) = fast_path.try_request(&qp.info, psn, flags, *operation, payload) else { return false };
-        drop(hazard);
+        let done = qp
+            .clear_link(&mut self.sq, 1)
+            .and_then(|(link, mut locked)| link.try_copy(&mut locked, operation, payload));
+        let Some(length) = done else { return false };
         qp.post_and_complete(&mut self.sq, (id, flags, operation.opcode()), length);
         true
     }
@@ -168,9 +191,8 @@ impl Poster<'_> {
     /// For up to [`verbs::limits::MAX_WRITES_AT_ONCE`] plain writes, all or none.
     pub fn try_writes(&mut self, writes: &[PlainWrite<'_>]) -> bool {
         let (qp, sq) = (self.qp, &mut *self.sq);
-        let done = qp
-            .fast_path(sq, writes.len() as u32)
-            .and_then(|(fast_path, psn)| fast_path.try_writes(&qp.info, psn, writes));
+        let done =
+            qp.clear_link(sq, writes.len() as u32).and_then(|(link, mut locked)| link.try_writes(&mut locked, writes));
         for write in writes.iter().filter(|_| done.is_some()) {
             qp.post_and_complete(sq, (write.id, write.flags, Opcode::Write), write.payload.length() as u32);
         }

@@ -12,7 +12,6 @@ use wire::{Qpn, ack_timeout, rnr_delay};
 use super::send::SendQueue;
 use super::{QpTable, QueuePair};
 use crate::cq::Retry;
-use crate::cq::pacing::PAUSE_NANOS;
 use crate::link::{Attempt, Blocked, Trigger};
 
 /// How often the progress thread looks in on a program that retries by polling.
@@ -22,6 +21,8 @@ const FIRST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// Nobody wakes a request that waits for a lock, or a datagram that waits for its receiver.
 const LONGEST_UNWOKEN_SLEEP: Duration = Duration::from_millis(10);
+/// Polls retry no more often than this, which keeps them off the cache lines that the peer is about to write.
+const POLL_PAUSE: Duration = Duration::from_micros(4);
 const RNR_FOR_EVER: u8 = 7;
 
 pub struct Waiting {
@@ -94,7 +95,7 @@ impl SendQueue {
             Some(Waiting { blocked: Blocked::Until(due), .. }) => (*due <= Instant::now()).then_some(Duration::ZERO)?,
             Some(waiting) => {
                 let now = (wants_waking || trigger == Trigger::Poll && waiting.suits_polls()).then(Instant::now)?;
-                let is_time = wants_waking || now - waiting.tried_at >= Duration::from_nanos(PAUSE_NANOS);
+                let is_time = wants_waking || now - waiting.tried_at >= POLL_PAUSE;
                 is_time.then(|| now - waiting.since)?
             }
         };
@@ -115,8 +116,16 @@ impl QueuePair {
     }
 
     /// Has polls of the send CQ come back to it and, if `wake_thread`, the progress thread too.
+    #[inline(always)]
     pub(super) fn ask_for_retries(&self, sq: &mut SendQueue, wake_thread: bool) {
-        let Some(this) = self.this.upgrade().filter(|_| !sq.retriers.by_cq || wake_thread) else { return };
+        if !sq.retriers.by_cq || wake_thread && !sq.retriers.thread_is_near {
+            self.enlist(sq, wake_thread);
+        }
+    }
+
+    #[inline(never)]
+    fn enlist(&self, sq: &mut SendQueue, wake_thread: bool) {
+        let Some(this) = self.this.upgrade() else { return };
         if !std::mem::replace(&mut sq.retriers.by_cq, true) {
             self.info.send_cq.iter().for_each(|cq| cq.retry_on_poll(this.clone()));
         }
@@ -134,8 +143,12 @@ impl QueuePair {
         self.handle_refusal(&mut sq);
         self.flush_receives_if_owed(&mut sq);
         // A program with a channel polls too, but then sleeps.
-        let polls =
-            std::mem::take(&mut sq.retriers.polled) && self.info.send_cq.as_ref().is_some_and(|cq| !cq.has_channel());
+        let polls = std::mem::take(&mut sq.retriers.polled)
+            && self
+                .info
+                .send_cq
+                .as_ref()
+                .is_some_and(|cq| !cq.has_channel() || sq.waiting.is_none() && !cq.expects_event());
         sq.retriers.thread_is_near = polls;
         if polls {
             return Some(TICK);
@@ -144,7 +157,7 @@ impl QueuePair {
         let pauses = [
             sq.waiting.as_ref().map(|waiting| waiting.pause(&sq.attributes)),
             sq.owes_receive_flush.then_some(LONGEST_UNWOKEN_SLEEP),
-            sq.flush_at.map(|due| due.saturating_duration_since(Instant::now())),
+            sq.flush_in,
         ];
         let pause = pauses.into_iter().flatten().min();
         (sq.retriers.thread_is_near, sq.retriers.by_thread) = (false, pause.is_some());
@@ -158,7 +171,11 @@ impl Retry for QueuePair {
         self.handle_refusal(&mut sq);
         sq.retriers.polled = sq.waiting.as_ref().is_none_or(Waiting::suits_polls);
         self.advance(&mut sq, Trigger::Poll);
-        sq.retriers.by_cq = sq.waiting.is_some() || sq.flush_at.is_some();
+        // The thread has left this to polls, and the program is about to stop making them.
+        if sq.flush_in.is_some_and(|pause| pause < TICK) && std::mem::take(&mut sq.retriers.polled) {
+            self.info.process.arena.live.doorbell.ring();
+        }
+        sq.retriers.by_cq = sq.waiting.is_some() || sq.flush_in.is_some();
         sq.retriers.by_cq
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::*;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use verbs::{Attributes, Completion, FlushCause, Opcode, SendFlags};
 use wire::{AsyncEventType, Mtu, WcStatus};
@@ -11,6 +11,8 @@ use wire::{AsyncEventType, Mtu, WcStatus};
 use super::QueuePair;
 use super::retry::{Retriers, Waiting};
 use crate::link::{Blocked, Event, Link, Locked, Notice, QpInfo, Queued, Status, Trigger};
+
+const DRAIN_TIME: Duration = Duration::from_millis(10);
 
 /// What a queue pair's lock guards.
 #[derive(Default)]
@@ -20,8 +22,8 @@ pub struct SendQueue {
     pub backlog: VecDeque<Queued>,
     /// Why the next request has not gone.
     pub waiting: Option<Waiting>,
-    /// When the link wants to be flushed again.
-    pub flush_at: Option<Instant>,
+    /// How soon the link wants to be flushed again.
+    pub flush_in: Option<Duration>,
     pub retriers: Retriers,
     /// How many requests have been posted, and how many of those have ended.
     pub posted: u32,
@@ -77,20 +79,32 @@ impl QueuePair {
         self.submit_backlog(sq, trigger);
         loop {
             let (link, mut locked) = sq.split(&self.info);
-            sq.flush_at = link.flush(&mut locked, trigger);
+            sq.flush_in = link.flush(&mut locked, trigger);
             self.take_events(sq);
             // A request may have waited for those before it to end.
             if sq.waiting.is_some() || !self.submit_backlog(sq, trigger) {
                 break;
             }
         }
-        if sq.flush_at.is_some() {
+        if sq.flush_in.is_some() {
             self.ask_for_retries(sq, trigger != Trigger::Timer);
         }
         if sq.released() == 0 && std::mem::take(&mut sq.owes_drained_event) {
             self.events.raise(AsyncEventType::SendQueueDrained);
         }
         self.handle_refusal(sq);
+    }
+
+    /// Before a change of state: finishes what a card would have finished by now, unless a peer is slow.
+    pub(super) fn drain(&self, sq: &mut SendQueue) {
+        let (mut since, mut backoff) = (None, sys::Backoff::default());
+        while sq.flush_in.is_some()
+            && sq.link.pending() != 0
+            && since.get_or_insert_with(Instant::now).elapsed() < DRAIN_TIME
+        {
+            self.advance(sq, Trigger::Drain);
+            backoff.wait();
+        }
     }
 
     /// Returns whether the link has a new pending request.
@@ -125,9 +139,7 @@ impl QueuePair {
             let (link, mut locked) = sq.split(&self.info);
             match link.poll(&mut locked) {
                 None => return,
-                Some(Event::Succeeded) => {
-                    self.end_first(sq, WcStatus::Success, sq.backlog[0].payload().length() as u32)
-                }
+                Some(Event::Succeeded) => self.end_first(sq, WcStatus::Success, sq.backlog[0].length_moved()),
                 Some(Event::Flushed) => self.end_first(sq, WcStatus::Flushed, 0),
                 Some(Event::Failed(failure)) => self.fail_first(sq, failure),
                 Some(Event::Closed(None)) => self.enter_error(sq, FlushCause::Disconnected),

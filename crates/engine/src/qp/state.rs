@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use shm::{process_of, slot_of};
+use shm::slot_of;
 use verbs::{Access, Attributes, FlushCause, Mask, Modification, QpState, transitions};
 use wire::{Mtu, Psn, Qpn};
 
@@ -73,6 +73,7 @@ fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes
 impl QueuePair {
     pub fn query(&self) -> Attributes {
         let sq = &mut *self.send_queue.lock();
+        self.drain(sq);
         self.act_on_signals(sq);
         let draining = sq.attributes.state == QpState::Sqd && sq.released() != 0;
         Attributes { draining, receive_psn: self.expected_psn(sq), ..sq.attributes }
@@ -84,6 +85,8 @@ impl QueuePair {
 
     pub fn modify(&self, change: &Modification) -> Result<QpState> {
         let mut sq = self.send_queue.lock();
+        self.drain(&mut sq);
+        self.table.links.server.catch_up(&self.info.cqs);
         self.act_on_signals(&mut sq);
         let from = sq.attributes.state;
         let to = target(change, from)?;
@@ -138,15 +141,13 @@ impl QueuePair {
         record.set_state(Some(attributes.state));
     }
 
-    /// Waits until no initiator is at work on it, and has its CQ take in what they left. Its record must turn them away.
+    /// Stops all requests that are at work on it, and has its CQ take in what they left. Its record must turn new ones away.
+    /// For `patient` and the result, see [`Process::stop_requests`].
     pub(super) fn quiesce(&self, patient: bool) -> bool {
-        let (process, peer) = (&*self.info.process, process_of(Qpn::new(self.record.peer.load(Relaxed))));
-        process.arena.live.hazards.wait(process, patient, |hazard| hazard.queue() == slot_of(self.qpn))
-            && self
-                .info
-                .receive_cq
-                .as_ref()
-                .is_none_or(|cq| cq.wait_for_writer(peer, patient) && cq.drain_lanes(patient))
+        self.table.links.server.abandon(&self.info.cqs, self.qpn);
+        let is_quiet = self.info.process.stop_requests(patient, |hazard| hazard.queue() == slot_of(self.qpn));
+        self.info.receive_cq.iter().for_each(|cq| cq.drain_lanes());
+        is_quiet
     }
 
     /// Forgets all requests and completions. With no state, it also ceases to exist.

@@ -1,4 +1,4 @@
-//! A responder of this process, which takes a request packet by packet. The caller holds the queue pair's lock.
+//! A responder of this process, which takes a request packet by packet. The caller holds a hazard.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +7,7 @@ use shm::RecvCompletion;
 use smallvec::SmallVec;
 use sys::{Backoff, Direction, Span};
 use verbs::{Access, Completion, ImmOrInvalidate, KeyFault, NakReason, Opcode, Remote, Sge, Transport};
-use wire::{Qpn, WcStatus};
+use wire::WcStatus;
 
 use super::Responder;
 use crate::cq::{CompletionQueue, CqTable};
@@ -31,23 +31,23 @@ pub struct LocalResponder<'a> {
 
 impl<'a> LocalResponder<'a> {
     #[inline]
-    pub fn new(cqs: &'a CqTable, qpn: Qpn, srq: u32, claimed: &'a mut Option<Claimed>) -> Self {
-        Self { responder: Responder::new(&cqs.process.own, qpn), cqs, srq, claimed }
+    pub fn new(cqs: &'a CqTable, responder: Responder<'a>, srq: u32, claimed: &'a mut Option<Claimed>) -> Self {
+        Self { responder, cqs, srq, claimed }
     }
 
     #[inline]
     fn aimed(&self) -> Result<Responder<'a>, NakReason> {
         let is_xrc = self.responder.record.transport.load(Relaxed) == Transport::XrcReceive as u8;
-        if is_xrc { self.responder.with_srq(self.srq, Some(self.responder.peer)) } else { Ok(self.responder) }
+        if is_xrc { self.responder.with_srq(self.srq, Some(&self.cqs.process.own)) } else { Ok(self.responder) }
     }
 
     #[inline]
     pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<Ranges<'a>, NakReason> {
-        Ok(Ranges::new(self.responder.peer, self.aimed()?.open(remote, length, needs)?))
+        Ok(Ranges::new(&self.cqs.process.own, self.aimed()?.open(remote, length, needs)?))
     }
 
     #[inline]
-    fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
+    pub fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
         let copied = self.open(remote, bytes.len() as u32, needs)?.copy_own(&self.cqs.process, direction, bytes);
         copied.map_err(|fault| NakReason::Key(remote.rkey, fault))
     }
@@ -62,16 +62,27 @@ impl<'a> LocalResponder<'a> {
         self.copy(remote, Access::REMOTE_READ, Direction::FromPeer, Span::sink(bytes))
     }
 
-    /// Replaces a word, atomically among all RDMA requests, and returns what it was.
+    /// Replaces a word, atomically among all RDMA requests, and returns what it was. `None` if a stopped peer is in the way.
+    pub fn try_update(
+        &self,
+        remote: Remote,
+        needs: Access,
+        change: impl Fn(u64) -> u64,
+    ) -> Result<Option<u64>, NakReason> {
+        let responder = self.aimed()?;
+        let word = Ranges::new(responder.host(), responder.open_word(remote, needs)?);
+        responder
+            .update(&self.cqs.process, (&word, None), change)
+            .map_err(|_| NakReason::Key(remote.rkey, KeyFault::Unmapped))
+    }
+
+    /// As [`Self::try_update`], for a request that cannot be put off.
     pub fn update(&self, remote: Remote, needs: Access, change: impl Fn(u64) -> u64) -> Result<u64, NakReason> {
-        let (process, mut backoff) = (&self.cqs.process, Backoff::default());
-        let word = Ranges::new(self.responder.peer, self.aimed()?.open_word(remote, needs)?);
-        process.settle_all();
+        let mut backoff = Backoff::default();
         loop {
-            match self.responder.update(process, (&word, None), &change) {
-                Ok(Some(old)) => return Ok(old),
-                Ok(None) => backoff.wait(),
-                Err(_) => return Err(NakReason::Key(remote.rkey, KeyFault::Unmapped)),
+            match self.try_update(remote, needs, &change)? {
+                Some(old) => return Ok(old),
+                None => backoff.wait(),
             }
         }
     }
@@ -80,7 +91,7 @@ impl<'a> LocalResponder<'a> {
     pub fn claim(&mut self) -> Result<bool, NakReason> {
         if self.claimed.is_none() {
             let responder = self.aimed()?;
-            let receives = responder.peer.arena.open_receives(responder.queue());
+            let receives = responder.host().arena.open_receives(responder.queue());
             *self.claimed = receives.zip(self.cqs.queues.get(responder.cq())).and_then(|(receives, cq)| {
                 let receive = std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))?;
                 let claimed = Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain };
@@ -93,14 +104,21 @@ impl<'a> LocalResponder<'a> {
 
     /// Puts bytes into the receive in hand. If they cannot go there, that receive completes with an error.
     #[inline]
-    pub fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
+    pub fn place(&mut self, offset: u32, bytes: Span<'_>) -> Result<(), NakReason> {
         let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
-        let buffers = self.responder.scatter(*domain, list.iter().copied(), offset, bytes.len() as u32);
+        let buffers = self.aimed()?.scatter(*domain, list.iter().copied(), offset, bytes.len() as u32);
         let placed = buffers.and_then(|buffers| {
-            let copied = buffers.copy_own(&self.cqs.process, Direction::ToPeer, Span::source(bytes));
+            let copied = buffers.copy_own(&self.cqs.process, Direction::ToPeer, bytes);
             copied.map_err(|fault| NakReason::ReceiveKey(list[0].lkey, fault))
         });
         placed.inspect_err(|reason| self.fail_receive(reason.receive_status().unwrap_or(WcStatus::LocalAccess)))
+    }
+
+    /// Checks that a whole message fits the receive in hand, which otherwise completes with an error.
+    pub fn check_room(&mut self, length: u32) -> Result<(), NakReason> {
+        let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
+        let fits = self.aimed()?.scatter(*domain, list.iter().copied(), 0, length).map(drop);
+        fits.inspect_err(|reason| self.fail_receive(reason.receive_status().unwrap_or(WcStatus::LocalAccess)))
     }
 
     /// Ends the receive in hand, if there is one, with an error.
@@ -119,12 +137,14 @@ impl<'a> LocalResponder<'a> {
     ) -> Result<(), NakReason> {
         if let ImmOrInvalidate::Invalidate(rkey) = extra {
             self.aimed()?.check_invalidate(rkey).inspect_err(|_| self.fail_receive(WcStatus::LocalAccess))?;
-            self.responder.peer.arena.invalidate(rkey);
+            self.cqs.process.arena.invalidate(rkey);
         }
         let (extra, flags) = extra.in_completion();
         if let Some(claimed) = self.claimed.take() {
             let received = RecvCompletion { extra, flags: received.flags | flags, ..received };
-            claimed.cq.push(received.completion(claimed.id, WcStatus::Success), solicited);
+            let mut completion = received.completion(claimed.id);
+            self.cqs.process.set_origin(&mut completion);
+            claimed.cq.push(completion, solicited);
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use shm::{KeyUser, QpLive, QpRecord, Receive, Receives, Signals, process_of, slo
 use sys::{Direction, Span};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
-use wire::{Qpn, Rkey};
+use wire::{Mtu, Psn, Qpn, Rkey};
 
 use crate::process::{MemoryFault, Peer, Process, Range, Ranges};
 
@@ -24,6 +24,8 @@ pub struct Responder<'a> {
     pub qpn: Qpn,
     pub record: &'a QpRecord,
     pub live: &'a QpLive,
+    /// Its record's version from before any check.
+    pub version: u32,
     /// On XRC, the process of the shared receive queue that the request names, and that queue's index.
     srq: Option<(&'a Peer, usize)>,
 }
@@ -36,8 +38,16 @@ pub fn srq_index(number: u32) -> usize {
 impl<'a> Responder<'a> {
     #[inline(always)]
     pub fn new(peer: &'a Peer, qpn: Qpn) -> Self {
-        let (arena, slot) = (&**peer.arena, slot_of(qpn));
-        Self { peer, qpn, record: &arena.published.qps[slot], live: &arena.live.qps[slot], srq: None }
+        let (arena, slot) = (&*peer.arena, slot_of(qpn));
+        let record = &arena.published.qps[slot];
+        Self { peer, qpn, record, live: &arena.live.qps[slot], version: record.version.load(SeqCst), srq: None }
+    }
+
+    /// Whether the checks that it has passed still hold. A requester asks once it has resolved its keys, as a copy that was
+    /// resolved after a change is no longer revoked by it.
+    #[inline(always)]
+    pub fn is_unchanged(&self) -> bool {
+        self.record.version.load(SeqCst) == self.version
     }
 
     /// Aims an XRC request at the shared receive queue with this number, which must be one of `host`'s.
@@ -112,6 +122,30 @@ impl<'a> Responder<'a> {
     pub fn note_request(&self, state: QpState) {
         if state == QpState::Rtr && !self.live.signals().contains(Signals::ESTABLISHED) {
             self.peer.arena.signal_qp(self.qpn, Signals::ESTABLISHED);
+        }
+    }
+
+    /// On one host, checks what packets would show: where the ACK goes, and their sequence.
+    #[inline(always)]
+    pub fn check_sequence(&self, requester: Qpn, sent: Psn) -> Result<(), NoResponse> {
+        let (its_peer, expected) = (Qpn::new(self.record.peer.load(Relaxed)), self.live.expected_psn());
+        if its_peer != requester {
+            Err(NoResponse::OtherPeer(its_peer))
+        } else if expected != sent {
+            Err(NoResponse::Psn { sent, expected })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// On one host, checks that a message's packets would have the length that it expects.
+    #[inline(always)]
+    pub fn check_mtu(&self, sender: Mtu, length: u32) -> Result<(), NakReason> {
+        let receiver = self.record.mtu();
+        if receiver != sender && length > receiver.min(sender).bytes() {
+            Err(NakReason::Mtu { sender, receiver })
+        } else {
+            Ok(())
         }
     }
 
@@ -203,6 +237,12 @@ impl<'a> Responder<'a> {
     /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
     pub fn check_invalidate(&self, rkey: Rkey) -> Result<(), NakReason> {
         self.host().arena.check_invalidate(rkey, self.domain(), self.qpn).map_err(|fault| NakReason::Key(rkey, fault))
+    }
+
+    /// Why it has refused a request of this queue pair's, if it has.
+    pub fn refusal_of(&self, requester: Qpn) -> Option<NakReason> {
+        let (qpn, reason) = self.live.signals().contains(Signals::REFUSED).then(|| self.live.nak_reason())??;
+        (qpn == requester).then_some(reason)
     }
 
     /// Puts it in the error state, and leaves its owner the reason.

@@ -148,6 +148,7 @@ impl ReceiveQueue {
         if ring.block.is_none() {
             return;
         }
+        ring.view().record.epoch.fetch_add(1, SeqCst);
         ring.view().live.claims.head.store(ring.tail, Release);
         for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
             let id = receive.id();
@@ -171,9 +172,8 @@ impl ReceiveQueue {
         let process = &self.cqs.process;
         let record = &process.arena.published.queues[self.index];
         record.paused.store(1, SeqCst);
-        record.version.fetch_add(1, SeqCst);
-        process.arena.live.hazards.wait(&**process, true, |_| true);
-        self.cqs.queues.all().iter().for_each(|cq| _ = cq.drain_lanes(true));
+        process.wait_for_requests(|_| true, drop);
+        self.cqs.queues.all().iter().for_each(|cq| cq.drain_lanes());
         let outcome = (|| {
             let outstanding = ring.view().outstanding(ring.tail, ring.posted);
             let (held, size) = (outstanding.len(), max_wr.unwrap_or(ring.max_wr));
@@ -185,7 +185,7 @@ impl ReceiveQueue {
             std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| process.free(old));
             Ok(())
         })();
-        record.version.fetch_add(1, SeqCst);
+        record.epoch.fetch_add(1, SeqCst);
         record.paused.store(0, SeqCst);
         process.wake_waiters();
         outcome
@@ -201,6 +201,7 @@ impl ReceiveQueue {
     pub fn release(&self) {
         let mut ring = self.ring.lock();
         if let Some(block) = ring.block.take() {
+            ring.view().record.epoch.fetch_add(1, SeqCst);
             ring.view().record.ring.store(0, SeqCst);
             ring.max_wr = 0;
             self.cqs.process.free(block);

@@ -125,12 +125,8 @@ impl SharedReceiveQueue {
         let (process, index) = (&*self.domain.table.process, self.queue.index);
         if let Some((xrc_domain, cq)) = &self.xrc {
             process.arena.published.queues[index].xrc_domain.store(0, SeqCst);
-            process
-                .arena
-                .live
-                .hazards
-                .wait(process, true, |hazard| [index, Hazard::NO_QUEUE].contains(&hazard.queue()));
-            cq.drain_lanes(true);
+            process.stop_requests(true, |hazard| [index, Hazard::NO_QUEUE].contains(&hazard.queue()));
+            cq.drain_lanes();
             xrc_domain.users.leave();
             cq.users.leave();
         }

@@ -2,13 +2,11 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use agent::{Command, Fabric, Identity, JoinError, Monitor, ProcessInfo};
 use serde::de::DeserializeOwned;
 use shm::{Arena, process_of};
-use sys::Segment;
 
 use super::{FabricStatus, ProcessStatus, Resources};
 use crate::error::Result;
@@ -72,7 +70,7 @@ impl Observer {
                 let answer = ask(monitor, (number, pid), Command::Describe, deadline)?;
                 let (answers, resources) = match answer {
                     Some(resources) => (true, resources),
-                    None => match Segment::<Arena>::open(arena.as_fd(), size_of::<Arena>())? {
+                    None => match Arena::open(arena)? {
                         arena if arena.published.life.is_alive() => (false, Resources::published(&arena, &counters)),
                         _ => continue,
                     },

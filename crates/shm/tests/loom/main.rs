@@ -9,6 +9,9 @@ mod hazards;
 mod key_record;
 #[path = "../../src/lock.rs"]
 mod lock;
+#[path = "../../src/ring.rs"]
+mod ring;
+mod ring_tests;
 #[path = "../../src/set.rs"]
 mod set;
 mod sync;
@@ -29,6 +32,7 @@ use verbs::{Access, Sge};
 use wire::Rkey;
 
 const HAZARD_SLOTS: usize = 2;
+const RING_SLOTS: usize = 2;
 const RKEY: Rkey = Rkey(0x100);
 
 struct Process(u32);
@@ -100,7 +104,7 @@ fn memory_is_never_written_after_its_key_has_been_withdrawn() {
         || (published(), Hazards::zeroed(), UnsafeCell::new(0)),
         |(record, hazards, memory)| {
             record.withdraw();
-            hazards.wait(&Process(1), true, |hazard| hazard.may_touch(RKEY.0));
+            hazards.wait(|hazard| hazard.may_touch(RKEY.0), |_| true);
             memory.with_mut(|_| ());
         },
         |(record, hazards, memory)| {

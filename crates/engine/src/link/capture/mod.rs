@@ -14,12 +14,12 @@ use proto::message::Route;
 use proto::message::transcript::{self, PacketInfo};
 use shm::process_of;
 use verbs::{Attributes, Destination, Failure, Payload, Reach, SendRequest};
-use wire::Gid;
 use wire::roce::{Opcode, Syndrome};
+use wire::{Gid, Psn};
 
 use super::roce::{datagram_header, service_of};
 use super::target::work;
-use super::{Attempt, Blocked, Link, Locked, QpInfo, Status, multicast};
+use super::{Attempt, Blocked, Event, Link, Locked, QpInfo, Status, multicast};
 use crate::capture_file::report_once;
 
 /// A request is written once, however often it has to be tried.
@@ -28,10 +28,12 @@ pub struct Capture {
     has_request: bool,
     has_rnr_nak: bool,
     answered: u32,
+    /// Of the request that is pending. While any process records, there is at most one.
+    psn: Psn,
 }
 
 pub(super) fn wrap(inner: Link) -> Link {
-    Link::Capture(Box::new(Capture { inner, has_request: false, has_rnr_nak: false, answered: 0 }))
+    Link::Capture(Box::new(Capture { inner, has_request: false, has_rnr_nak: false, answered: 0, psn: Psn::new(0) }))
 }
 
 /// A request as it was before the link took it.
@@ -115,6 +117,12 @@ impl Capture {
         payload: Payload<'_>,
         attempt: Attempt,
     ) -> Result<Status, Failure> {
+        if !queue.qp.process.is_recording.load(Relaxed) && self.inner.pending() != 0 {
+            return self.inner.submit(queue, request, payload, attempt);
+        } else if self.inner.pending() != 0 {
+            return Ok(Status::Blocked(Blocked::Fenced));
+        }
+        self.psn = queue.attributes.send_psn;
         let (qp, has_wire) = (queue.qp, matches!(&self.inner, Link::Datagram(link) if link.endpoint.is_some()));
         let exchange = Exchange { qp, attributes: *queue.attributes, request, payload, has_wire };
         // The request goes first, or the peer's reply could be on record before it.
@@ -122,6 +130,23 @@ impl Capture {
         let outcome = self.inner.submit(queue, request, payload, attempt);
         // This request may be what made the process meet one that records.
         self.write_request(&exchange);
+        self.write_answer(&exchange, outcome);
+        outcome
+    }
+
+    pub fn poll(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
+        let event = self.inner.poll(queue)?;
+        let (first, attributes) = (&queue.backlog[0], Attributes { send_psn: self.psn, ..*queue.attributes });
+        let exchange =
+            Exchange { qp: queue.qp, attributes, request: &first.request, payload: first.payload(), has_wire: false };
+        self.write_answer(
+            &exchange,
+            if let Event::Failed(failure) = event { Err(failure) } else { Ok(Status::Done(0)) },
+        );
+        Some(event)
+    }
+
+    fn write_answer(&mut self, exchange: &Exchange<'_>, outcome: Result<Status, Failure>) {
         let syndrome = match outcome {
             Ok(Status::Done(_)) => Some(Syndrome::Ack),
             Ok(Status::Blocked(Blocked::NoReceive { timer, .. })) => {
@@ -130,14 +155,15 @@ impl Capture {
             Err(Failure::Refused(_, reason)) => Some(Syndrome::Nak(reason.nak())),
             _ => None,
         };
-        if !matches!(outcome, Ok(Status::Blocked(_))) {
+        if !matches!(outcome, Ok(Status::Blocked(_) | Status::Pending)) {
             (self.has_request, self.has_rnr_nak) = (false, false);
             self.answered = self.answered.wrapping_add(outcome.is_ok().into());
         }
-        if let Some(syndrome) = syndrome.filter(|_| qp.transport.is_reliable()) {
+        if let Some(syndrome) =
+            syndrome.filter(|_| exchange.qp.transport.is_reliable() && exchange.qp.process.is_recording.load(Relaxed))
+        {
             exchange.write(Some((syndrome, self.answered)));
         }
-        outcome
     }
 
     #[inline]

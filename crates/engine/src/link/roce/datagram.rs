@@ -5,8 +5,8 @@ use std::sync::Arc;
 use shm::RecvCompletion;
 use sys::{Direction, Span};
 use verbs::{
-    Address, Attributes, CompletionFlags, Failure, GRH_LENGTH, ImmOrInvalidate, NakReason, Operation, SendFlags,
-    SendRequest, Transport,
+    Address, Attributes, CompletionFlags, Failure, GRH_LENGTH, ImmOrInvalidate, Operation, SendFlags, SendRequest,
+    Transport,
 };
 use wire::Qpn;
 use wire::roce::{Deth, Header, Opcode, Service, Trailer};
@@ -69,8 +69,9 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
         service_level: address.level_in_completion(),
         ..RecvCompletion::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
     };
-    // The payload goes first, so that a receive that is too short is refused for the whole length.
-    let placed: Result<(), NakReason> = local.place(GRH_LENGTH as u32, payload).and_then(|()| local.place(0, &grh));
+    let placed = local.check_room((GRH_LENGTH + payload.len()) as u32).and_then(|()| {
+        local.place(0, Span::source(&grh)).and_then(|()| local.place(GRH_LENGTH as u32, Span::source(payload)))
+    });
     if let Err(reason) = placed.and_then(|()| local.finish(completion, extra, header.solicited)) {
         local.responder.refuse(completion.source, reason);
     }

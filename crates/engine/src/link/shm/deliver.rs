@@ -1,18 +1,18 @@
-//! Delivers a message: claims a receive, moves or defers the payload, and publishes the completion.
+//! Delivers a message for a target that is not there: claims a receive, has the kernel fill it, and publishes the completion.
 
 use std::sync::atomic::{Ordering::*, fence};
 use std::time::Duration;
 
-use shm::{CqLive, CqRecord, EAGER_LIMIT, Hazard, LaneWriter, Place, Receive, Receives, RecvCompletion};
-use sys::{Backoff, Direction, Span, clock};
-use verbs::{CompletionFlags, ImmOrInvalidate, NakReason, NoResponse};
+use shm::{CqLive, CqRecord, LaneWriter, Place, Receive, Receives, RecvCompletion};
+use sys::{Backoff, Direction, clock};
+use verbs::{CompletionFlags, ImmOrInvalidate, NoResponse};
 use wire::WcStatus;
 
 use super::{Transfer, Undelivered};
-use crate::process::{Gather, Peer, Process, Ranges};
+use crate::process::{Gather, MemoryFault};
 use crate::responder::Responder;
 
-/// A receiver that polls empties its lane within this time. After it, the sender gets help or takes the slow way.
+/// A receiver that polls empties its lane within this time. After it, the sender asks its progress thread to.
 const POLLER_TIMEOUT: Duration = Duration::from_micros(100);
 /// How long an unreliable message waits for a receiver that is behind. A card's link is slow enough for the receiver to
 /// keep up; here the sender can outrun it, or run while it is descheduled.
@@ -34,6 +34,7 @@ pub struct Delivery<'a> {
     transfer: &'a Transfer<'a>,
     message: &'a Message<'a>,
     receives: Receives<'a>,
+    epoch: u32,
     record: &'a CqRecord,
     cq: &'a CqLive,
 }
@@ -48,26 +49,13 @@ impl<'a> Transfer<'a> {
         let arena = &responder.host().arena;
         let receives = arena.open_receives(responder.queue()).ok_or(Undelivered::Busy)?;
         let (record, cq) = arena.cq(responder.cq()).ok_or(Undelivered::Busy)?;
-        Ok(Delivery { responder, transfer: self, message, receives, record, cq })
+        let epoch = receives.record.epoch.load(SeqCst);
+        Ok(Delivery { responder, transfer: self, message, receives, epoch, record, cq })
     }
 
     #[inline]
-    pub(super) fn send(
-        &self,
-        responder: &Responder<'_>,
-        message: &Message<'_>,
-        hazard: &Hazard<'_>,
-    ) -> Result<(), Undelivered> {
-        let delivery = self.delivery(responder, message)?;
-        if message.payload.length <= EAGER_LIMIT
-            && message.payload.on_demand.is_none()
-            && delivery.check_invalidate().is_ok()
-            && delivery.defer()?
-        {
-            return Ok(());
-        }
-        hazard.widen();
-        delivery.copy()
+    pub(super) fn send(&self, responder: &Responder<'_>, message: &Message<'_>) -> Result<(), Undelivered> {
+        self.delivery(responder, message)?.send()
     }
 }
 
@@ -131,46 +119,18 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    #[inline]
-    fn scatter(&self, receive: &Receive<'_>) -> Result<Ranges<'a>, NakReason> {
-        self.responder.scatter(self.receives.domain, receive.list(), 0, self.message.payload.length)
-    }
-
     fn check_invalidate(&self) -> Result<(), Undelivered> {
         let ImmOrInvalidate::Invalidate(rkey) = self.message.extra else { return Ok(()) };
         Ok(self.responder.check_invalidate(rkey)?)
     }
 
-    /// Sends the payload along with the completion. False if it has to be copied instead, or may be refused.
-    #[inline]
-    fn defer(&self) -> Result<bool, Undelivered> {
-        let payload = self.message.payload;
+    fn send(&self) -> Result<(), Undelivered> {
+        let (payload, process) = (self.message.payload, self.transfer.process);
         loop {
             let receive = self.peek()?;
-            if !self.scatter(&receive).is_ok_and(|buffers| !buffers.on_demand) {
-                return Ok(false);
-            }
-            let lane = self.lane_with_room()?;
-            if !lane.can_carry(payload.length) {
-                return if self.transfer.attempt.waited > POLLER_TIMEOUT { Ok(false) } else { Err(Undelivered::Busy) };
-            }
-            if self.responder.claim(&self.receives, &receive) {
-                self.finish(lane, &receive, WcStatus::Success, Some(&payload.spans));
-                self.receives.prefetch_after(&receive);
-                return Ok(true);
-            }
-        }
-    }
-
-    /// Has the kernel copy the payload into the receive's buffer.
-    #[inline(never)]
-    fn copy(&self) -> Result<(), Undelivered> {
-        let (payload, host, process) = (self.message.payload, self.responder.host(), self.transfer.process);
-        loop {
-            let receive = self.peek()?;
-            let mut buffers = self.scatter(&receive);
-            if buffers.as_ref().is_ok_and(|buffers| !host.settle(process, buffers.extents())) {
-                return Err(Undelivered::Busy);
+            let mut buffers = self.responder.scatter(self.receives.domain, receive.list(), 0, payload.length);
+            if buffers.as_ref().is_ok_and(|buffers| !buffers.are_reachable(process)) {
+                return Err(Undelivered::Memory(MemoryFault::Denied));
             }
             let mut copy = || {
                 let buffers = buffers.as_mut().map_err(|reason| *reason)?;
@@ -200,26 +160,32 @@ impl<'a> Delivery<'a> {
         copy: impl FnOnce() -> Result<(), Undelivered>,
     ) -> Result<Option<Result<(), Undelivered>>, Undelivered> {
         let lane = self.lane_with_room()?;
-        if !self.responder.claim(&self.receives, receive) {
+        if !self.responder.is_unchanged() {
+            return Err(Undelivered::Busy);
+        } else if !self.responder.claim(&self.receives, receive) {
             return Ok(None);
         }
         lane.reserve(1);
         drop(lane);
         let outcome = copy().map_err(|error| self.transfer.blame(error));
         let status = match &outcome {
-            Ok(()) => WcStatus::Success,
-            Err(Undelivered::Refused(refusal)) => {
+            Ok(()) => Some(WcStatus::Success),
+            Err(Undelivered::Refused(reason)) => {
                 // Before the completion, so that the program finds the queue pair failed when it sees that.
-                self.responder.refuse(self.transfer.qp.qpn, *refusal);
-                refusal.receive_status().unwrap_or(WcStatus::LocalAccess)
+                self.responder.refuse(self.transfer.qp.qpn, *reason);
+                Some(reason.receive_status().unwrap_or(WcStatus::LocalAccess))
             }
-            Err(_) => WcStatus::RemoteAbort,
+            Err(_) if self.receives.record.epoch.load(SeqCst) != self.epoch => None,
+            Err(Undelivered::Memory(_)) if self.receives.unclaim(receive) => None,
+            Err(_) => Some(WcStatus::RemoteAbort),
         };
         let mut backoff = Backoff::default();
         while self.responder.host().is_alive() {
             if let Some(lane) = self.lane() {
                 lane.reserve(-1);
-                self.finish(lane, receive, status, None);
+                if let Some(status) = status {
+                    self.finish(lane, receive, status);
+                }
                 break;
             }
             backoff.wait();
@@ -227,62 +193,34 @@ impl<'a> Delivery<'a> {
         Ok(Some(outcome))
     }
 
-    #[inline]
-    fn finish(&self, lane: LaneWriter<'_>, receive: &Receive<'_>, status: WcStatus, payload: Option<&[Span<'_>]>) {
-        let (responder, message) = (self.responder, self.message);
+    /// Publishes the completion, and tells the queue's owner if it needs telling.
+    fn finish(&self, lane: LaneWriter<'_>, receive: &Receive<'_>, status: WcStatus) {
+        let (Self { responder, message, record, cq, .. }, host) = (self, self.responder.host());
         if let (ImmOrInvalidate::Invalidate(rkey), WcStatus::Success) = (message.extra, status) {
-            responder.host().arena.invalidate(rkey);
+            host.arena.invalidate(rkey);
         }
         let (extra, flags) = message.extra.in_completion();
         let completion = RecvCompletion {
-            qpn: responder.qpn,
-            source: self.transfer.qp.qpn,
-            length: message.payload.length,
             extra,
             flags: flags | message.routing,
             status,
             service_level: message.service_level,
             is_write: message.is_write,
-            timestamp: if self.record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 },
+            timestamp: if record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 },
+            ..RecvCompletion::new(responder.qpn, self.transfer.qp.qpn, message.payload.length)
         };
-        lane.publish(Place { queue: responder.queue(), slot: receive.slot }, &completion, payload);
-        announce(
-            self.transfer.process,
-            responder.host(),
-            (responder.cq(), self.record, self.cq),
-            lane,
-            message.solicited || status != WcStatus::Success,
-        );
-    }
-}
-
-/// Unlocks a lane that has a new completion, and tells the queue's owner if it needs telling.
-#[inline(always)]
-pub fn announce(
-    process: &Process,
-    host: &Peer,
-    (slot, record, cq): (usize, &CqRecord, &CqLive),
-    lane: LaneWriter<'_>,
-    solicited: bool,
-) {
-    let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
-    drop(lane);
-    if may_overflow {
-        // The next poll then counts what waits.
-        cq.needs_scan.store(1, SeqCst);
-        host.arena.signal(&host.arena.live.signalled_cqs, slot);
-    }
-    if record.channel.load(Relaxed) != 0 {
-        // Either we see the queue armed, or the poll that follows arming sees the completion.
-        fence(SeqCst);
-        raise_event(process, host, (slot, record, cq), solicited);
-    }
-}
-
-/// Follows a new completion. It needs a fence before it, unless the lane is still locked: arming waits for that lock.
-#[inline(always)]
-pub fn raise_event(process: &Process, host: &Peer, (slot, record, cq): (usize, &CqRecord, &CqLive), solicited: bool) {
-    if record.channel.load(Relaxed) != 0 && cq.events.disarm(solicited) {
-        process.channels.raise(host, slot, record, cq);
+        lane.publish(Place { queue: responder.queue(), epoch: self.epoch, slot: receive.slot }, &completion);
+        let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
+        drop(lane);
+        if may_overflow {
+            host.arena.signal(&host.arena.live.signalled_cqs, responder.cq());
+        }
+        if record.channel.load(Relaxed) != 0 {
+            // Either we see the queue armed, or the poll that follows arming sees the completion.
+            fence(SeqCst);
+            if cq.events.disarm(message.solicited || status != WcStatus::Success) {
+                self.transfer.process.channels.raise(host, responder.cq(), record, cq);
+            }
+        }
     }
 }

@@ -1,29 +1,23 @@
-//! The shared-memory link with its lookups cached, for the requests that programs are timed by: sends, writes and reads of
-//! one buffer on a reliable connection.
+//! The requester's own writes and reads of one buffer on a reliable connection, with their lookups cached.
 //!
-//! Once a request has taken the general path, everything that it looked up is kept, and holds until the peer changes a
-//! version. The fast path only recognises success. At anything else it changes nothing and returns `None`, and the general
-//! path finds out why.
+//! Once a request has taken the general path, what it looked up is kept, and holds until the peer changes a version. The fast
+//! path only recognises success. At anything else it changes nothing and returns `None`, and the general path finds out why.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
 use arrayvec::ArrayVec;
-use shm::{
-    Arena, CqLive, CqRecord, EAGER_LIMIT, Hazard, HazardSlot, IN_LINE, KeyKind, KeyScope, Lane, Place, Receives,
-    RecvCompletion, key_slot, slot_of,
-};
-use sys::{Direction, MAX_PIECES, Span, clock};
-use verbs::limits::MAX_QP;
-use verbs::{Access, Attributes, ImmOrInvalidate, Operation, Payload, PlainWrite, Remote, SendFlags, Transport};
+use shm::{Arena, Hazard, HazardSlot, KeyKind, KeyScope, key_slot, slot_of};
+use sys::{Direction, MAX_PIECES, Span};
+use verbs::{Access, Attributes, Operation, Payload, PlainWrite, Remote, Transport};
 use wire::{Mtu, Psn, Rkey};
 
-use super::deliver::{announce, raise_event};
-use crate::link::QpInfo;
+use super::ShmLink;
+use crate::link::{Locked, QpInfo};
 use crate::process::{Mapped, Peer, Process, Range, Ranges};
 use crate::responder::Responder;
 
-pub struct FastPath {
+pub(super) struct FastPath {
     cache: Cache,
     mapped: Option<Arc<Mapped>>,
     last_write: Option<WriteTarget>,
@@ -40,22 +34,8 @@ self_cell::self_cell! {
 struct Lookups<'a> {
     mtu: Mtu,
     responder: Responder<'a>,
-    version: u32,
     arena: &'a Arena,
     hazard: HazardSlot<'a>,
-    /// Absent until a message has made the lane.
-    queue: Option<QueueLookups<'a>>,
-}
-
-struct QueueLookups<'a> {
-    index: usize,
-    receives: Receives<'a>,
-    version: u32,
-    lane: Lane<'a>,
-    lane_mask: u32,
-    cq: (usize, &'a CqRecord, &'a CqLive),
-    /// The receive queue is the responder's own, and a message needs no timestamp, and no count on a subnet.
-    is_plain: bool,
 }
 
 /// Shared memory of the peer's, whose key has let this queue pair write.
@@ -67,41 +47,27 @@ struct WriteTarget {
     mapped: Arc<Mapped>,
 }
 
-/// Where the next small send will land, and how far a write lands from its address. Fetching that cache line begins before
-/// the queue pair is locked, so the checks take no time of their own.
+/// How far a small write to shared memory lands from its address. Fetching that cache line begins before the queue pair is
+/// locked, so the checks take no time of their own.
 #[derive(Default)]
-pub struct Prefetch {
-    next_slot: AtomicUsize,
-    write_distance: AtomicUsize,
-}
+pub struct Prefetch(AtomicUsize);
 
 impl Prefetch {
     #[inline(always)]
     pub fn start(&self, operation: Operation) {
-        let (hint, address) = match operation {
-            Operation::Write(remote, _) => (self.write_distance.load(Relaxed), remote.address as usize),
-            _ => (self.next_slot.load(Relaxed), 0),
-        };
-        if hint != 0 {
-            sys::prefetch_address_for_write(hint.wrapping_add(address));
+        if let (Operation::Write(remote, _), distance @ 1..) = (operation, self.0.load(Relaxed)) {
+            sys::prefetch_address_for_write(distance.wrapping_add(remote.address as usize));
         }
     }
 }
 
 /// The payload, if it is inline or one buffer of an ordinary region.
 #[inline(always)]
-fn plain_span<'a>(qp: &QpInfo, payload: Payload<'a>, write: bool) -> Option<Span<'a>> {
+pub(super) fn plain_span<'a>(qp: &QpInfo, payload: Payload<'a>, write: bool) -> Option<Span<'a>> {
     match payload {
         Payload::Gather([sge]) => qp.process.plain_span(sge, qp.domain, write),
         Payload::Inline(bytes) if !write && bytes.len() <= qp.capacity.inline as usize => Some(Span::source(bytes)),
         _ => None,
-    }
-}
-
-impl QueueLookups<'_> {
-    #[inline(always)]
-    fn is_current(&self) -> bool {
-        self.receives.record.version.load(SeqCst) == self.version
     }
 }
 
@@ -110,7 +76,7 @@ impl<'a> Lookups<'a> {
     /// version moves them.
     #[inline(always)]
     fn hold(&self) -> bool {
-        self.responder.record.version.load(SeqCst) == self.version && self.arena.published.life.is_alive()
+        self.responder.is_unchanged() && self.arena.published.life.is_alive()
     }
 
     #[inline(always)]
@@ -118,14 +84,11 @@ impl<'a> Lookups<'a> {
         self.hazard.try_enter(keys, psn.get()).filter(|_| self.hold())
     }
 
-    /// Checks the peer's range for a write or a read, and settles both sides of it.
     #[inline(always)]
-    fn open(&self, process: &Process, local: Span<'_>, remote: Remote, direction: Direction) -> Option<Range<'a>> {
+    fn open(&self, local: Span<'_>, remote: Remote, direction: Direction) -> Option<Range<'a>> {
         let needs = if direction == Direction::ToPeer { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
         let Ok(Some(range)) = self.responder.open(remote, local.len() as u32, needs) else { return None };
-        let is_settled = self.responder.peer.settle(process, [range.extent].into_iter())
-            && process.own.settle(process, [local.into()].into_iter());
-        if is_settled { Some(range) } else { None }
+        if self.responder.is_unchanged() { Some(range) } else { None }
     }
 
     #[inline(always)]
@@ -138,72 +101,6 @@ impl<'a> Lookups<'a> {
     fn advance_by(&self, psn: &mut Psn, packets: u32) {
         *psn = psn.plus(packets);
         self.responder.live.expect(*psn);
-    }
-
-    /// It sets no hazard: the lane's lock stands for one, and the owner waits for that too. Returns the line that the next
-    /// message will take.
-    #[inline(always)]
-    fn send_in_line(
-        &self,
-        qp: &QpInfo,
-        psn: &mut Psn,
-        payload: Span<'_>,
-        extra: ImmOrInvalidate,
-        solicited: bool,
-    ) -> Option<usize> {
-        let (queue, length) = (self.queue.as_ref().filter(|queue| queue.is_plain)?, payload.len() as u32);
-        let (receives, cq) = (&queue.receives, queue.cq.2);
-        let lane = queue.lane.try_write(&*qp.process, queue.lane_mask, cq)?;
-        if !self.hold() || !lane.is_ready(cq.room.load(Relaxed)) {
-            return None;
-        }
-        let receive = receives.peek_once()?;
-        receives.plain_buffer(&receive, length)?;
-        receives.claim_alone(&receive);
-        receives.prefetch_after(&receive);
-        let (extra, flags) = extra.in_completion();
-        let completion = RecvCompletion { extra, flags, ..RecvCompletion::new(self.responder.qpn, qp.qpn, length) };
-        let next = lane.publish_in_line(Place { queue: queue.index, slot: receive.slot }, &completion, payload);
-        self.advance_by(psn, 1);
-        raise_event(&qp.process, self.responder.peer, queue.cq, solicited);
-        Some(next)
-    }
-
-    #[inline(always)]
-    fn send(
-        &self,
-        qp: &QpInfo,
-        psn: &mut Psn,
-        payload: Span<'_>,
-        extra: ImmOrInvalidate,
-        solicited: bool,
-    ) -> Option<()> {
-        let (queue, length) = (self.queue.as_ref()?, payload.len() as u32);
-        queue.lane.prepare(queue.lane_mask);
-        let _hazard = self.enter(KeyScope::NOTHING, *psn)?;
-        if length > EAGER_LIMIT || !queue.is_current() {
-            return None;
-        }
-        let (receives, (_, record, cq)) = (&queue.receives, queue.cq);
-        let receive = receives.peek_once()?;
-        receives.plain_buffer(&receive, length)?;
-        let lane = queue.lane.try_write(&*qp.process, queue.lane_mask, cq)?;
-        if lane.is_full() || !lane.can_carry(length) {
-            return None;
-        } else if queue.index < MAX_QP {
-            receives.claim_alone(&receive);
-        } else if !self.responder.claim(receives, &receive) {
-            return None;
-        }
-        let (extra, flags) = extra.in_completion();
-        let timestamp = if record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 };
-        let completion =
-            RecvCompletion { extra, flags, timestamp, ..RecvCompletion::new(self.responder.qpn, qp.qpn, length) };
-        lane.publish(Place { queue: queue.index, slot: receive.slot }, &completion, Some(&[payload]));
-        announce(&qp.process, self.responder.peer, queue.cq, lane, solicited);
-        receives.prefetch_after(&receive);
-        self.advance(&qp.process, psn, Direction::ToPeer, length);
-        Some(())
     }
 }
 
@@ -218,56 +115,20 @@ impl FastPath {
             return None;
         }
         let cache = Cache::new(peer.clone(), |peer| {
-            let (arena, responder) = (&**peer.arena, Responder::new(peer, attributes.peer));
-            let queue = || {
-                let (index, slot) = (responder.queue(), responder.cq());
-                let (version, (record, cq)) =
-                    (arena.published.queues.get(index)?.version.load(SeqCst), arena.cq(slot)?);
-                let lane = arena.lane_of(cq, process.id.number()).filter(|lane| lane.writer() == process.id)?;
-                let is_plain = index < MAX_QP && record.has_timestamps.load(Relaxed) == 0 && process.node.is_none();
-                let (receives, lane_mask) = (arena.open_receives(index)?, record.lane_mask.load(Relaxed));
-                Some(QueueLookups { index, receives, version, lane, lane_mask, cq: (slot, record, cq), is_plain })
-            };
-            let hazard = arena.live.hazards.slot(process.id, slot_of(responder.qpn));
-            Lookups { mtu, responder, version, arena, hazard, queue: queue() }
+            let (arena, mut responder) = (&*peer.arena, Responder::new(peer, attributes.peer));
+            responder.version = version;
+            Lookups { mtu, responder, arena, hazard: arena.live.hazards.slot(process.id, slot_of(responder.qpn)) }
         });
         Some(Self { cache, mapped: None, last_write: None })
     }
 
-    /// Whether a new one would be the same. `sent` if a message has just gone.
-    pub(super) fn is_current(&self, version: u32, sent: bool) -> bool {
-        let lookups = self.cache.borrow_dependent();
-        lookups.version == version && (!sent || lookups.queue.as_ref().is_some_and(QueueLookups::is_current))
-    }
-
-    /// Runs a send that fits its completion's cache line, or as small a write to the shared memory that the last one went
-    /// to. These have the fewest checks to make. Returns the length.
-    #[inline(always)]
-    pub fn try_small(
-        &self,
-        qp: &QpInfo,
-        (psn, prefetch): (&mut Psn, &Prefetch),
-        flags: SendFlags,
-        operation: Operation,
-        payload: Payload<'_>,
-    ) -> Option<u32> {
-        let local = plain_span(qp, payload, false).filter(|local| (1..=IN_LINE).contains(&local.len()))?;
-        match operation {
-            Operation::Send(extra @ (ImmOrInvalidate::None | ImmOrInvalidate::Immediate(_))) => {
-                let (lookups, solicited) = (self.cache.borrow_dependent(), flags.contains(SendFlags::SOLICITED));
-                prefetch.next_slot.store(lookups.send_in_line(qp, psn, local, extra, solicited)?, Relaxed);
-            }
-            Operation::Write(remote, None) => {
-                prefetch.write_distance.store(self.write_again(qp, psn, local, remote)?, Relaxed)
-            }
-            _ => return None,
-        }
-        Some(local.len() as u32)
+    pub(super) fn version(&self) -> u32 {
+        self.cache.borrow_dependent().responder.version
     }
 
     /// Returns how far our mapping lies from the addresses by which requests name it.
     #[inline(always)]
-    fn write_again(&self, qp: &QpInfo, psn: &mut Psn, local: Span<'_>, remote: Remote) -> Option<usize> {
+    fn write_again(&self, psn: &mut Psn, local: Span<'_>, remote: Remote) -> Option<usize> {
         let WriteTarget { rkey, version, start, length, mapped } = self.last_write.as_ref()?;
         let (lookups, offset) = (self.cache.borrow_dependent(), remote.address.wrapping_sub(*start));
         let target = mapped.part(offset, local.len() as u32)?;
@@ -275,10 +136,8 @@ impl FastPath {
             return None;
         }
         let _hazard = lookups.enter(KeyScope::key(rkey.0), *psn)?;
-        if !lookups.arena.published.keys[key_slot(rkey.0)].is_at(*version)
-            || lookups.arena.live.deferring.was_ever_used()
-            || qp.process.arena.live.deferring.was_ever_used()
-        {
+        let record = &lookups.arena.published.keys[key_slot(rkey.0)];
+        if !record.is_at(*version) || record.access().intersects(Access::PAGED) {
             return None;
         }
         sys::copy(&[local], &[target]);
@@ -286,29 +145,8 @@ impl FastPath {
         Some(target.address().wrapping_sub(remote.address as usize))
     }
 
-    /// Runs a send, a write or a read. For a read, the caller holds a hazard on this process. Returns the length.
-    #[inline(always)]
-    pub fn try_request(
-        &mut self,
-        qp: &QpInfo,
-        psn: &mut Psn,
-        flags: SendFlags,
-        operation: Operation,
-        payload: Payload<'_>,
-    ) -> Option<u32> {
-        let local = plain_span(qp, payload, matches!(operation, Operation::Read(_)))?;
-        match operation {
-            Operation::Send(extra @ (ImmOrInvalidate::None | ImmOrInvalidate::Immediate(_))) => {
-                self.cache.borrow_dependent().send(qp, psn, local, extra, flags.contains(SendFlags::SOLICITED))?
-            }
-            Operation::Write(remote, None) => self.copy(&qp.process, psn, local, remote, Direction::ToPeer)?,
-            Operation::Read(remote) => self.copy(&qp.process, psn, local, remote, Direction::FromPeer)?,
-            _ => return None,
-        }
-        Some(local.len() as u32)
-    }
-
-    /// One that is declined may have moved some bytes; the general path repeats it, which does no harm.
+    /// One that is declined may have moved some bytes; the general path repeats it, which does no harm. Returns
+    /// whether the kernel was needed.
     #[inline(always)]
     fn copy(
         &mut self,
@@ -317,11 +155,13 @@ impl FastPath {
         local: Span<'_>,
         remote: Remote,
         direction: Direction,
-    ) -> Option<()> {
+    ) -> Option<bool> {
         let lookups = self.cache.borrow_dependent();
         let _hazard = lookups.enter(KeyScope::key(remote.rkey.0), *psn)?;
-        let (peer, range) = (lookups.responder.peer, lookups.open(process, local, remote, direction)?);
-        match ((!range.is_on_demand()).then(|| peer.mapped(&range, &mut self.mapped)).flatten(), direction) {
+        let (peer, range) = (lookups.responder.peer, lookups.open(local, remote, direction)?);
+        let mapped = peer.mapped(&range, &mut self.mapped);
+        let is_by_kernel = mapped.is_none();
+        match (mapped, direction) {
             (Some(span), Direction::ToPeer) => {
                 sys::copy(&[local], &[span]);
                 let (entry, version) = (range.entry, range.version);
@@ -337,18 +177,18 @@ impl FastPath {
             (None, _) => Ranges::new(peer, Some(range)).transfer(process, direction, &[local]).ok()?,
         }
         lookups.advance(process, psn, direction, local.len() as u32);
-        Some(())
+        Some(is_by_kernel)
     }
 
     /// Runs several writes in one system call, all or none. Shared memory needs no call, so it is declined.
-    pub fn try_writes(&self, qp: &QpInfo, psn: &mut Psn, writes: &[PlainWrite<'_>]) -> Option<()> {
+    fn try_writes(&self, qp: &QpInfo, psn: &mut Psn, writes: &[PlainWrite<'_>]) -> Option<()> {
         let (lookups, process) = (self.cache.borrow_dependent(), &*qp.process);
         let _hazard = lookups.enter(KeyScope::ANY_KEY, *psn)?;
         let (mut pieces, mut ranges) = (ArrayVec::<_, MAX_PIECES>::new(), Ranges::new(lookups.responder.peer, None));
         for write in writes {
             let local = plain_span(qp, write.payload, false)?;
-            let range = lookups.open(process, local, write.remote, Direction::ToPeer)?;
-            if range.entry.backing != 0 || range.is_on_demand() {
+            let range = lookups.open(local, write.remote, Direction::ToPeer)?;
+            if range.entry.backing != 0 {
                 return None;
             }
             // Each write's last word lands last.
@@ -358,6 +198,53 @@ impl FastPath {
         }
         ranges.transfer(process, Direction::ToPeer, &pieces).ok()?;
         ranges.extents().for_each(|extent| lookups.advance(process, psn, Direction::ToPeer, extent.length as u32));
+        Some(())
+    }
+}
+
+/// Each of these finishes a request and returns its length, or else does nothing. No request may be pending.
+impl ShmLink {
+    /// For a write to the shared memory that the last one went to, which has the fewest checks to make.
+    #[inline(always)]
+    pub fn try_mapped_write(
+        &self,
+        qp: &QpInfo,
+        (psn, prefetch): (&mut Psn, &Prefetch),
+        remote: Remote,
+        payload: Payload<'_>,
+    ) -> Option<u32> {
+        let fast_path = self.fast_path.as_ref().filter(|fast_path| fast_path.last_write.is_some())?;
+        let local = plain_span(qp, payload, false)
+            .filter(|local| (1..=Mtu::Bytes256.bytes() as usize).contains(&local.len()))?;
+        prefetch.0.store(fast_path.write_again(psn, local, remote)?, Relaxed);
+        Some(local.len() as u32)
+    }
+
+    #[inline(always)]
+    pub fn try_copy(&mut self, queue: &mut Locked<'_>, operation: &Operation, payload: Payload<'_>) -> Option<u32> {
+        let (qp, (remote, direction)) = (
+            queue.qp,
+            match *operation {
+                _ if self.uses_ring() => return None,
+                Operation::Write(remote, None) => (remote, Direction::ToPeer),
+                Operation::Read(remote) => (remote, Direction::FromPeer),
+                _ => return None,
+            },
+        );
+        let (fast_path, psn, is_read) =
+            (self.fast_path.as_mut()?, &mut queue.attributes.send_psn, direction == Direction::FromPeer);
+        let _hazard = is_read.then(|| qp.process.own_hazard(psn.get()));
+        let local = plain_span(qp, payload, is_read)?;
+        if fast_path.copy(&qp.process, psn, local, remote, direction)? {
+            self.note_kernel_copy(queue, local.len() as u32);
+        }
+        Some(local.len() as u32)
+    }
+
+    pub fn try_writes(&mut self, queue: &mut Locked<'_>, writes: &[PlainWrite<'_>]) -> Option<()> {
+        let fast_path = self.fast_path.as_ref().filter(|_| !self.uses_ring())?;
+        fast_path.try_writes(queue.qp, &mut queue.attributes.send_psn, writes)?;
+        self.note_kernel_copy(queue, writes.first()?.payload.length() as u32);
         Some(())
     }
 }

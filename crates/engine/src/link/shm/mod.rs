@@ -1,25 +1,39 @@
-//! The link between queue pairs of one host. The requester does the card's work: it makes the responder's checks against
-//! the peer's arena, moves the bytes and writes the peer's completion, all within the posting call.
+//! The link between queue pairs of one host. A request completes only once its bytes are in place, and whoever is there
+//! puts them there.
+//!
+//! A target that polls serves a ring of requests with plain copies (`outbound`, `inbound`). Otherwise the requester does the
+//! card's work within the posting call: it makes the responder's checks against the peer's arena, has the kernel move the
+//! bytes, and writes the peer's completion (`deliver`, `one_sided`). `routing` chooses.
 
 mod datagram;
 mod deliver;
+mod entry;
 mod fast_path;
+mod inbound;
 mod one_sided;
+mod outbound;
+mod routing;
+mod server;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use deliver::Message;
-pub use fast_path::{FastPath, Prefetch};
-use shm::{Arena, EAGER_LIMIT, Hazard, KeyScope, process_of, slot_of};
-use sys::Direction;
+pub use fast_path::Prefetch;
+use fast_path::{FastPath, plain_span};
+use outbound::{Outbound, entry_of};
+use routing::Routing;
+pub use routing::TICK;
+pub use server::Server;
+use shm::{Arena, Hazard, KeyScope, process_of, slot_of};
+use sys::{Direction, Span};
 use verbs::{
     Attributes, CompletionFlags, Destination, Failure, ImmOrInvalidate, KeyFault, NakReason, NoResponse, Operation,
-    Payload, Reach, RemoteQp, SendFlags, SendRequest,
+    Payload, Reach, RemoteQp, SendFlags, SendRequest, Transport,
 };
 use wire::Qpn;
 
-use super::{Attempt, Blocked, Locked, QpInfo, Status};
+use super::{Attempt, Blocked, Locked, Notice, QpInfo, Status};
 use crate::process::{Gather, Mapped, MemoryFault, Peer, Process};
 use crate::report::report;
 use crate::responder::{Responder, srq_index};
@@ -31,7 +45,10 @@ pub struct ShmLink {
     /// The process of the last XRC shared receive queue.
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
-    pub fast_path: Option<FastPath>,
+    fast_path: Option<FastPath>,
+    ring: Option<Outbound>,
+    parked: Vec<Outbound>,
+    routing: Routing,
 }
 
 /// Why a request did not get through, before the transport decides what comes of that.
@@ -116,8 +133,7 @@ impl Transfer<'_> {
         match self.blame(error) {
             Undelivered::Failed(failure) => return Err(failure),
             Undelivered::Memory(MemoryFault::Ended) => return self.outcome(to, peer, NoResponse::Ended(pid).into()),
-            Undelivered::Memory(_) => return Err(Failure::NoAccess(pid)),
-            Undelivered::Busy => return Ok(Some(Blocked::Busy)),
+            Undelivered::Busy | Undelivered::Memory(_) => return Ok(Some(Blocked::Busy)),
             Undelivered::NoResponse(reason @ NoResponse::Ended(_)) if reliable => {
                 return Err(Failure::NoAnswer(to, reason));
             }
@@ -162,9 +178,27 @@ impl Transfer<'_> {
 
 impl ShmLink {
     /// Meets the peer now, so that the data path need not ask the agent.
-    pub fn open(qp: &QpInfo, attributes: &Attributes) -> Self {
-        let is_here = attributes.address.reach == Reach::ThisHost;
-        Self { target: is_here.then(|| qp.process.peer(process_of(attributes.peer))).flatten(), ..Self::default() }
+    pub fn open(qp: &QpInfo, attributes: &Attributes, may_prefer_ring: bool) -> Self {
+        let mut link = Self::default();
+        if qp.transport != Transport::Ud && attributes.address.reach == Reach::ThisHost {
+            link.target = qp.process.peer(process_of(attributes.peer));
+            link.target
+                .iter()
+                .for_each(|peer| qp.process.arena.published.connected[peer.id.number()].store(peer.id.bits(), SeqCst));
+        }
+        link.routing.is_allowed = may_prefer_ring;
+        link
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        match notice {
+            Notice::PortDown => {
+                self.fast_path = None;
+                self.routing.reset();
+            }
+            Notice::Abandoned | Notice::Flushed => self.close_ring(),
+            _ => {}
+        }
     }
 
     /// Whether either end has a capture file, or the peer is not known yet.
@@ -180,37 +214,93 @@ impl ShmLink {
         payload: Payload<'_>,
         attempt: Attempt,
     ) -> Result<Status, Failure> {
-        let (qp, process, attributes) = (queue.qp, &*queue.qp.process, &mut *queue.attributes);
+        let (qp, process, psn) = (queue.qp, &*queue.qp.process, queue.attributes.send_psn);
         // Deregistration must wait for anything that writes our memory, and for what the program cannot know is running.
         let needs_hazard = attempt.is_queued || request.operation.fills_local_memory();
-        let _hazard = needs_hazard.then(|| process.own_hazard(attributes.send_psn.get()));
-        if let Some(fast_path) = self.fast_path.as_mut().filter(|_| attempt.is_queued)
-            && let Some(length) =
-                fast_path.try_request(qp, &mut attributes.send_psn, request.flags, request.operation, payload)
-        {
-            return Ok(Status::Done(length));
-        }
+        let _hazard = needs_hazard.then(|| process.own_hazard(psn.get()));
         let local = qp.gather(&request.operation, payload)?;
-        let transfer = Transfer { process, qp, request, local: &local, attempt };
-        let to = if let Destination::Datagram { qpn, .. } = request.destination { qpn } else { attributes.peer };
-        let sent = match &request.destination {
-            _ if process.arena.is_port_down() => Err(NoResponse::PortDown(process.own.pid).into()),
-            Destination::Datagram { address, qkey, .. } => {
-                self.send_datagram(&transfer, attributes, address, to, *qkey)
+        let (packets, is_atomic) =
+            (queue.attributes.mtu.packets(local.length), matches!(request.operation, Operation::Atomic(..)));
+        let (packets, length) = if is_atomic { (1, 8) } else { (packets, local.length) };
+        let grh;
+        let (to, carried) = match &request.destination {
+            Destination::Datagram { address, qpn, .. } => {
+                grh = address.grh(local.length as usize);
+                (*qpn, Some(local.behind(Span::source(&grh))))
             }
-            _ => self.send_connected(&transfer, attributes),
+            _ => (queue.attributes.peer, None),
         };
-        if let Err(error) = sent
-            && let Some(blocked) = transfer.outcome(to, self.target.as_deref(), error)?
+        let carried = carried.as_ref().unwrap_or(&local);
+        let entry =
+            entry_of(request, psn, carried.length).map(|entry| datagram::aimed(entry, request, queue.attributes));
+        let is_for_ring =
+            self.uses_ring() && self.is_for_present_ring(request) && attempt.waited != Attempt::ONLY.waited;
+        let pushed = match entry
+            .filter(|_| is_for_ring)
+            .and_then(|entry| Some((entry, self.preferred_ring(qp, &entry, request.flags)?)))
         {
-            return Ok(Status::Blocked(blocked));
-        }
-        attributes.send_psn = attributes.send_psn.plus(attributes.mtu.packets(local.length));
-        Ok(Status::Done(if matches!(request.operation, Operation::Atomic(..)) { 8 } else { local.length }))
+            Some((entry, ring)) => ring.push(qp, entry, 0, (&request.operation, carried))?,
+            None => false,
+        };
+        let status = if pushed {
+            Status::Pending
+        } else if self.pending() != 0 {
+            return Ok(Status::Blocked(Blocked::Fenced));
+        } else {
+            let transfer = Transfer { process, qp, request, local: carried, attempt };
+            let sent = match &request.destination {
+                _ if process.arena.is_port_down() => Err(NoResponse::PortDown(process.own.pid).into()),
+                Destination::Datagram { address, qkey, .. } => {
+                    self.send_datagram(queue, &transfer, address, (to, *qkey), entry)
+                }
+                _ => self.send_connected(&transfer, queue.attributes),
+            };
+            let host = if qp.transport == Transport::XrcSend { &self.host } else { &self.target };
+            match (sent, entry.zip(host.as_ref())) {
+                (Ok(is_by_kernel), _) => {
+                    is_by_kernel.then(|| self.note_kernel_copy(queue, length));
+                    Status::Done(length)
+                }
+                (Err(Undelivered::Memory(MemoryFault::Denied)), Some((entry, host))) => {
+                    let is_droppable = attempt.waited == Attempt::ONLY.waited;
+                    match self.force(
+                        queue,
+                        &host.clone(),
+                        entry::Entry { is_droppable, ..entry },
+                        (&request.operation, carried),
+                    )? {
+                        _ if is_droppable => Status::Done(length),
+                        true => Status::Pending,
+                        false => return Ok(Status::Blocked(Blocked::Busy)),
+                    }
+                }
+                (Err(error), _) => match transfer.outcome(to, self.target.as_deref(), error)? {
+                    Some(blocked) => return Ok(Status::Blocked(blocked)),
+                    None => Status::Done(length),
+                },
+            }
+        };
+        queue.attributes.send_psn = psn.plus(if qp.transport == Transport::Ud { 1 } else { packets });
+        Ok(status)
     }
 
+    /// Whether the request goes to the process that the present ring leads to, and to a port that has been checked.
+    fn is_for_present_ring(&self, request: &SendRequest) -> bool {
+        let Some(Outbound { host, .. }) = &self.ring else { return false };
+        match &request.destination {
+            Destination::Connected => true,
+            Destination::Xrc(number) => process_of(Qpn::new(*number)) == host.id.number(),
+            Destination::Datagram { address, qpn, .. } => {
+                address.reach == Reach::ThisHost
+                    && process_of(*qpn) == host.id.number()
+                    && Responder::new(host, *qpn).check_address(address).is_ok()
+            }
+        }
+    }
+
+    /// Returns whether the kernel was needed.
     #[inline]
-    fn send_connected(&mut self, transfer: &Transfer<'_>, attributes: &Attributes) -> Result<(), Undelivered> {
+    fn send_connected(&mut self, transfer: &Transfer<'_>, attributes: &Attributes) -> Result<bool, Undelivered> {
         let Transfer { process, qp, request, local, attempt } = *transfer;
         if attributes.address.reach != Reach::ThisHost {
             return Err(NoResponse::OtherHost(attributes.address.attributes.destination).into());
@@ -222,11 +312,7 @@ impl ShmLink {
         if attempt.wants_waking {
             responder.peer.arena.live.waiters.insert(process.id.number());
         }
-        let keys = match (request.operation.remote(), local.length <= EAGER_LIMIT) {
-            (Some((remote, _)), _) => KeyScope::key(remote.rkey.0),
-            (None, true) => KeyScope::NOTHING,
-            (None, false) => KeyScope::ANY_KEY,
-        };
+        let keys = request.operation.remote().map_or(KeyScope::ANY_KEY, |(remote, _)| KeyScope::key(remote.rkey.0));
         // An XRC request is served by the process of the shared receive queue that it names.
         let srq = match request.destination {
             Destination::Xrc(number) => {
@@ -240,38 +326,31 @@ impl ShmLink {
         };
         let hazard = transfer.hazard(&host.arena, queue, keys, attributes.send_psn.get())?;
 
-        let version = responder.record.version.load(SeqCst);
-        let (state, reliable) = (responder.admit(qp.transport)?, qp.transport.is_reliable());
-        // These stand for what packets would show: where the ACK goes, their sequence, and their length.
-        let (its_peer, expected) = (Qpn::new(responder.record.peer.load(Relaxed)), responder.live.expected_psn());
-        if reliable && its_peer != qp.qpn {
-            return Err(NoResponse::OtherPeer(its_peer).into());
-        } else if reliable && expected != attributes.send_psn {
-            return Err(NoResponse::Psn { sent: attributes.send_psn, expected }.into());
+        let state = responder.admit(qp.transport)?;
+        if qp.transport.is_reliable() {
+            responder.check_sequence(qp.qpn, attributes.send_psn)?;
         }
         responder.note_request(state);
-        let its_mtu = responder.record.mtu();
-        let aimed = match srq {
-            _ if its_mtu != attributes.mtu && local.length > its_mtu.min(attributes.mtu).bytes() => {
-                Err(NakReason::Mtu { sender: attributes.mtu, receiver: its_mtu })
-            }
-            Some((number, host)) => responder.with_srq(number, host),
-            None => Ok(responder),
-        };
+        let length = if matches!(request.operation, Operation::Atomic(..)) { 8 } else { local.length };
+        let aimed = responder
+            .check_mtu(attributes.mtu, length)
+            .and_then(|()| srq.map_or(Ok(responder), |(number, host)| responder.with_srq(number, host)));
         let served = match (aimed, request.operation) {
             (Err(reason), _) => Err(reason.into()),
-            (Ok(aimed), Operation::Send(extra)) => transfer.send(&aimed, &transfer.message(extra, false), &hazard),
+            (Ok(aimed), Operation::Send(extra)) => {
+                transfer.send(&aimed, &transfer.message(extra, false)).map(|()| true)
+            }
             (Ok(aimed), _) => transfer.access(&aimed, &mut self.mapped),
         };
-        served.map_err(|error| transfer.tell_responder(responder, error))?;
-        responder.live.expect(attributes.send_psn.plus(attributes.mtu.packets(local.length)));
+        let is_by_kernel = served.map_err(|error| transfer.tell_responder(responder, error))?;
+        responder.live.expect(attributes.send_psn.plus(attributes.mtu.packets(length)));
         drop(hazard);
         let direction = if request.operation.fills_local_memory() { Direction::FromPeer } else { Direction::ToPeer };
-        process.count(responder.peer, direction, local.length, attributes.mtu);
-        let is_send = matches!(request.operation, Operation::Send(_));
-        if self.fast_path.as_ref().is_none_or(|known| !known.is_current(version, is_send)) {
+        process.count(responder.peer, direction, length, attributes.mtu);
+        let version = responder.version;
+        if self.fast_path.as_ref().is_none_or(|known| known.version() != version) {
             self.fast_path = self.target.as_ref().and_then(|peer| FastPath::new(qp, attributes, peer, version));
         }
-        Ok(())
+        Ok(is_by_kernel)
     }
 }

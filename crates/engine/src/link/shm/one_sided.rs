@@ -6,14 +6,19 @@ use sys::{Direction, Span};
 use verbs::{ImmOrInvalidate, Operation};
 
 use super::{Transfer, Undelivered};
-use crate::process::{Mapped, Ranges};
+use crate::process::{Mapped, MemoryFault, Ranges};
 use crate::responder::Responder;
 
 impl Transfer<'_> {
+    /// Returns whether the kernel was needed.
     #[inline]
-    pub(super) fn access(&self, responder: &Responder<'_>, last: &mut Option<Arc<Mapped>>) -> Result<(), Undelivered> {
+    pub(super) fn access(
+        &self,
+        responder: &Responder<'_>,
+        last: &mut Option<Arc<Mapped>>,
+    ) -> Result<bool, Undelivered> {
         let (&Self { process, request, local, .. }, host) = (self, responder.host());
-        let Some((remote, needs)) = request.operation.remote() else { return Ok(()) };
+        let Some((remote, needs)) = request.operation.remote() else { return Ok(false) };
         let range = match request.operation {
             Operation::Atomic(..) | Operation::AtomicWrite(_) => responder.open_word(remote, needs)?,
             Operation::Flush { length, .. } => responder.open(remote, length.unwrap_or(1), needs)?,
@@ -22,9 +27,11 @@ impl Transfer<'_> {
         let mut ranges = Ranges::new(host, range);
         ranges.on_demand |= local.on_demand.is_some();
         let mapped = range.filter(|_| !ranges.on_demand).and_then(|range| host.mapped(&range, last));
-        let own_side = local.spans.iter().map(|&span| span.into());
-        if !host.settle(process, ranges.extents()) || !process.own.settle(process, own_side) {
+        let is_flush = matches!(request.operation, Operation::Flush { .. });
+        if !responder.is_unchanged() {
             return Err(Undelivered::Busy);
+        } else if mapped.is_none() && !is_flush && !ranges.are_reachable(process) {
+            return Err(Undelivered::Memory(MemoryFault::Denied));
         }
         let copy = |direction| {
             match (mapped, direction) {
@@ -37,7 +44,7 @@ impl Transfer<'_> {
         let update = |change: &dyn Fn(u64) -> u64| {
             responder.update(process, (&ranges, mapped), change).map_err(Undelivered::Memory)?.ok_or(Undelivered::Busy)
         };
-        match request.operation {
+        let outcome = match request.operation {
             Operation::Write(_, None) => copy(Direction::ToPeer),
             Operation::Read(_) => copy(Direction::FromPeer),
             Operation::Write(_, Some(data)) => {
@@ -55,6 +62,7 @@ impl Transfer<'_> {
             }
             // Every earlier write is in the peer's memory already, which is all that a flush asks.
             _ => Ok(()),
-        }
+        };
+        outcome.map(|()| mapped.is_none() && !is_flush)
     }
 }

@@ -45,12 +45,6 @@ enum Link {
 }
 
 impl Link {
-    /// Whether a send's bytes reach its buffer though the receiver never polls. Shared memory copies a small send when
-    /// its completion is polled.
-    fn places_sends_unpolled(self) -> bool {
-        self != Self::SharedMemory
-    }
-
     /// Whether the completion of a send or a write shows that it has arrived. On iWARP it shows that TCP has taken it.
     fn acknowledges_messages(self) -> bool {
         self != Self::Iwarp

@@ -58,10 +58,6 @@ impl Step {
         matches!(self.request.action, Action::Read { .. } | Action::Atomic { .. })
     }
 
-    pub fn is_send(&self) -> bool {
-        matches!(self.request.action, Action::Send { .. })
-    }
-
     pub fn counts(&self) -> bool {
         self.remote.start == COUNTER
     }

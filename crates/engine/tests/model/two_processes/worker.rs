@@ -111,7 +111,7 @@ impl<'a> Worker<'a> {
         self.peer.barrier();
 
         if own.waiting == Waiting::Idles && peers.waiting != Waiting::Idles {
-            for step in peers.batches.iter().flatten().filter(|step| self.lands_unpolled(step)).collect::<Vec<_>>() {
+            for step in peers.batches.iter().flatten() {
                 self.check_arrived(round, step, "seen-by-idle-target");
             }
         }
@@ -131,10 +131,6 @@ impl<'a> Worker<'a> {
     fn fail(&self, Round { own, peers }: Round<'_>, problem: String) -> ! {
         let Self { round, progress, .. } = self;
         panic!("round {round}, in which it {:?} and its peer {:?}: {problem}\n{progress:?}", own.waiting, peers.waiting)
-    }
-
-    fn lands_unpolled(&self, step: &Step) -> bool {
-        self.link.places_sends_unpolled() || !step.is_send()
     }
 
     fn post_receives(&self, peers: &Part) {
@@ -262,9 +258,6 @@ impl<'a> Worker<'a> {
 
     /// Checks that the bytes of one of our requests are in the peer's memory.
     fn check_arrived_at_peer(&mut self, round: Round<'_>, step: &Step) {
-        if !self.lands_unpolled(step) {
-            return;
-        }
         for range in &step.lasting {
             let address = self.endpoint.peer_memory.address + range.start as u64;
             if let Some(found) = self.peer.read_memory(address, range.len()) {

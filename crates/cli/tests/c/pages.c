@@ -1,0 +1,208 @@
+/* A region names pages, not addresses: no request reaches memory that came after them, or kills a process. */
+#include <malloc.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+
+#include "rig.h"
+
+/* A block of this size has a mapping of its own. Requests aim at its middle. */
+enum { SIZE = 1 << 20, MIDDLE = SIZE / 2, LENGTH = 64, SECRET = 's', WARM_UP = 300 };
+enum { READ_WRITE = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
+
+static size_t page_size(void) { return sysconf(_SC_PAGESIZE); }
+static uint8_t *middle_page(uint8_t *memory) { return (uint8_t *)((uintptr_t)(memory + MIDDLE) & -page_size()); }
+
+static void *mapped(void) { return mmap(NULL, SIZE, READ_WRITE, PRIVATE, -1, 0); }
+
+static void *allocated(void)
+{
+    CHECK(mallopt(M_MMAP_THRESHOLD, SIZE / 2));
+    return malloc(SIZE);
+}
+
+static void *attached(void)
+{
+    int id = shmget(IPC_PRIVATE, SIZE, 0600);
+    void *memory = shmat(id, NULL, 0);
+    OK(shmctl(id, IPC_RMID, NULL));
+    return memory;
+}
+
+static int file;
+
+static void *of_a_file(void)
+{
+    file = memfd_create("region", 0);
+    OK(ftruncate(file, SIZE));
+    return mmap(NULL, SIZE, READ_WRITE, MAP_SHARED, file, 0);
+}
+
+static void map_over(uint8_t *memory)
+{
+    CHECK(mmap(middle_page(memory), page_size(), READ_WRITE, PRIVATE | MAP_FIXED, -1, 0) != MAP_FAILED);
+}
+
+/* This tells the library nothing, so it must have seen how the old page went. */
+static void map_again(uint8_t *memory)
+{
+    uint8_t *page = middle_page(memory);
+    CHECK(mmap(page, page_size(), READ_WRITE, PRIVATE | MAP_FIXED_NOREPLACE, -1, 0) == page);
+}
+
+static void unmap(uint8_t *memory) { OK(munmap(middle_page(memory), page_size())); }
+static void unmap_by_number(uint8_t *memory) { OK(syscall(SYS_munmap, middle_page(memory), page_size())); }
+static void discard(uint8_t *memory) { OK(madvise(middle_page(memory), page_size(), MADV_DONTNEED)); }
+static void shrink(uint8_t *memory) { CHECK(mremap(memory, SIZE, page_size(), 0) == memory); }
+static void move(uint8_t *memory) { CHECK(mremap(memory, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, mapped()) != MAP_FAILED); }
+static void release(uint8_t *memory) { free(memory); }
+static void reallocate(uint8_t *memory) { CHECK(realloc(memory, 1)); }
+static void detach(uint8_t *memory) { OK(shmdt(memory)); }
+static void protect(uint8_t *memory) { OK(mprotect(middle_page(memory), page_size(), PROT_NONE)); }
+static void truncate_file(uint8_t *memory) { OK(ftruncate(file, 0) || close(file) || !memory); }
+
+static const struct loss {
+    const char *name;
+    void *(*make)(void);
+    void (*lose)(uint8_t *), (*replace)(uint8_t *);
+    bool is_readable_after;
+} losses[] = {
+    {"munmap", mapped, unmap},
+    {"munmap, then mmap", mapped, unmap, map_again, true},
+    {"syscall(SYS_munmap)", mapped, unmap_by_number, map_again, true},
+    {"a mapping over it", mapped, map_over, NULL, true},
+    {"madvise", mapped, discard, NULL, true},
+    {"mremap that shrinks", mapped, shrink, map_again, true},
+    {"mremap that moves", mapped, move, map_again, true},
+    {"free", allocated, release, map_again, true},
+    {"realloc", allocated, reallocate, map_again, true},
+    {"shmdt", attached, detach, map_again, true},
+    {"mprotect", mapped, protect},
+    {"ftruncate", of_a_file, truncate_file},
+};
+
+static void transfer(struct end *e, enum ibv_wr_opcode opcode, enum ibv_wc_status status)
+{
+    start(e, opcode, MIDDLE, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : LENGTH);
+    SENT(e, status);
+}
+
+/* Steady traffic to a target that polls, which takes the fastest paths. */
+static void warm_up(struct end *e, enum ibv_wr_opcode opcode)
+{
+    for (int i = 0; i < WARM_UP && initiator; i++)
+        transfer(e, opcode == IBV_WR_SEND ? IBV_WR_RDMA_WRITE : opcode, IBV_WC_SUCCESS);
+    while (!initiator && !is_readable(peer_socket))
+        CHECK(is_empty(e->recv_cq));
+    meet();
+}
+
+/* One side loses a page of its region in each way, and then a request names that page. */
+static void lose_pages(bool at_initiator, enum ibv_wr_opcode opcode, enum ibv_wc_status status)
+{
+    split();
+    bool loses = initiator == at_initiator;
+    for (size_t round = 0; round < 2 * COUNT(losses); round++) {
+        const struct loss *loss = &losses[round / 2];
+        /* Without cross-memory attach the copy ignores protection, as a card's does. */
+        if (loss->lose == protect && getenv("DENY_CROSS_MEMORY"))
+            continue;
+        doing("after %s%s", loss->name, round % 2 ? ", under steady traffic" : "");
+        uint8_t *memory = loses ? loss->make() : mapped();
+        struct end *e = join(open_end(WITH(.memory = memory, .size = SIZE)));
+        if (round % 2)
+            warm_up(e, opcode);
+        if (!initiator)
+            receive(e, MIDDLE, LENGTH);
+        if (loses) {
+            loss->lose(memory);
+            if (loss->replace)
+                loss->replace(memory);
+        }
+        bool is_readable_after = !loses || loss->is_readable_after;
+        if (is_readable_after)
+            memset(memory + MIDDLE, loses ? SECRET : BLANK, LENGTH);
+        meet();
+        if (initiator)
+            transfer(e, opcode, status);
+        while (!initiator && !is_readable(peer_socket))
+            ibv_poll_cq(e->send_cq, 1, &(struct ibv_wc){0});
+        meet();
+        for (int i = 0; i < LENGTH && is_readable_after; i++)
+            EQUAL(memory[MIDDLE + i], loses ? SECRET : BLANK);
+        close_end(e);
+    }
+    stderr_names("freed, unmapped, replaced or protected after it was registered");
+}
+
+CASE(a_write_reaches_no_lost_page) { lose_pages(false, IBV_WR_RDMA_WRITE, IBV_WC_REM_ACCESS_ERR); }
+CASE(a_read_reaches_no_lost_page) { lose_pages(false, IBV_WR_RDMA_READ, IBV_WC_REM_ACCESS_ERR); }
+CASE(an_atomic_reaches_no_lost_page) { lose_pages(false, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WC_REM_ACCESS_ERR); }
+CASE(a_receive_reaches_no_lost_page) { lose_pages(false, IBV_WR_SEND, IBV_WC_REM_OP_ERR); }
+CASE(a_send_takes_nothing_from_a_lost_page) { lose_pages(true, IBV_WR_SEND, IBV_WC_LOC_PROT_ERR); }
+CASE(a_read_puts_nothing_in_a_lost_page) { lose_pages(true, IBV_WR_RDMA_READ, IBV_WC_LOC_PROT_ERR); }
+
+CASE(the_other_pages_of_a_region_go_on_working_and_new_ones_can_be_registered)
+{
+    struct end *e = open_end(WITH(.memory = mapped(), .size = SIZE));
+    bring_up(e);
+    map_over(e->buffer);
+    struct ibv_mr *again = ibv_reg_mr(e->pd, e->buffer + MIDDLE, LENGTH, FULL_ACCESS);
+    fill(e->buffer, LENGTH, 1);
+    size_t offsets[] = {MIDDLE - LENGTH, MIDDLE + page_size(), MIDDLE};
+    for (size_t i = 0; i < COUNT(offsets); i++) {
+        struct request r;
+        prepare(&r, e, IBV_WR_RDMA_WRITE, 0, LENGTH);
+        r.wr.wr.rdma.remote_addr += offsets[i];
+        r.wr.wr.rdma.rkey = offsets[i] == MIDDLE ? again->rkey : e->mr->rkey;
+        OK(post(e, &r.wr));
+        SENT(e, IBV_WC_SUCCESS);
+        check_filled(e->buffer + offsets[i], LENGTH, 1);
+    }
+}
+
+CASE(a_completed_send_is_in_place_and_never_lands_again)
+{
+    struct end *e = connected_pair(WITH());
+    fill(e->buffer, initiator ? LENGTH : 0, 1);
+    if (!initiator)
+        receive(e, 0, LENGTH);
+    meet();
+    if (initiator)
+        perform(e, IBV_WR_SEND, 0, LENGTH);
+    meet();
+    check_filled(e->buffer, LENGTH, 1);
+    memset(e->buffer, BLANK, LENGTH);
+    if (!initiator)
+        RECEIVED(e, IBV_WC_SUCCESS);
+    check_blank(e->buffer, LENGTH);
+}
+
+static void send_to_self(void)
+{
+    struct end *e = open_end(WITH());
+    bring_up(e);
+    receive(e, LENGTH, LENGTH);
+    perform(e, IBV_WR_SEND, 0, LENGTH);
+    RECEIVED(e, IBV_WC_SUCCESS);
+}
+
+/* Only a privileged process may lock that much, and for the others `mlockall` itself fails. */
+CASE(mlockall_makes_little_of_our_memory_resident)
+{
+    struct rlimit lockable;
+    OK(getrlimit(RLIMIT_MEMLOCK, &lockable));
+    int flags = lockable.rlim_cur >= 256 << 20 ? MCL_CURRENT | MCL_FUTURE : MCL_CURRENT;
+    CHECK(!mlockall(flags) || errno == ENOMEM || errno == EPERM);
+    send_to_self();
+    struct rusage used;
+    OK(getrusage(RUSAGE_SELF, &used));
+    CHECK(used.ru_maxrss < 256 << 10);
+}
+
+CASE(an_address_space_of_1_gib_is_enough)
+{
+    OK(setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}));
+    send_to_self();
+}

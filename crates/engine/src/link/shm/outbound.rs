@@ -1,0 +1,283 @@
+//! The requester's end of a ring: filling slots, learning what has been served, and taking the rest back.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::*;
+
+use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea};
+use sys::{Direction, Part, Span};
+use verbs::{Atomic, Attributes, Destination, Failure, ImmOrInvalidate, Operation, Remote, SendFlags, SendRequest};
+use wire::{Psn, Rkey};
+
+use super::entry::{Data, Entry, IN_SLOT, Kind, payload};
+use crate::link::{QpInfo, Queued};
+use crate::process::{Gather, Peer};
+
+/// Longer requests are cut into fragments, so that the target copies one out while the next is copied in.
+const FRAGMENT: u32 = 16 << 10;
+/// How many slots ahead a stream fetches: about as many as pass during one trip between distant cores.
+const AHEAD: u32 = 8;
+
+pub struct Outbound {
+    pub host: Arc<Peer>,
+    index: usize,
+    area: Part<RingArea>,
+    /// One for each slot from `first` on that has not been seen served.
+    pieces: VecDeque<Piece>,
+    first: u32,
+    /// How many requests those are of, not counting droppable ones.
+    pub requests: usize,
+    /// The newest request, if not all its fragments have found room, and how far it has got.
+    pub unfinished: Option<(Entry, u32)>,
+    /// The part of the data that is in use. Both only grow, except that an empty ring starts again from zero.
+    data: std::ops::Range<u32>,
+    pub known: Progress,
+}
+
+#[derive(Clone, Copy)]
+struct Piece {
+    kind: Kind,
+    psn: Psn,
+    start: Option<u32>,
+    offset: u32,
+    length: u32,
+    data_end: u32,
+    ends_request: bool,
+}
+
+/// The entry of a whole request of this length. `None` for one that moves no bytes through a ring.
+#[inline(always)]
+pub fn entry_of(request: &SendRequest, psn: Psn, length: u32) -> Option<Entry> {
+    let (none, nowhere) = (ImmOrInvalidate::None, Remote { address: 0, rkey: Rkey(0) });
+    let (kind, remote, extra, length) = match request.operation {
+        Operation::Send(extra) => (Kind::Send, nowhere, extra, length),
+        Operation::Write(remote, data) => (Kind::Write, remote, data.map_or(none, ImmOrInvalidate::Immediate), length),
+        Operation::Read(remote) => (Kind::Read, remote, none, length),
+        Operation::Atomic(remote, Atomic::FetchAdd(_)) => (Kind::FetchAdd, remote, none, 8),
+        Operation::Atomic(remote, Atomic::CompareSwap { .. }) => (Kind::CompareSwap, remote, none, 8),
+        Operation::AtomicWrite(remote) => (Kind::AtomicWrite, remote, none, 8),
+        Operation::Flush { .. } | Operation::Bind(_) | Operation::Invalidate(_) => return None,
+    };
+    let selector = if let Destination::Xrc(number) = request.destination { number } else { 0 };
+    let (solicited, data) = (request.flags.contains(SendFlags::SOLICITED), Data { total: length, ..Data::default() });
+    Some(Entry {
+        kind,
+        length,
+        psn,
+        extra,
+        solicited,
+        is_droppable: false,
+        remote,
+        selector,
+        data: (length > IN_SLOT).then_some(data),
+    })
+}
+
+impl Outbound {
+    /// `None` if the host has no room for another ring.
+    pub fn open(qp: &QpInfo, attributes: &Attributes, host: &Arc<Peer>) -> Option<Self> {
+        let in_use = &host.arena.live.rings_in_use;
+        let index = in_use.insert_lowest()?;
+        let Some(area) = Part::find(&host.arena, |arena| arena.ring(index)) else {
+            in_use.remove(index);
+            return None;
+        };
+        let requester = &area.requester;
+        requester.qpn.store(qp.qpn.get(), Relaxed);
+        requester.transport.store(qp.transport as u32, Relaxed);
+        requester.mtu.store(attributes.mtu.code(), Relaxed);
+        requester.peer.store(attributes.peer.get(), Relaxed);
+        requester.process.store(qp.process.id.bits(), Release);
+        let (pieces, known) = (VecDeque::new(), Progress::from(0));
+        Some(Self {
+            host: host.clone(),
+            index,
+            area,
+            pieces,
+            first: 0,
+            requests: 0,
+            unfinished: None,
+            data: 0..0,
+            known,
+        })
+    }
+
+    #[inline(always)]
+    fn tail(&self) -> u32 {
+        self.first.wrapping_add(self.pieces.len() as u32)
+    }
+
+    /// Whether a request may follow. One that could depend on an answer waits for that to have landed.
+    #[inline(always)]
+    pub fn admits(&self, kind: Kind, flags: SendFlags) -> bool {
+        let is_behind_answer = self.pieces.back().is_some_and(|last| last.kind.is_answered());
+        self.unfinished.is_none() && (!is_behind_answer || kind.is_answered() && !flags.contains(SendFlags::FENCE))
+    }
+
+    /// Adds one slot, whose payload `fill` writes. `Ok(false)` if there is no room.
+    #[inline(always)]
+    pub fn push_slot<E>(
+        &mut self,
+        mut entry: Entry,
+        fill: impl FnOnce(&shm::Slot, Span<'_>) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let (tail, mut data_end) = (self.tail(), self.data.end);
+        if let Some(data) = &mut entry.data {
+            let (size, whole) = (entry.length.next_multiple_of(64), RING_DATA_BYTES as u32);
+            let start = if data_end % whole + size > whole {
+                data_end.wrapping_add(whole - data_end % whole)
+            } else {
+                data_end
+            };
+            (data.start, data_end) = (start % whole, start.wrapping_add(size));
+        }
+        if self.pieces.len() == RING_SLOTS || data_end.wrapping_sub(self.data.start) as usize > RING_DATA_BYTES {
+            return Ok(false);
+        }
+        let (ring, start, (offset, total)) = (&self.area.ring, entry.data.map(|data| data.start), entry.place());
+        let Some(room) = payload(&self.area, ring.slot(tail), start, entry.length) else { return Ok(false) };
+        fill(ring.slot(tail), room)?;
+        entry.write(ring.slot(tail));
+        ring.publish(tail);
+        sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD)));
+        let ends_request = offset + entry.length == total && !entry.is_droppable;
+        self.pieces.push_back(Piece {
+            kind: entry.kind,
+            psn: entry.psn,
+            start,
+            offset,
+            length: entry.length,
+            data_end,
+            ends_request,
+        });
+        (self.data.end, self.requests) = (data_end, self.requests + usize::from(offset == 0 && !entry.is_droppable));
+        // No fence orders this after the slot. If the target has just stopped looking, the request is taken back in time.
+        if self.area.requester.is_active.load(Relaxed) == 0 || entry.is_droppable {
+            self.signal();
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    pub fn signal(&self) {
+        self.area.requester.is_active.store(1, Relaxed);
+        self.host.arena.signal_ring(self.index);
+    }
+
+    /// Adds a request from `offset` on, as far as there is room. Returns whether any of it is in the ring.
+    pub fn push(
+        &mut self,
+        qp: &QpInfo,
+        whole: Entry,
+        mut offset: u32,
+        (operation, local): (&Operation, &Gather<'_>),
+    ) -> Result<bool, Failure> {
+        self.unfinished = None;
+        loop {
+            let length = (whole.length - offset).min(FRAGMENT);
+            let fill = |slot: &shm::Slot, room: Span<'_>| {
+                let operands = match *operation {
+                    Operation::Read(_) => return Ok(()),
+                    Operation::Atomic(_, Atomic::FetchAdd(add)) => [add, 0],
+                    Operation::Atomic(_, Atomic::CompareSwap { compare, swap }) => [compare, swap],
+                    _ => return local.copy_part(&qp.process, offset, Direction::FromPeer, room),
+                };
+                slot.payload.iter().zip(operands).for_each(|(to, from)| to.store(from, Relaxed));
+                Ok(())
+            };
+            if !self.push_slot(Entry { length, data: whole.data.map(|data| Data { offset, ..data }), ..whole }, fill)? {
+                self.unfinished = (offset != 0).then_some((whole, offset));
+                return Ok(offset != 0);
+            }
+            offset += length;
+            if offset == whole.length {
+                return Ok(true);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn has_served(&self) -> bool {
+        self.known.next.wrapping_sub(self.first) as i32 > 0 && !self.pieces.is_empty()
+    }
+
+    /// Whether the target has declined the oldest slot.
+    #[inline(always)]
+    pub fn is_declined(&self) -> bool {
+        self.known == Progress { next: self.first, has_declined: true }
+    }
+
+    /// Frees served slots up to the end of the oldest request, which is `oldest`, and puts their answers in place. Returns
+    /// whether it got there.
+    #[inline(always)]
+    pub fn take_served(&mut self, qp: &QpInfo, oldest: Option<&Queued>) -> Result<bool, Failure> {
+        if !self.has_served() && !self.is_declined() {
+            if self.pieces.front().is_some_and(|piece| piece.kind.is_answered()) {
+                sys::prefetch(self.area.ring.slot(self.first));
+            }
+            self.known = self.area.ring.announced();
+        }
+        while self.has_served()
+            && let Some(piece) = self.pieces.pop_front()
+        {
+            let slot = self.area.ring.slot(self.first);
+            self.first = self.first.wrapping_add(1);
+            self.data = if self.pieces.is_empty() { 0..0 } else { piece.data_end..self.data.end };
+            if piece.kind.is_answered()
+                && let (Some(oldest), Some(answer)) = (oldest, payload(&self.area, slot, piece.start, piece.length))
+            {
+                let _hazard = qp.process.own_hazard(self.first);
+                oldest.gather(qp)?.copy_part(&qp.process, piece.offset, Direction::ToPeer, answer)?;
+            }
+            if piece.ends_request {
+                self.requests -= 1;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Changes whenever a slot is seen served.
+    pub fn position(&self) -> u32 {
+        self.first
+    }
+
+    /// Asks the gate, as the target may not have announced its last turn. Returns whether it has served more.
+    pub fn look_at_gate(&mut self) -> bool {
+        self.known = self.area.ring.progress();
+        self.has_served()
+    }
+
+    /// Whether the target has the first part of a message, so that nobody else can deliver the rest.
+    pub fn is_midway(&self) -> bool {
+        self.pieces.front().map_or(self.unfinished.is_some(), |piece| piece.offset != 0)
+    }
+
+    pub fn ask_for_waking(&self, qp: &QpInfo) {
+        self.host.arena.live.waiters.insert(qp.process.id.number());
+        self.area.requester.wants_waking.store(1, SeqCst);
+    }
+
+    /// Takes back all that has not been served. Returns the first PSN of that, or `None` if the target was quicker.
+    pub fn take_back(&mut self) -> Option<Option<Psn>> {
+        let (tail, psn) =
+            (self.tail(), self.pieces.front().map(|piece| piece.psn).or(self.unfinished.map(|(whole, _)| whole.psn)));
+        (self.known.next == self.first && self.area.ring.take_back(self.known, tail)).then(|| {
+            self.pieces.clear();
+            (self.first, self.known, self.requests, self.unfinished, self.data) =
+                (tail, u64::from(tail).into(), 0, None, 0..0);
+            psn
+        })
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        if self.requests != 0 {
+            self.area.ring.take_back(self.area.ring.progress(), self.tail());
+        }
+        self.area.requester.is_closed.store(1, Release);
+        self.host.arena.signal_ring(self.index);
+        self.host.arena.live.doorbell.ring();
+    }
+}

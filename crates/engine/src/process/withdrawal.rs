@@ -1,0 +1,88 @@
+//! How this process makes sure that no request reaches what it has withdrawn, without hanging on a peer that is stopped.
+
+use std::sync::atomic::Ordering::*;
+use std::time::{Duration, Instant};
+
+use shm::{HazardValue, LockOwner, key_slot};
+use sys::{Guard, Unpoisoned, pins};
+use verbs::Access;
+
+use super::{Peer, Process};
+
+/// A peer that has been in one request for this long counts as stopped, even if the kernel does not say so.
+const LONGEST_REQUEST: Duration = Duration::from_secs(1);
+/// How long a call that takes pages away waits for a copy that has begun.
+const LONGEST_COPY: Duration = Duration::from_millis(100);
+
+impl Process {
+    /// Waits for the requests under way that `concerns` picks, and revokes those of a stopped peer.
+    ///
+    /// A copy through `/proc/PID/mem` cannot be revoked. If such a peer is stopped, this waits for it if `patient`, and
+    /// otherwise returns false.
+    pub fn stop_requests(&self, patient: bool, concerns: impl Fn(HazardValue) -> bool) -> bool {
+        let (mut since, mut is_revoked, mut is_complete) = (None, false, true);
+        self.arena.live.hazards.wait(concerns, |holder| {
+            let is_stopped = |peer: &Peer| matches!(sys::process_state(peer.pid), Some('T' | 't'));
+            let is_late = since.get_or_insert_with(Instant::now).elapsed() > LONGEST_REQUEST;
+            if self.is_gone(holder) {
+                false
+            } else if holder == self.id || !is_late && !self.peer(holder.number()).is_some_and(|peer| is_stopped(&peer))
+            {
+                true
+            } else if !is_revoked {
+                // It must be seen stopped once more, as it may have begun its copy before this.
+                is_revoked = self.own.revoke();
+                true
+            } else if self.arena.live.unguarded.contains(holder.number()) {
+                is_complete &= patient;
+                patient
+            } else {
+                self.retired.locked().get_or_insert_default();
+                self.finish_helping();
+                false
+            }
+        });
+        is_complete
+    }
+
+    /// Waits for those requests however long they take. `complain` is called once, after a second, with the peer's pid.
+    pub fn wait_for_requests(&self, concerns: impl Fn(HazardValue) -> bool, complain: impl FnOnce(u32)) {
+        let (mut since, mut complain) = (None, Some(complain));
+        self.arena.live.hazards.wait(concerns, |holder| {
+            if since.get_or_insert_with(Instant::now).elapsed() > LONGEST_REQUEST {
+                complain
+                    .take()
+                    .zip(self.peer(holder.number()))
+                    .into_iter()
+                    .for_each(|(complain, peer)| complain(peer.pid));
+            }
+            !self.is_gone(holder)
+        });
+    }
+}
+
+impl Peer {
+    /// Gives this process a new guard. A peer's copy that has yet to begin then fails, and the peer checks it again.
+    pub(super) fn revoke(&self) -> bool {
+        let mut current = self.guard.locked();
+        let Ok(fresh) = Guard::new() else { return false };
+        self.arena.published.guard.store(fresh.address(), SeqCst);
+        *current = Some(fresh);
+        true
+    }
+}
+
+impl pins::Owner for Peer {
+    fn restrict(&self, key: u32, has_lost: bool) {
+        let flags = if has_lost { Access::MAY_FAULT | Access::LOST_PAGES } else { Access::MAY_FAULT };
+        self.arena.published.keys[key_slot(key)].restrict(flags);
+    }
+
+    fn wait_for_copies(&self) {
+        let mut since = None;
+        self.arena.live.hazards.wait(
+            |_| true,
+            |_| since.get_or_insert_with(|| (self.revoke(), Instant::now())).1.elapsed() < LONGEST_COPY,
+        );
+    }
+}

@@ -1,0 +1,147 @@
+//! A ring of requests from one queue pair to one process, which that process serves with plain copies.
+//!
+//! The requester fills slots in order, each one's sequence number last. `gate` says where serving has got to, and settles
+//! who runs a request: the target closes it for a turn, and the requester may at any other time move it past what has not
+//! been served, and so take that back. Neither waits for the other. If either dies, the gate still tells what was served,
+//! except for the turn that a dead target was in.
+//!
+//! `served` repeats the gate's position in a cache line of its own, so that the requester's polling does not slow a turn.
+//! The target may write it late.
+
+use std::sync::atomic::Ordering::*;
+
+use crate::RING_SLOTS;
+use crate::sync::{AtomicU32, AtomicU64, shared_structs};
+
+/// Above a position.
+const IN_TURN: u64 = 1 << 32;
+const DECLINED: u64 = 1 << 33;
+
+shared_structs! {
+    pub struct Ring {
+        gate: Line,
+        served: Line,
+        slots: [Slot; RING_SLOTS],
+    }
+
+    #[repr(align(128))]
+    struct Line {
+        word: AtomicU64,
+    }
+
+    /// One cache line. What the fields after `sequence` mean is the link's business.
+    #[repr(align(64))]
+    pub struct Slot {
+        sequence: AtomicU32,
+        pub fields: [AtomicU32; 5],
+        pub address: AtomicU64,
+        pub payload: [AtomicU64; 4],
+    }
+}
+
+/// How far the target has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// The first position that it has not served.
+    pub next: u32,
+    /// It will not serve that one.
+    pub has_declined: bool,
+}
+
+impl From<u64> for Progress {
+    #[inline(always)]
+    fn from(word: u64) -> Self {
+        Self { next: word as u32, has_declined: word & DECLINED != 0 }
+    }
+}
+
+impl Ring {
+    #[inline(always)]
+    pub fn slot(&self, position: u32) -> &Slot {
+        &self.slots[position as usize % RING_SLOTS]
+    }
+
+    /// The requester has filled this slot. It fills it again only once it has been served or taken back.
+    #[inline(always)]
+    pub fn publish(&self, position: u32) {
+        self.slot(position).sequence.store(position.wrapping_add(1), Release);
+    }
+
+    /// What the target has announced, which may lag.
+    #[inline(always)]
+    pub fn announced(&self) -> Progress {
+        self.served.word.load(Acquire).into()
+    }
+
+    /// The same as of the target's last turn. Asking slows its next.
+    pub fn progress(&self) -> Progress {
+        self.gate.word.load(Acquire).into()
+    }
+
+    /// Takes back everything from `seen` up to `tail`. False if the target is in a turn, or has got further.
+    pub fn take_back(&self, seen: Progress, tail: u32) -> bool {
+        let word = u64::from(seen.next) | if seen.has_declined { DECLINED } else { 0 };
+        self.gate.word.compare_exchange(word, tail.into(), AcqRel, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    fn is_published(&self, position: u32) -> bool {
+        self.slot(position).sequence.load(Acquire) == position.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn has_request(&self) -> bool {
+        let word = self.gate.word.load(Relaxed);
+        word >> 32 == 0 && self.is_published(word as u32)
+    }
+
+    /// Begins a turn if a request waits.
+    #[inline(always)]
+    pub fn try_serve(&self) -> Option<Turn<'_>> {
+        let word = self.gate.word.load(Relaxed);
+        let is_open = word >> 32 == 0
+            && self.is_published(word as u32)
+            && self.gate.word.compare_exchange(word, word | IN_TURN, Acquire, Relaxed).is_ok();
+        if is_open { Some(Turn { ring: self, word }) } else { None }
+    }
+
+    /// Tells the requester how far the last turn got. Only the target calls it, between its turns.
+    #[inline(always)]
+    pub fn announce(&self) {
+        self.served.word.store(self.gate.word.load(Relaxed), Release);
+    }
+}
+
+pub struct Turn<'a> {
+    ring: &'a Ring,
+    word: u64,
+}
+
+impl<'a> Turn<'a> {
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.word as u32
+    }
+
+    #[inline(always)]
+    pub fn next(&self) -> Option<&'a Slot> {
+        self.ring.is_published(self.position()).then(|| self.ring.slot(self.position()))
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.word = self.position().wrapping_add(1).into();
+    }
+
+    /// Ends the turn, and serves nothing more until the requester has taken the next request back.
+    pub fn decline(mut self) {
+        self.word |= DECLINED;
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring.gate.word.store(self.word, Release);
+    }
+}
