@@ -44,6 +44,16 @@ impl From<engine::subnet::SubnetError> for Error {
     }
 }
 
+impl From<rsocket::Error> for Error {
+    fn from(error: rsocket::Error) -> Self {
+        match error {
+            rsocket::Error::Socket(errno) => Self::Silent(errno.raw_os_error()),
+            rsocket::Error::Verbs(error) => Self::Engine(error),
+            rsocket::Error::Cm(error) => Self::Cm(error),
+        }
+    }
+}
+
 impl Error {
     pub fn errno(&self) -> c_int {
         match self {

@@ -12,6 +12,7 @@ pub mod guard;
 mod interposed;
 mod libfabric;
 mod rdmacm;
+mod rsocket;
 mod umad;
 mod unsupported;
 mod verbs;

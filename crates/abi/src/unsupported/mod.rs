@@ -8,6 +8,5 @@ macro_rules! refuse {
 }
 
 mod providers;
-mod rsockets;
 mod vendors;
 mod verbs;

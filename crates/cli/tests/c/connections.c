@@ -7,7 +7,6 @@
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
-#include <rdma/rsocket.h>
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -129,7 +128,6 @@ CASE(each_family_of_calls_replaces_a_stale_errno)
     FAILS(rdma_set_option(id, RDMA_OPTION_ID, 99, &mask, sizeof mask), ENOSYS);
     FAILS(rdma_leave_multicast(id, address("239.1.1.1", 0)), EADDRNOTAVAIL);
     FAILS(rdma_getaddrinfo(NULL, NULL, NULL, &info), EINVAL);
-    FAILS(rsocket(AF_INET, SOCK_STREAM, 0), EOPNOTSUPP);
     stderr_names("rdma_resolve_route");
 }
 

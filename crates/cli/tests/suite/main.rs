@@ -20,6 +20,7 @@ mod libfabric_clients;
 mod loading;
 mod rdma_core;
 mod roce;
+mod rsockets;
 mod run_command;
 mod status;
 mod symbols;

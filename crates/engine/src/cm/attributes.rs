@@ -95,6 +95,15 @@ impl Id {
         self.with_entry(|entry| entry.attributes(&self.manager.process.port, state))
     }
 
+    /// The way to a UD queue pair at the id's destination, whose number the caller has learnt by other means.
+    pub fn address_of(&self, qpn: wire::Qpn) -> Result<AddressAttributes> {
+        self.with(|table| {
+            let entry = table.entries.get_mut(&self.handle).ok_or(super::Error::Destroyed)?;
+            entry.aim_at(&table.agent, qpn);
+            entry.address(&self.manager.process.port).ok_or_else(|| entry.phase.instead_of(Phase::RouteResolved))
+        })
+    }
+
     /// Readies a new queue pair: to INIT for a connection, to RTS for datagrams.
     pub fn prepare(&self, qp: &dyn Connectable) -> Result<()> {
         let transport = qp.pair().transport;

@@ -1,7 +1,8 @@
 //! Which of the host's addresses reaches a destination.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use wire::roce::UDP_PORT;
 
 use super::{Error, Result};
@@ -16,16 +17,21 @@ pub fn source_for(port: &Port, destination: IpAddr) -> Result<IpAddr> {
         Ok(port.gids[usize::from(port.source_index(destination.into()))].gid.ip())
     } else {
         // Connecting a UDP socket asks the routing table, and sends nothing.
-        let any: IpAddr =
-            if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let mut to = SocketAddr::new(destination, UDP_PORT);
         if let SocketAddr::V6(to) = &mut to {
             to.set_scope_id(port.gids[0].interface_index);
         }
-        let routed = sys::avoiding_standard_streams(|| UdpSocket::bind((any, 0)))
-            .and_then(|socket| socket.connect(to).and_then(|()| socket.local_addr()));
-        routed.map(|source| source.ip()).map_err(|error| Error::NoRoute(destination, error))
+        routed_source(to).map(|source| source.ip()).map_err(|errno| Error::NoRoute(destination, errno.into()))
     }
+}
+
+/// It goes round the C library, whose `socket` makes an rsocket under librspreload.
+fn routed_source(to: SocketAddr) -> rustix::io::Result<SocketAddr> {
+    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        sys::avoiding_standard_streams(|| net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None))?;
+    net::connect(&socket, &to)?;
+    net::getsockname(&socket)?.try_into()
 }
 
 /// As a destination, the wildcard means this host.
