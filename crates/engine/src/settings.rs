@@ -27,10 +27,10 @@ pub enum LinkKind {
 
 impl LinkKind {
     pub fn from_environment() -> Result<Self> {
-        parse("SOFTFABRIC_LINK", "roce, iwarp or ib", |name| match name {
+        parse("SOFTFABRIC_LINK", "roce, iwarp or ib", |name| match &*name.to_ascii_lowercase() {
             "roce" => Some(Self::Roce),
             "iwarp" => Some(Self::Iwarp),
-            "ib" => Some(Self::InfiniBand),
+            "ib" | "infiniband" => Some(Self::InfiniBand),
             _ => None,
         })
     }

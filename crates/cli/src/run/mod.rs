@@ -12,6 +12,7 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, io, ptr};
 
+use clap::builder::PossibleValue;
 pub use supervisor::die_of;
 
 #[derive(clap::Args)]
@@ -32,7 +33,8 @@ struct Flags {
     fabric: agent::Fabric,
 
     /// The kind of device that the program sees. Both sides need the same
-    #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", value_parser = ["roce", "iwarp", "ib"])]
+    #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", ignore_case = true)]
+    #[arg(value_parser = [PossibleValue::new("roce"), PossibleValue::new("iwarp"), PossibleValue::new("ib").alias("infiniband")])]
     link: String,
 
     /// On InfiniBand, the adapter that the program runs on. Each name is one node of the subnet

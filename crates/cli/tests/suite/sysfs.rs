@@ -53,3 +53,14 @@ fn a_program_makes_its_tree_again_if_that_is_removed() {
     let script = format!("rm -r \"${{LD_PRELOAD%/*}}/devices\"; read -r state <{DEVICE}/ports/1/state; echo $state");
     assert_eq!(shell(&Fabric::new(), Side::Server, &script), "4: ACTIVE\n");
 }
+
+#[test]
+fn a_link_is_named_in_any_letter_case() {
+    let fabric = Fabric::new();
+    let files = ["cat", &format!("{DEVICE}/node_type"), &format!("{DEVICE}/ports/1/link_layer")];
+    for (link, expected) in
+        [("InfiniBand", "1: CA\nInfiniBand\n"), ("iWARP", "4: RNIC\nEthernet\n"), ("RoCE", "1: CA\nEthernet\n")]
+    {
+        assert_eq!(fabric.start_on(Side::Server, &["--link", link], &files).succeed().stdout, expected);
+    }
+}
