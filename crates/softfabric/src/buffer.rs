@@ -13,6 +13,8 @@ use crate::{Device, Error, ErrorKind, Result};
 /// length to the message's.
 ///
 /// A request takes the buffer, so safe code cannot touch it in flight.
+///
+/// Buffers can be [chained](Self::chain). A request then gathers from all of them, or scatters to them, in order.
 pub struct Buffer(Box<Inner>);
 
 struct Inner {
@@ -22,6 +24,9 @@ struct Inner {
     /// The first `length` bytes, as a request names them.
     entry: Sge,
     capacity: u32,
+    /// The rest of its chain. These have no chain of their own.
+    chained: Vec<Buffer>,
+    immediate: Option<u32>,
     device: Device,
 }
 
@@ -59,7 +64,15 @@ impl Buffer {
         let bytes = Bytes(NonNull::from(Box::leak(vec![0_u8; length.max(1)].into_boxed_slice())));
         let region = bytes.register(device, Access::LOCAL_WRITE)?;
         let entry = Sge { address: bytes.address(), length: length as u32, lkey: region.lkey() };
-        Ok(Self(Box::new(Inner { bytes, entry, capacity: length as u32, _region: region, device: device.clone() })))
+        Ok(Self(Box::new(Inner {
+            bytes,
+            entry,
+            capacity: length as u32,
+            chained: Vec::new(),
+            immediate: None,
+            _region: region,
+            device: device.clone(),
+        })))
     }
 
     /// The most that it can hold.
@@ -78,21 +91,76 @@ impl Buffer {
         self.0.entry.length = length as u32;
     }
 
+    /// Puts `next` at the end of this buffer's chain. [`Setup::chain_length`](crate::Setup::chain_length) limits the chains
+    /// that requests take. As a slice, a buffer is always its own bytes alone.
+    #[must_use]
+    pub fn chain(mut self, mut next: Self) -> Self {
+        let rest = next.unchain();
+        self.0.chained.extend(std::iter::once(next).chain(rest));
+        self
+    }
+
+    /// The buffers that follow this one in its chain.
+    #[inline]
+    pub fn chained(&self) -> &[Self] {
+        &self.0.chained
+    }
+
+    /// Takes those buffers off the chain.
+    pub fn unchain(&mut self) -> Vec<Self> {
+        std::mem::take(&mut self.0.chained)
+    }
+
+    /// The sum of the lengths in its chain.
+    #[inline]
+    pub fn total_len(&self) -> usize {
+        self.parts().map(|part| part.len()).sum()
+    }
+
+    /// The immediate data that came with the last message that it received.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.0.immediate
+    }
+
+    #[inline]
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.chained())
+    }
+
+    /// Its whole capacity, as a receive names it.
+    #[inline]
+    pub(crate) fn room(&self) -> Sge {
+        Sge { length: self.0.capacity, ..self.0.entry }
+    }
+
+    /// Spreads the length of a message over the chain.
+    #[inline]
+    pub(crate) fn set_received(&mut self, mut length: u32, immediate: Option<u32>) {
+        let mut fill = |inner: &mut Inner| {
+            inner.entry.length = length.min(inner.capacity);
+            length -= inner.entry.length;
+        };
+        fill(&mut self.0);
+        self.0.chained.iter_mut().for_each(|part| fill(&mut part.0));
+        self.0.immediate = immediate;
+    }
+
     #[inline]
     pub(crate) fn entry(&self) -> Sge {
         self.0.entry
     }
 
-    /// Reads one word, while requests may be filling others.
-    pub(crate) fn word_at(&self, offset: usize) -> u64 {
-        assert!(offset + 8 <= self.capacity());
+    /// Reads some bytes, while requests may be filling others.
+    pub(crate) fn bytes_at<const N: usize>(&self, offset: usize) -> [u8; N] {
+        assert!(offset + N <= self.capacity());
         // SAFETY: checked to lie inside. No reference covers the other bytes.
-        unsafe { self.0.bytes.0.cast::<u8>().add(offset).cast::<u64>().read_unaligned() }
+        unsafe { self.0.bytes.0.cast::<u8>().add(offset).cast::<[u8; N]>().read() }
     }
 
     #[inline]
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
-        if std::sync::Arc::ptr_eq(&self.0.device.0, &device.0) {
+        if self.parts().all(|part| std::sync::Arc::ptr_eq(&part.0.device.0, &device.0)) {
             Ok(())
         } else {
             Err(Error::caused(ErrorKind::InvalidInput, "the buffer is of another Device: open one, and clone it"))

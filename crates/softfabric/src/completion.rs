@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::queues::WaitFor;
-use crate::{Buffer, Connection, Result};
+use crate::{Buffer, Connection, Peer, Result};
 
 /// Tells the requests of one connection apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +17,11 @@ pub enum Done {
     Sent(Buffer),
     /// A message has arrived. It is the whole of the buffer's length.
     Received(Buffer),
+    /// A datagram has arrived from this sender.
+    ReceivedFrom(Buffer, Box<Peer>),
+    /// The peer has written this many bytes with immediate data, which used up a receive. Its buffer is empty, and has the
+    /// [`immediate`](Buffer::immediate) data.
+    PeerWrote(Buffer, u32),
     /// The peer's memory has been written.
     Written(Buffer),
     /// The peer's memory has been read into the buffer.
@@ -31,6 +36,7 @@ impl Done {
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Sent(buffer) | Self::Received(buffer) | Self::Written(buffer) | Self::Read(buffer) => Some(buffer),
+            Self::ReceivedFrom(buffer, _) | Self::PeerWrote(buffer, _) => Some(buffer),
             Self::Fetched(_) => None,
         }
     }

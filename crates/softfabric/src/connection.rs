@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use engine::cm::Parameters;
-use engine::{Arming, Atomic, ImmOrInvalidate, Operation, Sge};
+use engine::{Atomic, Destination, ImmOrInvalidate, Operation, Transport};
 use rustix::event::epoll;
 use wire::cm::CmEventType;
 
@@ -59,15 +59,15 @@ pub struct Connection {
     peer: SocketAddr,
     private_data: Vec<u8>,
     idle_polls: u32,
-    device: Device,
+    pub(crate) device: Device,
 }
 
 impl Connection {
     /// `asked` is the private data of the request to accept. Without one, it connects.
     pub(crate) fn start(device: &Device, cm_id: CmId, setup: Setup, asked: Option<Vec<u8>>) -> Result<Self> {
-        let queues = Queues::new(device, setup.depth)?;
+        device.inject(if asked.is_some() { "rdma_accept" } else { "rdma_connect" })?;
+        let queues = Queues::new(device, &setup, Transport::Rc)?;
         cm_id.id.prepare(&queues.qp)?;
-        queues.channel.fd.set_nonblocking()?;
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)
             .and_then(sys::above_standard_streams)
             .map_err(Error::system("make a descriptor"))?;
@@ -126,17 +126,25 @@ impl Connection {
     /// Sends the buffer as one message, which uses up the peer's oldest receive.
     #[inline]
     pub fn send(&mut self, buffer: Buffer) -> Result<Pending<'_, Buffer>> {
-        let (entry, (buffer, ())) = (buffer.entry(), self.admit(buffer, |_| Ok(()))?);
-        let id = self.queues.post(PostedSend::Send(buffer), Operation::Send(ImmOrInvalidate::None), entry)?;
+        self.post_send(buffer, ImmOrInvalidate::None)
+    }
+
+    /// As [`Self::send`]. The peer finds `immediate` in [`Buffer::immediate`]. iWARP has no immediate data.
+    #[inline]
+    pub fn send_with_immediate(&mut self, buffer: Buffer, immediate: u32) -> Result<Pending<'_, Buffer>> {
+        self.post_send(buffer, ImmOrInvalidate::Immediate(immediate.to_be()))
+    }
+
+    #[inline(always)]
+    fn post_send(&mut self, buffer: Buffer, extra: ImmOrInvalidate) -> Result<Pending<'_, Buffer>> {
+        let (buffer, ()) = self.admit(buffer, |_| Ok(()))?;
+        let id = self.queues.post(PostedSend::Send(buffer), Operation::Send(extra), Destination::Connected)?;
         Ok(self.pending(id))
     }
 
     /// Posts the buffer as a receive, for a later message from the peer.
     #[inline]
     pub fn receive(&mut self, buffer: Buffer) -> Result<Pending<'_, Buffer>> {
-        if let Err(error) = buffer.check_device(&self.device) {
-            return Err(error.with_buffer(Some(buffer)));
-        }
         let id = self.queues.post_receive(buffer)?;
         Ok(self.pending(id))
     }
@@ -144,19 +152,33 @@ impl Connection {
     /// Copies the buffer to the start of a range of the peer's.
     #[inline]
     pub fn write(&mut self, buffer: Buffer, to: Remote) -> Result<Pending<'_, Buffer>> {
-        let (entry, (buffer, to)) = (buffer.entry(), self.admit(buffer, |buffer| to.for_access(buffer.len()))?);
-        let id = self.queues.post(PostedSend::Write(buffer), Operation::Write(to, None), entry)?;
+        self.post_write(buffer, to, None)
+    }
+
+    /// As [`Self::write`], and then uses up the peer's oldest receive, which ends as [`Done::PeerWrote`].
+    #[inline]
+    pub fn write_with_immediate(&mut self, buffer: Buffer, to: Remote, immediate: u32) -> Result<Pending<'_, Buffer>> {
+        self.post_write(buffer, to, Some(immediate.to_be()))
+    }
+
+    #[inline(always)]
+    fn post_write(&mut self, buffer: Buffer, to: Remote, immediate: Option<u32>) -> Result<Pending<'_, Buffer>> {
+        let (buffer, to) = self.admit(buffer, |buffer| to.for_access(buffer.total_len()))?;
+        let id =
+            self.queues.post(PostedSend::Write(buffer), Operation::Write(to, immediate), Destination::Connected)?;
         Ok(self.pending(id))
     }
 
-    /// Fills the buffer from the start of a range of the peer's.
+    /// Fills the buffer from the start of a range of the peer's. On iWARP it must not be a chain.
     pub fn read(&mut self, buffer: Buffer, from: Remote) -> Result<Pending<'_, Buffer>> {
         let is_iwarp = self.device.is_iwarp();
         let (buffer, (from, sink)) = self.admit(buffer, |buffer| {
-            Ok((from.for_access(buffer.len())?, is_iwarp.then(|| buffer.open_to_peer().map(Box::new)).transpose()?))
+            Ok((
+                from.for_access(buffer.total_len())?,
+                is_iwarp.then(|| buffer.open_to_peer().map(Box::new)).transpose()?,
+            ))
         })?;
-        let entry = sink.as_ref().map_or(buffer.entry(), |sink| Sge { lkey: sink.lkey(), ..buffer.entry() });
-        let id = self.queues.post(PostedSend::Read { _sink: sink, buffer }, Operation::Read(from), entry)?;
+        let id = self.queues.post(PostedSend::Read { sink, buffer }, Operation::Read(from), Destination::Connected)?;
         Ok(self.pending(id))
     }
 
@@ -172,8 +194,8 @@ impl Connection {
 
     fn atomic(&mut self, word: Remote, atomic: Atomic) -> Result<Pending<'_, u64>> {
         self.check_connected()?;
-        let (send, entry) = self.queues.atomic_result_slot();
-        let id = self.queues.post(send, Operation::Atomic(word.for_access(entry.length as usize)?, atomic), entry)?;
+        let operation = Operation::Atomic(word.for_access(size_of::<u64>())?, atomic);
+        let id = self.queues.post(self.queues.atomic_result_slot(), operation, Destination::Connected)?;
         Ok(Pending { connection: self, id, result: Done::into_value })
     }
 
@@ -217,8 +239,13 @@ impl Connection {
     /// calling again.
     #[inline]
     pub fn try_next(&mut self) -> Result<Option<Completion>> {
-        match self.queues.take(WaitFor::Any)? {
-            None => self.take_or_arm(WaitFor::Any),
+        self.try_take(WaitFor::Any)
+    }
+
+    #[inline]
+    pub(crate) fn try_take(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
+        match self.queues.take(wanted)? {
+            None => self.take_or_arm(wanted),
             found => Ok(found),
         }
     }
@@ -269,10 +296,7 @@ impl Connection {
     }
 
     fn take_or_arm(&mut self, wanted: WaitFor) -> Result<Option<Completion>> {
-        while self.queues.channel.fd.try_read() {
-            self.queues.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
-        }
-        self.queues.cq.arm(Arming::Any);
+        self.queues.arm();
         self.take_after_events(wanted)
     }
 

@@ -5,10 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use engine::{Context, Domain, LinkKind, Settings};
+use engine::{Context, Domain, Injector, LinkKind, Settings};
+use wire::cm::PortSpace;
 
 use crate::handshake::CmId;
-use crate::{Access, Buffer, Connection, Error, ErrorKind, Exposed, Listener, Path, Result, Setup};
+use crate::{
+    Access, Buffer, Connection, DatagramSocket, Error, ErrorKind, Exposed, Listener, Path, Result, Setup,
+    SharedReceiveQueue,
+};
 
 /// What carries requests to other hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +66,8 @@ impl Options {
         Self { link: Some(link), ..self }
     }
 
-    /// Adds a fault to this device alone, written as for `softfabric run --fault`. Faults of C calls do not apply.
+    /// Adds a fault to this device alone, written as for `softfabric run --fault`. A fault that names a
+    /// C call, such as `ibv_reg_mr@2=ENOMEM`, fails the methods that stand for that call.
     pub fn fault(mut self, spec: impl Into<String>) -> Self {
         self.faults.push(spec.into());
         self
@@ -86,7 +91,14 @@ impl Options {
         if *context.settings() != settings {
             return Err(Error::invalid(format!("this process is on fabric {} with other options", settings.fabric)));
         }
-        Ok(Device(Arc::new(DeviceInner { domain: context.alloc_domain()?, context, settings, timeout: self.timeout })))
+        let injector = Some(context.injector()?).filter(|injector| injector.fails_calls());
+        Ok(Device(Arc::new(DeviceInner {
+            domain: context.alloc_domain()?,
+            injector,
+            context,
+            settings,
+            timeout: self.timeout,
+        })))
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -125,6 +137,8 @@ pub(crate) struct DeviceInner {
     pub context: Arc<Context>,
     pub domain: Arc<Domain>,
     pub settings: Settings,
+    /// Present if a call is to fail.
+    injector: Option<Arc<Injector>>,
     pub timeout: Option<Duration>,
 }
 
@@ -153,6 +167,7 @@ impl Device {
 
     /// A buffer of this many zero bytes, which is also its capacity. Making one takes system calls, so reuse them.
     pub fn buffer(&self, length: usize) -> Result<Buffer> {
+        self.inject("ibv_reg_mr")?;
         Buffer::new(self, length)
     }
 
@@ -166,7 +181,19 @@ impl Device {
 
     /// Zeroed memory that any peer of this device's can reach, once it has been told [`Exposed::remote`].
     pub fn expose(&self, length: usize, access: Access) -> Result<Exposed> {
+        self.inject("ibv_reg_mr")?;
         Exposed::new(self, length, access)
+    }
+
+    /// A queue of up to `depth` receives that several connections use. Each may be a chain of up to `chain_length` buffers.
+    pub fn shared_receive_queue(&self, depth: u32, chain_length: u32) -> Result<SharedReceiveQueue> {
+        self.inject("ibv_create_srq")?;
+        SharedReceiveQueue::new(self, depth, chain_length)
+    }
+
+    /// A queue pair for unreliable datagrams. Its setup may have no private data and no shared receives.
+    pub fn datagram_socket(&self, setup: Setup) -> Result<DatagramSocket> {
+        DatagramSocket::new(self, setup)
     }
 
     /// Listens for connections. With port 0, [`Listener::address`] gives the port that was chosen.
@@ -191,7 +218,7 @@ impl Device {
 
     /// Asks for a connection, and returns at once. It takes sends once [`Connection::try_ready`] says so.
     pub fn start_connect(&self, address: impl Into<SocketAddr>, setup: Setup) -> Result<Connection> {
-        Connection::start(self, CmId::resolve(self, address.into())?, setup, None)
+        Connection::start(self, CmId::resolve(self, PortSpace::Tcp, address.into())?, setup, None)
     }
 
     /// The path that a connection to this address would take. On InfiniBand the subnet administrator gives it.
@@ -202,7 +229,13 @@ impl Device {
     /// # Ok::<(), softfabric::Error>(())
     /// ```
     pub fn path_to(&self, address: impl Into<SocketAddr>) -> Result<Path> {
-        Path::of(&CmId::resolve(self, address.into())?.id)
+        Path::of(&CmId::resolve(self, PortSpace::Tcp, address.into())?.id)
+    }
+
+    /// Counts a call that stands for this one of C, and fails if a fault is due.
+    #[inline]
+    pub(crate) fn inject(&self, call: &str) -> Result<()> {
+        self.0.injector.as_ref().map_or(Ok(()), |injector| Ok(injector.call(call)?))
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

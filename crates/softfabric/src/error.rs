@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Failed(u32),
     /// The wait was longer than [`Options::timeout`](crate::Options::timeout).
     TimedOut,
+    /// The link lacks the feature, as iWARP lacks datagrams.
+    Unsupported,
     /// The system refused something, or a limit of the device was reached.
     Other,
 }
@@ -129,6 +131,7 @@ fn kind_of(errno: i32) -> ErrorKind {
         io::ErrorKind::InvalidInput | io::ErrorKind::AddrNotAvailable => ErrorKind::InvalidInput,
         io::ErrorKind::AddrInUse => ErrorKind::AddressInUse,
         io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => ErrorKind::Unreachable,
+        io::ErrorKind::Unsupported => ErrorKind::Unsupported,
         _ => ErrorKind::Other,
     }
 }
@@ -157,6 +160,7 @@ impl From<Error> for io::Error {
             ErrorKind::Disconnected => io::ErrorKind::NotConnected,
             ErrorKind::RemoteAccess => io::ErrorKind::PermissionDenied,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::QueueFull | ErrorKind::Failed(_) | ErrorKind::Other => io::ErrorKind::Other,
         };
         Self::new(kind, error)

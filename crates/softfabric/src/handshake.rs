@@ -7,20 +7,22 @@ use engine::cm::{Channel, Connectable, Detail, Event, Id};
 use wire::Code;
 use wire::cm::{CmEventType, PortSpace};
 
-use crate::{Buffer, Device, Error, ErrorKind, RejectReason, Result};
+use crate::{Buffer, Device, Error, ErrorKind, RejectReason, Result, SharedReceiveQueue};
 
-/// How to make one side of a connection.
+/// How to make one side of a connection, or a datagram socket.
 #[derive(Debug)]
 #[must_use]
 pub struct Setup {
     pub(crate) private_data: Vec<u8>,
     pub(crate) depth: u32,
+    pub(crate) chain_length: u32,
     pub(crate) receives: Vec<Buffer>,
+    pub(crate) shared: Option<SharedReceiveQueue>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { private_data: Vec::new(), depth: 128, receives: Vec::new() }
+        Self { private_data: Vec::new(), depth: 128, chain_length: 1, receives: Vec::new(), shared: None }
     }
 }
 
@@ -39,6 +41,16 @@ impl Setup {
     /// program has taken its completion.
     pub fn depth(self, depth: u32) -> Self {
         Self { depth, ..self }
+    }
+
+    /// How many [chained](Buffer::chain) buffers a request may have: from 1, the default, to 31.
+    pub fn chain_length(self, chain_length: u32) -> Self {
+        Self { chain_length, ..self }
+    }
+
+    /// Has the connection's messages use the receives of this queue. It then takes none of its own.
+    pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
+        Self { shared: Some(queue.clone()), ..self }
     }
 
     /// Posts a receive before the peer can send. On iWARP a message that finds none ends the connection; on the other
@@ -62,9 +74,9 @@ impl CmId {
         Ok(channel)
     }
 
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(device: &Device, space: PortSpace) -> Result<Self> {
         let channel = Self::channel(device)?;
-        Ok(Self { id: Id::new(&channel, PortSpace::Tcp, Transport::Rc), channel })
+        Ok(Self { id: Id::new(&channel, space, Transport::Rc), channel })
     }
 
     /// Takes over the id of a request.
@@ -75,8 +87,9 @@ impl CmId {
     }
 
     /// Creates an id and resolves its address and route. Neither step waits for a peer.
-    pub fn resolve(device: &Device, address: SocketAddr) -> Result<Self> {
-        let cm_id = Self::new(device)?;
+    pub fn resolve(device: &Device, space: PortSpace, address: SocketAddr) -> Result<Self> {
+        device.inject("rdma_resolve_addr")?;
+        let cm_id = Self::new(device, space)?;
         cm_id.id.resolve_address(None, address)?;
         if let Some(event) = cm_id.next_event(None).filter(|event| event.kind != CmEventType::AddrResolved) {
             return Err(CloseReason::of(&event, address).error());

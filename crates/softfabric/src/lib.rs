@@ -26,22 +26,10 @@
 //!
 //! # Async
 //!
-//! A [`Listener`] and a [`Connection`] each have one descriptor for life. After a `try_` method has found nothing, that descriptor
-//! turns readable when it is worth calling again. With tokio:
+//! With the `tokio` feature a request can be awaited, and each blocking call has a twin whose name ends in `_async`.
 //!
-//! ```
-//! use softfabric::{Completion, Connection};
-//! use tokio::io::unix::AsyncFd;
-//!
-//! async fn next(connection: &mut AsyncFd<Connection>) -> std::io::Result<Completion> {
-//!     loop {
-//!         if let Some(completion) = connection.get_mut().try_next()? {
-//!             return Ok(completion);
-//!         }
-//!         connection.readable().await?.clear_ready();
-//!     }
-//! }
-//! ```
+//! For another runtime, a [`Listener`], a [`Connection`] and a [`DatagramSocket`] each have one descriptor for life. After a
+//! `try_` method has found nothing, that descriptor turns readable when it is worth calling again.
 
 #![deny(missing_docs)]
 
@@ -49,10 +37,13 @@
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod atomic_copy;
 mod buffer;
 mod completion;
 mod connection;
+mod datagram;
 mod deadline;
 mod device;
 mod error;
@@ -61,13 +52,16 @@ mod handshake;
 mod listener;
 mod path;
 mod queues;
+mod shared_receives;
 
 pub use buffer::Buffer;
 pub use completion::{Completion, Done, Pending, RequestId};
 pub use connection::Connection;
+pub use datagram::{DatagramSocket, Peer};
 pub use device::{Device, Link, Options};
 pub use error::{Error, ErrorKind, RejectReason, Result};
 pub use exposed::{Access, Exposed, Remote};
 pub use handshake::Setup;
 pub use listener::{Listener, Request};
 pub use path::Path;
+pub use shared_receives::SharedReceiveQueue;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, PoisonError};
 
-use wire::cm::CmEventType;
+use wire::cm::{CmEventType, PortSpace};
 
 use crate::deadline::Deadline;
 use crate::handshake::{CmId, private_data};
@@ -16,12 +16,13 @@ pub struct Listener {
     cm_id: CmId,
     address: SocketAddr,
     taking: Mutex<()>,
-    device: Device,
+    pub(crate) device: Device,
 }
 
 impl Listener {
     pub(crate) fn new(device: &Device, wanted: SocketAddr) -> Result<Self> {
-        let cm_id = CmId::new(device)?;
+        device.inject("rdma_listen")?;
+        let cm_id = CmId::new(device, PortSpace::Tcp)?;
         cm_id.id.bind(wanted)?;
         cm_id.id.listen(0)?;
         Ok(Self {

@@ -1,4 +1,4 @@
-//! A connection's queue pair, and the buffers that its requests hold.
+//! A queue pair, and the buffers that its requests hold.
 //!
 //! Both queues complete in order, so each completion belongs to the oldest request in flight and needs no lookup. A
 //! request that the link finishes within the posting call is unsignalled, except now and then to free send queue slots.
@@ -6,14 +6,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use engine::limits::MAX_WR;
+use engine::limits::{MAX_SGE, MAX_WR};
 use engine::{
-    Capacity, Channel, CompletionQueue, CqOptions, Destination, Operation, Payload, QpOptions, QueuePair, SendFlags,
-    SendRequest, Sge, Transport,
+    Arming, Capacity, Channel, CompletionFlags, CompletionQueue, CqOptions, Destination, GRH_LENGTH, Mask,
+    Modification, Opcode, Operation, Payload, QpOptions, QpState, QueuePair, SendFlags, SendRequest, Sge, Transport,
 };
 use wire::{Code, WcStatus};
 
-use crate::{Buffer, Completion, Device, Done, Error, ErrorKind, RequestId, Result};
+use crate::{Buffer, Completion, Device, Done, Error, ErrorKind, Peer, RequestId, Result, Setup, SharedReceiveQueue};
 
 /// Receives have even ids, and the others odd ones.
 const SEND_QUEUE: u64 = 1;
@@ -26,7 +26,7 @@ pub enum PostedSend {
     Write(Buffer),
     /// The registration comes first, and so is dropped first.
     Read {
-        _sink: Option<Box<engine::OwnedRegion>>,
+        sink: Option<Box<engine::OwnedRegion>>,
         buffer: Buffer,
     },
     /// The offset of its result in the buffer of atomic results.
@@ -38,7 +38,6 @@ pub struct Queues {
     pub cq: Arc<CompletionQueue>,
     pub channel: Arc<Channel>,
     requests: Requests,
-    depth: usize,
     /// How many receives, and how many other requests, have been posted.
     posted: [u64; 2],
     /// How many of those have completions that the program has taken.
@@ -52,9 +51,13 @@ struct Requests {
     ready: VecDeque<Completion>,
     /// Failures of the last poll. Their cause is asked for after it, as that takes the queue pair's lock.
     failed: Vec<(RequestId, WcStatus, Option<Buffer>)>,
-    /// The results of atomics. The program never gets this buffer, and a word is read only after its request has
-    /// completed.
-    atomic_results: Buffer,
+    /// The results of atomics, or the route headers of datagrams. The program never gets this buffer, and a slot is read
+    /// only after its request has completed.
+    slots: Buffer,
+    shared: Option<SharedReceiveQueue>,
+    is_for_datagrams: bool,
+    depth: usize,
+    device: Device,
 }
 
 /// Which completions a call waits for.
@@ -77,6 +80,10 @@ impl WaitFor {
 }
 
 impl RequestId {
+    pub(crate) fn of_receive(number: u64) -> Self {
+        Self(number << 1)
+    }
+
     #[inline]
     fn is_receive(self) -> bool {
         self.0 & SEND_QUEUE == 0
@@ -84,52 +91,70 @@ impl RequestId {
 }
 
 impl Queues {
-    pub fn new(device: &Device, depth: u32) -> Result<Self> {
+    pub fn new(device: &Device, setup: &Setup, transport: Transport) -> Result<Self> {
+        let (depth, is_for_datagrams, shared) = (setup.depth, transport == Transport::Ud, setup.shared.clone());
         if !(1..=MAX_WR / 2).contains(&depth) {
             return Err(Error::invalid(format!("the depth is {depth}, but must be from 1 to {}", MAX_WR / 2)));
         }
-        let (domain, atomic_results) = (&device.0.domain, device.buffer(WORD * depth as usize)?);
+        if !(1..MAX_SGE).contains(&setup.chain_length) {
+            let text = format!("the chain length is {}, but must be from 1 to {}", setup.chain_length, MAX_SGE - 1);
+            return Err(Error::invalid(text));
+        }
+        device.inject("ibv_create_cq").and_then(|()| device.inject("ibv_create_qp"))?;
+        let slot = if is_for_datagrams { GRH_LENGTH } else { WORD };
+        let (domain, slots) = (&device.0.domain, Buffer::new(device, slot * depth as usize)?);
         let channel = device.0.context.create_channel()?;
+        channel.fd.set_nonblocking()?;
         let options = CqOptions { channel: Some(channel.clone()), quiet_flushes: true, ..CqOptions::default() };
         // The queue is much larger than the number of completions that can be in it, because a nearly full one is
         // slower.
-        let cq = device.0.context.create_cq(4 * depth + 1, options)?;
+        let cq = device
+            .0
+            .context
+            .create_cq(4 * depth + 1 + shared.as_ref().map_or(0, SharedReceiveQueue::depth), options)?;
         let (send_cq, receive_cq) = (Some(cq.clone()), Some(cq.clone()));
-        let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, ..Default::default() };
+        let srq = shared.as_ref().map(SharedReceiveQueue::queue);
+        let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, srq, ..Default::default() };
         // Up to `depth` unsignalled requests that have ended keep their slots.
-        let capacity = Capacity { send_wr: 2 * depth, receive_wr: depth, ..Capacity::default() };
+        let (send_sge, receive_sge) = (setup.chain_length, setup.chain_length + u32::from(is_for_datagrams));
+        let capacity = Capacity { send_wr: 2 * depth, receive_wr: depth, send_sge, receive_sge, inline: 0 };
         let qp = device
             .0
             .context
-            .create_qp(Transport::Rc, queues, capacity, QpOptions::default())
+            .create_qp(transport, queues, capacity, QpOptions::default())
             .inspect_err(|_| _ = cq.destroy())?;
         let (receives, sends, ready, failed) = Default::default();
-        let requests = Requests { receives, sends, ready, failed, atomic_results };
-        Ok(Self { qp, cq, channel, requests, depth: depth as usize, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
+        let requests = Requests {
+            receives,
+            sends,
+            ready,
+            failed,
+            slots,
+            shared,
+            is_for_datagrams,
+            depth: depth as usize,
+            device: device.clone(),
+        };
+        Ok(Self { qp, cq, channel, requests, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
     }
 
     /// The id of the next request of a queue, if that has room.
     #[inline]
     fn next_id(&self, queue: u64) -> Result<RequestId> {
         let (posted, taken) = (self.posted[queue as usize], self.taken[queue as usize]);
-        if posted - taken < self.depth as u64 { Ok(RequestId(posted << 1 | queue)) } else { Err(self.full()) }
+        if posted - taken < self.requests.depth as u64 { Ok(RequestId(posted << 1 | queue)) } else { Err(self.full()) }
     }
 
     #[cold]
     fn full(&self) -> Error {
-        let text = format!("{} requests are in flight: take a completion first, or raise Setup::depth", self.depth);
+        let text =
+            format!("{} requests are in flight: take a completion first, or raise Setup::depth", self.requests.depth);
         Error::caused(ErrorKind::QueueFull, text)
     }
 
     #[inline]
     pub fn post_receive(&mut self, buffer: Buffer) -> Result<RequestId> {
-        let entry = Sge { length: buffer.capacity() as u32, ..buffer.entry() };
-        let posted = self.next_id(0).and_then(|id| {
-            if !self.qp.try_receive(id.0, &entry) {
-                self.qp.receive_poster()?.post(id.0, &[entry])?;
-            }
-            Ok(id)
-        });
+        let posted = self.try_post_receive(&buffer);
         match posted {
             Ok(_) => {
                 self.posted[0] += 1;
@@ -140,20 +165,37 @@ impl Queues {
         }
     }
 
-    /// Picks a result word that no atomic in flight uses, and returns it with its scatter entry.
-    pub fn atomic_result_slot(&self) -> (PostedSend, Sge) {
-        let (offset, whole) = (self.posted[1] as usize % self.depth * WORD, self.requests.atomic_results.entry());
-        (PostedSend::Atomic(offset), Sge { address: whole.address + offset as u64, length: WORD as u32, ..whole })
+    #[inline(always)]
+    fn try_post_receive(&self, buffer: &Buffer) -> Result<RequestId> {
+        let Requests { device, shared, is_for_datagrams, .. } = &self.requests;
+        if shared.is_some() {
+            return Err(Error::invalid("the connection uses a shared receive queue: post the receive there"));
+        }
+        buffer.check_device(device).and_then(|()| device.inject("ibv_post_recv"))?;
+        let id = self.next_id(0)?;
+        if *is_for_datagrams || !buffer.chained().is_empty() || !self.qp.try_receive(id.0, &buffer.room()) {
+            let header = is_for_datagrams.then(|| self.requests.slot(self.requests.header_offset(id), GRH_LENGTH));
+            let entries: Vec<_> = header.into_iter().chain(buffer.parts().map(Buffer::room)).collect();
+            self.qp.receive_poster()?.post(id.0, &entries)?;
+        }
+        Ok(id)
+    }
+
+    /// Picks a result word that no atomic in flight uses.
+    pub fn atomic_result_slot(&self) -> PostedSend {
+        PostedSend::Atomic(self.posted[1] as usize % self.requests.depth * WORD)
     }
 
     #[inline(always)]
-    pub fn post(&mut self, send: PostedSend, operation: Operation, entry: Sge) -> Result<RequestId> {
-        let id = match self.next_id(SEND_QUEUE) {
+    pub fn post(&mut self, send: PostedSend, operation: Operation, destination: Destination) -> Result<RequestId> {
+        let id = match self.requests.device.inject("ibv_post_send").and_then(|()| self.next_id(SEND_QUEUE)) {
             Ok(id) => id,
             Err(error) => return Err(error.with_buffer(send.into_buffer())),
         };
+        let (entry, chained) = self.requests.entries(&send);
         let payload = Payload::Gather(std::slice::from_ref(&entry));
-        if self.unsignalled < self.depth && self.qp.try_small(id.0, SendFlags::empty(), operation, payload) {
+        let is_simple = chained.is_empty() && !self.requests.is_for_datagrams && self.unsignalled < self.requests.depth;
+        if is_simple && self.qp.try_small(id.0, SendFlags::empty(), operation, payload) {
             self.unsignalled += 1;
             if !self.requests.sends.is_empty() {
                 self.collect_earlier();
@@ -161,23 +203,35 @@ impl Queues {
             let outcome = Ok(self.requests.finish(send));
             self.requests.ready.push_back(Completion { id, outcome });
         } else {
-            self.post_signalled(id, send, operation, entry)?;
+            self.post_signalled(&SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination }, send)?;
         }
         self.posted[1] += 1;
         Ok(id)
     }
 
     #[inline(never)]
-    fn post_signalled(&mut self, id: RequestId, send: PostedSend, operation: Operation, entry: Sge) -> Result<()> {
-        let request =
-            SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination: Destination::Connected };
-        let posted = self.qp.poster().post(&request, Payload::Gather(&[entry]));
+    fn post_signalled(&mut self, request: &SendRequest, send: PostedSend) -> Result<()> {
+        let posted = match self.requests.entries(&send) {
+            (entry, []) => self.qp.poster().post(request, Payload::Gather(&[entry])),
+            (first, chained) => {
+                let entries: Vec<_> = std::iter::once(first).chain(chained.iter().map(Buffer::entry)).collect();
+                self.qp.poster().post(request, Payload::Gather(&entries))
+            }
+        };
         if let Err(error) = posted {
             return Err(Error::from(error).with_buffer(send.into_buffer()));
         }
         self.requests.sends.push_back(send);
         self.unsignalled = 0;
         Ok(())
+    }
+
+    /// Has the next completion make the channel's descriptor readable.
+    pub fn arm(&self) {
+        while self.channel.fd.try_read() {
+            self.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
+        }
+        self.cq.arm(Arming::Any);
     }
 
     /// Collects the completions of all earlier requests. A later one has just finished, so they have too, and they must
@@ -269,13 +323,52 @@ impl PostedSend {
 }
 
 impl Requests {
+    fn slot(&self, offset: usize, length: usize) -> Sge {
+        let whole = self.slots.entry();
+        Sge { address: whole.address + offset as u64, length: length as u32, ..whole }
+    }
+
+    fn header_offset(&self, receive: RequestId) -> usize {
+        (receive.0 >> 1) as usize % self.depth * GRH_LENGTH
+    }
+
+    /// A request's first scatter entry, and the buffers that follow it.
+    #[inline(always)]
+    fn entries<'a>(&self, send: &'a PostedSend) -> (Sge, &'a [Buffer]) {
+        match send {
+            PostedSend::Read { sink: Some(sink), buffer } => {
+                (Sge { lkey: sink.lkey(), ..buffer.entry() }, buffer.chained())
+            }
+            PostedSend::Send(buffer) | PostedSend::Write(buffer) | PostedSend::Read { buffer, .. } => {
+                (buffer.entry(), buffer.chained())
+            }
+            PostedSend::Atomic(offset) => (self.slot(*offset, WORD), &[]),
+        }
+    }
+
+    #[inline(always)]
+    fn received(&self, mut buffer: Buffer, completion: &engine::Completion) -> Done {
+        let immediate = completion.flags.contains(CompletionFlags::WITH_IMM).then(|| u32::from_be(completion.extra));
+        if completion.opcode == Opcode::ReceiveWrite {
+            buffer.set_received(0, immediate);
+            Done::PeerWrote(buffer, completion.length)
+        } else if self.is_for_datagrams {
+            buffer.set_received(completion.length.saturating_sub(GRH_LENGTH as u32), immediate);
+            let header = self.slots.bytes_at(self.header_offset(RequestId(completion.id)));
+            Done::ReceivedFrom(buffer, Box::new(Peer::sender_of(&self.device, completion, &header)))
+        } else {
+            buffer.set_received(completion.length, immediate);
+            Done::Received(buffer)
+        }
+    }
+
     #[inline(always)]
     fn finish(&self, send: PostedSend) -> Done {
         match send {
             PostedSend::Send(buffer) => Done::Sent(buffer),
             PostedSend::Write(buffer) => Done::Written(buffer),
             PostedSend::Read { buffer, .. } => Done::Read(buffer),
-            PostedSend::Atomic(offset) => Done::Fetched(self.atomic_results.word_at(offset)),
+            PostedSend::Atomic(offset) => Done::Fetched(u64::from_ne_bytes(self.slots.bytes_at(offset))),
         }
     }
 
@@ -283,12 +376,12 @@ impl Requests {
     fn complete(&mut self, completion: &engine::Completion) {
         let (id, status) = (RequestId(completion.id), completion.status);
         let done = if id.is_receive() {
-            let Some(mut buffer) = self.receives.pop_front() else { return };
+            let buffer = self.shared.as_ref().map_or_else(|| self.receives.pop_front(), |shared| shared.take(id));
+            let Some(buffer) = buffer else { return };
             if status != WcStatus::Success {
                 return self.failed.push((id, status, Some(buffer)));
             }
-            buffer.set_len(completion.length as usize);
-            Done::Received(buffer)
+            self.received(buffer, completion)
         } else {
             let Some(send) = self.sends.pop_front() else { return };
             if status != WcStatus::Success {
@@ -303,6 +396,12 @@ impl Requests {
 impl Drop for Queues {
     /// The buffers are dropped after this, when no request can reach them.
     fn drop(&mut self) {
+        if self.requests.shared.is_some() {
+            // The shared receives that this queue pair has used would otherwise count against their queue for good.
+            let _ =
+                self.qp.modify(&Modification { mask: Mask::STATE, state: QpState::Err as u32, ..Default::default() });
+            while self.collect().unwrap_or(false) {}
+        }
         // Only a multicast group or another user of the completion queue could refuse these.
         let _ = self.qp.destroy().and_then(|()| self.cq.destroy());
     }

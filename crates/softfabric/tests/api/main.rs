@@ -1,7 +1,10 @@
 //! The API as a program uses it, on each link.
 
+mod call_faults;
 mod closing;
+mod datagrams;
 mod handshakes;
+mod messages;
 mod requests;
 mod runtime;
 

@@ -2,6 +2,7 @@
 
 use std::io::Result;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use softfabric::{Connection, Device, Done, ErrorKind, Listener, Setup};
 use tokio::io::unix::AsyncFd;
@@ -64,9 +65,31 @@ fn two_tasks_of_one_thread_connect_take_turns_and_part() -> Result<()> {
             client.get_mut().send(device.buffer_from(&1_u32.to_ne_bytes())?)?;
             Result::Ok((count_on(client, &device).await?, server.await??))
         };
-        let counts =
-            runtime.block_on(async { tokio::time::timeout(std::time::Duration::from_secs(60), both).await })??;
+        let counts = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(60), both).await })??;
         assert_eq!(counts, (ROUNDS, ROUNDS));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cancelled_wait_loses_nothing_and_the_devices_timeout_holds() -> Result<()> {
+    for link in LINKS {
+        let (device, listener) = listening(options().link(link));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async {
+            let mut client = device.start_connect(listener.address(), Setup::new())?;
+            let mut server = listener.next_request_async().await?.accept(Setup::new().receive(device.buffer(4)?))?;
+            client.wait_until_ready_async().await?;
+            assert!(tokio::time::timeout(Duration::from_millis(2), server.next_message_async()).await.is_err());
+            let message = tokio::spawn(async move { server.next_message_async().await });
+            tokio::task::yield_now().await;
+            client.send(device.buffer_from(b"late")?)?.await?;
+            assert_eq!(&message.await??[..], b"late");
+
+            let (_, idle) = listening(options().link(link).timeout(Duration::from_millis(2)));
+            assert_eq!(idle.next_request_async().await.unwrap_err().kind(), ErrorKind::TimedOut);
+            Result::Ok(())
+        })?;
     }
     Ok(())
 }
