@@ -37,6 +37,7 @@ pub struct Summary {
     pub totals: Counters,
     /// Whether this agent holds the RoCE port.
     pub has_port: bool,
+    pub port_is_down: bool,
 }
 
 /// The pid and the name that a process reported when it joined.

@@ -183,6 +183,7 @@ impl Agent {
             past,
             totals,
             has_port: self.wire.is_some(),
+            port_is_down: self.fabric_state.port_is_down.load(Relaxed) != 0,
         }
     }
 

@@ -10,6 +10,7 @@ mod fault;
 mod manual;
 mod run;
 mod status;
+mod sysfs;
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -35,6 +36,8 @@ enum Command {
     Status(status::Options),
     /// Show the status live, with rates
     Top(status::top::Options),
+    /// Keep a current copy of the device's /sys in a directory, for programs that go round the C library
+    Sysfs(sysfs::Options),
     /// Break a running fabric: its port, a queue pair or the device
     Fault(fault::Options),
     /// Say what this machine allows, and how to fix what it lacks
@@ -69,6 +72,7 @@ extern "C" fn main() -> c_int {
         Command::Completions(options) => write_out(&manual::completions(Arguments::command(), &options)),
         Command::Status(options) => print("status", status::run(&options)),
         Command::Top(options) => print("top", status::top::run(&options)),
+        Command::Sysfs(options) => print("sysfs", sysfs::run(options).map(|()| String::new())),
         Command::Fault(options) => print("fault", fault::run(options)),
         Command::Doctor(choice) => {
             let (report, can_run) = doctor::run(&choice);

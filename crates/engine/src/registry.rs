@@ -71,6 +71,10 @@ impl UseCount {
         self.0.fetch_sub(1, AcqRel);
     }
 
+    pub fn get(&self) -> usize {
+        self.0.load(Acquire)
+    }
+
     pub fn check_none(&self, what: &'static str, users: &'static str) -> Result<()> {
         match self.0.load(Acquire) {
             0 => Ok(()),

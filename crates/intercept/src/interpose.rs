@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use crate::sysfs::PREFIXES;
+const CLASSES: &str = "/sys/class";
+const INFINIBAND: &[u8] = b"/infiniband";
 
 /// The definition that an interposed function hides, which is normally the C library's.
 pub struct NextSymbol {
@@ -47,7 +48,7 @@ impl NextSymbol {
     }
 }
 
-/// Whether `path` starts with a prefix that [`crate::sysfs`] serves. It neither allocates nor locks, so it may run in a
+/// Whether [`crate::sysfs`] may serve `path`. It neither allocates nor locks, so it may run in a
 /// signal handler or inside an allocator.
 ///
 /// # Safety
@@ -57,7 +58,12 @@ impl NextSymbol {
 pub unsafe fn may_be_device_path(path: *const c_char) -> bool {
     // SAFETY: the comparison stops at the first byte that differs, which is the terminator at the latest.
     let starts_with = |prefix: &str| prefix.bytes().zip(0..).all(|(byte, at)| unsafe { *path.add(at) } as u8 == byte);
-    !path.is_null() && PREFIXES.into_iter().any(starts_with)
+    let is_about_us = || {
+        // SAFETY: the path is a C string.
+        let rest = &unsafe { CStr::from_ptr(path) }.to_bytes()[CLASSES.len()..];
+        rest.len() <= 1 || rest.windows(INFINIBAND.len()).any(|part| part == INFINIBAND)
+    };
+    !path.is_null() && ((starts_with(CLASSES) && is_about_us()) || starts_with("/dev/infiniband"))
 }
 
 /// The path that `dlopen` should open instead of `path`, if that names a library which this one replaces.

@@ -2,15 +2,18 @@
 //!
 //! The exported symbols are in the `abi` crate, which calls into this one.
 
+mod device;
 pub mod hook;
 pub mod interpose;
 pub mod leak_check;
+pub mod netlink;
 pub mod pages;
 pub mod sysfs;
 mod trace;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub use device::Device;
 pub use trace::Argument;
 
 /// Runs `work` so that the program cannot notice: errno is preserved, cancellation is deferred, and a panic becomes

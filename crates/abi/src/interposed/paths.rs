@@ -3,34 +3,23 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use engine::{LinkKind, Port};
 use intercept::interpose::{NextSymbol, may_be_device_path};
 use intercept::sysfs;
 
+use super::device::describe_device;
 use crate::guard::{OrZero, guard_uncancellable};
-use crate::verbs::{SPEED_IN_100_MBPS, is_iwarp, port_attributes};
-
-fn describe_device() -> engine::Result<sysfs::Device> {
-    let (port, node) = (&Port::discover(), crate::umad::adapter::own_adapter()?.map(|adapter| adapter.node));
-    let ethernet = if is_iwarp() { LinkKind::Iwarp } else { LinkKind::Roce };
-    Ok(sysfs::Device {
-        link: if node.is_some() { LinkKind::InfiniBand } else { ethernet },
-        guid: port.guid,
-        node_description: port.node_name().map_or("softfabric".to_owned(), |name| format!("{name} soft0")),
-        port: port_attributes(port, node.as_ref()),
-        gigabits_per_second: SPEED_IN_100_MBPS / 10,
-        gids: port.table().to_vec(),
-        interface: node.is_none().then(|| port.gids[1].interface.clone()),
-    })
-}
 
 /// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
 #[inline(never)]
-fn redirected<R>(path: *const c_char, call: impl FnOnce(*const c_char) -> R) -> R {
+fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_char) -> R) -> R {
     let mut buffer = [0; libc::PATH_MAX as usize];
     let is_redirected = guard_uncancellable::<OrZero<bool>>("sysfs", || {
         // SAFETY: the path is a C string.
-        let target = sysfs::redirect(unsafe { CStr::from_ptr(path) }.to_bytes(), describe_device)?;
+        let target = sysfs::redirect(
+            unsafe { CStr::from_ptr(path) }.to_bytes(),
+            name.contains("opendir") || name.contains("scandir"),
+            describe_device,
+        )?;
         let target = target.filter(|target| target.len() < buffer.len());
         Ok(target.map(|target| buffer[..target.len()].copy_from_slice(&target)).is_some())
     });
@@ -69,7 +58,7 @@ macro_rules! path_calls {
                 // SAFETY: a program that calls this name has a C library that defines it, with this signature.
                 let call = |path| unsafe { std::mem::transmute::<*mut c_void, Call>(NEXT.get())($($before,)* path $(, $after)*) };
                 // SAFETY: the path is null or a C string.
-                if unsafe { may_be_device_path(path) } { redirected(path, call) } else { call(path) }
+                if unsafe { may_be_device_path(path) } { redirected(path, stringify!($name), call) } else { call(path) }
             }
         }
     };
@@ -77,6 +66,7 @@ macro_rules! path_calls {
 
 /// The oldest symbol version of this architecture's glibc.
 const FIRST: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+const FIRST_AT: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.4" } else { FIRST };
 type Any = *mut c_void;
 
 // `open` takes its mode as a variable argument, which 64-bit Linux passes as it does a fixed one.
@@ -88,13 +78,17 @@ path_calls! {
     faccessat: [(directory: c_int) (mode: c_int, flags: c_int) -> c_int];
     chdir: [() () -> c_int];
     opendir, canonicalize_file_name: [() () -> Any];
+    freopen, freopen64: [() (mode: Any, stream: Any) -> Any];
     fopen, fopen64, realpath @ c"GLIBC_2.3": [() (more: Any) -> Any];
     __realpath_chk: [() (resolved: Any, room: usize) -> Any];
     scandir, scandir64: [() (list: Any, filter: Any, compare: Any) -> c_int];
-    stat, stat64, lstat, lstat64: [() (status: Any) -> c_int];
+    scandirat, scandirat64: [(directory: c_int) (list: Any, filter: Any, compare: Any) -> c_int];
+    stat, stat64, lstat, lstat64, statfs, statfs64, statvfs, statvfs64: [() (status: Any) -> c_int];
     fstatat, fstatat64: [(directory: c_int) (status: Any, flags: c_int) -> c_int];
     statx: [(directory: c_int) (flags: c_int, mask: c_uint, status: Any) -> c_int];
     __xstat @ FIRST, __xstat64 @ FIRST, __lxstat @ FIRST, __lxstat64 @ FIRST: [(form: c_int) (status: Any) -> c_int];
+    __fxstatat @ FIRST_AT, __fxstatat64 @ FIRST_AT: [(form: c_int, directory: c_int) (status: Any, flags: c_int) -> c_int];
+    __readlinkat_chk: [(directory: c_int) (buffer: Any, size: usize, room: usize) -> isize];
     readlink, listxattr, llistxattr: [() (buffer: Any, size: usize) -> isize];
     __readlink_chk: [() (buffer: Any, size: usize, room: usize) -> isize];
     readlinkat: [(directory: c_int) (buffer: Any, size: usize) -> isize];

@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use ctypes::*;
+use engine::status::{Observer, PortStatus};
 use engine::subnet::SubnetError;
 use engine::{Adapter, Port, Settings};
 use sys::{PerProcess, Unpoisoned};
@@ -37,9 +38,15 @@ pub(crate) fn own_adapter() -> engine::Result<Option<Arc<Adapter>>> {
     Ok(adapter.clone())
 }
 
+/// The port's state and counters, for a process that need not be on the fabric.
+pub(crate) fn port_status() -> engine::Result<PortStatus> {
+    Observer::new(&Settings::from_environment()?.fabric)?.port()
+}
+
 fn describe_port() -> Result<umad_port, Error> {
     let (port, node) = (&Port::discover(), own_adapter()?.map(|adapter| adapter.node));
-    let (attributes, gid) = (port_attributes(port, node.as_ref()), u128::from_be_bytes(port.gid(0)?.gid.0));
+    let (attributes, gid) =
+        (port_attributes(port, node.as_ref(), port_status()?.is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
     Ok(umad_port {
         ca_name: c_text(NAME),
         portnum: Port::NUMBER.into(),

@@ -40,19 +40,12 @@ fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Er
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
     let is_down = inner(context).is_ok_and(|context| context.is_port_down());
-    let (state, phys_state) = if is_down { (DOWN, POLLING) } else { (ACTIVE, LINK_UP) };
-    Ok(ibv_port_attr {
-        state,
-        phys_state,
-        bad_pkey_cntr,
-        qkey_viol_cntr,
-        ..port_attributes(port, inherited(context)?.node())
-    })
+    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node(), is_down) })
 }
 
-pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_port_attr {
+pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>, is_down: bool) -> ibv_port_attr {
     let ethernet = ibv_port_attr {
-        state: ACTIVE,
+        state: if is_down { DOWN } else { ACTIVE },
         max_mtu: Mtu::Bytes4096.code(),
         active_mtu: port.mtu.code(),
         gid_tbl_len: GID_TABLE_LENGTH as c_int,
@@ -62,7 +55,7 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>) -> ibv_p
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,
-        phys_state: LINK_UP,
+        phys_state: if is_down { POLLING } else { LINK_UP },
         link_layer: ETHERNET,
         flags: if is_iwarp() { 0 } else { GRH_REQUIRED },
         ..Default::default()

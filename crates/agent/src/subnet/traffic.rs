@@ -69,7 +69,7 @@ impl Traffic {
     }
 
     /// Words sent, words received, packets sent and packets received, on a node's way to the root.
-    pub(super) fn of(&self, lid: u16) -> [u64; 4] {
+    pub fn of(&self, lid: u16) -> [u64; 4] {
         let Cable { up, down } = &self.cables[usize::from(lid)];
         [&up.words, &down.words, &up.packets, &down.packets].map(|counter| counter.load(Relaxed))
     }

@@ -25,9 +25,9 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-// What `run` and `env` share.
+// What `run`, `env` and `sysfs` share.
 #[derive(clap::Args)]
-struct Flags {
+pub struct Flags {
     /// Programs of one user see each other only on the same fabric
     #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
     fabric: agent::Fabric,
@@ -92,7 +92,7 @@ impl Error {
 }
 
 /// Unpacks the library, and gives the variables that bring it into a program.
-fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
+pub fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
     let (tools, directory) = (options.tools.prepare(options.quiet)?, library::unpack()?);
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [

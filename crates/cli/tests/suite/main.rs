@@ -18,6 +18,7 @@ mod iwarp;
 mod libfabric_cases;
 mod libfabric_clients;
 mod loading;
+mod monitoring;
 mod rdma_core;
 mod roce;
 mod rsockets;

@@ -22,7 +22,7 @@ use crate::port::Port;
 use crate::process::Process;
 use crate::report::report;
 use crate::settings::LinkKind;
-use crate::status::ListenerStatus;
+use crate::status::{CmIdStatus, ListenerStatus};
 
 /// What Linux derives on RoCE: 0.5 s.
 const ACK_TIMEOUT: u8 = 17;
@@ -328,6 +328,31 @@ impl Manager {
         let mut listeners: Vec<_> = self.lock().entries.values().filter_map(describe).collect();
         listeners.sort_by_key(|listener| listener.address);
         listeners
+    }
+
+    /// The ids that have an address.
+    pub fn ids(&self) -> Vec<CmIdStatus> {
+        let describe = |entry: &Entry| {
+            let state = match entry.phase {
+                Phase::Idle | Phase::Bound => "ADDR_BOUND",
+                Phase::Listening => "LISTEN",
+                Phase::AddressResolved => "ADDR_RESOLVED",
+                Phase::RouteResolved => "ROUTE_RESOLVED",
+                Phase::Timewait | Phase::Closed => "DISCONNECT",
+                _ => "CONNECT",
+            };
+            Some(CmIdStatus {
+                state: state.into(),
+                port_space: entry.space as u32,
+                transport: entry.transport.to_string(),
+                qpn: Some(entry.own.qpn.get()).filter(|&qpn| qpn != 0),
+                source: entry.source?,
+                destination: entry.destination,
+            })
+        };
+        let mut ids: Vec<_> = self.lock().entries.values().filter_map(describe).collect();
+        ids.sort_by_key(|id| (id.source, id.destination));
+        ids
     }
 
     /// Tells each id that is tied to the device that it is gone.

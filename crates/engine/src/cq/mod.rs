@@ -280,6 +280,10 @@ impl CompletionQueue {
         self.channel_events.hand_out();
     }
 
+    pub(crate) fn describe(&self) -> crate::status::CqStatus {
+        crate::status::CqStatus { number: self.slot as u32, size: self.inner.lock().size, users: self.users.get() }
+    }
+
     pub fn acknowledge_events(&self, count: u32) {
         self.channel_events.acknowledge(count.into());
     }

@@ -21,7 +21,7 @@ use crate::port::Port;
 use crate::process::Peer;
 use crate::report::report;
 use crate::settings::LinkKind;
-use crate::status::{RegionStatus, Resources};
+use crate::status::{DomainStatus, RegionStatus, Resources};
 
 /// For a reader that has stopped. This thread has other notices to see to.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -123,11 +123,15 @@ impl Tables {
             LinkKind::Iwarp => "iwarp",
             LinkKind::InfiniBand => "ib",
         };
+        let domains: Vec<_> = self.keys.live_domains.lock().values().filter_map(Weak::upgrade).collect();
         Resources {
             link: Some(link.into()),
             last_error: crate::report::last(),
             listeners: self.cm.listeners(),
             regions,
+            domains: domains.iter().map(|it| DomainStatus { handle: it.handle, users: it.users.get() }).collect(),
+            completion_queues: self.cqs.queues.all().iter().map(|cq| cq.describe()).collect(),
+            cm_ids: self.cm.ids(),
             ..resources
         }
     }

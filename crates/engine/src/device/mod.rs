@@ -174,6 +174,11 @@ impl Adapter {
         self.device.agent.is_intact()
     }
 
+    /// The words that it has sent and received on its cable, and then the packets.
+    pub fn traffic(&self) -> [u64; 4] {
+        self.device.tables.process.traffic_of(self.node)
+    }
+
     /// The port works for as long as the adapter is open.
     pub fn open_for_mads(&self) -> Result<MadPort> {
         Ok(MadPort::open(self.device.agent.clone())?)

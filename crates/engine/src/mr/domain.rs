@@ -29,12 +29,16 @@ impl Domain {
         context.check_works()?;
         table.domains.take(1)?;
         let handle = table.process.next_serial();
-        Ok(Arc::new(Self { context: context.clone(), table: table.clone(), handle, users: UseCount::default() }))
+        let domain =
+            Arc::new(Self { context: context.clone(), table: table.clone(), handle, users: UseCount::default() });
+        table.live_domains.lock().insert(handle, Arc::downgrade(&domain));
+        Ok(domain)
     }
 
     pub fn destroy(&self) -> Result<()> {
         self.users.check_none("protection domain", "regions, windows, queues or address handles")?;
         self.table.domains.give_back(1);
+        self.table.live_domains.lock().remove(&self.handle);
         Ok(())
     }
 }

@@ -24,6 +24,8 @@ pub struct MrTable {
     pub auditor: Option<Arc<dyn Auditor>>,
     keys: Mutex<keys::Keys>,
     domains: Quota,
+    /// By handle, for `status`.
+    pub live_domains: sys::Lock<std::collections::BTreeMap<u32, std::sync::Weak<Domain>>>,
     address_handles: Quota,
     pub device_memory: Arc<Quota>,
     /// What null regions write to, followed by as many zeroes for them to read.
@@ -37,6 +39,7 @@ impl MrTable {
             process,
             auditor,
             keys: Mutex::default(),
+            live_domains: sys::Lock::default(),
             domains: Quota::new("protection domains", limits.pd),
             address_handles: Quota::new("address handles", limits.ah),
             device_memory: Arc::new(Quota::new("bytes of device memory", limits.device_memory)),

@@ -27,6 +27,10 @@ impl Node {
 }
 
 impl Process {
+    pub fn traffic_of(&self, node: Node) -> [u64; 4] {
+        self.fabric_state.lock().traffic.of(node.address.lid)
+    }
+
     /// Gives a receive's completion the source LID and the flags that it has on a subnet.
     #[inline]
     pub fn set_origin(&self, completion: &mut Completion) {

@@ -21,6 +21,13 @@ pub struct FabricStatus {
     pub processes: Vec<ProcessStatus>,
 }
 
+/// The port as a process would find it that joined now.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortStatus {
+    pub is_down: bool,
+    pub totals: Counters,
+}
+
 #[derive(Debug, Serialize)]
 pub struct ProcessStatus {
     pub pid: u32,
@@ -41,6 +48,9 @@ pub struct Resources {
     pub queue_pairs: Vec<QpStatus>,
     pub listeners: Vec<ListenerStatus>,
     pub regions: Vec<RegionStatus>,
+    pub domains: Vec<DomainStatus>,
+    pub completion_queues: Vec<CqStatus>,
+    pub cm_ids: Vec<CmIdStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,6 +92,31 @@ pub struct RegionStatus {
     pub rkey: u32,
     pub domain: u32,
     pub access: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DomainStatus {
+    pub handle: u32,
+    pub users: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CqStatus {
+    pub number: u32,
+    pub size: u32,
+    pub users: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CmIdStatus {
+    /// Linux's name for the state, such as `LISTEN` or `CONNECT`.
+    pub state: String,
+    /// `enum rdma_port_space`.
+    pub port_space: u32,
+    pub transport: String,
+    pub qpn: Option<u32>,
+    pub source: SocketAddr,
+    pub destination: Option<SocketAddr>,
 }
 
 impl Resources {

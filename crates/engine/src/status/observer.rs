@@ -8,7 +8,7 @@ use agent::{Command, Fabric, Identity, JoinError, Monitor, ProcessInfo};
 use serde::de::DeserializeOwned;
 use shm::{Arena, process_of};
 
-use super::{FabricStatus, ProcessStatus, Resources};
+use super::{FabricStatus, PortStatus, ProcessStatus, Resources};
 use crate::error::Result;
 use crate::port::Port;
 
@@ -96,6 +96,12 @@ impl Observer {
             })
         };
         Ok(survey().map_err(JoinError::from)?)
+    }
+
+    /// Unlike [`Self::status`], this asks only the agent.
+    pub fn port(&self) -> Result<PortStatus> {
+        let summary = self.monitor.as_ref().map(Monitor::summary).transpose().map_err(JoinError::from)?;
+        Ok(summary.map_or_else(PortStatus::default, |it| PortStatus { is_down: it.port_is_down, totals: it.totals }))
     }
 
     /// Whether this fabric holds the RoCE port.

@@ -1,20 +1,9 @@
 //! What the tree holds: the answers of `ibv_query_device` and `ibv_query_port`, formatted as Linux formats them.
 
-use ctypes::ibv_port_attr;
+use engine::LinkKind;
 use engine::limits::{GID_TABLE_LENGTH, PKEY};
-use engine::{GidEntry, LinkKind};
 
-/// The facts about a device and its port that sysfs shows.
-pub struct Device {
-    pub link: LinkKind,
-    pub guid: [u8; 8],
-    pub node_description: String,
-    pub port: ibv_port_attr,
-    pub gigabits_per_second: u64,
-    pub gids: Vec<GidEntry>,
-    /// The network interface of a RoCE or iWARP port.
-    pub interface: Option<String>,
-}
+use crate::Device;
 
 #[derive(Hash)]
 pub enum Entry {
@@ -23,6 +12,10 @@ pub enum Entry {
 }
 
 const DEVICE: &str = "sys/class/infiniband/soft0";
+/// What `device` leads to. hwloc shows only a device for which that is a link.
+const PARENT: &str = "sys/devices/softfabric";
+/// Stands for `/sys/class` when that is listed.
+pub const LISTING: &str = "classes";
 const STATES: [&str; 5] = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE"];
 const PHYSICAL_STATES: [&str; 6] = ["<unknown>", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp"];
 
@@ -35,7 +28,19 @@ fn numbered(number: usize, names: &[&str]) -> String {
     format!("{number}: {}", names.get(number).unwrap_or(&"<unknown>"))
 }
 
-/// Every file and link, each with its path relative to the root directory.
+/// The files that change while a device stays the same one, each with its path relative to the root directory.
+pub fn changing(device: &Device) -> Vec<(String, String)> {
+    let states = [
+        ("state".to_owned(), numbered(device.port.state as usize, &STATES)),
+        ("phys_state".to_owned(), numbered(device.port.phys_state.into(), &PHYSICAL_STATES)),
+    ];
+    let counters = device.counters().into_iter().map(|counter| ("counters", counter));
+    let counters = counters.chain(device.hw_counters().map(|counter| ("hw_counters", counter)));
+    let counters = counters.map(|(directory, (name, value))| (format!("{directory}/{name}"), value.to_string()));
+    counters.chain(states).map(|(name, text)| (format!("{DEVICE}/ports/1/{name}"), text)).collect()
+}
+
+/// Every other file, and the links.
 pub fn contents(device: &Device) -> Vec<(String, Entry)> {
     let (attributes, is_infiniband) = (&device.port, device.link == LinkKind::InfiniBand);
     let mut of_device = vec![
@@ -44,10 +49,8 @@ pub fn contents(device: &Device) -> Vec<(String, Entry)> {
         ("sys_image_guid".into(), in_groups(&device.guid)),
         ("node_desc".into(), device.node_description.clone()),
         ("fw_ver".into(), env!("CARGO_PKG_VERSION").into()),
-        // The device belongs to no NUMA node.
-        ("device/numa_node".into(), "-1".into()),
-        ("ports/1/state".into(), numbered(attributes.state as usize, &STATES)),
-        ("ports/1/phys_state".into(), numbered(attributes.phys_state.into(), &PHYSICAL_STATES)),
+        ("board_id".into(), "softfabric".into()),
+        ("hca_type".into(), "softfabric".into()),
         ("ports/1/link_layer".into(), if is_infiniband { "InfiniBand" } else { "Ethernet" }.into()),
         ("ports/1/rate".into(), format!("{} Gb/sec (4X EDR)", device.gigabits_per_second)),
         ("ports/1/lid".into(), format!("{:#x}", attributes.lid)),
@@ -80,13 +83,26 @@ pub fn contents(device: &Device) -> Vec<(String, Entry)> {
         line("infiniband_mad/umad0/ibdev", "soft0");
         line("infiniband_mad/umad0/port", "1");
     }
+    // The device belongs to no NUMA node.
+    entries.push((format!("{PARENT}/numa_node"), Entry::Line("-1".into())));
 
     let mut link = |path: String, target: &str| entries.push((path, Entry::Link(target.into())));
-    link(format!("{DEVICE}/device/infiniband/soft0"), "../..");
-    link(format!("{DEVICE}/device/infiniband_verbs/uverbs0"), "../../../../infiniband_verbs/uverbs0");
-    link("sys/class/infiniband_verbs/uverbs0/device".into(), "../../infiniband/soft0/device");
-    if let Some(interface) = &device.interface {
-        link(format!("{DEVICE}/device/net/{interface}"), &format!("/sys/class/net/{interface}"));
+    link(format!("{DEVICE}/device"), "../../../devices/softfabric");
+    link(format!("{PARENT}/infiniband/soft0"), "../../../class/infiniband/soft0");
+    link(format!("{PARENT}/infiniband_verbs/uverbs0"), "../../../class/infiniband_verbs/uverbs0");
+    link("sys/class/infiniband_verbs/uverbs0/device".into(), "../../../devices/softfabric");
+    if let Some((interface, _)) = &device.interface {
+        link(format!("{PARENT}/net/{interface}"), &format!("/sys/class/net/{interface}"));
+        link(format!("sys/class/net/{interface}/device"), "../../../devices/softfabric");
+    }
+    let classes = std::fs::read_dir("/sys/class/.").into_iter().flatten().flatten();
+    let mut classes: Vec<_> = classes.filter_map(|class| class.file_name().into_string().ok()).collect();
+    classes.sort();
+    for class in classes.iter().filter(|class| !class.starts_with("infiniband")) {
+        link(format!("{LISTING}/{class}"), &format!("/sys/class/{class}"));
+    }
+    for class in ["infiniband", "infiniband_verbs"].into_iter().chain(is_infiniband.then_some("infiniband_mad")) {
+        link(format!("{LISTING}/{class}"), &format!("../sys/class/{class}"));
     }
     // Programs check that these are character devices which they may open. Only the libraries would use them.
     for name in ["uverbs0", "rdma_cm"].into_iter().chain(is_infiniband.then_some("umad0")) {

@@ -1,56 +1,93 @@
 //! Keeps the tree on disk, beside the library. A program that may no longer write there, as after `setuid`, uses a
 //! directory of its new user's.
 //!
-//! A tree is named by a hash of its contents and never changes. Programs on different links or hosts therefore get
-//! different trees. A tree is renamed into place when complete, so no program sees a partial one.
+//! A tree is named by a hash of its fabric and of all but the port's state and counters. Programs on different links or
+//! hosts therefore get different trees, and a new address gives a new one. A tree, and later each file that changes, is
+//! renamed into place when complete, so no program sees a partial one.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sys::PerProcess;
 
-use super::contents::{Device, Entry, contents};
+use super::contents::{Entry, LISTING, changing, contents};
+use crate::Device;
 
-pub const PREFIXES: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
+/// A program that reads many files in a row has the device described only this often.
+const FRESH: Duration = Duration::from_millis(10);
 /// A tree this old is removed when another is made. A program that still wants it makes it again.
 const STALE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The path to use instead of `path`, if that is one of the device's. `describe` is called only if the tree must be
-/// written.
-pub fn redirect(path: &[u8], describe: impl FnOnce() -> engine::Result<Device>) -> engine::Result<Option<Vec<u8>>> {
-    let rest = PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix.as_bytes()));
-    if !matches!(rest, Some([] | [b'/' | b'_', ..])) {
-        return Ok(None);
-    }
-    static ROOT: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
-    let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
-    let known = cached().clone();
-    let root = match known.filter(|root| is_readable(root)) {
-        Some(root) => root,
-        None => {
-            let entries = contents(&describe()?);
-            let root = library_directory()
-                .and_then(|directory| write_tree(&directory, &entries))
-                .or_else(|error| {
-                    users_directory().and_then(|directory| write_tree(&directory, &entries)).or(Err(error))
-                })
-                .map_err(engine::Error::system("write the device's files beside the library"))?;
-            cached().insert(root).clone()
-        }
+/// Where `path` lies in a tree, if it is one of the device's. `/sys/class` itself is that only for a call that `lists` it.
+fn place_of(path: &[u8], lists: bool) -> Option<&[u8]> {
+    let is_ours = |name: &[u8]| matches!(name.strip_prefix(b"infiniband"), Some([] | [b'/' | b'_', ..]));
+    let of_interface = |class: &[u8]| {
+        let rest = class.strip_prefix(b"net/")?.splitn(2, |&byte| byte == b'/').nth(1)?;
+        rest.strip_prefix(b"device/").map(is_ours)
     };
-    Ok(Some([root.as_os_str().as_bytes(), path].concat()))
+    match path.strip_prefix(b"/sys/class") {
+        Some([] | [b'/']) => lists.then_some(LISTING.as_bytes()),
+        Some([b'/', class @ ..]) => (is_ours(class) || of_interface(class) == Some(true)).then(|| &path[1..]),
+        _ => path.strip_prefix(b"/dev/").filter(|name| is_ours(name)).map(|_| &path[1..]),
+    }
 }
 
-fn write_tree(directory: &Path, entries: &[(String, Entry)]) -> io::Result<PathBuf> {
-    let mut hash = DefaultHasher::new();
-    entries.hash(&mut hash);
+/// The path to use instead of `path`, if that is one of the device's.
+pub fn redirect(
+    path: &[u8],
+    lists: bool,
+    describe: impl Fn() -> engine::Result<Device>,
+) -> engine::Result<Option<Vec<u8>>> {
+    let Some(place) = place_of(path, lists) else { return Ok(None) };
+    static ROOT: PerProcess<Mutex<Option<(PathBuf, Instant)>>> = PerProcess::new();
+    let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let known = cached().clone().filter(|(root, _)| is_readable(root));
+    let root = match known {
+        Some((root, written)) if written.elapsed() < FRESH => root,
+        _ => {
+            // A program that has lost the means to describe the device, or to write, keeps the tree that it has.
+            let root = current_tree(describe).or_else(|error| known.map(|(root, _)| root).ok_or(error))?;
+            cached().insert((root, Instant::now())).0.clone()
+        }
+    };
+    Ok(Some([root.as_os_str().as_bytes(), b"/", place].concat()))
+}
+
+fn current_tree(describe: impl Fn() -> engine::Result<Device>) -> engine::Result<PathBuf> {
+    let failed = engine::Error::system("write the device's files beside the library");
+    let device = describe()?;
+    let write_in =
+        |directory: PathBuf| write_tree(&directory, &device).and_then(|root| update(&root, &device).map(|()| root));
+    library_directory()
+        .and_then(write_in)
+        .or_else(|error| users_directory().and_then(write_in).or(Err(error)))
+        .map_err(failed)
+}
+
+fn update(root: &Path, device: &Device) -> io::Result<()> {
+    for (path, text) in changing(device) {
+        let (path, line) = (root.join(path), text + "\n");
+        if fs::read(&path).ok().as_deref() != Some(line.as_bytes()) {
+            let mut draft =
+                tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o444)).tempfile_in(root)?;
+            draft.write_all(line.as_bytes())?;
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            draft.persist(path)?;
+        }
+    }
+    Ok(())
+}
+
+fn write_tree(directory: &Path, device: &Device) -> io::Result<PathBuf> {
+    let (entries, mut hash) = (contents(device), DefaultHasher::new());
+    (device.fabric.to_string(), &entries).hash(&mut hash);
     let trees = directory.join("devices");
     let root = trees.join(format!("{:016x}", hash.finish()));
     if is_readable(&root) {

@@ -1,0 +1,47 @@
+//! What `/sys` and netlink show of the device at one moment.
+
+use ctypes::ibv_port_attr;
+use engine::status::Counters;
+use engine::{Fabric, GidEntry, LinkKind};
+
+pub struct Device {
+    pub fabric: Fabric,
+    pub link: LinkKind,
+    pub guid: [u8; 8],
+    pub node_description: String,
+    pub port: ibv_port_attr,
+    pub gigabits_per_second: u64,
+    pub gids: Vec<GidEntry>,
+    /// The name and index of the network interface of a RoCE or iWARP port.
+    pub interface: Option<(String, u32)>,
+    /// Of all the fabric's processes.
+    pub totals: Counters,
+    /// On InfiniBand, the words that the adapter has sent and received, and then the packets.
+    pub traffic: Option<[u64; 4]>,
+}
+
+impl Device {
+    pub const NAME: &str = "soft0";
+
+    /// The standard counters that are counted. As on any card, data is counted in words of four bytes.
+    pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {
+        const NAMES: [&str; 4] = ["port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets"];
+        // What stays on this host leaves through the port and comes back through it.
+        let received = self.totals.bytes.saturating_sub(self.totals.wire_bytes) + self.totals.wire_bytes_received;
+        let values = self.traffic.map_or_else(|| vec![self.totals.bytes / 4, received / 4], Vec::from);
+        NAMES.into_iter().zip(values).collect()
+    }
+
+    /// The device's own counters, which are the totals of `softfabric status`.
+    pub(crate) fn hw_counters(&self) -> [(&'static str, u64); 6] {
+        let totals = self.totals;
+        [
+            ("messages", totals.messages),
+            ("bytes", totals.bytes),
+            ("wire_messages", totals.wire_messages),
+            ("wire_bytes", totals.wire_bytes),
+            ("wire_bytes_received", totals.wire_bytes_received),
+            ("errors", totals.errors),
+        ]
+    }
+}
