@@ -32,12 +32,21 @@ sys::shared_structs! {
     pub struct QpLive {
         /// Set by the owner on the way to RTR, then advanced by the one connected initiator.
         pub expected_psn: Word,
-        /// How many send requests have had their slots freed. Only the owner touches it.
-        pub retired: Word,
+        pub own: OwnCounts,
         /// Initiators set [`Signals`]; the owner acts on them, and clears them on reset.
         signals: AtomicU32,
         /// Written before its signal. Torn by a death or a second writer, it merely fails to decode.
         refusal: [AtomicU8; 124],
+    }
+
+    /// Only the owner touches these.
+    #[repr(align(128))]
+    pub struct OwnCounts {
+        /// How many send requests have had their slots freed.
+        pub retired: AtomicU32,
+        /// The ACK that the next request in a ring may carry, and the last one that the peer's carried. Zero is none.
+        pub ack_to_send: AtomicU32,
+        pub ack_received: AtomicU32,
     }
 
     #[repr(align(128))]
@@ -96,6 +105,12 @@ impl QpLive {
     #[inline(always)]
     pub fn expect(&self, psn: Psn) {
         self.expected_psn.value.store(psn.get(), Relaxed);
+    }
+
+    /// The expected PSN, marked so that it is never zero.
+    #[inline(always)]
+    pub fn ack(&self) -> u32 {
+        self.expected_psn.value.load(Relaxed) | 1 << 31
     }
 
     /// What it refused, and from which queue pair.

@@ -21,6 +21,8 @@ shared_structs! {
     pub struct Ring {
         gate: Line,
         served: Line,
+        /// The next position to be filled, which tells the target how far it may fetch ahead. It may lag.
+        tail: Line,
         slots: [Slot; RING_SLOTS],
     }
 
@@ -65,6 +67,7 @@ impl Ring {
     #[inline(always)]
     pub fn publish(&self, position: u32) {
         self.slot(position).sequence.store(position.wrapping_add(1), Release);
+        self.tail.word.store(position.wrapping_add(1).into(), Relaxed);
     }
 
     /// What the target has announced, which may lag.
@@ -121,6 +124,12 @@ impl<'a> Turn<'a> {
     #[inline(always)]
     pub fn position(&self) -> u32 {
         self.word as u32
+    }
+
+    /// About how many requests wait. Asking costs both sides a cache miss.
+    #[inline(always)]
+    pub fn waiting(&self) -> u32 {
+        ((self.ring.tail.word.load(Relaxed) as u32).wrapping_sub(self.position()) as i32).max(1) as u32
     }
 
     #[inline(always)]

@@ -66,6 +66,15 @@ impl<const N: usize> SharedBytes<N> {
             unsafe { Span::new(self.0.get() as usize + offset, length) }
         })
     }
+
+    /// Starts to fetch these bytes, as far as they exist.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize, length: usize, for_write: bool) {
+        let (start, end) = (self.0.get() as usize + offset, self.0.get() as usize + N.min(offset + length));
+        for line in 0..end.saturating_sub(start).div_ceil(64) {
+            if for_write { prefetch_address_for_write(start + 64 * line) } else { prefetch_address(start + 64 * line) }
+        }
+    }
 }
 
 /// An anonymous file whose size nobody can change.
@@ -257,12 +266,17 @@ pub fn release_pages<T: Shared>(values: &[T]) {
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]
 pub fn prefetch<T>(value: &T) {
+    prefetch_address(ptr::from_ref(value) as usize);
+}
+
+#[inline(always)]
+fn prefetch_address(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect that a program can see.
     unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) value, options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
-    let _ = value;
+    let _ = address;
 }
 
 /// Starts to take a cache line away from other cores, ahead of a store to it.

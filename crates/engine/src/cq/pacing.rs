@@ -12,6 +12,7 @@ use sys::clock;
 const PAUSE_NANOS: u64 = 1000;
 /// This many batches in a row, with no send between them, are a stream.
 const STREAM: u32 = 4;
+const SKIPS: u32 = 32;
 /// A batch this large takes longer to hand out than the pause.
 const LARGE_BATCH: usize = 32;
 
@@ -34,14 +35,19 @@ pub fn note_send() {
 #[derive(Default)]
 pub struct Pace {
     not_before: Option<u64>,
+    has_paused: bool,
+    /// How many more batches go without a pause, since one brought nothing: the sender waits for each message.
+    skips: u32,
 }
 
 impl Pace {
     #[inline(always)]
-    pub fn note_batch(&mut self, size: usize) {
+    pub fn note_batch(&mut self, requests: usize, bytes: usize) {
         let batches = unanswered().load(Relaxed);
         unanswered().store(batches.saturating_add(1), Relaxed);
-        self.not_before = (batches >= STREAM && size < LARGE_BATCH).then(|| clock() + PAUSE_NANOS);
+        self.skips = if self.has_paused && requests == 1 { SKIPS } else { self.skips.saturating_sub(1) };
+        self.has_paused = batches >= STREAM && requests + bytes / 256 < LARGE_BATCH && self.skips == 0;
+        self.not_before = self.has_paused.then(|| clock() + PAUSE_NANOS);
     }
 
     /// It waits, as returning empty-handed would hide a completion that is there.

@@ -46,7 +46,7 @@ impl CompletionQueue {
             && let Some(completion) = inner.entries.pop_front()
         {
             if !completion.is_receive() {
-                self.process.arena.live.qps[slot_of(completion.qpn)].retired.value.store(completion.retires, Release);
+                self.process.arena.live.qps[slot_of(completion.qpn)].own.retired.store(completion.retires, Release);
             }
             if completion.status != WcStatus::Success
                 && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)

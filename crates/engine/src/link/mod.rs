@@ -26,6 +26,7 @@ use wire::Psn;
 use crate::error::Result;
 
 #[derive(Default)]
+#[expect(clippy::large_enum_variant, reason = "the fastest link is reached without following a pointer")]
 pub enum Link {
     /// Before RTR.
     #[default]

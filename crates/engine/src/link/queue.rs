@@ -85,13 +85,16 @@ pub struct Queued {
 }
 
 enum Stored {
+    One(Sge),
     Gather(SmallVec<[Sge; 4]>),
     Inline(SmallVec<[u8; 64]>),
 }
 
 impl Queued {
+    #[inline(always)]
     pub fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
         let payload = match payload {
+            Payload::Gather(&[only]) => Stored::One(only),
             Payload::Gather(list) => Stored::Gather(SmallVec::from_slice(list)),
             Payload::Inline(bytes) => Stored::Inline(SmallVec::from_slice(bytes)),
         };
@@ -101,6 +104,7 @@ impl Queued {
     #[inline]
     pub fn payload(&self) -> Payload<'_> {
         match &self.payload {
+            Stored::One(only) => Payload::Gather(std::slice::from_ref(only)),
             Stored::Gather(list) => Payload::Gather(list),
             Stored::Inline(bytes) => Payload::Inline(bytes),
         }

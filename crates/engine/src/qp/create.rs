@@ -177,7 +177,7 @@ impl QueuePair {
         record.queue.store(info.receives.as_ref().map_or(slot, |receives| receives.index) as u32, Relaxed);
         record.cq.store(info.receive_cq.as_ref().map_or(0, |cq| cq.slot as u32), Relaxed);
         record.xrc_domain.store(queues.xrc_domain.as_ref().map_or(0, |domain| domain.identity), Relaxed);
-        self.live.retired.value.store(0, Relaxed);
+        self.live.own.retired.store(0, Relaxed);
         self.live.clear_signals();
         counters.at_creation[slot].set(info.counters.read());
         counters.slots.fetch_max(slot as u32 + 1, Relaxed);

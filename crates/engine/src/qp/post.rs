@@ -43,7 +43,7 @@ impl QueuePair {
         )
     }
 
-    /// For one small send or write.
+    /// For one send or write.
     #[inline(always)]
     pub fn try_small(&self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
         self.prefetch.start(operation);
@@ -63,23 +63,24 @@ impl QueuePair {
     ) -> bool {
         let has_room = self.slots_used(sq) < self.capacity.send_wr && sq.attributes.state == QpState::Rts;
         let (true, Link::Shm(link)) = (has_room, &mut sq.link) else { return false };
-        let (psn, request) =
-            (&mut sq.attributes.send_psn, SendRequest { id, flags, operation, destination: Destination::Connected });
+        let request = SendRequest { id, flags, operation, destination: Destination::Connected };
         if let (Operation::Write(remote, None), true) = (operation, sq.backlog.is_empty())
-            && let Some(length) = link.try_mapped_write(&self.info, (psn, &self.prefetch), remote, payload)
+            && let Some(length) =
+                link.try_mapped_write(&self.info, (&mut sq.attributes.send_psn, &self.prefetch), remote, payload)
         {
             self.post_and_complete(sq, request.summary(), length);
             return true;
         }
         let is_simple = matches!(operation, Operation::Send(_) | Operation::Write(..));
-        if !link.uses_ring()
-            || !is_simple
-            || link.pending() != sq.backlog.len()
-            || !link.try_ring(&self.info, psn, &request, payload)
-        {
+        if !link.uses_ring() || !is_simple || link.pending() != sq.backlog.len() {
             return false;
         }
+        // This goes first, as it would otherwise wait for the slot's cache line.
         sq.backlog.push_back(Queued::new(&request, payload));
+        if !link.try_ring(&self.info, &mut sq.attributes, &request, payload) {
+            sq.backlog.pop_back();
+            return false;
+        }
         (sq.posted, sq.flush_in) = (sq.posted.wrapping_add(1), Some(TICK));
         self.ask_for_retries(sq, true);
         true

@@ -64,7 +64,7 @@ impl SendQueue {
 impl QueuePair {
     #[inline(always)]
     pub(super) fn slots_used(&self, sq: &SendQueue) -> u32 {
-        sq.posted.wrapping_sub(self.live.retired.value.load(Acquire))
+        sq.posted.wrapping_sub(self.live.own.retired.load(Acquire))
     }
 
     #[inline]
@@ -76,6 +76,13 @@ impl QueuePair {
     /// Submits requests until one has to wait, has the link send them, and completes those that have ended.
     pub(super) fn advance(&self, sq: &mut SendQueue, trigger: Trigger) {
         self.take_events(sq);
+        if let (false, (Link::Shm(link), locked)) = (sq.owes_drained_event, sq.split(&self.info))
+            && link.pending() == locked.backlog.len()
+            && let Some(pause) = link.routine_flush(&self.info, trigger)
+        {
+            sq.flush_in = pause;
+            return self.handle_refusal(sq);
+        }
         self.submit_backlog(sq, trigger);
         loop {
             let (link, mut locked) = sq.split(&self.info);
@@ -135,6 +142,20 @@ impl QueuePair {
 
     #[inline]
     fn take_events(&self, sq: &mut SendQueue) {
+        if let Link::Shm(link) = &mut sq.link {
+            let count = link.take_plain(&self.info, &sq.attributes);
+            for index in 0..count {
+                let (summary, length) = (sq.backlog[index].request.summary(), sq.backlog[index].length_moved());
+                self.complete(sq, summary, WcStatus::Success, length);
+            }
+            if count != 0 {
+                sq.backlog.drain(..count);
+                sq.waiting = None;
+            }
+            if sq.backlog.is_empty() {
+                return;
+            }
+        }
         loop {
             let (link, mut locked) = sq.split(&self.info);
             match link.poll(&mut locked) {

@@ -159,7 +159,7 @@ impl QueuePair {
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));
         self.queues.cqs().for_each(|cq| cq.purge(self.qpn));
-        self.live.retired.value.store(0, Relaxed);
+        self.live.own.retired.store(0, Relaxed);
         self.live.clear_signals();
     }
 }

@@ -39,7 +39,7 @@ pub struct Entry {
     /// Nobody will take it back, so a target that cannot serve it drops it.
     pub is_droppable: bool,
     pub remote: Remote,
-    /// An XRC request's shared receive queue, or a datagram's Q_Key.
+    /// An XRC request's shared receive queue, a datagram's Q_Key, or on RC an ACK for the other direction.
     pub selector: u32,
     /// Present unless the whole payload is in the slot.
     pub data: Option<Data>,
@@ -78,14 +78,18 @@ impl Entry {
         let flags =
             flag(self.solicited, SOLICITED) | flag(self.data.is_some(), HAS_DATA) | flag(self.is_droppable, DROPPABLE);
         let header = self.psn.get() << 8 | flags | has_extra | self.kind as u32;
-        let fields = [self.length, header, extra, self.remote.rkey.0, self.selector];
-        slot.fields.iter().zip(fields).for_each(|(to, from)| to.store(from, Relaxed));
+        let [to_length, to_header, to_extra, to_rkey, to_selector] = &slot.fields;
+        to_length.store(self.length, Relaxed);
+        to_header.store(header, Relaxed);
+        to_extra.store(extra, Relaxed);
+        to_rkey.store(self.remote.rkey.0, Relaxed);
+        to_selector.store(self.selector, Relaxed);
         slot.address.store(self.remote.address, Relaxed);
         if let Some(Data { start, offset, total, qpn, routing, service_level }) = self.data {
             let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-            let words =
-                [pair(start, offset), pair(total, qpn.get()), pair(routing.bits().into(), service_level.into())];
-            slot.payload.iter().zip(words).for_each(|(to, from)| to.store(from, Relaxed));
+            slot.payload[0].store(pair(start, offset), Relaxed);
+            slot.payload[1].store(pair(total, qpn.get()), Relaxed);
+            slot.payload[2].store(pair(routing.bits().into(), service_level.into()), Relaxed);
         }
     }
 

@@ -21,13 +21,19 @@ use crate::responder::{Claimed, LocalResponder, Responder};
 /// A turn ends after this many requests or bytes, so that the requester soon hears of room.
 const TURN_REQUESTS: usize = 32;
 const TURN_BYTES: usize = 32 << 10;
-const AHEAD: u32 = 4;
+/// How much payload is fetched at the start of a turn, and while waiting for a lone message.
+const FETCHED_IN_TURN: u32 = 4 << 10;
+const FETCHED_WHILE_IDLE: u32 = 256;
 
 pub struct Inbound {
     pub index: usize,
     area: Part<RingArea>,
     pub idle_polls: u32,
     owes_ack: bool,
+    /// The last turn found several requests.
+    is_stream: bool,
+    /// How much payload the last lone request had outside its slot.
+    last_length: u32,
     from: Qpn,
     transport: Transport,
     mtu: Mtu,
@@ -58,11 +64,12 @@ impl From<NakReason> for Unserved {
     }
 }
 
-/// The lookups that hold for one turn on an RC connection, and the completions that it has made.
+type Completions = ArrayVec<Completion, TURN_REQUESTS>;
+
+/// The lookups that hold for one turn on an RC connection.
 struct Batch<'a> {
     responder: Responder<'a>,
     receives: Option<Receives<'a>>,
-    completions: ArrayVec<Completion, TURN_REQUESTS>,
     solicited: bool,
 }
 
@@ -73,7 +80,20 @@ impl Inbound {
         let (transport, mtu) =
             (Transport::from_number(requester.transport.load(Relaxed))?, Mtu::from_code(requester.mtu.load(Relaxed))?);
         let [from, peer] = [&requester.qpn, &requester.peer].map(|qpn| Qpn::new(qpn.load(Relaxed)));
-        Some(Self { index, area, idle_polls: 0, owes_ack: false, from, transport, mtu, peer, claimed: None, cq: None })
+        Some(Self {
+            index,
+            area,
+            idle_polls: 0,
+            owes_ack: false,
+            is_stream: false,
+            last_length: 0,
+            from,
+            transport,
+            mtu,
+            peer,
+            claimed: None,
+            cq: None,
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -120,8 +140,10 @@ impl Inbound {
     /// for that cache line.
     #[inline(always)]
     pub fn serve(&mut self, cqs: &CqTable, may_delay_ack: bool, served: &mut Served) -> bool {
+        // A lone message's payload starts the ring's data, and can be on its way together with its slot.
+        self.area.data.prefetch(0, self.last_length as usize, false);
         if self.area.ring.has_request() {
-            self.idle_polls = 0;
+            self.is_stream |= std::mem::take(&mut self.idle_polls) == 0;
             self.take_turn(cqs, may_delay_ack, served)
         } else {
             self.idle_polls += 1;
@@ -131,36 +153,50 @@ impl Inbound {
 
     #[inline(never)]
     fn take_turn(&mut self, cqs: &CqTable, may_delay_ack: bool, served: &mut Served) -> bool {
-        let (process, Self { area, claimed, cq, from, transport, mtu, peer, .. }) = (&*cqs.process, &mut *self);
+        let (process, Self { area, claimed, cq, from, transport, mtu, peer, is_stream, last_length, .. }) =
+            (&*cqs.process, &mut *self);
         let Some(mut turn) = area.ring.try_serve() else { return false };
+        // Touching a slot that is not filled yet takes it away from the requester, so only those known to wait are fetched.
+        let waiting = if *is_stream { turn.waiting() } else { 1 };
+        let mut most = (waiting as usize).min(TURN_REQUESTS);
+        (1..most as u32).for_each(|step| sys::prefetch(area.ring.slot(turn.position().wrapping_add(step))));
+        *is_stream = waiting > 1;
         let (hazard, link) = (
             process.own_hazard(turn.position()),
             Connection { cqs, from: *from, transport: *transport, mtu: *mtu, peer: *peer },
         );
         let (mut batch, mut requests, mut bytes, mut is_awaited, mut is_declined) =
             (link.batch(cq), 0, 0, false, false);
-        let flush = |batch: &mut Option<Batch<'_>>| {
-            if let (Some(batch), Some((_, cq))) = (batch, &*cq) {
-                cq.push_all(&batch.completions, std::mem::take(&mut batch.solicited));
-                batch.completions.clear();
+        let completions = &mut Completions::new();
+        let flush = |batch: &mut Option<Batch<'_>>, completions: &mut Completions| {
+            if let (Some(batch), Some((_, cq)), false) = (batch, &*cq, completions.is_empty()) {
+                cq.push_all(completions, std::mem::take(&mut batch.solicited));
+                completions.clear();
             }
         };
-        while requests < TURN_REQUESTS
+        while requests < most
             && bytes < TURN_BYTES
             && let Some(slot) = turn.next()
         {
-            if requests != 0 {
-                sys::prefetch(area.ring.slot(turn.position().wrapping_add(AHEAD)));
-            }
             let entry = Entry::read(slot);
+            if requests == 0 {
+                *last_length = entry
+                    .data
+                    .filter(|_| most == 1 && entry.length <= FETCHED_WHILE_IDLE && !entry.kind.is_answered())
+                    .map_or(0, |_| entry.length);
+                let ahead = entry.length.next_multiple_of(64).saturating_mul(most as u32).min(FETCHED_IN_TURN);
+                entry.data.inspect(|data| area.data.prefetch(data.start as usize, ahead as usize, false));
+            }
+            let (offset, total) = entry.place();
+            most = (most + usize::from(offset.wrapping_add(entry.length) != total)).min(TURN_REQUESTS);
             let bytes_in_ring = payload(area, slot, entry.data.map(|data| data.start), entry.length);
             let is_quick = batch
                 .as_mut()
                 .zip(bytes_in_ring)
-                .and_then(|(batch, bytes)| batch.try_serve(&link, &entry, bytes))
+                .and_then(|(batch, bytes)| batch.try_serve(&link, &entry, bytes, completions))
                 .is_some();
             if !is_quick {
-                flush(&mut batch);
+                flush(&mut batch, completions);
                 match bytes_in_ring.map_or(Err(Unserved::Declined), |bytes| link.serve(&entry, (slot, bytes), claimed))
                 {
                     Ok(()) => {}
@@ -176,13 +212,15 @@ impl Inbound {
                 (requests + 1, bytes + entry.length as usize, is_awaited || entry.kind != Kind::Send);
             served.has_answers |= entry.kind.is_answered();
         }
-        flush(&mut batch);
-        drop((batch, hazard));
+        flush(&mut batch, completions);
+        let live = batch.as_ref().map(|batch| batch.responder.live);
+        drop(hazard);
         if is_declined {
             turn.decline()
         } else {
             drop(turn)
         }
+        live.inspect(|live| live.own.ack_to_send.store(live.ack(), Release));
         (served.requests, served.bytes, self.owes_ack) =
             (served.requests + requests, served.bytes + bytes, requests != 0 || is_declined);
         if !may_delay_ack || requests != 1 || bytes >= TURN_BYTES / 2 || is_awaited || is_declined {
@@ -220,7 +258,7 @@ impl<'a> Connection<'a> {
             *cq = Some((responder.version, self.cqs.queues.get(responder.cq())?));
         }
         let receives = process.arena.open_receives(responder.queue());
-        Some(Batch { responder, receives, completions: ArrayVec::new(), solicited: false })
+        Some(Batch { responder, receives, solicited: false })
     }
 
     #[inline(never)]
@@ -324,7 +362,13 @@ impl<'a> Connection<'a> {
 impl Batch<'_> {
     /// Serves a whole send, write or read of ordinary memory. At anything else it changes nothing.
     #[inline(always)]
-    fn try_serve(&mut self, link: &Connection<'_>, entry: &Entry, bytes: Span<'_>) -> Option<()> {
+    fn try_serve(
+        &mut self,
+        link: &Connection<'_>,
+        entry: &Entry,
+        bytes: Span<'_>,
+        completions: &mut Completions,
+    ) -> Option<()> {
         let (process, responder, length) = (&*link.cqs.process, &self.responder, entry.length);
         if entry.place() != (0, length) || responder.check_sequence(link.from, entry.psn).is_err() {
             return None;
@@ -342,7 +386,7 @@ impl Batch<'_> {
                 buffer.fill(bytes);
                 let (extra, flags) = entry.extra.in_completion();
                 let received = RecvCompletion { extra, flags, ..RecvCompletion::new(responder.qpn, link.from, length) };
-                self.completions.push(received.completion(receive.id()));
+                completions.push(received.completion(receive.id()));
                 self.solicited |= entry.solicited;
                 receives.release(&receive, true);
             }
@@ -357,6 +401,9 @@ impl Batch<'_> {
             _ => return None,
         }
         responder.live.expect(entry.psn.plus(link.mtu.packets(length)));
+        if entry.selector != 0 {
+            responder.live.own.ack_received.store(entry.selector, Release);
+        }
         Some(())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea};
+use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea, slot_of};
 use sys::{Direction, Part, Span};
 use verbs::{Atomic, Attributes, Destination, Failure, ImmOrInvalidate, Operation, Remote, SendFlags, SendRequest};
 use wire::{Psn, Rkey};
@@ -13,10 +13,11 @@ use super::entry::{Data, Entry, IN_SLOT, Kind, payload};
 use crate::link::{QpInfo, Queued};
 use crate::process::{Gather, Peer};
 
-/// Longer requests are cut into fragments, so that the target copies one out while the next is copied in.
-const FRAGMENT: u32 = 16 << 10;
-/// How many slots ahead a stream fetches: about as many as pass during one trip between distant cores.
+/// Longer requests are cut into fragments. They come here only if the kernel keeps us out of the target.
+pub const FRAGMENT: u32 = 16 << 10;
+/// How far ahead a stream fetches slots and payload: about as much as passes during one trip between distant cores.
 const AHEAD: u32 = 8;
+const BYTES_AHEAD: usize = 512;
 
 pub struct Outbound {
     pub host: Arc<Peer>,
@@ -136,10 +137,15 @@ impl Outbound {
         }
         let (ring, start, (offset, total)) = (&self.area.ring, entry.data.map(|data| data.start), entry.place());
         let Some(room) = payload(&self.area, ring.slot(tail), start, entry.length) else { return Ok(false) };
-        fill(ring.slot(tail), room)?;
-        entry.write(ring.slot(tail));
-        ring.publish(tail);
-        sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD)));
+        // The target's processor reads ahead, and takes lines that were ready. They are all asked for again, and at once.
+        if !self.pieces.is_empty() {
+            for step in 0..AHEAD {
+                sys::prefetch_for_write(ring.slot(tail.wrapping_add(step + 1)));
+            }
+            if let Some(start) = start {
+                self.area.data.prefetch(start as usize, BYTES_AHEAD, true);
+            }
+        }
         let ends_request = offset + entry.length == total && !entry.is_droppable;
         self.pieces.push_back(Piece {
             kind: entry.kind,
@@ -150,6 +156,9 @@ impl Outbound {
             data_end,
             ends_request,
         });
+        fill(ring.slot(tail), room).inspect_err(|_| _ = self.pieces.pop_back())?;
+        entry.write(ring.slot(tail));
+        ring.publish(tail);
         (self.data.end, self.requests) = (data_end, self.requests + usize::from(offset == 0 && !entry.is_droppable));
         // No fence orders this after the slot. If the target has just stopped looking, the request is taken back in time.
         if self.area.requester.is_active.load(Relaxed) == 0 || entry.is_droppable {
@@ -207,16 +216,46 @@ impl Outbound {
         self.known == Progress { next: self.first, has_declined: true }
     }
 
+    /// Learns how far the target has got. An ACK that came with its own request spares a look at the ring. `unused` is the
+    /// first PSN that no request has had.
+    #[inline(always)]
+    fn look(&mut self, qp: &QpInfo, unused: Psn) {
+        let Some(front) = self.pieces.front().filter(|_| !self.has_served() && !self.is_declined()) else { return };
+        let received = &qp.process.arena.live.qps[slot_of(qp.qpn)].own.ack_received;
+        let (ack, distance) = (received.load(Acquire), |psn: Psn| psn.get().wrapping_sub(front.psn.get()) & 0xff_ffff);
+        if ack != 0 {
+            received.store(0, Relaxed);
+            let acknowledged = distance(Psn::new(ack));
+            if (1..=distance(unused)).contains(&acknowledged) {
+                let served = self.pieces.partition_point(|piece| distance(piece.psn) < acknowledged);
+                self.known = u64::from(self.first.wrapping_add(served as u32)).into();
+                return;
+            }
+        }
+        if front.kind.is_answered() {
+            sys::prefetch(self.area.ring.slot(self.first));
+        }
+        self.known = self.area.ring.announced();
+    }
+
+    /// Frees the oldest slots for as long as each is a whole request that has been served and has no answer. Returns how many.
+    #[inline(always)]
+    pub fn take_plain(&mut self, qp: &QpInfo, unused: Psn) -> usize {
+        self.look(qp, unused);
+        let served = if self.has_served() { self.known.next.wrapping_sub(self.first) as usize } else { return 0 };
+        let plain = self.pieces.iter().take(served).take_while(|piece| piece.ends_request && !piece.kind.is_answered());
+        let (count, data_end) = plain.fold((0, self.data.start), |(count, _), piece| (count + 1, piece.data_end));
+        self.pieces.drain(..count);
+        (self.first, self.requests) = (self.first.wrapping_add(count as u32), self.requests - count);
+        self.data = if self.pieces.is_empty() { 0..0 } else { data_end..self.data.end };
+        count
+    }
+
     /// Frees served slots up to the end of the oldest request, which is `oldest`, and puts their answers in place. Returns
     /// whether it got there.
     #[inline(always)]
-    pub fn take_served(&mut self, qp: &QpInfo, oldest: Option<&Queued>) -> Result<bool, Failure> {
-        if !self.has_served() && !self.is_declined() {
-            if self.pieces.front().is_some_and(|piece| piece.kind.is_answered()) {
-                sys::prefetch(self.area.ring.slot(self.first));
-            }
-            self.known = self.area.ring.announced();
-        }
+    pub fn take_served(&mut self, qp: &QpInfo, unused: Psn, oldest: Option<&Queued>) -> Result<bool, Failure> {
+        self.look(qp, unused);
         while self.has_served()
             && let Some(piece) = self.pieces.pop_front()
         {

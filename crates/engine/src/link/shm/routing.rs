@@ -4,22 +4,24 @@
 //! and the target polls, or its progress thread has been woken to. When they then lie unserved, they are taken back. Each try
 //! that brings little doubles the time until the next.
 
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
+use shm::slot_of;
 use sys::{Direction, clock};
-use verbs::{Failure, NoResponse, Operation, Payload, RemoteQp, SendFlags, SendRequest, Transport};
+use verbs::{Attributes, Failure, NoResponse, Operation, Payload, RemoteQp, SendFlags, SendRequest, Transport};
 
-use super::entry::{Entry, IN_SLOT};
-use super::outbound::{Outbound, entry_of};
+use super::entry::Entry;
+use super::outbound::{FRAGMENT, Outbound, entry_of};
 use super::{ShmLink, plain_span};
 use crate::link::{Event, Locked, QpInfo, Trigger};
 use crate::process::{Gather, Peer};
 use crate::responder::Responder;
 
 /// Beyond this, one copy by the kernel beats two through the ring.
-const RING_LIMIT: u32 = 64 << 10;
+const RING_LIMIT: u32 = 16 << 10;
 /// This many requests, each within this many nanoseconds of the last, are steady traffic.
 const STEADY: (u32, u64) = (8, 50_000);
 /// A try that brings this many requests was worth its cost.
@@ -31,6 +33,8 @@ const TIMEOUT: u64 = 20_000;
 const FORCED_TIMEOUT: u64 = 1_000_000;
 /// How often the progress thread looks in on a ring whose program may have stopped polling.
 pub const TICK: Duration = Duration::from_millis(1);
+/// One poll in this many reads the clock.
+const POLLS_PER_CHECK: u32 = 32;
 /// Rings that a queue pair keeps open to processes other than the present one.
 const MAX_PARKED: usize = 64;
 
@@ -136,25 +140,54 @@ impl ShmLink {
             return None;
         }
         let suits = entry.length <= RING_LIMIT || ring.host.usable_cross_memory().is_none();
+        if ring.requests == 0 {
+            // An ACK that has lain unread could be a whole turn of the PSNs old.
+            qp.process.arena.live.qps[slot_of(qp.qpn)].own.ack_received.store(0, Relaxed);
+        }
         (suits && ring.admits(entry.kind, flags)).then_some(ring)
     }
 
-    /// Puts a send or a write that fits its slot into the ring, if that is in use. Returns whether it did.
+    /// Puts a send or a write of one fragment into the ring, if that is in use. Returns whether it did.
     #[inline(always)]
-    pub fn try_ring(&mut self, qp: &QpInfo, psn: &mut wire::Psn, request: &SendRequest, payload: Payload<'_>) -> bool {
-        let mut push = || {
-            let local = plain_span(qp, payload, false).filter(|local| local.len() <= IN_SLOT as usize)?;
-            let entry = entry_of(request, *psn, local.len() as u32)?;
-            let Ok(pushed) = self.preferred_ring(qp, &entry, request.flags)?.push_slot::<std::convert::Infallible>(
-                entry,
-                |_, room| {
-                    room.fill(local);
-                    Ok(())
-                },
-            );
-            pushed.then(|| *psn = psn.plus(1))
+    pub fn try_ring(
+        &mut self,
+        qp: &QpInfo,
+        attributes: &mut Attributes,
+        request: &SendRequest,
+        payload: Payload<'_>,
+    ) -> bool {
+        let Some(local) = plain_span(qp, payload, false) else { return false };
+        if local.len() > FRAGMENT as usize {
+            return false;
+        }
+        let (psn, length, live) =
+            (attributes.send_psn, local.len() as u32, &qp.process.arena.live.qps[slot_of(qp.qpn)]);
+        let (Some(mut entry), Transport::Rc) = (entry_of(request, psn, length), qp.transport) else { return false };
+        let Some(ring) = self.preferred_ring(qp, &entry, request.flags) else { return false };
+        entry.selector = Some(live.own.ack_to_send.load(Acquire)).filter(|&ack| ack == live.ack()).unwrap_or(0);
+        let Ok(is_pushed) = ring.push_slot::<Infallible>(
+            entry,
+            #[inline(always)]
+            |_, room| {
+                room.fill(local);
+                Ok(())
+            },
+        );
+        if is_pushed {
+            attributes.send_psn = psn.plus(attributes.mtu.packets(length));
+        }
+        is_pushed
+    }
+
+    /// How many of the oldest requests have succeeded with nothing more to be done. [`Self::poll`] reports the others.
+    #[inline(always)]
+    pub fn take_plain(&mut self, qp: &QpInfo, attributes: &Attributes) -> usize {
+        let Some(ring) = self.ring.as_mut().filter(|ring| ring.requests != 0 && qp.process.node.is_none()) else {
+            return 0;
         };
-        qp.transport == Transport::Rc && push().is_some()
+        let count = ring.take_plain(qp, attributes.send_psn);
+        self.routing.served = self.routing.served.saturating_add(count as u32);
+        count
     }
 
     #[inline(always)]
@@ -171,7 +204,7 @@ impl ShmLink {
         local: (&Operation, &Gather<'_>),
     ) -> Result<bool, Failure> {
         let Some(ring) = self.select_ring(queue, host) else { return Ok(false) };
-        ring.take_served(queue.qp, None)?;
+        ring.take_served(queue.qp, queue.attributes.send_psn, None)?;
         let is_pushed = ring.push(queue.qp, entry, 0, local)?;
         ring.signal();
         if entry.is_droppable || !host.is_serving() {
@@ -188,7 +221,7 @@ impl ShmLink {
     pub fn poll(&mut self, queue: &Locked<'_>) -> Option<Event> {
         let (qp, ring) = (queue.qp, self.ring.as_mut().filter(|ring| ring.requests != 0)?);
         let oldest = &queue.backlog[0];
-        let failure = match ring.take_served(qp, Some(oldest)) {
+        let failure = match ring.take_served(qp, queue.attributes.send_psn, Some(oldest)) {
             Ok(true) => {
                 if qp.process.node.is_some() {
                     let direction = if oldest.request.operation.fills_local_memory() {
@@ -212,21 +245,26 @@ impl ShmLink {
         (self.ring, self.routing) = (None, Routing { is_allowed: self.routing.is_allowed, ..Routing::default() });
     }
 
+    /// What [`Self::flush`] returns if it has nothing to do.
+    #[inline(always)]
+    pub fn routine_flush(&mut self, qp: &QpInfo, trigger: Trigger) -> Option<Option<Duration>> {
+        let Some(ring) = self.ring.as_ref().filter(|ring| ring.requests != 0) else { return Some(None) };
+        let polls = &mut self.routing.polls;
+        *polls += u32::from(*polls < POLLS_PER_CHECK);
+        let is_routine = trigger == Trigger::Post || trigger == Trigger::Poll && *polls < POLLS_PER_CHECK;
+        (is_routine && ring.unfinished.is_none() && !ring.is_declined() && !may_sleep(qp)).then_some(Some(TICK))
+    }
+
     #[inline(always)]
     pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Duration> {
-        let (ring, routing) = (self.ring.as_ref().filter(|ring| ring.requests != 0)?, &mut self.routing);
-        routing.polls = routing.polls.wrapping_add(1);
-        let is_routine = trigger == Trigger::Post || trigger == Trigger::Poll && !routing.polls.is_multiple_of(8);
-        if is_routine && ring.unfinished.is_none() && !ring.is_declined() && !may_sleep(queue.qp) {
-            return Some(TICK);
-        }
-        self.attend(queue, trigger)
+        self.routine_flush(queue.qp, trigger).unwrap_or_else(|| self.attend(queue, trigger))
     }
 
     /// Adds the fragments that there is now room for, and takes back what has waited too long.
     #[inline(never)]
     fn attend(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Duration> {
         let (qp, ring, routing, now) = (queue.qp, self.ring.as_mut()?, &mut self.routing, clock());
+        routing.polls = 0;
         if let Some((whole, offset)) = ring.unfinished {
             let (_hazard, newest) = (qp.process.own_hazard(offset), &queue.backlog[ring.requests - 1]);
             let pushed =

@@ -65,7 +65,7 @@ impl Server {
             has_idle |= ring.idle_polls >= IDLE_POLLS;
         }
         if served.requests != 0 && !served.has_answers {
-            state.pace.note_batch(served.requests + served.bytes / 256);
+            state.pace.note_batch(served.requests, served.bytes);
         }
         if has_idle {
             state.rings.retain_mut(|ring| ring.idle_polls < IDLE_POLLS || !ring.retire(cqs));
