@@ -101,7 +101,12 @@ fn an_old_lkey_never_opens_the_memory_of_a_new_region() {
 #[test]
 fn memory_is_never_written_after_its_key_has_been_withdrawn() {
     race(
-        || (published(), Hazards::zeroed(), UnsafeCell::new(0)),
+        || {
+            // A slot's first use has a fence of its own, which would hide a weak one in the others.
+            let hazards = Hazards::zeroed();
+            drop(hazards.enter(Process(2).id(), 0, KeyScope::ANY_KEY, 0));
+            (published(), hazards, UnsafeCell::new(0))
+        },
         |(record, hazards, memory)| {
             record.withdraw();
             hazards.wait(|hazard| hazard.may_touch(RKEY.0), |_| true);
