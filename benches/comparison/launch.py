@@ -104,11 +104,17 @@ class Launcher:
         with self._start(command, set(self.cpus)) as program:
             return program.output()
 
-    def pair(self, server_command: Sequence[str], client_command: Sequence[str], port: int) -> str:
+    def _has_rdma_listener(self, port: int) -> bool:
+        status = [str(self.softfabric), "status", "--json", "--fabric", f"{self.fabric}-{os.getpid()}"]
+        return f':{port}"' in self.alone([*self.hosts.server_prefix, *status])
+
+    def pair(
+        self, server_command: Sequence[str], client_command: Sequence[str], port: int, *, is_rdma_port: bool = False
+    ) -> str:
         """Returns the client's output."""
         with self._start([*self.hosts.server_prefix, *server_command], {self.cpus[0]}) as server:
             deadline = time.monotonic() + TIMEOUT_SECONDS
-            while not _is_listening(server.process.pid, port):
+            while not (self._has_rdma_listener(port) if is_rdma_port else _is_listening(server.process.pid, port)):
                 if server.process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{shlex.join(server_command)} did not listen:\n{server.output()}")
                 time.sleep(0.005)

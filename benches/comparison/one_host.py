@@ -1,7 +1,7 @@
 """Verbs between two processes of one host."""
 
 from .model import Bound, Group, Row, Target, Unit
-from .probes import fi_pingpong, machine, on_one_cpu, perftest, ucx
+from .probes import fi_pingpong, machine, on_one_cpu, perftest, rstream, ucx
 
 SMALL = 8
 PAGE = 4 << 10
@@ -43,6 +43,11 @@ provider_lat = Row("fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, fi_pingpo
 provider_bw = Row("fi_pingpong softfabric", LARGE, Unit.BANDWIDTH, fi_pingpong("softfabric", "rdm"), 2)
 shm_bw = Row("fi_pingpong shm", LARGE, Unit.BANDWIDTH, fi_pingpong("shm", "rdm"), 2, is_ours=False)
 
+rsocket_lat = Row("rstream", 64, Unit.MICROSECONDS, rstream(), 2)
+tcp_lat = Row("rstream over TCP", 64, Unit.MICROSECONDS, rstream(over_tcp=True), 2, is_ours=False)
+rsocket_bw = Row("rstream", 64 << 10, Unit.BANDWIDTH, rstream(streams=True), 2)
+tcp_bw = Row("rstream over TCP", 64 << 10, Unit.BANDWIDTH, rstream(over_tcp=True, streams=True), 2, is_ours=False)
+
 GROUP = Group(
     "One host",
     rows=(
@@ -54,6 +59,7 @@ GROUP = Group(
         *(mapped_lat, put_lat),
         *(*bulk, tag_bw, writev_bw, memcpy_bw),
         *(provider_lat, provider_bw, shm_bw),
+        *(rsocket_lat, tcp_lat, rsocket_bw, tcp_bw),
     ),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tag_lat,)),
@@ -69,5 +75,7 @@ GROUP = Group(
         *(Target(row, Bound.ABOVE, 1.0, (tag_bw,)) for row in bulk),
         Target(provider_lat, Bound.BELOW, 1.0, (shm_lat,)),
         Target(provider_bw, Bound.AT_LEAST, 1.0, (shm_bw,)),
+        Target(rsocket_lat, Bound.AT_MOST, 0.25, (tcp_lat,)),
+        Target(rsocket_bw, Bound.AT_LEAST, 1.5, (tcp_bw,)),
     ),
 )

@@ -78,6 +78,20 @@ def fi_pingpong(provider: str, endpoint: str) -> Probe:
     return probe
 
 
+def rstream(*, over_tcp: bool = False, streams: bool = False) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        require("rstream", "rdmacm-utils")
+        port = free_port()
+        program = ["rstream", "-Ts"] if over_tcp else [*launcher.under_softfabric(), "rstream"]
+        count, rounds = (iterations, 1) if streams else (1, iterations)
+        command = [*program, f"-p{port}", f"-S{size}", f"-C{count}", f"-I{rounds}"]
+        client = [*command, f"-s{launcher.hosts.server_address}"]
+        # The last column is microseconds per transfer.
+        return 1e-6 * float(launcher.pair(command, client, port, is_rdma_port=not over_tcp).split()[-1])
+
+    return probe
+
+
 def machine(limit: str) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         program = launcher.build("limits")
