@@ -113,6 +113,13 @@ fn own_cq(id: &mut rdma_cm_id, side: Side, depth: u32) -> Result<*mut ibv_cq, Er
 
 /// Destroys those that no queue of the id uses.
 fn free_own_cqs(id: &mut rdma_cm_id) {
+    // A program may give both sides one queue and one channel, which librdmacm then destroys once.
+    if id.qp.is_null()
+        && !id.send_cq_channel.is_null()
+        && (id.send_cq, id.send_cq_channel) == (id.recv_cq, id.recv_cq_channel)
+    {
+        (id.send_cq, id.send_cq_channel) = (ptr::null_mut(), ptr::null_mut());
+    }
     let unused = [(Side::Send, id.qp.is_null()), (Side::Receive, id.qp.is_null() && id.srq.is_null())];
     for (side, _) in unused.into_iter().filter(|(_, is_unused)| *is_unused) {
         let (channel, cq) = channel_and_cq(id, side);
