@@ -65,7 +65,7 @@ pub struct Connection {
     pub queues: Queues,
     pub mappings: Mappings,
     sizes: Sizes,
-    /// iWARP has no immediate data, so there each message is a send of its own.
+    /// librdmacm uses no immediate data on iWARP, so there each message is a send of its own.
     sends_messages: bool,
     /// Present once the connection is established.
     peer: Option<Greeting>,

@@ -129,7 +129,7 @@ impl Connection {
         self.post_send(buffer, ImmOrInvalidate::None)
     }
 
-    /// As [`Self::send`]. The peer finds `immediate` in [`Buffer::immediate`]. iWARP has no immediate data.
+    /// As [`Self::send`]. The peer finds `immediate` in [`Buffer::immediate`]. On iWARP only a write can have it.
     #[inline]
     pub fn send_with_immediate(&mut self, buffer: Buffer, immediate: u32) -> Result<Pending<'_, Buffer>> {
         self.post_send(buffer, ImmOrInvalidate::Immediate(immediate.to_be()))

@@ -27,7 +27,7 @@ fn immediate_data_comes_with_a_send_or_a_write_and_not_after() -> Result<()> {
 }
 
 #[test]
-fn iwarp_refuses_immediate_data_and_gives_the_buffer_back() -> Result<()> {
+fn iwarp_refuses_immediate_data_on_a_send_and_gives_the_buffer_back() -> Result<()> {
     let (device, mut client, _server) = pair(options().link(Link::Iwarp));
     let error = client.send_with_immediate(device.buffer(1)?, 1).unwrap_err();
     assert_eq!((error.kind(), error.into_buffer().map(|buffer| buffer.len())), (ErrorKind::InvalidInput, Some(1)));
