@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// What the body of an entry point fails with.
 #[derive(Debug, thiserror::Error)]
@@ -75,13 +74,9 @@ impl Error {
 
 /// Writes the line that says why `call` failed.
 pub fn report(call: &'static str, error: &Error) {
-    // No attribute gives the inline limit, so libraries search for it with a dozen failing calls. Report only the
-    // first.
-    static INLINE_LIMIT_TOLD: AtomicBool = AtomicBool::new(false);
-    if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. }))
-        && INLINE_LIMIT_TOLD.swap(true, Relaxed)
-    {
-        return;
+    // No attribute gives the inline limit, so libraries search for it with a dozen failing calls.
+    if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. })) {
+        return engine::note(call, error);
     }
     if !matches!(
         error,

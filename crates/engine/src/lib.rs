@@ -42,7 +42,7 @@ pub use port::{GidEntry, Port};
 pub use process::Node;
 pub use qp::{Poster, QueuePair, Queues};
 pub use registry::UseCount;
-pub use report::report;
+pub use report::{note, report};
 pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
 pub use settings::{LinkKind, Settings, is_set};
 pub use shm::{Arming, FILE_BYTES as SHARED_FILE_BYTES};

@@ -71,7 +71,6 @@ CASE(a_failed_completion_counts_as_solicited)
     move_to(e, IBV_QPS_ERR);
     take_event(e, e->recv_cq);
     RECEIVED(e, IBV_WC_WR_FLUSH_ERR);
-    stderr_names("IBV_WC_WR_FLUSH_ERR");
 }
 
 CASE(descriptors_can_be_made_non_blocking_and_close_on_exec)

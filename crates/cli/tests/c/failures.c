@@ -367,7 +367,7 @@ CASE(an_error_flushes_both_queues_in_order_and_a_reset_revives_them)
     stderr_names("IBV_WC_REM_ACCESS_ERR");
 }
 
-CASE(moving_to_the_error_state_flushes_and_says_so)
+CASE(moving_to_the_error_state_flushes_without_a_line)
 {
     struct end *e = connected_pair(WITH());
     if (initiator) {
@@ -376,7 +376,6 @@ CASE(moving_to_the_error_state_flushes_and_says_so)
         move_to(e, IBV_QPS_ERR);
         EQUAL(SENT(e, IBV_WC_WR_FLUSH_ERR).wr_id, 200);
         EQUAL(RECEIVED(e, IBV_WC_WR_FLUSH_ERR).wr_id, 100);
-        stderr_names("moved to ERR");
     }
 }
 

@@ -76,7 +76,9 @@ CASE(each_size_can_be_reached_and_not_passed)
     AT_MOST(MOST.max_qp_wr, qp_with((struct ibv_qp_cap){.max_recv_wr = n}));
     AT_MOST(MOST.max_sge, qp_with((struct ibv_qp_cap){.max_send_sge = n}));
     AT_MOST(MOST.max_sge, qp_with((struct ibv_qp_cap){.max_recv_sge = n}));
-    AT_MOST(1024, qp_with((struct ibv_qp_cap){.max_inline_data = n}));
+    /* Libraries probe for this limit, so its refusal has no line. */
+    CHECK(qp_with((struct ibv_qp_cap){.max_inline_data = 1024}));
+    REFUSED(qp_with((struct ibv_qp_cap){.max_inline_data = 1025}), EINVAL);
     AT_MOST(MOST.max_srq_wr, srq_with(n, 1));
     AT_MOST(MOST.max_srq_sge, srq_with(1, n));
     AT_MOST(MOST.max_cqe, ibv_create_cq(e->context, n, NULL, NULL, 0));

@@ -122,7 +122,7 @@ programs! {
         a_receive_with_an_unknown_lkey_fails_both_sides,
         a_ud_receive_needs_room_for_the_grh,
         an_error_flushes_both_queues_in_order_and_a_reset_revives_them,
-        moving_to_the_error_state_flushes_and_says_so,
+        moving_to_the_error_state_flushes_without_a_line,
         a_send_cq_that_overruns_raises_an_event,
         a_receive_cq_that_overruns_raises_an_event,
     }

@@ -14,10 +14,10 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start_on(side, &[], &words)
 }
 
-/// Some lines are expected: a disconnect flushes posted receives, and cmtime and fio destroy CQs that are still in use.
+/// Some lines are expected: cmtime and fio destroy CQs that are still in use.
 fn has_unexpected_report(run: &Finished) -> bool {
     // The last is for rping, which destroys its event channel while a thread of its own still uses it.
-    let expected = ["IBV_WC_WR_FLUSH_ERR", "is still used by", "rdma_get_cm_event: this channel has been destroyed"];
+    let expected = ["is still used by", "rdma_get_cm_event: this channel has been destroyed"];
     let is_expected = |line: &str| expected.iter().any(|words| line.contains(words));
     run.stderr.lines().any(|line| line.contains("softfabric") && !is_expected(line))
 }

@@ -1,8 +1,7 @@
 //! Runs the cases of the C programs `tests/c/fabric_*.c` on the libfabric provider.
 
 use crate::c_programs::check_case;
-use crate::harness::{Fabric, Finished, Process, Recipe, Side};
-use crate::libfabric_clients::complaints;
+use crate::harness::{Fabric, Process, Recipe, Side};
 
 const LIBFABRIC: Recipe = Recipe {
     compiler: "cc",
@@ -13,7 +12,7 @@ const LIBFABRIC: Recipe = Recipe {
 
 fn check(process: Process) {
     let finished = process.succeed();
-    check_case(&Finished { stderr: complaints(&finished), ..finished });
+    check_case(&finished);
 }
 
 fn one_host(program: &str, case: &str) {

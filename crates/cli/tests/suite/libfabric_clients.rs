@@ -1,16 +1,11 @@
 //! Debian's libfabric programs and Open MPI, on our provider and on libfabric's own for verbs.
 
-use crate::harness::{Fabric, Finished, Process, require};
+use crate::harness::{Fabric, Process, require};
 
 const OVER_OFI: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include softfabric --mca btl self";
 /// When `ofi_rxm` sees its peer leave, it destroys the queue pair before it polls once more, and so loses the last message
 /// if it was descheduled at that point. It does on a card too. This keeps it from looking while the run lasts.
 const RARE_CM_POLLS: &str = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000";
-
-/// What is on stderr, less the line that libfabric's own provider for verbs causes as it loads.
-pub fn complaints(finished: &Finished) -> String {
-    finished.stderr.split_inclusive('\n').filter(|line| !line.contains("ibv_create_qp: max_inline_data")).collect()
-}
 
 /// Runs each line of options with data checks, and holds the client's table to the sizes and the count asked for.
 fn ping_pong(fabric: &Fabric, lines: &[&str]) {
@@ -24,7 +19,7 @@ fn ping_pong(fabric: &Fabric, lines: &[&str]) {
         );
         let row: Vec<_> = sides[1].stdout.lines().last().unwrap().split_whitespace().take(3).collect();
         assert_eq!(row, [shown, "10", "=10"], "{options}: {sides:?}");
-        assert!(!options.contains("softfabric") || sides.iter().all(|side| complaints(side).is_empty()), "{sides:?}");
+        assert!(!options.contains("softfabric") || sides.iter().all(|side| side.stderr.is_empty()), "{sides:?}");
     }
 }
 
@@ -70,7 +65,7 @@ fn fi_info_lists_every_kind_of_endpoint_and_nothing_layered_on_them() {
         (values("provider: "), values("type: ")),
         (vec!["softfabric"; 3], vec!["FI_EP_RDM", "FI_EP_MSG", "FI_EP_DGRAM"])
     );
-    assert_eq!(complaints(&listing), "");
+    assert_eq!(listing.stderr, "");
 }
 
 #[test]
@@ -93,12 +88,12 @@ fn the_users_own_provider_path_stays_in_front() {
 
 #[test]
 fn open_mpi_is_right_on_one_host() {
-    assert_eq!(complaints(&Fabric::new().run_mpi(OVER_OFI)), "");
+    assert_eq!(Fabric::new().run_mpi(OVER_OFI).stderr, "");
 }
 
 #[test]
 fn open_mpi_is_right_on_two_hosts() {
     // `mpirun` itself warns that the test user has no login shell.
-    let complaints = complaints(&Fabric::on_two_hosts().run_mpi(OVER_OFI));
+    let complaints = Fabric::on_two_hosts().run_mpi(OVER_OFI).stderr;
     assert!(!complaints.contains("softfabric"), "{complaints}");
 }

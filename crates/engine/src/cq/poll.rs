@@ -10,7 +10,7 @@ use wire::{Code, WcStatus};
 
 use super::{CompletionQueue, Retry};
 use crate::error::{Error, Result};
-use crate::report::report;
+use crate::report::{note, report};
 
 /// How many waiting queue pairs one poll retries.
 const RETRIES_PER_POLL: usize = 8;
@@ -87,10 +87,11 @@ impl CompletionQueue {
     #[cold]
     fn explain(&self, failed: &Completion) {
         if let Some(cause) = failed.flush_cause.filter(|_| !self.options.quiet_flushes) {
-            report(
-                WcStatus::Flushed.name(),
-                format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn),
-            );
+            let reason = format_args!("QP {} is in the error state and flushes its requests: {cause}", failed.qpn);
+            match cause {
+                verbs::FlushCause::Modified | verbs::FlushCause::Disconnected => note(WcStatus::Flushed.name(), reason),
+                _ => report(WcStatus::Flushed.name(), reason),
+            }
         } else if failed.is_receive() {
             self.table.producers.upgrade().inspect(|producers| producers.handle_signals(failed.qpn));
         }
