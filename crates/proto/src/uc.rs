@@ -3,7 +3,7 @@
 use wire::roce::{Packet, Service};
 use wire::{Mtu, Psn, Qpn};
 
-use crate::message::{Assembly, ImmOrInvalidate, NotAccepted, Operation, Route, Run, Target, Violation, Work};
+use crate::message::{Assembly, NotAccepted, Operation, Route, Run, Target, Violation, Work};
 
 #[derive(Debug)]
 pub struct Sender {
@@ -21,10 +21,7 @@ impl Sender {
     /// The next run of `work`, of `limit` packets at most but one at least. Pass the same request until
     /// [`Run::ends_message`], which completes it. `None` for an operation that UC does not carry.
     pub fn next_run(&mut self, work: &Work, limit: u32) -> Option<Run> {
-        if !matches!(
-            work.operation,
-            Operation::Send(ImmOrInvalidate::None | ImmOrInvalidate::Immediate(_)) | Operation::Write(..)
-        ) {
+        if !matches!(work.operation, Operation::Send(_) | Operation::Write(..)) {
             return None;
         }
         let run = Run::of_work(self.route, work, self.index, self.psn.get().into(), limit)?;

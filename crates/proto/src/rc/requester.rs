@@ -193,6 +193,11 @@ impl Requester {
         }
     }
 
+    /// A CNP has come, or a read response with a congestion mark.
+    pub fn handle_congestion(&mut self) {
+        self.window.halve(self.acknowledged, self.sent);
+    }
+
     /// Stops sending. `request` completes with `failure`, and whatever else is unfinished or later is flushed.
     pub fn fail(&mut self, request: RequestId, failure: Failure) {
         self.failure.get_or_insert((request, failure));
@@ -247,11 +252,19 @@ impl Requester {
         self.timers.forget_sample();
     }
 
+    /// How many pieces may be in flight. The peer need only have resources for the reads and atomics that the program has
+    /// outstanding, so the pieces of long reads take no more than those would.
+    fn most_pieces(&self) -> usize {
+        let unfinished = self.entries.range(self.index_at(self.acknowledged)..);
+        let outstanding = unfinished.filter(|entry| entry.work.operation.expects_response());
+        outstanding.take(self.config.max_rd_atomic.into()).count().max(1)
+    }
+
     /// How many responses to ask for next: zero if the window is full, `None` if the peer's resources are.
     fn claim_piece(&mut self, end: u64, room: u32) -> Option<u32> {
         let (window, slots) = (self.window.packets(), self.config.max_rd_atomic.max(1));
         let known = self.awaited.iter().find(|piece| piece.contains(&self.next)).map(|piece| piece.end);
-        if known.is_none() && self.awaited.len() >= slots.into() {
+        if known.is_none() && self.awaited.len() >= self.most_pieces() {
             return None;
         }
         // Several pieces to a window keep responses coming while the next request travels, and keep bursts short.

@@ -182,6 +182,11 @@ impl Responder {
         Psn::new(self.expected as u32)
     }
 
+    /// How many messages it has executed.
+    pub fn msn(&self) -> u32 {
+        self.msn
+    }
+
     pub fn ack_need(&self) -> AckNeed {
         self.need
     }

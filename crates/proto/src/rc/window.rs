@@ -64,6 +64,15 @@ impl Window {
         }
     }
 
+    /// Reacts to a congestion mark, once in a round trip. Nothing was lost, so the window may go below its initial size.
+    pub fn halve(&mut self, acknowledged: u64, sent: u64) {
+        if acknowledged >= self.recovered_at {
+            self.recovered_at = sent;
+            self.packets = (self.packets / 2).max(MIN_PACKETS);
+            self.threshold = self.packets;
+        }
+    }
+
     /// Drops to the smallest window after a timeout, which means that many senders share the buffer or the peer is not
     /// reading.
     pub fn collapse(&mut self) {

@@ -300,3 +300,14 @@ fn random_packets_near_the_expected_psn_never_panic_either_side() {
     }
     assert!((1000..=5000).contains(&violations) && failures > 1000, "{violations} and {failures}");
 }
+
+#[test]
+fn congestion_halves_the_window_once_in_a_round_trip() {
+    let mut requester = Requester::new(config(Mtu::Bytes1024));
+    requester.post(Work::new(Operation::Write(remote(0), None), 1 << 20));
+    assert!(requester.poll_run(Instant::now(), 16).is_some());
+    let before = requester.window();
+    requester.handle_congestion();
+    requester.handle_congestion();
+    assert_eq!(requester.window(), before / 2);
+}

@@ -1,5 +1,6 @@
 //! RoCEv2 packets: InfiniBand's transport headers, a payload and the ICRC, inside a UDP datagram.
 
+pub mod cnp;
 mod extension;
 mod icrc;
 mod opcode;

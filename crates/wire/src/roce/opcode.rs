@@ -148,8 +148,8 @@ opcodes! {
     AtomicAck = 0x12, AtomicAck, Only, None, AETH | ORIGINAL, RELIABLE;
     CompareSwap = 0x13, CompareSwap, Only, None, ATOMIC, RELIABLE;
     FetchAdd = 0x14, FetchAdd, Only, None, ATOMIC, RELIABLE;
-    SendLastInvalidate = 0x16, Send, Last, Invalidate, PAYLOAD, RELIABLE;
-    SendOnlyInvalidate = 0x17, Send, Only, Invalidate, PAYLOAD, RELIABLE;
+    SendLastInvalidate = 0x16, Send, Last, Invalidate, PAYLOAD, CONNECTED;
+    SendOnlyInvalidate = 0x17, Send, Only, Invalidate, PAYLOAD, CONNECTED;
     Flush = 0x1c, Flush, Only, None, FETH | RETH, RELIABLE;
     AtomicWrite = 0x1d, AtomicWrite, Only, None, RETH | PAYLOAD, RELIABLE;
 }

@@ -12,7 +12,8 @@ use crate::{Psn, Qpn};
 #[repr(C)]
 pub(super) struct Bth {
     opcode: u8,
-    /// Solicited, migrated, two bits of pad count and four of version.
+    /// Solicited, migrated, two bits of pad count and four of version. Like Soft-RoCE, we never set MigReq and
+    /// ignore it on receipt.
     flags: u8,
     pkey: U16,
     /// The top byte holds congestion marks.
