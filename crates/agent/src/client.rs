@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use sys::{Backoff, ParentOnly, Segment, Unpoisoned};
@@ -268,9 +269,9 @@ impl Client {
     }
 
     /// This process's socket on the RoCE port. It is steered only while the present agent lives.
-    pub fn borrow_port(&self) -> Result<ParentOnly, PortError> {
+    pub fn borrow_port(&self, address: Option<std::net::IpAddr>) -> Result<ParentOnly, PortError> {
         let session = self.session();
-        match session.requests.ask(&Request::BorrowPort, &[])? {
+        match session.requests.ask(&Request::BorrowPort(address), &[])? {
             (Reply::Port(Err(error)), _) => Err(error),
             (_, mut descriptors) => Ok(descriptors.pop().ok_or(io::Error::from(Errno::PROTO))?.into()),
         }
@@ -310,6 +311,16 @@ fn credentials_of((reply, mut descriptors): (Reply, Vec<OwnedFd>)) -> Option<Cre
 pub struct Notices(Arc<ParentOnly>);
 
 impl Notices {
+    /// Sleeps until [`Self::next`] has something, `other` is readable or the time is up. Returns which of the two is ready.
+    pub fn wait(&self, other: BorrowedFd<'_>, timeout: Option<Duration>) -> [bool; 2] {
+        let mut watched = [self.0.as_fd(), other].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        match rustix::event::poll(&mut watched, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref()) {
+            Ok(_) | Err(Errno::INTR) => watched.map(|fd| !fd.revents().is_empty()),
+            // A descriptor limit below two makes `poll` fail, and notices must still be read.
+            Err(_) => [true, false],
+        }
+    }
+
     /// `None` once the client has left, or has lost its descriptors.
     pub fn next(&mut self, client: &Client) -> Option<(Notice, Option<OwnedFd>)> {
         loop {

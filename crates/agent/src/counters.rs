@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-use crate::QP_SLOT_BITS;
+use crate::{OwedAck, QP_SLOT_BITS};
 
 sys::shared_structs! {
     pub struct SharedCounters {
@@ -19,6 +19,8 @@ sys::shared_structs! {
         pub per_qp: [QpCounters; 1 << QP_SLOT_BITS],
         /// The values that each slot's counters had when its present queue pair was created.
         pub at_creation: [QpCounters; 1 << QP_SLOT_BITS],
+        /// These lie here because the agent can read this segment after the process has ended.
+        pub owed_acks: [OwedAck; 1 << QP_SLOT_BITS],
     }
 
     /// Only the holder of the queue pair's lock writes it, so it needs no atomic addition.

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
@@ -18,10 +19,16 @@ const DESTINATION_AT: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum PortError {
-    #[error("another fabric has UDP port 4791, and a host has only one: use the same --fabric, or pass --local-only")]
+    #[error(
+        "another fabric has UDP port 4791: use the same --fabric, give each fabric its own --address, or pass --local-only"
+    )]
     OtherFabric,
-    #[error("UDP port 4791 is in use, perhaps by the kernel's Soft-RoCE: free it, or pass --local-only")]
+    #[error(
+        "UDP port 4791 is in use, perhaps by the kernel's Soft-RoCE or by a fabric with --address: free it, or pass --local-only"
+    )]
     InUse,
+    #[error("the fabric has opened UDP port 4791 on another address: give all its programs the same --address")]
+    OtherAddress,
     #[error("cannot open UDP port 4791: {}", crate::requests::describe(*.0))]
     System(i32),
 }
@@ -42,6 +49,8 @@ impl From<io::Error> for PortError {
 }
 
 pub(crate) struct SharedPort {
+    /// Absent if the port is bound on every address of the host.
+    pub address: Option<IpAddr>,
     /// An abstract socket name that only one agent can bind. Without it, another agent of the same user would join our
     /// `SO_REUSEPORT` group.
     _claim: ParentOnly,
@@ -51,20 +60,25 @@ pub(crate) struct SharedPort {
 }
 
 /// Whether an agent could open the port now.
-pub fn probe_port() -> Result<(), PortError> {
-    SharedPort::open().map(drop)
+pub fn probe_port(address: Option<IpAddr>) -> Result<(), PortError> {
+    SharedPort::open(address).map(drop)
 }
 
 impl SharedPort {
-    pub fn open() -> Result<Self, PortError> {
+    pub fn open(address: Option<IpAddr>) -> Result<Self, PortError> {
         let claim = socket::new()?;
-        let name = SocketAddrUnix::new_abstract_name(b"softfabric/roce-port").map_err(io::Error::from)?;
+        let name = format!("softfabric/roce-port{}", address.map_or(String::new(), |ip| format!("/{ip}")));
+        let name = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(io::Error::from)?;
         rustix::net::bind(&claim, &name).map_err(|_| PortError::OtherFabric)?;
         // This fails while processes of an earlier agent still hold sockets, which would take the first indexes in the
         // group.
-        drop(udp::listen(UDP_PORT, false)?);
-        let port =
-            Self { _claim: claim.into(), sockets: vec![udp::listen(UDP_PORT, true)?.into()], lent: HashMap::new() };
+        drop(udp::listen(address, UDP_PORT, false)?);
+        let port = Self {
+            address,
+            _claim: claim.into(),
+            sockets: vec![udp::listen(address, UDP_PORT, true)?.into()],
+            lent: HashMap::new(),
+        };
         port.steer()?;
         Ok(port)
     }
@@ -85,7 +99,7 @@ impl SharedPort {
                 .find(|place| self.lent.values().all(|taken| taken != place))
                 .unwrap_or(self.sockets.len());
             if place == self.sockets.len() {
-                self.sockets.push(udp::listen(UDP_PORT, true)?.into());
+                self.sockets.push(udp::listen(self.address, UDP_PORT, true)?.into());
             }
             self.lent.insert(process, place);
             self.steer()?;

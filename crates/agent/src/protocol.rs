@@ -22,7 +22,7 @@ pub(crate) enum Request {
     /// Asks for the credentials of the process that has this number.
     GetPeer(usize),
     /// Asks for a socket on the RoCE port, and so agrees to be reached from other hosts.
-    BorrowPort,
+    BorrowPort(Option<std::net::IpAddr>),
     /// Has no reply.
     Cm(cm::Handle, cm::Call),
     Subnet(subnet::Call),

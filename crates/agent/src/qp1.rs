@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use proto::cm::Transmit;
-use sys::udp::{DatagramInfo, ReceiveBatch, SendSocket};
+use sys::network::Network;
+use sys::udp::{DatagramInfo, IpFields, ReceiveBatch, SendSocket};
 use wire::roce::{Deth, Flow, Header, Opcode, Packet, Service, UDP_PORT};
 use wire::{Gid, Psn, Qpn};
 
@@ -33,8 +34,7 @@ pub(crate) fn header(psn: Psn) -> Header {
 }
 
 fn interface_of(ip: IpAddr) -> u32 {
-    let addresses = if_addrs::get_if_addrs().unwrap_or_default();
-    addresses.iter().find(|address| address.ip() == ip).and_then(|address| address.index).unwrap_or(0)
+    Network::read().ok().and_then(|network| Some(network.interface_of(ip)?.index)).unwrap_or(0)
 }
 
 impl Qp1 {
@@ -50,19 +50,23 @@ impl Qp1 {
 
     /// What cannot be sent is lost, and the connection manager's timers deal with that.
     pub fn send(&mut self, transmit: &Transmit) {
-        let source = transmit.source.ip();
-        if !self.send_sockets.contains_key(&transmit.source) {
-            self.send_sockets.extend(
-                SendSocket::new(source, interface_of(source)).map(|send_socket| (transmit.source, send_socket)),
-            );
-        }
-        let Some(send_socket) = self.send_sockets.get(&transmit.source) else { return };
         self.psn = self.psn.plus(1);
-        let header = header(self.psn);
+        self.send_packet((transmit.source, transmit.destination), &header(self.psn), &transmit.mad[..]);
+    }
+
+    pub fn send_packet(&mut self, (source, destination): (Gid, Gid), header: &Header, payload: &[u8]) {
+        if !self.send_sockets.contains_key(&source) {
+            let opened = SendSocket::new(source.ip(), interface_of(source.ip()));
+            self.send_sockets.extend(opened.map(|send_socket| (source, send_socket)));
+        }
+        let Some(send_socket) = self.send_sockets.get(&source) else { return };
         let (mut packet, destination) =
-            (vec![0; header.packet_bytes(transmit.mad.len())], SocketAddr::new(transmit.destination.ip(), UDP_PORT));
-        header.emit(transmit.mad.len(), &mut packet).copy_from_slice(&transmit.mad[..]);
+            (vec![0; header.packet_bytes(payload.len())], SocketAddr::new(destination.ip(), UDP_PORT));
+        header.emit(payload.len(), &mut packet).copy_from_slice(payload);
         Flow { source: send_socket.address, destination }.seal(0, &mut packet);
-        let _ = send_socket.send(destination, &packet, packet.len());
+        if send_socket.send(destination, IpFields::default(), &packet, packet.len()).is_err() {
+            // The address may have moved to another interface, so the next packet gets a new socket.
+            self.send_sockets.remove(&source);
+        }
     }
 }

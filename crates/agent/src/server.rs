@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,8 +20,8 @@ use crate::port::SharedPort;
 use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::qp1::{self, Qp1};
 use crate::{
-    Capture, Command, Counters, Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, SharedCounters, Summary, cm,
-    socket, subnet,
+    Capture, Command, Counters, Fabric, Identity, MAX_PROCESSES, OwedAck, PortError, ProcessId, SharedCounters,
+    Summary, cm, socket, subnet,
 };
 
 const LISTENER: Token = Token(0);
@@ -225,16 +226,16 @@ impl Agent {
         }
     }
 
-    fn open_port(&mut self) -> Result<&mut SharedPort, PortError> {
+    fn open_port(&mut self, address: Option<IpAddr>) -> Result<&mut SharedPort, PortError> {
         let wire = match self.wire.take() {
             Some(wire) => wire,
             None => {
-                let port = SharedPort::open()?;
+                let port = SharedPort::open(address)?;
                 self.watch(port.own_socket(), WIRE, Interest::READABLE)?;
                 (port, Qp1::default())
             }
         };
-        Ok(&mut self.wire.insert(wire).0)
+        Some(&mut self.wire.insert(wire).0).filter(|port| port.address == address).ok_or(PortError::OtherAddress)
     }
 
     fn handle_packets(&mut self) {
@@ -317,11 +318,11 @@ impl Agent {
                 self.cm.handle_join(fabric, id.number(), is_rejoining);
                 (Reply::Joined, vec![self.fabric_state_file.as_fd()])
             }
-            Request::BorrowPort => {
+            Request::BorrowPort(address) => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
                 let number = self.number_of(token)?;
                 self.cm.admit_other_hosts(number);
-                return match self.open_port().and_then(|port| port.lend(number)) {
+                return match self.open_port(address).and_then(|port| port.lend(number)) {
                     Ok(lent) => socket::send(requests, &Reply::Port(Ok(())), &[lent]),
                     Err(error) => socket::send(requests, &Reply::Port(Err(error)), &[]),
                 };
@@ -423,7 +424,12 @@ impl Agent {
         self.by_number.remove(&id.number());
         self.xrc_domains.handle_leave(id.number());
         self.fabric_state.multicast.remove(id.number());
-        self.wire.iter_mut().for_each(|(port, _)| port.take_back(id.number()));
+        if let Some((port, qp1)) = &mut self.wire {
+            port.take_back(id.number());
+            // These go before the disconnect requests, after which the peers would flush what the ACKs complete.
+            let owed = counters.0.owed_acks[..counters.0.used_slots()].iter().filter_map(OwedAck::read);
+            owed.for_each(|(source, destination, ack)| qp1.send_packet((source, destination), &ack, &[]));
+        }
         self.cm.handle_leave(Instant::now(), id.number());
         self.record(capture.as_ref());
         if capture.is_some() && self.members().all(|member| member.capture.is_none()) {

@@ -96,15 +96,20 @@ fn roce_port(fabric: &agent::Fabric) -> Finding {
         return Finding("not tried, as SOFTFABRIC_LOCAL_ONLY is set".into(), Verdict::Good);
     }
     let is_ours = || Observer::new(fabric).and_then(|observer| observer.has_port()).unwrap_or(false);
-    let (fact, fix) = match agent::probe_port() {
-        Ok(()) => return Finding("free".into(), Verdict::Good),
-        Err(PortError::OtherFabric) if is_ours() => return Finding(format!("held by fabric {fabric}"), Verdict::Good),
-        Err(PortError::OtherFabric) => ("held by another fabric".into(), "use that --fabric, or end its programs"),
-        Err(PortError::InUse) => {
-            ("in use".into(), "find its owner with `ss -ulpn`; for Soft-RoCE, sudo rmmod rdma_rxe")
-        }
-        Err(error) => (error.to_string(), "allow UDP sockets, or use --link iwarp"),
-    };
+    let (fact, fix) =
+        match agent::probe_port(engine::Settings::from_environment().ok().and_then(|settings| settings.address)) {
+            Ok(()) => return Finding("free".into(), Verdict::Good),
+            Err(PortError::OtherFabric) if is_ours() => {
+                return Finding(format!("held by fabric {fabric}"), Verdict::Good);
+            }
+            Err(PortError::OtherFabric) => {
+                ("held by another fabric".into(), "use that --fabric, give each its own --address, or end its programs")
+            }
+            Err(PortError::InUse) => {
+                ("in use".into(), "find its owner with `ss -ulpn`; for Soft-RoCE, sudo rmmod rdma_rxe")
+            }
+            Err(error) => (error.to_string(), "allow UDP sockets, or use --link iwarp"),
+        };
     Finding(format!("{fact}, so RoCE reaches this host only"), Verdict::Lack(fix.into()))
 }
 
@@ -128,9 +133,9 @@ fn socket_buffers() -> Finding {
 
 fn mtu() -> Finding {
     let port = Port::discover();
-    let interface = &port.gids[0].interface;
-    let fact = format!("{} on {interface}", port.mtu.bytes());
-    match port.mtu {
+    let interface = port.gid(0).map(|entry| entry.interface).unwrap_or_default();
+    let fact = format!("{} on {interface}", port.mtu().bytes());
+    match port.mtu() {
         Mtu::Bytes4096 => Finding(fact, Verdict::Good),
         _ => Finding(
             format!("{fact}, so a larger path_mtu or datagram fails"),

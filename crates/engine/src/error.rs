@@ -64,6 +64,8 @@ pub enum Error {
     LocalOnly,
     #[error("cannot send from GID {0}: {1}; choose another sgid_index")]
     Source(Gid, io::Error),
+    #[error("there is no route from GID {0} to {1}: {2}")]
+    NoRoute(Gid, Gid, io::Error),
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 
@@ -133,9 +135,10 @@ impl Error {
             Self::Subnet(refusal) => refusal.errno(),
             Self::Port(error) => error.errno(),
             Self::LocalOnly => Errno::NETUNREACH,
-            Self::System(_, error) | Self::Source(_, error) | Self::Range(RangeFault::Unknown(error)) => {
-                Errno::from_io_error(error).unwrap_or(Errno::IO)
-            }
+            Self::System(_, error)
+            | Self::Source(_, error)
+            | Self::NoRoute(_, _, error)
+            | Self::Range(RangeFault::Unknown(error)) => Errno::from_io_error(error).unwrap_or(Errno::IO),
             Self::Range(_) | Self::Advice { .. } => Errno::FAULT,
             Self::NoSuchGid { index, .. } if (0..GID_TABLE_LENGTH as i64).contains(index) => Errno::NODATA,
             _ => Errno::INVAL,

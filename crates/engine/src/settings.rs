@@ -1,6 +1,7 @@
 //! How a process joins its fabric. `softfabric run` passes its flags in these variables.
 
 use std::env;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use agent::subnet::NodeName;
@@ -48,6 +49,8 @@ pub struct Settings {
     pub proc_mem_only: bool,
     /// Never open the wire.
     pub local_only: bool,
+    /// RoCE: the one address of the host that the fabric has, if it is not to have them all.
+    pub address: Option<IpAddr>,
     /// Use the wire even for peers on this host.
     pub always_wire: bool,
     /// iWARP: the newest revision of MPA to speak, and how long its handshake may take.
@@ -67,15 +70,22 @@ impl Settings {
         // A subnet has no way to other hosts.
         let node = node_name()?;
         let has_wire = node.is_none();
+        let (link, local_only) = (LinkKind::from_environment()?, !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY"));
+        let address = parse("SOFTFABRIC_ADDRESS", "one unicast IP address that is not link-local IPv6", |text| {
+            let ip = text.parse::<IpAddr>().ok()?.to_canonical();
+            let needs_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            (!ip.is_unspecified() && !ip.is_multicast() && !needs_scope).then_some(Some(ip))
+        })?;
         Ok(Self {
-            link: LinkKind::from_environment()?,
+            link,
+            address: address.filter(|_| link == LinkKind::Roce && !local_only),
             node,
             limits: Limits::default(),
             faults: Faults::from_environment()?,
             mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
             mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
                 .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
-            local_only: !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY"),
+            local_only,
             always_wire: has_wire && is_set("SOFTFABRIC_WIRE"),
             fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {
                 name.parse().ok()
@@ -102,7 +112,7 @@ impl Faults {
 }
 
 /// The adapter that this process is on, if its link is InfiniBand. It is the same for all of a process's fabrics.
-pub(crate) fn node_name() -> Result<Option<NodeName>> {
+fn node_name() -> Result<Option<NodeName>> {
     let name =
         || parse("SOFTFABRIC_NODE", "1 to 48 letters, digits, dots, dashes and underscores", |name| name.parse().ok());
     (LinkKind::from_environment()? == LinkKind::InfiniBand).then(name).transpose()

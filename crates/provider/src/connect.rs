@@ -90,7 +90,7 @@ impl From<usize> for Token {
 
 pub(crate) fn bind(channel: &cm::Channel, source: SocketAddr) -> Result<cm::Id> {
     let id = cm::Id::new(channel, PortSpace::Tcp, Transport::Rc);
-    id.bind(source).inspect_err(|_| id.destroy())?;
+    id.bind(source).map_err(cm::Error::for_sockets).inspect_err(|_| id.destroy())?;
     Ok(id)
 }
 
@@ -164,7 +164,7 @@ impl State {
         let (name, port) = (name_of(&id, &self.device.settings)?, id.port());
         let is_near = port.is_local(self.peers.name(self.connections[key].peer).ip().into());
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        let others = port.gids.iter().map(|entry| entry.gid.ip()).chain(loopback);
+        let others = port.ips().into_iter().chain(loopback);
         let others = others.filter(|ip| (bound.is_ipv6() || ip.is_ipv4()) && (is_near || !ip.is_loopback()));
         let addresses = [name.ip()].into_iter().chain(others).take(MAX_EAGER / 16).flat_map(|ip| wire::Gid::from(ip).0);
         let body: Vec<_> = name.port().to_le_bytes().into_iter().chain(addresses).collect();

@@ -79,13 +79,7 @@ pub(crate) fn own_address(settings: &Settings, ipv6: bool) -> IpAddr {
         IpAddr::V4(_) => !ipv6,
         IpAddr::V6(ip) => ipv6 && !ip.is_unicast_link_local(),
     };
-    Port::discover()
-        .gids
-        .iter()
-        .map(|entry| entry.gid.ip())
-        .find(suits)
-        .filter(|_| !settings.local_only)
-        .unwrap_or(loopback)
+    Port::discover().ips().into_iter().find(suits).filter(|_| !settings.local_only).unwrap_or(loopback)
 }
 
 impl Terms {

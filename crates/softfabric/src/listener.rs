@@ -23,7 +23,7 @@ impl Listener {
     pub(crate) fn new(device: &Device, wanted: SocketAddr) -> Result<Self> {
         device.inject("rdma_listen")?;
         let cm_id = CmId::new(device, PortSpace::Tcp)?;
-        cm_id.id.bind(wanted)?;
+        cm_id.id.bind(wanted).map_err(engine::cm::Error::for_sockets)?;
         cm_id.id.listen(0)?;
         Ok(Self {
             address: cm_id.id.route()?.source.unwrap_or(wanted),

@@ -34,28 +34,38 @@ fn socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
         .and_then(crate::above_standard_streams)
 }
 
-/// Binds a port on every address, of both families where the kernel has both. Sockets that are `shared` form a group.
-pub fn listen(port: u16, shared: bool) -> io::Result<OwnedFd> {
-    let (socket, any) = match socket(AddressFamily::INET6) {
+/// Binds a port on one address, or else on every address of both families. Sockets that are `shared` form a group.
+pub fn listen(address: Option<IpAddr>, port: u16, shared: bool) -> io::Result<OwnedFd> {
+    let (socket, address) = match socket(AddressFamily::INET6) {
         Ok(socket) => {
             sockopt::set_ipv6_v6only(&socket, false)?;
             set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
-            (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED))
+            set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+            // Some sandboxes lack this option. Datagrams then show no flow label.
+            let _ = set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_FLOWINFO, 1);
+            (
+                socket,
+                match address {
+                    Some(IpAddr::V4(ip)) => ip.to_ipv6_mapped().into(),
+                    address => address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+                },
+            )
         }
         Err(Errno::AFNOSUPPORT) => {
             let socket = socket(AddressFamily::INET)?;
             set_option(&socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
-            (socket, Ipv4Addr::UNSPECIFIED.into())
+            (socket, address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()))
         }
         Err(error) => return Err(error.into()),
     };
+    set_option(&socket, libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
     sockopt::set_socket_reuseport(&socket, shared)?;
     // See `set_membership`. This is the default everywhere but for IPv4 groups on an IPv6 socket.
     set_option(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 1)?;
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
     // GRO is only an optimisation, so a kernel without it is fine.
     let _ = set_option(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
-    rustix::net::bind(&socket, &SocketAddr::new(any, port))?;
+    rustix::net::bind(&socket, &SocketAddr::new(address, port))?;
     Ok(socket)
 }
 
@@ -96,6 +106,52 @@ pub fn set_membership(socket: impl AsFd, group: IpAddr, interface: u32, member: 
     }?)
 }
 
+/// What the routing table says of a destination.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub source: IpAddr,
+    pub mtu: Option<u32>,
+}
+
+impl Route {
+    /// Asks by connecting a UDP socket, which sends nothing. `interface` is the scope of link-local addresses.
+    pub fn find(source: Option<IpAddr>, to: SocketAddr, interface: u32) -> io::Result<Self> {
+        let socket = socket(if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
+        if let Some(source) = source {
+            rustix::net::bind(&socket, &scoped(SocketAddr::new(source, 0), interface))?;
+        }
+        rustix::net::connect(&socket, &scoped(to, interface))?;
+        let mtu = if to.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) };
+        Ok(Self { source: SocketAddr::try_from(rustix::net::getsockname(&socket)?)?.ip(), mtu: mtu.ok() })
+    }
+}
+
+/// The fields of an IP header that a sender chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IpFields {
+    /// The DSCP, above the two bits of ECN.
+    pub traffic_class: u8,
+    /// IPv6 only.
+    pub flow_label: u32,
+}
+
+impl IpFields {
+    const ECN: u8 = 0b11;
+    const ECT_0: u8 = 0b10;
+    const FLOW_LABEL: u32 = 0xf_ffff;
+
+    /// The ECN bits of `traffic_class` are replaced, as they belong to the transport.
+    pub fn new(traffic_class: u8, flow_label: u32, is_ecn_capable: bool) -> Self {
+        let ecn = if is_ecn_capable { Self::ECT_0 } else { 0 };
+        Self { traffic_class: traffic_class & !Self::ECN | ecn, flow_label: flow_label & Self::FLOW_LABEL }
+    }
+
+    /// Whether a router has marked the packet in place of dropping it.
+    pub fn met_congestion(self) -> bool {
+        self.traffic_class & Self::ECN == Self::ECN
+    }
+}
+
 /// A socket for sending from one address.
 ///
 /// It stays unconnected and never fragments, which is what makes IPv4 identifications predictable: the datagrams of one
@@ -127,28 +183,49 @@ impl SendSocket {
     }
 
     /// Sends `run` as datagrams of `each` bytes, the last perhaps shorter.
-    pub fn send(&self, to: SocketAddr, run: &[u8], each: usize) -> io::Result<()> {
+    pub fn send(&self, to: SocketAddr, fields: IpFields, run: &[u8], each: usize) -> io::Result<()> {
+        /// A control message whose value has at most four bytes.
         #[repr(C)]
-        struct GsoControl(libc::cmsghdr, u16);
-        let to = scoped(to, self.interface).as_any();
-        let mut piece = libc::iovec { iov_base: run.as_ptr().cast_mut().cast(), iov_len: run.len() };
-        // SAFETY: all zeroes is valid for both headers, and everything that the message points at outlives the call. The
-        // raw system call, as libc's is a cancellation point.
-        unsafe {
-            let (mut message, mut control): (libc::msghdr, _) = (mem::zeroed(), GsoControl(mem::zeroed(), each as u16));
-            (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
-            (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
-            if run.len() > each {
-                (control.0.cmsg_len, control.0.cmsg_level, control.0.cmsg_type) =
-                    (libc::CMSG_LEN(2) as _, libc::IPPROTO_UDP, libc::UDP_SEGMENT);
-                (message.msg_control, message.msg_controllen) =
-                    ((&raw mut control).cast(), size_of::<GsoControl>() as _);
-            }
-            if libc::syscall(libc::SYS_sendmsg, self.socket.unverified().as_raw_fd(), &raw const message, 0) < 0 {
-                return Err(io::Error::last_os_error());
-            }
+        struct Control(libc::cmsghdr, [u8; 4]);
+        let mut controls = arrayvec::ArrayVec::<Control, 3>::new();
+        let mut add = |level, kind, value: &[u8]| {
+            // SAFETY: all zeroes is a valid header, and `CMSG_LEN` only computes.
+            let (mut control, length) = unsafe { (Control(mem::zeroed(), [0; 4]), libc::CMSG_LEN(value.len() as _)) };
+            (control.0.cmsg_len, control.0.cmsg_level, control.0.cmsg_type) = (length as _, level, kind);
+            control.1[..value.len()].copy_from_slice(value);
+            controls.push(control);
+        };
+        if run.len() > each {
+            add(libc::IPPROTO_UDP, libc::UDP_SEGMENT, &(each as u16).to_ne_bytes());
         }
-        Ok(())
+        if fields.traffic_class != 0 {
+            let (level, kind) =
+                if to.is_ipv4() { (libc::IPPROTO_IP, libc::IP_TOS) } else { (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) };
+            add(level, kind, &c_int::from(fields.traffic_class).to_ne_bytes());
+        }
+        let has_label = to.is_ipv6() && fields.flow_label != 0;
+        if has_label {
+            add(libc::IPPROTO_IPV6, libc::IPV6_FLOWINFO, &fields.flow_label.to_be_bytes());
+        }
+        let name = scoped(to, self.interface).as_any();
+        let mut piece = libc::iovec { iov_base: run.as_ptr().cast_mut().cast(), iov_len: run.len() };
+        // SAFETY: all zeroes is a valid header, and everything that the message points at outlives the call. The raw
+        // system call, as libc's is a cancellation point.
+        let sent = unsafe {
+            let mut message: libc::msghdr = mem::zeroed();
+            (message.msg_name, message.msg_namelen) = (name.as_ptr().cast_mut().cast(), name.addr_len());
+            (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+            (message.msg_controllen, message.msg_control) =
+                (size_of_val(&controls[..]) as _, controls.as_mut_ptr().cast());
+            libc::syscall(libc::SYS_sendmsg, self.socket.unverified().as_raw_fd(), &raw const message, 0)
+        };
+        match (sent < 0).then(io::Error::last_os_error) {
+            // Once any program of the host leases a flow label exclusively, the kernel refuses those that have no lease.
+            Some(error) if has_label && error.raw_os_error() == Some(libc::EINVAL) => {
+                self.send(to, IpFields { flow_label: 0, ..fields }, run, each)
+            }
+            error => error.map_or(Ok(()), Err),
+        }
     }
 }
 
@@ -165,6 +242,7 @@ fn scoped(address: SocketAddr, interface: u32) -> SocketAddr {
 pub struct DatagramInfo {
     pub from: SocketAddr,
     pub to: IpAddr,
+    pub fields: IpFields,
     length: usize,
     each: usize,
 }
@@ -179,7 +257,7 @@ impl DatagramInfo {
 #[repr(C)]
 struct MessageBuffers {
     from: libc::sockaddr_in6,
-    control: [u64; 12],
+    control: [u64; 16],
     piece: libc::iovec,
 }
 
@@ -259,6 +337,7 @@ unsafe fn describe(message: &libc::mmsghdr) -> DatagramInfo {
         let mut arrived = DatagramInfo {
             from: SocketAddr::new(from, u16::from_be(name.sin6_port)),
             to: Ipv4Addr::UNSPECIFIED.into(),
+            fields: IpFields::default(),
             length,
             each: length,
         };
@@ -267,6 +346,13 @@ unsafe fn describe(message: &libc::mmsghdr) -> DatagramInfo {
             let data = libc::CMSG_DATA(control);
             match (control.cmsg_level, control.cmsg_type) {
                 (libc::IPPROTO_UDP, libc::UDP_GRO) => arrived.each = data.cast::<c_int>().read() as usize,
+                (libc::IPPROTO_IP, libc::IP_TOS) => arrived.fields.traffic_class = data.read(),
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                    arrived.fields.traffic_class = data.cast::<c_int>().read() as u8
+                }
+                (libc::IPPROTO_IPV6, libc::IPV6_FLOWINFO) => {
+                    arrived.fields.flow_label = u32::from_be(data.cast::<u32>().read()) & IpFields::FLOW_LABEL
+                }
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                     arrived.to = Ipv6Addr::from(data.cast::<[u8; 16]>().read()).to_canonical()
                 }
@@ -287,13 +373,13 @@ mod tests {
 
     #[test]
     fn a_run_reaches_the_socket_that_its_first_word_names() {
-        let first = listen(0, true).unwrap();
+        let first = listen(None, 0, true).unwrap();
         let port = SocketAddr::try_from(rustix::net::getsockname(&first).unwrap()).unwrap().port();
-        let second = listen(port, true).unwrap();
+        let second = listen(None, port, true).unwrap();
         steer(&first, 0, 24, 0xff, [(7, 1)].into_iter()).unwrap();
         let send_socket = SendSocket::new(Ipv4Addr::LOCALHOST.into(), 1).unwrap();
         for (byte, socket) in [(7, &second), (9, &first)] {
-            send_socket.send((Ipv4Addr::LOCALHOST, port).into(), &[byte; 25], 10).unwrap();
+            send_socket.send((Ipv4Addr::LOCALHOST, port).into(), IpFields::default(), &[byte; 25], 10).unwrap();
             let mut waiting = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
             rustix::event::poll(&mut waiting, Duration::from_secs(10).try_into().ok().as_ref()).unwrap();
             let mut batch = ReceiveBatch::default();

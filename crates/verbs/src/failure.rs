@@ -133,6 +133,10 @@ impl NakReason {
 pub enum NoResponse {
     #[error("does not exist: no such peer runs on this fabric. Check the queue-pair number, the GID and --fabric")]
     NoProcess,
+    #[error(
+        "belongs to a process of this fabric that this one could not meet: check that the agent runs, and ulimit -n and -v"
+    )]
+    NotMet,
     #[error("does not exist: no such peer is in pid {0}. Check the queue-pair number; it may have been destroyed")]
     NoQp(u32),
     #[error(

@@ -23,7 +23,7 @@ pub const MAX_RD_ATOMIC: u8 = 128;
 pub const MAX_ATTACHMENTS: usize = 8192;
 pub const MAX_DEVICE_MEMORY: usize = 1 << 20;
 pub const COMPLETION_VECTORS: u32 = 16;
-pub const GID_TABLE_LENGTH: usize = 32;
+pub const GID_TABLE_LENGTH: usize = 256;
 /// The only partition: the default one, as a full member.
 pub const PKEY: u16 = 0xffff;
 

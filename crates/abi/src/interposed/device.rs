@@ -17,8 +17,8 @@ pub fn describe_device() -> engine::Result<Device> {
         node_description: port.node_name().map_or("softfabric".to_owned(), |name| format!("{name} soft0")),
         port: port_attributes(port, adapter.as_ref().map(|adapter| &adapter.node), status.is_down),
         gigabits_per_second: SPEED_IN_100_MBPS / 10,
-        gids: port.table().to_vec(),
-        interface: adapter.is_none().then(|| (port.gids[1].interface.clone(), port.gids[1].interface_index)),
+        gids: port.table().into_iter().map(|(_, entry)| entry).collect(),
+        interface: port.gid(1).ok().map(|entry| (entry.interface, entry.interface_index)),
         totals: status.totals,
         traffic: adapter.map(|adapter| adapter.traffic()),
     })

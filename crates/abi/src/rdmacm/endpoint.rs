@@ -24,7 +24,8 @@ fn set_up(
     let mut init = output(init, "qp_init_attr").ok();
     init.iter_mut().for_each(|init| init.qp_type = res.ai_qp_type as u32);
     if res.ai_flags & PASSIVE == 0 {
-        id::resolve_address(made, res.ai_src_addr, res.ai_dst_addr)?;
+        const TIMEOUT_MS: i32 = 2000;
+        id::resolve_address(made, res.ai_src_addr, res.ai_dst_addr, TIMEOUT_MS)?;
         id::resolve_route(made)?;
         return init.map_or(Ok(()), |init| create_plain_qp(made, pd, init));
     }

@@ -84,9 +84,7 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
         let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
         let (sgid, dgid) = match inner(id)?.id.port().node_name() {
-            Some(_) => {
-                (inner(id)?.id.port().table()[0].gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default())
-            }
+            Some(_) => (inner(id)?.id.port().gid(0)?.gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default()),
             None => (sgid, dgid),
         };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
@@ -103,7 +101,7 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
 /// that they must look further for an address to give their peers. So that gives none here either, where other hosts
 /// are in reach. Every other bind does give the device, as programs written for one host expect.
 fn asks_about_loopback(port: &Port, address: std::net::SocketAddr) -> Result<bool, Error> {
-    let has_other_address = port.gids.iter().any(|entry| entry.gid.ip().is_ipv4() && !entry.gid.ip().is_loopback());
+    let has_other_address = port.ips().iter().any(|ip| ip.is_ipv4() && !ip.is_loopback());
     let is_question = address.ip().is_loopback() && address.port() == 0;
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
@@ -152,8 +150,15 @@ pub(super) fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Err
     show_addresses(id)
 }
 
-pub(super) fn resolve_address(id: *mut rdma_cm_id, from: *const sockaddr, to: *const sockaddr) -> Result<(), Error> {
-    inner(id)?.id.resolve_address(address::read_optional(from)?, address::read(to, "dst_addr")?)?;
+pub(super) fn resolve_address(
+    id: *mut rdma_cm_id,
+    from: *const sockaddr,
+    to: *const sockaddr,
+    timeout_ms: c_int,
+) -> Result<(), Error> {
+    // Linux takes the number as unsigned.
+    let timeout = std::time::Duration::from_millis(timeout_ms.cast_unsigned().into());
+    inner(id)?.id.resolve_address_within(address::read_optional(from)?, address::read(to, "dst_addr")?, timeout)?;
     complete(id)
 }
 
@@ -233,8 +238,8 @@ export! {
         show_addresses(id)
     }
 
-    "RDMACM_1.0" fn rdma_resolve_addr(id: *mut rdma_cm_id, src_addr: *mut sockaddr, dst_addr: *mut sockaddr, _timeout_ms: c_int) -> OrMinusOne {
-        resolve_address(id, src_addr, dst_addr)
+    "RDMACM_1.0" fn rdma_resolve_addr(id: *mut rdma_cm_id, src_addr: *mut sockaddr, dst_addr: *mut sockaddr, timeout_ms: c_int) -> OrMinusOne {
+        resolve_address(id, src_addr, dst_addr, timeout_ms)
     }
 
     "RDMACM_1.0" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> OrMinusOne {

@@ -39,7 +39,7 @@ pub(crate) fn port<'a>(context: *mut ibv_context, number: impl Into<u32>) -> Res
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
-    let is_down = inner(context).is_ok_and(|context| context.is_port_down());
+    let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down());
     Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node(), is_down) })
 }
 
@@ -47,7 +47,7 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>, is_down:
     let ethernet = ibv_port_attr {
         state: if is_down { DOWN } else { ACTIVE },
         max_mtu: Mtu::Bytes4096.code(),
-        active_mtu: port.mtu.code(),
+        active_mtu: port.mtu().code(),
         gid_tbl_len: GID_TABLE_LENGTH as c_int,
         port_cap_flags: CAPABILITIES,
         max_msg_sz: MAX_MESSAGE,
@@ -75,16 +75,20 @@ pub(crate) fn is_roce(port: &Port) -> bool {
     !is_iwarp() && port.node_name().is_none()
 }
 
+fn describe_gid(port: &Port, gid_index: u32, entry: &engine::GidEntry) -> ibv_gid_entry {
+    ibv_gid_entry {
+        gid: ibv_gid { raw: entry.gid.0 },
+        gid_index,
+        port_num: Port::NUMBER.into(),
+        gid_type: if is_roce(port) { GID_ROCE_V2 } else { GID_IB },
+        ndev_ifindex: entry.interface_index,
+    }
+}
+
 /// `None` for an empty place in the table, which programs meet whenever they walk it.
 fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
     match port.gid(index) {
-        Ok(entry) => Ok(Some(ibv_gid_entry {
-            gid: ibv_gid { raw: entry.gid.0 },
-            gid_index: index as u32,
-            port_num: Port::NUMBER.into(),
-            gid_type: if is_roce(port) { GID_ROCE_V2 } else { GID_IB },
-            ndev_ifindex: entry.interface_index,
-        })),
+        Ok(entry) => Ok(Some(describe_gid(port, index as u32, &entry))),
         Err(error) if error.errno() == libc::ENODATA => Ok(None),
         Err(error) => Err(error.into()),
     }
@@ -130,11 +134,12 @@ export! {
     "IBVERBS_1.11" fn _ibv_query_gid_table(context: *mut ibv_context, entries: *mut ibv_gid_entry, most: usize, flags: u32, size: usize) -> OrNegativeErrno<isize> {
         check_table_query(flags, size)?;
         let port = port(context, Port::NUMBER)?;
-        engine::Error::at_most("the number of GIDs", port.table().len() as u64, most as u64, "max_entries")?;
-        for index in 0..port.table().len() {
-            output_sized(entries.wrapping_byte_add(index * size), size, gid_entry(port, index as i64)?.unwrap_or_default(), "entries")?;
+        let table = port.table();
+        engine::Error::at_most("the number of GIDs", table.len() as u64, most as u64, "max_entries")?;
+        for (place, (index, entry)) in table.iter().enumerate() {
+            output_sized(entries.wrapping_byte_add(place * size), size, describe_gid(port, *index as u32, entry), "entries")?;
         }
-        Ok(port.table().len() as isize)
+        Ok(table.len() as isize)
     }
 
     "IBVERBS_1.1" fn ibv_query_pkey(context: *mut ibv_context, port_num: u8, index: c_int, pkey: *mut u16) -> OrMinusOne {

@@ -91,6 +91,8 @@ pub enum Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PortError {
     InUse,
+    /// The port is taken, and one of the two addresses is the wildcard.
+    WildcardInUse,
     NoneFree,
 }
 

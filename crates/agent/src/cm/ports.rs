@@ -48,8 +48,11 @@ impl Ports {
     pub fn bind(&mut self, leases: &Leases, owner: Owner, mut binding: Binding) -> Result<u16, PortError> {
         if binding.address.port() == 0 {
             binding.address.set_port(leases.take_any(binding.space, AGENT).ok_or(PortError::NoneFree)?);
-        } else if self.conflicts(owner, &binding) || !leases.take(binding.space, binding.address.port(), AGENT) {
-            return Err(PortError::InUse);
+        } else {
+            self.check_free(owner, &binding)?;
+            if !leases.take(binding.space, binding.address.port(), AGENT) {
+                return Err(if binding.ip().is_unspecified() { PortError::WildcardInUse } else { PortError::InUse });
+            }
         }
         self.insert(leases, owner, binding, None);
         Ok(binding.address.port())
@@ -69,9 +72,7 @@ impl Ports {
         let claims = self.by_owner.get(&owner).and_then(|key| self.claims.get(key));
         let claim = claims.into_iter().flatten().find(|claim| claim.owner == owner).ok_or(PortError::InUse)?;
         let binding = Binding { reuse: false, ..claim.binding };
-        if self.conflicts(owner, &binding) {
-            return Err(PortError::InUse);
-        }
+        self.check_free(owner, &binding)?;
         self.insert(leases, owner, binding, Some(service));
         Ok(binding.address.port())
     }
@@ -100,8 +101,14 @@ impl Ports {
         self.claims.get(&key)?.iter().find(serves).map(|claim| claim.owner)
     }
 
-    fn conflicts(&self, owner: Owner, binding: &Binding) -> bool {
+    fn check_free(&self, owner: Owner, binding: &Binding) -> Result<(), PortError> {
         let mut claims = self.claims.get(&binding.key()).into_iter().flatten();
-        claims.any(|claim| claim.owner != owner && claim.binding.excludes(binding))
+        match claims.find(|claim| claim.owner != owner && claim.binding.excludes(binding)) {
+            None => Ok(()),
+            Some(claim) if claim.binding.ip().is_unspecified() || binding.ip().is_unspecified() => {
+                Err(PortError::WildcardInUse)
+            }
+            Some(_) => Err(PortError::InUse),
+        }
     }
 }

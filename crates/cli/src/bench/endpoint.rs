@@ -81,7 +81,7 @@ impl Endpoint {
         let source_index = own.and_then(|ip| port.index_of(ip.into())).map_or(PRIMARY_IPV4, |index| index as u8);
         let (gid, rkey) = (port.gid(source_index.into())?.gid, region.rkey());
         let peer =
-            exchange(&Card { gid, qpn: qp.qpn, mtu: port.mtu, rkey, source: address(source), sink: address(sink) })?;
+            exchange(&Card { gid, qpn: qp.qpn, mtu: port.mtu(), rkey, source: address(source), sink: address(sink) })?;
         bring_up(&qp, port, source_index, &peer, remote_access)?;
         // With one CPU, the other side cannot answer while this one spins.
         let has_company = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
@@ -174,7 +174,7 @@ fn bring_up(qp: &Arc<QueuePair>, port: &Port, source_index: u8, peer: &Card, acc
         access: access.bits(),
         port: Port::NUMBER,
         address: AddressAttributes { destination: peer.gid, source_index, ..route },
-        mtu: peer.mtu.min(port.mtu).code(),
+        mtu: peer.mtu.min(port.mtu()).code(),
         peer: peer.qpn.get(),
         timeout: 14,
         retry_count: 7,

@@ -85,7 +85,11 @@ pub fn run(options: &Options) -> Result<(), Error> {
     let program = std::env::current_exe().map_err(Error::Start)?;
     let shared = Settings { launch: Launch::Program(program.clone()), ..Settings::from_environment()? };
     // Only one fabric on a host can own the RoCE port, so this short-lived one takes it only if it needs the wire.
-    let apart = Settings { local_only: !shared.always_wire, ..shared.clone() };
+    let apart = Settings {
+        local_only: !shared.always_wire,
+        address: shared.address.filter(|_| shared.always_wire),
+        ..shared.clone()
+    };
     let report = if options.listen {
         let (stream, address) = hosts::accept(options.port)?;
         return serve(stream, &shared, Some(address));

@@ -53,6 +53,10 @@ pub struct Flags {
     #[arg(long, conflicts_with = "wire")]
     local_only: bool,
 
+    /// Give the fabric this one address of the host, so that several fabrics can reach the network and each other
+    #[arg(long, value_name = "IP", conflicts_with = "local_only")]
+    address: Option<std::net::IpAddr>,
+
     /// Speak RoCE v2 even to programs on this host. Both sides need it
     #[arg(long)]
     wire: bool,
@@ -113,7 +117,8 @@ pub fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error>
         ("SOFTFABRIC_WIRE", options.wire),
     ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
-    Ok(settings.into_iter().chain(switched_on).chain(tools).collect())
+    let address = options.address.map(|ip| ("SOFTFABRIC_ADDRESS", ip.to_string().into()));
+    Ok(settings.into_iter().chain(address).chain(switched_on).chain(tools).collect())
 }
 
 pub fn run(options: Options) -> Result<Infallible, Error> {

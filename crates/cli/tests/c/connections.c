@@ -135,7 +135,10 @@ CASE(a_port_has_one_owner_unless_all_share_it)
 {
     Id *first = listening(RDMA_PS_TCP), *second = new_id(RDMA_PS_TCP), *third = new_id(RDMA_PS_TCP);
     listening(RDMA_PS_UDP);
-    FAILS(rdma_bind_addr(second, address("0.0.0.0", PORT)), EADDRINUSE);
+    FAILS(rdma_bind_addr(second, address("0.0.0.0", PORT)), EADDRNOTAVAIL);
+    FAILS(rdma_bind_addr(second, address("127.0.0.1", PORT)), EADDRINUSE);
+    listening_at(RDMA_PS_IB, "0.0.0.0", 0);
+    FAILS(rdma_bind_addr(new_id(RDMA_PS_IB), address("127.0.0.1", PORT)), EADDRNOTAVAIL);
     FAILS(rdma_bind_addr(second, rdma_get_local_addr(routed(RDMA_PS_TCP))), EADDRINUSE);
     OK(rdma_destroy_id(first));
     for (Id **id = (Id *[]){second, third, NULL}; *id; id++) {

@@ -62,9 +62,9 @@ CASE(a_wrong_gid_exceeds_the_retries)
 {
     struct end *e = introduced_pair(WITH(SHORT_TIMEOUT));
     if (initiator)
-        EQUAL(inet_pton(AF_INET6, "::ffff:127.0.0.77", e->peer.gid.raw), 1);
+        EQUAL(inet_pton(AF_INET6, "::ffff:192.0.2.77", e->peer.gid.raw), 1);
     send_goes_unanswered(e);
-    stderr_names("127.0.0.77");
+    stderr_names("192.0.2.77");
     stderr_names("no such peer");
 }
 

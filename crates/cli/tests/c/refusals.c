@@ -26,7 +26,7 @@ CASE(a_source_gid_index_needs_an_entry)
     struct end *e = end_in(IBV_QPS_INIT);
     struct ibv_qp_attr attr = attributes(e, IBV_QPS_RTR);
     attr.ah_attr.grh.sgid_index = 213;
-    EQUAL(ibv_modify_qp(e->qp, &attr, RC_RTR_MASK), EINVAL);
+    EQUAL(ibv_modify_qp(e->qp, &attr, RC_RTR_MASK), ENODATA);
     stderr_names("213 has no entry: the valid indexes are 0 to");
 }
 

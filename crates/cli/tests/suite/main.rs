@@ -19,6 +19,7 @@ mod libfabric_cases;
 mod libfabric_clients;
 mod loading;
 mod monitoring;
+mod network;
 mod rdma_core;
 mod roce;
 mod rsockets;

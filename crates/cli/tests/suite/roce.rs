@@ -6,7 +6,7 @@ use crate::cm_clients::{check_pair, rping};
 use crate::harness::{Fabric, Link, Process, Side, compile, eventually, require};
 
 /// Runs a C case with its initiator on one host and its target on the other.
-fn run_case(fabric: &Fabric, flags: &[&str], program: &str, case: &str) {
+pub fn run_case(fabric: &Fabric, flags: &[&str], program: &str, case: &str) {
     let mut command = fabric.hosts().command(Side::Client, None, fabric.binary());
     command.arg("run").args(flags).args(["--", &fabric.install(&compile(program)), case]);
     check_case(
@@ -29,6 +29,21 @@ cases! {
         a_queue_pair_takes_packets_only_from_its_peers_address, the_port_opens_only_for_another_host_or_datagrams,
         traffic_resumes_after_the_agents_are_killed, a_path_mtu_above_the_ports_fails_a_longer_message,
         a_synchronous_id_on_loopback_has_a_device_once_it_has_a_use;
+    network: addresses_come_and_go_and_no_entry_moves,
+        the_table_holds_256_addresses,
+        only_a_host_without_other_addresses_has_loopback_gids,
+        the_port_follows_its_interfaces_state_and_mtu,
+        rtr_without_a_route_fails,
+        a_connections_packets_have_its_traffic_class_and_are_ecn_capable,
+        a_datagram_has_its_handles_traffic_class_and_flow_label,
+        a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed,
+        one_long_read_needs_one_responder_resource,
+        a_uc_send_invalidates_a_window;
+    routes: an_absent_neighbour_fails_at_the_timeout,
+        resolving_returns_at_once_and_ends_when_the_neighbour_is_known,
+        the_route_decides_the_source_and_the_path_mtu,
+        a_link_local_destination_is_reached_through_its_scope,
+        an_id_hears_that_its_interface_has_a_new_hardware_address;
     transfers: every_opcode_moves_every_byte, scatter_lists_move_every_byte, the_wr_calls_move_inline_lists,
         a_sleeping_target_is_written_and_read;
     ordering: a_chain_runs_in_order_and_reports_only_signalled_requests, a_fenced_send_carries_what_the_read_before_it_fetched,

@@ -25,6 +25,12 @@ pub enum Error {
     NotLocal(IpAddr),
     #[error("{0} is in use by another id on this fabric: choose another port, or 0 for any")]
     InUse(SocketAddr),
+    #[error(
+        "the port of {0} is in use by another id on this fabric, and a wildcard shares it with none: choose another port, or 0 for any"
+    )]
+    WildcardInUse(SocketAddr),
+    #[error("{0} did not answer ARP or neighbour discovery in time: check the address and the link")]
+    NoNeighbour(IpAddr),
     #[error("every ephemeral port of this port space is in use: destroy some ids")]
     NoPortFree,
     #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
@@ -48,15 +54,21 @@ pub enum Error {
 }
 
 impl Error {
+    /// For an interface that follows sockets, where a port that is taken is always EADDRINUSE.
+    #[must_use]
+    pub fn for_sockets(self) -> Self {
+        if let Self::WildcardInUse(address) = self { Self::InUse(address) } else { self }
+    }
+
     pub fn errno(&self) -> i32 {
         let errno = match self {
             Self::Verbs(error) => return error.errno(),
             Self::Reported(errno) => return *errno,
-            Self::NotLocal(_) | Self::NoPortFree | Self::NotJoined(_) => Errno::ADDRNOTAVAIL,
+            Self::NotLocal(_) | Self::WildcardInUse(_) | Self::NoPortFree | Self::NotJoined(_) => Errno::ADDRNOTAVAIL,
             Self::InUse(_) | Self::Joined(_) => Errno::ADDRINUSE,
             Self::NoRoute(_, error) | Self::Tcp(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
             Self::NoWire(..) => Errno::HOSTUNREACH,
-            Self::NoAnswer => Errno::TIMEDOUT,
+            Self::NoAnswer | Self::NoNeighbour(_) => Errno::TIMEDOUT,
             Self::Aborted => Errno::CONNABORTED,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {

@@ -2,17 +2,17 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use agent::cm::{Call, Handle, PortError};
 use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
 use super::channel::KeepOpen;
-use super::route::{or_loopback, source_for};
+use super::route::or_loopback;
 use super::table::{Backlog, Entry, Manager, Phase, PortOwner, Table};
 use super::{Channel, Detail, Error, Result};
 use crate::error::Error as VerbsError;
-use crate::error::NOT_ON_IWARP;
 use crate::port::Port;
 use crate::report::report;
 use crate::settings::LinkKind;
@@ -160,24 +160,42 @@ impl Id {
         if self.is_iwarp() {
             return self.listen_tcp(address).or_else(undo);
         }
-        if self.manager.process.settings.always_wire || !address.ip().to_canonical().is_loopback() {
-            match self.manager.links.open_roce() {
-                Ok(_) | Err(VerbsError::LocalOnly) => {}
-                Err(error) => report("wire", format_args!("the listener on {address} hears this host only: {error}")),
-            }
+        let (settings, ip) = (&self.manager.process.settings, address.ip().to_canonical());
+        if settings.always_wire || !ip.is_loopback() || settings.address == Some(ip) {
+            self.manager.open_wire_for(self.handle, address);
         }
         let answer = self.manager.ask(self.handle, Call::Listen(service), |_, _| ());
         answer.and_then(|answer| answer.map_err(|error| refusal(error, address))).or_else(undo)
     }
 
-    /// Ends in ADDR_RESOLVED or ADDR_ERROR. `source` counts only for an id that is not bound.
-    pub fn resolve_address(&self, source: Option<SocketAddr>, mut destination: SocketAddr) -> Result<()> {
+    /// Ends at once in ADDR_RESOLVED or ADDR_ERROR, by the routing table alone. `source` counts only for an id that is not
+    /// bound.
+    pub fn resolve_address(&self, source: Option<SocketAddr>, destination: SocketAddr) -> Result<()> {
+        self.resolve(source, destination, None)
+    }
+
+    /// As [`Self::resolve_address`], but the event waits until the next hop has answered or the time is up.
+    pub fn resolve_address_within(
+        &self,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.resolve(source, destination, Some(timeout))
+    }
+
+    fn resolve(
+        &self,
+        source: Option<SocketAddr>,
+        mut destination: SocketAddr,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         if destination.ip().is_unspecified() {
             destination.set_ip(or_loopback(destination.ip()));
         }
         let (phase, bound) = self.with_entry(|entry| Ok((entry.phase, entry.source)))?;
         phase.require(&[Phase::Idle, Phase::Bound])?;
-        let mut source = bound.or(source).unwrap_or(SocketAddr::new(wildcard_like(destination), 0));
+        let source = bound.or(source).unwrap_or(SocketAddr::new(wildcard_like(destination), 0));
         let (from, to) = (source.ip().to_canonical(), destination.ip().to_canonical());
         if !from.is_unspecified() && from.is_ipv4() != to.is_ipv4() {
             return Err(Error::MixedFamilies { from, to });
@@ -185,42 +203,12 @@ impl Id {
         if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
             self.bind(source)?;
         }
-        let needs_wire = !to.is_multicast() && !self.manager.process.stays_here(to.into());
-        let opened = if self.manager.process.arena.is_port_down() {
-            Err(VerbsError::PortDown.into())
-        } else if self.is_iwarp() {
-            match to {
-                _ if to.is_multicast() => Err(VerbsError::Unsupported(NOT_ON_IWARP).into()),
-                _ if self.manager.process.settings.local_only && !to.is_loopback() => {
-                    Err(Error::NoWire(to, VerbsError::LocalOnly))
-                }
-                _ => Ok(()),
-            }
-        } else if needs_wire {
-            self.manager.links.open_roce().map(drop).map_err(|error| Error::NoWire(to, error))
-        } else {
-            Ok(())
-        };
-        let routed = opened
-            .and_then(|()| source_for(&self.manager.process.port, to))
-            .inspect_err(|error| report("RDMA_CM_EVENT_ADDR_ERROR", error));
-        self.with(|table| {
-            let entry = table.entry(self.handle)?;
-            let (kind, status) = match routed {
-                Ok(ip) => {
-                    source = entry.source.unwrap_or(source);
-                    if from.is_unspecified() {
-                        source.set_ip(if ip == to { destination.ip() } else { ip });
-                    }
-                    (entry.source, entry.destination) = (Some(source), Some(destination));
-                    entry.phase = Phase::AddressResolved;
-                    (CmEventType::AddrResolved, 0)
-                }
-                Err(error) => (CmEventType::AddrError, -error.errno()),
-            };
-            table.raise(self.handle, kind, status, Detail::None);
-            Ok(())
-        })
+        let source = self.with_entry(|entry| {
+            entry.phase = Phase::ResolvingAddress;
+            Ok(entry.source.unwrap_or(source))
+        })?;
+        self.manager.resolve(self.handle, source, destination, timeout);
+        Ok(())
     }
 
     fn check_local(&self, address: SocketAddr) -> Result<()> {
@@ -337,6 +325,7 @@ fn wildcard_like(address: SocketAddr) -> std::net::IpAddr {
 fn refusal(error: PortError, address: SocketAddr) -> Error {
     match error {
         PortError::InUse => Error::InUse(address),
+        PortError::WildcardInUse => Error::WildcardInUse(address),
         PortError::NoneFree => Error::NoPortFree,
     }
 }

@@ -13,6 +13,7 @@ mod id;
 mod inject;
 mod iwarp;
 mod notices;
+mod resolve;
 mod route;
 mod subnet;
 mod table;

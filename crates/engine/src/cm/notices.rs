@@ -6,6 +6,7 @@ use verbs::Transport;
 use verbs::limits::{MAX_QP, MAX_RD_ATOMIC};
 use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
+use super::route::with_scopes;
 use super::table::{Entry, Manager, Pending, Phase, PortOwner, Table};
 use super::{Detail, Parameters};
 use crate::report::report;
@@ -139,9 +140,10 @@ impl Table {
             None => Some(RejectReason::InvalidServiceId),
             Some(_) if self.process.arena.is_port_down() => Some(RejectReason::Timeout),
             Some(backlog) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
-            Some(_) => {
-                asked.handshake.filter(|asked| asked.path.mtu > self.process.port.mtu).map(|_| RejectReason::InvalidMtu)
-            }
+            Some(_) => asked
+                .handshake
+                .filter(|asked| asked.path.mtu > self.process.port.mtu())
+                .map(|_| RejectReason::InvalidMtu),
         };
         if let Some(reason) = refusal.or_else(|| self.injected_reject()) {
             self.call(handle, Call::Reject { reason, private: Vec::new() });
@@ -150,7 +152,7 @@ impl Table {
         }
         let parent = self.entries.get_mut(&listener)?;
         let mut entry = Entry::new(&self.process.port, parent.channel.clone(), asked.space, Transport::Ud);
-        (entry.source, entry.destination) = (Some(asked.destination), Some(asked.source));
+        (entry.source, entry.destination) = with_scopes(&self.process.port, asked.destination, asked.source);
         (entry.phase, entry.has_connection, entry.traffic_class) = (Phase::Requested, true, parent.traffic_class);
         (entry.listener, entry.withheld) = (Some(listener), Some(Vec::new()));
         let detail = match asked.handshake {

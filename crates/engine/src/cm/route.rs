@@ -1,37 +1,51 @@
-//! Which of the host's addresses reaches a destination.
+//! Which of the host's addresses reaches a destination, and with what MTU.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use wire::roce::UDP_PORT;
+use wire::Mtu;
 
 use super::{Error, Result};
 use crate::port::Port;
 
 /// The source address for an id that has none of its own.
 pub fn source_for(port: &Port, destination: IpAddr) -> Result<IpAddr> {
-    let destination = or_loopback(destination);
-    if port.is_local(destination.into()) {
-        Ok(destination)
-    } else if destination.is_multicast() {
-        Ok(port.gids[usize::from(port.source_index(destination.into()))].gid.ip())
+    find_route(port, None, SocketAddr::new(destination, 0)).map(|(source, _)| source)
+}
+
+/// The source address and the path MTU. `source` is the address that the id is bound to.
+pub(super) fn find_route(port: &Port, source: Option<IpAddr>, destination: SocketAddr) -> Result<(IpAddr, Mtu)> {
+    let to = or_loopback(destination.ip());
+    if port.is_local(to.into()) {
+        Ok((source.unwrap_or(to), port.mtu()))
+    } else if to.is_multicast() {
+        Ok((source.unwrap_or_else(|| port.first_like(to).0), port.mtu()))
     } else {
-        // Connecting a UDP socket asks the routing table, and sends nothing.
-        let mut to = SocketAddr::new(destination, UDP_PORT);
-        if let SocketAddr::V6(to) = &mut to {
-            to.set_scope_id(port.gids[0].interface_index);
-        }
-        routed_source(to).map(|source| source.ip()).map_err(|errno| Error::NoRoute(destination, errno.into()))
+        port.route(source, to, scope_of(destination).unwrap_or(0)).map_err(|error| Error::NoRoute(to, error))
     }
 }
 
-/// It goes round the C library, whose `socket` makes an rsocket under librspreload.
-fn routed_source(to: SocketAddr) -> rustix::io::Result<SocketAddr> {
-    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket =
-        sys::avoiding_standard_streams(|| net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None))?;
-    net::connect(&socket, &to)?;
-    net::getsockname(&socket)?.try_into()
+/// The interface that a link-local address names.
+pub(super) fn scope_of(address: SocketAddr) -> Option<u32> {
+    match address {
+        SocketAddr::V6(address) if address.ip().is_unicast_link_local() => {
+            Some(address.scope_id()).filter(|&id| id != 0)
+        }
+        _ => None,
+    }
+}
+
+/// Gives the link-local ends of a connection that lack a scope the interface of its own end.
+pub(super) fn with_scopes(port: &Port, own: SocketAddr, peer: SocketAddr) -> (Option<SocketAddr>, Option<SocketAddr>) {
+    let scoped = |mut address: SocketAddr| {
+        if let SocketAddr::V6(address) = &mut address
+            && address.ip().is_unicast_link_local()
+            && address.scope_id() == 0
+        {
+            address.set_scope_id(scope_of(own).or(scope_of(peer)).unwrap_or_else(|| port.scope_of(own.ip())));
+        }
+        Some(address)
+    };
+    (scoped(own), scoped(peer))
 }
 
 /// As a destination, the wildcard means this host.

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
 
 use agent::cm::{Binding, Call, CmClient, Handle, PortError, Record, Service};
 use smallvec::SmallVec;
 use sys::Unpoisoned;
+use sys::network::Watcher;
 use verbs::Transport;
 use wire::cm::{CmEventType, Endpoint, Path, PortSpace};
 use wire::{Mtu, Psn};
@@ -33,6 +35,7 @@ pub(super) enum Phase {
     Idle,
     Bound,
     Listening,
+    ResolvingAddress,
     AddressResolved,
     RouteResolved,
     Connecting,
@@ -51,6 +54,7 @@ impl Phase {
             Self::Idle => "new",
             Self::Bound => "bound to an address",
             Self::Listening => "listening",
+            Self::ResolvingAddress => "waiting for the result of rdma_resolve_addr",
             Self::AddressResolved => "past rdma_resolve_addr",
             Self::RouteResolved => "past rdma_resolve_route",
             Self::Connecting => "waiting for the peer's answer",
@@ -161,7 +165,7 @@ impl Entry {
             has_connection: false,
             is_aborted: false,
             record: None,
-            mtu: port.mtu,
+            mtu: port.mtu(),
             traffic_class: 0,
             flow_label: 0,
             ack_timeout: ACK_TIMEOUT,
@@ -279,10 +283,36 @@ impl Table {
     }
 }
 
+/// An id that waits for the network.
+pub(super) struct Wait {
+    pub handle: Handle,
+    pub kind: WaitKind,
+    pub since: Instant,
+    /// When to try again.
+    pub due: Instant,
+    pub deadline: Option<Instant>,
+}
+
+pub(super) enum WaitKind {
+    Address {
+        source: SocketAddr,
+        destination: SocketAddr,
+    },
+    /// A listener waits for the RoCE port as long as it lives, and says so once at its deadline.
+    Port {
+        address: SocketAddr,
+        is_reported: bool,
+    },
+}
+
 /// The connection manager's part of a device.
 pub struct Manager {
     pub(super) process: Arc<Process>,
     pub(super) links: Arc<Links>,
+    /// Wakes the control thread, which owns it.
+    pub(super) watcher: Weak<Watcher>,
+    /// Locked before the table.
+    pub(super) waits: Mutex<Vec<Wait>>,
     table: Mutex<Table>,
     pub(super) answered: Condvar,
     /// Held from the table's release until its events are signalled, so that a withdrawal finds the counts to take back.
@@ -290,7 +320,7 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub fn new(links: Arc<Links>) -> crate::error::Result<Self> {
+    pub fn new(links: Arc<Links>, watcher: Weak<Watcher>) -> crate::error::Result<Self> {
         let (process, injector) = (links.process.clone(), links.injector.clone());
         let (agent, link) = (process.agent()?.cm_client(), process.settings.link);
         let (sockets, entries, queries, overdue, events, unsignalled, last_number) = Default::default();
@@ -307,12 +337,21 @@ impl Manager {
             unsignalled,
             last_number,
         };
-        let (answered, signalling) = Default::default();
-        Ok(Self { process: table.process.clone(), links, table: Mutex::new(table), answered, signalling })
+        let (waits, answered, signalling) = Default::default();
+        Ok(Self {
+            process: table.process.clone(),
+            links,
+            watcher,
+            waits,
+            table: Mutex::new(table),
+            answered,
+            signalling,
+        })
     }
 
     /// Forgets the ids that were dropped and never destroyed, and ends the thread for iWARP's handshakes.
     pub fn close(&self) {
+        self.waits.locked().clear();
         let sockets = self.with(|table| {
             table.entries.clear();
             table.sockets.take()
@@ -357,10 +396,19 @@ impl Manager {
 
     /// Tells each id that is tied to the device that it is gone.
     pub fn announce_removal(&self) {
+        self.announce(CmEventType::DeviceRemoval, |_| true);
+    }
+
+    /// Raises an event on each id whose own address `concerns` picks.
+    pub(super) fn announce(&self, kind: CmEventType, concerns: impl Fn(IpAddr) -> bool) {
         self.with(|table| {
-            let tied = table.entries.iter().filter(|(_, entry)| entry.source_ip().is_some()).map(|(&handle, _)| handle);
+            let tied = table
+                .entries
+                .iter()
+                .filter(|(_, entry)| entry.source_ip().is_some_and(&concerns))
+                .map(|(&handle, _)| handle);
             for handle in tied.collect::<Vec<_>>() {
-                table.raise(handle, CmEventType::DeviceRemoval, 0, Detail::None);
+                table.raise(handle, kind, 0, Detail::None);
             }
         });
     }

@@ -31,6 +31,7 @@ pub struct Context {
     /// These lie in private memory and need no lock, so a forked child may use them too.
     settings: Settings,
     port: Arc<Port>,
+    may_be_suspended: AtomicBool,
     node: Option<Node>,
     device_memory: Arc<Quota>,
     generation: sys::Generation,
@@ -55,6 +56,7 @@ impl Context {
             device: Mutex::new(Some(device)),
             settings,
             port,
+            may_be_suspended: AtomicBool::new(false),
             node,
             device_memory,
             generation,
@@ -67,6 +69,7 @@ impl Context {
     /// Lets go of the device if no object belongs to the context. Its next use opens the device again. This is for a
     /// context that must stay valid though nobody will close it.
     pub fn suspend_if_unused(&self) {
+        self.may_be_suspended.store(true, Relaxed);
         self.device.locked().take_if(|device| {
             // The link's thread may still hold a queue pair that the program has destroyed.
             device.tables.qps.links.poll_owner.take_a_turn();
@@ -136,7 +139,17 @@ impl Context {
 
     /// The port with this number.
     pub fn port(&self, number: u32) -> Result<&Port> {
-        Port::check_number(number).map(|()| &*self.port)
+        Port::check_number(number)?;
+        // A context that has been suspended still has the port of its first device, which no thread keeps up to date.
+        if self.may_be_suspended.load(Relaxed) && self.generation.is_current() {
+            match &*self.device.locked() {
+                Some(device) if Arc::ptr_eq(&self.port, &device.tables.process.port) => {}
+                Some(device) => self.port.copy_from(&device.tables.process.port),
+                None if Arc::strong_count(&self.port) == 1 => drop(self.port.refresh()),
+                None => {}
+            }
+        }
+        Ok(&self.port)
     }
 
     /// The faults of its settings. Those on calls apply only where an interface asks [`Injector::call`].

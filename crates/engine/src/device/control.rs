@@ -1,23 +1,22 @@
 //! The thread that hears from the agent: of the connection manager, of processes that have ended, and of
-//! `softfabric status` and `softfabric fault`.
+//! `softfabric status` and `softfabric fault`. Between notices it follows the host's network.
 
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Weak;
 use std::sync::atomic::Ordering::*;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use agent::{Client, Command, Notice, Notices};
 use shm::{LockOwner, ProcessId, lkey_of};
 use sys::Unpoisoned;
+use sys::network::Watcher;
 use verbs::limits::MAX_QP;
 use wire::{AsyncEventType, Code, Qpn};
 
 use super::Tables;
-use crate::events::EventSource;
-use crate::port::Port;
 use crate::process::Peer;
 use crate::report::report;
 use crate::settings::LinkKind;
@@ -27,9 +26,11 @@ use crate::status::{DomainStatus, RegionStatus, Resources};
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Tables {
-    pub(super) fn serve_notices(&self, agent: &Client, mut notices: Notices) {
-        let links = &self.qps.links;
-        while let Some((notice, answers)) = notices.next(agent) {
+    pub(super) fn serve_notices(&self, agent: &Client, mut notices: Notices, mut watcher: Option<Arc<Watcher>>) {
+        let (links, mut is_stale) = (&self.qps.links, false);
+        loop {
+            watcher.take_if(|watcher| self.follow_network(watcher, &notices, &mut is_stale).is_err());
+            let Some((notice, answers)) = notices.next(agent) else { return };
             match notice {
                 Notice::Command(command) => answers.into_iter().for_each(|answers| self.answer(command, answers)),
                 Notice::Left(id) => self.recover(|process| process == id),
@@ -68,14 +69,9 @@ impl Tables {
         self.process.arena.live.doorbell.ring_loudly();
     }
 
-    /// Raises an event of the port or the device on every context. Its token is the port's number.
     fn announce(&self, event: AsyncEventType, what: &str) {
         report(event.name(), format_args!("`softfabric fault` has {what}"));
-        for context in self.contexts.locked().iter().filter_map(Weak::upgrade) {
-            let source = EventSource::new(&context.events);
-            source.set_token(Port::NUMBER.into());
-            source.raise(event);
-        }
+        self.raise(event);
     }
 
     fn set_port_down(&self, is_down: bool) {

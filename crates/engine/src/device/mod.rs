@@ -5,6 +5,7 @@
 
 mod context;
 mod control;
+mod network;
 mod progress;
 
 use std::sync::{Arc, Mutex, Weak};
@@ -14,13 +15,17 @@ use agent::subnet::{MadPort, SubnetError};
 use agent::{Client, Credentials, Reservation};
 pub use context::Context;
 use progress::ProgressThread;
+use sys::network::Watcher;
 use sys::{PerProcess, Segment, Unpoisoned};
+use wire::AsyncEventType;
 
 use crate::context_state::ContextState;
 use crate::cq::CqTable;
 use crate::error::{Error, Result};
+use crate::events::EventSource;
 use crate::link::Links;
 use crate::mr::MrTable;
+use crate::port::Port;
 use crate::process::{Node, Peer, Process, own_memory_file};
 use crate::qp::QpTable;
 use crate::registry::Registry;
@@ -47,13 +52,22 @@ struct Tables {
 }
 
 impl Tables {
+    /// Raises an event of the port or the device on every context. Its token is the port's number.
+    fn raise(&self, event: AsyncEventType) {
+        for context in self.contexts.locked().iter().filter_map(Weak::upgrade) {
+            let source = EventSource::new(&context.events);
+            source.set_token(Port::NUMBER.into());
+            source.raise(event);
+        }
+    }
+
     fn add_context(&self, state: &Arc<ContextState>) {
         let mut contexts = self.contexts.locked();
         contexts.retain(|known| known.strong_count() != 0 && known.as_ptr() != Arc::as_ptr(state));
         contexts.push(Arc::downgrade(state));
     }
 
-    fn new(process: Arc<Process>) -> Result<Self> {
+    fn new(process: Arc<Process>, watcher: Option<Arc<Watcher>>) -> Result<Self> {
         let limits = process.settings.limits;
         let pairs = Arc::new(Registry::new("queue pairs", limits.qp));
         let links = Arc::new(Links::new(process.clone(), Arc::downgrade(&pairs) as _));
@@ -68,7 +82,7 @@ impl Tables {
             keys: Arc::new(MrTable::new(process.clone(), links.auditor.clone().map(|auditor| auditor as _))),
             cqs: Arc::new(cqs),
             srqs: Arc::new(Registry::new("shared receive queues", limits.srq)),
-            cm: Arc::new(cm::Manager::new(links.clone())?),
+            cm: Arc::new(cm::Manager::new(links.clone(), watcher.as_ref().map(Arc::downgrade).unwrap_or_default())?),
             qps: Arc::new(QpTable::new(pairs, links)),
             contexts: Mutex::default(),
             process,
@@ -111,10 +125,13 @@ impl Device {
         let credentials = Credentials { arena: arena_file, memory: own_memory_file(), capture };
         let (agent, notices) = reservation.join(settings.launch.clone(), counters_file, credentials)?;
         let agent = Arc::new(agent);
-        let tables = Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent)?))?);
+        // It is opened before the port reads the network, so that no change falls between. A sandbox may refuse netlink.
+        let watcher = Watcher::new().ok().map(Arc::new);
+        let tables = Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent)?), watcher.clone())?);
         progress.serve(tables.clone());
         let (its_tables, its_agent) = (tables.clone(), agent.clone());
-        let control = sys::spawn_thread("softfabric-ctl", move || its_tables.serve_notices(&its_agent, notices));
+        let control =
+            sys::spawn_thread("softfabric-ctl", move || its_tables.serve_notices(&its_agent, notices, watcher));
         Ok(Self {
             tables,
             agent,

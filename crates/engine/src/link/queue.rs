@@ -40,7 +40,7 @@ impl QpInfo {
     #[inline(always)]
     pub fn gather<'a>(&self, operation: &Operation, payload: Payload<'a>) -> Result<Gather<'a>, Failure> {
         let (local, most) =
-            (Gather::new(&self.process, self.domain, operation, payload)?, self.process.port.mtu.bytes());
+            (Gather::new(&self.process, self.domain, operation, payload)?, self.process.port.mtu().bytes());
         if self.transport == Transport::Ud && local.length > most {
             let limit = "a datagram is one packet of the port's active_mtu";
             return Err(Failure::TooLong { length: local.length.into(), most, limit });

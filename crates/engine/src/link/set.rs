@@ -66,6 +66,11 @@ impl Links {
         if settings.link == LinkKind::Iwarp {
             return Ok(Link::Iwarp(None));
         }
+        if !is_datagram && !settings.local_only && attributes.address.reach == Reach::OtherHost {
+            let (port, address) = (&self.process.port, &attributes.address);
+            let ((source, scope), to) = (port.source_for_wire(address), address.attributes.destination);
+            port.route(Some(source), to.ip(), scope).map_err(|error| Error::NoRoute(address.source, to, error))?;
+        }
         let is_far = settings.always_wire || attributes.address.reach == Reach::OtherHost;
         // Without the wire, the shared-memory link fails requests to other hosts as an unplugged card would.
         let endpoint = match (is_far || is_datagram).then(|| self.open_roce()) {

@@ -58,6 +58,8 @@ pub struct Target<'a> {
     pub local: LocalResponder<'a>,
     pub peer: Qpn,
     pub refusal: Option<NakReason>,
+    /// On RoCE, where to record the ACK of the present packet, and its PSN and MSN.
+    pub owed_ack: Option<(&'a agent::OwedAck, wire::Psn, u32)>,
 }
 
 impl Target<'_> {
@@ -129,6 +131,8 @@ impl transport::Target for Target<'_> {
     }
 
     fn finish(&mut self, received: Received) -> Result<(), transport::NakReason> {
+        // The program may end as soon as it sees the completion.
+        self.owed_ack.inspect(|&(owed, psn, msn)| owed.set(psn, msn));
         let extra = match received.tag {
             transport::ImmOrInvalidate::None => ImmOrInvalidate::None,
             transport::ImmOrInvalidate::Immediate(data) => ImmOrInvalidate::Immediate(data.to_be()),

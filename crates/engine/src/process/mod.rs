@@ -65,7 +65,7 @@ impl Process {
             id: own.id,
             generation: Generation::current(),
             settings: settings.clone(),
-            port: Arc::new(Port::new(settings.node.clone())),
+            port: Arc::new(Port::new(settings)),
             node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
             arena: own.arena.clone(),
             counters: Arc::new(counters),

@@ -142,7 +142,7 @@ impl QpTable {
                 record: Part::new(&process.own.arena, |arena| &arena.published.qps[slot]),
                 live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
                 prefetch: Default::default(),
-                send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.port.mtu)),
+                send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.port.mtu())),
                 further_handles: Mutex::default(),
                 info,
             });

@@ -81,7 +81,7 @@ impl Waiting {
 
     /// Looking for an absent peer is too costly for every poll.
     fn suits_polls(&self) -> bool {
-        !matches!(self.blocked, Blocked::NoAnswer(NoResponse::NoProcess))
+        !matches!(self.blocked, Blocked::NoAnswer(NoResponse::NoProcess | NoResponse::NotMet))
     }
 }
 

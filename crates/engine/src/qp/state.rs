@@ -154,7 +154,7 @@ impl QueuePair {
     pub(super) fn reset(&self, sq: &mut SendQueue, state: Option<QpState>) {
         self.record.set_state(state);
         self.notify(sq, Notice::Abandoned);
-        let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.port.mtu);
+        let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.port.mtu());
         *sq = SendQueue { retriers: sq.retriers, is_destroyed: sq.is_destroyed, ..fresh };
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));

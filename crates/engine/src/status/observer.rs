@@ -79,7 +79,7 @@ impl Observer {
                 processes.push(ProcessStatus { pid, name, answers, counters: counters.total(), resources });
             }
             processes.sort_by_key(|process| process.pid);
-            let port = Port::new(None);
+            let port = Port::of_host();
             for qp in processes.iter_mut().flat_map(|process| &mut process.resources.queue_pairs) {
                 let is_here =
                     |address: &String| address.parse::<std::net::IpAddr>().is_ok_and(|ip| port.is_local(ip.into()));

@@ -32,7 +32,7 @@ pub fn next_event(channel: &Channel, kind: CmEventType, qp: Option<&dyn Connecta
 impl Connector {
     /// Call it on the second side's host.
     pub fn new(link: &Link) -> Self {
-        let far_host = Port::discover().gids[usize::from(link.gid_indexes[1])].gid.ip();
+        let far_host = Port::discover().gid(link.gid_indexes[1].into()).unwrap().gid.ip();
         let address = if link.hosts.is_empty() { Ipv4Addr::LOCALHOST.into() } else { far_host };
         let channels = link.settings.each_ref().map(|settings| softfabric_engine::cm_channel(settings).unwrap());
         let listener = Id::new(&channels[1], PortSpace::Tcp, Transport::Rc);

@@ -152,7 +152,7 @@ impl Subject {
             .map(|&config| if connector.is_some() { Connector::config(config) } else { config })
             .collect();
         let memories = sides.each_ref().map(|side| side.bytes().collect());
-        let model = Model::new(&configs, memories, port.mtu.bytes() as usize, connector.is_some());
+        let model = Model::new(&configs, memories, port.mtu().bytes() as usize, connector.is_some());
         let drain = QpConfig {
             transport: Transport::Rc,
             uses_srq: false,

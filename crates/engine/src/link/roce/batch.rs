@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sys::udp::{MAX_RUN_BYTES, MAX_RUN_DATAGRAMS, SendSocket};
-use wire::roce::{Flow, Header};
+use sys::udp::{IpFields, MAX_RUN_BYTES, MAX_RUN_DATAGRAMS, SendSocket};
+use wire::Qpn;
+use wire::roce::{Flow, Header, cnp};
 
 use super::Endpoint;
 use crate::report::report;
@@ -22,6 +23,7 @@ pub struct Path {
     pub endpoint: Arc<Endpoint>,
     pub(super) send_socket: Arc<SendSocket>,
     pub to: SocketAddr,
+    pub(super) fields: IpFields,
     /// If present, packets go through it one by one.
     pub(super) sink: Option<Box<dyn PacketSink>>,
 }
@@ -31,15 +33,26 @@ pub trait PacketSink: Send + Sync {
     fn send(&self, flow: Flow, packet: &[u8]) -> io::Result<()>;
 }
 
-impl PacketSink for Arc<SendSocket> {
+impl PacketSink for (Arc<SendSocket>, IpFields) {
     fn send(&self, flow: Flow, packet: &[u8]) -> io::Result<()> {
-        SendSocket::send(self, flow.destination, packet, packet.len())
+        self.0.send(flow.destination, self.1, packet, packet.len())
     }
 }
 
 impl Path {
     pub fn wrap(&mut self, wrapper: impl FnOnce(Box<dyn PacketSink>) -> Box<dyn PacketSink>) {
-        self.sink = Some(wrapper(self.sink.take().unwrap_or_else(|| Box::new(self.send_socket.clone()))));
+        self.sink =
+            Some(wrapper(self.sink.take().unwrap_or_else(|| Box::new((self.send_socket.clone(), self.fields)))));
+    }
+
+    /// Tells the peer's queue pair that its packets have met congestion. If this one is lost, the next mark brings another.
+    pub(super) fn send_cnp(&self, peer: Qpn) {
+        let mut packet = cnp::emit(peer);
+        self.flow().seal(0, &mut packet);
+        let _ = match &self.sink {
+            None => self.send_socket.send(self.to, self.fields, &packet, packet.len()),
+            Some(sink) => sink.send(self.flow(), &packet),
+        };
     }
 
     fn flow(&self) -> Flow {
@@ -101,7 +114,7 @@ impl<'a> Batch<'a> {
             return;
         }
         let sent = match &self.path.sink {
-            None => SendSocket::send(&self.path.send_socket, self.path.to, &self.bytes[..used], self.each),
+            None => self.path.send_socket.send(self.path.to, self.path.fields, &self.bytes[..used], self.each),
             Some(sink) => self.bytes[..used].chunks_mut(self.each).try_for_each(|packet| {
                 self.path.flow().seal(0, packet);
                 sink.send(self.path.flow(), packet)
@@ -114,6 +127,8 @@ impl<'a> Batch<'a> {
             }
             // A full queue, a signal or a firewall: the same as a loss further on.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::INTR | Errno::PERM) => {}
+            // The interface is down, which the port's event has said.
+            Some(Errno::NETUNREACH | Errno::NETDOWN) if self.path.endpoint.process.port.is_down() => {}
             Some(Errno::MSGSIZE) => report(
                 "wire",
                 format_args!(

@@ -1,12 +1,15 @@
 //! A connected queue pair's half of the wire. Its requests stay in the send queue's backlog until they are acknowledged.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agent::OwedAck;
 use proto::message::{Route, Run};
 use proto::rc::{self, AckNeed, Delivery, RequestId, Requester, RequesterConfig, Responder, ResponderConfig};
 use proto::uc;
+use shm::slot_of;
 use sys::udp::MAX_RUN_DATAGRAMS;
 use sys::{Direction, Span};
 use verbs::{Attributes, Failure, NakReason, NoResponse, Payload, QpState, SendRequest, Transport};
@@ -25,6 +28,8 @@ use crate::responder::Claimed;
 const RUN: u32 = MAX_RUN_DATAGRAMS as u32;
 /// A program that posts this soon after a message has arrived is taken to be answering it.
 const PROMPT_REPLY: Duration = Duration::from_micros(50);
+/// A connection sends no more than one CNP in this time.
+const CNP_INTERVAL: Duration = Duration::from_micros(50);
 
 pub struct Connection {
     pub path: Path,
@@ -43,6 +48,7 @@ pub struct Connection {
     /// The program answers messages at once, so their ACKs wait to share its system call.
     answers_promptly: bool,
     acknowledged_at: Option<Instant>,
+    cnp_sent_at: Option<Instant>,
     /// The endpoint has it on its list of timers, or of ACKs that wait.
     is_timed: bool,
     owes_ack: bool,
@@ -64,6 +70,11 @@ fn push_run(qp: &QpInfo, batch: &mut Batch<'_>, local: &Gather<'_>, run: &Run) -
             local.copy_part(&qp.process, offset, Direction::FromPeer, Span::sink(payload))
         })
     })
+}
+
+#[inline]
+fn owed_ack(qp: &QpInfo) -> &OwedAck {
+    &qp.process.counters.owed_acks[slot_of(qp.qpn)]
 }
 
 pub fn service_of(transport: Transport) -> Service {
@@ -88,8 +99,10 @@ impl Connection {
                 responder: Responder::new(ResponderConfig { route, rq_psn, min_rnr_timer, max_dest_rd_atomic }),
             },
         };
+        let path = endpoint.path(&attributes.address, attributes.peer, service != Service::Uc)?;
+        owed_ack(qp).connect((path.send_socket.address.ip(), path.to.ip()), service, route.peer);
         Ok(Self {
-            path: endpoint.path(&attributes.address, attributes.peer)?,
+            path,
             route,
             machines,
             claimed: None,
@@ -100,6 +113,7 @@ impl Connection {
             has_refused: false,
             answers_promptly: false,
             acknowledged_at: None,
+            cnp_sent_at: None,
             is_timed: false,
             owes_ack: false,
             may_delay_ack: false,
@@ -155,7 +169,7 @@ impl Connection {
     ) -> Result<Status, Failure> {
         let (qp, _hazard) = (queue.qp, queue.qp.process.own_hazard(0));
         let local = qp.gather(&request.operation, payload)?;
-        Failure::check_port_mtu(local.length, self.route.mtu, qp.process.port.mtu)?;
+        Failure::check_port_mtu(local.length, self.route.mtu, qp.process.port.mtu())?;
         let work = target::work(qp, request, local.length);
         let status = match &mut self.machines {
             Machines::Reliable { requester: Some(requester), .. } => {
@@ -182,18 +196,22 @@ impl Connection {
     }
 
     fn target<'a>(qp: &'a QpInfo, claimed: &'a mut Option<Claimed>, peer: Qpn, srq: u32) -> Target<'a> {
-        Target { local: qp.local_responder(srq, claimed), peer, refusal: None }
+        Target { local: qp.local_responder(srq, claimed), peer, refusal: None, owed_ack: None }
     }
 
     #[inline]
     pub(super) fn handle(&mut self, queue: &Locked<'_>, incoming: &Incoming<'_>, now: Instant) -> Result<(), Discard> {
         let (qp, packet) = (queue.qp, &incoming.packet);
         self.may_delay_ack = self.path.endpoint.poll_owner.program_polls() && !self.has_refused;
-        if incoming.from != self.path.to.ip() {
+        if !self.is_peer(incoming.from) {
             return Err(Discard::OtherSource(self.path.to.ip()));
         } else if packet.header.service != self.route.service {
             return Err(Discard::Service);
-        } else if packet.header.opcode.kind().is_response() {
+        }
+        if incoming.fields.met_congestion() {
+            self.handle_congestion_mark(packet.header.opcode.kind(), now);
+        }
+        if packet.header.opcode.kind().is_response() {
             self.handle_response(queue, packet, now);
             return Ok(());
         }
@@ -209,7 +227,10 @@ impl Connection {
         }
         let reason = match &mut self.machines {
             Machines::Reliable { responder, .. } => {
-                let Err(violation) = responder.handle_request(packet, &mut target) else { return Ok(()) };
+                target.owed_ack = Some((owed_ack(qp), packet.header.psn, responder.msn().wrapping_add(1)));
+                let outcome = responder.handle_request(packet, &mut target);
+                owed_ack(qp).set(Psn::new(responder.expected_psn().get().wrapping_sub(1)), responder.msn());
+                let Err(violation) = outcome else { return Ok(()) };
                 (self.has_refused, self.may_delay_ack) = (true, false);
                 target.explain(violation)
             }
@@ -225,6 +246,33 @@ impl Connection {
         // A requester on this host reads the reason when the NAK comes, so it is left first.
         qp.responder().refuse(self.route.peer, reason);
         Ok(())
+    }
+
+    #[inline]
+    fn is_peer(&self, from: IpAddr) -> bool {
+        let (to, port) = (self.path.to.ip(), &self.path.endpoint.process.port);
+        // Loopback may have no GID, and then the two ends need not agree on which of the host's addresses a packet is from.
+        from == to || (from.is_loopback() || to.is_loopback()) && port.is_local(from.into()) && port.is_local(to.into())
+    }
+
+    #[cold]
+    fn handle_congestion_mark(&mut self, kind: Kind, now: Instant) {
+        if kind == Kind::ReadResponse {
+            // Our own window paces these.
+            self.handle_cnp(self.path.to.ip());
+        }
+        if kind != Kind::Ack && self.cnp_sent_at.is_none_or(|then| now - then >= CNP_INTERVAL) {
+            self.cnp_sent_at = Some(now);
+            self.path.send_cnp(self.route.peer);
+        }
+    }
+
+    pub(super) fn handle_cnp(&mut self, from: IpAddr) {
+        if self.is_peer(from)
+            && let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines
+        {
+            requester.handle_congestion();
+        }
     }
 
     #[inline]
@@ -274,6 +322,9 @@ impl Connection {
         let hazard = qp.process.own_hazard(0);
         let (outcome, endpoint) = (self.transmit(queue, now), &self.path.endpoint);
         drop(hazard);
+        if matches!(&self.machines, Machines::Reliable { responder, .. } if responder.ack_need() == AckNeed::None) {
+            owed_ack(qp).clear();
+        }
         match outcome {
             Ok(true) if !std::mem::replace(&mut self.owes_ack, true) => endpoint.delay_ack(qp.qpn),
             Ok(_) => {}
@@ -383,6 +434,7 @@ impl Connection {
                 let Ok(()) = Batch::new(&self.path).push::<Infallible>(&ack, 0, |_| Ok(()));
             }
         }
+        owed_ack(qp).clear();
         qp.local_responder(0, &mut self.claimed).fail_receive(WcStatus::Flushed);
     }
 }

@@ -38,7 +38,7 @@ pub fn send_datagram(
     local: &Gather<'_>,
 ) -> Result<(), Failure> {
     let report_loss = |error: &_| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn));
-    let Ok(path) = endpoint.path(address, header.destination).inspect_err(report_loss) else { return Ok(()) };
+    let Ok(path) = endpoint.path(address, header.destination, false).inspect_err(report_loss) else { return Ok(()) };
     Batch::new(&path).push(header, local.length as usize, |payload| {
         local.copy_part(&qp.process, 0, Direction::FromPeer, Span::sink(payload))
     })?;
@@ -57,7 +57,9 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
     if local.claim() != Ok(true) {
         return Err(Discard::NoReceive);
     }
-    let address = Address::between(incoming.from.into(), incoming.to.into());
+    let mut address = Address::between(incoming.from.into(), incoming.to.into());
+    address.attributes.traffic_class = incoming.fields.traffic_class;
+    address.attributes.flow_label = incoming.fields.flow_label;
     let grh = address.grh(payload.len());
     let extra = if header.opcode.trailer() == Trailer::Immediate {
         ImmOrInvalidate::Immediate(header.trailer.get().to_be())

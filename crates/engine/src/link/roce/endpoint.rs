@@ -8,11 +8,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use shm::process_of;
-use sys::udp::{self, DatagramInfo, ReceiveBatch, SendSocket};
+use sys::udp::{self, DatagramInfo, IpFields, ReceiveBatch, SendSocket};
 use sys::{Lock, ParentOnly};
 use verbs::limits::PKEY;
 use verbs::{Address, NakReason, NoResponse};
-use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT};
+use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT, cnp};
 use wire::{Gid, Qpn};
 
 use super::datagram::receive_datagram;
@@ -28,6 +28,9 @@ use crate::report::report;
 /// leave by different sockets, as far as this many go.
 const OUTLETS_PER_ADDRESS: usize = 8;
 const NEVER: u64 = u64::MAX;
+
+/// The source address, its interface, and which of their sockets.
+type SendSocketKey = (IpAddr, u32, usize);
 
 /// Why a packet was not taken.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -57,6 +60,7 @@ pub enum Discard {
 pub struct Incoming<'a> {
     pub from: IpAddr,
     pub to: IpAddr,
+    pub fields: IpFields,
     pub packet: Packet<'a>,
 }
 
@@ -70,7 +74,7 @@ pub struct Endpoint {
     socket: Lock<Option<Arc<ParentOnly>>>,
     /// Held by the one thread that is receiving.
     batch: Lock<ReceiveBatch>,
-    send_sockets: Lock<HashMap<(Gid, usize), Arc<SendSocket>>>,
+    send_sockets: Lock<HashMap<SendSocketKey, Arc<SendSocket>>>,
     timed: Lock<Vec<Qpn>>,
     /// No timer runs out before this many nanoseconds from `epoch`.
     soonest: AtomicU64,
@@ -81,7 +85,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn open(links: &Links) -> Result<Arc<Self>> {
-        let socket = Arc::new(links.process.agent()?.borrow_port()?);
+        let socket = Arc::new(links.process.agent()?.borrow_port(links.process.settings.address)?);
         let endpoint = Arc::new(Self {
             process: links.process.clone(),
             poll_owner: links.poll_owner.clone(),
@@ -133,28 +137,38 @@ impl Endpoint {
         self.poll_owner.wake();
     }
 
-    pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn) -> Result<Path> {
-        let (source, destination) = (self.process.port.source_for_wire(address), address.attributes.destination.ip());
-        let key = (source.gid, process_of(to) % OUTLETS_PER_ADDRESS);
+    /// Only a transport that slows down for a CNP may say that it `is_ecn_capable`.
+    pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn, is_ecn_capable: bool) -> Result<Path> {
+        let ((source, interface), destination) =
+            (self.process.port.source_for_wire(address), address.attributes.destination.ip());
+        let fields = IpFields::new(address.attributes.traffic_class, address.attributes.flow_label, is_ecn_capable);
+        let key = (source, interface, process_of(to) % OUTLETS_PER_ADDRESS);
         let mut send_sockets = self.send_sockets.lock();
         let send_socket = match send_sockets.get(&key) {
             Some(send_socket) => send_socket.clone(),
             None => {
-                let send_socket = SendSocket::new(source.gid.ip(), source.interface_index)
-                    .map_err(|error| Error::Source(source.gid, error))?;
+                // Addresses come and go, and the sockets of those that have gone must not pile up.
+                send_sockets.retain(|&(ip, ..), _| self.process.port.is_local(ip.into()));
+                let send_socket =
+                    SendSocket::new(source, interface).map_err(|error| Error::Source(source.into(), error))?;
                 send_sockets.entry(key).or_insert(Arc::new(send_socket)).clone()
             }
         };
         drop(send_sockets);
-        let mut path =
-            Path { endpoint: self.clone(), send_socket, to: SocketAddr::new(destination, UDP_PORT), sink: None };
+        let mut path = Path {
+            endpoint: self.clone(),
+            send_socket,
+            to: SocketAddr::new(destination, UDP_PORT),
+            fields,
+            sink: None,
+        };
         packets::wrap(&mut path, to);
         Ok(path)
     }
 
     pub fn set_membership(&self, group: Gid, member: bool) {
         let Some(socket) = self.socket.lock().clone() else { return };
-        let interface = self.process.port.gids[usize::from(group.ip().is_ipv4())].interface_index;
+        let (_, interface) = self.process.port.first_like(group.ip());
         match udp::set_membership(&*socket, group.ip(), interface, member) {
             Err(error) if member && error.kind() != std::io::ErrorKind::AddrInUse => {
                 report("wire", format_args!("group {group} is heard from this host only: cannot join it: {error}"));
@@ -192,6 +206,7 @@ impl Endpoint {
     fn check<'a>(&self, arrived: &DatagramInfo, datagram: &'a [u8]) -> Option<Incoming<'a>> {
         let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
         let (to, discard) = match Packet::parse(datagram) {
+            Err(_) if cnp::parse(datagram).is_some() => return None,
             Err(error) => (None, Discard::Malformed(error)),
             Ok(packet) if !arrived.is_merged() && flow.verify(datagram).is_none() => {
                 (Some(packet.header.destination), Discard::Corrupt)
@@ -199,7 +214,9 @@ impl Endpoint {
             Ok(Packet { header, .. }) if header.pkey | 0x8000 != PKEY => {
                 (Some(header.destination), Discard::Pkey(header.pkey))
             }
-            Ok(packet) => return Some(Incoming { from: arrived.from.ip(), to: arrived.to, packet }),
+            Ok(packet) => {
+                return Some(Incoming { from: arrived.from.ip(), to: arrived.to, fields: arrived.fields, packet });
+            }
         };
         self.discard(arrived.from.ip(), to, discard);
         None
@@ -219,6 +236,17 @@ impl Endpoint {
         report("dropped", format_args!("a packet from {from}{to}: {reason} ({count} dropped so far)"));
     }
 
+    /// They have a pass of their own, as the other packets are parsed under their queue pair's lock.
+    fn handle_cnps(&self, batch: &ReceiveBatch) {
+        for (arrived, datagram) in batch.datagrams() {
+            let flow = || Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
+            if let Some(qpn) = cnp::parse(datagram).filter(|_| arrived.is_merged() || flow().verify(datagram).is_some())
+            {
+                self.with_connection(qpn, |connection| connection.handle_cnp(arrived.from.ip()));
+            }
+        }
+    }
+
     fn dispatch(&self, batch: &ReceiveBatch) {
         if self.process.arena.is_port_down() {
             return;
@@ -228,6 +256,7 @@ impl Endpoint {
                 packets::record(file, flow, datagram);
             }
         }
+        self.handle_cnps(batch);
         let mut packets = batch.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
         while let Some(first) = packets.next() {
             let qpn = first.packet.header.destination;
@@ -272,7 +301,8 @@ impl Endpoint {
 impl Source for Endpoint {
     fn descriptor(&self) -> Option<Arc<dyn AsFd>> {
         if self.socket.lock().is_none() {
-            *self.socket.lock() = Some(Arc::new(self.process.agent().ok()?.borrow_port().ok()?));
+            *self.socket.lock() =
+                Some(Arc::new(self.process.agent().ok()?.borrow_port(self.process.settings.address).ok()?));
             self.join_groups();
         }
         Some(self.socket.lock().clone()?)

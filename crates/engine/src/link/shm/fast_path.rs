@@ -109,7 +109,7 @@ impl FastPath {
     pub(super) fn new(qp: &QpInfo, attributes: &Attributes, peer: &Arc<Peer>, version: u32) -> Option<Self> {
         let (process, mtu) = (&qp.process, attributes.mtu);
         if qp.transport != Transport::Rc
-            || mtu > process.port.mtu
+            || mtu > process.port.mtu()
             || Responder::new(peer, attributes.peer).record.mtu() != mtu
         {
             return None;

@@ -96,7 +96,8 @@ fn reach<'a>(
     match known.as_deref() {
         Some(peer) if peer.is_alive() => Ok(peer),
         Some(peer) => Err(NoResponse::Ended(peer.pid)),
-        None => Err(NoResponse::NoProcess),
+        None if process.settings.fabric.is_number_free(number) => Err(NoResponse::NoProcess),
+        None => Err(NoResponse::NotMet),
     }
 }
 
@@ -305,7 +306,7 @@ impl ShmLink {
         if attributes.address.reach != Reach::ThisHost {
             return Err(NoResponse::OtherHost(attributes.address.attributes.destination).into());
         }
-        Failure::check_port_mtu(local.length, attributes.mtu, process.port.mtu).map_err(Undelivered::Failed)?;
+        Failure::check_port_mtu(local.length, attributes.mtu, process.port.mtu()).map_err(Undelivered::Failed)?;
         let responder =
             Responder::new(reach(&mut self.target, process, process_of(attributes.peer), false)?, attributes.peer);
         responder.check_address(&attributes.address)?;

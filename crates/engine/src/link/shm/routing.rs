@@ -125,7 +125,7 @@ impl ShmLink {
             && self.routing.note_kernel_copy(host)
         {
             self.routing.is_on =
-                queue.attributes.mtu <= qp.process.port.mtu && self.select_ring(queue, &host.clone()).is_some();
+                queue.attributes.mtu <= qp.process.port.mtu() && self.select_ring(queue, &host.clone()).is_some();
         }
     }
 
@@ -212,7 +212,7 @@ impl ShmLink {
         }
         if !entry.is_droppable {
             self.routing.is_forced = true;
-            self.routing.is_on = self.routing.is_allowed && queue.attributes.mtu <= queue.qp.process.port.mtu;
+            self.routing.is_on = self.routing.is_allowed && queue.attributes.mtu <= queue.qp.process.port.mtu();
         }
         Ok(is_pushed)
     }

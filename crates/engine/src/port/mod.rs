@@ -1,0 +1,283 @@
+//! A port of a device: its identity, MTU and GID table, which follow the host's interfaces, and the addresses that it
+//! accepts.
+
+mod state;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use agent::subnet::{NodeName, PortAddress};
+use arc_swap::ArcSwap;
+pub use state::GidEntry;
+use state::{Scope, State, path_mtu_within, primary_of};
+use sys::network::{Interface, Network};
+use sys::udp::Route;
+use verbs::{Address, AddressAttributes, GRH_LENGTH, Reach};
+use wire::mad::attributes::FIRST_MULTICAST_LID;
+use wire::roce::UDP_PORT;
+use wire::{Gid, Mtu};
+
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+
+/// For a host with no hardware address. The first byte marks it as locally administered.
+const DEFAULT_MAC: [u8; 6] = *b"\x02SF\0\0\x01";
+
+#[derive(Debug)]
+pub struct Port {
+    pub guid: [u8; 8],
+    pub mac: [u8; 6],
+    scope: Scope,
+    /// For index 0, where the primary interface has no link-local address.
+    link_local: IpAddr,
+    /// Read without a lock, so that a forked child may query the port too.
+    state: ArcSwap<State>,
+    /// The MTU's code, apart from the state because every post reads it.
+    mtu: AtomicU32,
+    /// On InfiniBand, the adapter's name and its one GID. The state then serves only the connection manager.
+    adapter: Option<(NodeName, GidEntry)>,
+}
+
+/// What a change to the host's network means for a port's users.
+#[derive(Debug, Default)]
+pub(crate) struct Changes {
+    pub gids: bool,
+    /// The new link state, if it has changed.
+    pub is_down: Option<bool>,
+    /// The addresses whose interface has a new hardware address.
+    pub new_hardware: Vec<IpAddr>,
+}
+
+impl Port {
+    pub const NUMBER: u8 = 1;
+
+    /// The port that a device would have if it were opened now, with the settings of the environment.
+    pub fn discover() -> Self {
+        Settings::from_environment().map_or_else(|_| Self::of_host(), |settings| Self::new(&settings))
+    }
+
+    /// An Ethernet port with the addresses of the whole host.
+    pub(crate) fn of_host() -> Self {
+        Self::with(None, Scope::Host)
+    }
+
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let shared = if settings.local_only { Scope::LocalOnly } else { Scope::Host };
+        Self::with(settings.node.clone(), settings.address.map_or(shared, Scope::Address))
+    }
+
+    fn with(node: Option<NodeName>, scope: Scope) -> Self {
+        let (network, empty) = (Network::read().unwrap_or_default(), State::default());
+        let primary =
+            primary_of(&empty.usable(&network, scope)).and_then(|entry| network.interface(entry.interface_index));
+        let mac = primary.map(|interface| interface.mac).filter(|mac| *mac != [0; 6]).unwrap_or(DEFAULT_MAC);
+        let guid = [mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]];
+        let link_local = IpAddr::from((0xfe80 << 112 | u128::from(u64::from_be_bytes(guid))).to_be_bytes());
+        let state = empty.next(network, scope, link_local);
+        let (guid, mtu) = node.as_ref().map_or((guid, state.mtu()), |name| (name.guid().to_be_bytes(), Mtu::Bytes4096));
+        let adapter = node.map(|name| {
+            let gid = PortAddress { guid: name.guid(), lid: 0 }.gid();
+            (name, GidEntry { gid, interface: String::new(), interface_index: 0 })
+        });
+        Self { guid, mac, scope, link_local, state: ArcSwap::from_pointee(state), mtu: mtu.code().into(), adapter }
+    }
+
+    /// Reads the host's network again. Only one thread at a time may call it.
+    pub(crate) fn refresh(&self) -> io::Result<Changes> {
+        let old = self.state.load_full();
+        let new = Arc::new(old.next(Network::read()?, self.scope, self.link_local));
+        self.state.store(new.clone());
+        let gids = self.adapter.is_none() && old.gids != new.gids;
+        if self.scope == Scope::LocalOnly {
+            return Ok(Changes { gids, ..Changes::default() });
+        }
+        self.mtu.store(new.mtu().code(), Relaxed);
+        let has_new_hardware = |entry: &&GidEntry| {
+            let [before, after] = [&old, &new].map(|state| state.network.interface(entry.interface_index));
+            before.zip(after).is_some_and(|(before, after)| before.mac != after.mac)
+        };
+        Ok(Changes {
+            gids,
+            is_down: Some(new.is_down()).filter(|&is_down| is_down != old.is_down()),
+            new_hardware: new.addresses.iter().filter(has_new_hardware).map(|entry| entry.gid.ip()).collect(),
+        })
+    }
+
+    /// Takes on what another port of the same settings shows.
+    pub(crate) fn copy_from(&self, other: &Self) {
+        self.state.store(other.state.load_full());
+        self.mtu.store(other.mtu.load(Relaxed), Relaxed);
+    }
+
+    #[inline]
+    pub fn mtu(&self) -> Mtu {
+        Mtu::from_code(self.mtu.load(Relaxed)).unwrap_or(Mtu::Bytes256)
+    }
+
+    /// Whether all its interfaces have lost their carrier.
+    pub fn is_down(&self) -> bool {
+        self.state.load().is_down()
+    }
+
+    /// Present on InfiniBand.
+    pub fn node_name(&self) -> Option<&NodeName> {
+        self.adapter.as_ref().map(|(name, _)| name)
+    }
+
+    /// The entries of the GID table that programs see, each with its index.
+    pub fn table(&self) -> Vec<(usize, GidEntry)> {
+        match &self.adapter {
+            Some((_, entry)) => vec![(0, entry.clone())],
+            None => {
+                self.state.load().gids.iter().enumerate().filter_map(|(at, entry)| Some((at, entry.clone()?))).collect()
+            }
+        }
+    }
+
+    /// The table's IP addresses in order, which on InfiniBand serve only the connection manager.
+    pub fn ips(&self) -> Vec<IpAddr> {
+        self.state.load().entries().map(|entry| entry.gid.ip()).collect()
+    }
+
+    pub fn check_number(number: u32) -> Result<()> {
+        if number == u32::from(Self::NUMBER) { Ok(()) } else { Err(Error::invalid("the port number", number, "1")) }
+    }
+
+    pub fn gid(&self, index: i64) -> Result<GidEntry> {
+        let entry = match &self.adapter {
+            Some((_, entry)) => (index == 0).then(|| entry.clone()),
+            None => usize::try_from(index).ok().and_then(|index| self.state.load().gids.get(index)?.clone()),
+        };
+        let last =
+            || self.adapter.as_ref().map_or_else(|| self.state.load().gids.iter().rposition(Option::is_some), |_| None);
+        entry.ok_or_else(|| Error::NoSuchGid { index, last: last().unwrap_or(0) })
+    }
+
+    pub fn index_of(&self, gid: Gid) -> Option<usize> {
+        match &self.adapter {
+            Some((_, entry)) => (entry.gid == gid).then_some(0),
+            None => {
+                self.state.load().gids.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.gid == gid))
+            }
+        }
+    }
+
+    /// Whether it is an address of this fabric on this host. That includes loopback, which the table may lack, unless
+    /// fabrics are told apart by loopback addresses.
+    pub fn is_local(&self, gid: Gid) -> bool {
+        let has_all_loopback = !matches!(self.scope, Scope::Address(own) if own.is_loopback());
+        let state = self.state.load();
+        has_all_loopback && gid.ip().is_loopback()
+            || state.entries().chain(&state.addresses).any(|entry| entry.gid == gid)
+    }
+
+    /// The index of a source address. One that the table lacks, such as 127.0.0.2, gets the first of its family.
+    pub(crate) fn source_index(&self, source: Gid) -> u8 {
+        self.index_of(source).unwrap_or(usize::from(source.ip().is_ipv4())) as u8
+    }
+
+    /// The first address of the same family as `like`, and its interface.
+    pub(crate) fn first_like(&self, like: IpAddr) -> (IpAddr, u32) {
+        let state = self.state.load();
+        let first = state.entries().find(|entry| entry.gid.ip().is_ipv4() == like.is_ipv4());
+        first.map_or((self.link_local, 0), |entry| (entry.gid.ip(), entry.interface_index))
+    }
+
+    /// The index of the interface that has this address, or zero.
+    pub(crate) fn scope_of(&self, ip: IpAddr) -> u32 {
+        self.state.load().network.interface_of(ip).map_or(0, |interface| interface.index)
+    }
+
+    pub(crate) fn interface(&self, index: u32) -> Option<Interface> {
+        self.state.load().network.interface(index).cloned()
+    }
+
+    /// The address's source and its interface. A group may be of another family than the GID index, and then gets the first
+    /// source of its own.
+    pub(crate) fn source_for_wire(&self, address: &Address) -> (IpAddr, u32) {
+        let (source, destination) = (address.source.ip(), address.attributes.destination.ip());
+        if source.is_ipv4() != destination.is_ipv4() {
+            return self.first_like(destination);
+        }
+        // Several interfaces may have one link-local address, so the index decides while it still names that address.
+        match self.state.load().gids.get(usize::from(address.attributes.source_index)) {
+            Some(Some(entry)) if entry.gid == address.source => (source, entry.interface_index),
+            _ => (source, self.scope_of(source)),
+        }
+    }
+
+    /// Asks the routing table for the source and the path MTU towards another host. `scope` is the interface of a link-local
+    /// destination. Zero stands for the source's interface, or else the primary one.
+    pub(crate) fn route(&self, source: Option<IpAddr>, to: IpAddr, scope: u32) -> io::Result<(IpAddr, Mtu)> {
+        let source = source.or(if let Scope::Address(own) = self.scope { Some(own) } else { None });
+        let scope = match source {
+            _ if scope != 0 => scope,
+            Some(source) => self.scope_of(source),
+            None => self.first_like(to).1,
+        };
+        let route = Route::find(source, SocketAddr::new(to, UDP_PORT), scope)?;
+        Ok((route.source, route.mtu.map_or(Mtu::Bytes4096, path_mtu_within).min(self.mtu())))
+    }
+
+    pub fn address(&self, attributes: AddressAttributes) -> Result<Address> {
+        let AddressAttributes { lid, is_global, destination: to, .. } = attributes;
+        Self::check_number(attributes.port.into())?;
+        if self.adapter.is_none() && !is_global {
+            return Err(Error::NoGrh(self.gid(1)?.gid));
+        }
+        let mut source = self.gid(if is_global { attributes.source_index.into() } else { 0 })?.gid;
+        Error::at_most("sl", attributes.service_level, 15, "a 4-bit field")?;
+        let (reach, lid) = match self.adapter {
+            Some(_) => (reach_on_subnet(&attributes)?, lid),
+            None if to == Gid::default() => return Err(Error::Rule("grh.dgid is zero: set it to the peer's GID")),
+            None if to.is_multicast() => (Reach::Multicast, 0),
+            None if source.ip().is_ipv4() != to.ip().is_ipv4() => {
+                return Err(Error::MixedFamilies { from: source, to });
+            }
+            None => (if self.is_local(to) { Reach::ThisHost } else { Reach::OtherHost }, 0),
+        };
+        // The connection manager reaches loopback addresses that have no GID, and packets to them come from loopback too.
+        if self.adapter.is_none() && reach == Reach::ThisHost && to.ip().is_loopback() && self.index_of(to).is_none() {
+            source = to;
+        }
+        Ok(Address { attributes, source, reach, lid })
+    }
+
+    /// The way back to the sender of a datagram that arrived with this header.
+    pub fn reply_to(&self, grh: &[u8; GRH_LENGTH]) -> Result<AddressAttributes> {
+        let rule = "the GRH holds no IP header: pass the first 40 bytes of the receive's buffer";
+        let (reply, to) = AddressAttributes::reply_to(grh).ok_or(Error::Rule(rule))?;
+        // A group's address is in no table; then any source of the sender's family will do.
+        let source_index = self.index_of(to).unwrap_or(usize::from(reply.destination.ip().is_ipv4())) as u8;
+        Ok(AddressAttributes { source_index, port: Self::NUMBER, ..reply })
+    }
+}
+
+fn reach_on_subnet(attributes: &AddressAttributes) -> Result<Reach> {
+    let is_multicast = attributes.lid >= FIRST_MULTICAST_LID;
+    if attributes.lid == 0 {
+        Err(Error::Rule("dlid is zero: on InfiniBand set it to the peer's LID, which ibv_query_port gives"))
+    } else if is_multicast != (attributes.is_global && attributes.destination.is_multicast()) {
+        Err(Error::Rule("a multicast address needs is_global = 1, a multicast grh.dgid and a dlid from 0xc000 on"))
+    } else {
+        Ok(if is_multicast { Reach::Multicast } else { Reach::ThisHost })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_goes_back_to_the_sender_in_both_families() {
+        let port = Port::of_host();
+        let base = AddressAttributes { is_global: true, port: 1, hop_limit: u8::MAX, ..Default::default() };
+        for (_, entry) in port.table() {
+            let source_index = port.source_index(entry.gid);
+            let attributes = AddressAttributes { destination: entry.gid, source_index, traffic_class: 0xa4, ..base };
+            assert_eq!(port.reply_to(&port.address(attributes).unwrap().grh(13)).unwrap(), attributes);
+        }
+    }
+}
