@@ -27,3 +27,4 @@ mod run_command;
 mod status;
 mod symbols;
 mod sysfs;
+mod tutorial;
