@@ -31,7 +31,9 @@ atomic_lat = Row("ib_atomic_lat", SMALL, Unit.MICROSECONDS, perftest("ib_atomic_
 writev_lat = Row("process_vm_writev", SMALL, Unit.MICROSECONDS, machine("process_vm_writev"), is_ours=False)
 cache_line = Row("cache line, one way", SMALL, Unit.MICROSECONDS, machine("cache-line"), 2, is_ours=False)
 
-mapped_lat = Row("ib_write_lat --mmap", SMALL, Unit.MICROSECONDS, perftest("ib_write_lat", shared_mapping=True), 2)
+mapped_lat = Row(
+    "ib_write_lat on a sealed memfd", SMALL, Unit.MICROSECONDS, perftest("ib_write_lat", shared_mapping=True), 2
+)
 put_lat = Row("UCX ucp_put_lat", SMALL, Unit.MICROSECONDS, ucx("ucp_put_lat"), 2, is_ours=False)
 
 bulk = [Row(name, LARGE, Unit.BANDWIDTH, perftest(name)) for name in ("ib_write_bw", "ib_read_bw", "ib_send_bw")]

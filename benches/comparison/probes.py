@@ -1,8 +1,9 @@
 """How to run each benchmark program and read its result. Every result is a mean over the run."""
 
+import fcntl
 import json
+import os
 import re
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -39,9 +40,13 @@ def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") 
         sides = [command.copy(), [*command, launcher.hosts.server_address]]
         with ExitStack() as files:
             for side in sides if shared_mapping else []:
-                file = files.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm"))
-                file.truncate(2 * size + (1 << 20))
-                side.append(f"--mmap={file.name}")
+                file = os.memfd_create("region", os.MFD_ALLOW_SEALING)
+                files.callback(os.close, file)
+                os.ftruncate(file, 2 * size + (1 << 20))
+                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                # Peers find a memfd through a descriptor of its owner's, and perftest closes the one that it opens.
+                path = f"/proc/{os.getpid()}/fd/{file}"
+                side[:] = ["sh", "-c", 'exec "$@" 9<"$0"', path, *side, f"--mmap={path}"]
             output = launcher.pair(sides[0], sides[1], port)
         if program.endswith("_bw"):
             return 1e-6 / _last_figures(output, 5)[4]

@@ -19,9 +19,7 @@ def _beside_ucx(program: str, test: str, size: int, unit: Unit) -> tuple[Row, Ro
 latencies = [_beside_ucx("ib_send_lat", "tag_lat", size, Unit.MICROSECONDS) for size in SIZES]
 bandwidths = [_beside_ucx("ib_send_bw", "tag_bw", size, Unit.BANDWIDTH) for size in SIZES]
 # Debian's libfabric has no program that streams, so its bandwidth is that of this ping-pong.
-ping_pongs = [
-    replace(peer, program="fi_pingpong shm", probe=fi_pingpong("shm", "rdm")) for _, peer in latencies
-]
+ping_pongs = [replace(peer, program="fi_pingpong shm", probe=fi_pingpong("shm", "rdm")) for _, peer in latencies]
 
 GROUP = Group(
     "Sizes",
