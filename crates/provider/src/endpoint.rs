@@ -371,6 +371,7 @@ impl Endpoint {
         let (start, mut backoff) = (Instant::now(), Backoff::default());
         while start.elapsed() < LINGER {
             let mut state = self.domain.lock_to_poll();
+            state.connections_of(self.key).into_iter().for_each(|key| state.connections[key].qp.begin_closing());
             state.progress();
             if state.connections_of(self.key).into_iter().filter(|&key| !state.flush_for_close(key)).count() == 0 {
                 return;

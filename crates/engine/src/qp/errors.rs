@@ -10,7 +10,7 @@ use wire::{AsyncEventType, Code};
 use super::QueuePair;
 use super::send::SendQueue;
 use crate::link::{Notice, Trigger};
-use crate::report::report;
+use crate::report::{note, report};
 use crate::rq::AfterPost;
 
 impl QueuePair {
@@ -26,7 +26,12 @@ impl QueuePair {
     fn note_error(&self, sq: &mut SendQueue, topic: &'static str, reason: impl Display) {
         self.info.counters.errors.add(1);
         sq.last_error = Some(format!("{topic}: {reason}").into());
-        report(topic, reason);
+        if sq.is_closing { note(topic, reason) } else { report(topic, reason) }
+    }
+
+    /// Says that its user is closing it, so the peer may rightly have gone. Later failures get no line on stderr.
+    pub fn begin_closing(&self) {
+        self.send_queue.lock().is_closing = true;
     }
 
     /// For `softfabric fault`. Returns whether it still exists.

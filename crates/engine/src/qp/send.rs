@@ -36,6 +36,7 @@ pub struct SendQueue {
     pub owes_receive_flush: bool,
     /// The program has been told that a request arrived in RTR.
     pub is_established: bool,
+    pub is_closing: bool,
     pub is_destroyed: bool,
     pub last_error: Option<Box<str>>,
 }
