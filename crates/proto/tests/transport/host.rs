@@ -39,6 +39,9 @@ impl Target for Host {
     }
 
     fn atomic(&mut self, remote: Remote, atomic: Atomic) -> Result<u64, NakReason> {
+        if !remote.address.is_multiple_of(8) {
+            return Err(NakReason::InvalidRequest);
+        }
         let word = self.range(remote, 8)?;
         let old = u64::from_le_bytes((&*word).try_into().unwrap());
         let new = match atomic {
