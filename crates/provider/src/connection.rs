@@ -244,11 +244,13 @@ impl Connection {
 
     /// False if the send queue is full. A queue pair that has failed takes the request, and flushes it.
     #[inline(always)]
-    fn post(&mut self, operation: engine::Operation, payload: Payload<'_>, part: Part, signal: bool) -> bool {
-        let signal = signal || matches!(part, Part::EndOf(_)) || self.unsignalled >= MAX_UNSIGNALLED;
+    fn post(&mut self, operation: engine::Operation, payload: Payload<'_>, part: Part, flags: SendFlags) -> bool {
+        let signal = flags.contains(SendFlags::SIGNALED)
+            || matches!(part, Part::EndOf(_))
+            || self.unsignalled >= MAX_UNSIGNALLED;
         let request = SendRequest {
             id: (self.key as u64) << 32 | u64::from(part.encode()),
-            flags: if signal { SendFlags::SIGNALED } else { SendFlags::empty() },
+            flags: if signal { flags | SendFlags::SIGNALED } else { flags },
             operation,
             destination: Destination::Connected,
         };
@@ -293,7 +295,7 @@ impl Connection {
             entry = [self.send_slots.entry(slot, length)];
             Payload::Gather(&entry)
         };
-        let is_posted = self.post(engine::Operation::Send(ImmOrInvalidate::None), payload, part, false);
+        let is_posted = self.post(engine::Operation::Send(ImmOrInvalidate::None), payload, part, SendFlags::empty());
         if is_posted {
             (self.credits, self.credits_to_return, self.next_slot) =
                 (self.credits - 1, 0, (self.next_slot + 1) % WINDOW);
@@ -306,7 +308,12 @@ impl Connection {
         let mut frame = [0; 4];
         Header { kind: Kind::Credit, ..Header::default() }.write(&mut frame);
         self.flow().write(&mut frame);
-        if self.post(engine::Operation::Send(ImmOrInvalidate::None), Payload::Inline(&frame), Part::Nothing, false) {
+        if self.post(
+            engine::Operation::Send(ImmOrInvalidate::None),
+            Payload::Inline(&frame),
+            Part::Nothing,
+            SendFlags::QUIET,
+        ) {
             self.credits_to_return = 0;
         }
     }
@@ -316,7 +323,12 @@ impl Connection {
         let (operation, entry) = match *work {
             Work::Frame(ref frame) => return self.post_frame(frame.len(), *part, |to| to.copy_from_slice(frame)),
             Work::Inject(ref bytes, remote) if !bytes.spilled() => {
-                return self.post(engine::Operation::Write(remote, None), Payload::Inline(bytes), *part, false);
+                return self.post(
+                    engine::Operation::Write(remote, None),
+                    Payload::Inline(bytes),
+                    *part,
+                    SendFlags::empty(),
+                );
             }
             Work::Inject(ref bytes, remote) => {
                 let entry = Sge { address: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: implicit_lkey };
@@ -325,7 +337,7 @@ impl Connection {
             Work::Write(entry, remote) => (engine::Operation::Write(remote, None), entry),
             Work::Read(entry, remote) => (engine::Operation::Read(remote), entry),
         };
-        self.post(operation, Payload::Gather(&[entry]), *part, false)
+        self.post(operation, Payload::Gather(&[entry]), *part, SendFlags::empty())
     }
 
     /// Queues an empty frame, so that the peer learns our [`Flow`] state even if nothing else is sent.
@@ -481,7 +493,12 @@ impl State {
             // A zero-length write needs no credit and no rkey, and its completion shows that all earlier requests have
             // arrived.
             let nowhere = Remote { address: 0, rkey: wire::Rkey(0) };
-            connection.post(engine::Operation::Write(nowhere, None), Payload::Inline(&[]), Part::Nothing, true);
+            connection.post(
+                engine::Operation::Write(nowhere, None),
+                Payload::Inline(&[]),
+                Part::Nothing,
+                SendFlags::SIGNALED,
+            );
             return false;
         }
         !connection.has_untracked_sends || connection.unfinished == 0

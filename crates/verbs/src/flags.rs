@@ -26,6 +26,8 @@ bitflags! {
         const FENCE = 1;
         const SIGNALED = 1 << 1;
         const SOLICITED = 1 << 2;
+        /// Ours: a library's own request, which may rightly find its peer gone. Its failure gets no line on stderr.
+        const QUIET = 1 << 31;
     }
 
     /// `enum ibv_wc_flags`.
@@ -98,5 +100,12 @@ impl Access {
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)
             .ok_or(crate::Invalid::UnknownFlags { what: "access", bits: bits & !Self::all().bits() })
+    }
+}
+
+impl SendFlags {
+    #[inline(always)]
+    pub fn from_c(bits: u32) -> Self {
+        Self::from_bits_truncate(bits) - Self::QUIET
     }
 }

@@ -29,7 +29,7 @@ pub(crate) fn send_flags(bits: u32) -> Result<SendFlags, Error> {
     if bits & CHECKSUM != 0 {
         return Err(engine::Error::Unsupported("checksum offload").into());
     }
-    Ok(SendFlags::from_bits_truncate(bits))
+    Ok(SendFlags::from_c(bits))
 }
 
 pub(crate) fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
@@ -109,7 +109,7 @@ fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
     // SAFETY: the member is two integers.
     let rdma = unsafe { &wr.wr.rdma };
     let remote = Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) };
-    Some(PlainWrite { id: wr.wr_id, flags: SendFlags::from_bits_truncate(wr.send_flags), remote, payload })
+    Some(PlainWrite { id: wr.wr_id, flags: SendFlags::from_c(wr.send_flags), remote, payload })
 }
 
 /// Tries a plain send or write before anything else about it is decoded.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
 
 use shm::{Signals, process_of};
-use verbs::{Failure, FlushCause, NakReason, QpState, RemoteQp};
+use verbs::{Failure, FlushCause, NakReason, QpState, RemoteQp, SendFlags};
 use wire::{AsyncEventType, Code};
 
 use super::QueuePair;
@@ -26,7 +26,11 @@ impl QueuePair {
     fn note_error(&self, sq: &mut SendQueue, topic: &'static str, reason: impl Display) {
         self.info.counters.errors.add(1);
         sq.last_error = Some(format!("{topic}: {reason}").into());
-        if sq.is_closing { note(topic, reason) } else { report(topic, reason) }
+        if sq.is_closing || sq.backlog.front().is_some_and(|first| first.request.flags.contains(SendFlags::QUIET)) {
+            note(topic, reason)
+        } else {
+            report(topic, reason)
+        }
     }
 
     /// Says that its user is closing it, so the peer may rightly have gone. Later failures get no line on stderr.
