@@ -6,12 +6,11 @@ mod link;
 mod mpi;
 mod process;
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -52,17 +51,15 @@ pub struct Fabric {
     home: tempfile::TempDir,
     hosts: Option<Hosts>,
     variables: Vec<(&'static str, &'static str)>,
-    _cores: File,
 }
 
 impl Fabric {
     pub fn new() -> Self {
-        let cores = reserve_two_cores();
         let home = tempfile::Builder::new().prefix("softfabric-test-").tempdir_in("/tmp").unwrap();
         if is_root() {
             std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let fabric = Self { home, hosts: None, variables: Vec::new(), _cores: cores };
+        let fabric = Self { home, hosts: None, variables: Vec::new() };
         fabric.install(Path::new(env!("CARGO_BIN_EXE_softfabric")));
         fabric
     }
@@ -190,16 +187,6 @@ impl Fabric {
         };
         assert!(eventually(|| leftovers().is_empty()), "left behind: {:?}", leftovers());
     }
-}
-
-/// A test's two processes spin. File locks share out the cores among threads and among a runner's processes alike.
-fn reserve_two_cores() -> File {
-    static TURN: AtomicUsize = AtomicUsize::new(0);
-    let pairs = (thread::available_parallelism().map_or(1, usize::from) / 2).max(1);
-    let pair = (std::process::id() as usize + TURN.fetch_add(1, Ordering::Relaxed)) % pairs;
-    let lock = File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cores-{pair}.lock"))).unwrap();
-    lock.lock().unwrap();
-    lock
 }
 
 /// Reads the kernel's table, because these servers would take a probing connection for their client.
