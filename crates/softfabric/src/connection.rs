@@ -68,6 +68,7 @@ impl Connection {
         device.inject(if asked.is_some() { "rdma_accept" } else { "rdma_connect" })?;
         let queues = Queues::new(device, &setup, Transport::Rc)?;
         cm_id.id.prepare(&queues.qp)?;
+        cm_id.id.answer_disconnects()?;
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)
             .and_then(sys::above_standard_streams)
             .map_err(Error::system("make a descriptor"))?;

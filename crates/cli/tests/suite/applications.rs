@@ -114,5 +114,7 @@ fn a_rust_server_answers_a_c_client() {
     let message = connection.next_message().unwrap();
     assert_eq!(message.len(), 16);
     connection.send(message).unwrap().wait().unwrap();
-    assert!(client.succeed().stdout.contains("end 0"));
+    // The client disconnects and waits for the answer, while this side makes no call.
+    let client = client.succeed();
+    assert!(client.stdout.contains("end 0") && client.stderr.is_empty(), "{client:?}");
 }

@@ -176,6 +176,14 @@ impl Id {
         })
     }
 
+    /// Has the peer's disconnect answered at once, for an owner whose program has no call with which to do so.
+    pub fn answer_disconnects(&self) -> Result<()> {
+        self.with_entry(|entry| {
+            entry.answers_disconnects = true;
+            Ok(())
+        })
+    }
+
     /// Disconnects for a caller that wants no DISCONNECTED, and so need not wait for the peer's answer.
     pub fn abandon(&self, qp: &dyn Connectable) -> Result<()> {
         self.disconnect(Some(qp))?;

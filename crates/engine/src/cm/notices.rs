@@ -124,7 +124,11 @@ impl Table {
             CmEvent::Answer(_) | CmEvent::Request { .. } => return None,
         };
         entry.is_aborted |= entry.phase == Phase::Replied && phase == Phase::Closed;
+        let is_to_answer = entry.answers_disconnects && entry.phase == Phase::Established && phase == Phase::Timewait;
         entry.phase = phase;
+        if is_to_answer {
+            self.call(handle, Call::Disconnect);
+        }
         self.raise(handle, kind, status, detail);
         Some(())
     }

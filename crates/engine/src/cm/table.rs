@@ -128,6 +128,7 @@ pub(super) struct Entry {
     pub has_connection: bool,
     /// The handshake failed after the peer's reply had come, so the reply must not become ESTABLISHED.
     pub is_aborted: bool,
+    pub answers_disconnects: bool,
     pub record: Option<Record>,
     pub mtu: Mtu,
     pub traffic_class: u8,
@@ -164,6 +165,7 @@ impl Entry {
             groups: Vec::new(),
             has_connection: false,
             is_aborted: false,
+            answers_disconnects: false,
             record: None,
             mtu: port.mtu(),
             traffic_class: 0,
