@@ -67,7 +67,7 @@ fn random_bytes_either_fail_to_parse_or_survive_a_round_trip() {
             seen.insert(bytes[0]);
         }
     }
-    assert_eq!(seen.len(), 25 + 12 + 2 + 25, "the opcodes of RC, UC, UD and XRC");
+    assert_eq!(seen.len(), 25 + 14 + 2 + 25, "the opcodes of RC, UC, UD and XRC");
 }
 
 #[test]
