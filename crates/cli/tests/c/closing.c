@@ -37,16 +37,6 @@ static void check_nothing_is_left(struct usage before)
     EQUAL(usage().shared_bytes, before.shared_bytes);
 }
 
-static struct ibv_context *open_context(void)
-{
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    CHECK(devices && devices[0]);
-    struct ibv_context *context = ibv_open_device(devices[0]);
-    CHECK(context);
-    ibv_free_device_list(devices);
-    return context;
-}
-
 static void destroy_with_channel(Id *id)
 {
     struct rdma_event_channel *channel = id->channel;
@@ -95,7 +85,7 @@ static void exchange(Id *id, size_t length, uint8_t value)
 /* In turn the last thing to be closed is a context, an event channel with an id, and one that never had an id. */
 static void cycle(int number)
 {
-    struct ibv_context *context = open_context();
+    struct ibv_context *context = open_device();
     struct rdma_event_channel *spare = rdma_create_event_channel();
     CHECK(spare);
     Id *listener = NULL, *id = connect_both(&listener);

@@ -16,16 +16,6 @@
 
 enum { NOBODY = 65534, FILES = 40, PAGE = 4096 };
 
-static struct ibv_context *open_context(void)
-{
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    CHECK(devices && devices[0]);
-    struct ibv_context *context = ibv_open_device(devices[0]);
-    CHECK(context);
-    ibv_free_device_list(devices);
-    return context;
-}
-
 static void connect_and_send(void)
 {
     Id *listener = listening(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
@@ -110,7 +100,7 @@ CASE(files_that_take_our_numbers_are_left_alone)
 {
     umad_port_t port;
     OK(umad_get_port(NULL, 0, &port));
-    struct ibv_context *probe = open_context();
+    struct ibv_context *probe = open_device();
     closefrom(3);
     int files[FILES];
     for (int i = 0; i < FILES; i++)
@@ -167,7 +157,7 @@ CASE(the_process_ends_with_its_last_thread_and_no_sooner)
     pid_t child = fork();
     if (!child) {
         pthread_t last;
-        open_context();
+        open_device();
         OK(pthread_create(&last, NULL, outlive_the_main_thread, (void *)pthread_self()));
         pthread_exit(NULL);
     }
@@ -205,7 +195,7 @@ static void *make_many_calls(void *unused)
     umad_port_t port;
     OK(umad_get_port(NULL, 0, &port));
     OK(close(open("/sys/class/infiniband/soft0/node_guid", O_RDONLY)));
-    struct ibv_context *context = open_context();
+    struct ibv_context *context = open_device();
     REFUSED(ibv_create_cq(context, INT_MAX, NULL, NULL, 0), EINVAL);
     OK(ibv_close_device(context));
     static char memory[PAGE];
@@ -250,7 +240,7 @@ static void exchange_until_the_alarm(int microseconds)
 
 CASE(exit_from_a_signals_handler_ends_the_process)
 {
-    open_context();
+    open_device();
     for (int round = 0; round < 100; round++) {
         pid_t child = fork();
         if (!child)
@@ -268,7 +258,7 @@ static void churn(int rounds)
         OK(rdma_destroy_id(synchronous));
         OK(rdma_destroy_id(id));
         rdma_destroy_event_channel(channel);
-        OK(ibv_close_device(open_context()));
+        OK(ibv_close_device(open_device()));
     }
 }
 
@@ -276,7 +266,7 @@ CASE(ten_thousand_channels_ids_and_contexts_leave_nothing)
 {
     /* `routed` leaks the address that it makes. */
     enum { ROUNDS = 10000, ADDRESS = 48, SLACK = 32 << 10 };
-    open_context();
+    open_device();
     churn(200);
     long descriptors = open_descriptors(), count = running_threads(), bytes = heap_bytes();
     churn(ROUNDS);
@@ -308,7 +298,7 @@ CASE(a_server_that_drops_privileges_keeps_its_fabric)
 {
     static char memory[PAGE];
     split();
-    open_context();
+    open_device();
     if (!initiator)
         drop_privileges();
     write_to_target(connect_both(), memory);
@@ -318,7 +308,7 @@ CASE(registering_works_in_a_chroot)
 {
     static char memory[PAGE];
     split();
-    open_context();
+    open_device();
     OK(chroot("."));
     write_to_target(connect_both(), memory);
 }

@@ -21,6 +21,9 @@
 enum { PORT = 7471 };
 typedef struct rdma_cm_id Id;
 
+/* In rig.c. */
+struct ibv_context *open_device(void);
+
 static inline const uint8_t *pattern(void)
 {
     static uint8_t bytes[255];
