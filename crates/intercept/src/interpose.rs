@@ -11,12 +11,19 @@ pub struct NextSymbol {
     name: &'static CStr,
     /// For a name that `dlsym` does not find, or finds in a superseded version.
     version: Option<&'static CStr>,
+    /// For a name that the C library may lack.
+    substitute: Option<fn() -> *mut c_void>,
     address: AtomicPtr<c_void>,
 }
 
 impl NextSymbol {
     pub const fn new(name: &'static CStr, version: Option<&'static CStr>) -> Self {
-        Self { name, version, address: AtomicPtr::new(std::ptr::null_mut()) }
+        Self { name, version, substitute: None, address: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
+    /// `substitute` gives the function to call if no later library defines the name.
+    pub const fn or(self, substitute: fn() -> *mut c_void) -> Self {
+        Self { substitute: Some(substitute), ..self }
     }
 
     #[inline]
@@ -42,7 +49,8 @@ impl NextSymbol {
         };
         // If this library comes after the C library in the search order, `RTLD_NEXT` finds nothing. Its own calls may
         // still reach the interposer, so fall back on the default definition.
-        let found = in_scope(libc::RTLD_NEXT).or_else(|| in_scope(libc::RTLD_DEFAULT)).unwrap_or_default();
+        let next = in_scope(libc::RTLD_NEXT).or_else(|| self.substitute.map(|substitute| substitute()));
+        let found = next.or_else(|| in_scope(libc::RTLD_DEFAULT)).unwrap_or_default();
         self.address.store(found, Relaxed);
         found
     }

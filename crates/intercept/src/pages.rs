@@ -3,6 +3,7 @@
 use std::ffi::{c_long, c_void};
 use std::ops::Range;
 
+use sys::page_size;
 use sys::pins::{self, Change};
 
 const MADV_DONTNEED_LOCKED: i32 = 24;
@@ -19,10 +20,6 @@ const FAST_BLOCK: usize = 128;
 unsafe extern "C" {
     static __curbrk: usize;
     fn __libc_free(block: *mut c_void);
-}
-
-fn page_size() -> usize {
-    rustix::param::page_size()
 }
 
 /// The pages that a call on this range concerns. It fails, and so concerns none, unless the range starts at a page.

@@ -62,11 +62,11 @@ pub const RING_SLOTS: usize = 256;
 pub const RING_DATA_BYTES: usize = 256 << 10;
 /// Lanes and rings each have a zone of this many chunks, which holds one less than two to this power.
 const ZONE_CHUNKS: usize = 15;
-/// Parts of the file start at multiples of this, which suits every page size.
-const PAGE: usize = 64 << 10;
-const LANE_UNIT: usize = size_of::<Lane>().next_multiple_of(PAGE);
-const RING_UNIT: usize = size_of::<RingArea>().next_multiple_of(PAGE);
-const HEAP_START: usize = size_of::<Tables>().next_multiple_of(PAGE);
+/// Parts of the file start at multiples of this. Each is mapped by itself, so it is a multiple of every page size.
+const PART_ALIGNMENT: usize = 64 << 10;
+const LANE_UNIT: usize = size_of::<Lane>().next_multiple_of(PART_ALIGNMENT);
+const RING_UNIT: usize = size_of::<RingArea>().next_multiple_of(PART_ALIGNMENT);
+const HEAP_START: usize = size_of::<Tables>().next_multiple_of(PART_ALIGNMENT);
 const LANES_START: usize = HEAP_START + HEAP_BYTES;
 const RINGS_START: usize = LANES_START + Zone::bytes(LANE_UNIT, ZONE_CHUNKS);
 /// The file is sparse.

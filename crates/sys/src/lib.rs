@@ -1,5 +1,6 @@
 //! What the engine needs from the kernel and the processor, behind safe interfaces.
 
+mod arch;
 mod c_thread;
 mod clock;
 mod credentials;
@@ -24,6 +25,7 @@ pub mod udp;
 mod valgrind;
 mod zone;
 
+pub use arch::{prefetch_address_for_write, thread_tag};
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
 pub use credentials::peer_user;
@@ -37,12 +39,12 @@ pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
 pub use mappings::{Backing, FileWindow, Inspection, RangeFault, Scratch, inspect_range, prefault, segment_at};
 pub use modules::module_at;
 pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};
+pub use rustix::param::page_size;
 pub use shared::{
-    Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_address_for_write, prefetch_for_write, release_pages,
-    sealed_file, view,
+    Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, sealed_file, view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
-pub use spawn::{close_inherited_descriptors, spawn_detached, thread_tag};
+pub use spawn::{close_inherited_descriptors, spawn_detached};
 pub use stack::with_enough_stack;
 pub use threads::spawn_thread;
 pub use valgrind::is_under_valgrind;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicU64, Ordering::*, fence};
 
 use arrayvec::ArrayVec;
 use procfs_core::FromRead;
@@ -10,6 +10,7 @@ use procfs_core::process::Stat;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
+use crate::arch::KEEPS_STORE_ORDER;
 use crate::span::last_word_length;
 use crate::{MAX_PIECES, Scratch, Span};
 
@@ -91,10 +92,14 @@ pub struct Guard(Scratch);
 
 impl Guard {
     pub fn new() -> io::Result<Self> {
-        let mut random = [0; 4];
+        let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        // Far from where the kernel puts programs and their mappings.
-        Scratch::near((0x2000 << 32) + (u64::from(u32::from_ne_bytes(random) >> 3) << 16), 1).map(Self)
+        // These bytes lie at the top of the address space, which has from 39 to 48 bits. The kernel puts neither programs
+        // nor their mappings in its second quarter.
+        // SAFETY: the call has no precondition.
+        let quarter = unsafe { libc::getauxval(libc::AT_RANDOM) }.next_power_of_two() / 4;
+        let page = rustix::param::page_size() as u64;
+        Scratch::near(quarter + u64::from_ne_bytes(random) % quarter / page * page, 1).map(Self)
     }
 
     pub fn address(&self) -> u64 {
@@ -123,6 +128,8 @@ impl PeerMemory {
         local: &[Span<'_>],
         remote: &[Extent],
     ) -> io::Result<()> {
+        // A program may take any write as a sign that the earlier ones have landed.
+        fence(Release);
         // One word, or any read, needs no cutting.
         if let (Self::CrossMemory(pid), [span], [extent]) = (self, local, remote)
             && span.len()
@@ -177,7 +184,8 @@ impl PeerMemory {
             }
         }
         match self {
-            Self::CrossMemory(pid) if total <= MOST_PER_CALL => {
+            // The kernel puts no fence between the pieces of one call.
+            Self::CrossMemory(pid) if total <= MOST_PER_CALL && (KEEPS_STORE_ORDER || tail == 0) => {
                 match cross_memory(*pid, guard, direction, &pieces, remote)? {
                     moved if moved == total => Ok(()),
                     _ => Err(Errno::FAULT.into()),
@@ -203,6 +211,7 @@ impl PeerMemory {
                 }
                 let part =
                     libc::iovec { iov_len: piece.iov_len.min(extent.length as usize).min(MOST_PER_CALL), ..piece };
+                fence(Release);
                 let moved = match self {
                     Self::CrossMemory(pid) => cross_memory(*pid, guard, direction, &[part], &[extent])?,
                     Self::File(file) => through_file(file, direction, part, extent.address)?,

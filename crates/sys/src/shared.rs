@@ -13,6 +13,7 @@ use rustix::fd::AsFd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
+use crate::arch::{prefetch_address, prefetch_address_for_write};
 use crate::{Generation, Span};
 
 /// A type that another process may overwrite at any moment.
@@ -269,31 +270,10 @@ pub fn prefetch<T>(value: &T) {
     prefetch_address(ptr::from_ref(value) as usize);
 }
 
-#[inline(always)]
-fn prefetch_address(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see.
-    unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    let _ = address;
-}
-
 /// Starts to take a cache line away from other cores, ahead of a store to it.
 #[inline(always)]
 pub fn prefetch_for_write<T>(value: &T) {
     prefetch_address_for_write(ptr::from_ref(value) as usize);
-}
-
-/// The address need not be mapped.
-#[inline(always)]
-pub fn prefetch_address_for_write(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see, whatever its address.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    let _ = address;
 }
 
 #[cfg(test)]

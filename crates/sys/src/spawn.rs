@@ -96,20 +96,3 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
     }
     Ok(())
 }
-
-/// The address of this thread's control block. A thread-local costs a shared library a call; this costs one load.
-#[inline(always)]
-pub fn thread_tag() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let tag;
-        // SAFETY: the ABI puts the block's own address in its first word.
-        unsafe { std::arch::asm!("mov {}, fs:0", out(reg) tag, options(pure, nomem, nostack, preserves_flags)) };
-        tag
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: it has no precondition.
-    unsafe {
-        libc::pthread_self() as usize
-    }
-}

@@ -9,6 +9,7 @@ use std::ptr;
 use rustix::mm::{MprotectFlags, mprotect};
 
 use crate::Scratch;
+use crate::arch::call_on_stack;
 
 const ENOUGH: usize = 128 << 10;
 const LENT: usize = 512 << 10;
@@ -37,12 +38,13 @@ fn stack_limit() -> usize {
 #[inline]
 pub fn with_enough_stack<T>(action: impl FnOnce() -> T) -> T {
     let (mut action, mut outcome) = (Some(action), None);
-    run(&mut || outcome = action.take().map(|action| catch_unwind(AssertUnwindSafe(action))));
-    outcome.expect("the action has run").unwrap_or_else(|panic| resume_unwind(panic))
+    run(&mut || outcome = action.take().map(|action| action()));
+    outcome.expect("the action has run")
 }
 
+/// This is not generic, because hundreds of calls use it.
 #[inline(never)]
-fn run(mut action: &mut dyn FnMut()) {
+fn run(action: &mut dyn FnMut()) {
     thread_local! {
         static SPARE: Cell<Option<Scratch>> = const { Cell::new(None) };
     }
@@ -53,9 +55,12 @@ fn run(mut action: &mut dyn FnMut()) {
     let is_short = (&raw const action).addr().wrapping_sub(stack_limit()) < ENOUGH;
     let lend = || SPARE.try_with(Cell::take).ok().flatten().or_else(new_stack);
     let Some(lent) = is_short.then(lend).flatten() else { return action() };
-    // SAFETY: nothing else uses the mapping, and it outlasts the call. `action` catches panics.
-    unsafe { call_on_stack(&mut action, enter, lent.extent().address as usize + LENT) };
+    let mut outcome = Ok(());
+    let mut caught: &mut dyn FnMut() = &mut || outcome = catch_unwind(AssertUnwindSafe(&mut *action));
+    // SAFETY: nothing else uses the mapping, and it outlasts the call. No panic leaves `caught`.
+    unsafe { call_on_stack(&mut caught, enter, lent.extent().address as usize + LENT) };
     let _ = SPARE.try_with(|spare| spare.set(Some(lent)));
+    outcome.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 fn new_stack() -> Option<Scratch> {
@@ -64,32 +69,4 @@ fn new_stack() -> Option<Scratch> {
     let guarded =
         unsafe { mprotect(stack.extent().address as *mut _, rustix::param::page_size(), MprotectFlags::empty()) };
     guarded.ok().and(Some(stack))
-}
-
-type Entry = extern "C" fn(&mut &mut dyn FnMut());
-
-/// The directives let a backtrace go on into the caller's frames.
-#[cfg(target_arch = "x86_64")]
-#[unsafe(naked)]
-unsafe extern "C" fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: Entry, top: usize) {
-    std::arch::naked_asm!(
-        ".cfi_startproc",
-        "push rbp",
-        ".cfi_def_cfa_offset 16",
-        ".cfi_offset rbp, -16",
-        "mov rbp, rsp",
-        ".cfi_def_cfa_register rbp",
-        "mov rsp, rdx",
-        "call rsi",
-        "leave",
-        ".cfi_def_cfa rsp, 8",
-        "ret",
-        ".cfi_endproc",
-    )
-}
-
-/// Elsewhere the call stays on the thread's own stack.
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: Entry, _top: usize) {
-    entry(argument);
 }

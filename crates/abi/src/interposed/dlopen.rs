@@ -6,7 +6,7 @@ use intercept::interpose::{NextSymbol, replacement_library};
 
 static NEXT: NextSymbol = NextSymbol::new(c"dlopen", None);
 
-/// The path to open and the `dlopen` to jump to. They are returned in `rax` and `rdx`.
+/// The path to open and the `dlopen` to jump to. They are returned in two registers.
 #[repr(C)]
 struct Choice {
     path: *const c_char,
@@ -24,5 +24,17 @@ extern "C" fn choose(path: *const c_char) -> Choice {
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void {
-    std::arch::naked_asm!("push rsi", "call {choose}", "pop rsi", "mov rdi, rax", "jmp rdx", choose = sym choose)
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("push rsi", "call {choose}", "pop rsi", "mov rdi, rax", "jmp rdx", choose = sym choose);
+    // With branch target identification, only a jump through x16 or x17 may enter a function.
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!(
+        "bti c",
+        "stp x1, x30, [sp, #-16]!",
+        "bl {choose}",
+        "mov x16, x1",
+        "ldp x1, x30, [sp], #16",
+        "br x16",
+        choose = sym choose,
+    );
 }

@@ -2,12 +2,12 @@
 //! netlink family, or after saying which memory is about to go.
 
 mod device;
-#[cfg(target_arch = "x86_64")]
 mod dlopen;
 mod glob;
 pub(crate) mod memory;
 mod netlink;
 mod paths;
+mod raw_stat;
 
 /// `dlsym` is not safe in a signal handler or after `fork`, so every symbol is looked up when the library is loaded.
 #[used]

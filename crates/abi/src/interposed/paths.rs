@@ -7,6 +7,7 @@ use intercept::interpose::{NextSymbol, may_be_device_path};
 use intercept::sysfs;
 
 use super::device::describe_device;
+use super::raw_stat;
 use crate::guard::{OrZero, guard_uncancellable};
 
 /// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
@@ -35,10 +36,11 @@ macro_rules! c_name {
     };
 }
 
-/// Each line gives names that share a signature, then the arguments before and after the path.
+/// Each line gives names that share a signature, then the arguments before and after the path. A name may have the version
+/// to look for, or a substitute for a C library that lacks it.
 macro_rules! path_calls {
-    ($($($name:ident $(@ $version:tt)?),+ : $signature:tt;)+) => {
-        $($(path_calls!(@one $name, path_calls!(@version $($version)?), $signature);)+)+
+    ($($($name:ident $(@ $version:tt)? $(or $substitute:ident)?),+ : $signature:tt;)+) => {
+        $($(path_calls!(@one $name, path_calls!(@version $($version)?), [$($substitute)?], $signature);)+)+
 
         pub fn find_all() {
             $($($name::NEXT.get();)+)+
@@ -46,11 +48,12 @@ macro_rules! path_calls {
     };
     (@version) => { None };
     (@version $version:expr) => { Some($version) };
-    (@one $name:ident, $version:expr, [($($before:ident: $before_type:ty),*) ($($after:ident: $after_type:ty),*) -> $result:ty]) => {
+    (@one $name:ident, $version:expr, [$($substitute:ident)?], [($($before:ident: $before_type:ty),*) ($($after:ident: $after_type:ty),*) -> $result:ty]) => {
         mod $name {
             use super::*;
 
-            pub static NEXT: NextSymbol = NextSymbol::new(c_name!(stringify!($name)), $version);
+            pub static NEXT: NextSymbol =
+                NextSymbol::new(c_name!(stringify!($name)), $version)$(.or(|| raw_stat::$substitute as *mut c_void))?;
 
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name($($before: $before_type,)* path: *const c_char $(, $after: $after_type)*) -> $result {
@@ -83,8 +86,9 @@ path_calls! {
     __realpath_chk: [() (resolved: Any, room: usize) -> Any];
     scandir, scandir64: [() (list: Any, filter: Any, compare: Any) -> c_int];
     scandirat, scandirat64: [(directory: c_int) (list: Any, filter: Any, compare: Any) -> c_int];
-    stat, stat64, lstat, lstat64, statfs, statfs64, statvfs, statvfs64: [() (status: Any) -> c_int];
-    fstatat, fstatat64: [(directory: c_int) (status: Any, flags: c_int) -> c_int];
+    stat or stat, stat64 or stat, lstat or lstat, lstat64 or lstat: [() (status: Any) -> c_int];
+    statfs, statfs64, statvfs, statvfs64: [() (status: Any) -> c_int];
+    fstatat or fstatat, fstatat64 or fstatat: [(directory: c_int) (status: Any, flags: c_int) -> c_int];
     statx: [(directory: c_int) (flags: c_int, mask: c_uint, status: Any) -> c_int];
     __xstat @ FIRST, __xstat64 @ FIRST, __lxstat @ FIRST, __lxstat64 @ FIRST: [(form: c_int) (status: Any) -> c_int];
     __fxstatat @ FIRST_AT, __fxstatat64 @ FIRST_AT: [(form: c_int, directory: c_int) (status: Any, flags: c_int) -> c_int];

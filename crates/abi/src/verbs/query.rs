@@ -30,7 +30,7 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
         node_guid: guid,
         sys_image_guid: guid,
         max_mr_size: u64::MAX,
-        page_size_cap: !0xfff,
+        page_size_cap: !(sys::page_size() as u64 - 1),
         vendor_id: engine::subnet::VENDOR_ID,
         vendor_part_id: 1,
         max_qp: limits.qp as c_int,
