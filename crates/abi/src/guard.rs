@@ -97,7 +97,18 @@ pub fn guard<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R:
 /// As [`guard`], for a control-path call: the system calls within it are not cancellation points.
 #[inline]
 pub fn guard_uncancellable<R: Convention>(call: &'static str, body: impl FnOnce() -> Result<R::Value, Error>) -> R::C {
-    uncancellable(|| guard::<R>(call, body))
+    // Hundreds of entry points share a few copies of this, which keeps the library small and quick to build.
+    #[inline(never)]
+    fn run<R: Convention>(call: &'static str, body: &mut dyn FnMut() -> Result<R::Value, Error>) -> R::C {
+        uncancellable(|| guard::<R>(call, body))
+    }
+    let mut body = Some(body);
+    run::<R>(call, &mut || body.take().expect("it is called once")())
+}
+
+/// Fails the call `call` with an injected fault.
+pub fn inject<R: Convention>(call: &'static str, error: engine::Error) -> R::C {
+    guard::<R>(call, || Err(error.into()))
 }
 
 #[cold]
@@ -129,9 +140,9 @@ macro_rules! hooked {
         #[allow(clippy::too_many_arguments, reason = "they are those of the C function")]
         fn hooked($($arg: $type),*) -> Option<<$convention as $crate::guard::Convention>::C> {
             let arguments = [$(intercept::Argument::new(stringify!($arg), &$arg)),*];
-            let fail = |error: engine::Error| $crate::guard::guard::<$convention>(stringify!($name), || Err(error.into()));
+            let fail = $crate::guard::inject::<$convention>;
             // SAFETY: these are the arguments that the program gave to the same function.
-            unsafe { intercept::hook::call(stringify!($name), &arguments, || $name($($arg),*), fail) }
+            unsafe { intercept::hook::call(stringify!($name), &arguments, &|| $name($($arg),*), fail) }
         }
         if intercept::hook::may_be_active() && let Some(result) = hooked($($arg),*) {
             return result;

@@ -56,16 +56,17 @@ pub fn record_failure(errno: c_int) {
 /// # Safety
 ///
 /// `arguments` must be valid for the C function `name`, as its manual page describes them, and `reenter` must call it.
+#[inline(never)]
 pub unsafe fn call<C: Copy + 'static>(
     name: &'static str,
     arguments: &[Argument<'_>],
-    reenter: impl FnOnce() -> C,
-    fail: impl FnOnce(engine::Error) -> C,
+    reenter: &dyn Fn() -> C,
+    fail: fn(&'static str, engine::Error) -> C,
 ) -> Option<C> {
     let (inputs, injected) = if IS_REENTERING.take() { None } else { isolated(|| before_call(name, arguments)) }?;
     FAILURE.set(None);
     let result = match injected {
-        Err(error) => fail(error),
+        Err(error) => fail(name, error),
         Ok(()) => {
             IS_REENTERING.set(may_be_active());
             reenter()

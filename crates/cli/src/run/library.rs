@@ -12,8 +12,9 @@ use std::{env, fmt};
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{geteuid, umask};
 
-static CONTENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library.so"));
-const HASH: &str = env!("SOFTFABRIC_LIBRARY_HASH");
+const EMBEDDED: (&[u8], &str) = embed::library!();
+static CONTENTS: &[u8] = EMBEDDED.0;
+const HASH: &str = EMBEDDED.1;
 
 pub const FILE: &str = "libsoftfabric-dropin.so";
 
