@@ -15,7 +15,7 @@ pub enum Error {
     Cm(#[from] engine::cm::Error),
     #[error(transparent)]
     Provider(#[from] provider::Error),
-    #[error("the address family is {0}, but must be AF_INET or AF_INET6")]
+    #[error("the address family is {0}, but must be AF_INET, AF_INET6 or, for an rdma_cm id, AF_IB")]
     Family(c_int),
     #[error("level {level} has no option {name}")]
     NoOption { level: c_int, name: c_int },

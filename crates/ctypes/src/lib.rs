@@ -50,6 +50,7 @@ macro_rules! c_types {
 }
 
 mod address;
+mod af_ib;
 mod cm;
 mod completion;
 mod context;
@@ -68,6 +69,7 @@ pub mod sockaddr;
 mod umad;
 
 pub use address::*;
+pub use af_ib::*;
 pub use cm::*;
 pub use completion::*;
 pub use context::*;

@@ -21,6 +21,7 @@ fn endpoint(qpn: u32) -> Endpoint {
         rnr_retry: 5,
         flow_control: true,
         srq: true,
+        ece: wire::cm::Ece { vendor_id: 0x12_3456, options: 0x789a_bcde },
     }
 }
 

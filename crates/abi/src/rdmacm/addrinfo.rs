@@ -6,11 +6,13 @@ use std::{io, ptr};
 
 use ctypes::*;
 use engine::Transport;
+use engine::cm::IbAddress;
 use sys::Unpoisoned;
 use wire::cm::{CmEventType, PortSpace};
 
+use super::address::Address;
 use super::event::complete;
-use super::sockaddr as address;
+use super::sockaddr;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;
@@ -25,8 +27,8 @@ pub(super) struct Resolved {
     flags: c_int,
     qp_type: c_int,
     space: c_int,
-    source: Option<SocketAddr>,
-    destination: Option<SocketAddr>,
+    source: Option<Address>,
+    destination: Option<Address>,
 }
 
 /// What `rdma_freeaddrinfo` frees.
@@ -50,13 +52,14 @@ fn look_up(
         wanted.ai_flags =
             c_int::from(has(PASSIVE)) * libc::AI_PASSIVE + c_int::from(has(NUMERIC_HOST)) * libc::AI_NUMERICHOST;
         let is_ip = matches!(hints.ai_family, libc::AF_INET | libc::AF_INET6);
-        wanted.ai_family = if has(FAMILY) || is_ip { hints.ai_family } else { libc::AF_UNSPEC };
+        wanted.ai_family =
+            if is_ip || has(FAMILY) && hints.ai_family != libc::AF_IB { hints.ai_family } else { libc::AF_UNSPEC };
         wanted.ai_socktype = if is_datagram { libc::SOCK_DGRAM } else { libc::SOCK_STREAM };
         let mut list = ptr::null_mut();
         let code = libc::getaddrinfo(node, service, &raw const wanted, &raw mut list);
         let errno = match code {
             0 => {
-                let first = address::read((*list).ai_addr, "ai_addr");
+                let first = sockaddr::read((*list).ai_addr, "ai_addr");
                 libc::freeaddrinfo(list);
                 return first;
             }
@@ -80,22 +83,34 @@ fn resolve(node: *const c_char, service: *const c_char, hints: *const rdma_addri
     let is_datagram = hints.ai_qp_type == Transport::Ud as c_int || datagram_spaces.contains(&hints.ai_port_space);
     let (qp_type, space) = if is_datagram { (Transport::Ud, PortSpace::Udp) } else { (Transport::Rc, PortSpace::Tcp) };
     let or = |given, usual| if given == 0 { usual } else { given };
-    let given = |pointer, length| if length == 0 { Ok(None) } else { address::read_optional(pointer) };
+    let (qp_type, space) = (or(hints.ai_qp_type, qp_type as c_int), or(hints.ai_port_space, space as c_int));
+    let given = |pointer, length| if length == 0 { Ok(None) } else { Address::read_optional(pointer) };
     let mut source = given(hints.ai_src_addr, hints.ai_src_len)?;
     let mut destination = given(hints.ai_dst_addr, hints.ai_dst_len)?;
     if !node.is_null() || !service.is_null() {
         let side = if hints.ai_flags & PASSIVE != 0 { &mut source } else { &mut destination };
-        *side = Some(look_up(node, service, &hints, is_datagram)?);
+        let mut found = look_up(node, service, &hints, is_datagram)?;
+        // Only a GID that is written out becomes AF_IB: turning a host's name into one is the job of ibacm.
+        let wants_gid =
+            hints.ai_family == libc::AF_IB && [FAMILY, NUMERIC_HOST].iter().all(|flag| hints.ai_flags & flag != 0);
+        *side = Some(match PortSpace::from_number(space as u64).filter(|_| wants_gid) {
+            Some(space) => {
+                if found.ip().is_unspecified() {
+                    found.set_ip(std::net::Ipv6Addr::UNSPECIFIED.into());
+                }
+                Address::Ib(IbAddress::new(space, found))
+            }
+            None => Address::Ip(found),
+        });
     } else if source.or(destination).is_none() {
         return Err(engine::Error::Rule("give a node, a service, or an address in the hints").into());
     }
-    let (qp_type, space) = (or(hints.ai_qp_type, qp_type as c_int), or(hints.ai_port_space, space as c_int));
     Ok(Resolved { flags: hints.ai_flags, qp_type, space, source, destination })
 }
 
 impl Resolved {
     fn hand_out(self) -> *mut rdma_addrinfo {
-        let [(source, ai_src_len), (destination, ai_dst_len)] = [self.source, self.destination].map(address::stored);
+        let [(source, ai_src_len), (destination, ai_dst_len)] = [self.source, self.destination].map(Address::stored);
         let answer = Box::leak(Box::new(Answer { info: rdma_addrinfo::default(), addresses: [source, destination] }));
         let mut pointer = |index: usize, length| match length {
             0 => ptr::null_mut(),

@@ -6,12 +6,12 @@ use ctypes::*;
 use engine::Transport;
 use engine::cm::Parameters;
 use libc::sockaddr;
-use wire::cm::RejectReason;
+use wire::cm::{Ece, RejectReason};
 use wire::{AsyncEventType, Code, Qpn};
 
+use super::address::Address;
 use super::event::complete;
 use super::queues::Driven;
-use super::sockaddr as address;
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, export};
 use crate::verbs::*;
@@ -38,8 +38,18 @@ fn private<'a>(data: *const c_void, length: u8) -> &'a [u8] {
     input_list(data.cast(), length.into(), "private_data").unwrap_or_default()
 }
 
+/// The vendor options of an id with a queue pair are the device's, and so not the program's to set or read.
+fn without_qp<'a>(id: *mut rdma_cm_id) -> Result<&'a engine::cm::Id, Error> {
+    if !input(id, "id")?.qp.is_null() {
+        return Err(
+            engine::Error::Rule("the id has a queue pair: this call is for a program that makes its own").into()
+        );
+    }
+    Ok(&inner(id)?.id)
+}
+
 fn join(id: *mut rdma_cm_id, group: *const sockaddr, send_only: bool, context: *mut c_void) -> Result<(), Error> {
-    inner(id)?.id.join(address::read(group, "addr")?.ip(), send_only, context as usize)?;
+    inner(id)?.id.join(Address::read(group, "addr")?.ip(), send_only, context as usize)?;
     complete(id)
 }
 
@@ -85,14 +95,19 @@ export! {
         if is_news_due { complete(id) } else { Ok(()) }
     }
 
-    /// The device has no vendor options, so there are none to offer.
+    /// The device has no vendor options of its own, but the handshake carries those of a program.
     "RDMACM_1.3" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
-        inner(id)?;
-        only_bits(input(ece, "ece")?.options, 0, "vendor options (ECE)")
+        let (id, &ibv_ece { vendor_id, options, comp_mask }) = (without_qp(id)?, input(ece, "ece")?);
+        if vendor_id == 0 || comp_mask != 0 {
+            return Err(engine::Error::Rule("vendor_id must not be zero, and comp_mask must be").into());
+        }
+        Ok(id.set_ece(Ece { vendor_id, options })?)
     }
 
     "RDMACM_1.3" fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
-        inner(id).and(output(ece, "ece")).map(|ece| *ece = ibv_ece::default())
+        let Ece { vendor_id, options } = without_qp(id)?.peer_ece()?;
+        *output(ece, "ece")? = ibv_ece { vendor_id, options, comp_mask: 0 };
+        Ok(())
     }
 
     "RDMACM_1.0" fn rdma_join_multicast(id: *mut rdma_cm_id, addr: *mut sockaddr, context: *mut c_void) -> OrMinusOne {
@@ -110,6 +125,6 @@ export! {
     }
 
     "RDMACM_1.0" fn rdma_leave_multicast(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
-        Ok(inner(id)?.id.leave(address::read(addr, "addr")?.ip(), Driven::of(id)?.as_ref().map(Driven::erased))?)
+        Ok(inner(id)?.id.leave(Address::read(addr, "addr")?.ip(), Driven::of(id)?.as_ref().map(Driven::erased))?)
     }
 }

@@ -1,6 +1,6 @@
-//! The one context and the default protection domain that all ids of a process share.
+//! The one context and the default protection and XRC domains that all ids of a process share.
 //!
-//! As in librdmacm, the domain goes with the last id, and the context stays valid for good. But it lets go of the device, with
+//! As in librdmacm, the domains go with the last id, and the context stays valid for good. But it lets go of the device, with
 //! its threads and descriptors, while nothing uses it.
 
 use std::ffi::c_int;
@@ -28,6 +28,7 @@ type Shared<T> = PerProcess<Mutex<AtomicPtr<T>>>;
 
 static CONTEXT: Shared<ibv_context> = PerProcess::new();
 static DOMAIN: Shared<ibv_pd> = PerProcess::new();
+static XRC_DOMAIN: Shared<ibv_xrcd> = PerProcess::new();
 static IDS: PerProcess<AtomicUsize> = PerProcess::new();
 
 /// Counts an id for as long as it lives.
@@ -52,6 +53,13 @@ pub(crate) fn release_if_unused() {
     let is_freed = |pd| destroy::<ibv_pd>(pd, |pd| pd.domain.destroy()).is_ok();
     if IDS.get().load(SeqCst) == 0 && !domain.load(Relaxed).is_null() && is_freed(domain.load(Relaxed)) {
         domain.store(ptr::null_mut(), Relaxed);
+    }
+    if let Ok(xrcd) = XRC_DOMAIN.get().try_lock()
+        && IDS.get().load(SeqCst) == 0
+        && !xrcd.load(Relaxed).is_null()
+        && destroy(xrcd.load(Relaxed), |domain| domain.close()).is_ok()
+    {
+        xrcd.store(ptr::null_mut(), Relaxed);
     }
     if let Ok(context) = inner(CONTEXT.get().locked().load(Relaxed)) {
         context.suspend_if_unused();
@@ -80,6 +88,14 @@ pub(super) fn context() -> Result<*mut ibv_context, Error> {
 pub(super) fn default_domain() -> Result<*mut ibv_pd, Error> {
     // SAFETY: the context is open.
     shared(&DOMAIN, || made(unsafe { ibv_alloc_pd(context()?) }))
+}
+
+/// It has no file, so it is this process's alone.
+pub(super) fn default_xrc_domain() -> Result<*mut ibv_xrcd, Error> {
+    shared(&XRC_DOMAIN, || {
+        let context = context()?;
+        Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(None, engine::XrcOpening::ANY)?))
+    })
 }
 
 type List = [*mut ibv_context; 2];

@@ -10,7 +10,7 @@ use wire::cm::RejectReason;
 
 use super::addrinfo::PASSIVE;
 use super::queues::{create_plain_qp, destroy_queue};
-use super::{event, id};
+use super::{channel, event, id};
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;
@@ -63,7 +63,7 @@ export! {
             if !inner(listen)?.extras.locked().is_synchronous {
                 return Err(engine::Error::Rule("the listener has an event channel: call rdma_get_cm_event").into());
             }
-            event::descriptor(input(listen, "listen")?.channel)
+            channel::descriptor(input(listen, "listen")?.channel)
         };
         await_event("rdma_get_request", descriptor, || {
             let Some(event) = event::take(input(listen, "listen")?.channel)? else { return Ok(false) };

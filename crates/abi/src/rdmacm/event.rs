@@ -1,35 +1,28 @@
-//! Event channels and events, and the waiting of synchronous ids.
+//! Events, and the waiting of synchronous ids.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
 use ctypes::*;
-use engine::Settings;
-use engine::cm::{Channel, Detail, Event, UDP_QKEY};
+use engine::cm::{Detail, Event, UDP_QKEY};
 use sys::Unpoisoned;
 use wire::cm::{CmEventType, CmTransport, reject_text};
 use wire::{Code, Qpn};
 
+use super::channel::{descriptor, has_lost_race, held};
 use super::id::{create_incoming, migrate, show_addresses, show_path};
 use super::queues::Driven;
 use crate::failure::Error;
-use crate::guard::{OrMinusOne, OrNull, Void, export};
+use crate::guard::{OrMinusOne, OrNull, export, guard_uncancellable};
 use crate::verbs::*;
 
 objects! {
-    rdma_event_channel: "channel" => Channel;
     rdma_cm_event: "event" => Event;
 }
 
-pub(super) fn new_channel() -> Result<*mut rdma_event_channel, Error> {
-    let channel = engine::cm_channel(&Settings::from_environment()?)?;
-    Ok(hand_out(rdma_event_channel { fd: channel.as_fd().as_raw_fd() }, channel))
-}
-
-pub(super) fn descriptor(channel: *mut rdma_event_channel) -> Result<c_int, Error> {
-    Ok(inner(channel)?.as_fd().as_raw_fd())
-}
+/// How long a wait sleeps on a channel that another thread has destroyed. A program that still runs then is not exiting, and
+/// may want the error.
+const DESTROYED_CHANNEL_GRACE_SECONDS: u32 = 10;
 
 fn pointer_to(private: &[u8]) -> *const c_void {
     if private.is_empty() { ptr::null() } else { private.as_ptr().cast() }
@@ -70,7 +63,7 @@ fn param_of(detail: &Detail) -> rdma_cm_event_param {
 
 /// Call it after each read of the channel's descriptor.
 pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_cm_event>, Error> {
-    let Some(mut event) = inner(channel)?.take() else { return Ok(None) };
+    let Some(mut event) = held(channel)?.take() else { return Ok(None) };
     let (mut id, mut listen_id) = (event.token as *mut rdma_cm_id, ptr::null_mut());
     match event.kind {
         CmEventType::AddrResolved => show_addresses(id)?,
@@ -137,23 +130,27 @@ pub(super) fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
 export! {
     cancellable;
     "RDMACM_1.0" fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) -> c_int {
-        await_event("rdma_get_cm_event", || output(event, "event").and_then(|_| descriptor(channel)), || {
-            let Some(taken) = take(channel)? else { return Ok(false) };
+        unsafe extern "C-unwind" {
+            safe fn sleep(seconds: u32) -> u32;
+        }
+        let quietly = |error| if has_lost_race(channel) { Error::Silent(libc::EBADF) } else { error };
+        let outcome = await_event("rdma_get_cm_event", || output(event, "event").and_then(|_| descriptor(channel).map_err(quietly)), || {
+            let Some(taken) = take(channel).map_err(quietly)? else { return Ok(false) };
             *output(event, "event")? = taken;
             Ok(true)
-        })
+        });
+        // SAFETY: errno is this thread's own.
+        if outcome < 0 && unsafe { *libc::__errno_location() } == libc::EBADF && has_lost_race(channel) {
+            let is_interrupted = sleep(DESTROYED_CHANNEL_GRACE_SECONDS) > 0;
+            let error = || Err(if is_interrupted { Error::Silent(libc::EINTR) } else { Error::Destroyed("channel") });
+            guard_uncancellable::<OrMinusOne>("rdma_get_cm_event", error)
+        } else {
+            outcome
+        }
     }
 }
 
 export! {
-    "RDMACM_1.0" fn rdma_create_event_channel() -> OrNull<rdma_event_channel> {
-        new_channel()
-    }
-
-    "RDMACM_1.0" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {
-        destroy(channel, |_| Ok(()))
-    }
-
     "RDMACM_1.0" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> OrMinusOne {
         destroy(event, |_| Ok(()))
     }

@@ -12,9 +12,11 @@ use sys::Unpoisoned;
 use wire::Gid;
 use wire::cm::PortSpace;
 
+use super::address::Address;
 use super::addrinfo::Resolved;
-use super::event::{acknowledge_kept, complete, new_channel};
-use super::{device, sockaddr as address};
+use super::channel::new_channel;
+use super::device;
+use super::event::{acknowledge_kept, complete};
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, OrZero, export};
 use crate::verbs::*;
@@ -79,13 +81,18 @@ pub(super) fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> Result<*
 /// Copies the id's addresses to where programs read them. One that is not the wildcard ties the id to the device.
 pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     let (route, shown) = (inner(id)?.id.route()?, output(id, "id")?);
-    shown.route.addr.src_storage = address::stored(route.source).0;
-    shown.route.addr.dst_storage = address::stored(route.destination).0;
+    let ends = match route.ib_addresses {
+        Some(ends) => ends.map(|end| end.map(Address::Ib)),
+        None => [route.source, route.destination].map(|end| end.map(Address::Ip)),
+    };
+    [shown.route.addr.src_storage, shown.route.addr.dst_storage] = ends.map(|end| Address::stored(end).0);
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
         let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
         let (sgid, dgid) = match inner(id)?.id.port().node_name() {
-            Some(_) => (inner(id)?.id.port().gid(0)?.gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default()),
-            None => (sgid, dgid),
+            Some(_) if route.ib_addresses.is_none() => {
+                (inner(id)?.id.port().gid(0)?.gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default())
+            }
+            _ => (sgid, dgid),
         };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
         shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
@@ -100,9 +107,9 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
 /// On Linux a loopback address ties an id to no device. Libraries bind a synchronous id to one, with no port, to learn
 /// that they must look further for an address to give their peers. So that gives none here either, where other hosts
 /// are in reach. Every other bind does give the device, as programs written for one host expect.
-fn asks_about_loopback(port: &Port, address: std::net::SocketAddr) -> Result<bool, Error> {
+fn asks_about_loopback(port: &Port, address: Address) -> Result<bool, Error> {
     let has_other_address = port.ips().iter().any(|ip| ip.is_ipv4() && !ip.is_loopback());
-    let is_question = address.ip().is_loopback() && address.port() == 0;
+    let is_question = matches!(address, Address::Ip(_)) && address.ip().is_loopback() && address.port() == 0;
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
 
@@ -146,7 +153,10 @@ pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
 }
 
 pub(super) fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Error> {
-    inner(id)?.id.bind(address::read(addr, "addr")?)?;
+    match Address::read(addr, "addr")? {
+        Address::Ip(address) => inner(id)?.id.bind(address)?,
+        Address::Ib(address) => inner(id)?.id.bind_ib(address)?,
+    }
     show_addresses(id)
 }
 
@@ -158,7 +168,14 @@ pub(super) fn resolve_address(
 ) -> Result<(), Error> {
     // Linux takes the number as unsigned.
     let timeout = std::time::Duration::from_millis(timeout_ms.cast_unsigned().into());
-    inner(id)?.id.resolve_address_within(address::read_optional(from)?, address::read(to, "dst_addr")?, timeout)?;
+    let resolver = &inner(id)?.id;
+    match (Address::read_optional(from)?, Address::read(to, "dst_addr")?) {
+        (None, Address::Ip(to)) => resolver.resolve_address_within(None, to, timeout)?,
+        (Some(Address::Ip(from)), Address::Ip(to)) => resolver.resolve_address_within(Some(from), to, timeout)?,
+        (None, Address::Ib(to)) => resolver.resolve_ib(None, to, timeout)?,
+        (Some(Address::Ib(from)), Address::Ib(to)) => resolver.resolve_ib(Some(from), to, timeout)?,
+        _ => return Err(engine::Error::Rule("src_addr and dst_addr must both be AF_IB, or neither").into()),
+    }
     complete(id)
 }
 
@@ -211,7 +228,7 @@ fn option(level: c_int, name: c_int, value: &[u8]) -> Result<IdOption, Error> {
 }
 
 fn port_of(storage: &libc::sockaddr_storage) -> Result<u16, Error> {
-    Ok(address::read_optional(ptr::from_ref(storage).cast())?.map_or(0, |address| address.port().to_be()))
+    Ok(Address::read_optional(ptr::from_ref(storage).cast())?.map_or(0, |address| address.port().to_be()))
 }
 
 export! {
@@ -226,7 +243,7 @@ export! {
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
         bind(id, addr)?;
-        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(inner(id)?.id.port(), address::read(addr, "addr")?)? {
+        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(inner(id)?.id.port(), Address::read(addr, "addr")?)? {
             let shown = output(id, "id")?;
             (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
         }

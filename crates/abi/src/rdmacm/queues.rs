@@ -7,7 +7,7 @@ use ctypes::*;
 use engine::cm::{self, Connectable};
 use engine::{Modification, QpState, QueuePair, Transport};
 
-use super::device::{default_domain, made};
+use super::device::{default_domain, default_xrc_domain, made};
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;
@@ -16,6 +16,7 @@ const QP_HAS_PD: u32 = 1;
 const QP_HAS_XRCD: u32 = 1 << 1;
 const SRQ_HAS_TYPE: u32 = 1;
 const SRQ_HAS_PD: u32 = 1 << 1;
+const SRQ_HAS_XRCD: u32 = 1 << 2;
 const SRQ_HAS_CQ: u32 = 1 << 3;
 const SRQ_XRC: u32 = 1;
 
@@ -125,12 +126,17 @@ fn free_own_cqs(id: &mut rdma_cm_id) {
         let (channel, cq) = channel_and_cq(id, side);
         // A program may put a completion queue of its own there, which has no channel beside it.
         if !channel.is_null() {
-            // SAFETY: `own_cq` made both.
-            unsafe {
-                if !cq.is_null() {
-                    ibv_destroy_cq(mem::take(cq));
+            let (channel, cq) = (mem::take(channel), mem::take(cq));
+            // `rdma_create_qp` names the queues in its argument, and a program that passes that again shares them with
+            // another queue pair. They then stay, as in librdmacm, and the program has made no mistake.
+            if !optional(cq).is_ok_and(|cq| cq.is_some_and(|cq| cq.queue.is_used())) {
+                // SAFETY: `own_cq` made both.
+                unsafe {
+                    if !cq.is_null() {
+                        ibv_destroy_cq(cq);
+                    }
+                    ibv_destroy_comp_channel(channel);
                 }
-                ibv_destroy_comp_channel(mem::take(channel));
             }
         }
     }
@@ -152,8 +158,9 @@ fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), 
     if asked.srq.is_null() {
         asked.srq = shown.srq;
     }
-    if asked.qp_type == Transport::XrcReceive as u32 && asked.comp_mask & QP_HAS_XRCD == 0 {
-        return Err(rule("an XRC_RECV queue pair needs its XRC domain: pass it to rdma_create_qp_ex"));
+    if asked.qp_type == Transport::XrcReceive as u32 && (asked.comp_mask & QP_HAS_XRCD == 0 || asked.xrcd.is_null()) {
+        asked.xrcd = default_xrc_domain()?;
+        asked.comp_mask |= QP_HAS_XRCD;
     }
     let mut attempt = || {
         if asked.send_cq.is_null() {
@@ -194,6 +201,10 @@ fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<()
     asked.comp_mask |= SRQ_HAS_PD;
     let mut attempt = || {
         let is_xrc = asked.comp_mask & SRQ_HAS_TYPE != 0 && asked.srq_type == SRQ_XRC;
+        if is_xrc && (asked.comp_mask & SRQ_HAS_XRCD == 0 || asked.xrcd.is_null()) {
+            asked.xrcd = default_xrc_domain()?;
+            asked.comp_mask |= SRQ_HAS_XRCD;
+        }
         if is_xrc && (asked.comp_mask & SRQ_HAS_CQ == 0 || asked.cq.is_null()) {
             asked.cq = own_cq(shown, Side::Receive, asked.attr.max_wr)?;
             asked.comp_mask |= SRQ_HAS_CQ;
@@ -237,7 +248,9 @@ export! {
 
     "RDMACM_1.0" fn rdma_create_srq(id: *mut rdma_cm_id, pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> OrMinusOne {
         let init = output(init, "attr")?;
-        let mut asked = ibv_srq_init_attr_ex { srq_context: init.srq_context, attr: init.attr, comp_mask: SRQ_HAS_PD, pd, ..Default::default() };
+        let srq_type = if input(id, "id")?.qp_type == Transport::XrcReceive as u32 { SRQ_XRC } else { 0 };
+        let comp_mask = SRQ_HAS_TYPE | SRQ_HAS_PD;
+        let mut asked = ibv_srq_init_attr_ex { srq_context: init.srq_context, attr: init.attr, comp_mask, srq_type, pd, ..Default::default() };
         create_srq(id, &mut asked).map(|()| init.attr = asked.attr)
     }
 

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use proto::cm::{Cm, Event, Record, State, Transmit};
 use sys::Segment;
 use wire::Gid;
-use wire::cm::{CommId, DecodeError, IpHeader, RejectReason, Req, ServiceId, TooLong};
+use wire::cm::{CommId, DecodeError, IpHeader, PrivateData, RejectReason, Req, ServiceId, TooLong};
 
 use super::ports::Ports;
 use super::recovery::Recovery;
-use super::{Call, CmEvent, ConnectRequest, Handle, Handshake, Owner, Service};
+use super::{Call, CmEvent, ConnectRequest, Family, Handle, Handshake, Owner, Service};
 use crate::{Fabric, FabricState};
 
 /// How long a request waits for somebody to listen. Programs such as perftest tell their peer to connect just before they
@@ -168,7 +168,7 @@ impl Manager {
     /// The process that listens at this address.
     pub fn listener(&self, space: wire::cm::PortSpace, address: SocketAddr) -> Option<usize> {
         let find = |service| self.ports.listener((space, address.port()), address.ip(), service);
-        find(Service::Connections).or_else(|| find(Service::Datagrams)).map(|owner| owner.0)
+        find(Service::Connections).or_else(|| find(Service::Datagrams)).map(|(owner, _)| owner.0)
     }
 
     /// Whether recovery from an earlier agent is over. If it has just ended, this runs the deferred calls.
@@ -265,12 +265,11 @@ impl Manager {
             self.local.extend([source, destination]);
         }
         let service = ServiceId::new(connect_request.space, connect_request.destination.port());
-        let header = IpHeader { source: connect_request.source, destination: connect_request.destination.ip() };
         let Some(Handshake { transport, endpoint, path, retry_count }) = connect_request.handshake else {
-            return Ok(self.cm.lookup(now, source, destination, service, header.encode(&connect_request.private)?));
+            return Ok(self.cm.lookup(now, source, destination, service, private_field(connect_request)?));
         };
         let (response_timeout, max_retries) = (Req::RESPONSE_TIMEOUT, Req::MAX_RETRIES);
-        let private = header.encode(&connect_request.private)?;
+        let private = private_field(connect_request)?;
         let req = Req { service, transport, endpoint, path, retry_count, response_timeout, max_retries, private };
         Ok(self.cm.connect(now, req))
     }
@@ -347,16 +346,18 @@ impl Manager {
         let PendingRequest { id, ref connect_request, arrived_at, deadline } = request;
         let service = if connect_request.handshake.is_some() { Service::Connections } else { Service::Datagrams };
         let (port, to) = (connect_request.destination.port(), connect_request.destination.ip());
-        let may_receive =
-            |&(number, _): &Owner| arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number));
+        let may_receive = |&((number, _), _): &(Owner, Family)| {
+            arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number))
+        };
         match self.ports.listener((connect_request.space, port), to, service).filter(may_receive) {
-            Some((number, listener)) => {
+            Some(((number, listener), family)) => {
+                let Some(connect_request) = as_heard_by(family, request.connect_request) else {
+                    return self.refuse(now, id);
+                };
                 let owner = (number, Handle(self.epoch | u64::from(id.0)));
                 self.adopt(owner, id);
-                self.events.push_back((
-                    owner,
-                    CmEvent::Request { listener, connect_request: Box::new(request.connect_request) },
-                ));
+                self.events
+                    .push_back((owner, CmEvent::Request { listener, connect_request: Box::new(connect_request) }));
             }
             None if now < deadline && self.awaiting_listener.len() < MAX_AWAITING_LISTENER => {
                 self.awaiting_listener.push_back(request)
@@ -380,18 +381,36 @@ impl Manager {
     }
 }
 
-/// `None` for a request that is not the RDMA CM's.
+fn private_field<const N: usize>(request: &ConnectRequest) -> Result<PrivateData<N>, TooLong> {
+    match request.family {
+        Family::Ip => {
+            IpHeader { source: request.source, destination: request.destination.ip() }.encode(&request.private)
+        }
+        Family::Ib => PrivateData::new(&request.private),
+    }
+}
+
+/// Nothing in a request says its family, so the listener's decides. `None` if that needs an IP header and there is none.
+fn as_heard_by(family: Family, mut request: ConnectRequest) -> Option<ConnectRequest> {
+    if family == Family::Ip {
+        // Only the port is taken from the header. Its addresses could name a listener on loopback.
+        let (header, private) = IpHeader::decode(&request.private)?;
+        request.source.set_port(header.source.port());
+        request.private = private.into();
+    }
+    Some(ConnectRequest { family, ..request })
+}
+
+/// The request by its GIDs, with all its private data. `None` if its service is not the RDMA CM's.
 fn parse_request(
     service: ServiceId,
     handshake: Option<Handshake>,
     (from, to): (Gid, Gid),
     private: &[u8],
 ) -> Option<ConnectRequest> {
-    let ((space, port), (header, private)) = service.port().zip(IpHeader::decode(private))?;
-    // Take the addresses from the GIDs, which the packet really had. The IP header in the private data could name a
-    // listener on loopback.
-    let (source, destination) = (SocketAddr::new(from.ip(), header.source.port()), SocketAddr::new(to.ip(), port));
-    Some(ConnectRequest { space, source, destination, handshake, private: private.into() })
+    let (space, port) = service.port()?;
+    let (source, destination) = (SocketAddr::new(from.ip(), 0), SocketAddr::new(to.ip(), port));
+    Some(ConnectRequest { family: Family::Ib, space, source, destination, handshake, private: private.into() })
 }
 
 #[cfg(test)]
@@ -418,8 +437,14 @@ mod tests {
     /// Two hosts, of which the second has a request that nobody listens for.
     fn asking(now: Instant) -> (Manager, Manager, ConnectRequest) {
         let (source, destination) = ("192.0.2.1:5".parse().unwrap(), "192.0.2.2:6".parse().unwrap());
-        let connect_request =
-            ConnectRequest { space: PortSpace::Udp, source, destination, handshake: None, private: vec![7; 180] };
+        let connect_request = ConnectRequest {
+            family: Family::Ip,
+            space: PortSpace::Udp,
+            source,
+            destination,
+            handshake: None,
+            private: vec![7; 180],
+        };
         let (mut client, mut server) = (host(), host());
         client.handle_call(
             now,
@@ -435,6 +460,7 @@ mod tests {
         let now = Instant::now();
         let (mut client, mut server, connect_request) = asking(now);
         let binding = Binding {
+            family: Family::Ip,
             space: connect_request.space,
             address: connect_request.destination,
             reuse: false,

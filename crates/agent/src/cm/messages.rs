@@ -11,9 +11,20 @@ use wire::cm::{Endpoint, Path, PortSpace, RejectReason, Transport};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Handle(pub u64);
 
+/// The kind of address that an id uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Family {
+    /// `AF_INET` or `AF_INET6`. A request's private data begins with the IP header of the RDMA CM.
+    #[default]
+    Ip,
+    /// `AF_IB`. A GID takes the place of the IP address, and all the private data is the program's.
+    Ib,
+}
+
 /// A claim to a port. Port 0 asks for any free one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Binding {
+    pub family: Family,
     pub space: PortSpace,
     pub address: SocketAddr,
     /// Shares the address with other such ids, until one of them listens.
@@ -41,6 +52,7 @@ pub struct Handshake {
 /// A request for a connection or, with no handshake, for a datagram service's address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ConnectRequest {
+    pub family: Family,
     pub space: PortSpace,
     pub source: SocketAddr,
     pub destination: SocketAddr,

@@ -13,7 +13,7 @@ mod recovery;
 pub use client::CmClient;
 pub use leases::Leases;
 pub use manager::Manager;
-pub use messages::{Binding, Call, CmEvent, ConnectRequest, Handle, Handshake, PortError, Service};
+pub use messages::{Binding, Call, CmEvent, ConnectRequest, Family, Handle, Handshake, PortError, Service};
 pub use proto::cm::Record;
 
 /// An id among those of all processes: the process's number, and its name for the id.

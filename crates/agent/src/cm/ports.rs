@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use wire::cm::PortSpace;
 
 use super::leases::AGENT;
-use super::{Binding, Leases, Owner, PortError, Service};
+use super::{Binding, Family, Leases, Owner, PortError, Service};
 
 type Key = (PortSpace, u16);
 
@@ -96,9 +96,9 @@ impl Ports {
         }
     }
 
-    pub fn listener(&self, key: Key, ip: IpAddr, service: Service) -> Option<Owner> {
+    pub fn listener(&self, key: Key, ip: IpAddr, service: Service) -> Option<(Owner, Family)> {
         let serves = |claim: &&Claim| claim.service == Some(service) && claim.binding.covers(ip.to_canonical());
-        self.claims.get(&key)?.iter().find(serves).map(|claim| claim.owner)
+        self.claims.get(&key)?.iter().find(serves).map(|claim| (claim.owner, claim.binding.family))
     }
 
     fn check_free(&self, owner: Owner, binding: &Binding) -> Result<(), PortError> {

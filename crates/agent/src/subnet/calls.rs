@@ -133,6 +133,7 @@ pub(crate) enum Call {
     },
     /// Asks the SA for the path to the node where this address is bound.
     Path(PortSpace, SocketAddr),
+    PathToGid(Gid),
     Join {
         group: Gid,
         state: u8,

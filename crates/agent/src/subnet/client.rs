@@ -72,6 +72,10 @@ impl Client {
         record(ask(&self.session().requests, Call::Path(space, address), None)?)
     }
 
+    pub fn path_to_gid(&self, gid: Gid) -> Result<Vec<u8>, SubnetError> {
+        record(ask(&self.session().requests, Call::PathToGid(gid), None)?)
+    }
+
     /// Joins or creates a group, and returns the SA's MCMemberRecord.
     pub fn join_group(&self, group: Gid, state: u8, qkey: u32) -> Result<Vec<u8>, SubnetError> {
         let mut session = self.session();

@@ -64,10 +64,10 @@ impl Manager {
             }
             Call::Path(space, address) => {
                 let far = holder(space, address).and_then(|holder| self.processes.get(&holder));
-                let [from, to] = [lid?, far.map_or(lid?, |far| far.lid)].map(|lid| mad_router.topology.gid(lid));
-                let asked = [(path::SGID, from), (path::DGID, to), (path::REVERSIBLE, 1), (path::PATHS, 1)];
-                return self.ask(now, lid?, method::GET, Record::PATH, &asked);
+                let to = mad_router.topology.gid(far.map_or(lid?, |far| far.lid));
+                return self.path(now, lid?, to);
             }
+            Call::PathToGid(to) => return self.path(now, lid?, u128::from_be_bytes(to.0)),
             Call::Join { group, state, qkey } => {
                 use member::*;
                 let parameters =
@@ -102,6 +102,12 @@ impl Manager {
 
     pub fn handle_timeout(&mut self, now: Instant) {
         self.mad_router.handle_timeout(now);
+    }
+
+    fn path(&mut self, now: Instant, lid: u16, to: u128) -> Result<Answer, SubnetError> {
+        let from = self.mad_router.topology.gid(lid);
+        let asked = [(path::SGID, from), (path::DGID, to), (path::REVERSIBLE, 1), (path::PATHS, 1)];
+        self.ask(now, lid, method::GET, Record::PATH, &asked)
     }
 
     fn membership(&self, lid: u16, group: Gid, state: u8) -> [(Field, u128); 3] {

@@ -90,6 +90,36 @@ CASE(depths_are_negotiated_and_retry_counts_have_three_bits)
     stderr_names("responder_resources");
 }
 
+CASE(the_handshake_carries_a_programs_vendor_options)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = routed(RDMA_PS_TCP);
+    struct ibv_ece seen;
+    FAILS(rdma_set_local_ece(client, &(struct ibv_ece){.options = 1}), EINVAL);
+    OK(rdma_set_local_ece(client, &(struct ibv_ece){0x123456, 0x89abcdef}));
+    OK(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 77}));
+    Id *server = expect(listener, EVENT(CONNECT_REQUEST));
+    OK(rdma_get_remote_ece(server, &seen));
+    CHECK(seen.vendor_id == 0x123456 && seen.options == 0x89abcdef);
+    OK(rdma_set_local_ece(server, &(struct ibv_ece){0x654321, 5}));
+    OK(rdma_accept(server, &(struct rdma_conn_param){.qp_num = 78}));
+    OK(rdma_get_remote_ece(expect(client, EVENT(CONNECT_RESPONSE)), &seen));
+    CHECK(seen.vendor_id == 0x123456 && seen.options == 5);
+    FAILS(rdma_get_remote_ece(with_qp(routed(RDMA_PS_TCP)), &seen), EINVAL);
+    stderr_names("vendor_id must not be zero");
+}
+
+CASE(queue_pairs_may_share_the_completion_queues_of_the_first)
+{
+    Id *first = routed(RDMA_PS_TCP), *second = routed(RDMA_PS_TCP);
+    struct ibv_qp_init_attr init = shape(first);
+    OK(rdma_create_qp(first, NULL, &init));
+    OK(rdma_create_qp(second, NULL, &init));
+    CHECK(second->qp->send_cq == first->send_cq);
+    rdma_destroy_qp(first);
+    EQUAL(ibv_poll_cq(second->qp->send_cq, 1, &(struct ibv_wc){0}), 0);
+    rdma_destroy_qp(second);
+}
+
 CASE(making_a_queue_fails_with_the_errno_of_the_verb)
 {
     Id *id = routed(RDMA_PS_TCP);
@@ -228,6 +258,24 @@ CASE(a_destroyed_channel_is_not_taken_for_an_inherited_one)
     rdma_destroy_event_channel(channel);
     FAILS(rdma_get_cm_event(channel, &(struct rdma_cm_event *){0}), EINVAL);
     stderr_names("this channel has been destroyed");
+}
+
+/* The cancellation takes effect only if the call sleeps. */
+static void *wait_though_cancelled(void *channel)
+{
+    OK(pthread_cancel(pthread_self()));
+    return wait_for_ever(channel);
+}
+
+CASE(a_wait_that_comes_just_after_another_thread_destroyed_the_channel_sleeps)
+{
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    pthread_t thread;
+    void *result;
+    rdma_destroy_event_channel(channel);
+    OK(pthread_create(&thread, NULL, wait_though_cancelled, channel));
+    OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED);
 }
 
 CASE(a_thread_that_waits_for_an_event_can_be_cancelled)

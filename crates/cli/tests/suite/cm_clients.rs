@@ -14,12 +14,8 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start_on(side, &[], &words)
 }
 
-/// Some lines are expected: cmtime and fio destroy CQs that are still in use.
 fn has_unexpected_report(run: &Finished) -> bool {
-    // The last is for rping, which destroys its event channel while a thread of its own still uses it.
-    let expected = ["is still used by", "rdma_get_cm_event: this channel has been destroyed"];
-    let is_expected = |line: &str| expected.iter().any(|words| line.contains(words));
-    run.stderr.lines().any(|line| line.contains("softfabric") && !is_expected(line))
+    run.stderr.contains("softfabric")
 }
 
 /// Runs a client, again for as long as it finds nobody listening.
@@ -151,6 +147,16 @@ fn mckey_reaches_a_group() {
 fn rdma_server_and_rdma_client_use_synchronous_ids() {
     for side in pair("rdma_server -s 127.0.0.1", "rdma_client -s 127.0.0.1", "rdmacm-utils") {
         assert!(side.stdout.contains("end 0"), "{side:?}");
+    }
+}
+
+#[test]
+fn rdma_xserver_and_rdma_xclient_use_the_default_xrc_domain() {
+    for fabric in [Fabric::new(), Fabric::new().with_link("ib"), Fabric::on_two_hosts()] {
+        let client = format!("rdma_xclient -c x -s {}", fabric.server_address());
+        for side in check_pair(&fabric, "rdma_xserver -c x", &client, "rdmacm-utils") {
+            assert!(side.stdout.contains("end 0"), "{side:?}");
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! End-to-end tests: the built `softfabric` binary runs Debian's programs and the C programs in `tests/c`.
 
+mod af_ib;
 mod applications;
 mod bench_command;
 mod c_programs;

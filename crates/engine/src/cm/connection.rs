@@ -1,8 +1,8 @@
 //! Making and closing connections, and looking up datagram services.
 
-use agent::cm::{Call, ConnectRequest, Handshake};
+use agent::cm::{Call, ConnectRequest, Family, Handshake};
 use verbs::Transport;
-use wire::cm::{self, CmEventType, CmTransport, Endpoint, RejectReason, SidrStatus, limit, reject_text};
+use wire::cm::{self, CmEventType, CmTransport, Ece, Endpoint, RejectReason, SidrStatus, limit, reject_text};
 use wire::{Code, Qpn};
 
 use super::attributes::shut_down;
@@ -68,6 +68,19 @@ impl Id {
         if data.len() <= limit { Ok(data.to_vec()) } else { Err(Error::PrivateData { length: data.len(), limit }) }
     }
 
+    /// Sets the vendor options that the id's request or reply will carry.
+    pub fn set_ece(&self, ece: Ece) -> Result<()> {
+        self.with_entry(|entry| {
+            entry.own.ece = ece;
+            Ok(())
+        })
+    }
+
+    /// The vendor options of the peer's request or reply, which are zero until that has come.
+    pub fn peer_ece(&self) -> Result<Ece> {
+        self.with_entry(|entry| Ok(entry.peer.unwrap_or_default().ece))
+    }
+
     pub fn connect(&self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
@@ -79,7 +92,10 @@ impl Id {
             if path.destination.is_multicast() {
                 return Err(VerbsError::Rule("the destination is a multicast group: use rdma_join_multicast").into());
             }
-            let private = self.private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?;
+            let private = match entry.family {
+                Family::Ip => self.private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?,
+                Family::Ib => self.private(entry, parameters.private, limit::REQ, limit::SIDR_REQ)?,
+            };
             entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
             entry.retry_count = parameters.retry_count.min(MAX_RETRIES);
             let transport = match entry.transport {
@@ -94,17 +110,16 @@ impl Id {
                 path,
                 retry_count: entry.retry_count,
             });
-            let asked = Box::new(ConnectRequest { space: entry.space, source, destination, handshake, private });
+            let (family, space) = (entry.family, entry.peer_space);
+            let is_local = entry.node_gid.is_some() || self.manager.process.stays_here(path.destination);
+            let asked = Box::new(ConnectRequest { family, space, source, destination, handshake, private });
             let transport = entry.transport;
             if table.fail_if_injected(self.handle, transport) {
                 return Ok(());
             }
             let entry = table.entry(self.handle)?;
             (entry.phase, entry.has_connection) = (Phase::Connecting, true);
-            table.call(
-                self.handle,
-                Call::Connect { connect_request: asked, is_local: self.manager.process.stays_here(path.destination) },
-            );
+            table.call(self.handle, Call::Connect { connect_request: asked, is_local });
             Ok(())
         })
     }
@@ -115,6 +130,8 @@ impl Id {
             entry.phase.require(&[Phase::Requested])?;
             let private = self.private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
             entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
+            // A reply's options are in the terms of the vendor that the request named.
+            entry.own.ece.vendor_id = entry.peer.map_or(0, |peer| peer.ece.vendor_id);
             Ok(match entry.transport {
                 Transport::Ud => (Call::AcceptLookup { qpn: entry.own.qpn, qkey: UDP_QKEY, private }, Phase::Closed),
                 _ => (Call::Accept { endpoint: entry.own, private }, Phase::Accepted),

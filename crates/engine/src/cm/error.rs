@@ -35,6 +35,10 @@ pub enum Error {
     NoPortFree,
     #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
     MixedFamilies { from: IpAddr, to: IpAddr },
+    #[error(
+        "the service ID {0:#x} is in no port space that this id may use: build it from RDMA_IB_PS_IB and a port"
+    )]
+    ServiceId(u64),
     #[error("there is no route to {0}: {1}")]
     NoRoute(IpAddr, std::io::Error),
     #[error("{0} is reached over the wire, but {1}")]
@@ -69,6 +73,7 @@ impl Error {
             Self::NoRoute(_, error) | Self::Tcp(_, error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
             Self::NoWire(..) => Errno::HOSTUNREACH,
             Self::NoAnswer | Self::NoNeighbour(_) => Errno::TIMEDOUT,
+            Self::ServiceId(_) => Errno::PROTONOSUPPORT,
             Self::Aborted => Errno::CONNABORTED,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {

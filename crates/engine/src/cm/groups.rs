@@ -44,7 +44,7 @@ impl Id {
             } else if entry.groups.iter().any(|joined| joined.group == group) {
                 return Err(Error::Joined(group));
             }
-            let join = || Join::new(&self.manager.process, entry.space, group, send_only);
+            let join = || Join::new(&self.manager.process, entry, group, send_only);
             let on_subnet = self.manager.process.node.is_some().then(join).transpose()?;
             let address =
                 on_subnet.as_ref().map_or_else(|| address_of(&self.manager.process.port, path), |join| join.address);

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent::cm::{Call, Handle, PortError};
+use agent::cm::{Call, Family, Handle, PortError};
 use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
@@ -46,6 +46,8 @@ pub struct Route {
     pub path: Option<Path>,
     /// On InfiniBand, present once the route is resolved.
     pub subnet: Option<super::SubnetPath>,
+    /// The source and the destination as an id of `AF_IB` shows them.
+    pub ib_addresses: Option<[Option<super::IbAddress>; 2]>,
 }
 
 impl Id {
@@ -87,7 +89,14 @@ impl Id {
     pub fn route(&self) -> Result<Route> {
         self.with_entry(|entry| {
             let Entry { transport, source, destination, .. } = *entry;
-            Ok(Route { transport, source, destination, path: entry.path(), subnet: entry.subnet })
+            Ok(Route {
+                transport,
+                source,
+                destination,
+                path: entry.path(),
+                subnet: entry.subnet,
+                ib_addresses: entry.ib_addresses(),
+            })
         })
     }
 
@@ -123,6 +132,11 @@ impl Id {
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.with_entry(|entry| entry.require_family(Family::Ip))?;
+        self.bind_to(address)
+    }
+
+    pub(super) fn bind_to(&self, address: SocketAddr) -> Result<()> {
         self.check_local(address)?;
         if self.is_iwarp() {
             return self.bind_tcp(address);
@@ -171,6 +185,7 @@ impl Id {
     /// Ends at once in ADDR_RESOLVED or ADDR_ERROR, by the routing table alone. `source` counts only for an id that is not
     /// bound.
     pub fn resolve_address(&self, source: Option<SocketAddr>, destination: SocketAddr) -> Result<()> {
+        self.with_entry(|entry| entry.require_family(Family::Ip))?;
         self.resolve(source, destination, None)
     }
 
@@ -181,10 +196,11 @@ impl Id {
         destination: SocketAddr,
         timeout: Duration,
     ) -> Result<()> {
+        self.with_entry(|entry| entry.require_family(Family::Ip))?;
         self.resolve(source, destination, Some(timeout))
     }
 
-    fn resolve(
+    pub(super) fn resolve(
         &self,
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
@@ -201,7 +217,7 @@ impl Id {
             return Err(Error::MixedFamilies { from, to });
         }
         if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
-            self.bind(source)?;
+            self.bind_to(source)?;
         }
         let source = self.with_entry(|entry| {
             entry.phase = Phase::ResolvingAddress;
@@ -213,11 +229,11 @@ impl Id {
 
     fn check_local(&self, address: SocketAddr) -> Result<()> {
         let ip = address.ip().to_canonical();
-        if ip.is_unspecified() || self.manager.process.port.is_local(ip.into()) {
-            Ok(())
-        } else {
-            Err(Error::NotLocal(ip))
-        }
+        let is_local = match self.with_entry(|entry| Ok(entry.node_gid))? {
+            Some(own) => ip == own,
+            None => self.manager.process.port.is_local(ip.into()),
+        };
+        if is_local || ip.is_unspecified() { Ok(()) } else { Err(Error::NotLocal(ip)) }
     }
 
     /// Returns whether it got an ephemeral port without the agent.
@@ -232,7 +248,9 @@ impl Id {
     }
 
     pub fn resolve_route(&self) -> Result<()> {
-        self.ask_for_path()?;
+        if !self.ask_for_path()? {
+            return Ok(());
+        }
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::AddressResolved])?;

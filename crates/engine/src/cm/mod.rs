@@ -4,6 +4,7 @@
 //! The protocol runs in the agent. Calls reach it through `Table::call`, and its events come back through `notices`.
 //! On iWARP the same calls go to `iwarp` instead.
 
+mod af_ib;
 mod attributes;
 mod channel;
 mod connection;
@@ -18,6 +19,7 @@ mod route;
 mod subnet;
 mod table;
 
+pub use af_ib::IbAddress;
 pub use attributes::{Connectable, UDP_QKEY};
 pub use channel::{Channel, Detail, Event};
 pub use connection::Parameters;

@@ -156,6 +156,7 @@ impl Table {
         }
         let parent = self.entries.get_mut(&listener)?;
         let mut entry = Entry::new(&self.process.port, parent.channel.clone(), asked.space, Transport::Ud);
+        (entry.family, entry.node_gid) = (parent.family, parent.node_gid);
         (entry.source, entry.destination) = with_scopes(&self.process.port, asked.destination, asked.source);
         (entry.phase, entry.has_connection, entry.traffic_class) = (Phase::Requested, true, parent.traffic_class);
         (entry.listener, entry.withheld) = (Some(listener), Some(Vec::new()));
@@ -225,10 +226,8 @@ impl Table {
         }
         match (entry.phase, entry.record) {
             (Phase::Established, Some(record)) => {
-                self.call(
-                    handle,
-                    Call::RestoreConnection { record, is_local: self.process.port.is_local(record.peer) },
-                );
+                let is_local = entry.node_gid.is_some() || self.process.port.is_local(record.peer);
+                self.call(handle, Call::RestoreConnection { record, is_local });
             }
             (Phase::Connecting | Phase::Replied | Phase::Requested | Phase::Accepted, _) => {
                 (entry.is_aborted, entry.phase) = (entry.phase == Phase::Replied, Phase::Closed);

@@ -83,7 +83,7 @@ impl Manager {
         wait.due = wait.deadline.map_or(wait.due, |deadline| deadline.min(wait.due));
         match wait.kind {
             WaitKind::Address { source, destination } => {
-                match self.find(source, destination, wait.deadline.is_some()) {
+                match self.find(wait.handle, source, destination, wait.deadline.is_some()) {
                     Err(Error::NoNeighbour(_)) if has_time => true,
                     Err(Error::NoWire(_, error)) if has_time && is_port_taken(&error) => true,
                     found => {
@@ -106,10 +106,19 @@ impl Manager {
         }
     }
 
-    fn find(&self, source: SocketAddr, destination: SocketAddr, asks_neighbour: bool) -> Result<(IpAddr, Mtu)> {
+    fn find(
+        &self,
+        handle: Handle,
+        source: SocketAddr,
+        destination: SocketAddr,
+        asks_neighbour: bool,
+    ) -> Result<(IpAddr, Mtu)> {
         let (process, to) = (&self.process, destination.ip().to_canonical());
         if process.arena.is_port_down() {
             return Err(VerbsError::PortDown.into());
+        } else if let Some(own) = self.with(|table| table.entry(handle).map(|entry| entry.node_gid))? {
+            // Whether a node has that GID is a question for the SA, which `resolve_route` asks.
+            return Ok((own, process.port.mtu()));
         } else if process.settings.link == LinkKind::Iwarp {
             if to.is_multicast() {
                 return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());

@@ -5,19 +5,21 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use agent::cm::CmClient;
-use agent::subnet::PortAddress;
+use agent::cm::{CmClient, Family};
+use agent::subnet::{PortAddress, SubnetError};
+use rustix::io::Errno;
 use shm::process_of;
 use verbs::AddressAttributes;
-use wire::cm::PortSpace;
+use wire::cm::{CmEventType, PortSpace};
 use wire::mad::records::{member, path};
 use wire::{Gid, Qpn};
 
 use super::table::{Entry, Phase};
-use super::{Id, Result, UDP_QKEY};
+use super::{Detail, Id, Result, UDP_QKEY};
 use crate::error::Error as VerbsError;
 use crate::port::Port;
 use crate::process::Process;
+use crate::report::report;
 
 const FULL_MEMBER: u8 = 1;
 const SEND_ONLY_FULL_MEMBER: u8 = 1 << 3;
@@ -47,14 +49,25 @@ impl Entry {
 }
 
 impl Id {
-    /// Does nothing on the other links.
-    pub(super) fn ask_for_path(&self) -> Result<()> {
-        let Some(node) = &self.manager.process.node else { return Ok(()) };
-        let (space, destination) = self.with_entry(|entry| {
-            entry.phase.require(&[Phase::AddressResolved]).map(|()| (entry.space, entry.destination))
+    /// Does nothing on the other links. If there is no path, it raises ROUTE_ERROR and returns false.
+    pub(super) fn ask_for_path(&self) -> Result<bool> {
+        let Some(node) = &self.manager.process.node else { return Ok(true) };
+        let (family, space, destination) = self.with_entry(|entry| {
+            entry.phase.require(&[Phase::AddressResolved]).map(|()| (entry.family, entry.space, entry.destination))
         })?;
-        let Some(destination) = destination else { return Ok(()) };
-        let record = self.manager.process.agent()?.path_to(space, destination).map_err(VerbsError::from)?;
+        let Some(destination) = destination else { return Ok(true) };
+        let agent = self.manager.process.agent()?;
+        let answer = match family {
+            Family::Ip => agent.path_to(space, destination),
+            Family::Ib => agent.path_to_gid(destination.ip().into()),
+        };
+        if let Err(error @ SubnetError::Administration(_)) = &answer {
+            report("RDMA_CM_EVENT_ROUTE_ERROR", format_args!("no path leads to {}: {error}", destination.ip()));
+            let status = -Errno::INVAL.raw_os_error();
+            self.manager.with(|table| table.raise(self.handle, CmEventType::RouteError, status, Detail::None));
+            return Ok(false);
+        }
+        let record = answer.map_err(VerbsError::from)?;
         let to = PortAddress { lid: path::DLID.get(&record) as u16, guid: path::DGID.get(&record) as u64 };
         let [rate, lifetime] = [path::RATE, path::LIFETIME].map(|field| field.get(&record) as u8);
         self.with_entry(|entry| {
@@ -63,7 +76,7 @@ impl Id {
                 // There and back, and the time that an adapter may take to answer, rounded as Linux does.
                 entry.ack_timeout = (lifetime + 1).clamp(ADAPTER_DELAY + 1, 31);
             }
-            Ok(())
+            Ok(true)
         })
     }
 }
@@ -79,8 +92,9 @@ pub(super) struct Join {
 }
 
 impl Join {
-    pub fn new(process: &Arc<Process>, space: PortSpace, group: IpAddr, send_only: bool) -> crate::error::Result<Self> {
-        let (destination, state) = (gid_of(space, group), if send_only { SEND_ONLY_FULL_MEMBER } else { FULL_MEMBER });
+    pub fn new(process: &Arc<Process>, entry: &Entry, group: IpAddr, send_only: bool) -> crate::error::Result<Self> {
+        let destination = if entry.family == Family::Ib { group.into() } else { gid_of(entry.space, group) };
+        let state = if send_only { SEND_ONLY_FULL_MEMBER } else { FULL_MEMBER };
         let record = process.agent()?.join_group(destination, state, UDP_QKEY)?;
         let [service_level, static_rate] = [member::SL, member::RATE].map(|field| field.get(&record) as u8);
         let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..Default::default() };

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
-use agent::cm::{Binding, Call, CmClient, Handle, PortError, Record, Service};
+use agent::cm::{Binding, Call, CmClient, Family, Handle, PortError, Record, Service};
 use smallvec::SmallVec;
 use sys::Unpoisoned;
 use sys::network::Watcher;
@@ -115,7 +115,12 @@ pub(super) struct Entry {
     pub backlog: Option<Box<Backlog>>,
 
     pub phase: Phase,
+    pub family: Family,
+    /// For an `AF_IB` id on InfiniBand, the adapter's GID. Its addresses are then the subnet's, and not the host's.
+    pub node_gid: Option<IpAddr>,
     pub space: PortSpace,
+    /// That of the destination's port. Only with `AF_IB` can it differ from the id's own.
+    pub peer_space: PortSpace,
     pub transport: Transport,
     pub source: Option<SocketAddr>,
     pub destination: Option<SocketAddr>,
@@ -155,7 +160,10 @@ impl Entry {
             listener: None,
             backlog: None,
             phase: Phase::Idle,
+            family: Family::Ip,
+            node_gid: None,
             space,
+            peer_space: space,
             transport,
             source: None,
             destination: None,
@@ -179,8 +187,15 @@ impl Entry {
         }
     }
 
-    pub fn binding(&self, address: SocketAddr) -> Binding {
-        Binding { space: self.space, address, reuse: self.reuse, ipv6_only: self.ipv6_only }
+    pub fn require_family(&self, family: Family) -> Result<()> {
+        let rule = "an id cannot have one address of AF_IB and one of another family";
+        if self.family == family { Ok(()) } else { Err(crate::error::Error::Rule(rule).into()) }
+    }
+
+    pub fn binding(&self, mut address: SocketAddr) -> Binding {
+        // The nodes of a subnet share the agent's port spaces, and a node's wildcard covers only its own GID.
+        address.set_ip(self.node_gid.unwrap_or(address.ip()));
+        Binding { family: self.family, space: self.space, address, reuse: self.reuse, ipv6_only: self.ipv6_only }
     }
 
     pub fn service(&self) -> Service {

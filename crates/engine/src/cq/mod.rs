@@ -301,6 +301,10 @@ impl CompletionQueue {
         Ok(())
     }
 
+    pub fn is_used(&self) -> bool {
+        self.users.get() > 0
+    }
+
     pub fn destroy(&self) -> Result<()> {
         self.users.check_none("completion queue", "queues")?;
         self.release();

@@ -5,7 +5,8 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
-    Body, CommId, DecodeError, Endpoint, Message, Path, PrivateData, RejectReason, Req, ServiceId, Subject, Transport,
+    Body, CommId, DecodeError, Ece, Endpoint, Message, Path, PrivateData, RejectReason, Req, ServiceId, Subject,
+    Transport,
 };
 use crate::mad::{MAD_BYTES, Mad, MadHeader};
 use crate::{Gid, Mtu, Psn, Qpn};
@@ -70,6 +71,8 @@ const ENDPOINT: [[Field; 2]; 8] = [
     [Field(43, 7, 1), Field(26, 7, 1)],
     [Field(51, 4, 1), Field(27, 3, 1)],
 ];
+/// The three bytes of the ECE vendor ID, high to low, in a REQ and in a REP. The options are the MAD's attribute modifier.
+const VENDOR_ID: [[usize; 3]; 2] = [[5, 6, 7], [15, 19, 23]];
 const IN_REQ: usize = 0;
 const IN_REP: usize = 1;
 
@@ -108,7 +111,8 @@ impl Data {
         self.set_bytes(self.0.len() - N, &private.0);
     }
 
-    fn endpoint(&self, column: usize) -> Endpoint {
+    fn endpoint(&self, column: usize, options: u32) -> Endpoint {
+        let vendor_id = VENDOR_ID[column].iter().fold(0, |id, &at| id << 8 | u32::from(self.0[at]));
         let [guid, qpn, psn, resources, depth, rnr_retry, flow_control, srq] =
             ENDPOINT.map(|row| self.get(row[column]));
         Endpoint {
@@ -120,6 +124,7 @@ impl Data {
             rnr_retry: rnr_retry as u8,
             flow_control: flow_control != 0,
             srq: srq != 0,
+            ece: Ece { vendor_id, options },
         }
     }
 
@@ -137,6 +142,9 @@ impl Data {
         for (row, value) in ENDPOINT.iter().zip(values) {
             self.set(row[column], value);
         }
+        for (&at, &byte) in VENDOR_ID[column].iter().zip(&endpoint.ece.vendor_id.to_be_bytes()[1..]) {
+            self.0[at] = byte;
+        }
     }
 
     fn subject(&self) -> Subject {
@@ -147,7 +155,7 @@ impl Data {
         }
     }
 
-    fn req(&self) -> Result<Req, RejectReason> {
+    fn req(&self, ece_options: u32) -> Result<Req, RejectReason> {
         Ok(Req {
             service: ServiceId(self.get(SERVICE)),
             transport: match (self.get(TRANSPORT), self.get(EXTENDED_TRANSPORT)) {
@@ -156,7 +164,7 @@ impl Data {
                 (3, 1) => Transport::Xrc,
                 _ => return Err(RejectReason::InvalidTransport),
             },
-            endpoint: self.endpoint(IN_REQ),
+            endpoint: self.endpoint(IN_REQ, ece_options),
             path: Path {
                 source: Gid(self.bytes(SOURCE_GID)),
                 destination: Gid(self.bytes(DESTINATION_GID)),
@@ -262,6 +270,10 @@ impl Message {
         if !matches!(attribute, REQ | SIDR_REQ | SIDR_REP) {
             data.set(SECOND_ID, self.receiver.0);
         }
+        let modifier = match self.body {
+            Body::Req(Req { endpoint, .. }) | Body::Rep { endpoint, .. } => endpoint.ece.options,
+            _ => 0,
+        };
         let header = MadHeader {
             base_version: MadHeader::BASE_VERSION,
             class: MadHeader::CLASS_CM,
@@ -269,6 +281,7 @@ impl Message {
             method: MadHeader::METHOD_SEND,
             transaction: self.transaction.into(),
             attribute: attribute.into(),
+            modifier: modifier.into(),
             ..MadHeader::default()
         };
         let mut mad = [0; MAD_BYTES];
@@ -286,7 +299,7 @@ impl Message {
         {
             return Err(DecodeError::OtherClass);
         }
-        let transaction = header.transaction.get();
+        let (transaction, modifier) = (header.transaction.get(), header.modifier.get());
         let [first, second] = [FIRST_ID, SECOND_ID].map(|field| CommId(data.get(field) as u32));
         let (sender, receiver) = match header.attribute.get() {
             REQ | SIDR_REQ => (first, CommId(0)),
@@ -295,7 +308,11 @@ impl Message {
         };
         let qpn = |field| Qpn::new(data.get(field) as u32);
         let body = match header.attribute.get() {
-            REQ => Body::Req(data.req().map_err(|reason| DecodeError::BadRequest { transaction, sender, reason })?),
+            REQ => Body::Req(data.req(modifier).map_err(|reason| DecodeError::BadRequest {
+                transaction,
+                sender,
+                reason,
+            })?),
             MRA => Body::Mra { subject: data.subject(), service_timeout: data.get(MRA_TIMEOUT) as u8 },
             REJ => Body::Rej {
                 subject: data.subject(),
@@ -304,7 +321,7 @@ impl Message {
                 private: data.private(),
             },
             REP => {
-                let mut endpoint = data.endpoint(IN_REP);
+                let mut endpoint = data.endpoint(IN_REP, modifier);
                 let xrc = endpoint.qpn.get() == 0 && data.get(REP_XRC_QPN) != 0;
                 if xrc {
                     endpoint.qpn = qpn(REP_XRC_QPN);

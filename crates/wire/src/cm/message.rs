@@ -16,6 +16,14 @@ pub enum Transport {
     Xrc,
 }
 
+/// Enhanced connection establishment: options whose meaning a vendor defines. A vendor ID of zero means none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ece {
+    /// 24 bits.
+    pub vendor_id: u32,
+    pub options: u32,
+}
+
 /// What the sender of a REQ or REP says of its queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
@@ -32,6 +40,7 @@ pub struct Endpoint {
     pub rnr_retry: u8,
     pub flow_control: bool,
     pub srq: bool,
+    pub ece: Ece,
 }
 
 /// The primary path, as the sender of the REQ sees it. GIDs alone route it: its LIDs are permissive.

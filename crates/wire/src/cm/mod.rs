@@ -8,5 +8,5 @@ mod private;
 
 pub use codes::{CmEventType, CmTransport, RejectReason, SidrStatus, reject_text};
 pub use ip::{IpHeader, PortSpace, ServiceId};
-pub use message::{Body, CommId, DecodeError, Endpoint, Message, Path, Req, Subject, Transport};
+pub use message::{Body, CommId, DecodeError, Ece, Endpoint, Message, Path, Req, Subject, Transport};
 pub use private::{PrivateData, TooLong, limit};

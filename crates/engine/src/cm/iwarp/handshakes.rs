@@ -221,8 +221,14 @@ impl Table {
         let path = parent.path_between(destination.ip(), source.ip());
         let endpoint = endpoint(Depths::of(&request).unwrap_or(UNSTATED));
         let handshake = Some(Handshake { transport: cm::Transport::Rc, endpoint, path, retry_count: 0 });
-        let asked =
-            ConnectRequest { space: parent.space, source, destination, handshake, private: request.private.clone() };
+        let asked = ConnectRequest {
+            family: parent.family,
+            space: parent.space,
+            source,
+            destination,
+            handshake,
+            private: request.private.clone(),
+        };
         sockets.stages.insert(handle, Stage::Requested(Arc::new(socket), request));
         self.admit(handle, listener, asked)
     }
