@@ -78,6 +78,16 @@ pub fn report(call: &'static str, error: &Error) {
     if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. })) {
         return engine::note(call, error);
     }
+    // Programs such as fio free these in the wrong order on their way out, which on a card costs them nothing.
+    if matches!(
+        error,
+        Error::Engine(engine::Error::InUse {
+            what: "completion queue" | "completion channel" | "protection domain",
+            ..
+        })
+    ) {
+        return engine::note(call, error);
+    }
     if !matches!(
         error,
         Error::Silent(_)

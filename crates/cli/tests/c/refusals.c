@@ -216,23 +216,20 @@ CASE(what_is_in_use_cannot_be_destroyed)
     bring_up(e);
     perform(e, IBV_WR_RDMA_WRITE, 0, 0);
     close_end(e);
-    stderr_names("ibv_destroy_cq");
-    stderr_names("ibv_dealloc_pd");
-    stderr_names("ibv_destroy_comp_channel");
 }
 
 static off_t stderr_size_after_refusals(int count)
 {
     struct end *e = end_in(IBV_QPS_RESET);
     for (int i = 0; i < count; i++)
-        EQUAL(ibv_dealloc_pd(e->pd), EBUSY);
+        EQUAL(ibv_resize_cq(e->send_cq, -1), EINVAL);
     return lseek(2, 0, SEEK_CUR);
 }
 
 CASE(a_repeated_refusal_does_not_flood_stderr)
 {
     CHECK(stderr_size_after_refusals(100000) < 100000);
-    stderr_names("ibv_dealloc_pd");
+    stderr_names("ibv_resize_cq");
 }
 
 CASE(quiet_leaves_no_line)

@@ -78,7 +78,8 @@ fn ucx_connects_through_rdmacm_and_checks_every_byte() {
         let server = fabric.start(&common);
         assert!(eventually(|| fabric.status().to_string().contains(":1337") || server.has_ended()), "{server}");
         let words = [&common[..], &["-i", "200", "-o", "read,write", fabric.server_address()]].concat();
-        let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed();
+        let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed_quietly();
+        server.assert_quiet();
         assert!(client.stdout.contains("total:200") && client.stdout.contains("status 'OK'"), "{client:?}");
         assert!(fabric.status()["totals"]["messages"].as_u64().unwrap() >= 200);
     }

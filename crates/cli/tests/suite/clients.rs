@@ -28,15 +28,12 @@ fn ibv_asyncwatch_waits_for_events() {
     let asleep = || std::fs::read_to_string(format!("/proc/{}/stat", watcher.id())).unwrap().contains(") S ");
     let waits = || watcher.stdout().contains("soft0: async event FD") && asleep();
     assert!(eventually(|| waits() || watcher.has_ended()) && !watcher.has_ended(), "{watcher}");
+    watcher.assert_quiet();
 }
 
 fn run_pair(fabric: &Fabric, line: &str, package: &str) -> [Finished; 2] {
     require(line.split(' ').next().unwrap(), package);
-    let sides = fabric.server_and_client(line);
-    for side in &sides {
-        assert!(!side.stderr.contains("softfabric"), "a correct program was told off:\n{}", side.stderr);
-    }
-    sides
+    fabric.server_and_client(line)
 }
 
 pub fn check_pingpong(fabric: &Fabric, line: &str) {

@@ -14,20 +14,16 @@ fn start_on(side: Side, fabric: &Fabric, line: &str, package: &str) -> Process {
     fabric.start_on(side, &[], &words)
 }
 
-fn has_unexpected_report(run: &Finished) -> bool {
-    run.stderr.contains("softfabric")
-}
-
 /// Runs a client, again for as long as it finds nobody listening.
 fn client_of(server: &Process, fabric: &Fabric, line: &str, package: &str) -> Finished {
     let mut last = None;
-    let came_too_soon = |run: &Finished| run.stderr.contains("Nobody listens");
     let met = eventually(|| {
-        !came_too_soon(last.insert(start_on(Side::Client, fabric, line, package).finish())) || server.has_ended()
+        let client = last.insert(start_on(Side::Client, fabric, line, package));
+        !eventually(|| client.has_ended()) || !client.to_string().contains("Nobody listens") || server.has_ended()
     });
     let client = last.unwrap();
-    assert!(met && client.status.success() && !has_unexpected_report(&client), "{client:?}\nserver: {server}");
-    client
+    assert!(met && client.has_ended() && !client.has_failed(), "{client}\nserver: {server}");
+    client.succeed_quietly()
 }
 
 fn pair(server: &str, client: &str, package: &str) -> [Finished; 2] {
@@ -37,8 +33,7 @@ fn pair(server: &str, client: &str, package: &str) -> [Finished; 2] {
 pub fn check_pair(fabric: &Fabric, server: &str, client: &str, package: &str) -> [Finished; 2] {
     let server = start(fabric, server, package);
     let client = client_of(&server, fabric, client, package);
-    let server = server.succeed();
-    assert!(!has_unexpected_report(&server), "a correct program was told off:\n{}", server.stderr);
+    let server = server.succeed_quietly();
     fabric.assert_nothing_stays_behind();
     [server, client]
 }
@@ -73,6 +68,7 @@ fn a_persistent_rping_serves_one_client_after_another() {
         assert!(client.stdout.contains("rdma-ping-4:"), "{client:?}");
     }
     assert!(!server.has_ended(), "{server}");
+    server.assert_quiet();
 }
 
 fn example(program: &str, flags: &str) {
@@ -106,8 +102,8 @@ fn many_connections(line: &str) -> [Finished; 2] {
         place.contains("eventfd") || place.contains("do_wait_intr")
     };
     assert!(eventually(|| waits_for_an_event() || server.has_ended()), "{server}");
-    let client = start(&fabric, &format!("{line} -s 127.0.0.1"), "rdmacm-utils").succeed();
-    assert!(!has_unexpected_report(&client), "{client:?}");
+    let client = start(&fabric, &format!("{line} -s 127.0.0.1"), "rdmacm-utils").succeed_quietly();
+    server.assert_quiet();
     // cmtime's server never ends.
     if line.starts_with("cmtime") {
         let _ = rustix::process::kill_process(
@@ -188,7 +184,8 @@ fn qperf_connects_through_rdma_cm() {
     let server = start(&fabric, &format!("qperf -lp {port}"), "qperf");
     assert!(eventually(|| TcpStream::connect(("127.0.0.1", port)).is_ok()), "{server}");
     let line = format!("qperf 127.0.0.1 -lp {port} -cm1 -t 1 rc_lat rc_rdma_write_bw");
-    let client = start(&fabric, &line, "qperf").succeed();
+    let client = start(&fabric, &line, "qperf").succeed_quietly();
+    server.assert_quiet();
     assert!(client.stdout.contains("latency") && client.stdout.contains("bw  ="), "{client:?}");
 }
 

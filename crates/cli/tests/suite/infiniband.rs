@@ -65,8 +65,8 @@ impl Subnet {
     /// Returns the client, which runs on beta.
     fn pair(&self, line: &str) -> Finished {
         let (server, port) = self.serve(&format!("{line} -p"));
-        let client = start(&self.fabric, "beta", &format!("{line} -p {port} 127.0.0.1")).succeed();
-        assert!(!server.succeed().stderr.contains("softfabric") && !client.stderr.contains("softfabric"), "{client:?}");
+        let client = start(&self.fabric, "beta", &format!("{line} -p {port} 127.0.0.1")).succeed_quietly();
+        server.succeed_quietly();
         client
     }
 }
@@ -151,8 +151,10 @@ fn verbs_programs_need_no_gid() {
             "{client:?}"
         );
     }
-    let (_server, port) = subnet.serve("qperf -lp");
-    let client = start(&subnet.fabric, "beta", &format!("qperf 127.0.0.1 -lp {port} -t 1 rc_lat ud_lat")).succeed();
+    let (server, port) = subnet.serve("qperf -lp");
+    let client =
+        start(&subnet.fabric, "beta", &format!("qperf 127.0.0.1 -lp {port} -t 1 rc_lat ud_lat")).succeed_quietly();
+    server.assert_quiet();
     assert_eq!(client.stdout.matches("latency  =").count(), 2, "{client:?}");
 }
 
@@ -168,9 +170,9 @@ fn rping_udaddy_and_mckey_work_between_nodes() {
     for (server, client, success) in pairs {
         let server = start(fabric, "alpha", server);
         assert!(eventually(|| start(fabric, "beta", client).finish().stdout.contains(success)), "{server}");
-        server.succeed();
+        server.succeed_quietly();
     }
-    for side in mckey.map(Process::succeed) {
+    for side in mckey.map(Process::succeed_quietly) {
         assert!(side.stdout.contains("mlid 0xc001") && side.stdout.contains("data transfers complete"), "{side:?}");
     }
 }

@@ -76,7 +76,8 @@ fn qperf(fabric: &Fabric) {
     let server = fabric.start(&["qperf", "-lp", &port.to_string()]);
     assert!(eventually(|| is_listening(&server, port)), "{server}");
     let line = format!("qperf {} -lp {port} -cm1 -t 1 rc_lat rc_rdma_write_bw", fabric.server_address());
-    let client = fabric.start_on(Side::Client, &[], &line.split(' ').collect::<Vec<_>>()).succeed();
+    let client = fabric.start_on(Side::Client, &[], &line.split(' ').collect::<Vec<_>>()).succeed_quietly();
+    server.assert_quiet();
     assert!(client.stdout.contains("latency") && client.stdout.contains("bw  ="), "{client:?}");
 }
 

@@ -84,9 +84,10 @@ fn rcopy_copies_a_file() {
     for fabric in fabrics() {
         let bytes: Vec<u8> = (0..3_000_001_u32).map(|index| (index % 253) as u8).collect();
         fs::write(fabric.home().join("original"), &bytes).unwrap();
-        let _server = serve(&fabric, "rcopy -p 7471");
+        let server = serve(&fabric, "rcopy -p 7471");
         succeed_quietly(start(&fabric, Side::Client, "rcopy original SERVER:copy -p 7471"));
         assert!(fs::read(fabric.home().join("copy")).unwrap() == bytes);
+        server.assert_quiet();
     }
 }
 
@@ -105,6 +106,7 @@ fn udpong_moves_from_udp_to_its_queue_pair() {
     let client = succeed_quietly(start(&fabric, Side::Client, "udpong -s SERVER -p 7471 -T e -C 100 -S 1000"));
     assert!(client.stdout.contains("custom"), "{client:?}");
     assert!(bytes_sent(&fabric) >= 100 * 1000, "{}", status(&fabric));
+    server.assert_quiet();
 }
 
 #[test]
@@ -124,5 +126,6 @@ fn iperf3_runs_over_librspreload_and_status_shows_its_bytes() {
         let client = succeed_quietly(iperf3(Side::Client, &["-c", fabric.server_address(), "-R", "-n", "20M"]));
         assert!(client.stdout.contains("iperf Done"), "{client:?}");
         assert!(bytes_sent(&fabric) >= 20 << 20, "{}", status(&fabric));
+        server.assert_quiet();
     }
 }

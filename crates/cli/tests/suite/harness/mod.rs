@@ -150,7 +150,7 @@ impl Fabric {
         self.start_on(Side::Server, &[], words)
     }
 
-    /// Runs `line` as a server and, with the server's address added, as its client. Both must succeed.
+    /// Runs `line` as a server and, with the server's address added, as its client. Both must succeed quietly.
     pub fn server_and_client(&self, line: &str) -> [Finished; 2] {
         self.server_and_client_by(["-p", "-p"], line)
     }
@@ -171,7 +171,8 @@ impl Fabric {
         let sides = [server, client];
         let settled = eventually(|| sides.iter().all(Process::has_ended) || sides.iter().any(Process::has_failed));
         assert!(settled && !sides.iter().any(Process::has_failed), "server: {}\nclient: {}", sides[0], sides[1]);
-        sides.map(Process::succeed)
+        let is_traced = self.variables.iter().any(|&(name, _)| name == "SOFTFABRIC_TRACE");
+        sides.map(if is_traced { Process::succeed } else { Process::succeed_quietly })
     }
 
     /// Waits until no process, socket or shared-memory file of this fabric is left.

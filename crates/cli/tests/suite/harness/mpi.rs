@@ -13,7 +13,7 @@ const LAUNCHER: &str =
 const FAR_SIDE: &str = "until [ -e daemon ]; do sleep 0.02; done; mkdir far; export TMPDIR=$PWD/far; . ./daemon";
 
 impl Fabric {
-    /// `options` go to `mpirun`, and choose the transport. On two hosts, each gets two ranks. Every rank must succeed.
+    /// `options` go to `mpirun`, and choose the transport. On two hosts, each gets two ranks. Every rank must succeed quietly.
     pub fn run_mpi(&self, options: &str) -> Finished {
         require("mpirun", "openmpi-bin");
         let program = self.install(&MPI.build("mpi"));
@@ -34,7 +34,7 @@ impl Fabric {
         let has_succeeded = eventually(|| mpirun.has_ended()) && !mpirun.has_failed();
         assert!(has_succeeded, "{mpirun}\n{}", far_side.map(|process| process.to_string()).unwrap_or_default());
 
-        let finished = mpirun.finish();
+        let finished = mpirun.succeed_quietly();
         let hosts: Vec<_> = finished.stdout.lines().filter_map(|line| line.split_once(" is right on ")).collect();
         let distinct: BTreeSet<_> = hosts.iter().map(|(_, host)| host).collect();
         assert_eq!((hosts.len(), distinct.len()), (4, 1 + usize::from(self.hosts.is_some())), "{finished:?}");

@@ -59,6 +59,18 @@ impl Process {
         self.finish()
     }
 
+    /// For a real client on its happy path.
+    pub fn succeed_quietly(self) -> Finished {
+        assert!(eventually(|| self.has_ended()), "timed out: {self}");
+        self.assert_quiet();
+        self.succeed()
+    }
+
+    /// A correct program gets no line from us. Its own lines on stderr are its business.
+    pub fn assert_quiet(&self) {
+        assert!(!self.read("stderr").contains("softfabric: "), "a correct program was told off: {self}");
+    }
+
     fn read(&self, stream: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.output.path().join(stream)).unwrap()).into_owned()
     }
