@@ -1,6 +1,7 @@
 //! Inspects a fabric and sends commands to its processes, without joining it or starting an agent.
 
-use std::io;
+use std::io::{self, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -24,6 +25,8 @@ pub enum Command {
     PortUp,
     FailQp(Qpn),
     FailDevice,
+    /// A call on an XRC receiver by a process that has opened it. The call comes on the stream.
+    SharedQp,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -102,7 +105,14 @@ impl Monitor {
     /// Returns the stream on which the process will answer. It ends without an answer if the command could not be
     /// forwarded.
     pub fn command(&self, number: usize, command: Command) -> io::Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
+        self.command_with(number, command, &[])
+    }
+
+    /// The process reads `argument` from the stream. It must be short, as it is written before anybody reads.
+    pub fn command_with(&self, number: usize, command: Command, argument: &[u8]) -> io::Result<UnixStream> {
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.write_all(argument)?;
+        ours.shutdown(Shutdown::Write)?;
         socket::send(&self.0, &Request::Command(number, command), &[theirs.as_fd()]).map(|()| ours)
     }
 

@@ -329,9 +329,11 @@ impl Agent {
             }
             Request::GetPeer(number) => match self.member(number) {
                 Some(Member { credentials, capture, .. }) => {
-                    // Its memory file goes only to a process that it has connected a queue pair to.
+                    // Its memory file goes only to a process that it has connected a queue pair to, or shares an XRC domain with.
                     let asker = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id;
-                    let shown = if shm::is_connected(credentials[0].as_fd(), asker) { credentials.len() } else { 1 };
+                    let is_entitled = shm::is_connected(credentials[0].as_fd(), asker)
+                        || self.xrc_domains.is_any_shared([asker.number(), number]);
+                    let shown = if is_entitled { credentials.len() } else { 1 };
                     let descriptors =
                         credentials[..shown].iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
                     (Reply::Peer { captures: capture.is_some() }, descriptors.collect())

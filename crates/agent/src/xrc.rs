@@ -39,6 +39,10 @@ impl Domains {
         }
     }
 
+    pub fn is_any_shared(&self, processes: [usize; 2]) -> bool {
+        self.0.values().any(|holders| processes.iter().all(|process| holders.contains(process)))
+    }
+
     pub fn handle_leave(&mut self, process: usize) {
         self.0.retain(|_, holders| {
             holders.retain(|&holder| holder != process);

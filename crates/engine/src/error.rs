@@ -42,6 +42,8 @@ pub enum Error {
     XrcDomainExists,
     #[error("the file has no XRC domain, and oflags lacks O_CREAT")]
     NoXrcDomain,
+    #[error("the queue pair's own process, pid {pid}, says: {text}")]
+    FromOwner { pid: u32, errno: i32, text: String },
     #[error("the device has been closed")]
     Closed,
     #[error("this object was made before fork and belongs to the parent: open the device again in the child")]
@@ -128,7 +130,7 @@ impl Error {
             Self::Overrun(_) => Errno::OVERFLOW,
             Self::NoXrcDomain => Errno::AGAIN,
             Self::Forked => Errno::ACCESS,
-            Self::Injected { errno, .. } => return *errno,
+            Self::Injected { errno, .. } | Self::FromOwner { errno, .. } => return *errno,
             Self::DeviceFailed => Errno::IO,
             Self::PortDown => Errno::NETDOWN,
             Self::Join(error) => error.errno(),

@@ -93,6 +93,8 @@ impl EventQueue {
 #[derive(Default)]
 struct Subject {
     token: AtomicUsize,
+    /// The object outlives the program's last handle on it.
+    is_muted: AtomicBool,
     unacked: UnackedEvents,
 }
 
@@ -120,8 +122,16 @@ impl EventSource {
         self.subject.unacked.acknowledge(1);
     }
 
+    pub(crate) fn set_muted(&self, is_muted: bool) {
+        let _waiting = self.queue.waiting.locked();
+        self.subject.is_muted.store(is_muted, Relaxed);
+    }
+
     pub(crate) fn raise(&self, kind: AsyncEventType) {
         let mut waiting = self.queue.waiting.locked();
+        if self.subject.is_muted.load(Relaxed) {
+            return;
+        }
         waiting.push_back((kind, self.subject.clone()));
         self.queue.fd.upgrade().inspect(|fd| fd.add(1));
     }

@@ -14,7 +14,7 @@ const UDP_HEADER: u16 = 8;
 const TRANSPORT: u8 = 0x1b;
 
 /// `struct ibv_ah_attr`, not yet checked.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct AddressAttributes {
     pub destination: Gid,
     pub flow_label: u32,
@@ -29,7 +29,7 @@ pub struct AddressAttributes {
     pub port: u8,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Reach {
     #[default]
     ThisHost,
@@ -38,7 +38,7 @@ pub enum Reach {
 }
 
 /// An address that a port has checked.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Address {
     pub attributes: AddressAttributes,
     pub source: Gid,

@@ -21,7 +21,7 @@ pub struct QpOptions {
 }
 
 /// `struct ibv_qp_attr` with its mask, not yet checked. Only the fields that the mask names are read.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Modification {
     pub mask: Mask,
     pub state: u32,
@@ -45,7 +45,7 @@ pub struct Modification {
     pub responder_resources: u8,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Attributes {
     pub state: QpState,
     /// In SQD, with requests from before still under way.

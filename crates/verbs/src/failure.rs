@@ -91,13 +91,15 @@ pub enum NakReason {
     OutOfSequence,
     #[error("no receive is posted, and on iWARP that ends the connection: post receives before the peer can send")]
     NoReceive,
+    #[error("the kernel keeps its process out of the memory of the process that has the shared receive queue")]
+    OutOfReach,
 }
 
 impl NakReason {
     pub fn nak(self) -> Nak {
         match self {
             Self::Key(..) => Nak::RemoteAccess,
-            Self::ReceiveKey(..) => Nak::RemoteOperation,
+            Self::ReceiveKey(..) | Self::OutOfReach => Nak::RemoteOperation,
             _ => Nak::InvalidRequest,
         }
     }

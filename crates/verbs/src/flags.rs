@@ -41,7 +41,7 @@ bitflags! {
     }
 
     /// `enum ibv_qp_attr_mask`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
     pub struct Mask: u32 {
         const STATE = 1;
         const CUR_STATE = 1 << 1;

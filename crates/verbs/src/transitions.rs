@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{Invalid, Mask};
 
 /// `enum ibv_qp_state`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum QpState {
     #[default]
     Reset,

@@ -107,7 +107,7 @@ export! {
 
     "IBVERBS_1.1" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> OrErrno {
         let (attr, bits) = (input(attr, "attr")?, mask as u32);
-        let state = inner(qp)?.pair.modify(&Modification {
+        let state = inner(qp)?.pair.modify_through_handle(&Modification {
             mask: Mask::from_bits(bits).ok_or(engine::Invalid::UnknownFlags { what: "attr_mask", bits: bits & !Mask::all().bits() })?,
             state: attr.qp_state,
             current_state: attr.cur_qp_state,
@@ -135,7 +135,7 @@ export! {
 
     "IBVERBS_1.1" fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, _mask: c_int, init: *mut ibv_qp_init_attr) -> OrErrno {
         let pair = &inner(qp)?.pair;
-        let (now, qp) = (pair.query(), output(qp, "qp")?);
+        let (now, qp) = (pair.query_through_handle()?, output(qp, "qp")?);
         *output(attr, "attr")? = ibv_qp_attr {
             qp_state: now.state as u32,
             cur_qp_state: now.state as u32,
@@ -192,7 +192,8 @@ operations! {
         }
         let pair = inner(context)?.open_qp(inner(attr.xrcd)?, Qpn::new(attr.qp_num))?;
         let qp_context = if attr.comp_mask & OPEN_HAS_CONTEXT == 0 { ptr::null_mut() } else { attr.qp_context };
-        let base = ibv_qp { context, qp_context, state: pair.query().state as u32, ..base_of(&pair) };
+        let state = pair.query_through_handle().map_or(QpState::Err, |now| now.state) as u32;
+        let base = ibv_qp { context, qp_context, state, qp_num: attr.qp_num, ..base_of(&pair) };
         let qp = hand_out::<ibv_qp>(qp_ex::table(base), Qp { pair: pair.clone(), batch: None });
         pair.add_handle(qp as usize);
         Ok(qp)

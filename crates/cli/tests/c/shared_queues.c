@@ -193,6 +193,101 @@ CASE(one_xrc_receiver_serves_the_queues_of_two_processes)
     expect_from_srq(e, SLOT);
 }
 
+CASE(an_xrc_request_reaches_the_memory_and_the_receives_of_the_queues_process)
+{
+    int file = fileno(tmpfile());
+    split();
+    struct end *e = open_end(WITH(.type = initiator ? IBV_QPT_XRC_SEND : IBV_QPT_RC));
+    struct ibv_xrcd *xrcd = open_domain(e, file);
+    uint32_t number;
+    exchange_addresses(e);
+    if (initiator) {
+        hear(&number, 4);
+        e->peer.qpn = e->self.qpn;
+        add_receiver(e, xrcd);
+        fill(e->buffer + 3 * SLOT, SLOT, 1);
+        fill(e->buffer + 4 * SLOT, SLOT, 2);
+        const struct { enum ibv_wr_opcode opcode; size_t slot, length; } steps[] = {
+            {IBV_WR_RDMA_WRITE_WITH_IMM, 3, SLOT}, {IBV_WR_SEND_WITH_IMM, 4, 0}, {IBV_WR_RDMA_READ, 5, SLOT},
+            {IBV_WR_ATOMIC_FETCH_AND_ADD, 6, 8}, {IBV_WR_SEND, 4, SLOT}};
+        for (size_t i = 0; i < COUNT(steps); i++) {
+            struct request r;
+            prepare(&r, e, steps[i].opcode, steps[i].slot * SLOT, steps[i].length);
+            r.wr.qp_type.xrc.remote_srqn = number;
+            r.wr.imm_data = 77;
+            OK(post(e, &r.wr));
+            /* The last finds no receive at first. */
+            if (i == COUNT(steps) - 1)
+                meet();
+            SENT(e, IBV_WC_SUCCESS);
+        }
+        check_filled(e->buffer + 5 * SLOT, SLOT, 3);
+        EQUAL(*(uint64_t *)(e->buffer + 6 * SLOT), 41);
+        EQUAL(send_to_srq(e, number, 30), IBV_WC_REM_INV_REQ_ERR);
+        stderr_names("room for 20 B");
+        return;
+    }
+    fill(e->buffer + 5 * SLOT, SLOT, 3);
+    *(uint64_t *)(e->buffer + 6 * SLOT) = 41;
+    number = add_xrc_srq(e, xrcd);
+    tell(&number, 4);
+    meet();
+    struct ibv_wc wc = next_completion(e, e->recv_cq);
+    CHECK(wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM && wc.byte_len == SLOT && wc.imm_data == 77);
+    check_filled(e->buffer + 3 * SLOT, SLOT, 1);
+    wc = next_completion(e, e->recv_cq);
+    CHECK(wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && wc.byte_len == 0 && wc.imm_data == 77);
+    EQUAL(*(uint64_t *)(e->buffer + 6 * SLOT), 42);
+    receive(e, 0, SLOT);
+    receive(e, SLOT, 20);
+    EQUAL(next_completion(e, e->recv_cq).byte_len, SLOT);
+    check_filled(e->buffer, SLOT, 2);
+    EQUAL(next_completion(e, e->recv_cq).status, IBV_WC_LOC_LEN_ERR);
+}
+
+static struct ibv_qp *open_receiver(struct end *e, struct ibv_xrcd *xrcd, uint32_t qpn)
+{
+    struct ibv_qp_open_attr attr = {.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+                                    .qp_num = qpn, .xrcd = xrcd, .qp_type = IBV_QPT_XRC_RECV};
+    return ibv_open_qp(e->context, &attr);
+}
+
+CASE(another_process_opens_an_xrc_receiver_connects_it_and_keeps_it_alive)
+{
+    int file = fileno(tmpfile());
+    split();
+    struct end *e = open_end(WITH(.type = IBV_QPT_XRC_SEND)), receiver = *e;
+    struct ibv_xrcd *xrcd = open_domain(e, file);
+    if (!initiator) {
+        struct ibv_qp_init_attr_ex attr = {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd};
+        CHECK(receiver.qp = ibv_create_qp_ex(e->context, &attr));
+        tell(&receiver.qp->qp_num, 4);
+        meet();
+        EQUAL(state_of(&receiver), IBV_QPS_RTS);
+        OK(ibv_destroy_qp(receiver.qp));
+        meet();
+        meet();
+        OK(ibv_close_xrcd(xrcd));
+        return;
+    }
+    hear(&e->peer.qpn, 4);
+    REFUSED(open_receiver(e, open_domain(e, -1), e->peer.qpn), EINVAL);
+    CHECK(receiver.qp = open_receiver(e, xrcd, e->peer.qpn));
+    EQUAL(receiver.qp->qp_num, e->peer.qpn);
+    EQUAL(ibv_modify_qp(receiver.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE), EINVAL);
+    bring_up(&receiver);
+    bring_up(e);
+    meet();
+    meet();
+    EQUAL(state_of(&receiver), IBV_QPS_RTS);
+    EQUAL(send_to_srq(e, add_xrc_srq(e, xrcd), SLOT), IBV_WC_SUCCESS);
+    expect_from_srq(e, SLOT);
+    OK(ibv_destroy_qp(receiver.qp));
+    REFUSED(open_receiver(e, xrcd, e->peer.qpn), EINVAL);
+    meet();
+    stderr_names("own process, pid %d", target_pid);
+}
+
 CASE(a_queue_of_another_xrc_domain_is_out_of_reach)
 {
     struct end *e = open_end(WITH(.type = IBV_QPT_XRC_SEND));
@@ -207,14 +302,12 @@ CASE(an_xrc_receiver_lasts_until_its_last_handle_is_closed)
     struct end *e = open_end(WITH(.type = IBV_QPT_XRC_SEND));
     struct ibv_xrcd *xrcd = open_domain(e, -1);
     struct ibv_qp *first = add_receiver(e, xrcd)->qp;
-    struct ibv_qp_open_attr attr = {.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
-                                    .qp_num = first->qp_num, .xrcd = xrcd, .qp_type = IBV_QPT_XRC_RECV};
-    struct ibv_qp *second = ibv_open_qp(e->context, &attr);
+    struct ibv_qp *second = open_receiver(e, xrcd, first->qp_num);
     CHECK(second);
     OK(ibv_destroy_qp(first));
     EQUAL(send_to_srq(e, add_xrc_srq(e, xrcd), 30), IBV_WC_SUCCESS);
     expect_from_srq(e, 30);
     OK(ibv_destroy_qp(second));
-    REFUSED(ibv_open_qp(e->context, &attr), EINVAL);
+    REFUSED(open_receiver(e, xrcd, e->peer.qpn), EINVAL);
     stderr_names("qp_num");
 }

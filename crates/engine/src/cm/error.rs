@@ -35,9 +35,7 @@ pub enum Error {
     NoPortFree,
     #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
     MixedFamilies { from: IpAddr, to: IpAddr },
-    #[error(
-        "the service ID {0:#x} is in no port space that this id may use: build it from RDMA_IB_PS_IB and a port"
-    )]
+    #[error("the service ID {0:#x} is in no port space that this id may use: build it from RDMA_IB_PS_IB and a port")]
     ServiceId(u64),
     #[error("there is no route to {0}: {1}")]
     NoRoute(IpAddr, std::io::Error),

@@ -132,9 +132,11 @@ impl Context {
         })
     }
 
-    /// Finds an XRC receiver by its number, for a further handle on it.
-    pub fn open_qp(&self, domain: &XrcDomain, qpn: Qpn) -> Result<Arc<QueuePair>> {
-        self.with(|tables| tables.qps.open(domain, qpn))
+    /// Finds an XRC receiver by its number, for a further handle on it. One of another process gets a stand-in.
+    pub fn open_qp(&self, domain: &Arc<XrcDomain>, qpn: Qpn) -> Result<Arc<QueuePair>> {
+        let queues = Queues { xrc_domain: Some(domain.clone()), ..Queues::default() };
+        let stand_in = || self.create_qp(Transport::XrcReceive, queues, Capacity::default(), QpOptions::default());
+        self.with(|tables| Ok(tables.qps.clone()))?.open(domain, qpn, stand_in)
     }
 
     /// The port with this number.

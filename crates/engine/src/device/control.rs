@@ -65,6 +65,7 @@ impl Tables {
                 Some(slot) => self.srqs.get(slot).iter().for_each(|srq| srq.queue.rebuild_in_place()),
             }
         }
+        self.qps.drop_handles(&has_ended);
         // The dead may have been about to wake the progress thread, and requests may be waiting for them.
         self.process.arena.live.doorbell.ring_loudly();
     }
@@ -144,6 +145,7 @@ impl Tables {
                 found = qp.is_some_and(|qp| qp.fail_on_demand(Some(AsyncEventType::QpFatal)));
             }
             Command::FailDevice => self.fail(),
+            Command::SharedQp => return self.qps.serve_handle(answers.into()),
         }
         let answer = if command == Command::Describe {
             postcard::to_allocvec(&self.describe())

@@ -7,6 +7,7 @@ use wire::Qpn;
 use wire::roce::{Feth, Nak};
 
 use super::QpInfo;
+use super::shm::Forwarder;
 use crate::responder::LocalResponder;
 
 const FLUSH_REGION: u8 = 1;
@@ -60,6 +61,16 @@ pub struct Target<'a> {
     pub refusal: Option<NakReason>,
     /// On RoCE, where to record the ACK of the present packet, and its PSN and MSN.
     pub owed_ack: Option<(&'a agent::OwedAck, wire::Psn, u32)>,
+    /// Present for an XRC request whose shared receive queue is another process's.
+    pub forwarder: Option<Forwarder<'a>>,
+}
+
+fn extra_of(received: &Received) -> ImmOrInvalidate {
+    match received.tag {
+        transport::ImmOrInvalidate::None => ImmOrInvalidate::None,
+        transport::ImmOrInvalidate::Immediate(data) => ImmOrInvalidate::Immediate(data.to_be()),
+        transport::ImmOrInvalidate::Invalidate(rkey) => ImmOrInvalidate::Invalidate(rkey),
+    }
 }
 
 impl Target<'_> {
@@ -120,29 +131,38 @@ impl transport::Target for Target<'_> {
     }
 
     fn claim_receive(&mut self) -> Result<bool, transport::NakReason> {
-        let claimed = self.local.claim();
+        let claimed = match &self.forwarder {
+            None => self.local.claim(),
+            Some(forwarder) => self.local.aimed().map(|responder| forwarder.has_receive(&responder)),
+        };
         self.note(claimed)
     }
 
     #[inline]
     fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), transport::NakReason> {
-        let placed = self.local.place(offset, sys::Span::source(bytes));
+        let placed = match &mut self.forwarder {
+            None => self.local.place(offset, sys::Span::source(bytes)),
+            Some(forwarder) => forwarder.collect(offset, bytes),
+        };
         self.note(placed)
     }
 
     fn finish(&mut self, received: Received) -> Result<(), transport::NakReason> {
         // The program may end as soon as it sees the completion.
         self.owed_ack.inspect(|&(owed, psn, msn)| owed.set(psn, msn));
-        let extra = match received.tag {
-            transport::ImmOrInvalidate::None => ImmOrInvalidate::None,
-            transport::ImmOrInvalidate::Immediate(data) => ImmOrInvalidate::Immediate(data.to_be()),
-            transport::ImmOrInvalidate::Invalidate(rkey) => ImmOrInvalidate::Invalidate(rkey),
-        };
         let completion = RecvCompletion {
             is_write: received.written,
             ..RecvCompletion::new(self.local.responder.qpn, self.peer, received.length)
         };
-        let finished = self.local.finish(completion, extra, received.solicited);
+        let finished = self.local.finish(completion, extra_of(&received), received.solicited);
         self.note(finished)
+    }
+
+    #[inline]
+    fn try_finish(&mut self, received: Received) -> Result<bool, transport::NakReason> {
+        let Some(forwarder) = &mut self.forwarder else { return self.finish(received).map(|()| true) };
+        let delivered =
+            forwarder.deliver(self.peer, (received.length, received.written), extra_of(&received), received.solicited);
+        self.note(delivered)
     }
 }

@@ -240,13 +240,15 @@ impl Peer {
         }
     }
 
-    /// Its `/proc/PID/mem`, which the agent gives only to a process that it has connected a queue pair to.
+    /// Its `/proc/PID/mem`, which the agent gives only to a process that it has connected a queue pair to, or
+    /// shares an XRC domain with.
     fn memory_file(&self, process: &Process) -> Option<&PeerMemory> {
         // While the peer lives, its number is not another's.
         let ask = || process.agent().ok()?.peer_credentials(self.id.number()).ok()??.memory.filter(|_| self.is_alive());
         let fetch = || if self.is_own() { own_memory_file() } else { ask() }.map(|file| PeerMemory::File(file.into()));
-        let may_ask =
-            self.is_own() || self.arena.published.connected[process.id.number()].load(SeqCst) == process.id.bits();
+        let may_ask = self.is_own()
+            || self.shares_xrc_domain.load(Relaxed)
+            || self.arena.published.connected[process.id.number()].load(SeqCst) == process.id.bits();
         may_ask.then(|| self.memory_file.get_or_init(fetch).as_ref())?
     }
 }

@@ -30,6 +30,8 @@ pub struct Peer {
     cross_memory: Option<PeerMemory>,
     /// A seccomp filter may come at any time.
     pub(super) cross_memory_denied: AtomicBool,
+    /// This process has had a request for one of its XRC queues, which entitles it to the file below.
+    pub shares_xrc_domain: AtomicBool,
     /// Fetched only when needed, as it costs a descriptor.
     pub(super) memory_file: OnceLock<Option<PeerMemory>>,
     /// These two are only for this process itself. The pins are by key slot.
@@ -112,6 +114,7 @@ impl Peer {
             is_own: false,
             cross_memory,
             cross_memory_denied: AtomicBool::new(false),
+            shares_xrc_domain: AtomicBool::new(false),
             memory_file: OnceLock::new(),
             guard: Mutex::default(),
             pins: Mutex::default(),

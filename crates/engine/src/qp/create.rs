@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::*;
 use std::sync::{Arc, Mutex};
 
-use shm::{number_of, process_of, slot_of};
-use sys::{Lock, Part, Unpoisoned};
+use shm::{number_of, slot_of};
+use sys::{Lock, Part};
 use verbs::limits::Limits;
 use verbs::{Capacity, QpOptions, QpState, Transport};
-use wire::{Gid, Qpn};
+use wire::Gid;
 
 use super::send::SendQueue;
 use super::{QpTable, QueuePair};
@@ -65,7 +65,7 @@ impl Queues {
         self.send_cq.iter().chain(&self.receive_cq)
     }
 
-    fn users(&self) -> impl Iterator<Item = &UseCount> {
+    pub(super) fn users(&self) -> impl Iterator<Item = &UseCount> {
         let domains =
             self.domain.iter().map(|domain| &domain.users).chain(self.xrc_domain.iter().map(|domain| &domain.users));
         domains.chain(self.cqs().map(|cq| &cq.users)).chain(self.srq.iter().map(|srq| &srq.users))
@@ -143,28 +143,12 @@ impl QpTable {
                 live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
                 prefetch: Default::default(),
                 send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.port.mtu())),
-                further_handles: Mutex::default(),
+                handles: Mutex::default(),
                 info,
             });
             qp.register(slot);
             Ok(qp)
         })
-    }
-
-    pub fn open(&self, domain: &XrcDomain, qpn: Qpn) -> Result<Arc<QueuePair>> {
-        let process = &self.links.process;
-        if process_of(qpn) != process.id.number() && process.peer(process_of(qpn)).is_some() {
-            return Err(Error::Unsupported(
-                "handles on another process's queue pair; its XRC domain's queues need none",
-            ));
-        }
-        let is_its =
-            |qp: &Arc<QueuePair>| qp.queues.xrc_domain.as_ref().is_some_and(|its| its.identity == domain.identity);
-        self.pairs.by_number(qpn).filter(is_its).ok_or(Error::invalid(
-            "qp_num",
-            qpn.get(),
-            "an XRC receiver of that domain",
-        ))
     }
 }
 
@@ -189,28 +173,6 @@ impl QueuePair {
     /// How many completions its own queues can leave in each of its CQs.
     fn depths(&self) -> impl Iterator<Item = (&Arc<CompletionQueue>, u64)> {
         self.queues.cqs().zip([self.capacity.send_wr, self.capacity.receive_wr].map(u64::from))
-    }
-
-    /// The queue pair then lasts until every handle is closed. Events name the oldest.
-    pub fn add_handle(&self, token: usize) {
-        self.further_handles.locked().push(token);
-    }
-
-    pub fn close_handle(&self, token: usize) -> Result<()> {
-        let mut further = self.further_handles.locked();
-        match further.iter().position(|&known| known == token) {
-            Some(index) => _ = further.remove(index),
-            None if further.is_empty() => {
-                drop(further);
-                return self.destroy();
-            }
-            None => {
-                self.events.set_token(further.remove(0));
-                drop(further);
-                self.events.retire("ibv_destroy_qp");
-            }
-        }
-        Ok(())
     }
 
     fn groups(&self) -> impl Iterator<Item = Gid> {
@@ -238,7 +200,7 @@ impl QueuePair {
         self.reset(&mut sq, None);
         drop(sq);
         self.own_receives.iter().for_each(|receives| receives.release());
-        self.queues.users().for_each(UseCount::leave);
+        self.release_handles();
         self.depths().for_each(|(cq, depth)| _ = cq.fed_depth.fetch_sub(depth, Relaxed));
         self.table.pairs.remove(slot_of(self.qpn));
     }

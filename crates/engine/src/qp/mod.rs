@@ -2,6 +2,7 @@
 
 mod create;
 mod errors;
+mod handles;
 mod post;
 mod retry;
 mod send;
@@ -52,7 +53,7 @@ pub struct QueuePair {
     live: Part<QpLive>,
     prefetch: Prefetch,
     send_queue: Lock<SendQueue>,
-    further_handles: Mutex<Vec<usize>>,
+    handles: Mutex<handles::Handles>,
 }
 
 impl QpTable {

@@ -11,7 +11,7 @@ use wire::WcStatus;
 
 use super::Responder;
 use crate::cq::{CompletionQueue, CqTable};
-use crate::process::Ranges;
+use crate::process::{MemoryFault, Peer, Ranges};
 
 /// A receive that a message is filling. It has left the shared ring, so that the ring can change meanwhile.
 pub struct Claimed {
@@ -26,30 +26,49 @@ pub struct LocalResponder<'a> {
     cqs: &'a CqTable,
     /// XRC: the shared receive queue that the request names.
     srq: u32,
+    /// The process whose memory the request names. Only on XRC can that be another, and its receives are not for this type.
+    host: &'a Peer,
     claimed: &'a mut Option<Claimed>,
 }
 
 impl<'a> LocalResponder<'a> {
     #[inline]
     pub fn new(cqs: &'a CqTable, responder: Responder<'a>, srq: u32, claimed: &'a mut Option<Claimed>) -> Self {
-        Self { responder, cqs, srq, claimed }
+        Self { responder, cqs, srq, host: &cqs.process.own, claimed }
+    }
+
+    /// For a shared receive queue of another process, on which the caller holds a hazard too.
+    pub fn with_host(self, host: &'a Peer) -> Self {
+        Self { host, ..self }
     }
 
     #[inline]
-    fn aimed(&self) -> Result<Responder<'a>, NakReason> {
+    pub fn aimed(&self) -> Result<Responder<'a>, NakReason> {
         let is_xrc = self.responder.record.transport.load(Relaxed) == Transport::XrcReceive as u8;
-        if is_xrc { self.responder.with_srq(self.srq, Some(&self.cqs.process.own)) } else { Ok(self.responder) }
+        if is_xrc { self.responder.with_srq(self.srq, Some(self.host)) } else { Ok(self.responder) }
     }
 
     #[inline]
     pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<Ranges<'a>, NakReason> {
-        Ok(Ranges::new(&self.cqs.process.own, self.aimed()?.open(remote, length, needs)?))
+        Ok(Ranges::new(self.host, self.aimed()?.open(remote, length, needs)?))
     }
 
     #[inline]
     pub fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
-        let copied = self.open(remote, bytes.len() as u32, needs)?.copy_own(&self.cqs.process, direction, bytes);
-        copied.map_err(|fault| NakReason::Key(remote.rkey, fault))
+        loop {
+            match self.open(remote, bytes.len() as u32, needs)?.transfer(&self.cqs.process, direction, &[bytes]) {
+                Err(MemoryFault::Revoked) => {}
+                copied => return copied.map_err(|fault| Self::refusal(remote, fault)),
+            }
+        }
+    }
+
+    fn refusal(remote: Remote, fault: MemoryFault) -> NakReason {
+        if fault == MemoryFault::Denied {
+            NakReason::OutOfReach
+        } else {
+            NakReason::Key(remote.rkey, KeyFault::Unmapped)
+        }
     }
 
     #[inline]
@@ -71,9 +90,10 @@ impl<'a> LocalResponder<'a> {
     ) -> Result<Option<u64>, NakReason> {
         let responder = self.aimed()?;
         let word = Ranges::new(responder.host(), responder.open_word(remote, needs)?);
-        responder
-            .update(&self.cqs.process, (&word, None), change)
-            .map_err(|_| NakReason::Key(remote.rkey, KeyFault::Unmapped))
+        match responder.update(&self.cqs.process, (&word, None), change) {
+            Err(MemoryFault::Revoked) => Ok(None),
+            updated => updated.map_err(|fault| Self::refusal(remote, fault)),
+        }
     }
 
     /// As [`Self::try_update`], for a request that cannot be put off.

@@ -79,10 +79,13 @@ impl Assembly {
             _ if written => target.write(message.remote.plus(message.offset), payload)?,
             _ => target.place(message.offset, payload).inspect_err(|_: &NakReason| self.claimed = false)?,
         }
-        self.partial = (!last).then_some(Partial { offset: end, ..message });
+        let before = std::mem::replace(&mut self.partial, (!last).then_some(Partial { offset: end, ..message }));
         if last && uses_receive {
             self.claimed = false;
-            target.finish(Received { written, length: end, tag, solicited: header.solicited })?;
+            if !target.try_finish(Received { written, length: end, tag, solicited: header.solicited })? {
+                self.partial = before;
+                return Err(NotAccepted::NoReceive);
+            }
         }
         Ok(())
     }

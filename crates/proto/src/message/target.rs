@@ -77,4 +77,11 @@ pub trait Target {
     fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason>;
 
     fn finish(&mut self, received: Received) -> Result<(), NakReason>;
+
+    /// As `finish`, for a target that shares its receives and takes one only when the message is whole. It returns `false`
+    /// if none is left by then, and the last packet comes again.
+    #[inline]
+    fn try_finish(&mut self, received: Received) -> Result<bool, NakReason> {
+        self.finish(received).map(|()| true)
+    }
 }

@@ -227,8 +227,11 @@ impl Connection {
             bytes => bytes,
         };
         let local = queue.qp.local_responder(0, &mut self.claimed);
-        let mut host =
-            Host { target: Target { local, peer: Qpn::new(0), refusal: None, owed_ack: None }, queue, failure: None };
+        let mut host = Host {
+            target: Target { local, peer: Qpn::new(0), refusal: None, owed_ack: None, forwarder: None },
+            queue,
+            failure: None,
+        };
         self.deframer.feed(bytes, |segment| {
             let is_one_sided = match segment.header.message {
                 Message::Write(_) => !segment.payload.is_empty(),

@@ -20,6 +20,7 @@ use super::batch::{Batch, Path};
 use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
 use crate::error::Result;
+use crate::link::shm::Forwarding;
 use crate::link::target::{self, Target};
 use crate::link::{Event, Locked, QpInfo, Queued, Status, Trigger};
 use crate::process::Gather;
@@ -35,7 +36,7 @@ pub struct Connection {
     pub path: Path,
     route: Route,
     machines: Machines,
-    claimed: Option<Claimed>,
+    receiving: Receiving,
     /// The backlog's first request, and how many from there the requester has.
     front: RequestId,
     pub pending: usize,
@@ -54,6 +55,13 @@ pub struct Connection {
     owes_ack: bool,
     /// Packets have just come to a program that polls, so it will be back in time to send their ACK.
     may_delay_ack: bool,
+}
+
+/// The message that is arriving.
+#[derive(Default)]
+struct Receiving {
+    claimed: Option<Claimed>,
+    forwarding: Forwarding,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the connection is boxed, and nearly always reliable")]
@@ -105,7 +113,7 @@ impl Connection {
             path,
             route,
             machines,
-            claimed: None,
+            receiving: Receiving::default(),
             front: RequestId(0),
             pending: 0,
             local_failure: None,
@@ -195,8 +203,14 @@ impl Connection {
         Ok(status)
     }
 
-    fn target<'a>(qp: &'a QpInfo, claimed: &'a mut Option<Claimed>, peer: Qpn, srq: u32) -> Target<'a> {
-        Target { local: qp.local_responder(srq, claimed), peer, refusal: None, owed_ack: None }
+    #[inline]
+    fn target<'a>(qp: &'a QpInfo, receiving: &'a mut Receiving, peer: Qpn, srq: u32) -> Target<'a> {
+        let mut local = qp.local_responder(srq, &mut receiving.claimed);
+        let forwarder = if qp.transport == Transport::XrcReceive { receiving.forwarding.to(qp, srq) } else { None };
+        if let Some(forwarder) = &forwarder {
+            local = local.with_host(forwarder.host);
+        }
+        Target { local, peer, refusal: None, owed_ack: None, forwarder }
     }
 
     #[inline]
@@ -215,7 +229,7 @@ impl Connection {
             self.handle_response(queue, packet, now);
             return Ok(());
         }
-        let mut target = Self::target(qp, &mut self.claimed, self.route.peer, packet.header.srq.get());
+        let mut target = Self::target(qp, &mut self.receiving, self.route.peer, packet.header.srq.get());
         match target.local.responder.admit(if self.route.service == Service::Xrc {
             Transport::XrcSend
         } else {
@@ -347,7 +361,7 @@ impl Connection {
         let mut batch = Batch::new(&self.path);
         let mut refused = None;
         while let Some(srq) = responder.response_srq() {
-            let mut target = Self::target(qp, &mut self.claimed, self.route.peer, srq);
+            let mut target = Self::target(qp, &mut self.receiving, self.route.peer, srq);
             match responder.poll_response(RUN, &mut target) {
                 Ok(None) => break,
                 Ok(Some(response @ rc::Response { run, source, .. })) => {
@@ -435,6 +449,6 @@ impl Connection {
             }
         }
         owed_ack(qp).clear();
-        qp.local_responder(0, &mut self.claimed).fail_receive(WcStatus::Flushed);
+        qp.local_responder(0, &mut self.receiving.claimed).fail_receive(WcStatus::Flushed);
     }
 }

@@ -42,6 +42,7 @@ impl ShmLink {
         let Transfer { process, qp, request, local, .. } = *transfer;
         let extra = if let Operation::Send(extra) = request.operation { extra } else { ImmOrInvalidate::None };
         let message = Message {
+            source: transfer.qp.qpn,
             routing: routing(address),
             service_level: address.level_in_completion(),
             ..transfer.message(extra, false)

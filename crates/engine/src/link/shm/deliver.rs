@@ -6,7 +6,7 @@ use std::time::Duration;
 use shm::{CqLive, CqRecord, LaneWriter, Place, Receive, Receives, RecvCompletion};
 use sys::{Backoff, Direction, clock};
 use verbs::{CompletionFlags, ImmOrInvalidate, NoResponse};
-use wire::WcStatus;
+use wire::{Qpn, WcStatus};
 
 use super::{Transfer, Undelivered};
 use crate::process::{Gather, MemoryFault};
@@ -19,6 +19,7 @@ const POLLER_TIMEOUT: Duration = Duration::from_micros(100);
 const UNRELIABLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Message<'a> {
+    pub source: Qpn,
     pub payload: &'a Gather<'a>,
     pub extra: ImmOrInvalidate,
     pub is_write: bool,
@@ -172,7 +173,7 @@ impl<'a> Delivery<'a> {
             Ok(()) => Some(WcStatus::Success),
             Err(Undelivered::Refused(reason)) => {
                 // Before the completion, so that the program finds the queue pair failed when it sees that.
-                self.responder.refuse(self.transfer.qp.qpn, *reason);
+                self.responder.refuse(self.message.source, *reason);
                 Some(reason.receive_status().unwrap_or(WcStatus::LocalAccess))
             }
             Err(_) if self.receives.record.epoch.load(SeqCst) != self.epoch => None,
@@ -207,7 +208,7 @@ impl<'a> Delivery<'a> {
             service_level: message.service_level,
             is_write: message.is_write,
             timestamp: if record.has_timestamps.load(Relaxed) != 0 { clock() } else { 0 },
-            ..RecvCompletion::new(responder.qpn, self.transfer.qp.qpn, message.payload.length)
+            ..RecvCompletion::new(responder.qpn, message.source, message.payload.length)
         };
         lane.publish(Place { queue: responder.queue(), epoch: self.epoch, slot: receive.slot }, &completion);
         let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));

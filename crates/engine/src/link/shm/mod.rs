@@ -9,6 +9,7 @@ mod datagram;
 mod deliver;
 mod entry;
 mod fast_path;
+mod forward;
 mod inbound;
 mod one_sided;
 mod outbound;
@@ -21,6 +22,7 @@ use std::sync::atomic::Ordering::*;
 use deliver::Message;
 pub use fast_path::Prefetch;
 use fast_path::{FastPath, plain_span};
+pub use forward::{Forwarder, Forwarding};
 use outbound::{Outbound, entry_of};
 use routing::Routing;
 pub use routing::TICK;
@@ -116,7 +118,15 @@ impl Transfer<'_> {
     #[inline]
     fn message(&self, extra: ImmOrInvalidate, is_write: bool) -> Message<'_> {
         let solicited = self.request.flags.contains(SendFlags::SOLICITED);
-        Message { payload: self.local, extra, is_write, routing: CompletionFlags::empty(), solicited, service_level: 0 }
+        Message {
+            source: self.qp.qpn,
+            payload: self.local,
+            extra,
+            is_write,
+            routing: CompletionFlags::empty(),
+            solicited,
+            service_level: 0,
+        }
     }
 
     /// Says why an unreliable request was lost. Its sender still completes it, as a card's would.

@@ -1,0 +1,133 @@
+//! Delivers XRC messages that came over the wire to a shared receive queue of another process.
+//!
+//! The packets reach the process of the receiving queue pair, which then does what a requester on this host would. A message is
+//! collected first and delivered whole, so that no receive of the other process stays claimed while packets are awaited.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use shm::{Hazard, KeyScope, process_of};
+use sys::Backoff;
+use verbs::limits::MAX_MESSAGE;
+use verbs::{CompletionFlags, Destination, ImmOrInvalidate, NakReason, Operation, Payload, SendFlags, SendRequest};
+use wire::Qpn;
+
+use super::deliver::Message;
+use super::{Transfer, Undelivered};
+use crate::link::{Attempt, QpInfo};
+use crate::process::{Gather, MemoryFault, Peer};
+use crate::responder::{Responder, srq_index};
+
+/// How long a message waits for the other process to make room for its completion, before the sender gets an RNR NAK.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// What a connection keeps from one packet to the next.
+#[derive(Default)]
+pub struct Forwarding {
+    host: Option<Arc<Peer>>,
+    collected: Vec<u8>,
+}
+
+/// Keeps the queue and the regions of the other process from being freed while it lives.
+pub struct Forwarder<'a> {
+    qp: &'a QpInfo,
+    pub host: &'a Peer,
+    srq: u32,
+    collected: &'a mut Vec<u8>,
+    hazard: Option<Hazard<'a>>,
+}
+
+impl Forwarding {
+    /// `None` unless the number is of another process that lives.
+    #[inline(never)]
+    pub fn to<'a>(&'a mut self, qp: &'a QpInfo, srq: u32) -> Option<Forwarder<'a>> {
+        let number = Some(process_of(Qpn::new(srq))).filter(|&number| number != qp.process.id.number())?;
+        if self.host.as_ref().is_none_or(|host| host.id.number() != number || !host.is_alive()) {
+            self.host = qp.process.peer(number);
+        }
+        let host = self.host.as_deref()?;
+        let mut forwarder = Forwarder { qp, host, srq, collected: &mut self.collected, hazard: None };
+        forwarder.renew_hazard();
+        if qp.responder().with_srq(srq, Some(host)).is_ok() {
+            host.shares_xrc_domain.store(true, Relaxed);
+        }
+        Some(forwarder)
+    }
+}
+
+impl Forwarder<'_> {
+    fn renew_hazard(&mut self) {
+        let (hazards, mut backoff) = (&self.host.arena.live.hazards, Backoff::default());
+        self.hazard = None;
+        while self.hazard.is_none() && self.host.is_alive() {
+            self.hazard = hazards.enter(
+                self.qp.process.id,
+                srq_index(self.srq),
+                KeyScope::ANY_KEY,
+                self.qp.process.next_serial(),
+            );
+            self.hazard.is_none().then(|| backoff.wait());
+        }
+    }
+
+    /// Whether a message that begins now may expect a receive. One is taken to be there while the queue is rebuilt.
+    pub fn has_receive(&self, responder: &Responder<'_>) -> bool {
+        self.host.arena.open_receives(responder.queue()).is_none_or(|receives| receives.peek().is_some())
+    }
+
+    pub fn collect(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
+        let length = offset.saturating_add(bytes.len() as u32);
+        self.collected.truncate(offset as usize);
+        if length > MAX_MESSAGE || self.collected.try_reserve(bytes.len()).is_err() {
+            return Err(NakReason::PacketLength { length: bytes.len() as u32, mtu: self.qp.responder().record.mtu() });
+        }
+        self.collected.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Completes a receive with what was collected or, for a write, with its length. False if there is none to be had.
+    pub fn deliver(
+        &mut self,
+        source: Qpn,
+        (length, is_write): (u32, bool),
+        extra: ImmOrInvalidate,
+        solicited: bool,
+    ) -> Result<bool, NakReason> {
+        let (qp, since, mut backoff) = (self.qp, Instant::now(), Backoff::default());
+        let (operation, destination) = (Operation::Send(extra), Destination::Xrc(self.srq));
+        let request = SendRequest { id: 0, flags: SendFlags::empty(), operation, destination };
+        loop {
+            let responder = qp.responder().with_srq(self.srq, Some(self.host).filter(|host| host.is_alive()))?;
+            let bytes = self.collected.get(..length as usize).filter(|_| !is_write).unwrap_or_default();
+            let mut local = Gather::new(&qp.process, 0, &operation, Payload::Inline(bytes)).unwrap_or_default();
+            local.length = length;
+            let attempt = Attempt { waited: since.elapsed(), ..Attempt::FIRST };
+            let transfer = Transfer { process: &qp.process, qp, request: &request, local: &local, attempt };
+            let (routing, service_level) = (CompletionFlags::empty(), 0);
+            let message = Message { source, payload: &local, extra, is_write, routing, solicited, service_level };
+            let outcome = if is_write {
+                transfer.delivery(&responder, &message).and_then(|delivery| delivery.write(|| Ok(())))
+            } else {
+                transfer.send(&responder, &message)
+            };
+            drop(local);
+            match outcome {
+                Ok(()) => break,
+                Err(Undelivered::Refused(reason)) => return Err(reason),
+                Err(Undelivered::Memory(MemoryFault::Denied)) => return Err(NakReason::OutOfReach),
+                Err(Undelivered::Busy | Undelivered::Memory(_)) if attempt.waited < PATIENCE => {}
+                Err(_) => return Ok(false),
+            }
+            // The other process may be waiting for the hazard.
+            self.hazard = None;
+            backoff.wait();
+            self.renew_hazard();
+        }
+        self.host.arena.live.poller.ring_if_asleep();
+        // One long message must not keep its memory for the life of the connection.
+        self.collected.clear();
+        self.collected.shrink_to(64 << 10);
+        Ok(true)
+    }
+}
