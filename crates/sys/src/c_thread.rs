@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+#[inline]
 pub fn set_errno(errno: c_int) {
     // SAFETY: libc returns the address of this thread's errno.
     unsafe { *libc::__errno_location() = errno };
@@ -18,6 +19,7 @@ pub struct DeferredCancellation {
 
 impl DeferredCancellation {
     #[expect(clippy::new_without_default, reason = "making one changes the thread's state")]
+    #[inline]
     pub fn new() -> Self {
         const PTHREAD_CANCEL_DISABLE: c_int = 1;
         let mut previous = 0;
@@ -28,6 +30,7 @@ impl DeferredCancellation {
 }
 
 impl Drop for DeferredCancellation {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: the state came from the same call, and the pointer is writable.
         unsafe { pthread_setcancelstate(self.previous, &mut 0) };

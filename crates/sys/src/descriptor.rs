@@ -132,6 +132,7 @@ impl Descriptor {
 
     /// Whether the program has left it alone. A program that closes one of ours has usually closed many, so a loss has
     /// all of them checked.
+    #[inline]
     pub fn is_intact(&self) -> bool {
         if !self.is_known_lost() && self.0.verify().is_none() {
             slots().for_each(|slot| _ = slot.verify());

@@ -34,6 +34,7 @@ impl Generation {
     }
 
     /// Whether it is that of a process which this one was forked from.
+    #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 < GENERATION.load(Relaxed)
     }

@@ -5,19 +5,15 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_core::{
-    Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NLMSG_NOOP,
-    NetlinkBuffer, NetlinkHeader, NlasIterator, Parseable,
+    DefaultNla, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
+    NLMSG_NOOP, NetlinkBuffer, NetlinkHeader, NlaBuffer, NlasIterator, parse_ip, parse_u32,
 };
-use netlink_packet_route::AddressFamily as Family;
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkFlags, LinkHeader};
-use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteVia};
 use procfs_core::FromRead;
 use procfs_core::net::RouteEntries;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::ParentOnly;
 
@@ -25,6 +21,45 @@ use crate::ParentOnly;
 const BUFFER_BYTES: usize = 32 << 10;
 /// A dump that a change has interrupted may lack entries, so it is repeated.
 const DUMP_ATTEMPTS: usize = 8;
+
+// The fixed part of each kind of message, as rtnetlink(7) names it. Attributes follow. netlink-packet-route has these too,
+// but takes a twentieth of the whole build.
+
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct IfInfoMsg {
+    family: u16,
+    kind: u16,
+    index: u32,
+    flags: i32,
+    change: u32,
+}
+
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct IfAddrMsg {
+    unused: [u8; 4],
+    index: u32,
+}
+
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct RtMsg {
+    family: u8,
+    destination_bits: u8,
+    source_bits: u8,
+    unused: [u8; 9],
+}
+
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct NdMsg {
+    family: u8,
+    padding: [u8; 3],
+    index: u32,
+    state: u16,
+    unused: [u8; 2],
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Interface {
@@ -56,8 +91,8 @@ impl Network {
             .find(|route| route.destination.is_unspecified())
             .map(|route| route.iface);
         Ok(Self {
-            interfaces: dump(libc::RTM_GETLINK, &LinkHeader::default(), parse_interface)?,
-            addresses: dump(libc::RTM_GETADDR, &AddressMessage::default(), parse_address)?,
+            interfaces: dump(libc::RTM_GETLINK, IfInfoMsg::default().as_bytes(), parse_interface)?,
+            addresses: dump(libc::RTM_GETADDR, IfAddrMsg::default().as_bytes(), parse_address)?,
             default_interface,
         })
     }
@@ -71,18 +106,36 @@ impl Network {
     }
 }
 
-/// Reads only the attributes that we need, so that one which a newer kernel has changed cannot hide the interface.
+/// Cuts a message into its fixed part and its attributes.
+fn split<T: FromBytes>(payload: &[u8]) -> Option<(T, impl Iterator<Item = NlaBuffer<&[u8]>>)> {
+    let (header, rest) = T::read_from_prefix(payload).ok()?;
+    Some((header, NlasIterator::new(rest).map_while(Result::ok)))
+}
+
+fn join(header: &[u8], attributes: &[DefaultNla]) -> Vec<u8> {
+    let mut body = [header, &vec![0; attributes.buffer_len()]].concat();
+    attributes.emit(&mut body[header.len()..]);
+    body
+}
+
+fn address_attribute(kind: u16, ip: IpAddr) -> DefaultNla {
+    match ip {
+        IpAddr::V4(ip) => DefaultNla::new(kind, ip.octets().into()),
+        IpAddr::V6(ip) => DefaultNla::new(kind, ip.octets().into()),
+    }
+}
+
 fn parse_interface(payload: &[u8]) -> Option<Interface> {
-    let header = LinkHeader::parse(payload).ok()?;
+    let (IfInfoMsg { index, flags, .. }, attributes) = split(payload)?;
     let mut interface = Interface {
-        index: header.index,
-        is_up: header.flags.contains(LinkFlags::Up),
-        has_carrier: header.flags.intersects(LinkFlags::LowerUp),
-        is_loopback: header.flags.contains(LinkFlags::Loopback),
-        resolves_neighbours: !header.flags.intersects(LinkFlags::Loopback | LinkFlags::Noarp | LinkFlags::Pointopoint),
+        index,
+        is_up: flags & libc::IFF_UP != 0,
+        has_carrier: flags & libc::IFF_LOWER_UP != 0,
+        is_loopback: flags & libc::IFF_LOOPBACK != 0,
+        resolves_neighbours: flags & (libc::IFF_LOOPBACK | libc::IFF_NOARP | libc::IFF_POINTOPOINT) == 0,
         ..Interface::default()
     };
-    for attribute in NlasIterator::new(payload.get(header.buffer_len()..)?).map_while(Result::ok) {
+    for attribute in attributes {
         let value = attribute.value();
         match attribute.kind() {
             libc::IFLA_IFNAME => interface.name = String::from_utf8_lossy(value).trim_end_matches('\0').into(),
@@ -95,16 +148,32 @@ fn parse_interface(payload: &[u8]) -> Option<Interface> {
 }
 
 fn parse_address(payload: &[u8]) -> Option<(IpAddr, u32)> {
-    let (message, mut own) = (AddressMessage::parse(payload).ok()?, None);
-    for attribute in &message.attributes {
-        match *attribute {
-            // On a point-to-point link `Address` is the far end, and `Local` is ours.
-            AddressAttribute::Local(ip) => own = Some(ip),
-            AddressAttribute::Address(ip) => own = own.or(Some(ip)),
+    let ((IfAddrMsg { index, .. }, attributes), mut own) = (split(payload)?, None);
+    for attribute in attributes {
+        match attribute.kind() {
+            // On a point-to-point link IFA_ADDRESS is the far end, and IFA_LOCAL is ours.
+            libc::IFA_LOCAL => own = parse_ip(attribute.value()).ok(),
+            libc::IFA_ADDRESS => own = own.or(parse_ip(attribute.value()).ok()),
             _ => {}
         }
     }
-    Some((own?, message.header.index))
+    Some((own?, index))
+}
+
+/// Returns a route's gateway, if it has one, and its interface.
+fn parse_route(payload: &[u8]) -> Option<(Option<IpAddr>, u32)> {
+    let (mut gateway, mut interface) = (None, 0);
+    for attribute in split::<RtMsg>(payload)?.1 {
+        let value = attribute.value();
+        match attribute.kind() {
+            libc::RTA_OIF => interface = parse_u32(value).ok()?,
+            libc::RTA_GATEWAY => gateway = parse_ip(value).ok(),
+            // A gateway of the other IP version follows its address family.
+            libc::RTA_VIA => gateway = parse_ip(value.get(size_of::<libc::sa_family_t>()..)?).ok(),
+            _ => {}
+        }
+    }
+    Some((gateway, interface))
 }
 
 /// The host on the link to which a packet goes first.
@@ -117,48 +186,31 @@ pub struct NextHop {
 impl NextHop {
     /// `scope` is the interface of a link-local destination.
     pub fn towards(source: IpAddr, destination: IpAddr, scope: Option<u32>) -> io::Result<Self> {
-        let (mut question, bits) = (RouteMessage::default(), if destination.is_ipv4() { 32 } else { 128 });
-        question.header.address_family = family_of(destination);
-        (question.header.destination_prefix_length, question.header.source_prefix_length) = (bits, bits);
-        question.attributes =
-            vec![RouteAttribute::Destination(destination.into()), RouteAttribute::Source(source.into())];
-        question.attributes.extend(scope.map(RouteAttribute::Oif));
-        let routes = ask(libc::RTM_GETROUTE, 0, &question, |payload| RouteMessage::parse(payload).ok())?;
-        let mut hop = Self { ip: destination, interface: 0 };
-        for attribute in &routes.first().ok_or(Errno::PROTO)?.attributes {
-            match *attribute {
-                RouteAttribute::Oif(index) => hop.interface = index,
-                RouteAttribute::Gateway(RouteAddress::Inet(ip)) => hop.ip = ip.into(),
-                RouteAttribute::Gateway(RouteAddress::Inet6(ip)) | RouteAttribute::Via(RouteVia::Inet6(ip)) => {
-                    hop.ip = ip.into()
-                }
-                _ => {}
-            }
-        }
-        Ok(hop)
+        let bits = if destination.is_ipv4() { 32 } else { 128 };
+        let header =
+            RtMsg { family: family_of(destination), destination_bits: bits, source_bits: bits, unused: [0; 9] };
+        let mut attributes =
+            vec![address_attribute(libc::RTA_DST, destination), address_attribute(libc::RTA_SRC, source)];
+        attributes.extend(scope.map(|index| DefaultNla::new(libc::RTA_OIF, index.to_ne_bytes().into())));
+        let routes = ask(libc::RTM_GETROUTE, 0, &join(header.as_bytes(), &attributes), parse_route)?;
+        let &(gateway, interface) = routes.first().ok_or(Errno::PROTO)?;
+        Ok(Self { ip: gateway.unwrap_or(destination), interface })
     }
 
     /// Whether the kernel has its hardware address. Kernels before 5.0 refuse the question.
     pub fn is_resolved(&self) -> io::Result<bool> {
-        let mut question = NeighbourMessage::default();
-        (question.header.family, question.header.ifindex) = (family_of(self.ip), self.interface);
-        question.attributes.push(NeighbourAttribute::Destination(match self.ip {
-            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
-            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
-        }));
-        let state = |payload: &[u8]| NeighbourMessage::parse(payload).ok().map(|entry| entry.header.state);
-        match ask(libc::RTM_GETNEIGH, 0, &question, state) {
-            Ok(states) => {
-                Ok(!matches!(states[..], [NeighbourState::Incomplete | NeighbourState::Failed | NeighbourState::None]))
-            }
+        let header = NdMsg { family: family_of(self.ip), index: self.interface, ..NdMsg::default() };
+        let question = join(header.as_bytes(), &[address_attribute(libc::NDA_DST, self.ip)]);
+        match ask(libc::RTM_GETNEIGH, 0, &question, |payload| Some(split::<NdMsg>(payload)?.0.state)) {
+            Ok(states) => Ok(!matches!(states[..], [libc::NUD_INCOMPLETE | libc::NUD_FAILED | libc::NUD_NONE])),
             Err(Errno::NOENT) => Ok(false),
             Err(errno) => Err(errno.into()),
         }
     }
 }
 
-fn family_of(ip: IpAddr) -> Family {
-    if ip.is_ipv4() { Family::Inet } else { Family::Inet6 }
+fn family_of(ip: IpAddr) -> u8 {
+    (if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
 }
 
 /// Becomes readable when an interface or an address changes.
@@ -187,7 +239,7 @@ impl Watcher {
 
     /// Makes it readable with no change, by having the kernel acknowledge an empty request.
     pub fn wake(&self) -> io::Result<()> {
-        Ok(send(self.as_fd(), NLMSG_NOOP, NLM_F_ACK, &LinkHeader::default())?)
+        Ok(send(self.as_fd(), NLMSG_NOOP, NLM_F_ACK, &[])?)
     }
 }
 
@@ -202,22 +254,22 @@ fn socket() -> Result<OwnedFd, Errno> {
         .and_then(crate::above_standard_streams)
 }
 
-fn send(socket: BorrowedFd<'_>, kind: u16, flags: u16, body: &impl Emitable) -> Result<(), Errno> {
+fn send(socket: BorrowedFd<'_>, kind: u16, flags: u16, body: &[u8]) -> Result<(), Errno> {
     let mut header = NetlinkHeader::default();
-    let mut bytes = vec![0; header.buffer_len() + body.buffer_len()];
+    let mut bytes = vec![0; header.buffer_len() + body.len()];
     (header.length, header.message_type, header.flags) = (bytes.len() as u32, kind, NLM_F_REQUEST | flags);
     header.emit(&mut bytes);
-    body.emit(&mut bytes[header.buffer_len()..]);
+    bytes[header.buffer_len()..].copy_from_slice(body);
     retry_on_intr(|| rustix::net::send(socket, &bytes, SendFlags::empty())).map(drop)
 }
 
-fn dump<T>(kind: u16, body: &impl Emitable, parse: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Errno> {
+fn dump<T>(kind: u16, body: &[u8], parse: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Errno> {
     let mut attempts = (0..DUMP_ATTEMPTS).map(|_| ask(kind, NLM_F_DUMP, body, parse));
     attempts.find(|outcome| !matches!(outcome, Err(Errno::INTR))).unwrap_or(Err(Errno::INTR))
 }
 
 /// Returns the answers that `parse` understands.
-fn ask<T>(kind: u16, flags: u16, body: &impl Emitable, parse: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Errno> {
+fn ask<T>(kind: u16, flags: u16, body: &[u8], parse: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Errno> {
     crate::with_enough_stack(|| {
         let (socket, mut buffer, mut answers) = (socket()?, vec![0; BUFFER_BYTES], Vec::new());
         send(socket.as_fd(), kind, flags, body)?;

@@ -165,6 +165,7 @@ pub struct SendRequest {
 }
 
 impl Payload<'_> {
+    #[inline]
     pub fn length(self) -> u64 {
         match self {
             Self::Gather(list) => list.iter().map(|sge| u64::from(sge.length)).sum(),

@@ -158,6 +158,7 @@ impl Requester {
     }
 
     /// Every request completes, signalled or not, in the order of posting.
+    #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion> {
         let (request, done) = (self.front, self.entries.front()?.packets.end <= self.acknowledged);
         let result = match self.failure {
@@ -211,6 +212,7 @@ impl Requester {
     }
 
     /// Whether a peer that expects this PSN next is in step with us.
+    #[inline]
     pub fn has_sent(&self, psn: Psn) -> bool {
         (self.acknowledged..=self.sent).contains(&super::unwrap_psn(psn, self.acknowledged))
     }

@@ -115,6 +115,7 @@ macro_rules! opcodes {
                 match self { $(Self::$name => Trailer::$trailer,)+ }
             }
 
+            #[inline]
             pub fn suits(self, service: Service) -> bool {
                 match self { $(Self::$name => $services,)+ }.contains(&service)
             }
