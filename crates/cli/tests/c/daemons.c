@@ -14,7 +14,7 @@
 
 #include "ids.h"
 
-enum { NOBODY = 65534, FILES = 40, PAGE = 4096 };
+enum { NOBODY = 65534, FILES = 40, LENGTH = 4096 };
 
 static void connect_and_send(void)
 {
@@ -32,21 +32,21 @@ static Id *connect_both(void)
     return expect(initiator ? connecting(RDMA_PS_TCP) : accepted(listener), EVENT(ESTABLISHED));
 }
 
-/* The initiator writes a page into the target's `memory`. */
+/* The initiator writes LENGTH bytes into the target's `memory`. */
 static void write_to_target(Id *id, char *memory)
 {
-    static char page[PAGE];
-    memset(page, 'w', PAGE);
-    struct ibv_mr peer, *mr = rdma_reg_write(id, initiator ? page : memory, PAGE);
+    static char bytes[LENGTH];
+    memset(bytes, 'w', LENGTH);
+    struct ibv_mr peer, *mr = rdma_reg_write(id, initiator ? bytes : memory, LENGTH);
     struct ibv_wc wc;
     CHECK(mr);
     if (initiator) {
         hear(&peer, sizeof peer);
-        OK(rdma_post_write(id, NULL, page, PAGE, mr, 0, (uintptr_t)peer.addr, peer.rkey));
+        OK(rdma_post_write(id, NULL, bytes, LENGTH, mr, 0, (uintptr_t)peer.addr, peer.rkey));
         CHECK(rdma_get_send_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
     } else {
         tell(mr, sizeof *mr);
-        WAIT_UNTIL(!memcmp(memory, page, PAGE));
+        WAIT_UNTIL(!memcmp(memory, bytes, LENGTH));
     }
     meet();
 }
@@ -119,10 +119,10 @@ CASE(files_that_take_our_numbers_are_left_alone)
 CASE(a_write_to_a_mapped_file_keeps_the_writers_lock)
 {
     int file = open("locked", O_RDWR | O_CREAT, 0600);
-    OK(ftruncate(file, PAGE));
+    OK(ftruncate(file, LENGTH));
     OK(fcntl(file, F_SETLK, &(struct flock){.l_type = F_WRLCK}));
     split();
-    write_to_target(connect_both(), mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    write_to_target(connect_both(), mmap(NULL, LENGTH, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     struct flock lock = {.l_type = F_WRLCK};
     OK(fcntl(file, F_GETLK, &lock));
     EQUAL(lock.l_type, initiator ? F_UNLCK : F_WRLCK);
@@ -130,18 +130,18 @@ CASE(a_write_to_a_mapped_file_keeps_the_writers_lock)
 
 CASE(registering_and_a_first_write_need_no_descriptor)
 {
-    static char memory[PAGE];
+    static char memory[LENGTH];
     split();
     Id *id = connect_both();
     use_up_descriptors();
     write_to_target(id, memory);
-    char *pages = mmap(NULL, 3 * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    OK(munmap(pages + 2 * PAGE, PAGE));
-    CHECK(ibv_reg_mr(id->pd, pages, 2 * PAGE, 0));
-    REFUSED(ibv_reg_mr(id->pd, pages, PAGE, IBV_ACCESS_LOCAL_WRITE), EFAULT);
+    char *pages = mmap(NULL, 3 * getpagesize(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(munmap(pages + 2 * getpagesize(), getpagesize()));
+    CHECK(ibv_reg_mr(id->pd, pages, 2 * getpagesize(), 0));
+    REFUSED(ibv_reg_mr(id->pd, pages, getpagesize(), IBV_ACCESS_LOCAL_WRITE), EFAULT);
     stderr_names("the page at %p is read-only", pages);
-    REFUSED(ibv_reg_mr(id->pd, pages, 3 * PAGE, 0), EFAULT);
-    stderr_names("nothing is mapped at %p", pages + 2 * PAGE);
+    REFUSED(ibv_reg_mr(id->pd, pages, 3 * getpagesize(), 0), EFAULT);
+    stderr_names("nothing is mapped at %p", pages + 2 * getpagesize());
 }
 
 static void *outlive_the_main_thread(void *main_thread)
@@ -198,7 +198,7 @@ static void *make_many_calls(void *unused)
     struct ibv_context *context = open_device();
     REFUSED(ibv_create_cq(context, INT_MAX, NULL, NULL, 0), EINVAL);
     OK(ibv_close_device(context));
-    static char memory[PAGE];
+    static char memory[LENGTH];
     write_to_target(connect_both(), memory);
     return unused;
 }
@@ -296,7 +296,7 @@ CASE(everything_opens_after_setuid)
 
 CASE(a_server_that_drops_privileges_keeps_its_fabric)
 {
-    static char memory[PAGE];
+    static char memory[LENGTH];
     split();
     open_device();
     if (!initiator)
@@ -306,7 +306,7 @@ CASE(a_server_that_drops_privileges_keeps_its_fabric)
 
 CASE(registering_works_in_a_chroot)
 {
-    static char memory[PAGE];
+    static char memory[LENGTH];
     split();
     open_device();
     OK(chroot("."));

@@ -6,7 +6,7 @@
 
 #include "rig.h"
 
-enum { LARGE = 5 << 20, MESSAGES = 20000, SLOT = 64, PAGE = 4096, STOPS = 60 };
+enum { LARGE = 5 << 20, MESSAGES = 20000, SLOT = 64, STOPS = 60 };
 
 /* A target that polls helps from its poll. */
 static void poll_until_told(struct end *e)
@@ -172,7 +172,7 @@ CASE(repeated_writes_to_shared_memory_stop_when_the_queue_pair_forbids_them)
 static struct end *with_a_message_for_unmapped_memory(struct options options)
 {
     split();
-    options.size = 2 * PAGE;
+    options.size = 2 * getpagesize();
     options.memory = mmap(NULL, options.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct end *e = join(open_end(options));
     if (initiator)
@@ -180,7 +180,7 @@ static struct end *with_a_message_for_unmapped_memory(struct options options)
     else
         receive(e, 0, 100);
     meet();
-    OK(munmap(e->buffer, PAGE));
+    OK(munmap(e->buffer, getpagesize()));
     return e;
 }
 
@@ -208,10 +208,10 @@ CASE(sends_can_fill_a_cq_after_an_unpolled_buffer_is_unmapped)
 {
     struct end *e = with_a_message_for_unmapped_memory(WITH(.one_cq = true, .cq_size = 8));
     for (int i = 1; !initiator && i < e->send_cq->cqe; i++)
-        start(e, IBV_WR_RDMA_WRITE, PAGE, 8);
+        start(e, IBV_WR_RDMA_WRITE, getpagesize(), 8);
     CHECK(!is_readable(e->context->async_fd));
     if (!initiator) {
-        start(e, IBV_WR_RDMA_WRITE, PAGE, 8);
+        start(e, IBV_WR_RDMA_WRITE, getpagesize(), 8);
         expect_event(e, IBV_EVENT_CQ_ERR);
         stderr_names("overflowed");
     }
@@ -222,7 +222,7 @@ CASE(a_peer_can_overrun_a_cq_after_an_unpolled_buffer_is_unmapped)
 {
     struct end *e = with_a_message_for_unmapped_memory(WITH(.cq_size = 8));
     for (int i = 0; i < e->recv_cq->cqe; i++)
-        initiator ? perform(e, IBV_WR_SEND, PAGE, 8) : receive(e, PAGE, 8);
+        initiator ? perform(e, IBV_WR_SEND, getpagesize(), 8) : receive(e, getpagesize(), 8);
     if (!initiator)
         expect_event(e, IBV_EVENT_CQ_ERR);
     meet();

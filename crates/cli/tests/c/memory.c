@@ -3,7 +3,7 @@
 
 #include "rig.h"
 
-enum { PAGE = 4096, WINDOWED = FULL_ACCESS | IBV_ACCESS_MW_BIND, ON_DEMAND = FULL_ACCESS | IBV_ACCESS_ON_DEMAND };
+enum { BLOCK = 4096, WINDOWED = FULL_ACCESS | IBV_ACCESS_MW_BIND, ON_DEMAND = FULL_ACCESS | IBV_ACCESS_ON_DEMAND };
 
 /* Each side offers a key, and the address by which it names the buffer's first byte. */
 static void offer(struct end *e, uint32_t rkey, uint64_t start)
@@ -42,7 +42,7 @@ static void write_lands(struct end *e, size_t offset, size_t length, const void 
 static struct ibv_mw *bind_second_page(struct end *e, enum ibv_mw_type type)
 {
     struct ibv_mw *mw = ibv_alloc_mw(e->pd, type);
-    struct ibv_mw_bind_info info = {e->mr, (uintptr_t)e->buffer + PAGE, PAGE, IBV_ACCESS_REMOTE_WRITE};
+    struct ibv_mw_bind_info info = {e->mr, (uintptr_t)e->buffer + BLOCK, BLOCK, IBV_ACCESS_REMOTE_WRITE};
     CHECK(mw);
     if (type == IBV_MW_TYPE_1) {
         OK(ibv_bind_mw(e->qp, mw, &(struct ibv_mw_bind){.send_flags = IBV_SEND_SIGNALED, .bind_info = info}));
@@ -53,7 +53,7 @@ static struct ibv_mw *bind_second_page(struct end *e, enum ibv_mw_type type)
     }
     EQUAL(SENT(e, IBV_WC_SUCCESS).opcode, IBV_WC_BIND_MW);
     offer(e, mw->rkey, (uintptr_t)e->buffer);
-    write_lands(e, PAGE, PAGE, e->buffer + PAGE);
+    write_lands(e, BLOCK, BLOCK, e->buffer + BLOCK);
     return mw;
 }
 
@@ -61,8 +61,8 @@ CASE(a_window_opens_its_range_alone_and_holds_its_region)
 {
     struct end *e = connected_pair(WITH(.mr_access = WINDOWED));
     struct ibv_mw *mw = bind_second_page(e, IBV_MW_TYPE_1);
-    initiator_is_denied(e, PAGE + 1, PAGE);
-    check_blank(e->buffer + 2 * PAGE, 1);
+    initiator_is_denied(e, BLOCK + 1, BLOCK);
+    check_blank(e->buffer + 2 * BLOCK, 1);
     EQUAL(ibv_dereg_mr(e->mr), EBUSY);
     OK(ibv_dealloc_mw(mw));
     OK(ibv_dereg_mr(e->mr));
@@ -72,17 +72,17 @@ CASE(a_type_1_window_serves_its_whole_domain_until_it_is_bound_to_nothing)
 {
     struct end *e = connected_pair(WITH(.mr_access = WINDOWED));
     struct ibv_mw *mw = bind_second_page(e, IBV_MW_TYPE_1);
-    write_lands(join(open_sibling(e)), PAGE, 8, e->buffer + PAGE);
+    write_lands(join(open_sibling(e)), BLOCK, 8, e->buffer + BLOCK);
     OK(ibv_bind_mw(e->qp, mw, &(struct ibv_mw_bind){.send_flags = IBV_SEND_SIGNALED, .bind_info.mr = e->mr}));
     SENT(e, IBV_WC_SUCCESS);
-    initiator_is_denied(e, PAGE, 8);
+    initiator_is_denied(e, BLOCK, 8);
 }
 
 CASE(a_type_2_window_serves_one_queue_pair)
 {
     struct end *e = connected_pair(WITH(.mr_access = WINDOWED));
     bind_second_page(e, IBV_MW_TYPE_2);
-    initiator_is_denied(join(open_sibling(e)), PAGE, 8);
+    initiator_is_denied(join(open_sibling(e)), BLOCK, 8);
 }
 
 CASE(a_local_invalidate_closes_a_window)
@@ -92,7 +92,7 @@ CASE(a_local_invalidate_closes_a_window)
     OK(post(e, &(struct ibv_send_wr){.opcode = IBV_WR_LOCAL_INV, .send_flags = IBV_SEND_SIGNALED,
                                      .invalidate_rkey = rkey}));
     EQUAL(SENT(e, IBV_WC_SUCCESS).opcode, IBV_WC_LOCAL_INV);
-    initiator_is_denied(e, PAGE, 8);
+    initiator_is_denied(e, BLOCK, 8);
 }
 
 CASE(a_send_with_invalidate_closes_a_window_and_names_it)
@@ -111,16 +111,16 @@ CASE(a_send_with_invalidate_closes_a_window_and_names_it)
         CHECK(wc.wc_flags & IBV_WC_WITH_INV);
         EQUAL(wc.invalidated_rkey, rkey);
     }
-    initiator_is_denied(e, PAGE, 8);
+    initiator_is_denied(e, BLOCK, 8);
 }
 
 CASE(reregistration_moves_a_region_and_changes_its_access)
 {
     struct end *e = connected_pair(WITH());
-    uint8_t *moved = malloc(PAGE);
+    uint8_t *moved = malloc(BLOCK);
     write_lands(e, 0, 100, e->buffer);
     if (!initiator)
-        OK(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, moved, PAGE, 0));
+        OK(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, moved, BLOCK, 0));
     offer(e, e->mr->rkey, (uintptr_t)moved);
     write_lands(e, 0, 100, moved);
     OK(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE));
@@ -139,7 +139,7 @@ CASE(reregistration_moves_a_region_to_another_domain)
 CASE(a_region_is_named_by_its_iova_and_not_by_its_address)
 {
     struct end *e = connected_pair(WITH());
-    struct ibv_mr *mr = ibv_reg_mr_iova(e->pd, e->buffer, PAGE, 0x7000, FULL_ACCESS);
+    struct ibv_mr *mr = ibv_reg_mr_iova(e->pd, e->buffer, BLOCK, 0x7000, FULL_ACCESS);
     CHECK(mr);
     offer(e, mr->rkey, 0x7000);
     write_lands(e, 24, 1000, e->buffer + 24);
@@ -149,7 +149,7 @@ CASE(a_region_is_named_by_its_iova_and_not_by_its_address)
 
 static uint8_t *untouched_pages(int count)
 {
-    uint8_t *pages = mmap(NULL, count * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uint8_t *pages = mmap(NULL, count * BLOCK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(pages != MAP_FAILED);
     return pages;
 }
@@ -161,16 +161,16 @@ CASE(an_implicit_region_covers_memory_mapped_later)
     CHECK(mr);
     uint8_t *pages = untouched_pages(4);
     offer(e, mr->rkey, (uintptr_t)pages);
-    write_lands(e, 0, 4 * PAGE, pages);
+    write_lands(e, 0, 4 * BLOCK, pages);
 }
 
 /* An on-demand region whose page may not be touched. Protecting it, unlike unmapping, keeps other mappings away. */
 static struct ibv_sge absent_page(struct end *e)
 {
     uint8_t *page = untouched_pages(1);
-    struct ibv_mr *mr = ibv_reg_mr(e->pd, page, PAGE, ON_DEMAND);
+    struct ibv_mr *mr = ibv_reg_mr(e->pd, page, BLOCK, ON_DEMAND);
     CHECK(mr);
-    OK(mprotect(page, PAGE, PROT_NONE));
+    OK(mprotect(page, BLOCK, PROT_NONE));
     offer(e, mr->rkey, (uintptr_t)page);
     return (struct ibv_sge){(uintptr_t)page, 16, mr->lkey};
 }
@@ -180,7 +180,7 @@ CASE(a_write_to_an_unmapped_page_fails)
     struct end *e = connected_pair(WITH());
     struct ibv_mr *mr = ibv_reg_mr(e->pd, NULL, SIZE_MAX, ON_DEMAND);
     CHECK(mr);
-    offer(e, mr->rkey, PAGE);
+    offer(e, mr->rkey, BLOCK);
     initiator_is_denied(e, 0, 16);
 }
 
@@ -226,15 +226,15 @@ CASE(advice_faults_pages_in_and_refuses_unmapped_ones)
 {
     struct end *e = open_end(WITH());
     uint8_t *page = untouched_pages(1), resident;
-    struct ibv_mr *mr = ibv_reg_mr(e->pd, page, PAGE, ON_DEMAND);
+    struct ibv_mr *mr = ibv_reg_mr(e->pd, page, BLOCK, ON_DEMAND);
     CHECK(mr);
-    struct ibv_sge sge = {(uintptr_t)page, PAGE, mr->lkey};
+    struct ibv_sge sge = {(uintptr_t)page, BLOCK, mr->lkey};
     for (int advised = 0; advised < 2; advised++) {
-        OK(mincore(page, PAGE, &resident));
+        OK(mincore(page, BLOCK, &resident));
         EQUAL(resident & 1, advised);
         OK(ibv_advise_mr(e->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH, &sge, 1));
     }
-    OK(munmap(page, PAGE));
+    OK(munmap(page, BLOCK));
     EQUAL(ibv_advise_mr(e->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH, &sge, 1), EFAULT);
     stderr_names("ibv_advise_mr");
 }
@@ -242,7 +242,7 @@ CASE(advice_faults_pages_in_and_refuses_unmapped_ones)
 CASE(device_memory_is_reached_by_copies_and_by_a_zero_based_region)
 {
     struct end *e = connected_pair(WITH());
-    struct ibv_dm *dm = ibv_alloc_dm(e->context, &(struct ibv_alloc_dm_attr){.length = PAGE});
+    struct ibv_dm *dm = ibv_alloc_dm(e->context, &(struct ibv_alloc_dm_attr){.length = BLOCK});
     CHECK(dm);
     struct ibv_mr *mr = ibv_reg_dm_mr(e->pd, dm, 1024, 1024, FULL_ACCESS | IBV_ACCESS_ZERO_BASED);
     CHECK(mr);
@@ -263,22 +263,22 @@ CASE(device_memory_is_reached_by_copies_and_by_a_zero_based_region)
 
 CASE(a_null_region_swallows_writes_and_reads_as_zeroes)
 {
-    static const uint8_t zeroes[PAGE];
+    static const uint8_t zeroes[BLOCK];
     struct end *e = connected_pair(WITH());
     struct ibv_mr *null = ibv_alloc_null_mr(e->pd);
     CHECK(null);
     e->self.lkey = null->lkey;
     if (!initiator)
-        fill(e->buffer, PAGE, 1);
+        fill(e->buffer, BLOCK, 1);
     meet();
     if (initiator) {
-        perform(e, IBV_WR_RDMA_READ, 0, PAGE);
-        check_blank(e->buffer, PAGE);
-        perform(e, IBV_WR_RDMA_WRITE, 0, PAGE);
+        perform(e, IBV_WR_RDMA_READ, 0, BLOCK);
+        check_blank(e->buffer, BLOCK);
+        perform(e, IBV_WR_RDMA_WRITE, 0, BLOCK);
     }
     meet();
     if (!initiator)
-        OK(memcmp(e->buffer, zeroes, PAGE));
+        OK(memcmp(e->buffer, zeroes, BLOCK));
 }
 
 CASE(an_atomic_write_stores_eight_aligned_bytes)
@@ -312,7 +312,7 @@ static void start_flush(struct end *e)
     memcpy(&flush, (char *)qp + offsetof(struct ibv_qp_ex, wr_atomic_write) + sizeof flush, sizeof flush);
     ibv_wr_start(qp);
     qp->wr_flags = IBV_SEND_SIGNALED;
-    flush(qp, e->peer.rkey, e->peer.buffer, PAGE, FLUSH_GLOBAL, FLUSH_RANGE);
+    flush(qp, e->peer.rkey, e->peer.buffer, BLOCK, FLUSH_GLOBAL, FLUSH_RANGE);
     OK(ibv_wr_complete(qp));
 }
 
@@ -320,7 +320,7 @@ CASE(a_flush_needs_the_regions_flag)
 {
     struct end *e = connected_pair(WITH(.extended = true, .more_operations = WITH_FLUSH,
                                         .qp_access = REMOTE_ACCESS | ACCESS_FLUSH_GLOBAL));
-    struct ibv_mr *mr = ibv_reg_mr(e->pd, e->buffer, PAGE, FULL_ACCESS | ACCESS_FLUSH_GLOBAL);
+    struct ibv_mr *mr = ibv_reg_mr(e->pd, e->buffer, BLOCK, FULL_ACCESS | ACCESS_FLUSH_GLOBAL);
     CHECK(mr);
     offer(e, mr->rkey, (uintptr_t)e->buffer);
     start_flush(e);
