@@ -115,7 +115,7 @@ fn describe_range(fault: &RangeFault) -> String {
         RangeFault::Unmapped(address) => format!("nothing is mapped at {address:#x}: check the address and length"),
         RangeFault::Unreadable(address) => format!("the page at {address:#x} is not readable"),
         RangeFault::ReadOnly(address) => {
-            format!("the page at {address:#x} is read-only: leave out IBV_ACCESS_LOCAL_WRITE")
+            format!("the page at {address:#x} is read-only: leave out IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND")
         }
         RangeFault::Unknown(error) => format!("cannot check the range in /proc/self/maps: {error}"),
     }

@@ -87,7 +87,7 @@ impl DatagramSocket {
         self.queues.post_receive(buffer)
     }
 
-    /// Sends the buffer as one datagram.
+    /// Sends the buffer as one datagram, which must fit the port's MTU.
     pub fn send_to(&mut self, buffer: Buffer, peer: &Peer) -> Result<RequestId> {
         self.post(buffer, peer, ImmOrInvalidate::None)
     }
@@ -98,7 +98,12 @@ impl DatagramSocket {
     }
 
     fn post(&mut self, buffer: Buffer, peer: &Peer, extra: ImmOrInvalidate) -> Result<RequestId> {
-        let handle = || Ok(AddressHandle::new(&self.device.0.domain, peer.address)?);
+        let handle = || {
+            // The device would drop a longer one and still complete it.
+            let mtu = self.device.0.context.port(engine::Port::NUMBER.into())?.mtu().bytes();
+            engine::Error::at_most("a datagram's length", buffer.len() as u64, mtu.into(), "the port's MTU")?;
+            Ok(AddressHandle::new(&self.device.0.domain, peer.address)?)
+        };
         match buffer.check_device(&self.device).and_then(|()| handle()) {
             Ok(handle) => {
                 let destination = Destination::Datagram { address: handle.address, qpn: peer.qpn, qkey: UDP_QKEY };

@@ -186,6 +186,8 @@ pub enum BindFault {
     StillBound,
     #[error("a window of type 1 cannot be zero-based")]
     ZeroBased,
+    #[error("a window of type 2 cannot have a length of 0: invalidate it to close it")]
+    Empty,
     #[error("{0}")]
     Key(KeyFault),
 }

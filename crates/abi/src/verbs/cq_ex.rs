@@ -1,7 +1,6 @@
 //! Extended completion queues, which are read one completion and one field at a time.
 
 use std::ffi::{c_int, c_uint};
-use std::time::SystemTime;
 
 use ctypes::*;
 use engine::{Completion, CqOptions};
@@ -80,8 +79,7 @@ operations! {
     }
 
     fn ibv_wc_read_completion_wallclock_ns(cq: *mut ibv_cq_ex) -> OrZero<u64> {
-        let age = engine::clock().saturating_sub(current(cq)?.timestamp);
-        Ok((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64).saturating_sub(age))
+        Ok(wall_clock::time_of_day(current(cq)?.timestamp))
     }
 }
 

@@ -14,6 +14,7 @@ mod qp;
 mod qp_ex;
 mod query;
 mod srq;
+mod wall_clock;
 
 pub(crate) use channel::*;
 pub(crate) use context::*;

@@ -9,6 +9,7 @@ mod check;
 mod clients;
 mod closing;
 mod cm_clients;
+mod edges;
 mod env_command;
 mod explain;
 mod faults;

@@ -90,7 +90,8 @@ impl Checked {
         } else if access.contains(Access::ON_DEMAND) {
             return Ok(Self { start, ..Self::own(memory, access) });
         }
-        let found = sys::inspect_range(memory, access.contains(Access::LOCAL_WRITE)).map_err(Error::Range)?;
+        // As in Linux, a region that may get windows counts as writable.
+        let found = sys::inspect_range(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)).map_err(Error::Range)?;
         let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
         let describe = |backing| {
             table

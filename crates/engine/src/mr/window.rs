@@ -58,11 +58,12 @@ impl MrTable {
             WindowType::Two if region.is_some() && !arena.live.revoked.contains(slot) => {
                 return Err(BindFault::StillBound);
             }
+            WindowType::Two if binding.length == 0 => return Err(BindFault::Empty),
             WindowType::Two => KeyKind::QpWindow(qpn),
         };
         let writes = binding.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
         let needs = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
-        let opened = match binding.region.filter(|_| binding.length != 0 || kind != KeyKind::Window) {
+        let opened = match binding.region.filter(|_| binding.length != 0) {
             None if kind == KeyKind::Window => None,
             lkey => {
                 let (key, user) = (lkey.unwrap_or_default().0, KeyUser { domain, responder: None });

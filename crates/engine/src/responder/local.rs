@@ -148,6 +148,14 @@ impl<'a> LocalResponder<'a> {
         }
     }
 
+    /// A write with immediate data has been refused. If it has used up a receive, that ends with an error.
+    #[cold]
+    pub fn refuse_immediate(&mut self, reason: NakReason, length: u32) {
+        if self.responder.spends_receive(reason, length) && self.host.is_own() && self.claim() == Ok(true) {
+            self.fail_receive(WcStatus::LocalAccess);
+        }
+    }
+
     /// Completes the receive in hand. `received` need not say what `extra` does.
     pub fn finish(
         &mut self,

@@ -234,6 +234,13 @@ impl<'a> Responder<'a> {
         })
     }
 
+    /// Whether a write with immediate data that is refused for this reason has used up a receive. The immediate data comes
+    /// with the last packet and the key with the first, so only a write of one packet has got that far.
+    pub fn spends_receive(&self, reason: NakReason, length: u32) -> bool {
+        let is_one_packet = length <= self.record.mtu().bytes();
+        matches!(reason, NakReason::Key(..)) && is_one_packet && self.record.transport().is_reliable()
+    }
+
     /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
     pub fn check_invalidate(&self, rkey: Rkey) -> Result<(), NakReason> {
         self.host().arena.check_invalidate(rkey, self.domain(), self.qpn).map_err(|fault| NakReason::Key(rkey, fault))

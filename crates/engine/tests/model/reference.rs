@@ -279,15 +279,15 @@ impl Model {
             }
         };
         let (list, bytes) = match &request.data {
+            Data::List(list) if config.transport == Transport::Ud && room(list) > self.mtu => {
+                return Some(Outcome::Sent(opcode));
+            }
             Data::List(list) if !side.list_allows(list, needs) => {
                 return Some(Outcome::Failed(WcStatus::LocalProtection));
             }
             Data::List(list) => (&list[..], side.load(list)),
             Data::Inline(bytes) => (&[][..], bytes.clone()),
         };
-        if config.transport == Transport::Ud && bytes.len() > self.mtu {
-            return Some(Outcome::Failed(WcStatus::LocalLength));
-        }
         Some(match self.respond(qp ^ 1, request, &bytes) {
             Ok(answer) => {
                 self.sides[qp % 2].store(list, 0, &answer);
@@ -327,7 +327,16 @@ impl Model {
                 self.sides[qp % 2].windows[window] = None;
             }
             Action::Write { key, start, immediate } => {
-                let range = reach(key, start, Access::REMOTE_WRITE)?;
+                let range = reach(key, start, Access::REMOTE_WRITE);
+                if matches!(range, Err(NoEffect::Nak(WcStatus::RemoteAccess)))
+                    && immediate.is_some()
+                    && !self.is_iwarp
+                    && self.qps[qp].config.transport == Transport::Rc
+                    && let Some(receive) = self.receive_queue(qp).pop_front()
+                {
+                    self.qps[qp].completions.receives.push((receive.id, Outcome::Failed(WcStatus::LocalAccess)));
+                }
+                let range = range?;
                 // There the immediate data is a message of its own, after the write.
                 if self.is_iwarp {
                     self.sides[qp % 2].store(&[range], 0, bytes);

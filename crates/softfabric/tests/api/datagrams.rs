@@ -34,6 +34,16 @@ fn a_datagram_can_be_answered_and_one_without_a_receive_is_lost() -> Result<()> 
 }
 
 #[test]
+fn a_datagram_above_the_mtu_is_refused_and_its_buffer_returned() -> Result<()> {
+    let device = options().open()?;
+    let mut socket = device.datagram_socket(Setup::new())?;
+    let peer = socket.peer([127, 0, 0, 1], socket.number())?;
+    let error = socket.send_to(device.buffer_from(&[7; 4097])?, &peer).unwrap_err();
+    assert_eq!(error.into_buffer().map(|buffer| buffer.len()), Some(4097));
+    Ok(())
+}
+
+#[test]
 fn iwarp_has_no_datagrams() -> Result<()> {
     let error = options().link(Link::Iwarp).open()?.datagram_socket(Setup::new()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);

@@ -13,7 +13,7 @@ use shm::slot_of;
 use sys::udp::MAX_RUN_DATAGRAMS;
 use sys::{Direction, Span};
 use verbs::{Attributes, Failure, NakReason, NoResponse, Payload, QpState, SendRequest, Transport};
-use wire::roce::{Kind, Nak, Packet, Service, Syndrome};
+use wire::roce::{Kind, Nak, Opcode, Packet, Service, Syndrome};
 use wire::{Psn, Qpn, WcStatus};
 
 use super::batch::{Batch, Path};
@@ -246,7 +246,11 @@ impl Connection {
                 owed_ack(qp).set(Psn::new(responder.expected_psn().get().wrapping_sub(1)), responder.msn());
                 let Err(violation) = outcome else { return Ok(()) };
                 (self.has_refused, self.may_delay_ack) = (true, false);
-                target.explain(violation)
+                let reason = target.explain(violation);
+                if packet.header.opcode == Opcode::WriteOnlyImmediate {
+                    target.local.refuse_immediate(reason, packet.payload.len() as u32);
+                }
+                reason
             }
             Machines::Unreliable { receiver, .. } => match receiver.handle_packet(packet, &mut target) {
                 Err(uc::Dropped::Violation(violation)) => match target.explain(violation) {

@@ -330,7 +330,15 @@ impl<'a> Connection<'a> {
             slot.payload[0].store(old.ok_or(Unserved::NotYet)?, Relaxed);
             return Ok(());
         } else if entry.kind != Kind::Send && offset == 0 {
-            local.open(part, total, needs)?;
+            let opened = local.open(part, total, needs).map(drop);
+            if let (Err(reason), ImmOrInvalidate::Immediate(_)) = (opened, entry.extra) {
+                // Before the completion, so that the program finds the queue pair failed when it sees that.
+                if self.transport.is_reliable() {
+                    local.responder.refuse(self.from, reason);
+                }
+                local.refuse_immediate(reason, total);
+            }
+            opened?;
         }
         let takes_receive = entry.kind == Kind::Send || entry.extra != ImmOrInvalidate::None;
         if takes_receive && offset == 0 {

@@ -3,13 +3,28 @@
 use std::sync::Arc;
 
 use sys::{Direction, Span};
-use verbs::{ImmOrInvalidate, Operation};
+use verbs::{ImmOrInvalidate, NakReason, Operation};
 
 use super::{Transfer, Undelivered};
 use crate::process::{Mapped, MemoryFault, Ranges};
 use crate::responder::Responder;
 
 impl Transfer<'_> {
+    /// A write with immediate data may use up a receive though it is refused.
+    #[cold]
+    fn refuse_access(&self, responder: &Responder<'_>, reason: NakReason) -> Undelivered {
+        if let Operation::Write(_, Some(data)) = self.request.operation
+            && responder.spends_receive(reason, self.local.length)
+        {
+            let message = self.message(ImmOrInvalidate::Immediate(data), true);
+            let spent = self.delivery(responder, &message).and_then(|delivery| delivery.write(|| Err(reason.into())));
+            if let Err(Undelivered::Busy) = spent {
+                return Undelivered::Busy;
+            }
+        }
+        reason.into()
+    }
+
     /// Returns whether the kernel was needed.
     #[inline]
     pub(super) fn access(
@@ -22,7 +37,7 @@ impl Transfer<'_> {
         let range = match request.operation {
             Operation::Atomic(..) | Operation::AtomicWrite(_) => responder.open_word(remote, needs)?,
             Operation::Flush { length, .. } => responder.open(remote, length.unwrap_or(1), needs)?,
-            _ => responder.open(remote, local.length, needs)?,
+            _ => responder.open(remote, local.length, needs).map_err(|reason| self.refuse_access(responder, reason))?,
         };
         let mut ranges = Ranges::new(host, range);
         ranges.on_demand |= local.on_demand.is_some();
