@@ -91,7 +91,8 @@ impl Checked {
             return Ok(Self { start, ..Self::own(memory, access) });
         }
         // As in Linux, a region that may get windows counts as writable.
-        let found = sys::inspect_range(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)).map_err(Error::Range)?;
+        let found = sys::inspect_range(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND))
+            .map_err(Error::Range)?;
         let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
         let describe = |backing| {
             table
