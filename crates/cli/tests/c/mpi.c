@@ -1,8 +1,10 @@
 /* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host.
- * With any argument, it also makes one-sided calls and floods its neighbour. */
+ * With any argument, it also makes one-sided calls and floods its neighbour. With `without-any-source` as the second,
+ * every receive names its sender. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define MOST (1 << 19)
@@ -42,12 +44,14 @@ static int count_of(MPI_Status *status)
     return count;
 }
 
+static int ring_source = MPI_ANY_SOURCE;
+
 static void ring(int count)
 {
     MPI_Status status;
     fill(out, count, rank, count);
     in[count] = -1;
-    MPI_Sendrecv(out, count, MPI_INT, right, 1, in, MOST, MPI_INT, MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, &status);
+    MPI_Sendrecv(out, count, MPI_INT, right, 1, in, MOST, MPI_INT, ring_source, 1, MPI_COMM_WORLD, &status);
     CHECK(status.MPI_SOURCE == left && count_of(&status) == count && in[count] == -1);
     check(in, count, left, count);
 }
@@ -188,6 +192,8 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     left = (rank + ranks - 1) % ranks;
     right = (rank + 1) % ranks;
+    if (argc > 2 && !strcmp(argv[2], "without-any-source"))
+        ring_source = left;
     out = calloc(MOST + 1, sizeof *out);
     in = calloc(MOST + 1, sizeof *in);
     CHECK(out && in && ranks == 4);
