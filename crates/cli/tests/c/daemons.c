@@ -249,6 +249,19 @@ CASE(exit_from_a_signals_handler_ends_the_process)
     }
 }
 
+static void visit_a_new_fabric(void)
+{
+    static int visits;
+    char home[100], name[120];
+    snprintf(home, sizeof home, "%s", getenv("SOFTFABRIC_FABRIC"));
+    snprintf(name, sizeof name, "%s-%d", home, visits++);
+    int before = running_threads();
+    OK(setenv("SOFTFABRIC_FABRIC", name, 1));
+    OK(ibv_close_device(open_device()));
+    OK(setenv("SOFTFABRIC_FABRIC", home, 1));
+    WAIT_UNTIL(running_threads() <= before);
+}
+
 static void churn(int rounds)
 {
     for (int round = 0; round < rounds; round++) {
@@ -259,6 +272,9 @@ static void churn(int rounds)
         OK(rdma_destroy_id(id));
         rdma_destroy_event_channel(channel);
         OK(ibv_close_device(open_device()));
+        /* Each new fabric starts an agent, which takes too long to do in every round. */
+        if (round % 200 == 0)
+            visit_a_new_fabric();
     }
 }
 
@@ -283,15 +299,20 @@ static void drop_privileges(void)
     OK(setuid(NOBODY));
 }
 
-CASE(everything_opens_after_setuid)
+static void open_everything(void)
 {
-    drop_privileges();
     OK(close(open("/sys/class/infiniband/soft0/node_guid", O_RDONLY)));
     char provider[PATH_MAX];
     snprintf(provider, sizeof provider, "%s/libsoftfabric-fi.so", strtok(strdup(getenv("FI_PROVIDER_PATH")), ":"));
     CHECK(dlopen(provider, RTLD_NOW));
-    connect_and_send();
     OK(system("test -d /sys/class/infiniband/soft0"));
+}
+
+CASE(everything_opens_after_setuid)
+{
+    drop_privileges();
+    open_everything();
+    connect_and_send();
 }
 
 CASE(a_server_that_drops_privileges_keeps_its_fabric)
@@ -299,8 +320,10 @@ CASE(a_server_that_drops_privileges_keeps_its_fabric)
     static char memory[LENGTH];
     split();
     open_device();
-    if (!initiator)
+    if (!initiator) {
         drop_privileges();
+        open_everything();
+    }
     write_to_target(connect_both(), memory);
 }
 
