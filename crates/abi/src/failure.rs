@@ -23,7 +23,7 @@ pub enum Error {
     Name { code: c_int, errno: c_int, text: String },
     #[error("this call must follow {0}")]
     OutsideSection(&'static str),
-    #[error("there is no adapter {0:?}: the only one is soft0")]
+    #[error("there is no adapter {0:?}: ibv_devices lists those that there are")]
     NoAdapter(String),
     #[error("{0} is no port that umad_open_port gave this process")]
     NoMadPort(c_int),

@@ -98,9 +98,11 @@ impl Reservation {
         Ok(Self { id, fabric: fabric.clone(), holder: holder.into() })
     }
 
+    /// `device` is the member's, and `devices` all that the process has, each with the number of its ports.
     pub fn join(
         self,
         launch: Launch,
+        (device, devices): (String, Vec<(String, u8)>),
         counters: OwnedFd,
         credentials: Credentials,
     ) -> Result<(Client, Notices), JoinError> {
@@ -108,7 +110,8 @@ impl Reservation {
         let captures = capture.is_some();
         let credentials =
             [Some(counters), Some(arena), memory, capture].into_iter().flatten().map(ParentOnly::from).collect();
-        let membership = Membership { id, fabric, launch, credentials, captures, thread: Mutex::default(), holder };
+        let membership =
+            Membership { id, fabric, launch, device, devices, credentials, captures, thread: Mutex::default(), holder };
         let (session, notices) = membership.connect(false)?;
         Ok((Client { membership, session: Mutex::new(session), has_left: AtomicBool::new(false) }, notices))
     }
@@ -118,6 +121,8 @@ struct Membership {
     id: ProcessId,
     fabric: Fabric,
     launch: Launch,
+    device: String,
+    devices: Vec<(String, u8)>,
     credentials: Vec<ParentOnly>,
     captures: bool,
     /// The agent's, if this member started it as a thread.
@@ -130,6 +135,7 @@ pub(crate) struct Session {
     pub xrc_domains: Vec<u64>,
     pub resources: subnet::Resources,
     fabric_state: Arc<Segment<FabricState>>,
+    outage: crate::Outage,
     notices: Arc<ParentOnly>,
 }
 
@@ -178,8 +184,8 @@ impl Membership {
         let descriptors: Vec<_> =
             [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
         let name = std::fs::read("/proc/self/comm").unwrap_or_default();
-        let identity =
-            Identity { pid: std::process::id(), name: String::from_utf8_lossy(name.trim_ascii_end()).into() };
+        let (pid, name) = (std::process::id(), String::from_utf8_lossy(name.trim_ascii_end()).into());
+        let identity = Identity { pid, name, device: self.device.clone(), devices: self.devices.clone() };
         let join = Request::Join {
             id: self.id,
             fabric: self.fabric.to_string(),
@@ -189,9 +195,11 @@ impl Membership {
         };
         let requests = Requests::new(requests);
         let (reply, descriptors) = requests.ask(&join, &descriptors)?;
-        if let Reply::NoRoom(limit) = reply {
-            return Err(JoinError::NoRoom(limit));
-        }
+        let outage = match reply {
+            Reply::Joined(outage) => outage,
+            Reply::NoRoom(limit) => return Err(JoinError::NoRoom(limit)),
+            _ => return Err(io::Error::from(Errno::PROTO).into()),
+        };
         let fabric_state = Segment::open(descriptors.first().ok_or(io::Error::from(Errno::PROTO))?.as_fd(), 0)?;
         let (requests, notices) = (Arc::new(requests), Arc::new(ParentOnly::from(ours)));
         let session = Session {
@@ -199,6 +207,7 @@ impl Membership {
             xrc_domains: Vec::new(),
             resources: Default::default(),
             fabric_state: Arc::new(fabric_state),
+            outage,
             notices: notices.clone(),
         };
         Ok((session, Notices(notices)))
@@ -252,6 +261,11 @@ impl Client {
             backoff.wait();
         }
         drop(thread.filter(JoinHandle::is_finished).map(JoinHandle::join));
+    }
+
+    /// The state of its device when it joined.
+    pub fn outage(&self) -> crate::Outage {
+        self.session().outage
     }
 
     pub fn fabric_state(&self) -> Arc<Segment<FabricState>> {

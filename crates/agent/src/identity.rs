@@ -16,6 +16,8 @@ use shm::{MAX_PROCESSES, ProcessId};
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
 const PROTOCOL_VERSION: u32 = 8;
 
+const REMOVAL: &str = "gone";
+
 /// A set of programs that see each other.
 #[derive(Clone, Debug, Eq)]
 pub struct Fabric {
@@ -94,7 +96,22 @@ impl Fabric {
 
     /// Whether no process holds this number. If the check fails, the number counts as held.
     pub fn is_number_free(&self, number: usize) -> bool {
-        let probe = || io::Result::Ok(rustix::net::connect(datagram_socket()?, &self.address(number)?));
+        self.is_free(number)
+    }
+
+    /// The agent holds this name while a fault has removed a device, so that listing the devices need not wait for it.
+    pub(crate) fn mark_removal(&self) -> io::Result<OwnedFd> {
+        let holder = datagram_socket()?;
+        rustix::net::bind(&holder, &self.address(REMOVAL)?)?;
+        Ok(holder)
+    }
+
+    pub fn may_have_removal(&self) -> bool {
+        !self.is_free(REMOVAL)
+    }
+
+    fn is_free(&self, name: impl fmt::Display + Sync) -> bool {
+        let probe = || io::Result::Ok(rustix::net::connect(datagram_socket()?, &self.address(&name)?));
         matches!(probe().or_else(|_| sys::with_own_descriptors(None, probe)?), Ok(Err(Errno::CONNREFUSED)))
     }
 }

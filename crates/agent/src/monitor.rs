@@ -13,7 +13,7 @@ use sys::Segment;
 use wire::Qpn;
 
 use crate::protocol::{Reply, Request};
-use crate::{Counters, Fabric, JoinError, SharedCounters, socket};
+use crate::{Counters, Devices, Fabric, JoinError, SharedCounters, socket};
 
 /// An agent that runs as a thread stops when its process is stopped, so requests to it need a timeout.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -21,12 +21,26 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
     Describe,
-    PortDown,
-    PortUp,
+    /// With no number, these are for every port.
+    PortDown(Option<u8>),
+    PortUp(Option<u8>),
     FailQp(Qpn),
     FailDevice,
     /// A call on an XRC receiver by a process that has opened it. The call comes on the stream.
     SharedQp,
+    RemoveDevice,
+    ReturnDevice,
+}
+
+impl Command {
+    /// The command that ends a fault which lasts.
+    pub fn undoing(self) -> Option<Self> {
+        match self {
+            Self::PortDown(port) => Some(Self::PortUp(port)),
+            Self::RemoveDevice => Some(Self::ReturnDevice),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -40,14 +54,17 @@ pub struct Summary {
     pub totals: Counters,
     /// Whether this agent holds the RoCE port.
     pub has_port: bool,
-    pub port_is_down: bool,
+    pub devices: Devices,
 }
 
-/// The pid and the name that a process reported when it joined.
+/// What a process reported when it joined. One with several devices open has joined once for each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: u32,
     pub name: String,
+    pub device: String,
+    /// Each of its devices, open or not, with the number of its ports.
+    pub devices: Vec<(String, u8)>,
 }
 
 pub struct ProcessInfo {
@@ -56,7 +73,7 @@ pub struct ProcessInfo {
     pub arena: OwnedFd,
 }
 
-pub struct Monitor(OwnedFd);
+pub struct Monitor(OwnedFd, Fabric);
 
 impl Monitor {
     /// `None` if the fabric has no agent.
@@ -68,7 +85,7 @@ impl Monitor {
         match retry_on_intr(|| rustix::net::connect(&agent, &address)) {
             Err(Errno::CONNREFUSED) => Ok(None),
             Err(errno) => Err(JoinError::Io(errno.into())),
-            Ok(()) if socket::is_from(&agent, fabric.user())? => Ok(Some(Self(agent))),
+            Ok(()) if socket::is_from(&agent, fabric.user())? => Ok(Some(Self(agent, fabric.clone()))),
             Ok(()) => Err(JoinError::Squatted(fabric.clone())),
         }
     }
@@ -116,8 +133,8 @@ impl Monitor {
         socket::send(&self.0, &Request::Command(number, command), &[theirs.as_fd()]).map(|()| ours)
     }
 
-    /// Sets the state in which processes that join from now on find their port.
-    pub fn set_port_down(&self, is_down: bool) -> io::Result<()> {
-        socket::send(&self.0, &Request::SetPortDown(is_down), &[])
+    /// Changes the state in which processes that join from now on find this device, or else all devices.
+    pub fn record_fault(&self, device: Option<&str>, command: Command) -> io::Result<()> {
+        socket::send(&self.0, &Request::RecordFault(self.1.to_string(), device.map(Into::into), command), &[])
     }
 }

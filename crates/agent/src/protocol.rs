@@ -1,6 +1,6 @@
 //! The messages between a process and its agent. Requests and replies share one socket, and notices come on a second.
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 use shm::SharedSet;
@@ -32,15 +32,16 @@ pub(crate) enum Request {
     /// This and the following requests come from a [`crate::Monitor`]. They name a process by its number.
     Summary,
     ProcessInfo(usize),
-    /// Comes with the socket for the process's answer. The agent does not reply to this or to [`Request::SetPortDown`].
+    /// Comes with the socket for the process's answer. The agent does not reply to this or to [`Request::RecordFault`].
     Command(usize, Command),
-    SetPortDown(bool),
+    /// Names the fabric and perhaps a device.
+    RecordFault(String, Option<String>, Command),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     /// Comes with the [`FabricState`].
-    Joined,
+    Joined(crate::Outage),
     /// The agent has too few descriptors left for another process. This is its limit.
     NoRoom(u64),
     Done(bool),
@@ -77,8 +78,6 @@ sys::shared_structs! {
         pub leases: cm::Leases,
         /// Packets from other hosts that were for no process, or were no valid management datagram.
         pub discarded: AtomicU64,
-        /// `softfabric fault` has taken the port down for every process, those to come included.
-        pub port_is_down: AtomicU32,
         pub traffic: subnet::Traffic,
     }
 }

@@ -75,6 +75,8 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
         fabric_state,
         fabric_state_file: fabric_state_file.into(),
         ended: (0, Counters::default()),
+        devices: Default::default(),
+        removal_mark: None,
         recorded_psn: Psn::new(0),
     };
     rustix::io::ioctl_fionbio(&listener, true)?;
@@ -116,6 +118,9 @@ struct Agent {
     fabric_state_file: Descriptor,
     /// How many members have left, and the sum of their counters.
     ended: (u64, Counters),
+    /// Its totals are of the members that have left.
+    devices: crate::Devices,
+    removal_mark: Option<ParentOnly>,
     recorded_psn: Psn,
 }
 
@@ -178,13 +183,15 @@ impl Agent {
     fn summary(&self) -> Summary {
         let (ended, past) = self.ended;
         let totals = self.members().fold(past, |sum, member| sum + member.counters.0.total());
+        let mut devices = self.devices.clone();
+        self.members().for_each(|member| devices.count(&member.identity.device, member.counters.0.total()));
         Summary {
             members: self.by_number.keys().map(|&number| number as u16).collect(),
             ended,
             past,
             totals,
             has_port: self.wire.is_some(),
-            port_is_down: self.fabric_state.port_is_down.load(Relaxed) != 0,
+            devices,
         }
     }
 
@@ -314,9 +321,10 @@ impl Agent {
                 let spare = (0..SPARE_DESCRIPTORS).map(|_| rustix::io::fcntl_dupfd_cloexec(&self.fabric_state_file, 3));
                 drop(spare.collect::<Result<Vec<_>, _>>()?);
                 let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
+                let outage = self.devices.entry(&identity.device).outage;
                 self.add_member(token, (id, identity), descriptors, capture)?;
                 self.cm.handle_join(fabric, id.number(), is_rejoining);
-                (Reply::Joined, vec![self.fabric_state_file.as_fd()])
+                (Reply::Joined(outage), vec![self.fabric_state_file.as_fd()])
             }
             Request::BorrowPort(address) => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
@@ -362,8 +370,11 @@ impl Agent {
                     .for_each(|(member, answers)| member.forward_command(command, answers));
                 return Ok(());
             }
-            Request::SetPortDown(is_down) => {
-                self.fabric_state.port_is_down.store(is_down.into(), Relaxed);
+            Request::RecordFault(fabric, device, command) => {
+                self.devices.apply(device.as_deref(), command);
+                let mark = || Some(fabric.parse::<Fabric>().ok()?.mark_removal().ok()?.into());
+                let has_removal = self.devices.outages().any(|outage| outage.is_removed);
+                self.removal_mark = has_removal.then(|| self.removal_mark.take().or_else(mark)).flatten();
                 return Ok(());
             }
         };
@@ -417,12 +428,13 @@ impl Agent {
     }
 
     fn remove_connection(&mut self, token: Token) {
-        let Some(Member { id, counters, capture, .. }) =
+        let Some(Member { id, counters, capture, identity, .. }) =
             self.connections.remove(&token).and_then(|connection| connection.member)
         else {
             return;
         };
         self.ended = (self.ended.0 + 1, self.ended.1 + counters.0.total());
+        self.devices.count(&identity.device, counters.0.total());
         self.by_number.remove(&id.number());
         self.xrc_domains.handle_leave(id.number());
         self.fabric_state.multicast.remove(id.number());

@@ -4,6 +4,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod bench;
+mod cards;
 mod doctor;
 mod explain;
 mod fault;
@@ -38,8 +39,10 @@ enum Command {
     Top(status::top::Options),
     /// Keep a current copy of the device's /sys in a directory, for programs that go round the C library
     Sysfs(sysfs::Options),
-    /// Break a running fabric: its port, a queue pair or the device
+    /// Break a running fabric: a port, a queue pair or a device
     Fault(fault::Options),
+    /// List the real cards whose limits --card can apply
+    Cards(cards::Options),
     /// Say what this machine allows, and how to fix what it lacks
     Doctor(status::FabricOption),
     /// Say what a reject reason, completion status or event number means
@@ -73,7 +76,8 @@ extern "C" fn main() -> c_int {
         Command::Status(options) => print("status", status::run(&options)),
         Command::Top(options) => print("top", status::top::run(&options)),
         Command::Sysfs(options) => print("sysfs", sysfs::run(options).map(|()| String::new())),
-        Command::Fault(options) => print("fault", fault::run(options)),
+        Command::Fault(options) => print("fault", fault::run(&options)),
+        Command::Cards(options) => print("cards", cards::run(&options)),
         Command::Doctor(choice) => {
             let (report, can_run) = doctor::run(&choice);
             write_out(report.as_bytes()).max((!can_run).into())

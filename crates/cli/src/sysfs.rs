@@ -82,12 +82,13 @@ fn copy_sys(root: &Path) -> io::Result<()> {
     link_all("devices", &|_| false)?;
     // The library's tree is a directory of ordinary files, which lies above this one.
     let tree = fs::canonicalize("/sys/class/infiniband/../..")?;
-    copy(&tree.join("devices/softfabric"), &root.join("devices/softfabric"), &draft)?;
-    for class in ["class/infiniband", "class/infiniband_verbs", "class/infiniband_mad"] {
-        if tree.join(class).exists() {
-            copy(&tree.join(class), &root.join(class), &draft)
+    let further = (1..engine::limits::MAX_DEVICES).map(|index| format!("devices/softfabric.{index}"));
+    let own = ["devices/softfabric", "class/infiniband", "class/infiniband_verbs", "class/infiniband_mad"];
+    for part in further.chain(own.map(String::from)) {
+        if tree.join(&part).exists() {
+            copy(&tree.join(&part), &root.join(&part), &draft)
         } else {
-            remove(&root.join(class))
+            remove(&root.join(&part))
         }?;
     }
     Ok(())

@@ -7,9 +7,12 @@ use crate::error::{Error, Result};
 use crate::events::EventQueue;
 
 pub struct ContextState {
+    pub device: Arc<str>,
     pub events: Arc<EventQueue>,
-    /// `softfabric fault` made the device fail while the context was open.
+    /// A fault made the device fail, or removed it, while the context was open.
     pub has_failed: AtomicBool,
+    /// The last queue pair to go asked for inline room and was never used, as when a library searches for that limit.
+    pub is_probing: AtomicBool,
 }
 
 impl ContextState {
@@ -17,8 +20,17 @@ impl ContextState {
         if self.has_failed.load(Relaxed) { Err(Error::DeviceFailed) } else { Ok(()) }
     }
 
+    #[inline]
+    pub fn check_same_device(&self, other: &Self, what: &'static str) -> Result<()> {
+        if std::ptr::eq(self, other) || self.device == other.device {
+            return Ok(());
+        }
+        Err(Error::OtherDevice { what, owner: other.device.clone(), user: self.device.clone() })
+    }
+
     pub fn check_owns(&self, other: &Self, what: &'static str) -> Result<()> {
         self.check_works()?;
+        self.check_same_device(other, what)?;
         if std::ptr::eq(self, other) { Ok(()) } else { Err(Error::OtherContext(what)) }
     }
 }

@@ -1,6 +1,7 @@
 //! Why a call was refused. The errno and the sentence both derive from the variant.
 
 use std::io;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use sys::RangeFault;
@@ -8,7 +9,8 @@ use verbs::limits::GID_TABLE_LENGTH;
 use verbs::{Access, KeyFault, QpState, Transport};
 use wire::Gid;
 
-use crate::fault_spec::BadFault;
+use crate::description::BadDevice;
+use crate::faults::BadFault;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -38,6 +40,21 @@ pub enum Error {
     InUse { what: &'static str, count: usize, users: &'static str },
     #[error("the {0} belongs to another device context")]
     OtherContext(&'static str),
+    #[error("the {what} belongs to the device {owner}, and cannot be used on {user}")]
+    OtherDevice { what: &'static str, owner: Arc<str>, user: Arc<str> },
+    #[error("the device has no {0}")]
+    Lacks(&'static str),
+    #[error("the device cannot {0}")]
+    LacksOperation(&'static str),
+    #[error("{1}, under --card {0}")]
+    UnderCard(Arc<str>, Box<Self>),
+    #[error(
+        "a real machine would lock {length} B, and with {locked} B locked already that is above RLIMIT_MEMLOCK of {most} B: \
+         it needs a higher `ulimit -l`, or CAP_IPC_LOCK"
+    )]
+    LockedMemory { length: u64, locked: u64, most: u64 },
+    #[error("Q_Key {0:#x} has its top bit set, which on a real machine needs CAP_NET_RAW: choose a lower one")]
+    ControlledQkey(u32),
     #[error("the file has an XRC domain already, and oflags has O_EXCL")]
     XrcDomainExists,
     #[error("the file has no XRC domain, and oflags lacks O_CREAT")]
@@ -52,11 +69,15 @@ pub enum Error {
     Setting { variable: &'static str, value: String, expected: &'static str },
     #[error("in the fault spec, {0}")]
     BadFault(#[from] BadFault),
+    #[error(transparent)]
+    BadDevice(#[from] BadDevice),
     #[error("call {turn} fails as --fault asked: {}", io::Error::from_raw_os_error(*errno))]
     Injected { turn: u64, errno: i32 },
-    #[error("the device has failed (`softfabric fault`): close it and open it again")]
+    #[error("the device has failed, by an injected fault: close it and open it again")]
     DeviceFailed,
-    #[error("the port is down (`softfabric fault`)")]
+    #[error("the device {0} has been removed by an injected fault")]
+    DeviceRemoved(String),
+    #[error("the port is down, by an injected fault")]
     PortDown,
     #[error(transparent)]
     Join(#[from] agent::JoinError),
@@ -124,7 +145,11 @@ fn describe_range(fault: &RangeFault) -> String {
 impl Error {
     pub fn errno(&self) -> i32 {
         let errno = match self {
-            Self::Unsupported(_) => Errno::OPNOTSUPP,
+            Self::Unsupported(_) | Self::Lacks(_) => Errno::OPNOTSUPP,
+            Self::UnderCard(_, cause) => return cause.errno(),
+            Self::LockedMemory { most: 0, .. } | Self::ControlledQkey(_) => Errno::PERM,
+            Self::LockedMemory { .. } => Errno::NOMEM,
+            Self::DeviceRemoved(_) => Errno::NODEV,
             Self::Exhausted { .. } | Self::SendQueueFull(_) | Self::ReceiveQueueFull(_) => Errno::NOMEM,
             Self::InUse { .. } => Errno::BUSY,
             Self::Overrun(_) => Errno::OVERFLOW,

@@ -47,7 +47,7 @@ impl UnackedEvents {
             .unwrap_or_else(PoisonError::into_inner);
         if *held != 0 && Kind::DestroyWaits.is_enabled() {
             let what = format!("{call} waits for {held} event(s) that are not acknowledged: call {remedy} first");
-            check::find(Kind::DestroyWaits, std::ptr::from_ref(self).addr() as u64, what, ("called", &Site::here()));
+            check::find(Kind::DestroyWaits, std::ptr::from_ref(self).addr() as u64, what, &[("called", &Site::here())]);
             if self
                 .acknowledged
                 .wait_timeout_while(held, CHECKED_TIMEOUT, |held| *held != 0)

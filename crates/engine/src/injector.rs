@@ -11,7 +11,7 @@ use wire::cm::RejectReason;
 use wire::{Qpn, WcStatus};
 
 use crate::error::{Error, Result};
-use crate::fault_spec::{Faults, Rule, call_named};
+use crate::faults::{Faults, Rule, call_named};
 
 /// A set of faults, and how far each has counted.
 #[derive(Default)]

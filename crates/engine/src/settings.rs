@@ -2,47 +2,38 @@
 
 use std::env;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
-use verbs::limits::Limits;
+use rustix::thread::CapabilitySet;
+use verbs::card::Card;
+use verbs::limits::{Limits, MAX_DEVICES};
 
+use crate::description::{BadDevice, DeviceSpec, LinkKind};
 use crate::error::{Error, Result};
-use crate::fault_spec::Faults;
+use crate::faults::Faults;
 
 /// Covers the TCP connection, the request, and the time that the peer's program takes to accept.
 const MPA_TIMEOUT: Duration = Duration::from_secs(10);
 
+const NAME: &str = "1 to 48 letters, digits, dots, dashes and underscores";
 const SWITCHES: [&str; 5] =
     ["SOFTFABRIC_QUIET", "SOFTFABRIC_TRACE", "SOFTFABRIC_CHECK", "SOFTFABRIC_LOCAL_ONLY", "SOFTFABRIC_WIRE"];
 
-/// What kind of device a process sees.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LinkKind {
-    #[default]
-    Roce,
-    Iwarp,
-    InfiniBand,
-}
-
-impl LinkKind {
-    pub fn from_environment() -> Result<Self> {
-        parse("SOFTFABRIC_LINK", "roce, iwarp or ib", |name| match &*name.to_ascii_lowercase() {
-            "roce" => Some(Self::Roce),
-            "iwarp" => Some(Self::Iwarp),
-            "ib" | "infiniband" => Some(Self::InfiniBand),
-            _ => None,
-        })
-    }
-}
-
+/// Those of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    /// All the process's devices, and which of them this is.
+    pub devices: Arc<[DeviceSpec]>,
+    pub index: usize,
     pub link: LinkKind,
     /// The adapter on the subnet, if the link is InfiniBand.
     pub node: Option<NodeName>,
     pub limits: Limits,
+    /// The name of the card that the limits are from. With one, Linux's own limits apply too.
+    pub card: Option<Arc<str>>,
     pub fabric: Fabric,
     pub launch: Launch,
     /// Reach peers' memory through `/proc/PID/mem` alone.
@@ -61,35 +52,67 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Those of the first device.
     pub fn from_environment() -> Result<Self> {
+        Ok(Self::of_each_device()?.swap_remove(0))
+    }
+
+    pub fn of_each_device() -> Result<Vec<Self>> {
+        let link = parse("SOFTFABRIC_LINK", "roce, iwarp or ib", LinkKind::named)?;
+        let count = |text: &str| text.parse().ok().filter(|count| (1..=MAX_DEVICES).contains(count));
+        let count = parse("SOFTFABRIC_DEVICES", "a number from 1 to 16", count)?;
+        let described = text_of("SOFTFABRIC_DEVICE").split_terminator(';').map(str::parse).collect::<Result<_, _>>()?;
+        let devices = Arc::<[_]>::from(DeviceSpec::complete(described, count.max(1), link)?);
+        let faults = Faults::from_environment()?;
+        faults.check_targets(&devices)?;
+        (0..devices.len()).map(|index| Self::of_device(&devices, index, link, &faults)).collect()
+    }
+
+    fn of_device(devices: &Arc<[DeviceSpec]>, index: usize, link: LinkKind, faults: &Faults) -> Result<Self> {
+        let (device, link) = (&devices[index], devices[index].link.unwrap_or(link));
+        let card =
+            Some(device.card.clone().unwrap_or_else(|| text_of("SOFTFABRIC_CARD"))).filter(|card| !card.is_empty());
+        let expected =
+            "a name that `softfabric cards` lists: a file is read only by `softfabric run` and `softfabric env`";
+        let card = card
+            .map(|value| {
+                value.parse::<Card>().map_err(|_| Error::Setting { variable: "SOFTFABRIC_CARD", value, expected })
+            })
+            .transpose()?;
         let revision = |text: &str| text.parse().ok().filter(|number| matches!(number, 1 | 2)).map(Some);
         let timeout = |text: &str| text.parse().ok().filter(|&millis: &u32| millis != 0).map(Some);
         for variable in SWITCHES {
             switch(variable)?;
         }
         // A subnet has no way to other hosts.
-        let node = node_name()?;
+        let host = || parse::<NodeName>("SOFTFABRIC_NODE", NAME, |name| name.parse().ok());
+        let node = (link == LinkKind::InfiniBand).then(host).transpose()?.map(|host| host.with_device(&device.name));
         let has_wire = node.is_none();
-        let (link, local_only) = (LinkKind::from_environment()?, !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY"));
+        let local_only = !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY");
         let address = parse("SOFTFABRIC_ADDRESS", "one unicast IP address that is not link-local IPv6", |text| {
             let ip = text.parse::<IpAddr>().ok()?.to_canonical();
             let needs_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
             (!ip.is_unspecified() && !ip.is_multicast() && !needs_scope).then_some(Some(ip))
         })?;
+        let address = address.filter(|_| link == LinkKind::Roce && !local_only);
+        if address.is_some() && (devices.len() > 1 || device.ports > 1 || !device.interfaces.is_empty()) {
+            return Err(BadDevice::OneAddress.into());
+        }
         Ok(Self {
+            devices: devices.clone(),
+            index,
             link,
-            address: address.filter(|_| link == LinkKind::Roce && !local_only),
+            address,
             node,
-            limits: Limits::default(),
-            faults: Faults::from_environment()?,
+            limits: card.as_ref().map(Card::limits).unwrap_or_default(),
+            card: card.map(|card| card.name.into()),
+            faults: faults.of_device(&device.name),
             mpa_revision: parse("SOFTFABRIC_MPA_REVISION", "1 or 2", revision)?.unwrap_or(2),
             mpa_timeout: parse("SOFTFABRIC_MPA_TIMEOUT", "a positive number of milliseconds", timeout)?
                 .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
             local_only,
             always_wire: has_wire && is_set("SOFTFABRIC_WIRE"),
-            fabric: parse("SOFTFABRIC_FABRIC", "1 to 48 letters, digits, dots, dashes and underscores", |name| {
-                name.parse().ok()
-            })?,
+            fabric: parse("SOFTFABRIC_FABRIC", NAME, |name| name.parse().ok())?,
             launch: env::var_os("SOFTFABRIC_AGENT")
                 .filter(|path| !path.is_empty())
                 .map_or(Launch::Thread, |path| Launch::Program(path.into())),
@@ -100,27 +123,55 @@ impl Settings {
             })?,
         })
     }
+
+    pub fn device(&self) -> &DeviceSpec {
+        &self.devices[self.index]
+    }
+
+    pub fn name(&self) -> &str {
+        &self.device().name
+    }
+
+    /// Whether Linux's own limits apply, and this thread has no privilege that lifts them.
+    pub fn lacks(&self, capability: CapabilitySet) -> bool {
+        self.card.is_some() && rustix::thread::capabilities(None).is_ok_and(|sets| !sets.effective.contains(capability))
+    }
+
+    /// Refuses what the card lacks.
+    pub fn require(&self, has_it: bool, what: &'static str) -> Result<()> {
+        if has_it { Ok(()) } else { Err(self.blame_card(Error::Lacks(what))) }
+    }
+
+    /// Adds the card's name to a refusal that its limits have caused.
+    pub fn blame_card(&self, error: Error) -> Error {
+        match (&self.card, &error) {
+            (
+                Some(card),
+                Error::AboveLimit { .. } | Error::Exhausted { .. } | Error::Lacks(_) | Error::LacksOperation(_),
+            ) => Error::UnderCard(card.clone(), Box::new(error)),
+            _ => error,
+        }
+    }
 }
 
 impl Faults {
     pub fn from_environment() -> Result<Self> {
-        let spec = env::var_os("SOFTFABRIC_FAULT").unwrap_or_default();
-        let mut faults: Self = if spec.is_empty() { Self::default() } else { spec.to_string_lossy().parse()? };
+        static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let spec = text_of("SOFTFABRIC_FAULT");
+        let mut faults: Self = if spec.is_empty() { Self::default() } else { spec.parse()? };
+        faults.schedule.start = Some(*FIRST_CALL);
         faults.seed = parse("SOFTFABRIC_SEED", "a whole number below 2^64", |seed| seed.parse().ok())?;
         Ok(faults)
     }
 }
 
-/// The adapter that this process is on, if its link is InfiniBand. It is the same for all of a process's fabrics.
-fn node_name() -> Result<Option<NodeName>> {
-    let name =
-        || parse("SOFTFABRIC_NODE", "1 to 48 letters, digits, dots, dashes and underscores", |name| name.parse().ok());
-    (LinkKind::from_environment()? == LinkKind::InfiniBand).then(name).transpose()
+fn text_of(variable: &str) -> String {
+    env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// An unset or empty variable gives the default.
 fn parse<T: Default>(variable: &'static str, expected: &'static str, read: impl Fn(&str) -> Option<T>) -> Result<T> {
-    let value = env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned();
+    let value = text_of(variable);
     if value.is_empty() { Ok(T::default()) } else { read(&value).ok_or(Error::Setting { variable, value, expected }) }
 }
 

@@ -1,4 +1,4 @@
-//! What `/sys` and netlink show of the device at one moment.
+//! What `/sys` and netlink show of a device at one moment.
 
 use ctypes::ibv_port_attr;
 use engine::status::Counters;
@@ -6,23 +6,32 @@ use engine::{Fabric, GidEntry, LinkKind};
 
 pub struct Device {
     pub fabric: Fabric,
+    pub name: String,
+    pub index: usize,
     pub link: LinkKind,
     pub guid: [u8; 8],
     pub node_description: String,
-    pub port: ibv_port_attr,
+    pub ports: Vec<Port>,
     pub gigabits_per_second: u64,
-    pub gids: Vec<GidEntry>,
-    /// The name and index of the network interface of a RoCE or iWARP port.
-    pub interface: Option<(String, u32)>,
     /// Of all the fabric's processes.
     pub totals: Counters,
     /// On InfiniBand, the words that the adapter has sent and received, and then the packets.
     pub traffic: Option<[u64; 4]>,
 }
 
-impl Device {
-    pub const NAME: &str = "soft0";
+pub struct Port {
+    pub number: u8,
+    pub attributes: ibv_port_attr,
+    /// Each with its index.
+    pub gids: Vec<(usize, GidEntry)>,
+    /// The name and index of the network interface of a RoCE or iWARP port.
+    pub interface: Option<(String, u32)>,
+}
 
+/// Describes the devices that are present.
+pub type Describe = fn() -> engine::Result<Vec<Device>>;
+
+impl Device {
     /// The standard counters that are counted. As on any card, data is counted in words of four bytes.
     pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {
         const NAMES: [&str; 4] = ["port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets"];

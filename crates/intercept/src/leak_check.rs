@@ -54,7 +54,7 @@ extern "C" fn report_leaks() {
                 Kind::NeverFreed,
                 address as u64,
                 format_args!("the {c_type} at {address:#x} is still there at exit"),
-                ("made", &created_at),
+                &[("made", &created_at)],
             );
         }
         if check::owes_exit_status() {

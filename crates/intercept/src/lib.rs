@@ -13,7 +13,7 @@ mod trace;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use device::Device;
+pub use device::{Describe, Device, Port};
 pub use trace::Argument;
 
 /// Runs `work` so that the program cannot notice: errno is preserved, cancellation is deferred, and a panic becomes

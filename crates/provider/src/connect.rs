@@ -145,6 +145,11 @@ impl State {
     /// For a connectionless endpoint that has no route to `peer`.
     #[cold]
     pub fn connect_on_demand(&mut self, endpoint: usize, peer: Peer) -> Result<usize> {
+        sys::with_enough_stack(|| self.connect_to_peer(endpoint, peer))
+    }
+
+    #[inline(never)]
+    fn connect_to_peer(&mut self, endpoint: usize, peer: Peer) -> Result<usize> {
         let owner = self.endpoints[endpoint].parent.unwrap_or(endpoint);
         let name = name_of(&self.id_of(owner)?, &self.device.settings)?;
         let connect_data =

@@ -92,6 +92,16 @@ impl Arena {
         self.published.keys[key_slot(sge.lkey.0)].plain(sge, domain, write)
     }
 
+    /// Whether it is the key of a region that has no bytes of its own.
+    pub fn is_null(&self, key: wire::Lkey) -> bool {
+        self.published.keys[key_slot(key.0)].read().is_some_and(|(entry, _)| entry.kind == KeyKind::Null)
+    }
+
+    /// Whether it is the lkey or the rkey of a region or window here.
+    pub fn has_key(&self, key: u32) -> bool {
+        self.published.keys[key_slot(key)].read().is_some_and(|(entry, _)| entry.rkey.0 == key & !LOCAL_BIT)
+    }
+
     /// Checks that a queue pair may invalidate a key.
     pub fn check_invalidate(&self, rkey: Rkey, domain: u32, qpn: Qpn) -> Result<(), KeyFault> {
         match self.entry(rkey.0, KeyUser { domain, responder: Some(qpn) })?.0.kind {

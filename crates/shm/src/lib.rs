@@ -14,6 +14,7 @@ mod keys;
 mod lane;
 mod lock;
 mod offer;
+mod ports;
 mod process_id;
 mod qps;
 mod receives;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use sys::{Doorbell, LifeSign, ParentOnly, Segment, SharedBytes, Zone};
-use verbs::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_QP, MAX_SGE, MAX_SRQ};
+use verbs::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_PORTS, MAX_QP, MAX_SGE, MAX_SRQ};
 
 pub use attachments::Attachment;
 pub use completions::{Arming, CqLive, CqRecord};
@@ -147,8 +148,10 @@ sys::shared_structs! {
         /// Its adapter on a subnet. Zero on the other links.
         pub lid: AtomicU32,
         pub guid: AtomicU64,
-        /// After setting it, the owner changes the version of each of its queue pairs.
-        pub port_is_down: AtomicU32,
+        /// A bit for each port. After setting one, the owner changes the version of each of that port's queue pairs.
+        pub ports_down: AtomicU32,
+        pub lacks_atomics: AtomicU32,
+        pub other_gids: [ports::OtherGids; MAX_PORTS],
         pub attachments_used: AtomicU32,
         pub attachments: [Attachment; MAX_ATTACHMENTS],
         pub qps: [QpRecord; MAX_QP],
@@ -248,11 +251,6 @@ impl Arena {
     pub fn signal_ring(&self, index: usize) {
         self.live.signalled_rings.insert(index);
         self.live.serving.needs_scan.store(1, SeqCst);
-    }
-
-    #[inline(always)]
-    pub fn is_port_down(&self) -> bool {
-        self.published.port_is_down.load(SeqCst) != 0
     }
 
     /// The lock that makes an atomic's read and write of this address one step.

@@ -17,6 +17,10 @@ sys::shared_structs! {
         pub mtu: AtomicU8,
         pub min_rnr_timer: AtomicU8,
         pub responder_resources: AtomicU8,
+        /// One less than its port's number.
+        port: AtomicU8,
+        /// Set for a connection of a library that uses one device whatever the address.
+        pub takes_any_gid: AtomicU8,
         /// Changes after anything else here has, and never repeats for a later queue pair in the slot.
         pub version: AtomicU32,
         pub access: AtomicU32,
@@ -79,6 +83,15 @@ impl QpRecord {
     #[inline(always)]
     pub fn transport(&self) -> Transport {
         Transport::from_number(self.transport.load(Relaxed).into()).unwrap_or(Transport::Rc)
+    }
+
+    #[inline(always)]
+    pub fn port(&self) -> u8 {
+        self.port.load(Relaxed) % verbs::limits::MAX_PORTS as u8 + 1
+    }
+
+    pub fn set_port(&self, number: u8) {
+        self.port.store(number - 1, Relaxed);
     }
 
     #[inline(always)]

@@ -52,6 +52,8 @@ sys::shared_structs! {
         pub completed: AtomicU32,
         /// Set by an initiator that sleeps until a receive is posted.
         pub awaited: AtomicU32,
+        /// Set by whoever finds no receive for a reliable message. Only `--check` looks at it.
+        pub missed: AtomicU32,
     }
 }
 
@@ -91,6 +93,13 @@ impl Arena {
 }
 
 impl<'a> Receives<'a> {
+    #[cold]
+    pub fn note_miss(&self) {
+        if self.live.owner.missed.load(Relaxed) == 0 {
+            self.live.owner.missed.store(1, Relaxed);
+        }
+    }
+
     #[inline(always)]
     fn stride(max_sge: u32) -> usize {
         2 + 2 * max_sge as usize

@@ -30,9 +30,9 @@ impl Peer {
     /// A header that names no way back gives a peer to which sending fails.
     pub(crate) fn sender_of(device: &Device, completion: &engine::Completion, header: &[u8; GRH_LENGTH]) -> Self {
         let address = if device.0.context.node().is_some() {
-            AddressAttributes { lid: completion.source_lid, port: Port::NUMBER, ..AddressAttributes::default() }
+            AddressAttributes { lid: completion.source_lid, port: Port::FIRST, ..AddressAttributes::default() }
         } else {
-            device.0.context.port(Port::NUMBER.into()).and_then(|port| port.reply_to(header)).unwrap_or_default()
+            device.0.context.port(Port::FIRST.into()).and_then(|port| port.reply_to(header)).unwrap_or_default()
         };
         Self { address, qpn: completion.source }
     }
@@ -100,7 +100,7 @@ impl DatagramSocket {
     fn post(&mut self, buffer: Buffer, peer: &Peer, extra: ImmOrInvalidate) -> Result<RequestId> {
         let handle = || {
             // The device would drop a longer one and still complete it.
-            let mtu = self.device.0.context.port(engine::Port::NUMBER.into())?.mtu().bytes();
+            let mtu = self.device.0.context.port(engine::Port::FIRST.into())?.mtu().bytes();
             engine::Error::at_most("a datagram's length", buffer.len() as u64, mtu.into(), "the port's MTU")?;
             Ok(AddressHandle::new(&self.device.0.domain, peer.address)?)
         };

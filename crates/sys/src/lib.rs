@@ -19,6 +19,7 @@ mod shared;
 mod span;
 mod spawn;
 mod stack;
+mod tasks;
 pub mod tcp;
 mod threads;
 pub mod udp;
@@ -46,6 +47,7 @@ pub use shared::{
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached};
 pub use stack::with_enough_stack;
+pub use tasks::{program_threads, sleeps_on};
 pub use threads::spawn_thread;
 pub use valgrind::is_under_valgrind;
 pub use zone::Zone;

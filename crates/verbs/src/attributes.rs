@@ -1,6 +1,8 @@
 //! A queue pair's attributes, and a program's request to change them.
 
-use wire::{Mtu, Psn, Qpn};
+use std::time::Duration;
+
+use wire::{Mtu, Psn, Qpn, ack_timeout};
 
 use crate::{Access, Address, AddressAttributes, Mask, QpState};
 
@@ -50,6 +52,7 @@ pub struct Attributes {
     pub state: QpState,
     /// In SQD, with requests from before still under way.
     pub draining: bool,
+    pub port: u8,
     pub access: Access,
     pub qkey: u32,
     pub address: Address,
@@ -78,6 +81,7 @@ impl Attributes {
         Self {
             state: QpState::Reset,
             draining: false,
+            port: 1,
             access: Access::empty(),
             qkey: 0,
             address: Address::default(),
@@ -92,6 +96,18 @@ impl Attributes {
             initiator_depth: 0,
             responder_resources: 0,
         }
+    }
+
+    /// How long a request goes unanswered before it fails. `None` is for ever.
+    pub fn retry_time(&self) -> Option<Duration> {
+        Some(ack_timeout(self.timeout)? * (u32::from(self.retry_count) + 1))
+    }
+
+    /// As [`Self::retry_time`], for a peer that is known to have ended. A program may rightly leave its last request
+    /// unanswered and exit, so that must not fail at once. But nothing is gained by waiting long.
+    pub fn retry_time_for_ended_peer(&self) -> Duration {
+        const LONGEST: Duration = Duration::from_secs(1);
+        self.retry_time().map_or(LONGEST, |time| time.min(LONGEST))
     }
 
     /// The Q_Key that a datagram carries. One with the top bit set stands for the sender's own.

@@ -61,6 +61,8 @@ pub enum NakReason {
     Key(Rkey, KeyFault),
     #[error("its qp_access_flags lack {0}")]
     NotAllowed(Access),
+    #[error("its card has no atomics")]
+    NoAtomics,
     #[error("its max_dest_rd_atomic is 0, which allows no read or atomic")]
     NoResponderResources,
     #[error("an atomic needs an address aligned to a multiple of 8, and {0:#x} is not")]
@@ -153,6 +155,10 @@ pub enum NoResponse {
     Lid { sent: u16, actual: u16 },
     #[error("is not at GID {0}: check grh.dgid, or clear is_global to address it by LID alone")]
     Gid(Gid),
+    #[error(
+        "is not at GID {0}, which belongs to another device or port of its host: give grh.dgid a GID of its own port"
+    )]
+    OtherPort(Gid),
     #[error("is gone: its process, pid {0}, has ended or closed its device")]
     Ended(u32),
     #[error("of pid {pid} is {} {state}, and takes requests only from RTR on", if *state == QpState::Err { "in" } else { "still in" })]
@@ -171,7 +177,7 @@ pub enum NoResponse {
     NoReceive,
     #[error("is not polling its CQ, which can take no more from this process")]
     Crowded,
-    #[error("is out of reach: the port of pid {0} is down (`softfabric fault`)")]
+    #[error("is out of reach: the port of pid {0} is down, by an injected fault")]
     PortDown(u32),
     #[error("never got it: --fault lost a packet on every try")]
     Lost,
@@ -264,6 +270,6 @@ pub enum FlushCause {
     Overrun,
     #[error("its iWARP connection has ended")]
     Disconnected,
-    #[error("`softfabric fault` made it fail")]
+    #[error("an injected fault made it fail")]
     Injected,
 }

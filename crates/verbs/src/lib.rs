@@ -2,6 +2,7 @@
 
 mod address;
 mod attributes;
+pub mod card;
 mod failure;
 mod flags;
 pub mod limits;

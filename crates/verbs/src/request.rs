@@ -107,6 +107,12 @@ impl Operation {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
 
+    /// How many bytes it moves, given the length of its scatter list.
+    #[inline(always)]
+    pub fn length_moved(&self, local: u32) -> u32 {
+        if matches!(self, Self::Atomic(..)) { 8 } else { local }
+    }
+
     /// The peer's memory that it names, and the access that it needs there.
     #[inline(always)]
     pub fn remote(&self) -> Option<(Remote, Access)> {

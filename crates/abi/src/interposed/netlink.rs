@@ -8,7 +8,7 @@ use intercept::interpose::NextSymbol;
 use intercept::netlink;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 
-use super::device::describe_device;
+use super::device::describe_devices;
 use crate::guard::{OrMinusOne, guard_uncancellable};
 
 const NETLINK_RDMA: c_int = 20;
@@ -87,7 +87,7 @@ fn answer(fd: c_int, buffers: &[iovec]) -> isize {
         let sent: Vec<u8> = sent.copied().collect();
         // SAFETY: the program is in a call on this descriptor.
         let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-        netlink::answer(socket, &sent, describe_device).map_err(engine::Error::system("answer a netlink request"))?;
+        netlink::answer(socket, &sent, describe_devices).map_err(engine::Error::system("answer a netlink request"))?;
         Ok(sent.len() as isize)
     })
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use intercept::interpose::{NextSymbol, may_be_device_path};
 use intercept::sysfs;
 
-use super::device::describe_device;
+use super::device::describe_devices;
 use super::raw_stat;
 use crate::guard::{OrZero, guard_uncancellable};
 
@@ -19,7 +19,7 @@ fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_cha
         let target = sysfs::redirect(
             unsafe { CStr::from_ptr(path) }.to_bytes(),
             name.contains("opendir") || name.contains("scandir"),
-            describe_device,
+            describe_devices,
         )?;
         let target = target.filter(|target| target.len() < buffer.len());
         Ok(target.map(|target| buffer[..target.len()].copy_from_slice(&target)).is_some())

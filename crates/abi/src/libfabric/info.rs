@@ -14,7 +14,6 @@ use crate::guard::{OrNull, Void, export};
 use crate::rdmacm::sockaddr;
 
 const NAME: &CStr = c"softfabric";
-const DOMAIN_NAME: &CStr = c"soft0";
 const PROTOCOL: u32 = PROV_SPECIFIC | 0x5346;
 /// libfabric passes it when a utility provider looks for one to layer on. Such a pair would be listed before this
 /// provider, under its name, and be slower.
@@ -52,6 +51,12 @@ fn allocate<T>(value: T) -> Result<*mut T, Error> {
         (!place.is_null()).then(|| place.write(value)).ok_or(Error::Silent(libc::ENOMEM))?;
         Ok(place)
     }
+}
+
+/// The provider runs on the first device.
+fn domain_name() -> &'static CStr {
+    // SAFETY: there is always a first device, which is never freed, and its name is a C string.
+    unsafe { CStr::from_ptr((*crate::verbs::device_at(0)).name.as_ptr()) }
 }
 
 fn allocate_name(name: &CStr) -> Result<*mut c_char, Error> {
@@ -163,7 +168,7 @@ impl Parts {
         let hints = [
             ("ep_attr->protocol", [0, PROTOCOL].contains(&self.2.protocol)),
             ("domain_attr->caps", self.3.caps & !offer.3.caps == 0),
-            ("domain_attr->name", is_named(self.3.name, DOMAIN_NAME)),
+            ("domain_attr->name", is_named(self.3.name, domain_name())),
             ("fabric_attr->name", is_named(self.4.name, NAME)),
             ("domain_attr->domain", is_ours(self.3.domain.cast())),
             ("fabric_attr->fabric", is_ours(self.4.fabric.cast())),
@@ -217,7 +222,7 @@ pub fn describe(terms: &Terms, version: Option<Version>) -> Result<*mut fi_info,
         tx_attr: allocate(tx)?,
         rx_attr: allocate(rx)?,
         ep_attr: allocate(ep)?,
-        domain_attr: allocate(NewestDomain(fi_domain_attr { name: allocate_name(DOMAIN_NAME)?, ..domain }, tail))?
+        domain_attr: allocate(NewestDomain(fi_domain_attr { name: allocate_name(domain_name())?, ..domain }, tail))?
             .cast(),
         fabric_attr: allocate(fi_fabric_attr { name: allocate_name(NAME)?, ..fabric })?,
         ..Default::default()

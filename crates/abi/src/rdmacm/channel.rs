@@ -31,7 +31,7 @@ objects! {
 }
 
 pub(super) fn new_channel() -> Result<*mut rdma_event_channel, Error> {
-    let channel = engine::cm_channel(&Settings::from_environment()?)?;
+    let channel = engine::cm_channel_on(&Settings::of_each_device()?)?;
     let pointer: *mut rdma_event_channel = hand_out(rdma_event_channel { fd: channel.as_fd().as_raw_fd() }, channel);
     DESTROYED.get().locked().retain(|&(address, _)| address != pointer.addr());
     Ok(pointer)

@@ -1,7 +1,7 @@
-//! The one context and the default protection and XRC domains that all ids of a process share.
+//! The context, and the default protection and XRC domains, that all ids on one device share.
 //!
 //! As in librdmacm, the domains go with the last id, and the context stays valid for good. But it lets go of the device, with
-//! its threads and descriptors, while nothing uses it.
+//! its threads and descriptors, while nothing uses it. A device that has failed gets a new context.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
@@ -23,12 +23,15 @@ pub(super) fn made<T>(pointer: *mut T) -> Result<*mut T, Error> {
     Ok(pointer)
 }
 
-/// An object that is made on first use. A failure is not remembered.
-type Shared<T> = PerProcess<Mutex<AtomicPtr<T>>>;
+/// Each domain is made on first use. A failure is not remembered.
+struct Shared {
+    index: usize,
+    context: AtomicPtr<ibv_context>,
+    domain: AtomicPtr<ibv_pd>,
+    xrc_domain: AtomicPtr<ibv_xrcd>,
+}
 
-static CONTEXT: Shared<ibv_context> = PerProcess::new();
-static DOMAIN: Shared<ibv_pd> = PerProcess::new();
-static XRC_DOMAIN: Shared<ibv_xrcd> = PerProcess::new();
+static DEVICES: PerProcess<Mutex<Vec<Shared>>> = PerProcess::new();
 static IDS: PerProcess<AtomicUsize> = PerProcess::new();
 
 /// Counts an id for as long as it lives.
@@ -47,71 +50,82 @@ impl Drop for IdCount {
     }
 }
 
-/// Follows the end of any object. Freeing the domain comes back here, and then finds the lock taken.
+/// Follows the end of any object. Freeing a domain comes back here, and then finds the lock taken.
 pub(crate) fn release_if_unused() {
-    let Some(domain) = (IDS.get().load(SeqCst) == 0).then(|| DOMAIN.get().try_lock().ok()).flatten() else { return };
-    let is_freed = |pd| destroy::<ibv_pd>(pd, |pd| pd.domain.destroy()).is_ok();
-    if IDS.get().load(SeqCst) == 0 && !domain.load(Relaxed).is_null() && is_freed(domain.load(Relaxed)) {
-        domain.store(ptr::null_mut(), Relaxed);
+    fn free<C: Object>(slot: &AtomicPtr<C>, end: impl FnOnce(&C::Inner) -> engine::Result<()>) {
+        if IDS.get().load(SeqCst) == 0 && !slot.load(Relaxed).is_null() && destroy(slot.load(Relaxed), end).is_ok() {
+            slot.store(ptr::null_mut(), Relaxed);
+        }
     }
-    if let Ok(xrcd) = XRC_DOMAIN.get().try_lock()
-        && IDS.get().load(SeqCst) == 0
-        && !xrcd.load(Relaxed).is_null()
-        && destroy(xrcd.load(Relaxed), |domain| domain.close()).is_ok()
-    {
-        xrcd.store(ptr::null_mut(), Relaxed);
-    }
-    if let Ok(context) = inner(CONTEXT.get().locked().load(Relaxed)) {
-        context.suspend_if_unused();
+    let Some(devices) = (IDS.get().load(SeqCst) == 0).then(|| DEVICES.get().try_lock().ok()).flatten() else { return };
+    for Shared { context, domain, xrc_domain, .. } in devices.iter() {
+        free(domain, |pd| pd.domain.destroy());
+        free(xrc_domain, |domain| domain.close());
+        inner(context.load(Relaxed)).into_iter().for_each(|context| context.suspend_if_unused());
     }
 }
 
-fn shared<T: 'static>(slot: &Shared<T>, make: impl FnOnce() -> Result<*mut T, Error>) -> Result<*mut T, Error> {
-    let slot = slot.get().locked();
+fn kept<T>(pointer: *mut T) -> *mut T {
+    intercept::leak_check::untrack(pointer);
+    pointer
+}
+
+/// That of the device with this index.
+pub(super) fn context(index: usize) -> Result<*mut ibv_context, Error> {
+    let mut devices = DEVICES.get().locked();
+    let its = devices.iter().filter(|device| device.index == index).map(|device| device.context.load(Relaxed));
+    if let Some(context) = its.last().filter(|&context| inner(context).is_ok_and(|context| !context.has_failed())) {
+        return Ok(context);
+    }
+    // SAFETY: the device is one of the list's, or null.
+    let context = kept(made(unsafe { ibv_open_device(device_at(index)) })?);
+    devices.push(Shared {
+        index,
+        context: context.into(),
+        domain: AtomicPtr::default(),
+        xrc_domain: AtomicPtr::default(),
+    });
+    Ok(context)
+}
+
+fn shared<T>(
+    context: *mut ibv_context,
+    slot: fn(&Shared) -> &AtomicPtr<T>,
+    make: impl FnOnce() -> Result<*mut T, Error>,
+) -> Result<*mut T, Error> {
+    let devices = DEVICES.get().locked();
+    let slot = devices.iter().find(|device| device.context.load(Relaxed) == context).map(slot);
+    let slot =
+        slot.ok_or(engine::Error::Rule("id->verbs is a context of the program's own, which has no default domain"))?;
     if slot.load(Relaxed).is_null() {
-        slot.store(make()?, Relaxed);
-        intercept::leak_check::untrack(slot.load(Relaxed));
+        slot.store(kept(make()?), Relaxed);
     }
     Ok(slot.load(Relaxed))
 }
 
-pub(super) fn context() -> Result<*mut ibv_context, Error> {
-    // SAFETY: the list has one device, and is freed after its last use.
-    shared(&CONTEXT, || unsafe {
-        let list = made(ibv_get_device_list(ptr::null_mut()))?;
-        let context = made(ibv_open_device(*list));
-        ibv_free_device_list(list);
-        context
-    })
-}
-
-pub(super) fn default_domain() -> Result<*mut ibv_pd, Error> {
+pub(super) fn default_domain(context: *mut ibv_context) -> Result<*mut ibv_pd, Error> {
     // SAFETY: the context is open.
-    shared(&DOMAIN, || made(unsafe { ibv_alloc_pd(context()?) }))
+    shared(context, |device| &device.domain, || made(unsafe { ibv_alloc_pd(context) }))
 }
 
 /// It has no file, so it is this process's alone.
-pub(super) fn default_xrc_domain() -> Result<*mut ibv_xrcd, Error> {
-    shared(&XRC_DOMAIN, || {
-        let context = context()?;
-        Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(None, engine::XrcOpening::ANY)?))
-    })
+pub(super) fn default_xrc_domain(context: *mut ibv_context) -> Result<*mut ibv_xrcd, Error> {
+    let open = || Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(None, engine::XrcOpening::ANY)?));
+    shared(context, |device| &device.xrc_domain, open)
 }
-
-type List = [*mut ibv_context; 2];
 
 export! {
     "RDMACM_1.0" fn rdma_get_devices(num_devices: *mut c_int) -> OrNull<*mut ibv_context> {
-        let context = context();
+        let contexts: Result<Vec<_>, _> = present_devices().into_iter().map(context).collect();
         release_if_unused();
-        output(num_devices, "num_devices").into_iter().for_each(|count| *count = context.is_ok().into());
-        Ok(Box::into_raw(Box::<List>::new([context?, ptr::null_mut()])).cast())
+        output(num_devices, "num_devices").into_iter().for_each(|count| *count = 0);
+        Ok(hand_out_list(&contexts?, num_devices))
     }
 
     "RDMACM_1.0" fn rdma_free_devices(list: *mut *mut ibv_context) -> Void {
         if !list.is_null() {
             // SAFETY: it came from `rdma_get_devices`.
-            drop(unsafe { Box::from_raw(list.cast::<List>()) });
+            drop(unsafe { Box::from_raw(list.cast::<List<ibv_context>>()) });
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::{io, ptr};
 
 use ctypes::*;
 use engine::cm::{Detail, Event, UDP_QKEY};
+use engine::{LinkKind, Settings};
 use sys::Unpoisoned;
 use wire::cm::{CmEventType, CmTransport, reject_text};
 use wire::{Code, Qpn};
@@ -67,7 +68,7 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
     let (mut id, mut listen_id) = (event.token as *mut rdma_cm_id, ptr::null_mut());
     match event.kind {
         CmEventType::AddrResolved => show_addresses(id)?,
-        CmEventType::RouteResolved if !is_iwarp() => show_path(id)?,
+        CmEventType::RouteResolved if event.id.port().link != LinkKind::Iwarp => show_path(id)?,
         CmEventType::ConnectRequest => {
             (listen_id, id) = (id, create_incoming(id, event.id.clone()).inspect_err(|_| event.id.destroy())?);
         }
@@ -167,7 +168,8 @@ export! {
     }
 
     /// The words for the status of RDMA_CM_EVENT_REJECTED. The id may be NULL.
-    "RDMACM_1.0" fn rdma_reject_msg(_id: *mut rdma_cm_id, reason: c_int) -> OrNull<c_char> {
-        Ok(reject_text(if is_iwarp() { CmTransport::Iwarp } else { CmTransport::InfiniBand }, reason).as_ptr().cast_mut())
+    "RDMACM_1.0" fn rdma_reject_msg(id: *mut rdma_cm_id, reason: c_int) -> OrNull<c_char> {
+        let link = inner(id).map_or_else(|_| Settings::from_environment().ok().map(|first| first.link), |id| Some(id.id.port().link));
+        Ok(reject_text(if link == Some(LinkKind::Iwarp) { CmTransport::Iwarp } else { CmTransport::InfiniBand }, reason).as_ptr().cast_mut())
     }
 }

@@ -96,9 +96,11 @@ pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
         };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
         shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
-        (shown.verbs, shown.port_num) = (device::context()?, Port::NUMBER);
+        if shown.verbs.is_null() {
+            (shown.verbs, shown.port_num) = (device::context(route.device)?, inner(id)?.id.port().number);
+        }
         if shown.pd.is_null() {
-            shown.pd = device::default_domain()?;
+            shown.pd = device::default_domain(shown.verbs)?;
         }
     }
     Ok(())
@@ -243,7 +245,7 @@ export! {
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
         bind(id, addr)?;
-        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(inner(id)?.id.port(), Address::read(addr, "addr")?)? {
+        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(&inner(id)?.id.port(), Address::read(addr, "addr")?)? {
             let shown = output(id, "id")?;
             (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
         }

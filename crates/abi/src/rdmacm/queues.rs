@@ -78,7 +78,7 @@ fn domain_for(id: &rdma_cm_id, given: *mut ibv_pd) -> Result<*mut ibv_pd, Error>
     if id.verbs.is_null() {
         return Err(rule("the id has no device yet: bind it to an address, or wait for ADDR_RESOLVED"));
     }
-    let pd = [given, id.pd].into_iter().find(|pd| !pd.is_null()).map_or_else(default_domain, Ok)?;
+    let pd = [given, id.pd].into_iter().find(|pd| !pd.is_null()).map_or_else(|| default_domain(id.verbs), Ok)?;
     if input(pd, "pd")?.context != id.verbs {
         return Err(rule("the protection domain belongs to another context: allocate it on id->verbs"));
     }
@@ -159,7 +159,7 @@ fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), 
         asked.srq = shown.srq;
     }
     if asked.qp_type == Transport::XrcReceive as u32 && (asked.comp_mask & QP_HAS_XRCD == 0 || asked.xrcd.is_null()) {
-        asked.xrcd = default_xrc_domain()?;
+        asked.xrcd = default_xrc_domain(shown.verbs)?;
         asked.comp_mask |= QP_HAS_XRCD;
     }
     let mut attempt = || {
@@ -202,7 +202,7 @@ fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<()
     let mut attempt = || {
         let is_xrc = asked.comp_mask & SRQ_HAS_TYPE != 0 && asked.srq_type == SRQ_XRC;
         if is_xrc && (asked.comp_mask & SRQ_HAS_XRCD == 0 || asked.xrcd.is_null()) {
-            asked.xrcd = default_xrc_domain()?;
+            asked.xrcd = default_xrc_domain(shown.verbs)?;
             asked.comp_mask |= SRQ_HAS_XRCD;
         }
         if is_xrc && (asked.comp_mask & SRQ_HAS_CQ == 0 || asked.cq.is_null()) {

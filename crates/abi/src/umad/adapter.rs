@@ -1,55 +1,53 @@
-//! What the adapter and its port look like. This works on every link.
+//! What the adapters and their ports look like. This works on every link.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use ctypes::*;
-use engine::status::{Observer, PortStatus};
 use engine::subnet::SubnetError;
-use engine::{Adapter, Port, Settings};
+use engine::{Adapter, LinkKind, Port, Settings};
 use sys::{PerProcess, Unpoisoned};
 
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, OrNull, Void, export};
 use crate::verbs::*;
 
-const NAME: &str = "soft0";
+fn present_adapters() -> engine::Result<Vec<Settings>> {
+    Ok(Settings::of_each_device()?.into_iter().filter(engine::is_present).collect())
+}
 
-/// NULL and port 0 mean any.
-pub(super) fn check(name: *const c_char, port: c_int) -> Result<(), Error> {
+/// The adapter and the number of its port. NULL means the first adapter on InfiniBand or else of any link, and 0 its first
+/// port.
+pub(super) fn find(name: *const c_char, port: c_int) -> Result<(Settings, u8), Error> {
     // SAFETY: a name that is not null is a C string.
     let name = present(name).map(|_| unsafe { CStr::from_ptr(name) }.to_string_lossy());
-    match name.filter(|name| name != NAME) {
-        Some(name) => Err(Error::NoAdapter(name.into_owned())),
-        None if port == 0 => Ok(()),
-        None => Ok(Port::check_number(count("portnum", port)?)?),
-    }
+    let suited = present_adapters()?.into_iter().filter(|it| name.as_ref().is_none_or(|name| name == it.name()));
+    let settings =
+        suited.min_by_key(|it| it.node.is_none()).ok_or_else(|| Error::NoAdapter(name.unwrap_or_default().into()))?;
+    engine::Error::at_most("the port number", count("portnum", port)?, settings.device().ports.into(), "numports")?;
+    Ok((settings, port.max(1) as u8))
 }
 
 /// On InfiniBand, the adapter that management calls and `/sys` show. A process that has asked stays on the subnet, so that
 /// its LID stays the same.
-pub(crate) fn own_adapter() -> engine::Result<Option<Arc<Adapter>>> {
-    static ADAPTER: PerProcess<Mutex<Option<Arc<Adapter>>>> = PerProcess::new();
-    let (settings, mut adapter) = (Settings::from_environment()?, ADAPTER.get().locked());
-    if !adapter.as_ref().is_some_and(|adapter| adapter.is_intact()) && settings.node.is_some() {
-        *adapter = Some(Arc::new(Adapter::open(&settings)?));
+pub(crate) fn adapter_of(settings: &Settings) -> engine::Result<Option<Arc<Adapter>>> {
+    static ADAPTERS: PerProcess<Mutex<HashMap<usize, Arc<Adapter>>>> = PerProcess::new();
+    let mut adapters = ADAPTERS.get().locked();
+    if !adapters.get(&settings.index).is_some_and(|adapter| adapter.is_intact()) && settings.node.is_some() {
+        adapters.insert(settings.index, Arc::new(Adapter::open(settings)?));
     }
-    Ok(adapter.clone())
+    Ok(adapters.get(&settings.index).cloned())
 }
 
-/// The port's state and counters, for a process that need not be on the fabric.
-pub(crate) fn port_status() -> engine::Result<PortStatus> {
-    Observer::new(&Settings::from_environment()?.fabric)?.port()
-}
-
-fn describe_port() -> Result<umad_port, Error> {
-    let (port, node) = (&Port::discover(), own_adapter()?.map(|adapter| adapter.node));
-    let (attributes, gid) =
-        (port_attributes(port, node.as_ref(), port_status()?.is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
+fn describe_port(settings: &Settings, number: u8) -> Result<umad_port, Error> {
+    let (port, node) = (&Port::new(settings, number), adapter_of(settings)?.map(|adapter| adapter.node));
+    let is_down = engine::device_status(settings).outage.is_port_down(number);
+    let (attributes, gid) = (port_attributes(port, node.as_ref(), is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
     Ok(umad_port {
-        ca_name: c_text(NAME),
-        portnum: Port::NUMBER.into(),
+        ca_name: c_text(settings.name()),
+        portnum: number.into(),
         base_lid: attributes.lid.into(),
         sm_lid: attributes.sm_lid.into(),
         state: attributes.state,
@@ -65,15 +63,22 @@ fn describe_port() -> Result<umad_port, Error> {
     })
 }
 
+/// Returns how many of them the list had room for.
+fn fill<T>(list: *mut T, room: usize, items: Vec<T>) -> Result<c_int, Error> {
+    let list = output_list(list, room.min(items.len()), "cas")?;
+    list.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+    Ok(list.len() as c_int)
+}
+
 /// Frees what a structure of ours points at, once.
 fn take<T>(pointer: &mut *mut T) -> Option<Box<T>> {
     // SAFETY: the calls of this file fill such fields from `Box::into_raw`.
     (!pointer.is_null()).then(|| unsafe { Box::from_raw(std::mem::take(pointer)) })
 }
 
-fn pair() -> Result<umad_ca_pair, Error> {
-    Port::discover().node_name().ok_or(SubnetError::NotAttached)?;
-    let (name, port) = (c_text(NAME), Port::NUMBER.into());
+fn pair(settings: &Settings) -> Result<umad_ca_pair, Error> {
+    settings.node.as_ref().ok_or(SubnetError::NotAttached)?;
+    let (name, port) = (c_text(settings.name()), Port::FIRST.into());
     Ok(umad_ca_pair { smi_name: name, smi_preferred_port: port, gsi_name: name, gsi_preferred_port: port })
 }
 
@@ -87,28 +92,29 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_get_cas_names(names: *mut [c_char; 20], most: c_int) -> OrMinusOne<c_int> {
-        output_list(names, count("max", most)?.min(1) as usize, "cas")?.fill(c_text(NAME));
-        Ok(most.min(1))
+        fill(names, count("max", most)? as usize, present_adapters()?.iter().map(|it| c_text(it.name())).collect())
     }
 
     /// The first is that of port 0, which only a switch has.
     "IBUMAD_1.0" fn umad_get_ca_portguids(name: *const c_char, guids: *mut u64, most: c_int) -> OrNegativeErrno<c_int> {
-        check(name, 0)?;
-        if !guids.is_null() {
-            engine::Error::at_most("the number of port GUIDs", 2, count("max", most)?, "max")?;
-            let guid = u128::from_be_bytes(Port::discover().gid(0)?.gid.0) as u64;
-            output_list(guids, 2, "portguids")?.copy_from_slice(&[0, guid.to_be()]);
+        let mut all = vec![0];
+        for port in Port::all(&find(name, 0)?.0) {
+            all.push((u128::from_be_bytes(port.gid(0)?.gid.0) as u64).to_be());
         }
-        Ok(2)
+        if !guids.is_null() {
+            engine::Error::at_most("the number of port GUIDs", all.len() as u32, count("max", most)?, "max")?;
+            output_list(guids, all.len(), "portguids")?.copy_from_slice(&all);
+        }
+        Ok(all.len() as c_int)
     }
 
     "IBUMAD_1.0" fn umad_get_ca(name: *const c_char, ca: *mut umad_ca) -> OrNegativeErrno {
-        check(name, 0)?;
-        let (ca, guid) = (output(ca, "ca")?, u64::from_ne_bytes(Port::discover().guid));
+        let (settings, _) = &find(name, 0)?;
+        let (ca, guid) = (output(ca, "ca")?, u64::from_ne_bytes(Port::new(settings, Port::FIRST).guid));
         *ca = umad_ca {
-            ca_name: c_text(NAME),
-            node_type: if is_iwarp() { 4 } else { 1 },
-            numports: 1,
+            ca_name: c_text(settings.name()),
+            node_type: if settings.link == LinkKind::Iwarp { 4 } else { 1 },
+            numports: settings.device().ports.into(),
             fw_ver: c_text(env!("CARGO_PKG_VERSION")),
             ca_type: c_text("softfabric"),
             hw_ver: c_text("0"),
@@ -116,7 +122,9 @@ export! {
             system_guid: guid,
             ..Default::default()
         };
-        ca.ports[usize::from(Port::NUMBER)] = Box::into_raw(Box::new(describe_port()?));
+        for number in Port::FIRST..=settings.device().ports {
+            ca.ports[usize::from(number)] = Box::into_raw(Box::new(describe_port(settings, number)?));
+        }
         Ok(())
     }
 
@@ -126,9 +134,9 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_get_port(name: *const c_char, portnum: c_int, port: *mut umad_port) -> OrNegativeErrno {
-        check(name, portnum)?;
+        let (settings, number) = find(name, portnum)?;
         let port = output(port, "port")?;
-        *port = describe_port()?;
+        *port = describe_port(&settings, number)?;
         Ok(())
     }
 
@@ -138,12 +146,14 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_get_issm_path(name: *const c_char, portnum: c_int, _path: *mut c_char, _most: c_int) -> OrNegativeErrno {
-        check(name, portnum)?;
+        find(name, portnum)?;
         Err(engine::Error::Unsupported("a subnet manager other than its own").into())
     }
 
     "IBUMAD_1.1" fn umad_get_ca_device_list() -> OrNull<umad_device_node> {
-        Ok(Box::into_raw(Box::new(umad_device_node { next: ptr::null_mut(), ca_name: c"soft0".as_ptr() })))
+        present_devices().into_iter().try_rfold(ptr::null_mut(), |next, index| {
+            Ok(Box::into_raw(Box::new(umad_device_node { next, ca_name: input(device_at(index), "device")?.name.as_ptr() })))
+        })
     }
 
     "IBUMAD_1.1" fn umad_free_ca_device_list(head: *mut umad_device_node) -> Void {
@@ -171,14 +181,11 @@ export! {
     }
 
     "IBUMAD_1.4" fn umad_get_smi_gsi_pairs(pairs: *mut umad_ca_pair, most: usize) -> OrMinusOne<c_int> {
-        let Ok(pair) = pair() else { return Ok(0) };
-        output_list(pairs, most.min(1), "cas")?.fill(pair);
-        Ok(most.min(1) as c_int)
+        fill(pairs, most, present_adapters()?.iter().filter_map(|settings| pair(settings).ok()).collect())
     }
 
     "IBUMAD_1.4" fn umad_get_smi_gsi_pair_by_ca_name(name: *const c_char, portnum: u8, found: *mut umad_ca_pair, _enforce_smi: u32) -> OrMinusOne {
-        check(name, portnum.into())?;
-        *output(found, "ca_pair")? = pair()?;
+        *output(found, "ca_pair")? = pair(&find(name, portnum.into())?.0)?;
         Ok(())
     }
 }

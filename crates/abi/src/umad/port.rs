@@ -32,8 +32,8 @@ fn port(id: c_int) -> Result<Arc<MadPort>, Error> {
 }
 
 fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
-    adapter::check(name, portnum)?;
-    let port = adapter::own_adapter()?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
+    let port =
+        adapter::adapter_of(&adapter::find(name, portnum)?.0)?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
     let id = port.as_fd().as_raw_fd();
     PORTS.get().locked().insert(id, Arc::new(port));
     Ok(id)

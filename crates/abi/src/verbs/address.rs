@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ctypes::*;
-use engine::{AddressAttributes, AddressHandle, CompletionFlags, Port};
+use engine::{AddressAttributes, AddressHandle, CompletionFlags};
 
 use super::*;
 use crate::failure::Error;
@@ -62,12 +62,12 @@ export! {
     }
 
     "IBVERBS_1.1" fn ibv_resolve_eth_l2_from_gid(context: *mut ibv_context, attr: *mut ibv_ah_attr, mac: *mut [u8; 6], vlan: *mut u16) -> OrNegativeErrno<c_int> {
-        let own = port(context, Port::NUMBER)?;
+        let own = port(context, input(attr, "attr")?.port_num)?;
         let to = own.address(input(attr, "attr")?.into())?.attributes.destination;
         if !own.is_local(to) {
             return Err(engine::Error::Unsupported("the hardware addresses of other hosts, which it leaves to the kernel").into());
         }
-        *output(mac, "eth_mac")? = own.mac;
+        *output(mac, "eth_mac")? = own.mac();
         output(vlan, "vid").into_iter().for_each(|vlan| *vlan = NO_VLAN);
         Ok(0)
     }

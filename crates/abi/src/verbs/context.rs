@@ -29,26 +29,58 @@ pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).filter(|_| index < N - 1).map_or(0, |&byte| byte as c_char))
 }
 
-/// A setting that is not valid is reported when the device is opened.
-pub(crate) fn is_iwarp() -> bool {
-    static LINK: LazyLock<LinkKind> = LazyLock::new(|| LinkKind::from_environment().unwrap_or_default());
-    *LINK == LinkKind::Iwarp
-}
-
-/// It is never freed, so it outlives every list and context, and survives `fork`.
-fn the_device() -> *mut ibv_device {
-    static DEVICE: LazyLock<usize> = LazyLock::new(|| {
+/// They are never freed, so they outlive every list and context, and survive `fork`. With settings that are not valid
+/// there is one, and opening it says what is wrong.
+fn devices() -> impl Iterator<Item = *mut ibv_device> {
+    fn describe((index, (name, link)): (usize, (&str, LinkKind))) -> usize {
         Box::into_raw(Box::new(ibv_device {
-            node_type: if is_iwarp() { NODE_RNIC } else { NODE_CA },
-            transport_type: if is_iwarp() { TRANSPORT_IWARP } else { TRANSPORT_IB },
-            name: c_text("soft0"),
-            dev_name: c_text("uverbs0"),
-            dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
-            ibdev_path: c_text("/sys/class/infiniband/soft0"),
+            node_type: if link == LinkKind::Iwarp { NODE_RNIC } else { NODE_CA },
+            transport_type: if link == LinkKind::Iwarp { TRANSPORT_IWARP } else { TRANSPORT_IB },
+            name: c_text(name),
+            dev_name: c_text(&format!("uverbs{index}")),
+            dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+            ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
             ..Default::default()
         })) as usize
+    }
+    static DEVICES: LazyLock<Vec<usize>> = LazyLock::new(|| match Settings::of_each_device() {
+        Ok(all) => all.iter().map(|settings| (settings.name(), settings.link)).enumerate().map(describe).collect(),
+        Err(_) => vec![describe((0, ("soft0", LinkKind::Roce)))],
     });
-    *DEVICE as *mut ibv_device
+    DEVICES.iter().map(|&address| address as *mut ibv_device)
+}
+
+/// The device with this index.
+pub(crate) fn device_at(index: usize) -> *mut ibv_device {
+    devices().nth(index).unwrap_or_default()
+}
+
+/// The indexes of the devices that no fault has removed.
+pub(crate) fn present_devices() -> Vec<usize> {
+    let all = Settings::of_each_device().unwrap_or_default();
+    (0..devices().count()).filter(|&index| all.get(index).is_none_or(engine::is_present)).collect()
+}
+
+fn index_of(device: *mut ibv_device) -> Result<usize, Error> {
+    input(device, "device")?;
+    Ok(devices()
+        .position(|known| known == device)
+        .ok_or(engine::Error::Rule("the device is not from ibv_get_device_list"))?)
+}
+
+fn settings_of(device: *mut ibv_device) -> Result<Settings, Error> {
+    let settings = Settings::of_each_device()?.into_iter().nth(index_of(device)?);
+    Ok(settings
+        .ok_or(engine::Error::Rule("the variables that describe the devices have changed since they were listed"))?)
+}
+
+/// A list that ends with a null pointer, and that is freed without its length.
+pub(crate) type List<T> = [*mut T; limits::MAX_DEVICES + 1];
+
+pub(crate) fn hand_out_list<T>(items: &[*mut T], count: *mut c_int) -> *mut *mut T {
+    output(count, "num_devices").into_iter().for_each(|count| *count = items.len() as c_int);
+    Box::into_raw(Box::<List<T>>::new(std::array::from_fn(|index| items.get(index).copied().unwrap_or_default())))
+        .cast()
 }
 
 fn operations(device: *mut ibv_device, context: &Context) -> verbs_context {
@@ -65,7 +97,8 @@ fn operations(device: *mut ibv_device, context: &Context) -> verbs_context {
         post_recv: Some(ibv_post_recv),
         ..Default::default()
     };
-    let (num_comp_vectors, extended) = (limits::COMPLETION_VECTORS as c_int, ptr::without_provenance_mut(usize::MAX));
+    let (num_comp_vectors, extended) =
+        (context.settings().limits.completion_vectors as c_int, ptr::without_provenance_mut(usize::MAX));
     verbs_context {
         query_port: Some(ibv_query_port_ex),
         advise_mr: Some(ibv_advise_mr),
@@ -101,14 +134,13 @@ fn operations(device: *mut ibv_device, context: &Context) -> verbs_context {
 
 export! {
     "IBVERBS_1.1" fn ibv_get_device_list(num_devices: *mut c_int) -> OrNull<*mut ibv_device> {
-        output(num_devices, "num_devices").into_iter().for_each(|count| *count = 1);
-        Ok(Box::into_raw(Box::new([the_device(), ptr::null_mut()])).cast())
+        Ok(hand_out_list(&Vec::from_iter(present_devices().into_iter().map(device_at)), num_devices))
     }
 
     "IBVERBS_1.1" fn ibv_free_device_list(list: *mut *mut ibv_device) -> Void {
         if !list.is_null() {
             // SAFETY: it came from `ibv_get_device_list`.
-            drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+            drop(unsafe { Box::from_raw(list.cast::<List<ibv_device>>()) });
         }
         Ok(())
     }
@@ -118,16 +150,15 @@ export! {
     }
 
     "IBVERBS_1.1" fn ibv_get_device_guid(device: *mut ibv_device) -> OrZero<u64> {
-        input(device, "device").map(|_| u64::from_ne_bytes(Port::discover().guid))
+        Ok(u64::from_ne_bytes(Port::new(&settings_of(device)?, Port::FIRST).guid))
     }
 
     "IBVERBS_1.9" fn ibv_get_device_index(device: *mut ibv_device) -> OrMinusOne<c_int> {
-        input(device, "device").map(|_| 0)
+        Ok(index_of(device)? as c_int)
     }
 
     "IBVERBS_1.1" fn ibv_open_device(device: *mut ibv_device) -> OrNull<ibv_context> {
-        input(device, "device")?;
-        let context = Context::open(&Settings::from_environment()?)?;
+        let context = Context::open(&settings_of(device)?)?;
         Ok(hand_out(operations(device, &context), context))
     }
 

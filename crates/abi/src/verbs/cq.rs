@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use ctypes::*;
-use engine::{Completion, CompletionQueue, CqOptions, limits};
+use engine::{Completion, CompletionQueue, CqOptions};
 
 use super::*;
 use crate::failure::Error;
@@ -22,8 +22,14 @@ objects! {
 
 /// `shape` gives the context, channel, size and user's context.
 pub(crate) fn create_cq(shape: ibv_cq_ex, vector: u32, options: CqOptions) -> Result<*mut ibv_cq, Error> {
-    engine::Error::at_most("comp_vector", vector, limits::COMPLETION_VECTORS - 1, "one less than num_comp_vectors")?;
-    let options = CqOptions { channel: optional(shape.channel)?.cloned(), ..options };
+    engine::Error::at_most(
+        "comp_vector",
+        vector,
+        inner(shape.context)?.settings().limits.completion_vectors - 1,
+        "one less than num_comp_vectors",
+    )?;
+    let options =
+        CqOptions { channel: optional(shape.channel)?.cloned(), is_audited: engine::check::is_on(), ..options };
     let queue = inner(shape.context)?.create_cq(count("cqe", shape.cqe)?, options)?;
     let cq = hand_out::<ibv_cq>(shape, Cq { queue: queue.clone(), current: Section::new(None) });
     queue.events.set_token(cq as usize);

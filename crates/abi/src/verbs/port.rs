@@ -4,9 +4,8 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use ctypes::*;
-use engine::Port;
-use engine::limits::{GID_TABLE_LENGTH, MAX_MESSAGE, PKEY};
-use wire::Mtu;
+use engine::limits::PKEY;
+use engine::{LinkKind, Port};
 
 use super::*;
 use crate::failure::Error;
@@ -39,25 +38,25 @@ pub(crate) fn port<'a>(context: *mut ibv_context, number: impl Into<u32>) -> Res
 fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
-    let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down());
+    let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down(number));
     Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node(), is_down) })
 }
 
 pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>, is_down: bool) -> ibv_port_attr {
     let ethernet = ibv_port_attr {
         state: if is_down { DOWN } else { ACTIVE },
-        max_mtu: Mtu::Bytes4096.code(),
+        max_mtu: port.limits.max_mtu.code(),
         active_mtu: port.mtu().code(),
-        gid_tbl_len: GID_TABLE_LENGTH as c_int,
+        gid_tbl_len: port.limits.gids as c_int,
         port_cap_flags: CAPABILITIES,
-        max_msg_sz: MAX_MESSAGE,
+        max_msg_sz: port.limits.message,
         pkey_tbl_len: 1,
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,
         phys_state: if is_down { POLLING } else { LINK_UP },
         link_layer: ETHERNET,
-        flags: if is_iwarp() { 0 } else { GRH_REQUIRED },
+        flags: if port.link == LinkKind::Iwarp { 0 } else { GRH_REQUIRED },
         ..Default::default()
     };
     node.map_or(ethernet, |node| ibv_port_attr {
@@ -72,14 +71,14 @@ pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>, is_down:
 }
 
 pub(crate) fn is_roce(port: &Port) -> bool {
-    !is_iwarp() && port.node_name().is_none()
+    port.link == LinkKind::Roce
 }
 
 fn describe_gid(port: &Port, gid_index: u32, entry: &engine::GidEntry) -> ibv_gid_entry {
     ibv_gid_entry {
         gid: ibv_gid { raw: entry.gid.0 },
         gid_index,
-        port_num: Port::NUMBER.into(),
+        port_num: port.number.into(),
         gid_type: if is_roce(port) { GID_ROCE_V2 } else { GID_IB },
         ndev_ifindex: entry.interface_index,
     }
@@ -89,7 +88,10 @@ fn describe_gid(port: &Port, gid_index: u32, entry: &engine::GidEntry) -> ibv_gi
 fn gid_entry(port: &Port, index: i64) -> Result<Option<ibv_gid_entry>, Error> {
     match port.gid(index) {
         Ok(entry) => Ok(Some(describe_gid(port, index as u32, &entry))),
-        Err(error) if error.errno() == libc::ENODATA => Ok(None),
+        Err(_) if (0..port.limits.gids as i64).contains(&index) => Ok(None),
+        Err(error) if error.errno() == libc::ENODATA => {
+            Err(engine::Error::invalid("index", index, "below gid_tbl_len").into())
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -133,11 +135,14 @@ export! {
 
     "IBVERBS_1.11" fn _ibv_query_gid_table(context: *mut ibv_context, entries: *mut ibv_gid_entry, most: usize, flags: u32, size: usize) -> OrNegativeErrno<isize> {
         check_table_query(flags, size)?;
-        let port = port(context, Port::NUMBER)?;
-        let table = port.table();
+        let mut table = Vec::new();
+        for number in Port::FIRST..=inherited(context)?.settings().device().ports {
+            let port = port(context, number)?;
+            table.extend(port.table().iter().map(|(index, entry)| describe_gid(port, *index as u32, entry)));
+        }
         engine::Error::at_most("the number of GIDs", table.len() as u64, most as u64, "max_entries")?;
-        for (place, (index, entry)) in table.iter().enumerate() {
-            output_sized(entries.wrapping_byte_add(place * size), size, describe_gid(port, *index as u32, entry), "entries")?;
+        for (place, entry) in table.iter().enumerate() {
+            output_sized(entries.wrapping_byte_add(place * size), size, *entry, "entries")?;
         }
         Ok(table.len() as isize)
     }

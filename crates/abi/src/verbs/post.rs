@@ -32,7 +32,8 @@ pub(crate) fn send_flags(bits: u32) -> Result<SendFlags, Error> {
     Ok(SendFlags::from_c(bits))
 }
 
-pub(crate) fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
+pub(crate) fn datagram(pair: &QueuePair, ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
+    pair.check_owns(inner(ah)?)?;
     Ok(Destination::Datagram { address: inner(ah)?.address, qpn: Qpn::new(qpn), qkey })
 }
 
@@ -59,7 +60,7 @@ pub(crate) fn binding(
 }
 
 #[inline(always)]
-fn request(wr: &ibv_send_wr, transport: Transport) -> Result<SendRequest, Error> {
+fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Error> {
     // SAFETY: the members are integers and pointers, of which the opcode and the type say which are meant.
     let (rdma, atomic, ud, xrc, bind) =
         unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.wr.ud, &wr.qp_type.xrc, &wr.ext.bind_mw) };
@@ -81,9 +82,11 @@ fn request(wr: &ibv_send_wr, transport: Transport) -> Result<SendRequest, Error>
         14 => return Err(engine::Error::Rule("a flush is posted with ibv_wr_flush").into()),
         other => return Err(engine::Error::invalid("opcode", other, "one of enum ibv_wr_opcode").into()),
     };
-    let destination = match transport {
+    let destination = match pair.transport {
         // Other operations have their own use for these bytes, and are refused for what they are.
-        Transport::Ud if matches!(operation, Operation::Send(_)) => datagram(ud.ah, ud.remote_qpn, ud.remote_qkey)?,
+        Transport::Ud if matches!(operation, Operation::Send(_)) => {
+            datagram(pair, ud.ah, ud.remote_qpn, ud.remote_qkey)?
+        }
         Transport::XrcSend => Destination::Xrc(xrc.remote_srqn),
         _ => Destination::Connected,
     };
@@ -134,7 +137,7 @@ fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'
 
 #[inline(never)]
 fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
-    let request = request(wr, pair.transport)?;
+    let request = request(wr, pair)?;
     let list = match request.operation {
         Operation::Bind(_) | Operation::Invalidate(_) => &[],
         _ => scatter_list(wr.sg_list, count("num_sge", wr.num_sge)? as usize)?,

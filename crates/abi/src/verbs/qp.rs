@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ctypes::*;
-use engine::{Capacity, Mask, Modification, Port, QpOptions, QpState, QueuePair, Queues, Transport};
+use engine::{Capacity, Mask, Modification, QpOptions, QpState, QueuePair, Queues, Transport};
 use wire::Qpn;
 
 use super::qp_ex::{self, Batch};
@@ -50,11 +50,13 @@ fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> Result<*
     let flags = if has(HAS_CREATE_FLAGS) { init.create_flags } else { 0 };
     only_bits(flags, BLOCK_OWN_MULTICAST.into(), "create_flags other than IBV_QP_CREATE_BLOCK_SELF_MCAST_LB")?;
     if has(HAS_SEND_OPS) {
+        let settings = inner(context)?.settings();
         only_bits(
             init.send_ops_flags,
-            qp_ex::operations_of(transport),
+            qp_ex::operations_of(transport, settings.link),
             "those send_ops_flags on this type of queue pair",
         )?;
+        settings.require(init.send_ops_flags & !settings.limits.operations().bits() == 0, "such send_ops_flags")?;
     }
     // Fields that the type has no use for may hold anything.
     let (sends, receives) =
@@ -151,7 +153,7 @@ export! {
             max_rd_atomic: now.initiator_depth,
             max_dest_rd_atomic: now.responder_resources,
             min_rnr_timer: now.min_rnr_timer,
-            port_num: if now.state == QpState::Reset { 0 } else { Port::NUMBER },
+            port_num: if now.state == QpState::Reset { 0 } else { now.port },
             timeout: now.timeout,
             retry_cnt: now.retry_count,
             rnr_retry: now.rnr_retry,

@@ -18,8 +18,8 @@ const FLUSH_RANGE: u8 = 0;
 const FLUSH_REGION: u8 = 1;
 const START: &str = "ibv_wr_start";
 
-pub(crate) fn operations_of(transport: Transport) -> u64 {
-    (SendOps::of(transport) & if is_iwarp() { SendOps::IWARP } else { SendOps::all() }).bits()
+pub(crate) fn operations_of(transport: Transport, link: engine::LinkKind) -> u64 {
+    (SendOps::of(transport) & if link == engine::LinkKind::Iwarp { SendOps::IWARP } else { SendOps::all() }).bits()
 }
 
 enum Data {
@@ -217,7 +217,7 @@ operations! {
     }
 
     fn ibv_wr_set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Void {
-        build(qp, |_, batch| datagram(ah, qpn, qkey).and_then(|to| batch.last().map(|last| last.0.destination = to)))
+        build(qp, |qp, batch| datagram(&qp.pair, ah, qpn, qkey).and_then(|to| batch.last().map(|last| last.0.destination = to)))
     }
 
     fn ibv_wr_set_xrc_srqn(qp: *mut ibv_qp_ex, number: u32) -> Void {

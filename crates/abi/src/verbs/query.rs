@@ -3,19 +3,15 @@
 use std::ffi::c_int;
 
 use ctypes::*;
-use engine::limits::*;
-use engine::{Context, Port};
+use engine::limits::{Capabilities, OnDemand};
+use engine::{Context, LinkKind, Port};
 
 use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, export, operations};
 
-/// CURR_QP_STATE_MOD, SYS_IMAGE_GUID, RC_RNR_NAK_GEN, SRQ_RESIZE, MEM_WINDOW, XRC, MEM_MGT_EXTENSIONS, MEM_WINDOW_TYPE_2B.
-const CAPABILITIES: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 13 | 1 << 17 | 1 << 20 | 1 << 21 | 1 << 24;
-/// RC_RNR_NAK_GEN and XRC.
-const NOT_ON_IWARP: u32 = 1 << 12 | 1 << 20;
+const NOT_ON_IWARP: Capabilities = Capabilities::RC_RNR_NAK_GEN.union(Capabilities::XRC);
 const ATOMIC_HCA: u32 = 1;
-const ODP_WITH_IMPLICIT: u64 = 0b11;
 /// Send, receive and SRQ receive; then also write; then also read, atomics, flush and atomic write.
 const ODP_UD: u32 = 0b10_0011;
 const ODP_UC: u32 = ODP_UD | 1 << 2;
@@ -24,46 +20,46 @@ const ODP_IWARP: u32 = 0x3f;
 const VALUES_RAW_CLOCK: u32 = 1;
 
 fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
-    let (guid, limits) = (u64::from_ne_bytes(context.port(Port::NUMBER.into())?.guid), context.settings().limits);
+    let (guid, limits) = (u64::from_ne_bytes(context.port(Port::FIRST.into())?.guid), context.settings().limits);
     let all = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid,
         sys_image_guid: guid,
-        max_mr_size: u64::MAX,
+        max_mr_size: limits.mr_size,
         page_size_cap: !(sys::page_size() as u64 - 1),
         vendor_id: engine::subnet::VENDOR_ID,
         vendor_part_id: 1,
         max_qp: limits.qp as c_int,
         max_qp_wr: limits.wr as c_int,
-        device_cap_flags: CAPABILITIES,
+        device_cap_flags: limits.capabilities.bits(),
         max_sge: limits.sge as c_int,
-        max_sge_rd: limits.sge as c_int,
+        max_sge_rd: limits.read_sge as c_int,
         max_cq: limits.cq as c_int,
         max_cqe: limits.cqe as c_int,
         max_mr: limits.mr as c_int,
         max_pd: limits.pd as c_int,
-        max_qp_rd_atom: limits.rd_atomic.into(),
-        max_res_rd_atom: c_int::from(limits.rd_atomic) * limits.qp as c_int,
-        max_qp_init_rd_atom: limits.rd_atomic.into(),
-        atomic_cap: ATOMIC_HCA,
+        max_qp_rd_atom: limits.responder_resources.into(),
+        max_res_rd_atom: limits.all_responder_resources as c_int,
+        max_qp_init_rd_atom: limits.initiator_depth.into(),
+        atomic_cap: if limits.has_atomics { ATOMIC_HCA } else { 0 },
         max_mw: limits.mw as c_int,
-        max_mcast_grp: MAX_ATTACHMENTS as c_int,
-        max_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
-        max_total_mcast_qp_attach: MAX_ATTACHMENTS as c_int,
+        max_mcast_grp: limits.groups as c_int,
+        max_mcast_qp_attach: limits.group_members as c_int,
+        max_total_mcast_qp_attach: limits.attachments as c_int,
         max_ah: limits.ah as c_int,
         max_srq: limits.srq as c_int,
-        max_srq_wr: limits.wr as c_int,
-        max_srq_sge: limits.sge as c_int,
+        max_srq_wr: limits.srq_wr as c_int,
+        max_srq_sge: limits.srq_sge as c_int,
         max_pkeys: 1,
         local_ca_ack_delay: 15,
-        phys_port_cnt: 1,
+        phys_port_cnt: context.settings().device().ports,
         ..Default::default()
     };
-    if !is_iwarp() {
+    if context.settings().link != LinkKind::Iwarp {
         return Ok(all);
     }
     Ok(ibv_device_attr {
-        device_cap_flags: CAPABILITIES & !NOT_ON_IWARP,
+        device_cap_flags: (limits.capabilities - NOT_ON_IWARP).bits(),
         max_sge_rd: 1,
         max_mcast_grp: 0,
         max_mcast_qp_attach: 0,
@@ -85,18 +81,23 @@ operations! {
     control_path;
     fn ibv_query_device_ex(context: *mut ibv_context, _input: *const ibv_query_device_ex_input, attr: *mut ibv_device_attr_ex, size: usize) -> OrErrno {
         let context = inherited(context)?;
-        let [rc_odp_caps, uc_odp_caps, ud_odp_caps, xrc_odp_caps] = if is_iwarp() { [ODP_IWARP, 0, 0, 0] } else { [ODP_RC, ODP_UC, ODP_UD, ODP_RC] };
+        let limits = &context.settings().limits;
+        let [rc_odp_caps, uc_odp_caps, ud_odp_caps, xrc_odp_caps] = match context.settings().link {
+            _ if limits.on_demand == OnDemand::None => [0; 4],
+            LinkKind::Iwarp => [ODP_IWARP, 0, 0, 0],
+            _ => [ODP_RC, ODP_UC, ODP_UD, ODP_RC],
+        };
         let per_transport_caps = ibv_odp_caps_per_transport_caps { rc_odp_caps, uc_odp_caps, ud_odp_caps };
         let attributes = ibv_device_attr_ex {
             orig_attr: device_attributes(context)?,
-            odp_caps: ibv_odp_caps { general_caps: ODP_WITH_IMPLICIT, per_transport_caps },
+            odp_caps: ibv_odp_caps { general_caps: [0, 0b01, 0b11][limits.on_demand as usize], per_transport_caps },
             xrc_odp_caps,
-            completion_timestamp_mask: u64::MAX >> 4,
+            completion_timestamp_mask: if limits.has_timestamps { u64::MAX >> 4 } else { 0 },
             // In kHz: the clock counts nanoseconds.
-            hca_core_clock: 1_000_000,
+            hca_core_clock: if limits.has_timestamps { 1_000_000 } else { 0 },
             device_cap_flags_ex: device_attributes(context)?.device_cap_flags.into(),
-            max_dm_size: context.settings().limits.device_memory as u64,
-            phys_port_cnt_ex: 1,
+            max_dm_size: limits.device_memory as u64,
+            phys_port_cnt_ex: context.settings().device().ports.into(),
             ..Default::default()
         };
         output_sized(attr, size, attributes, "attr")

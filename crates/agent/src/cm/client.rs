@@ -26,10 +26,10 @@ impl CmClient {
         self.requests.tell(Request::Cm(handle, call))
     }
 
-    /// The port addresses of this process and of process `other`, or `None` if this one is not on the subnet. If
-    /// `other` is not on it, our own address is used for both.
-    pub fn port_addresses(&self, other: usize) -> Option<(PortAddress, PortAddress)> {
-        let own = self.fabric_state.traffic.address_of(self.number)?;
+    /// The port addresses of two members, or `None` if the first is not on the subnet. If
+    /// `other` is not on it, the first's address is used for both.
+    pub fn port_addresses(&self, own: usize, other: usize) -> Option<(PortAddress, PortAddress)> {
+        let own = self.fabric_state.traffic.address_of(own)?;
         Some((own, self.fabric_state.traffic.address_of(other).unwrap_or(own)))
     }
 

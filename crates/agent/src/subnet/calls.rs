@@ -18,6 +18,8 @@ use super::topology::MAX_ADAPTERS;
 pub const MAX_MESSAGE: usize = 16 << 20;
 pub(super) const MAX_AGENTS: u32 = 32;
 
+const FIRST_DEVICE: &str = "soft0";
+
 /// Names one adapter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeName(String);
@@ -47,6 +49,16 @@ impl fmt::Display for NodeName {
 }
 
 impl NodeName {
+    /// The adapter that this device is, on the host of this name.
+    pub fn with_device(self, device: &str) -> Self {
+        if device == FIRST_DEVICE { self } else { Self(format!("{self} {device}")) }
+    }
+
+    /// The host's name and the device's.
+    pub fn description(&self) -> String {
+        if self.0.contains(' ') { self.0.clone() } else { format!("{self} {FIRST_DEVICE}") }
+    }
+
     /// The same in every run: an FNV-1a hash of the name. Bit 39, which marks a switch, is clear.
     pub fn guid(&self) -> u64 {
         let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
@@ -160,7 +172,7 @@ pub enum SubnetError {
     Full,
     #[error("another node has the GUID that this name gives, or its LID: choose another name with --node")]
     DuplicateAddress,
-    #[error("soft0 is no InfiniBand adapter, so it carries no MADs: run the program with --link ib")]
+    #[error("the device is no InfiniBand adapter, so it carries no MADs: run the program with --link ib")]
     NotAttached,
     #[error("the port is not open")]
     NoPort,

@@ -103,7 +103,7 @@ impl Topology {
 
     pub fn description(&self, lid: u16) -> String {
         match self.adapters.get(&lid) {
-            Some((name, _)) => format!("{name} soft0"),
+            Some((name, _)) => name.description(),
             None => format!("softfabric switch {}", lid.saturating_sub(LEAVES)),
         }
     }

@@ -77,7 +77,7 @@ impl Endpoint {
         let capacity = Capacity { send_wr: depth + 1, receive_wr: depth, send_sge: 1, receive_sge: 1, inline: 0 };
         let qp = context.create_qp(Transport::Rc, queues, capacity, QpOptions::default())?;
 
-        let port = context.port(Port::NUMBER.into())?;
+        let port = context.port(Port::FIRST.into())?;
         let source_index = own.and_then(|ip| port.index_of(ip.into())).map_or(PRIMARY_IPV4, |index| index as u8);
         let (gid, rkey) = (port.gid(source_index.into())?.gid, region.rkey());
         let peer =
@@ -169,10 +169,10 @@ fn address(words: &[AtomicU64]) -> u64 {
 }
 
 fn bring_up(qp: &Arc<QueuePair>, port: &Port, source_index: u8, peer: &Card, access: Access) -> engine::Result<()> {
-    let route = AddressAttributes { is_global: true, port: Port::NUMBER, hop_limit: 64, ..Default::default() };
+    let route = AddressAttributes { is_global: true, port: Port::FIRST, hop_limit: 64, ..Default::default() };
     let attributes = Modification {
         access: access.bits(),
-        port: Port::NUMBER,
+        port: Port::FIRST,
         address: AddressAttributes { destination: peer.gid, source_index, ..route },
         mtu: peer.mtu.min(port.mtu()).code(),
         peer: peer.qpn.get(),

@@ -1,6 +1,8 @@
 //! `softfabric run`: points the loader at the drop-in library, then becomes the program.
 
 mod capture;
+mod devices;
+mod findings;
 mod library;
 pub mod print;
 mod search_lists;
@@ -19,6 +21,10 @@ pub use supervisor::die_of;
 pub struct Options {
     #[command(flatten)]
     flags: Flags,
+
+    /// Check as with --check, and write the findings to this file as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Debugging", group = "checking")]
+    check_report: Option<std::path::PathBuf>,
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -67,6 +73,9 @@ pub struct Flags {
     peer_memory: String,
 
     #[command(flatten)]
+    devices: devices::Devices,
+
+    #[command(flatten)]
     tools: tools::Tools,
 }
 
@@ -74,10 +83,16 @@ pub struct Flags {
 pub enum Error {
     #[error(transparent)]
     Library(#[from] library::NoDirectory),
+    #[error(transparent)]
+    Card(#[from] crate::cards::Error),
+    #[error(transparent)]
+    Device(#[from] engine::BadDevice),
     #[error("cannot find the path of this program (is /proc mounted?): {0}")]
     OwnPath(io::Error),
     #[error("cannot capture to {}: {cause}", file.display())]
     Capture { file: std::path::PathBuf, cause: io::Error },
+    #[error("cannot write the report to {}: {cause}", file.display())]
+    Report { file: std::path::PathBuf, cause: io::Error },
     #[error("cannot start a process for the program: {0}")]
     Fork(io::Error),
     #[error("cannot run {}: {cause}", program.display())]
@@ -96,8 +111,11 @@ impl Error {
 }
 
 /// Unpacks the library, and gives the variables that bring it into a program.
-pub fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
-    let (tools, directory) = (options.tools.prepare(options.quiet)?, library::unpack()?);
+pub fn variables(mut options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
+    let (devices, described) =
+        options.devices.prepare(engine::LinkKind::named(&options.link).unwrap_or_default(), options.quiet)?;
+    devices.iter().try_for_each(engine::DeviceSpec::check_interfaces)?;
+    let (tools, directory) = (options.tools.prepare(&devices, options.quiet)?, library::unpack()?);
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [
         ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
@@ -118,17 +136,25 @@ pub fn variables(options: Flags) -> Result<Vec<(&'static str, OsString)>, Error>
     ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
     let address = options.address.map(|ip| ("SOFTFABRIC_ADDRESS", ip.to_string().into()));
-    Ok(settings.into_iter().chain(address).chain(switched_on).chain(tools).collect())
+    Ok(settings.into_iter().chain(address).chain(switched_on).chain(described).chain(tools).collect())
 }
 
-pub fn run(options: Options) -> Result<Infallible, Error> {
-    let (is_checked, capture) = (options.flags.tools.check, options.flags.tools.capture.clone());
-    for (name, value) in variables(options.flags)? {
+pub fn run(mut options: Options) -> Result<Infallible, Error> {
+    let Flags { tools, quiet, .. } = &mut options.flags;
+    tools.check |= options.check_report.is_some();
+    let (capture, is_seed_random) = (tools.capture.clone(), tools.seed.is_none());
+    let seed = tools.choose_seed(*quiet);
+    let findings = tools
+        .check
+        .then(|| findings::Findings::new(options.check_report, seed, is_seed_random && !*quiet))
+        .transpose()?;
+    let path = findings.as_ref().map(|findings| ("SOFTFABRIC_FINDINGS", findings.path().into()));
+    for (name, value) in variables(options.flags)?.into_iter().chain(path) {
         // SAFETY: this process has one thread.
         unsafe { env::set_var(name, value) };
     }
-    if is_checked || rustix::process::getpid().is_init() {
-        supervisor::fork(is_checked).map_err(Error::Fork)?;
+    if findings.is_some() || rustix::process::getpid().is_init() {
+        supervisor::fork(findings).map_err(Error::Fork)?;
     }
     let capture = capture.as_deref().map(capture::start).transpose()?;
     let Err(cause) = exec(&options.command);

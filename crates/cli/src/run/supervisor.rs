@@ -6,25 +6,20 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::{env, io, ptr};
+use std::{io, ptr};
 
-use engine::check::{EXIT_STATUS, FINDINGS_FILE};
-use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, Rlimit, Signal};
+
+use super::findings::Findings;
 
 /// These act on the supervisor itself, so that a shell sees its job stop and go on.
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 
 /// Returns in the child, which is to become the program. The process must have one thread.
-pub fn fork(is_checked: bool) -> io::Result<()> {
-    let findings = is_checked.then(|| rustix::fs::memfd_create(FINDINGS_FILE, MemfdFlags::CLOEXEC)).transpose()?;
+pub fn fork(findings: Option<Findings>) -> io::Result<()> {
     let (parent, mut awaited, mut before) = (rustix::process::getpid(), MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: there is one thread, and each set is written before it is read.
     unsafe {
-        if let Some(findings) = &findings {
-            env::set_var("SOFTFABRIC_FINDINGS", format!("/proc/{parent}/fd/{}", findings.as_raw_fd()));
-        }
         libc::sigfillset(awaited.as_mut_ptr());
         JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
         libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
@@ -33,7 +28,7 @@ pub fn fork(is_checked: bool) -> io::Result<()> {
         match libc::fork() {
             ..0 => return Err(io::Error::last_os_error()),
             0 => {}
-            child => supervise(child, awaited.assume_init_ref(), findings.as_ref()),
+            child => supervise(child, awaited.assume_init_ref(), findings),
         }
         libc::signal(libc::SIGCHLD, on_child);
         libc::sigprocmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
@@ -42,7 +37,7 @@ pub fn fork(is_checked: bool) -> io::Result<()> {
     if rustix::process::getppid() == Some(parent) { Ok(()) } else { die_of(libc::SIGKILL) }
 }
 
-fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: Option<&OwnedFd>) -> ! {
+fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: Option<Findings>) -> ! {
     let mut status = 0;
     // SAFETY: the pointers are to locals, zeroes are a valid `siginfo_t`, and the child's id is ours until it is reaped.
     unsafe {
@@ -63,16 +58,10 @@ fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: Option<&Own
             }
         }
     }
-    let count = findings.and_then(|file| rustix::fs::fstat(file).ok()).map_or(0, |file| file.st_size as u64);
-    if count != 0 {
-        let _ = io::Write::write_all(
-            &mut io::stderr(),
-            format!("softfabric: check: {}\n", crate::status::display::plural(count, "finding")).as_bytes(),
-        );
-    }
+    let status_of_success = findings.map_or(0, |findings| findings.conclude(status == 0));
     match libc::WEXITSTATUS(status) {
         _ if libc::WIFSIGNALED(status) => die_of(libc::WTERMSIG(status)),
-        0 if count != 0 => std::process::exit(EXIT_STATUS),
+        0 => std::process::exit(status_of_success),
         own => std::process::exit(own),
     }
 }

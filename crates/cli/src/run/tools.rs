@@ -9,7 +9,7 @@ use engine::check::Kind;
 use super::Error;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Debugging")]
+#[command(next_help_heading = "Debugging", group = clap::ArgGroup::new("checking").multiple(true))]
 pub struct Tools {
     /// Record the program's traffic for Wireshark
     #[arg(long, value_name = "FILE.pcapng")]
@@ -20,21 +20,21 @@ pub struct Tools {
     trace: bool,
 
     /// Report bugs that only some cards punish, and exit with 66 if there is one
-    #[arg(long)]
+    #[arg(long, group = "checking")]
     pub check: bool,
 
     /// With --check, pass over this kind of finding. May be repeated
-    #[arg(long, value_name = "KIND", value_delimiter = ',', requires = "check", value_parser = Kind::NAMES)]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', requires = "checking", value_parser = Kind::NAMES)]
     allow: Vec<String>,
 
-    /// Inject a fault, such as loss=1%, delay=5ms, bandwidth=1Gbit, ibv_reg_mr@3=ENOMEM, request@3=RETRY_EXC_ERR or
-    /// connect@1=28. May be repeated
+    /// Inject a fault, such as loss=1%, delay=5ms, bandwidth=1Gbit, ibv_reg_mr@3=ENOMEM, request@3=RETRY_EXC_ERR,
+    /// connect@1=28 or soft1/port-down@2s..5s. May be repeated
     #[arg(long, value_name = "SPEC", env = "SOFTFABRIC_FAULT", value_parser = spec)]
     fault: Vec<String>,
 
     /// Repeat the random decisions of an earlier run
     #[arg(long, value_name = "N", env = "SOFTFABRIC_SEED")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
 }
 
 fn spec(text: &str) -> Result<String, engine::BadFault> {
@@ -42,8 +42,29 @@ fn spec(text: &str) -> Result<String, engine::BadFault> {
 }
 
 impl Tools {
+    fn faults(&self) -> String {
+        self.fault.iter().map(String::as_str).filter(|spec| !spec.is_empty()).collect::<Vec<_>>().join(",")
+    }
+
+    fn has_random_faults(&self) -> bool {
+        self.faults().parse().is_ok_and(|faults: Faults| faults.is_random())
+    }
+
+    /// Draws a seed unless there is one.
+    pub fn choose_seed(&mut self, quiet: bool) -> u64 {
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        if self.seed.replace(seed).is_none() && self.has_random_faults() && !quiet {
+            eprintln!("softfabric: to repeat these faults, add --seed {seed}");
+        }
+        seed
+    }
+
     /// Returns the variables that turn the tools on.
-    pub fn prepare(&self, quiet: bool) -> Result<Vec<(&'static str, OsString)>, Error> {
+    pub fn prepare(
+        &mut self,
+        devices: &[engine::DeviceSpec],
+        quiet: bool,
+    ) -> Result<Vec<(&'static str, OsString)>, Error> {
         let mut variables = Vec::new();
         if let Some(file) = &self.capture {
             // The program may change its directory.
@@ -53,14 +74,10 @@ impl Tools {
                 path.map_err(|cause| Error::Capture { file: file.clone(), cause })?.into(),
             ));
         }
-        let faults =
-            self.fault.iter().map(String::as_str).filter(|spec| !spec.is_empty()).collect::<Vec<_>>().join(",");
-        if faults.parse().is_ok_and(|faults: Faults| faults.is_random()) {
-            let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
-            if self.seed.is_none() && !quiet {
-                eprintln!("softfabric: to repeat these faults, add --seed {seed}");
-            }
-            variables.push(("SOFTFABRIC_SEED", seed.to_string().into()));
+        let faults = self.faults();
+        faults.parse().iter().try_for_each(|faults: &Faults| faults.check_targets(devices))?;
+        if self.check || self.has_random_faults() {
+            variables.push(("SOFTFABRIC_SEED", self.choose_seed(quiet).to_string().into()));
         }
         variables.extend((!faults.is_empty()).then(|| ("SOFTFABRIC_FAULT", faults.into())));
         variables.extend(self.trace.then(|| ("SOFTFABRIC_TRACE", "1".into())));

@@ -1,6 +1,6 @@
 //! Figures and names as `status` and `top` show them.
 
-use engine::status::{Depth, QpStatus};
+use engine::status::{Depth, FabricStatus, ProcessStatus, QpStatus, Resources};
 
 /// Makes text from another process safe to print, so that a terminal finds no control characters in it.
 pub fn text(foreign: &str) -> String {
@@ -34,6 +34,20 @@ pub fn plural(count: u64, noun: &str) -> String {
 
 pub fn depth(queue: Option<Depth>) -> String {
     queue.map_or("-".into(), |Depth { used, size }| format!("{used}/{size}"))
+}
+
+/// What follows a process's name, where the fabric has more than one device.
+pub fn device_label(status: &FabricStatus, process: &ProcessStatus) -> String {
+    let is_alone = status.processes.iter().all(|other| other.device == "soft0");
+    if is_alone { String::new() } else { format!(" on {}", text(&process.device)) }
+}
+
+pub fn ports_down(resources: &Resources) -> Option<String> {
+    match &resources.ports_down[..] {
+        [] => None,
+        [1] => Some("port down".into()),
+        numbers => Some(format!("port {} down", Vec::from_iter(numbers.iter().map(u8::to_string)).join(" and "))),
+    }
 }
 
 pub fn peer(qp: &QpStatus) -> Option<String> {

@@ -5,10 +5,10 @@ pub mod top;
 
 use std::fmt::Write;
 
-use display::{bytes, depth, peer, plural, text};
-use engine::status::{Counters, FabricStatus, Observer, ProcessStatus};
+use display::{bytes, depth, device_label, peer, plural, ports_down, text};
+use engine::status::{Counters, Depth, FabricStatus, Observer, ProcessStatus};
 
-/// The most queue pairs, and the most regions, listed for one process. The JSON has them all.
+/// The most queue pairs, completion queues and regions listed for one process. The JSON has them all.
 const MAX_ROWS: usize = 32;
 
 #[derive(clap::Args)]
@@ -59,19 +59,23 @@ fn report(status: &FabricStatus) -> String {
     if processes.is_empty() && *ended_processes == 0 {
         return format!("Nothing runs on fabric {fabric}.\n");
     }
-    let mut out =
-        format!("fabric {fabric}: {} running, {ended_processes} ended; {}\n", processes.len(), traffic(*totals));
-    processes.iter().try_for_each(|process| describe(process, &mut out)).expect("a string takes any text");
+    let running = processes.chunk_by(|one, next| one.pid == next.pid).count();
+    let mut out = format!("fabric {fabric}: {running} running, {ended_processes} ended; {}\n", traffic(*totals));
+    processes
+        .iter()
+        .try_for_each(|process| describe(process, device_label(status, process), &mut out))
+        .expect("a string takes any text");
     out
 }
 
 fn describe(
-    ProcessStatus { pid, name, answers, counters, resources }: &ProcessStatus,
+    ProcessStatus { pid, name, answers, counters, resources, .. }: &ProcessStatus,
+    device: String,
     out: &mut String,
 ) -> std::fmt::Result {
     let link = resources.link.as_deref().filter(|_| *answers).unwrap_or("not answering");
-    let port = if resources.port_is_down { ", port down" } else { "" };
-    writeln!(out, "\npid {pid} {} ({}{port}): {}", text(name), text(link), traffic(*counters))?;
+    let port = ports_down(resources).map_or(String::new(), |ports| format!(", {ports}"));
+    writeln!(out, "\npid {pid} {}{device} ({}{port}): {}", text(name), text(link), traffic(*counters))?;
     if let Some(error) = &resources.last_error {
         writeln!(out, "  last error: {}", text(error))?;
     }
@@ -93,6 +97,17 @@ fn describe(
             note.iter().try_for_each(|note| writeln!(out, "    {label}: {}", text(note)))?;
         }
     }
+    for cq in resources.completion_queues.iter().take(MAX_ROWS) {
+        let (held, arming) =
+            (depth(Some(Depth { used: cq.used, size: cq.size })), if cq.is_armed { "" } else { "not " });
+        writeln!(out, "  CQ {}: {held} completions, {arming}armed", cq.number)?;
+        if cq.is_armed && cq.used != 0 {
+            writeln!(
+                out,
+                "    no event is due for the completions that it holds: a program must poll it empty after arming"
+            )?;
+        }
+    }
     for region in resources.regions.iter().take(MAX_ROWS) {
         let (size, access) = (bytes(region.length as f64), text(&region.access.join("|")));
         let line = format!(
@@ -101,7 +116,8 @@ fn describe(
         );
         writeln!(out, "{}", line.trim_end())?;
     }
-    for (count, what) in [(resources.queue_pairs.len(), "more queue pair"), (resources.regions.len(), "more region")] {
+    let counts = [resources.queue_pairs.len(), resources.completion_queues.len(), resources.regions.len()];
+    for (count, what) in counts.into_iter().zip(["more queue pair", "more CQ", "more region"]) {
         if count > MAX_ROWS {
             writeln!(out, "  and {}, which --json lists", plural((count - MAX_ROWS) as u64, what))?;
         }

@@ -14,7 +14,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Sparkline};
 
 use super::FabricOption;
-use super::display::{bytes, depth, number, peer, plural, text};
+use super::display::{bytes, depth, device_label, number, peer, plural, ports_down, text};
 
 /// Samples that are kept: enough for a wide terminal.
 const HISTORY: usize = 400;
@@ -49,10 +49,11 @@ pub enum Error {
     Terminal(#[from] io::Error),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 enum Subject {
     Fabric,
-    Process(u32),
+    /// With its device.
+    Process(u32, String),
     Qp(u32),
 }
 
@@ -111,7 +112,7 @@ impl View {
         let mut earlier = std::mem::take(&mut self.series);
         let processes = self.status.processes.iter().flat_map(|process| {
             let qps = process.resources.queue_pairs.iter().map(|qp| (Subject::Qp(qp.qpn), qp.counters));
-            qps.chain([(Subject::Process(process.pid), process.counters)])
+            qps.chain([(Subject::Process(process.pid, process.device.clone()), process.counters)])
         });
         for (subject, counters) in processes.chain([(Subject::Fabric, self.status.totals)]) {
             let mut series = earlier.remove(&subject).unwrap_or_default();
@@ -147,12 +148,21 @@ impl View {
     fn process_lines(&self, process: &ProcessStatus, width: usize) -> Vec<Line<'static>> {
         let (resources, mut notes) = (&process.resources, Vec::new());
         notes.extend((!process.answers).then(|| "not answering".to_owned()));
-        notes.extend(resources.port_is_down.then(|| "port down".to_owned()));
+        notes.extend(ports_down(resources));
         notes.extend(process.answers.then(|| plural(resources.regions.len() as u64, "region")));
         notes.extend(resources.listeners.iter().map(|listener| format!("on {}", listener.address)));
-        let title = format!("{} {} ({})", process.pid, text(&process.name), notes.join(", "));
-        let mut lines =
-            vec![format!("{title:<55.55} {}", self.columns(Subject::Process(process.pid), width)).bold().into()];
+        let title = format!(
+            "{} {}{} ({})",
+            process.pid,
+            text(&process.name),
+            device_label(&self.status, process),
+            notes.join(", ")
+        );
+        let mut lines = vec![
+            format!("{title:<55.55} {}", self.columns(Subject::Process(process.pid, process.device.clone()), width))
+                .bold()
+                .into(),
+        ];
         lines.extend(resources.last_error.iter().map(|error| format!(" {}", text(error)).red().into()));
         lines.extend(resources.queue_pairs.iter().flat_map(|qp| self.qp_lines(qp, width)));
         lines

@@ -3,14 +3,6 @@
 
 #include "rig.h"
 
-/* Runs `softfabric fault` on this fabric. */
-#define INJECT(format, ...) \
-    do { \
-        char line_[200]; \
-        snprintf(line_, sizeof line_, "\"$SOFTFABRIC_AGENT\" fault " format " >/dev/null", ##__VA_ARGS__); \
-        OK(system(line_)); \
-    } while (0)
-
 CASE(the_nth_call_fails_with_its_errno)
 {
     struct end *e = open_end(WITH());

@@ -2,14 +2,20 @@
 
 #include <poll.h>
 
-struct ibv_context *open_device(void)
+struct ibv_context *open_device_at(int index)
 {
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    CHECK(devices && devices[0]);
-    struct ibv_context *context = ibv_open_device(devices[0]);
+    int count;
+    struct ibv_device **devices = ibv_get_device_list(&count);
+    CHECK(devices && index < count);
+    struct ibv_context *context = ibv_open_device(devices[index]);
     CHECK(context);
     ibv_free_device_list(devices);
     return context;
+}
+
+struct ibv_context *open_device(void)
+{
+    return open_device_at(0);
 }
 
 static struct ibv_cq *create_cq(struct end *e)
@@ -31,7 +37,7 @@ static void create_queues(struct end *e)
         .send_cq = e->send_cq,
         .recv_cq = e->recv_cq,
         .srq = e->srq,
-        .cap = {e->options.depth, e->options.depth, MAX_SGE, MAX_SGE, MAX_INLINE},
+        .cap = {e->options.depth, e->options.depth, MAX_SGE, MAX_SGE, e->options.max_inline},
         .qp_type = e->options.type,
         .comp_mask = IBV_QP_INIT_ATTR_PD,
         .pd = e->pd,
@@ -53,7 +59,7 @@ struct end *open_end(struct options options)
 {
     struct end *e = calloc(1, sizeof *e);
     e->options = options;
-    e->context = open_device();
+    e->context = open_device_at(options.device);
     CHECK(e->pd = ibv_alloc_pd(e->context));
     if (options.channel)
         CHECK(e->channel = ibv_create_comp_channel(e->context));
@@ -62,9 +68,9 @@ struct end *open_end(struct options options)
     CHECK(e->mr = ibv_reg_mr(e->pd, e->buffer, options.size, options.mr_access));
     e->self = (struct address){.buffer = (uintptr_t)e->buffer, .rkey = e->mr->rkey, .lkey = e->mr->lkey};
     struct ibv_port_attr port;
-    OK(ibv_query_port(e->context, 1, &port));
+    OK(ibv_query_port(e->context, options.port, &port));
     e->self.lid = port.lid;
-    OK(ibv_query_gid(e->context, 1, port.lid ? 0 : GID_INDEX, &e->self.gid));
+    OK(ibv_query_gid(e->context, options.port, port.lid ? 0 : GID_INDEX, &e->self.gid));
     if (options.srq_depth)
         CHECK(e->srq = ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {options.srq_depth, MAX_SGE}}));
     create_queues(e);
@@ -108,8 +114,8 @@ struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state)
 {
     const struct options *o = &e->options;
     return (struct ibv_qp_attr){
-        .qp_state = state, .port_num = 1, .qp_access_flags = o->qp_access, .qkey = QKEY, .path_mtu = o->mtu,
-        .ah_attr = {.is_global = 1, .port_num = 1, .dlid = e->peer.lid,
+        .qp_state = state, .port_num = o->port, .qp_access_flags = o->qp_access, .qkey = QKEY, .path_mtu = o->mtu,
+        .ah_attr = {.is_global = 1, .port_num = o->port, .dlid = e->peer.lid,
                     .grh = {.dgid = e->peer.gid, .sgid_index = e->self.lid ? 0 : GID_INDEX, .hop_limit = 1}},
         .dest_qp_num = e->peer.qpn, .rq_psn = o->rq_psn, .sq_psn = o->sq_psn, .max_dest_rd_atomic = 4, .max_rd_atomic = 4,
         .min_rnr_timer = o->min_rnr_timer, .timeout = o->timeout, .retry_cnt = o->retry_cnt, .rnr_retry = o->rnr_retry};

@@ -22,12 +22,14 @@ enum {
 };
 
 struct options {
+    /* The device's place in the list, and its port. */
+    int device, port;
     enum ibv_qp_type type;
     /* The buffer, or NULL to take it from the heap. */
     void *memory;
     size_t size;
     int mr_access, qp_access;
-    int depth, cq_size;
+    int depth, cq_size, max_inline;
     enum ibv_mtu mtu;
     int timeout, retry_cnt, rnr_retry, min_rnr_timer;
     uint32_t sq_psn, rq_psn;
@@ -46,7 +48,8 @@ struct options {
 #define WITH(...) \
     ((struct options){.type = IBV_QPT_RC, .size = 1 << 16, .mr_access = FULL_ACCESS, .qp_access = REMOTE_ACCESS, \
                       .depth = 64, .cq_size = 256, .mtu = IBV_MTU_1024, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7, \
-                      .min_rnr_timer = 12, .sq_psn = 0xfffff0, .rq_psn = 0xfffff0, __VA_ARGS__})
+                      .min_rnr_timer = 12, .sq_psn = 0xfffff0, .rq_psn = 0xfffff0, .port = 1, \
+                      .max_inline = MAX_INLINE, __VA_ARGS__})
 
 struct address {
     union ibv_gid gid;
@@ -72,6 +75,7 @@ struct end {
 };
 
 struct ibv_context *open_device(void);
+struct ibv_context *open_device_at(int index);
 /* An end in RESET, whose peer is itself. */
 struct end *open_end(struct options);
 /* An end in RESET that shares the domain and the buffer of `first`. */

@@ -45,6 +45,14 @@ __attribute__((noreturn, format(printf, 3, 4))) void fail_at(const char *file, i
         if (now() > deadline_) \
             FAIL("timed out waiting for %s", #condition)
 
+/* Runs `softfabric fault` on this fabric. */
+#define INJECT(format, ...) \
+    do { \
+        char line_[200]; \
+        snprintf(line_, sizeof line_, "\"$SOFTFABRIC_AGENT\" fault " format " >/dev/null", ##__VA_ARGS__); \
+        OK(system(line_)); \
+    } while (0)
+
 double now(void);
 int open_descriptors(void);
 /* Has seccomp refuse `process_vm_readv`, `process_vm_writev` and `userfaultfd`. $DENY_CROSS_MEMORY does so for any case. */

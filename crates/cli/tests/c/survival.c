@@ -15,9 +15,9 @@ struct load {
     uint64_t posted, completed, failed;
 };
 
-static struct load open_load(void)
+static struct load open_load(int timeout)
 {
-    struct end *e = open_end(WITH(.size = SLOTS * SLOT, .timeout = 12, .retry_cnt = 1));
+    struct end *e = open_end(WITH(.size = SLOTS * SLOT, .timeout = timeout, .retry_cnt = 1));
     fill(e->buffer + SOURCE * SLOT, SLOT, 1);
     join(e);
     for (int i = 0; i < RECEIVES; i++)
@@ -73,7 +73,7 @@ static void step(struct load *load, bool posting)
 
 static void run_until_killed(unsigned seed, bool posting)
 {
-    struct load load = open_load();
+    struct load load = open_load(8);
     timer_t timer;
     srand(seed);
     OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer));
@@ -84,7 +84,7 @@ static void run_until_killed(unsigned seed, bool posting)
 
 static void outlive(bool posting)
 {
-    struct load load = open_load();
+    struct load load = open_load(8);
     for (double deadline = now() + 20; !load.failed || load.completed < load.posted;) {
         CHECK(now() < deadline);
         /* The socket turns readable when the victim is dead. */
@@ -124,6 +124,21 @@ CASE(a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else)
     stderr_names("IBV_WC_RETRY_EXC_ERR");
 }
 
+/* Programs such as `ibv_srq_pingpong` send once more than their peer receives, and exit long before a card gives up. */
+CASE(a_request_to_an_ended_peer_waits_for_its_timers_or_a_second)
+{
+    struct end *e = connected_pair(WITH(.timeout = 31));
+    if (!initiator)
+        exit(0);
+    OK(waitid(P_PID, target_pid, &(siginfo_t){0}, WEXITED | WNOWAIT));
+    peer_socket = -1;
+    double began = now();
+    start(e, IBV_WR_SEND, 0, 8);
+    SENT(e, IBV_WC_RETRY_EXC_ERR);
+    CHECK(now() - began > 0.9);
+    stderr_names("IBV_WC_RETRY_EXC_ERR");
+}
+
 /* A call that a stopped peer held up would be ended by the alarm. Regions stay, as deregistration may wait. */
 CASE(a_stopped_peer_holds_up_no_call)
 {
@@ -132,7 +147,7 @@ CASE(a_stopped_peer_holds_up_no_call)
     split();
     for (unsigned seed = 1; seed <= 100; seed++) {
         doing("with seed %u", seed);
-        struct load load = open_load();
+        struct load load = open_load(12);
         struct end *e = load.e;
         if (!initiator) {
             while (!is_readable(peer_socket))

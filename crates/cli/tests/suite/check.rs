@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::clients::{check_perftest, check_pingpong, check_xsrq_pingpong};
-use crate::harness::{Fabric, Link, Side, compile, eventually};
+use crate::harness::{Fabric, Link, Side, compile, eventually, require};
 
 /// The case must get this one finding, with a backtrace that starts in its own source and leads through the case.
 fn finds(links: &[Link], case: &str, finding: &str) {
@@ -133,5 +133,20 @@ fn perftest_has_no_finding_but_the_leaks_that_its_trace_confirms() {
         let trace = &fabric.server_and_client(&format!("ib_{test} -F -n 200"))[leaker as usize].stderr;
         let [made, freed] = ["ibv_create_cq(", "ibv_destroy_cq("].map(|call| trace.matches(call).count());
         assert_eq!(made, freed + 1, "{test}");
+    }
+}
+
+#[test]
+fn ucx_and_libfabric_have_no_finding() {
+    require("ucx_perftest", "ucx-utils");
+    require("fi_pingpong", "libfabric-bin");
+    let fabric = Fabric::new().with_variable("SOFTFABRIC_CHECK", "1").with_variable("UCX_TLS", "rc_v,ud_v");
+    for test in ["tag_lat -s 8", "tag_bw -s 600000", "ucp_put_bw -s 5000", "ucp_get -s 5000", "ucp_fadd -s 8"] {
+        fabric.server_and_client(&format!("ucx_perftest -w 5 -n 50 -t {test}"));
+    }
+    for provider in ["softfabric -e rdm", "verbs -e msg", "verbs;ofi_rxm -e rdm"] {
+        for size in [64, 300_000] {
+            fabric.server_and_client_by(["-B", "-P"], &format!("fi_pingpong -c -I 20 -S {size} -p {provider}"));
+        }
     }
 }

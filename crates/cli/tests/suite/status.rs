@@ -58,7 +58,8 @@ fn status_shows_what_a_process_holds_and_waits_for() {
     let counters =
         json!({"messages": 3, "bytes": 24, "wire_messages": 0, "wire_bytes": 0, "wire_bytes_received": 0, "errors": 0});
     let expected = json!([{
-        "qpn": qpn, "transport": "RC", "state": "RTS", "peer_qpn": peer_qpn, "peer_address": null, "peer_pid": peer_pid,
+        "qpn": qpn, "port": 1, "transport": "RC", "state": "RTS", "peer_qpn": peer_qpn, "peer_address": null,
+        "peer_pid": peer_pid,
         "send_queue": {"used": 1, "size": 64}, "receive_queue": {"used": 1, "size": 64},
         "waiting": format!("QP {peer_qpn:#x} has no receive posted"), "last_error": null, "counters": counters,
     }]);

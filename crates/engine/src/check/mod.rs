@@ -10,13 +10,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
-pub use site::Site;
+use serde::{Deserialize, Serialize};
+pub use site::{Frame, Site};
 use sys::{PerProcess, Unpoisoned};
 use wire::Lkey;
 
 /// The exit status after a finding. ThreadSanitizer has the same.
 pub const EXIT_STATUS: i32 = 66;
-/// The name of the anonymous file in which `run` collects the findings of all its processes, one byte for each.
+/// The name of the anonymous file in which `run` collects the findings of all its processes.
 pub const FINDINGS_FILE: &str = "softfabric-findings";
 /// Further findings of a process are counted and not shown.
 const MAX_SHOWN: usize = 50;
@@ -30,10 +31,15 @@ pub enum Kind {
     CqTooSmall,
     DestroyWaits,
     NeverFreed,
+    FenceMissing,
+    BuffersOverlap,
+    QueuePairsUnordered,
+    ReceiveLate,
+    PollMissing,
 }
 
 impl Kind {
-    pub const NAMES: [&str; 7] = [
+    pub const NAMES: [&str; 12] = [
         "buffer-changed",
         "region-deregistered",
         "region-unmapped",
@@ -41,6 +47,11 @@ impl Kind {
         "cq-too-small",
         "destroy-waits",
         "never-freed",
+        "fence-missing",
+        "buffers-overlap",
+        "queue-pairs-unordered",
+        "receive-late",
+        "poll-missing",
     ];
 
     fn name(self) -> &'static str {
@@ -60,6 +71,54 @@ pub(crate) trait Auditor: Send + Sync {
 
     /// The receive queue with this index has had its first post at its present depth.
     fn after_first_receive(&self, queue: usize, site: &Site);
+
+    /// That queue is being posted to after a message has found it empty.
+    fn before_late_receive(&self, queue: usize, site: &Site);
+}
+
+/// The names of these fields are those of the JSON of `--check-report`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub message: String,
+    pub pid: u32,
+    /// Empty once a process has had more findings than are shown.
+    pub backtraces: Vec<Call>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call {
+    /// What the program did there, such as `posted`.
+    pub action: String,
+    pub frames: Vec<Frame>,
+}
+
+impl Finding {
+    /// Those that processes have appended to [`FINDINGS_FILE`].
+    pub fn all_in(mut bytes: &[u8]) -> Vec<Self> {
+        let next = || {
+            let (finding, rest) = postcard::take_from_bytes(bytes).ok()?;
+            bytes = rest;
+            Some(finding)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    /// The path leads through `run`'s process id, which may since have become another's.
+    fn tell_run(&self) -> Option<()> {
+        let path = env::var_os("SOFTFABRIC_FINDINGS")?;
+        fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(FINDINGS_FILE)?;
+        fs::File::options().append(true).open(path).ok()?.write_all(&postcard::to_allocvec(self).ok()?).ok()
+    }
+
+    fn show(&self) {
+        let mut more = String::new();
+        for Call { action, frames } in &self.backtraces {
+            more += &format!("\n  {action} in pid {} at:", self.pid);
+            more.extend(frames.iter().map(|frame| format!("\n    {frame}")));
+        }
+        crate::report::report_always(format!("check: {}: {}", self.kind, self.message), more);
+    }
 }
 
 #[derive(Default)]
@@ -76,16 +135,9 @@ pub fn is_on() -> bool {
     *IS_ON
 }
 
-/// The path leads through `run`'s process id, which may since have become another's.
-fn tell_run() -> Option<()> {
-    let path = env::var_os("SOFTFABRIC_FINDINGS")?;
-    fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(FINDINGS_FILE)?;
-    fs::File::options().append(true).open(path).ok()?.write_all(b"!").ok()
-}
-
-/// Reports a finding, once for each kind and subject. `call` says what happened at `site`.
+/// Reports a finding, once for each kind and subject. Each site comes with what the program did there.
 #[cold]
-pub fn find(kind: Kind, subject: u64, what: impl Display, (call, site): (&str, &Site)) {
+pub fn find(kind: Kind, subject: u64, what: impl Display, sites: &[(&str, &Site)]) {
     if !kind.is_enabled() {
         return;
     }
@@ -97,14 +149,14 @@ pub fn find(kind: Kind, subject: u64, what: impl Display, (call, site): (&str, &
     if !is_new {
         return;
     }
-    if tell_run().is_none() {
+    let call = |&(action, site): &(&str, &Site)| Call { action: action.into(), frames: site.frames() };
+    let backtraces = sites.iter().filter(|_| count <= MAX_SHOWN).map(call).collect();
+    let finding = Finding { kind: kind.name().into(), message: what.to_string(), pid: std::process::id(), backtraces };
+    if finding.tell_run().is_none() {
         findings.is_unreported.store(true, Relaxed);
     }
     if count <= MAX_SHOWN {
-        crate::report::report_always(
-            format!("check: {}: {what}", kind.name()),
-            format_args!("\n  {call} in pid {} at:{site}", std::process::id()),
-        );
+        finding.show();
     } else if count == MAX_SHOWN + 1 {
         crate::report::report_always(format!("check: findings after the first {MAX_SHOWN} are not shown"), "");
     }

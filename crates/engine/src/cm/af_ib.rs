@@ -77,7 +77,7 @@ impl Id {
     }
 
     fn node_gid(&self) -> Option<IpAddr> {
-        self.manager.process.node.as_ref().map(|node| node.address.gid().ip())
+        Some(self.local().ok()?.process().node?.address.gid().ip())
     }
 
     /// Runs a call that binds the id if it is new. A new id that stays unbound may still take either family.
@@ -88,7 +88,9 @@ impl Id {
         let space_before = self.with_entry(|entry| {
             let before = entry.space;
             if entry.phase == Phase::Idle {
-                (entry.space, entry.family, entry.node_gid) = (source.space(before)?, Family::Ib, self.node_gid());
+                entry.use_port(entry.ports.with_address(source.gid.ip(), Some(false)).clone());
+                let node_gid = entry.local.process().node.map(|node| node.address.gid().ip());
+                (entry.space, entry.family, entry.node_gid) = (source.space(before)?, Family::Ib, node_gid);
             }
             entry.require_family(Family::Ib).map(|()| before)
         })?;

@@ -32,7 +32,7 @@ impl Connectable for Arc<QueuePair> {
 
 pub(super) fn address_of(port: &Port, path: Path) -> AddressAttributes {
     let Path { source, destination, flow_label, traffic_class, hop_limit, .. } = path;
-    let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..AddressAttributes::default() };
+    let base = AddressAttributes { is_global: true, port: port.number, ..AddressAttributes::default() };
     AddressAttributes {
         destination,
         source_index: port.source_index(source),
@@ -44,11 +44,11 @@ pub(super) fn address_of(port: &Port, path: Path) -> AddressAttributes {
 }
 
 impl Entry {
-    pub(super) fn address(&self, port: &Port) -> Option<AddressAttributes> {
-        self.subnet.map(|path| path.address()).or_else(|| self.path().map(|path| address_of(port, path)))
+    pub(super) fn address(&self) -> Option<AddressAttributes> {
+        self.subnet.map(|path| path.address()).or_else(|| self.path().map(|path| address_of(&self.local.port, path)))
     }
 
-    fn attributes(&self, port: &Port, state: QpState) -> Result<Modification> {
+    fn attributes(&self, state: QpState) -> Result<Modification> {
         let is_connected = self.transport != Transport::Ud;
         let mask = match state {
             QpState::Init => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY | Mask::ACCESS_FLAGS,
@@ -72,9 +72,9 @@ impl Entry {
             mask: (mask | Mask::STATE) & self.transport.attributes(),
             state: state as u32,
             access: access.bits(),
-            port: Port::NUMBER,
+            port: self.local.port.number,
             qkey: UDP_QKEY,
-            address: self.address(port).unwrap_or_default(),
+            address: self.address().unwrap_or_default(),
             mtu: self.mtu.code(),
             peer: peer.qpn.get(),
             receive_psn: self.own.receive_psn.get(),
@@ -92,7 +92,7 @@ impl Entry {
 impl Id {
     /// For a program that changes its queue pair's state itself.
     pub fn qp_attributes(&self, state: QpState) -> Result<Modification> {
-        self.with_entry(|entry| entry.attributes(&self.manager.process.port, state))
+        self.with_entry(|entry| entry.attributes(state))
     }
 
     /// The way to a UD queue pair at the id's destination, whose number the caller has learnt by other means.
@@ -100,7 +100,7 @@ impl Id {
         self.with(|table| {
             let entry = table.entries.get_mut(&self.handle).ok_or(super::Error::Destroyed)?;
             entry.aim_at(&table.agent, qpn);
-            entry.address(&self.manager.process.port).ok_or_else(|| entry.phase.instead_of(Phase::RouteResolved))
+            entry.address().ok_or_else(|| entry.phase.instead_of(Phase::RouteResolved))
         })
     }
 
@@ -123,7 +123,10 @@ impl Id {
     pub(super) fn bring_up(&self, qp: &dyn Connectable) -> Result<()> {
         let changes = self.with_entry(|entry| {
             entry.transport = qp.pair().transport;
-            let change = |state| entry.attributes(&self.manager.process.port, state);
+            if entry.source_ip().is_some_and(|ip| !entry.local.has(ip)) {
+                qp.pair().take_any_gid();
+            }
+            let change = |state| entry.attributes(state);
             Ok([change(QpState::Init)?, change(QpState::Rtr)?, change(QpState::Rts)?])
         })?;
         changes.iter().try_for_each(|change| qp.change(change))

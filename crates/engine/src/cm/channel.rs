@@ -5,16 +5,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use agent::cm::Handle;
+use sys::Unpoisoned;
 use verbs::AddressAttributes;
 use wire::Qpn;
 use wire::cm::CmEventType;
 
+use super::ports::Ports;
 use super::table::Manager;
 use super::{Id, Parameters};
+use crate::description::LinkKind;
 use crate::event_fd::EventFd;
 use crate::events::UnackedEvents;
 
-/// The device stays open for as long as a channel or an id has one of these.
+/// The devices stay open for as long as a channel or an id has one of these.
 pub(super) type KeepOpen = Arc<dyn Send + Sync>;
 
 /// Its descriptor is readable once for each event, and stays open while an id uses the channel.
@@ -22,6 +25,7 @@ pub(super) type KeepOpen = Arc<dyn Send + Sync>;
 pub struct Channel {
     pub(super) manager: Arc<Manager>,
     pub(super) keep_open: KeepOpen,
+    pub(super) ports: Ports,
     pub fd: Arc<EventFd>,
 }
 
@@ -73,8 +77,17 @@ impl Drop for Event {
 }
 
 impl Channel {
-    pub(crate) fn new(manager: Arc<Manager>, keep_open: KeepOpen) -> crate::error::Result<Self> {
-        Ok(Self { manager, keep_open, fd: Arc::new(EventFd::new()?) })
+    /// Its ids can use these devices, and lie in the table of one of them, which is on iWARP only if all are.
+    pub(crate) fn new(devices: &[&Arc<Manager>], keep_open: KeepOpen) -> crate::error::Result<Self> {
+        let rank = |device: &&&Arc<Manager>| {
+            [LinkKind::Roce, LinkKind::InfiniBand, LinkKind::Iwarp].map(|link| link != device.process.settings.link)
+        };
+        let manager = Arc::clone(devices.iter().min_by_key(rank).expect("a process has a device"));
+        for device in devices.iter().filter(|device| !Arc::ptr_eq(device, &manager)) {
+            *device.host.locked() = Arc::downgrade(&manager);
+        }
+        let ports = Ports::of(&Vec::from_iter(devices.iter().map(|device| device.links.clone())));
+        Ok(Self { manager, keep_open, ports, fd: Arc::new(EventFd::new()?) })
     }
 
     pub(super) fn id(&self, handle: Handle) -> Id {

@@ -39,18 +39,33 @@ impl Parameters<&[u8]> {
         Self { responder_resources, initiator_depth, retry_count, rnr_retry, ..Self::default() }
     }
 
-    fn endpoint(&self, most: u8, entry: &Entry, qp: Option<&dyn Connectable>) -> Result<Endpoint> {
-        let depth = |what, wanted, offered: Option<u8>| match wanted {
+    fn endpoint(&self, entry: &Entry, qp: Option<&dyn Connectable>) -> Result<Endpoint> {
+        let settings = &entry.local.process().settings;
+        let depth = |what, wanted, offered: Option<u8>, most: u8, limit| match wanted {
             _ if entry.transport == Transport::Ud => Ok(0),
             Self::MOST => Ok(offered.unwrap_or(u8::MAX).min(most)),
-            _ => VerbsError::at_most(what, wanted, most, "max_qp_rd_atom").map(|()| wanted),
+            _ => VerbsError::at_most(what, wanted, most, limit)
+                .map(|()| wanted)
+                .map_err(|error| settings.blame_card(error)),
         };
         let (issued, served) = entry.peer.map(|peer| (peer.initiator_depth, peer.responder_resources)).unzip();
         Ok(Endpoint {
             qpn: qp.map_or(self.qpn, |qp| qp.pair().qpn),
             srq: qp.map_or(self.srq, |qp| qp.pair().has_srq()),
-            responder_resources: depth("responder_resources", self.responder_resources, issued)?,
-            initiator_depth: depth("initiator_depth", self.initiator_depth, served)?,
+            responder_resources: depth(
+                "responder_resources",
+                self.responder_resources,
+                issued,
+                settings.limits.responder_resources,
+                "max_qp_rd_atom",
+            )?,
+            initiator_depth: depth(
+                "initiator_depth",
+                self.initiator_depth,
+                served,
+                settings.limits.initiator_depth,
+                "max_qp_init_rd_atom",
+            )?,
             rnr_retry: self.rnr_retry.min(MAX_RETRIES),
             flow_control: self.flow_control,
             ..entry.own
@@ -59,9 +74,9 @@ impl Parameters<&[u8]> {
 }
 
 impl Id {
-    fn private(&self, entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
+    fn private(entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
         let limit = match entry.transport {
-            _ if self.is_iwarp() => proto::iwarp::negotiate::MAX_PRIVATE,
+            _ if entry.local.is_iwarp() => proto::iwarp::negotiate::MAX_PRIVATE,
             Transport::Ud => for_datagrams,
             _ => for_connections,
         };
@@ -93,10 +108,10 @@ impl Id {
                 return Err(VerbsError::Rule("the destination is a multicast group: use rdma_join_multicast").into());
             }
             let private = match entry.family {
-                Family::Ip => self.private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?,
-                Family::Ib => self.private(entry, parameters.private, limit::REQ, limit::SIDR_REQ)?,
+                Family::Ip => Self::private(entry, parameters.private, limit::CONNECT, limit::CONNECT_DATAGRAM)?,
+                Family::Ib => Self::private(entry, parameters.private, limit::REQ, limit::SIDR_REQ)?,
             };
-            entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
+            entry.own = parameters.endpoint(entry, qp)?;
             entry.retry_count = parameters.retry_count.min(MAX_RETRIES);
             let transport = match entry.transport {
                 Transport::Rc => Some(cm::Transport::Rc),
@@ -111,7 +126,7 @@ impl Id {
                 retry_count: entry.retry_count,
             });
             let (family, space) = (entry.family, entry.peer_space);
-            let is_local = entry.node_gid.is_some() || self.manager.process.stays_here(path.destination);
+            let is_local = entry.node_gid.is_some() || entry.local.process().stays_here(path.destination);
             let asked = Box::new(ConnectRequest { family, space, source, destination, handshake, private });
             let transport = entry.transport;
             if table.fail_if_injected(self.handle, transport) {
@@ -128,8 +143,8 @@ impl Id {
     pub fn accept(&self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         let (call, phase) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::Requested])?;
-            let private = self.private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
-            entry.own = parameters.endpoint(self.manager.process.settings.limits.rd_atomic, entry, qp)?;
+            let private = Self::private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
+            entry.own = parameters.endpoint(entry, qp)?;
             // A reply's options are in the terms of the vendor that the request named.
             entry.own.ece.vendor_id = entry.peer.map_or(0, |peer| peer.ece.vendor_id);
             Ok(match entry.transport {
@@ -148,7 +163,7 @@ impl Id {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
-            let private = self.private(entry, private, limit::REJ, limit::SIDR_REP)?;
+            let private = Self::private(entry, private, limit::REJ, limit::SIDR_REP)?;
             entry.phase = Phase::Closed;
             table.call(self.handle, Call::Reject { reason, private });
             Ok(())

@@ -31,6 +31,8 @@ pub enum Error {
     WildcardInUse(SocketAddr),
     #[error("{0} did not answer ARP or neighbour discovery in time: check the address and the link")]
     NoNeighbour(IpAddr),
+    #[error("port {0} is below 1024, which on a real machine needs CAP_NET_BIND_SERVICE: choose a higher one")]
+    PrivilegedPort(u16),
     #[error("every ephemeral port of this port space is in use: destroy some ids")]
     NoPortFree,
     #[error("the source {from} and the destination {to} are not both IPv4 or both IPv6")]
@@ -72,6 +74,7 @@ impl Error {
             Self::NoWire(..) => Errno::HOSTUNREACH,
             Self::NoAnswer | Self::NoNeighbour(_) => Errno::TIMEDOUT,
             Self::ServiceId(_) => Errno::PROTONOSUPPORT,
+            Self::PrivilegedPort(_) => Errno::ACCESS,
             Self::Aborted => Errno::CONNABORTED,
             Self::Established => Errno::ISCONN,
             Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {

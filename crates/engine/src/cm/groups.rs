@@ -44,10 +44,9 @@ impl Id {
             } else if entry.groups.iter().any(|joined| joined.group == group) {
                 return Err(Error::Joined(group));
             }
-            let join = || Join::new(&self.manager.process, entry, group, send_only);
-            let on_subnet = self.manager.process.node.is_some().then(join).transpose()?;
-            let address =
-                on_subnet.as_ref().map_or_else(|| address_of(&self.manager.process.port, path), |join| join.address);
+            let join = || Join::new(entry.local.process(), entry, group, send_only);
+            let on_subnet = entry.local.process().node.is_some().then(join).transpose()?;
+            let address = on_subnet.as_ref().map_or_else(|| address_of(&entry.local.port, path), |join| join.address);
             entry.groups.push(Membership { group, send_only, is_attached: false, on_subnet });
             let detail = Detail::Group { group, token, address };
             table.raise(self.handle, CmEventType::MulticastJoin, 0, detail);

@@ -5,20 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent::cm::{Call, Family, Handle, PortError};
+use rustix::thread::CapabilitySet;
 use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
 use super::channel::KeepOpen;
+use super::ports::Local;
 use super::route::or_loopback;
 use super::table::{Backlog, Entry, Manager, Phase, PortOwner, Table};
 use super::{Channel, Detail, Error, Result};
 use crate::error::Error as VerbsError;
 use crate::port::Port;
 use crate::report::report;
-use crate::settings::LinkKind;
 
 /// Linux's `max_backlog`.
 const MAX_BACKLOG: usize = 1024;
+const PRIVILEGED_PORTS: std::ops::Range<u16> = 1..1024;
 
 /// `struct rdma_cm_id`. It lasts until [`Id::destroy`].
 #[derive(Clone)]
@@ -39,6 +41,8 @@ pub enum IdOption {
 /// Where an id stands.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
+    /// The index of its device.
+    pub device: usize,
     pub transport: Transport,
     pub source: Option<SocketAddr>,
     pub destination: Option<SocketAddr>,
@@ -60,17 +64,43 @@ impl Id {
         };
         channel.manager.with(|table| {
             let handle = Handle(table.next_number());
-            table.entries.insert(handle, Entry::new(&table.process.port, channel.fd.clone(), space, transport));
+            table.entries.insert(handle, Entry::new(&channel.ports, channel.fd.clone(), space, transport));
             channel.id(handle)
         })
     }
 
-    pub fn port(&self) -> &Port {
-        &self.manager.process.port
+    /// The port that its address has chosen. Until then it is the first.
+    pub fn port(&self) -> Arc<Port> {
+        self.local().map_or_else(|_| self.manager.process.ports[0].clone(), |local| local.port)
+    }
+
+    pub(super) fn local(&self) -> Result<Local> {
+        self.with_entry(|entry| Ok(entry.local.clone()))
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        self.manager.process.settings.link == LinkKind::Iwarp
+        self.local().is_ok_and(|local| local.is_iwarp())
+    }
+
+    /// Gives an id that is not yet tied to a port the one with its address, or else the one towards its destination.
+    fn choose_port(&self, source: SocketAddr, destination: Option<SocketAddr>) -> Result<()> {
+        let is_free =
+            |entry: &Entry| entry.node_gid.is_none() && (entry.phase == Phase::Idle || entry.source_ip().is_none());
+        let Some(ports) = self.with_entry(|entry| Ok(is_free(entry).then(|| entry.ports.clone())))? else {
+            return Ok(());
+        };
+        let local = match destination {
+            _ if !source.ip().to_canonical().is_unspecified() => ports.with_address(source.ip(), None),
+            Some(destination) => ports.towards(destination),
+            None => return Ok(()),
+        };
+        if local.process().arena.is_removed() && destination.is_none() {
+            return Err(VerbsError::DeviceRemoved(local.process().settings.name().into()).into());
+        }
+        self.with_entry(|entry| {
+            entry.use_port(local.clone());
+            Ok(())
+        })
     }
 
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
@@ -90,6 +120,7 @@ impl Id {
         self.with_entry(|entry| {
             let Entry { transport, source, destination, .. } = *entry;
             Ok(Route {
+                device: entry.local.process().settings.index,
                 transport,
                 source,
                 destination,
@@ -138,7 +169,13 @@ impl Id {
 
     pub(super) fn bind_to(&self, address: SocketAddr) -> Result<()> {
         self.check_local(address)?;
-        if self.is_iwarp() {
+        self.with_entry(|entry| entry.phase.require(&[Phase::Idle]))?;
+        self.choose_port(address, None)?;
+        if PRIVILEGED_PORTS.contains(&address.port())
+            && self.local()?.process().settings.lacks(CapabilitySet::NET_BIND_SERVICE)
+        {
+            return Err(Error::PrivilegedPort(address.port()));
+        } else if self.is_iwarp() {
             return self.bind_tcp(address);
         }
         let binding = self.with_entry(|entry| entry.phase.require(&[Phase::Idle]).map(|()| entry.binding(address)))?;
@@ -166,13 +203,25 @@ impl Id {
             Ok((entry.service(), address))
         })?;
         let undo = |error| {
-            self.with_entry(|entry| {
+            self.with(|table| {
+                let entry = table.entry(self.handle)?;
                 (entry.phase, entry.backlog) = (Phase::Bound, None);
+                if entry.port_owner == PortOwner::Agent && table.has_socket(self.handle) {
+                    table.call(self.handle, Call::Release);
+                }
                 Err(error)
             })
         };
         if self.is_iwarp() {
             return self.listen_tcp(address).or_else(undo);
+        }
+        let hears_iwarp_too = |entry: &mut Entry| {
+            let is_for_all =
+                entry.source_ip().is_none() && entry.family == Family::Ip && entry.transport == Transport::Rc;
+            Ok(is_for_all && entry.ports.on_iwarp().next().is_some())
+        };
+        if self.with_entry(hears_iwarp_too)? {
+            self.open_socket(address).and_then(|_| self.listen_tcp(address)).or_else(undo)?;
         }
         let (settings, ip) = (&self.manager.process.settings, address.ip().to_canonical());
         if settings.always_wire || !ip.is_loopback() || settings.address == Some(ip) {
@@ -216,7 +265,10 @@ impl Id {
         if !from.is_unspecified() && from.is_ipv4() != to.is_ipv4() {
             return Err(Error::MixedFamilies { from, to });
         }
-        if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
+        self.choose_port(source, Some(destination))?;
+        if phase == Phase::Bound && self.is_iwarp() {
+            self.open_socket(source)?;
+        } else if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
             self.bind_to(source)?;
         }
         let source = self.with_entry(|entry| {
@@ -231,7 +283,7 @@ impl Id {
         let ip = address.ip().to_canonical();
         let is_local = match self.with_entry(|entry| Ok(entry.node_gid))? {
             Some(own) => ip == own,
-            None => self.manager.process.port.is_local(ip.into()),
+            None => self.manager.process.is_local(ip.into()),
         };
         if is_local || ip.is_unspecified() { Ok(()) } else { Err(Error::NotLocal(ip)) }
     }
@@ -326,7 +378,7 @@ impl Table {
     /// The id must have no events on a channel.
     pub(super) fn forget(&mut self, handle: Handle) -> Option<Entry> {
         let entry = self.entries.remove(&handle)?;
-        if entry.has_connection || entry.port_owner == PortOwner::Socket {
+        if entry.has_connection || entry.port_owner == PortOwner::Socket || self.has_socket(handle) {
             self.call(handle, Call::Release);
         }
         if let (Some(source), PortOwner::Lease) = (entry.source, entry.port_owner) {

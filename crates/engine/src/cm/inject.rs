@@ -9,7 +9,6 @@ use super::table::{Phase, Table};
 use super::{Detail, Parameters};
 use crate::error::Error;
 use crate::report::report;
-use crate::settings::LinkKind;
 
 impl Table {
     /// Counts a request that this process makes or gets, and says why it is to be rejected if it is.
@@ -21,8 +20,9 @@ impl Table {
 
     /// Ends a request before it leaves, if a fault calls for that. Returns whether it did.
     pub(super) fn fail_if_injected(&mut self, handle: Handle, transport: Transport) -> bool {
+        let Ok(local) = self.entry(handle).map(|entry| entry.local.clone()) else { return false };
         let refusal = Detail::Connection(Parameters::default());
-        let (kind, status, detail) = if self.process.arena.is_port_down() {
+        let (kind, status, detail) = if local.is_down() {
             report("rdma_connect", Error::PortDown);
             (CmEventType::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None)
         } else {
@@ -31,9 +31,7 @@ impl Table {
                 Some(_) if transport == Transport::Ud => {
                     (CmEventType::Unreachable, SidrStatus::Rejected as i32, Detail::None)
                 }
-                Some(_) if self.link == LinkKind::Iwarp => {
-                    (CmEventType::Rejected, -Errno::CONNREFUSED.raw_os_error(), refusal)
-                }
+                Some(_) if local.is_iwarp() => (CmEventType::Rejected, -Errno::CONNREFUSED.raw_os_error(), refusal),
                 Some(reason) => (CmEventType::Rejected, reason as i32, refusal),
             }
         };

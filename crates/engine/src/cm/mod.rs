@@ -14,6 +14,7 @@ mod id;
 mod inject;
 mod iwarp;
 mod notices;
+mod ports;
 mod resolve;
 mod route;
 mod subnet;

@@ -3,14 +3,13 @@
 use agent::cm::{Call, CmClient, CmEvent, ConnectRequest, Handle, Handshake};
 use rustix::io::Errno;
 use verbs::Transport;
-use verbs::limits::{MAX_QP, MAX_RD_ATOMIC};
+use verbs::limits::MAX_QP;
 use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
 use super::route::with_scopes;
 use super::table::{Entry, Manager, Pending, Phase, PortOwner, Table};
 use super::{Detail, Parameters};
 use crate::report::report;
-use crate::settings::LinkKind;
 
 /// The status of UNREACHABLE for a handshake that was lost with the agent.
 pub(super) const AGENT_ENDED: i32 = -Errno::CONNRESET.raw_os_error();
@@ -30,7 +29,9 @@ impl Manager {
             table.agent = agent;
             table.overdue.clear();
             // On iWARP the agent holds nothing of an id's.
-            for handle in table.entries.keys().copied().filter(|_| table.link != LinkKind::Iwarp).collect::<Vec<_>>() {
+            for handle in
+                Vec::from_iter(table.entries.iter().filter(|(_, it)| !it.local.is_iwarp()).map(|(&handle, _)| handle))
+            {
                 table.restore(handle);
             }
             table.agent.call(Handle::default(), Call::Restored);
@@ -46,8 +47,8 @@ impl Entry {
     /// Takes in the peer's half of the handshake, and returns it as the program is to see it.
     pub(super) fn meet(&mut self, peer: Endpoint, private: Vec<u8>) -> Detail {
         let (responder_resources, initiator_depth) = (peer.initiator_depth, peer.responder_resources);
-        self.own.responder_resources = responder_resources.min(MAX_RD_ATOMIC);
-        self.own.initiator_depth = initiator_depth.min(MAX_RD_ATOMIC);
+        self.own.responder_resources = responder_resources.min(self.local.port.limits.responder_resources);
+        self.own.initiator_depth = initiator_depth.min(self.local.port.limits.initiator_depth);
         self.peer = Some(peer);
         let Endpoint { flow_control, rnr_retry, srq, qpn, .. } = peer;
         let retry_count = self.retry_count;
@@ -118,7 +119,7 @@ impl Table {
             CmEvent::LookupReply { status, qpn, qkey, private } => {
                 let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
                 entry.aim_at(&self.agent, qpn);
-                let address = entry.address(&self.process.port)?;
+                let address = entry.address()?;
                 (Phase::Closed, kind, status.into(), Detail::Datagram { private, address, qpn, qkey })
             }
             CmEvent::Answer(_) | CmEvent::Request { .. } => return None,
@@ -140,13 +141,18 @@ impl Table {
     }
 
     pub(super) fn admit(&mut self, handle: Handle, listener: Handle, asked: ConnectRequest) -> Option<()> {
-        let refusal = match self.entries.get(&listener).and_then(|entry| entry.backlog.as_ref()) {
+        let (parent, is_iwarp) = (self.entries.get(&listener), self.has_socket(handle));
+        let local = parent.map(|parent| match parent.source_ip().or(parent.node_gid) {
+            Some(_) => parent.local.clone(),
+            None => parent.ports.with_address(asked.destination.ip(), Some(is_iwarp)).clone(),
+        });
+        let refusal = match parent.and_then(|parent| parent.backlog.as_ref()).zip(local.as_ref()) {
             None => Some(RejectReason::InvalidServiceId),
-            Some(_) if self.process.arena.is_port_down() => Some(RejectReason::Timeout),
-            Some(backlog) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
-            Some(_) => asked
+            Some((_, local)) if local.is_down() => Some(RejectReason::Timeout),
+            Some((backlog, _)) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
+            Some((_, local)) => asked
                 .handshake
-                .filter(|asked| asked.path.mtu > self.process.port.mtu())
+                .filter(|asked| !is_iwarp && asked.path.mtu > local.port.mtu())
                 .map(|_| RejectReason::InvalidMtu),
         };
         if let Some(reason) = refusal.or_else(|| self.injected_reject()) {
@@ -155,9 +161,10 @@ impl Table {
             return None;
         }
         let parent = self.entries.get_mut(&listener)?;
-        let mut entry = Entry::new(&self.process.port, parent.channel.clone(), asked.space, Transport::Ud);
+        let mut entry = Entry::new(&parent.ports, parent.channel.clone(), asked.space, Transport::Ud);
+        entry.use_port(local?);
         (entry.family, entry.node_gid) = (parent.family, parent.node_gid);
-        (entry.source, entry.destination) = with_scopes(&self.process.port, asked.destination, asked.source);
+        (entry.source, entry.destination) = with_scopes(&entry.local.port, asked.destination, asked.source);
         (entry.phase, entry.has_connection, entry.traffic_class) = (Phase::Requested, true, parent.traffic_class);
         (entry.listener, entry.withheld) = (Some(listener), Some(Vec::new()));
         let detail = match asked.handshake {
@@ -226,7 +233,7 @@ impl Table {
         }
         match (entry.phase, entry.record) {
             (Phase::Established, Some(record)) => {
-                let is_local = entry.node_gid.is_some() || self.process.port.is_local(record.peer);
+                let is_local = entry.node_gid.is_some() || self.process.is_local(record.peer);
                 self.call(handle, Call::RestoreConnection { record, is_local });
             }
             (Phase::Connecting | Phase::Replied | Phase::Requested | Phase::Accepted, _) => {

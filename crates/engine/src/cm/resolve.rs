@@ -15,9 +15,9 @@ use wire::cm::CmEventType;
 use super::route::{find_route, scope_of, with_scopes};
 use super::table::{Manager, Phase, Wait, WaitKind};
 use super::{Detail, Error, Result};
+use crate::description::LinkKind;
 use crate::error::{Error as VerbsError, NOT_ON_IWARP};
 use crate::report::report;
-use crate::settings::LinkKind;
 
 /// The pause between two attempts is a part of the time waited so far, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
@@ -113,12 +113,16 @@ impl Manager {
         destination: SocketAddr,
         asks_neighbour: bool,
     ) -> Result<(IpAddr, Mtu)> {
-        let (process, to) = (&self.process, destination.ip().to_canonical());
-        if process.arena.is_port_down() {
+        let (local, node_gid) =
+            self.with(|table| table.entry(handle).map(|entry| (entry.local.clone(), entry.node_gid)))?;
+        let (process, port, to) = (local.process(), &local.port, destination.ip().to_canonical());
+        if process.arena.is_removed() {
+            return Err(VerbsError::DeviceRemoved(process.settings.name().into()).into());
+        } else if local.is_down() {
             return Err(VerbsError::PortDown.into());
-        } else if let Some(own) = self.with(|table| table.entry(handle).map(|entry| entry.node_gid))? {
+        } else if let Some(own) = node_gid {
             // Whether a node has that GID is a question for the SA, which `resolve_route` asks.
-            return Ok((own, process.port.mtu()));
+            return Ok((own, port.mtu()));
         } else if process.settings.link == LinkKind::Iwarp {
             if to.is_multicast() {
                 return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
@@ -126,12 +130,12 @@ impl Manager {
                 return Err(Error::NoWire(to, VerbsError::LocalOnly));
             }
         } else if !to.is_multicast() && !process.stays_here(to.into()) {
-            self.links.open_roce().map_err(|error| Error::NoWire(to, error))?;
+            local.links.open_roce().map_err(|error| Error::NoWire(to, error))?;
         }
         let bound = Some(source.ip().to_canonical()).filter(|ip| !ip.is_unspecified());
-        let (from, mtu) = find_route(&process.port, bound, destination)?;
-        if asks_neighbour && !to.is_multicast() && !process.port.is_local(to.into()) {
-            let scope = with_scopes(&process.port, SocketAddr::new(from, 0), destination).1.and_then(scope_of);
+        let (from, mtu) = find_route(port, bound, destination)?;
+        if asks_neighbour && !to.is_multicast() && !port.is_local(to.into()) {
+            let scope = with_scopes(port, SocketAddr::new(from, 0), destination).1.and_then(scope_of);
             self.check_neighbour(from, to, scope)?;
         }
         Ok((from, mtu))
@@ -140,7 +144,7 @@ impl Manager {
     /// Where the kernel will not say, the neighbour is taken to be there.
     fn check_neighbour(&self, from: IpAddr, to: IpAddr, scope: Option<u32>) -> Result<()> {
         let Ok(hop) = NextHop::towards(from, to, scope) else { return Ok(()) };
-        let must_answer = self.process.port.interface(hop.interface).is_some_and(|on| on.resolves_neighbours);
+        let must_answer = self.process.ports[0].interface(hop.interface).is_some_and(|on| on.resolves_neighbours);
         if !must_answer || hop.is_resolved().unwrap_or(true) {
             return Ok(());
         }
@@ -160,7 +164,7 @@ impl Manager {
                     if source.ip().to_canonical().is_unspecified() {
                         source.set_ip(if ip == destination.ip().to_canonical() { destination.ip() } else { ip });
                     }
-                    (entry.source, entry.destination) = with_scopes(&self.process.port, source, destination);
+                    (entry.source, entry.destination) = with_scopes(&entry.local.port, source, destination);
                     entry.mtu = mtu;
                     (Phase::AddressResolved, CmEventType::AddrResolved, 0)
                 }

@@ -35,7 +35,7 @@ pub struct SubnetPath {
 
 impl SubnetPath {
     pub(super) fn address(&self) -> AddressAttributes {
-        AddressAttributes { lid: self.to.lid, static_rate: self.rate, port: Port::NUMBER, ..Default::default() }
+        AddressAttributes { lid: self.to.lid, static_rate: self.rate, port: Port::FIRST, ..Default::default() }
     }
 }
 
@@ -44,19 +44,22 @@ impl Entry {
     pub(super) fn aim_at(&mut self, agent: &CmClient, qpn: Qpn) {
         let known = self.subnet.map(|path| (path.rate, path.lifetime));
         let (rate, lifetime) = known.unwrap_or((0, self.ack_timeout.saturating_sub(1)));
-        self.subnet = agent.port_addresses(process_of(qpn)).map(|(from, to)| SubnetPath { from, to, rate, lifetime });
+        self.subnet = agent
+            .port_addresses(self.local.process().id.number(), process_of(qpn))
+            .map(|(from, to)| SubnetPath { from, to, rate, lifetime });
     }
 }
 
 impl Id {
     /// Does nothing on the other links. If there is no path, it raises ROUTE_ERROR and returns false.
     pub(super) fn ask_for_path(&self) -> Result<bool> {
-        let Some(node) = &self.manager.process.node else { return Ok(true) };
+        let local = self.local()?;
+        let Some(node) = &local.process().node else { return Ok(true) };
         let (family, space, destination) = self.with_entry(|entry| {
             entry.phase.require(&[Phase::AddressResolved]).map(|()| (entry.family, entry.space, entry.destination))
         })?;
         let Some(destination) = destination else { return Ok(true) };
-        let agent = self.manager.process.agent()?;
+        let agent = local.process().agent()?;
         let answer = match family {
             Family::Ip => agent.path_to(space, destination),
             Family::Ib => agent.path_to_gid(destination.ip().into()),
@@ -97,7 +100,7 @@ impl Join {
         let state = if send_only { SEND_ONLY_FULL_MEMBER } else { FULL_MEMBER };
         let record = process.agent()?.join_group(destination, state, UDP_QKEY)?;
         let [service_level, static_rate] = [member::SL, member::RATE].map(|field| field.get(&record) as u8);
-        let base = AddressAttributes { is_global: true, port: Port::NUMBER, ..Default::default() };
+        let base = AddressAttributes { is_global: true, port: Port::FIRST, ..Default::default() };
         let lid = member::MLID.get(&record) as u16;
         Ok(Self {
             process: process.clone(),

@@ -15,15 +15,15 @@ use wire::{Mtu, Psn};
 
 use super::groups::Membership;
 use super::iwarp::Sockets;
+use super::ports::{Local, Ports};
 use super::{Detail, Error, Result};
+use crate::description::LinkKind;
 use crate::event_fd::EventFd;
 use crate::events::UnackedEvents;
 use crate::injector::Injector;
 use crate::link::Links;
-use crate::port::Port;
 use crate::process::Process;
 use crate::report::report;
-use crate::settings::LinkKind;
 use crate::status::{CmIdStatus, ListenerStatus};
 
 /// What Linux derives on RoCE: 0.5 s.
@@ -114,6 +114,9 @@ pub(super) struct Entry {
     pub listener: Option<Handle>,
     pub backlog: Option<Box<Backlog>>,
 
+    pub ports: Ports,
+    /// The one of those that it uses.
+    pub local: Local,
     pub phase: Phase,
     pub family: Family,
     /// For an `AF_IB` id on InfiniBand, the adapter's GID. Its addresses are then the subnet's, and not the host's.
@@ -149,7 +152,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn new(port: &Port, channel: Arc<EventFd>, space: PortSpace, transport: Transport) -> Self {
+    pub fn new(ports: &Ports, channel: Arc<EventFd>, space: PortSpace, transport: Transport) -> Self {
+        let port = &ports.first().port;
         let (guid, receive_psn) = (u64::from_be_bytes(port.guid), Psn::new(fastrand::u32(..)));
         Self {
             channel,
@@ -159,6 +163,8 @@ impl Entry {
             withheld: None,
             listener: None,
             backlog: None,
+            ports: ports.clone(),
+            local: ports.first().clone(),
             phase: Phase::Idle,
             family: Family::Ip,
             node_gid: None,
@@ -185,6 +191,11 @@ impl Entry {
             own: Endpoint { guid, receive_psn, ..Endpoint::default() },
             peer: None,
         }
+    }
+
+    pub fn use_port(&mut self, local: Local) {
+        (self.own.guid, self.mtu) = (u64::from_be_bytes(local.process().ports[0].guid), local.port.mtu());
+        self.local = local;
     }
 
     pub fn require_family(&self, family: Family) -> Result<()> {
@@ -263,13 +274,10 @@ impl Table {
     }
 
     pub fn call(&mut self, handle: Handle, call: Call) {
-        match self.link {
-            LinkKind::Roce | LinkKind::InfiniBand => {
-                if !self.agent.call(handle, call) {
-                    report("agent", agent::NO_ANSWER);
-                }
-            }
-            LinkKind::Iwarp => _ = self.call_tcp(handle, call),
+        if self.link == LinkKind::Iwarp || self.has_socket(handle) {
+            self.call_tcp(handle, call);
+        } else if !self.agent.call(handle, call) {
+            report("agent", agent::NO_ANSWER);
         }
     }
 
@@ -326,6 +334,8 @@ pub(super) enum WaitKind {
 pub struct Manager {
     pub(super) process: Arc<Process>,
     pub(super) links: Arc<Links>,
+    /// Another device's, which holds the ids of channels that span several devices.
+    pub(super) host: Mutex<Weak<Self>>,
     /// Wakes the control thread, which owns it.
     pub(super) watcher: Weak<Watcher>,
     /// Locked before the table.
@@ -358,6 +368,7 @@ impl Manager {
         Ok(Self {
             process: table.process.clone(),
             links,
+            host: Mutex::default(),
             watcher,
             waits,
             table: Mutex::new(table),
@@ -376,12 +387,33 @@ impl Manager {
         sockets.into_iter().for_each(Sockets::stop);
     }
 
+    pub fn links_of(&self, handle: Handle) -> Option<Arc<Links>> {
+        Some(self.lock().entries.get(&handle)?.local.links.clone())
+    }
+
+    /// Runs `action` on each id that uses this device, in whichever table it lies.
+    fn for_each_id(&self, mut action: impl FnMut(&mut Table, Handle)) {
+        let host = self.host.locked().upgrade();
+        for manager in host.as_deref().into_iter().chain([self]) {
+            manager.with(|table| {
+                let own = table.entries.iter().filter(|(_, entry)| entry.local.process().id == self.process.id);
+                Vec::from_iter(own.map(|(&handle, _)| handle)).into_iter().for_each(|handle| action(table, handle));
+            });
+        }
+    }
+
+    fn describe_each<T>(&self, describe: impl Fn(&Entry) -> Option<T>) -> Vec<T> {
+        let mut all = Vec::new();
+        self.for_each_id(|table, handle| all.extend(describe(&table.entries[&handle])));
+        all
+    }
+
     pub fn listeners(&self) -> Vec<ListenerStatus> {
         let describe = |entry: &Entry| {
             let address = entry.source.filter(|_| entry.phase == Phase::Listening)?;
             Some(ListenerStatus { address, port_space: format!("{:?}", entry.space).to_uppercase() })
         };
-        let mut listeners: Vec<_> = self.lock().entries.values().filter_map(describe).collect();
+        let mut listeners = self.describe_each(describe);
         listeners.sort_by_key(|listener| listener.address);
         listeners
     }
@@ -400,13 +432,14 @@ impl Manager {
             Some(CmIdStatus {
                 state: state.into(),
                 port_space: entry.space as u32,
+                port: entry.local.port.number,
                 transport: entry.transport.to_string(),
                 qpn: Some(entry.own.qpn.get()).filter(|&qpn| qpn != 0),
                 source: entry.source?,
                 destination: entry.destination,
             })
         };
-        let mut ids: Vec<_> = self.lock().entries.values().filter_map(describe).collect();
+        let mut ids = self.describe_each(describe);
         ids.sort_by_key(|id| (id.source, id.destination));
         ids
     }
@@ -418,13 +451,8 @@ impl Manager {
 
     /// Raises an event on each id whose own address `concerns` picks.
     pub(super) fn announce(&self, kind: CmEventType, concerns: impl Fn(IpAddr) -> bool) {
-        self.with(|table| {
-            let tied = table
-                .entries
-                .iter()
-                .filter(|(_, entry)| entry.source_ip().is_some_and(&concerns))
-                .map(|(&handle, _)| handle);
-            for handle in tied.collect::<Vec<_>>() {
+        self.for_each_id(|table, handle| {
+            if table.entries[&handle].source_ip().is_some_and(&concerns) {
                 table.raise(handle, kind, 0, Detail::None);
             }
         });

@@ -1,6 +1,7 @@
 //! Completion queues. Completions made in this process go straight to a private queue; those that arrive come through
 //! lanes, and are collected into it when the program polls.
 
+mod audit;
 mod channel;
 mod lanes;
 pub mod pacing;
@@ -9,7 +10,7 @@ mod poll;
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 pub use channel::Channel;
 use shm::{Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES};
@@ -50,6 +51,7 @@ pub struct CqTable {
     pub poll_owner: Arc<PollOwner>,
     pub rings: Arc<dyn Rings>,
     pub producers: Weak<dyn Producers>,
+    pub unpolled: Mutex<Vec<audit::Unpolled>>,
 }
 
 #[derive(Clone, Default)]
@@ -60,6 +62,8 @@ pub struct CqOptions {
     pub ignore_overrun: bool,
     /// Flushed requests get no line on stderr, as the caller says why itself.
     pub quiet_flushes: bool,
+    /// `--check` is on, and the program itself polls the queue.
+    pub is_audited: bool,
 }
 
 pub struct CompletionQueue {
@@ -112,6 +116,8 @@ impl CompletionQueue {
     ) -> Result<Arc<Self>> {
         context.check_works()?;
         check_size(&table.process, size)?;
+        let settings = &table.process.settings;
+        settings.require(settings.limits.has_timestamps || !options.timestamps, "timestamps")?;
         options.channel.iter().try_for_each(|channel| context.check_owns(&channel.context, "completion channel"))?;
         let process = &table.process;
         let cq = table.queues.add(|slot| {
@@ -280,8 +286,15 @@ impl CompletionQueue {
         self.channel_events.hand_out();
     }
 
+    fn is_armed(&self) -> bool {
+        self.inner.lock().block.is_some() && self.live.events.is_armed()
+    }
+
     pub(crate) fn describe(&self) -> crate::status::CqStatus {
-        crate::status::CqStatus { number: self.slot as u32, size: self.inner.lock().size, users: self.users.get() }
+        self.drain_lanes();
+        let (is_armed, inner) = (self.is_armed(), self.inner.lock());
+        let (number, used, users) = (self.slot as u32, inner.entries.len() as u32, self.users.get());
+        crate::status::CqStatus { number, used, size: inner.size, is_armed, users }
     }
 
     pub fn acknowledge_events(&self, count: u32) {

@@ -43,15 +43,18 @@ impl CompletionQueue {
         }
         let (mut count, mut failed) = (0, Vec::new());
         while count < most
-            && let Some(completion) = inner.entries.pop_front()
+            && let Some(mut completion) = inner.entries.pop_front()
         {
             if !completion.is_receive() {
                 self.process.arena.live.qps[slot_of(completion.qpn)].own.retired.store(completion.retires, Release);
             }
-            if completion.status != WcStatus::Success
-                && (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed)
-            {
-                failed.push(completion);
+            if completion.status != WcStatus::Success {
+                failed.extend(
+                    (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed).then_some(completion),
+                );
+                if self.options.is_audited {
+                    self.spoil(&mut completion);
+                }
             }
             take(count, &completion);
             count += 1;
@@ -132,5 +135,8 @@ impl CompletionQueue {
             self.retry_waiting(usize::MAX);
         }
         self.table.poll_owner.note_arming();
+        if self.options.is_audited && arming == Arming::Any {
+            self.audit_arming();
+        }
     }
 }

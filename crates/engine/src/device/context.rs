@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use agent::XrcOpening;
 use rustix::event::epoll;
 use sys::{Descriptor, Unpoisoned};
+use verbs::limits::Capabilities;
 use verbs::{Capacity, QpOptions, Transport};
 use wire::Qpn;
 
@@ -30,7 +31,7 @@ pub struct Context {
     device: Mutex<Option<Arc<Device>>>,
     /// These lie in private memory and need no lock, so a forked child may use them too.
     settings: Settings,
-    port: Arc<Port>,
+    ports: Vec<Arc<Port>>,
     may_be_suspended: AtomicBool,
     node: Option<Node>,
     device_memory: Arc<Quota>,
@@ -45,17 +46,21 @@ impl Context {
         let inert = epoll::create(epoll::CreateFlags::CLOEXEC)
             .and_then(Descriptor::new)
             .map_err(Error::system("open a descriptor"))?;
-        let (device, event_fd) = (Device::open(settings)?, Arc::new(EventFd::new()?));
-        let state =
-            Arc::new(ContextState { events: Arc::new(EventQueue::new(&event_fd)), has_failed: AtomicBool::new(false) });
+        let (device, event_fd) = (Self::open_device(settings)?, Arc::new(EventFd::new()?));
+        let state = Arc::new(ContextState {
+            device: settings.name().into(),
+            events: Arc::new(EventQueue::new(&event_fd)),
+            has_failed: AtomicBool::new(false),
+            is_probing: AtomicBool::new(false),
+        });
         device.tables.add_context(&state);
-        let Process { settings, port, node, generation, .. } = &*device.tables.process;
-        let (settings, port, node, generation) = (settings.clone(), port.clone(), *node, *generation);
+        let Process { settings, ports, node, generation, .. } = &*device.tables.process;
+        let (settings, ports, node, generation) = (settings.clone(), ports.clone(), *node, *generation);
         let device_memory = device.tables.keys.device_memory.clone();
         Ok(Arc::new(Self {
             device: Mutex::new(Some(device)),
             settings,
-            port,
+            ports,
             may_be_suspended: AtomicBool::new(false),
             node,
             device_memory,
@@ -66,26 +71,40 @@ impl Context {
         }))
     }
 
+    fn open_device(settings: &Settings) -> Result<Arc<Device>> {
+        Some(Device::open(settings)?)
+            .filter(|device| !device.is_removed())
+            .ok_or_else(|| Error::DeviceRemoved(settings.name().into()))
+    }
+
+    /// Whether a fault has broken it for good.
+    pub fn has_failed(&self) -> bool {
+        self.state.has_failed.load(Relaxed)
+    }
+
     /// Lets go of the device if no object belongs to the context. Its next use opens the device again. This is for a
     /// context that must stay valid though nobody will close it.
     pub fn suspend_if_unused(&self) {
         self.may_be_suspended.store(true, Relaxed);
-        self.device.locked().take_if(|device| {
+        let unused = self.device.locked().take_if(|device| {
             // The link's thread may still hold a queue pair that the program has destroyed.
             device.tables.qps.links.poll_owner.take_a_turn();
             Arc::strong_count(&self.state) == 1
         });
+        unused.into_iter().for_each(Device::keep_if_removed);
     }
 
     fn with<T>(&self, action: impl FnOnce(&Tables) -> Result<T>) -> Result<T> {
-        match &mut *self.device.locked() {
+        let outcome = match &mut *self.device.locked() {
             Some(device) => action(&device.tables),
             suspended => {
-                let device = suspended.insert(Device::open(&self.settings)?);
+                let device = suspended.insert(Self::open_device(&self.settings)?);
                 device.tables.add_context(&self.state);
                 action(&device.tables)
             }
-        }
+        };
+        outcome
+            .map_err(|error| if self.state.is_probing.load(Relaxed) { error } else { self.settings.blame_card(error) })
     }
 
     pub fn alloc_domain(&self) -> Result<Arc<Domain>> {
@@ -94,11 +113,14 @@ impl Context {
 
     /// Without a file, the domain is this handle's alone.
     pub fn open_xrc_domain(&self, file: Option<BorrowedFd<'_>>, opening: XrcOpening) -> Result<Arc<XrcDomain>> {
+        self.settings.require(self.settings.limits.capabilities.contains(Capabilities::XRC), "XRC")?;
         self.with(|tables| XrcDomain::open(&self.state, &tables.process, file, opening))
     }
 
     pub fn alloc_device_memory(&self, length: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {
+        self.settings.require(self.settings.limits.device_memory != 0, "device memory")?;
         DeviceMemory::new(&self.state, &self.device_memory, length, log_alignment)
+            .map_err(|error| self.settings.blame_card(error))
     }
 
     pub fn create_channel(&self) -> Result<Arc<Channel>> {
@@ -141,17 +163,17 @@ impl Context {
 
     /// The port with this number.
     pub fn port(&self, number: u32) -> Result<&Port> {
-        Port::check_number(number)?;
+        let port = Port::among(&self.ports, number)?;
         // A context that has been suspended still has the port of its first device, which no thread keeps up to date.
         if self.may_be_suspended.load(Relaxed) && self.generation.is_current() {
             match &*self.device.locked() {
-                Some(device) if Arc::ptr_eq(&self.port, &device.tables.process.port) => {}
-                Some(device) => self.port.copy_from(&device.tables.process.port),
-                None if Arc::strong_count(&self.port) == 1 => drop(self.port.refresh()),
+                Some(device) if Arc::ptr_eq(port, device.tables.process.port(port.number)) => {}
+                Some(device) => port.copy_from(device.tables.process.port(port.number)),
+                None if Arc::strong_count(port) == 1 => drop(port.refresh()),
                 None => {}
             }
         }
-        Ok(&self.port)
+        Ok(port)
     }
 
     /// The faults of its settings. Those on calls apply only where an interface asks [`Injector::call`].
@@ -159,8 +181,13 @@ impl Context {
         self.with(|tables| Ok(tables.qps.links.injector.clone()))
     }
 
-    pub fn is_port_down(&self) -> bool {
-        self.device.locked().as_ref().is_some_and(|device| device.tables.process.arena.is_port_down())
+    /// Whether a fault has taken down the port with this number.
+    pub fn is_port_down(&self, number: u8) -> bool {
+        let device = self.device.locked().clone();
+        device.map_or_else(
+            || super::device_status(&self.settings).outage.is_port_down(number),
+            |device| device.tables.process.arena.is_port_down(number),
+        )
     }
 
     /// Stands where a kernel driver's descriptor would. It can be duplicated, but every command on it fails.
@@ -210,6 +237,7 @@ impl Context {
         srqs.all().iter().filter(|srq| is_ours(&srq.domain.context)).for_each(|srq| srq.release());
         keys.release_keys_of(&self.state);
         cqs.queues.all().iter().filter(|cq| is_ours(&cq.context)).for_each(|cq| cq.release());
+        device.keep_if_removed();
     }
 }
 

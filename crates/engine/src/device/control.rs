@@ -11,15 +11,12 @@ use std::time::Duration;
 
 use agent::{Client, Command, Notice, Notices};
 use shm::{LockOwner, ProcessId, lkey_of};
-use sys::Unpoisoned;
 use sys::network::Watcher;
 use verbs::limits::MAX_QP;
-use wire::{AsyncEventType, Code, Qpn};
+use wire::{AsyncEventType, Qpn};
 
 use super::Tables;
 use crate::process::Peer;
-use crate::report::report;
-use crate::settings::LinkKind;
 use crate::status::{DomainStatus, RegionStatus, Resources};
 
 /// For a reader that has stopped. This thread has other notices to see to.
@@ -38,7 +35,7 @@ impl Tables {
                     // A peer's last acknowledgements left before its disconnect, but that came through the agent and may
                     // have passed them. A program that heard of it first would flush requests that have succeeded.
                     if matches!(event, agent::cm::CmEvent::Disconnected) {
-                        links.roce().inspect(|endpoint| endpoint.catch_up());
+                        self.cm.links_of(handle).and_then(|links| links.roce()).inspect(|endpoint| endpoint.catch_up());
                     }
                     self.cm.handle(handle, event);
                 }
@@ -70,39 +67,9 @@ impl Tables {
         self.process.arena.live.doorbell.ring_loudly();
     }
 
-    fn announce(&self, event: AsyncEventType, what: &str) {
-        report(event.name(), format_args!("`softfabric fault` has {what}"));
-        self.raise(event);
-    }
-
-    fn set_port_down(&self, is_down: bool) {
-        if self.process.arena.published.port_is_down.swap(is_down.into(), SeqCst) == u32::from(is_down) {
-            return;
-        }
-        if is_down {
-            self.qps.pairs.all().iter().for_each(|qp| qp.lose_port());
-            self.announce(AsyncEventType::PortError, "taken the port down");
-        } else {
-            self.process.wake_waiters();
-            self.process.arena.live.doorbell.ring();
-            self.announce(AsyncEventType::PortActive, "brought the port up");
-        }
-    }
-
-    /// The contexts that are open now stay broken. One that is opened later works, as after a card's recovery.
-    fn fail(&self) {
-        self.contexts
-            .locked()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|context| context.has_failed.store(true, SeqCst));
-        self.qps.pairs.all().iter().for_each(|qp| _ = qp.fail_on_demand(None));
-        self.announce(AsyncEventType::DeviceFatal, "made the device fail");
-        self.cm.announce_removal();
-    }
-
     fn describe(&self) -> Resources {
-        let mut resources = Resources::published(&self.process.arena, &self.process.counters);
+        let mut resources =
+            Resources::published(&self.process.arena, &self.process.counters, self.process.settings.device().ports);
         for status in &mut resources.queue_pairs {
             self.qps.pairs.by_number(Qpn::new(status.qpn)).inspect(|qp| qp.describe(status));
         }
@@ -115,14 +82,9 @@ impl Tables {
             access: entry.access.iter_names().map(|(name, _)| name.to_owned()).collect(),
         }));
         regions.sort_by_key(|region| (region.address, region.rkey));
-        let link = match self.process.settings.link {
-            LinkKind::Roce => "roce",
-            LinkKind::Iwarp => "iwarp",
-            LinkKind::InfiniBand => "ib",
-        };
         let domains: Vec<_> = self.keys.live_domains.lock().values().filter_map(Weak::upgrade).collect();
         Resources {
-            link: Some(link.into()),
+            link: Some(self.process.settings.link.name().into()),
             last_error: crate::report::last(),
             listeners: self.cm.listeners(),
             regions,
@@ -139,13 +101,12 @@ impl Tables {
         let mut found = true;
         match command {
             Command::Describe => {}
-            Command::PortDown | Command::PortUp => self.set_port_down(command == Command::PortDown),
             Command::FailQp(qpn) => {
                 let qp = self.qps.pairs.by_number(qpn);
                 found = qp.is_some_and(|qp| qp.fail_on_demand(Some(AsyncEventType::QpFatal)));
             }
-            Command::FailDevice => self.fail(),
             Command::SharedQp => return self.qps.serve_handle(answers.into()),
+            _ => self.inject(command, "`softfabric fault`"),
         }
         let answer = if command == Command::Describe {
             postcard::to_allocvec(&self.describe())

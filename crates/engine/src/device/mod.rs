@@ -5,7 +5,9 @@
 
 mod context;
 mod control;
+mod faults;
 mod network;
+mod presence;
 mod progress;
 
 use std::sync::{Arc, Mutex, Weak};
@@ -14,9 +16,10 @@ use std::thread::JoinHandle;
 use agent::subnet::{MadPort, SubnetError};
 use agent::{Client, Credentials, Reservation};
 pub use context::Context;
+pub use presence::{device_status, is_present};
 use progress::ProgressThread;
 use sys::network::Watcher;
-use sys::{PerProcess, Segment, Unpoisoned};
+use sys::{Segment, Unpoisoned};
 use wire::AsyncEventType;
 
 use crate::context_state::ContextState;
@@ -25,8 +28,7 @@ use crate::error::{Error, Result};
 use crate::events::EventSource;
 use crate::link::Links;
 use crate::mr::MrTable;
-use crate::port::Port;
-use crate::process::{Node, Peer, Process, own_memory_file};
+use crate::process::{Node, Peer, Process, Siblings, own_memory_file};
 use crate::qp::QpTable;
 use crate::registry::Registry;
 use crate::rq::SharedReceiveQueue;
@@ -49,14 +51,15 @@ struct Tables {
     qps: Arc<QpTable>,
     cm: Arc<cm::Manager>,
     contexts: Mutex<Vec<Weak<ContextState>>>,
+    injected: faults::Injected,
 }
 
 impl Tables {
     /// Raises an event of the port or the device on every context. Its token is the port's number.
-    fn raise(&self, event: AsyncEventType) {
+    fn raise(&self, event: AsyncEventType, port: u8) {
         for context in self.contexts.locked().iter().filter_map(Weak::upgrade) {
             let source = EventSource::new(&context.events);
-            source.set_token(Port::NUMBER.into());
+            source.set_token(port.into());
             source.raise(event);
         }
     }
@@ -77,6 +80,7 @@ impl Tables {
             poll_owner: links.poll_owner.clone(),
             rings: links.server.clone(),
             producers: Arc::downgrade(&pairs) as _,
+            unpolled: Mutex::default(),
         };
         Ok(Self {
             keys: Arc::new(MrTable::new(process.clone(), links.auditor.clone().map(|auditor| auditor as _))),
@@ -85,30 +89,15 @@ impl Tables {
             cm: Arc::new(cm::Manager::new(links.clone(), watcher.as_ref().map(Arc::downgrade).unwrap_or_default())?),
             qps: Arc::new(QpTable::new(pairs, links)),
             contexts: Mutex::default(),
+            injected: faults::Injected::new(&process, process.agent()?.outage()),
             process,
         })
     }
 }
 
 impl Device {
-    /// The open device with this fabric and these faults, or else a new one.
-    fn open(settings: &Settings) -> Result<Arc<Self>> {
-        type Open = Vec<(Settings, Weak<Device>)>;
-        static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
-        let mut open = OPEN.get().locked();
-        open.retain(|(_, device)| device.strong_count() != 0);
-        let suits = |(its, _): &&(Settings, _)| its.fabric == settings.fabric && its.faults == settings.faults;
-        if let Some(device) =
-            open.iter().filter(suits).filter_map(|(_, device)| device.upgrade()).find(|device| device.agent.is_intact())
-        {
-            return Ok(device);
-        }
-        let device = Arc::new(sys::uncancellable(|| Self::join(settings))?);
-        open.push((settings.clone(), Arc::downgrade(&device)));
-        Ok(device)
-    }
-
-    fn join(settings: &Settings) -> Result<Self> {
+    fn join(settings: &Settings, siblings: &Siblings) -> Result<Self> {
+        settings.device().check_interfaces()?;
         let settings = &Settings { fabric: settings.fabric.of_present_user(), ..settings.clone() };
         let reservation = Reservation::new(&settings.fabric)?;
         let (arena, arena_file) =
@@ -123,11 +112,13 @@ impl Device {
         // The thread holds the sign of life, which must be up before any peer can look at it.
         let progress = ProgressThread::start(own.clone()).map_err(Error::system("start a thread"))?;
         let credentials = Credentials { arena: arena_file, memory: own_memory_file(), capture };
-        let (agent, notices) = reservation.join(settings.launch.clone(), counters_file, credentials)?;
+        let names = (settings.name().into(), settings.devices.iter().map(|it| (it.name.clone(), it.ports)).collect());
+        let (agent, notices) = reservation.join(settings.launch.clone(), names, counters_file, credentials)?;
         let agent = Arc::new(agent);
         // It is opened before the port reads the network, so that no change falls between. A sandbox may refuse netlink.
         let watcher = Watcher::new().ok().map(Arc::new);
-        let tables = Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent)?), watcher.clone())?);
+        let tables =
+            Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent, siblings)?), watcher.clone())?);
         progress.serve(tables.clone());
         let (its_tables, its_agent) = (tables.clone(), agent.clone());
         let control =
@@ -166,10 +157,26 @@ impl Drop for Device {
     }
 }
 
-/// Makes an event channel of the connection manager.
+/// Makes an event channel of the connection manager, whose ids use this one device.
 pub fn cm_channel(settings: &Settings) -> Result<cm::Channel> {
-    let device = Device::open(settings)?;
-    cm::Channel::new(device.tables.cm.clone(), device)
+    cm_channel_on(std::slice::from_ref(settings))
+}
+
+/// As [`cm_channel`], for ids that choose among these devices by their addresses.
+pub fn cm_channel_on(settings: &[Settings]) -> Result<cm::Channel> {
+    let devices = Arc::new(KeptOpen(settings.iter().map(Device::open).collect::<Result<_>>()?));
+    if devices.0.iter().all(|device| device.is_removed()) {
+        return Err(Error::DeviceRemoved(settings[0].name().into()));
+    }
+    cm::Channel::new(&Vec::from_iter(devices.0.iter().map(|device| &device.tables.cm)), devices.clone())
+}
+
+struct KeptOpen(Vec<Arc<Device>>);
+
+impl Drop for KeptOpen {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(Device::keep_if_removed);
+    }
 }
 
 /// This process's adapter on an InfiniBand subnet, for management without a context.

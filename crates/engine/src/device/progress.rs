@@ -66,7 +66,8 @@ impl Tables {
                 pairs.all().iter().filter(|qp| qp.uses(&cq)).for_each(|qp| qp.fail_for_overrun());
             }
         }
-        let soonest = self.qps.run_timers();
+        let audit = crate::check::is_on().then(|| self.cqs.audit()).flatten();
+        let soonest = [self.follow_schedule(), self.qps.run_timers(), audit].into_iter().flatten().min();
         if self.qps.links.server.serve_if_wanted(&self.cqs) | self.process.help_with_stream() {
             Some(Duration::ZERO)
         } else {

@@ -23,7 +23,7 @@ impl Datagrams {
         attempt: Attempt,
     ) -> Result<Status, Failure> {
         let (qp, process) = (queue.qp, &queue.qp.process);
-        let (length, mtu) = (payload.length(), process.port.mtu());
+        let (length, mtu) = (payload.length(), qp.port().mtu());
         if length > mtu.bytes().into() {
             if self.shm.pending() != 0 {
                 return Ok(Status::Blocked(Blocked::Fenced));
@@ -40,7 +40,7 @@ impl Datagrams {
         }
         if let (Some(endpoint), Destination::Datagram { address, qpn, qkey }) = (&self.endpoint, &request.destination)
             && (address.reach != Reach::ThisHost || process.settings.always_wire)
-            && !process.arena.is_port_down()
+            && !qp.is_port_down()
         {
             if self.shm.pending() != 0 {
                 return Ok(Status::Blocked(Blocked::Fenced));

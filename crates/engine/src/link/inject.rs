@@ -16,7 +16,7 @@ use wire::roce::Flow;
 
 use super::roce::PacketSink;
 use super::{Attempt, Blocked, Link, Locked, Notice, QpInfo, Queued, Status, Trigger};
-use crate::fault_spec::Faults;
+use crate::faults::Faults;
 use crate::injector::Injector;
 
 /// What one lost packet adds to a reliable request.

@@ -49,12 +49,32 @@ pub struct Attempt {
     /// If it has to wait, the peer should wake the progress thread.
     pub wants_waking: bool,
     pub waited: Duration,
+    pub delivery: Delivery,
+}
+
+/// How much of a request a link is to deliver. Only one that [`Link::is_direct`] is asked for other than the whole.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    Whole,
+    /// All of it within the call, or else nothing.
+    AtOnce,
+    /// Only these bytes of a send, into the receive that it will take. It is then blocked.
+    Part {
+        offset: u32,
+        length: u8,
+    },
 }
 
 impl Attempt {
     /// For a datagram that is not tried again, and so waits for nothing.
     pub const ONLY: Self = Self { waited: Duration::MAX, ..Self::FIRST };
-    pub const FIRST: Self = Self { is_queued: false, wants_waking: false, waited: Duration::ZERO };
+    pub const FIRST: Self =
+        Self { is_queued: false, wants_waking: false, waited: Duration::ZERO, delivery: Delivery::Whole };
+
+    #[inline(always)]
+    pub fn may_pend(&self) -> bool {
+        self.delivery == Delivery::Whole
+    }
 }
 
 /// What a link made of a request.

@@ -1,9 +1,9 @@
 //! Multicast groups. Each process lists its own attachments; the fabric's board says which processes have any.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sys::Unpoisoned;
-use verbs::limits::MAX_ATTACHMENTS;
 use wire::{Gid, Qpn};
 
 use super::Links;
@@ -15,9 +15,17 @@ impl Links {
     pub fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
         let (endpoint, arena) = (self.roce.locked(), &self.process.arena);
         if arena.members(group).all(|member| member != qpn) {
-            arena
-                .attach(group, qpn)
-                .ok_or(Error::Exhausted { what: "multicast attachments", most: MAX_ATTACHMENTS })?;
+            let (settings, limits) = (&self.process.settings, &self.process.settings.limits);
+            settings.require(limits.groups != 0, "multicast")?;
+            let full = |what, most| settings.blame_card(Error::Exhausted { what, most });
+            let others = HashSet::<_>::from_iter(arena.attachments().map(|(its, _)| its).filter(|&its| its != group));
+            if others.len() >= limits.groups {
+                return Err(full("multicast groups", limits.groups));
+            } else if arena.members(group).count() >= limits.group_members {
+                return Err(full("queue pairs in one multicast group", limits.group_members));
+            } else if arena.attachments().count() >= limits.attachments || arena.attach(group, qpn).is_none() {
+                return Err(full("multicast attachments", limits.attachments));
+            }
             self.announce_attachments();
             endpoint.iter().for_each(|endpoint| endpoint.set_membership(group, true));
         }

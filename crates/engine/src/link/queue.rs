@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use agent::QpCounters;
+use shm::slot_of;
 use smallvec::SmallVec;
 use sys::Part;
 use verbs::{Attributes, Capacity, Failure, Operation, Payload, QpOptions, SendFlags, SendRequest, Sge, Transport};
@@ -12,6 +13,7 @@ use wire::Qpn;
 use super::Link;
 use crate::cq::{CompletionQueue, CqTable};
 use crate::mr::MrTable;
+use crate::port::Port;
 use crate::process::{Gather, Process};
 use crate::responder::{Claimed, LocalResponder, Responder};
 use crate::rq::ReceiveQueue;
@@ -39,13 +41,23 @@ impl QpInfo {
     /// Checks a request's own side. Unless the posting call is still running, the caller holds a hazard.
     #[inline(always)]
     pub fn gather<'a>(&self, operation: &Operation, payload: Payload<'a>) -> Result<Gather<'a>, Failure> {
-        let (local, most) =
-            (Gather::new(&self.process, self.domain, operation, payload)?, self.process.port.mtu().bytes());
-        if self.transport == Transport::Ud && local.length > most {
-            let limit = "a datagram is one packet of the port's active_mtu";
+        let local = Gather::new(&self.process, self.domain, operation, payload)?;
+        if self.transport == Transport::Ud && local.length > self.port().mtu().bytes() {
+            let (most, limit) = (self.port().mtu().bytes(), "a datagram is one packet of the port's active_mtu");
             return Err(Failure::TooLong { length: local.length.into(), most, limit });
         }
         Ok(local)
+    }
+
+    #[inline(always)]
+    pub fn port(&self) -> &Port {
+        self.process.port(self.process.arena.published.qps[slot_of(self.qpn)].port())
+    }
+
+    /// Whether a fault has taken its port down.
+    #[inline(always)]
+    pub fn is_port_down(&self) -> bool {
+        self.responder().is_port_down()
     }
 
     #[inline]
@@ -113,7 +125,7 @@ impl Queued {
     /// What its completion says, if it succeeds.
     #[inline]
     pub fn length_moved(&self) -> u32 {
-        if matches!(self.request.operation, Operation::Atomic(..)) { 8 } else { self.payload().length() as u32 }
+        self.request.operation.length_moved(self.payload().length() as u32)
     }
 
     #[inline]

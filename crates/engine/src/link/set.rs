@@ -8,12 +8,12 @@ use verbs::{Attributes, Reach, Transport};
 use super::datagram::Datagrams;
 use super::shm::{Server, ShmLink};
 use super::{Auditor, Link, Owners, QpInfo, capture, check, inject, iwarp, roce};
+use crate::description::LinkKind;
 use crate::error::{Error, Result};
 use crate::injector::Injector;
 use crate::poll_owner::PollOwner;
 use crate::process::Process;
 use crate::report::report;
-use crate::settings::LinkKind;
 
 pub struct Links {
     pub process: Arc<Process>,
@@ -43,7 +43,7 @@ impl Links {
             link = Link::Inject(Box::new(inject::Inject::new(link, &self.injector, qp)));
         }
         if let Some(auditor) = &self.auditor {
-            link = Link::Check(Box::new(check::Check::new(link, auditor, qp)));
+            link = Link::Check(Box::new(check::Check::new(link, auditor, qp, self.injector.rng(qp.qpn).fork())));
         }
         link
     }
@@ -67,7 +67,7 @@ impl Links {
             return Ok(Link::Iwarp(None));
         }
         if !is_datagram && !settings.local_only && attributes.address.reach == Reach::OtherHost {
-            let (port, address) = (&self.process.port, &attributes.address);
+            let (port, address) = (self.process.port(attributes.port), &attributes.address);
             let ((source, scope), to) = (port.source_for_wire(address), address.attributes.destination);
             port.route(Some(source), to.ip(), scope).map_err(|error| Error::NoRoute(address.source, to, error))?;
         }

@@ -10,11 +10,11 @@ use verbs::{Address, AddressAttributes};
 
 use super::MrTable;
 use crate::context_state::ContextState;
+use crate::description::LinkKind;
 use crate::error::{Error, NOT_ON_IWARP, Result};
 use crate::process::Process;
 use crate::registry::UseCount;
 use crate::report::report;
-use crate::settings::LinkKind;
 
 pub struct Domain {
     pub(crate) context: Arc<ContextState>,
@@ -54,8 +54,8 @@ impl AddressHandle {
             return Err(Error::Unsupported(NOT_ON_IWARP));
         }
         domain.context.check_works()?;
-        let address = domain.table.process.port.address(attributes)?;
-        domain.table.address_handles.take(1)?;
+        let address = domain.table.process.address(attributes)?;
+        domain.table.address_handles.take(1).map_err(|error| domain.table.process.settings.blame_card(error))?;
         domain.users.enter();
         Ok(Self { domain: domain.clone(), address })
     }

@@ -24,6 +24,7 @@ fn random<const N: usize>() -> Result<[u8; N]> {
 pub struct RegionState {
     pub entry: MrEntry,
     pub backing: Option<Block>,
+    pub locked: super::locked::LockedPages,
     pub site: Option<Arc<Site>>,
     pub memory: Option<Arc<DeviceMemory>>,
     /// The key slots of windows that were bound to it. Peers may since have invalidated some.
@@ -51,14 +52,14 @@ pub struct Keys {
 impl Keys {
     /// Draws a free key. The table is never more than two thirds full, so a few draws find one.
     pub fn take(&mut self, domain: &Arc<Domain>, is_window: bool, usage: impl FnOnce(Rkey) -> KeyUse) -> Result<Rkey> {
-        let limits = domain.table.process.settings.limits;
+        let (settings, limits) = (&domain.table.process.settings, &domain.table.process.settings.limits);
         let (count, what, most) = if is_window {
             (&mut self.windows, "memory windows", limits.mw)
         } else {
             (&mut self.regions, "memory regions", limits.mr)
         };
         if *count == most {
-            return Err(Error::Exhausted { what, most });
+            return Err(settings.blame_card(Error::Exhausted { what, most }));
         }
         let rkey = loop {
             match random_rkey(u32::from_ne_bytes(random()?)) {

@@ -3,6 +3,7 @@
 mod device_memory;
 mod domain;
 mod keys;
+mod locked;
 mod region;
 mod window;
 

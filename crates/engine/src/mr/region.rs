@@ -7,11 +7,12 @@ use std::sync::Arc;
 use shm::{Arena, Block, KeyKind, MrEntry, key_slot, lkey_of};
 use sys::pins::Pin;
 use sys::{Extent, Scratch, Unpoisoned};
-use verbs::limits::MAX_MESSAGE;
+use verbs::limits::{MAX_MESSAGE, OnDemand};
 use verbs::{Access, KeyFault, Sge};
 use wire::{Lkey, Rkey};
 
 use super::keys::{KeyUse, RegionState};
+use super::locked::LockedPages;
 use super::{DeviceMemory, Domain, MrTable};
 use crate::check::Site;
 use crate::error::{Error, Result};
@@ -71,25 +72,40 @@ struct Checked {
     backing: Option<Block>,
     /// Present if its pages are to be followed, and says whether they are shared.
     is_shared: Option<bool>,
+    locked: LockedPages,
 }
 
 impl Checked {
     /// Memory of our own, which stays.
     fn own(memory: Extent, access: Access) -> Self {
-        Self { memory, start: 0, access, backing: None, is_shared: None }
+        Self { memory, start: 0, access, backing: None, is_shared: None, locked: LockedPages::default() }
     }
 
-    /// Requests will call its first byte `start`.
-    fn new(table: &MrTable, Memory { extent: memory, is_watched }: Memory, start: u64, access: Access) -> Result<Self> {
+    /// Requests will call its first byte `start`. It `is_counted` if its pages count as locked already.
+    fn new(
+        table: &MrTable,
+        Memory { extent: memory, is_watched }: Memory,
+        start: u64,
+        access: Access,
+        is_counted: bool,
+    ) -> Result<Self> {
         check_access(access)?;
-        let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
+        let (start, settings) = (if access.contains(Access::ZERO_BASED) { 0 } else { start }, &table.process.settings);
         if memory.length == 0 {
             return Err(Error::invalid("the length", 0, "at least 1"));
         } else if memory.address.max(start).checked_add(memory.length).is_none() {
             return Err(Error::Rule("the range runs past the end of the address space"));
         } else if access.contains(Access::ON_DEMAND) {
+            settings.require(settings.limits.on_demand != OnDemand::None, "on-demand paging")?;
+            settings.require(
+                settings.limits.on_demand == OnDemand::Implicit || memory.length != u64::MAX,
+                "implicit on-demand paging",
+            )?;
             return Ok(Self { start, ..Self::own(memory, access) });
         }
+        Error::at_most("the length", memory.length, settings.limits.mr_size, "max_mr_size")
+            .map_err(|error| settings.blame_card(error))?;
+        let locked = if is_counted { LockedPages::default() } else { LockedPages::new(settings, memory)? };
         // As in Linux, a region that may get windows counts as writable.
         let found = sys::inspect_range(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND))
             .map_err(Error::Range)?;
@@ -102,7 +118,7 @@ impl Checked {
         };
         let (access, backing) =
             (if may_fault { access | Access::MAY_FAULT } else { access }, found.backing.map(describe).transpose()?);
-        Ok(Self { memory, start, access, backing, is_shared: Some(found.is_shared) })
+        Ok(Self { memory, start, access, backing, is_shared: Some(found.is_shared), locked })
     }
 
     fn publish(&self, table: &MrTable, rkey: Rkey, kind: KeyKind, domain: u32) -> MrEntry {
@@ -127,7 +143,7 @@ impl Region {
     /// Requests name the first byte as `start`, or as zero if the access is zero-based.
     pub fn new(domain: &Arc<Domain>, memory: Memory, start: u64, access: Access) -> Result<Self> {
         domain.context.check_works()?;
-        Self::register(domain, KeyKind::Region, Checked::new(&domain.table, memory, start, access)?, None)
+        Self::register(domain, KeyKind::Region, Checked::new(&domain.table, memory, start, access, false)?, None)
     }
 
     pub fn on_device_memory(
@@ -171,6 +187,7 @@ impl Region {
             KeyUse::Region(RegionState {
                 entry,
                 backing: checked.backing.take(),
+                locked: std::mem::take(&mut checked.locked),
                 site,
                 memory: on,
                 windows: Vec::new(),
@@ -210,8 +227,10 @@ impl Region {
         let was_watched =
             !self.table.process.arena.published.keys[key_slot(self.rkey.0)].access().contains(Access::MAY_FAULT);
         let same = (Memory { extent: old.memory, is_watched: was_watched }, old.start);
+        let is_same = memory.is_none();
         let (memory, start) = memory.map_or(same, |memory| (memory, memory.extent.address));
-        let mut checked = Checked::new(&self.table, memory, start, access.unwrap_or(old.access - Access::MAY_FAULT))?;
+        let mut checked =
+            Checked::new(&self.table, memory, start, access.unwrap_or(old.access - Access::MAY_FAULT), is_same)?;
         self.table.withdraw_key(self.rkey);
         self.table.process.own.pins.locked().remove(&key_slot(self.rkey.0));
         if let Some(taken) = self.table.keys.locked().taken.get_mut(&key_slot(self.rkey.0))
@@ -223,6 +242,9 @@ impl Region {
             }
             state.entry = checked.publish(&self.table, self.rkey, old.kind, taken.domain.handle);
             std::mem::swap(&mut state.backing, &mut checked.backing);
+            if !is_same {
+                std::mem::swap(&mut state.locked, &mut checked.locked);
+            }
         }
         checked.backing.into_iter().for_each(|old| self.table.process.free(old));
         Ok(())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shm::{KeyKind, KeyUser, MrEntry, key_slot};
 use sys::Unpoisoned;
+use verbs::limits::Capabilities;
 use verbs::{Access, BindFault, Binding, Failure, KeyFault};
 use wire::{Qpn, Rkey};
 
@@ -27,6 +28,10 @@ pub struct Window {
 
 impl Window {
     pub fn new(domain: &Arc<Domain>, kind: WindowType) -> Result<Self> {
+        let (settings, limits) = (&domain.table.process.settings, &domain.table.process.settings.limits);
+        settings.require(limits.mw != 0 && limits.capabilities.contains(Capabilities::MEM_WINDOW), "memory windows")?;
+        let has_kind = kind == WindowType::One || limits.capabilities.contains(Capabilities::MEM_WINDOW_TYPE_2B);
+        settings.require(has_kind, "memory windows of type 2")?;
         let rkey = domain.table.keys.locked().take(domain, true, |_| KeyUse::Window { kind, region: None })?;
         Ok(Self { table: domain.table.clone(), rkey })
     }

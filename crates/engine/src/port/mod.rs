@@ -1,6 +1,7 @@
 //! A port of a device: its identity, MTU and GID table, which follow the host's interfaces, and the addresses that it
 //! accepts.
 
+mod share;
 mod state;
 
 use std::io;
@@ -10,15 +11,18 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use agent::subnet::{NodeName, PortAddress};
 use arc_swap::ArcSwap;
+use share::{Share, guid_at, link_local_at, loopback_at};
 pub use state::GidEntry;
-use state::{Scope, State, path_mtu_within, primary_of};
+use state::{Plan, Scope, State, path_mtu_within, primary_of};
 use sys::network::{Interface, Network};
 use sys::udp::Route;
+use verbs::limits::{Limits, MAX_DEVICES, MAX_PORTS};
 use verbs::{Address, AddressAttributes, GRH_LENGTH, Reach};
 use wire::mad::attributes::FIRST_MULTICAST_LID;
 use wire::roce::UDP_PORT;
 use wire::{Gid, Mtu};
 
+use crate::description::LinkKind;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
@@ -27,11 +31,12 @@ const DEFAULT_MAC: [u8; 6] = *b"\x02SF\0\0\x01";
 
 #[derive(Debug)]
 pub struct Port {
+    pub number: u8,
+    pub link: LinkKind,
+    /// The first port's is also the device's.
     pub guid: [u8; 8],
-    pub mac: [u8; 6],
-    scope: Scope,
-    /// For index 0, where the primary interface has no link-local address.
-    link_local: IpAddr,
+    pub limits: Limits,
+    plan: Plan,
     /// Read without a lock, so that a forked child may query the port too.
     state: ArcSwap<State>,
     /// The MTU's code, apart from the state because every post reads it.
@@ -51,49 +56,82 @@ pub(crate) struct Changes {
 }
 
 impl Port {
-    pub const NUMBER: u8 = 1;
+    pub const FIRST: u8 = 1;
 
-    /// The port that a device would have if it were opened now, with the settings of the environment.
+    /// The first port that a device would have if it were opened now, with the settings of the environment.
     pub fn discover() -> Self {
-        Settings::from_environment().map_or_else(|_| Self::of_host(), |settings| Self::new(&settings))
+        Settings::from_environment().map_or_else(|_| Self::of_host(), |settings| Self::new(&settings, Self::FIRST))
     }
 
     /// An Ethernet port with the addresses of the whole host.
     pub(crate) fn of_host() -> Self {
-        Self::with(None, Scope::Host)
+        Self::with(None, Self::FIRST)
     }
 
-    pub(crate) fn new(settings: &Settings) -> Self {
-        let shared = if settings.local_only { Scope::LocalOnly } else { Scope::Host };
-        Self::with(settings.node.clone(), settings.address.map_or(shared, Scope::Address))
+    pub fn new(settings: &Settings, number: u8) -> Self {
+        Self::with(Some(settings), number)
     }
 
-    fn with(node: Option<NodeName>, scope: Scope) -> Self {
+    pub fn all(settings: &Settings) -> Vec<Arc<Self>> {
+        (Self::FIRST..=settings.device().ports).map(|number| Arc::new(Self::new(settings, number))).collect()
+    }
+
+    fn with(settings: Option<&Settings>, number: u8) -> Self {
+        let shared = if settings.is_some_and(|settings| settings.local_only) { Scope::LocalOnly } else { Scope::Host };
+        let scope = settings.and_then(|settings| settings.address).map_or(shared, Scope::Address);
+        let (link, limits, node) = settings.map(|it| (it.link, it.limits, it.node.clone())).unwrap_or_default();
         let (network, empty) = (Network::read().unwrap_or_default(), State::default());
-        let primary =
-            primary_of(&empty.usable(&network, scope)).and_then(|entry| network.interface(entry.interface_index));
+        let on_host = empty.usable(&network, scope);
+        let primary = primary_of(&on_host).and_then(|entry| network.interface(entry.interface_index));
         let mac = primary.map(|interface| interface.mac).filter(|mac| *mac != [0; 6]).unwrap_or(DEFAULT_MAC);
-        let guid = [mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]];
-        let link_local = IpAddr::from((0xfe80 << 112 | u128::from(u64::from_be_bytes(guid))).to_be_bytes());
-        let state = empty.next(network, scope, link_local);
+        let share = settings.map_or(Share::WHOLE, |settings| Share::of(settings, number, &network, &on_host));
+        let (guid, plan) = (guid_at(mac, share.place), Plan { scope, share, mac, table_length: limits.gids });
+        let state = empty.next(network, &plan);
         let (guid, mtu) = node.as_ref().map_or((guid, state.mtu()), |name| (name.guid().to_be_bytes(), Mtu::Bytes4096));
         let adapter = node.map(|name| {
             let gid = PortAddress { guid: name.guid(), lid: 0 }.gid();
             (name, GidEntry { gid, interface: String::new(), interface_index: 0 })
         });
-        Self { guid, mac, scope, link_local, state: ArcSwap::from_pointee(state), mtu: mtu.code().into(), adapter }
+        let (state, mtu) = (ArcSwap::from_pointee(state), mtu.min(limits.active_mtu).code().into());
+        Self { number, link, guid, limits, plan, state, mtu, adapter }
+    }
+
+    /// The one of a device's ports that has this number.
+    pub(crate) fn among(ports: &[Arc<Self>], number: u32) -> Result<&Arc<Self>> {
+        let expected = if ports.len() == 1 { "1" } else { "from 1 to phys_port_cnt" };
+        ports.get((number as usize).wrapping_sub(1)).ok_or(Error::invalid("the port number", number, expected))
+    }
+
+    pub fn mac(&self) -> [u8; 6] {
+        self.plan.mac
+    }
+
+    /// Whether it is one of this port's own addresses, and not merely one of its host's.
+    pub fn has(&self, gid: Gid) -> bool {
+        let state = self.state.load();
+        state.entries().chain(&state.addresses).any(|entry| entry.gid == gid)
+    }
+
+    /// The GIDs that the other ports of the process's devices have, and this one has not. 127.0.0.1 is every port's.
+    pub(crate) fn other_gids(&self) -> Vec<Gid> {
+        let Plan { mac, share: Share { count, .. }, .. } = self.plan;
+        let made_up =
+            (0..count).map(|place| link_local_at(mac, place)).chain((1..count).map(loopback_at)).map(Gid::from);
+        let state = self.state.load();
+        let real = state.on_host.iter().map(|entry| entry.gid).filter(|gid| !gid.ip().is_loopback());
+        made_up.chain(real).filter(|&gid| count > 1 && self.adapter.is_none() && !self.has(gid)).collect()
     }
 
     /// Reads the host's network again. Only one thread at a time may call it.
     pub(crate) fn refresh(&self) -> io::Result<Changes> {
         let old = self.state.load_full();
-        let new = Arc::new(old.next(Network::read()?, self.scope, self.link_local));
+        let new = Arc::new(old.next(Network::read()?, &self.plan));
         self.state.store(new.clone());
         let gids = self.adapter.is_none() && old.gids != new.gids;
-        if self.scope == Scope::LocalOnly {
+        if self.plan.scope == Scope::LocalOnly {
             return Ok(Changes { gids, ..Changes::default() });
         }
-        self.mtu.store(new.mtu().code(), Relaxed);
+        self.mtu.store(new.mtu().min(self.limits.active_mtu).code(), Relaxed);
         let has_new_hardware = |entry: &&GidEntry| {
             let [before, after] = [&old, &new].map(|state| state.network.interface(entry.interface_index));
             before.zip(after).is_some_and(|(before, after)| before.mac != after.mac)
@@ -141,10 +179,6 @@ impl Port {
         self.state.load().entries().map(|entry| entry.gid.ip()).collect()
     }
 
-    pub fn check_number(number: u32) -> Result<()> {
-        if number == u32::from(Self::NUMBER) { Ok(()) } else { Err(Error::invalid("the port number", number, "1")) }
-    }
-
     pub fn gid(&self, index: i64) -> Result<GidEntry> {
         let entry = match &self.adapter {
             Some((_, entry)) => (index == 0).then(|| entry.clone()),
@@ -167,10 +201,12 @@ impl Port {
     /// Whether it is an address of this fabric on this host. That includes loopback, which the table may lack, unless
     /// fabrics are told apart by loopback addresses.
     pub fn is_local(&self, gid: Gid) -> bool {
-        let has_all_loopback = !matches!(self.scope, Scope::Address(own) if own.is_loopback());
-        let state = self.state.load();
-        has_all_loopback && gid.ip().is_loopback()
-            || state.entries().chain(&state.addresses).any(|entry| entry.gid == gid)
+        let has_all_loopback = !matches!(self.plan.scope, Scope::Address(own) if own.is_loopback());
+        let (state, ip) = (self.state.load(), gid.ip());
+        has_all_loopback && ip.is_loopback()
+            || state.entries().chain(&state.on_host).any(|entry| entry.gid == gid)
+            || ip.is_ipv6()
+                && (0..(MAX_DEVICES * MAX_PORTS) as u8).any(|place| link_local_at(self.plan.mac, place) == ip)
     }
 
     /// The index of a source address. One that the table lacks, such as 127.0.0.2, gets the first of its family.
@@ -182,7 +218,9 @@ impl Port {
     pub(crate) fn first_like(&self, like: IpAddr) -> (IpAddr, u32) {
         let state = self.state.load();
         let first = state.entries().find(|entry| entry.gid.ip().is_ipv4() == like.is_ipv4());
-        first.map_or((self.link_local, 0), |entry| (entry.gid.ip(), entry.interface_index))
+        first.map_or((link_local_at(self.plan.mac, self.plan.share.place), 0), |entry| {
+            (entry.gid.ip(), entry.interface_index)
+        })
     }
 
     /// The index of the interface that has this address, or zero.
@@ -211,7 +249,7 @@ impl Port {
     /// Asks the routing table for the source and the path MTU towards another host. `scope` is the interface of a link-local
     /// destination. Zero stands for the source's interface, or else the primary one.
     pub(crate) fn route(&self, source: Option<IpAddr>, to: IpAddr, scope: u32) -> io::Result<(IpAddr, Mtu)> {
-        let source = source.or(if let Scope::Address(own) = self.scope { Some(own) } else { None });
+        let source = source.or(if let Scope::Address(own) = self.plan.scope { Some(own) } else { None });
         let scope = match source {
             _ if scope != 0 => scope,
             Some(source) => self.scope_of(source),
@@ -221,9 +259,9 @@ impl Port {
         Ok((route.source, route.mtu.map_or(Mtu::Bytes4096, path_mtu_within).min(self.mtu())))
     }
 
+    /// The attributes must name this port.
     pub fn address(&self, attributes: AddressAttributes) -> Result<Address> {
         let AddressAttributes { lid, is_global, destination: to, .. } = attributes;
-        Self::check_number(attributes.port.into())?;
         if self.adapter.is_none() && !is_global {
             return Err(Error::NoGrh(self.gid(1)?.gid));
         }
@@ -251,7 +289,7 @@ impl Port {
         let (reply, to) = AddressAttributes::reply_to(grh).ok_or(Error::Rule(rule))?;
         // A group's address is in no table; then any source of the sender's family will do.
         let source_index = self.index_of(to).unwrap_or(usize::from(reply.destination.ip().is_ipv4())) as u8;
-        Ok(AddressAttributes { source_index, port: Self::NUMBER, ..reply })
+        Ok(AddressAttributes { source_index, port: self.number, ..reply })
     }
 }
 

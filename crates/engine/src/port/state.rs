@@ -1,10 +1,11 @@
 //! What a port shows of the host's network at one moment: its GID table, MTU and link state.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use sys::network::{Interface, Network};
-use verbs::limits::GID_TABLE_LENGTH;
 use wire::{Gid, Mtu};
+
+use super::share::{Share, link_local_at};
 
 /// The longest headers around a packet's payload: IPv6, UDP, BTH, XRCETH, RETH, immediate data and ICRC.
 const HEADERS: u32 = 40 + 8 + 12 + 4 + 16 + 4 + 4;
@@ -28,7 +29,7 @@ impl GidEntry {
     }
 }
 
-/// Which of the host's addresses a port has.
+/// Which of the host's addresses a fabric has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     /// All that other hosts can reach.
@@ -39,6 +40,16 @@ pub enum Scope {
     Address(IpAddr),
 }
 
+/// What a port makes its state from, apart from the network.
+#[derive(Debug)]
+pub struct Plan {
+    pub scope: Scope,
+    pub share: Share,
+    /// The host's, from which the ports' GUIDs derive.
+    pub mac: [u8; 6],
+    pub table_length: usize,
+}
+
 #[derive(Debug, Default)]
 pub struct State {
     pub network: Network,
@@ -46,8 +57,11 @@ pub struct State {
     pub gids: Vec<Option<GidEntry>>,
     /// All the port's addresses, which the table may have no room for.
     pub addresses: Vec<GidEntry>,
+    /// Those of the whole fabric on this host.
+    pub on_host: Vec<GidEntry>,
     /// The interfaces that have had both an address of the port and a carrier.
     members: Vec<u32>,
+    /// The interface whose MTU it has.
     primary: Option<u32>,
 }
 
@@ -56,8 +70,16 @@ pub fn path_mtu_within(ip_mtu: u32) -> Mtu {
     Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + HEADERS <= ip_mtu).unwrap_or(Mtu::Bytes256)
 }
 
+fn keep_all<'a>(entries: &mut Vec<GidEntry>, earlier: impl IntoIterator<Item = &'a GidEntry>) {
+    for old in earlier {
+        if !entries.iter().any(|entry| entry.is_same_address(old)) {
+            entries.push(old.clone());
+        }
+    }
+}
+
 impl State {
-    /// The addresses that a port should have now, the primary one first.
+    /// The addresses that the fabric should have now, the primary one first.
     pub fn usable(&self, network: &Network, scope: Scope) -> Vec<GidEntry> {
         if let Scope::Address(ip) = scope {
             return vec![GidEntry::new(ip, network.interface_of(ip))];
@@ -69,12 +91,9 @@ impl State {
                 continue;
             };
             // An IPv4 address outlasts its interface's going down, and so does its entry.
-            if interface.is_up || self.addresses.iter().any(|known| known.is_same_address(&entry)) {
+            if interface.is_up || self.on_host.iter().any(|known| known.is_same_address(&entry)) {
                 found.push(entry);
             }
-        }
-        if scope == Scope::Host && found.iter().any(|entry| !entry.gid.ip().is_loopback()) {
-            found.retain(|entry| !entry.gid.ip().is_loopback());
         }
         found.sort_by_key(|entry| {
             let (ip, is_routed) = (entry.gid.ip(), Some(&entry.interface) == network.default_interface.as_ref());
@@ -83,10 +102,13 @@ impl State {
         found
     }
 
-    /// The state after a change to the network. No entry moves while its address lasts. `link_local` is the address for
-    /// index 0 where the primary interface has none.
-    pub fn next(&self, network: Network, scope: Scope, link_local: IpAddr) -> Self {
-        let mut addresses = self.usable(&network, scope);
+    /// The state after a change to the network. No entry moves while its address lasts.
+    pub fn next(&self, network: Network, &Plan { scope, ref share, mac, table_length }: &Plan) -> Self {
+        let mut on_host = self.usable(&network, scope);
+        let mut addresses = Vec::from_iter(on_host.iter().filter(|entry| share.has(entry)).cloned());
+        if scope == Scope::Host && addresses.iter().any(|entry| !entry.gid.ip().is_loopback()) {
+            addresses.retain(|entry| !entry.gid.ip().is_loopback());
+        }
         let primary = primary_of(&addresses).and_then(|entry| network.interface(entry.interface_index));
         let is_link_local = |entry: &&GidEntry| {
             primary.is_some_and(|primary| primary.index == entry.interface_index)
@@ -94,21 +116,19 @@ impl State {
         };
         let is_for_index_1 = |entry: &&GidEntry| entry.gid.ip().is_ipv4() || matches!(scope, Scope::Address(_));
         let first_two = [
-            addresses.iter().find(is_link_local).cloned().unwrap_or_else(|| GidEntry::new(link_local, primary)),
             addresses
                 .iter()
-                .find(is_for_index_1)
+                .find(is_link_local)
                 .cloned()
-                .unwrap_or_else(|| GidEntry::new(Ipv4Addr::LOCALHOST.into(), None)),
+                .unwrap_or_else(|| GidEntry::new(link_local_at(mac, share.place), primary)),
+            addresses.iter().find(is_for_index_1).cloned().unwrap_or_else(|| GidEntry::new(share.loopback(), None)),
         ];
-        let primary = primary.map(|primary| primary.index);
+        // Programs take the ports of one host to have one MTU, as they would on one network.
+        let primary =
+            primary_of(if share.has_no_interface() { &on_host } else { &addresses }).map(|it| it.interface_index);
         if scope == Scope::LocalOnly {
-            let known = self.addresses.iter().chain(self.gids.iter().flatten());
-            for old in known {
-                if !addresses.iter().any(|entry| entry.is_same_address(old)) {
-                    addresses.push(old.clone());
-                }
-            }
+            keep_all(&mut addresses, self.addresses.iter().chain(self.entries()));
+            keep_all(&mut on_host, &self.on_host);
         }
 
         let lasting = |old: &GidEntry| addresses.iter().find(|entry| entry.is_same_address(old)).cloned();
@@ -120,7 +140,7 @@ impl State {
                 continue;
             } else if let Some(free) = gids.iter_mut().find(|place| place.is_none()) {
                 *free = Some(entry.clone());
-            } else if gids.len() < GID_TABLE_LENGTH {
+            } else if gids.len() < table_length {
                 gids.push(Some(entry.clone()));
             }
         }
@@ -133,7 +153,7 @@ impl State {
         members.extend(network.interfaces.iter().filter(carries).map(|interface| interface.index));
         members.sort_unstable();
         members.dedup();
-        Self { network, gids, addresses, members, primary }
+        Self { network, gids, addresses, on_host, members, primary }
     }
 
     /// A host that has not been on any network has an active port, for its own programs.

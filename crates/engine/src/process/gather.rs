@@ -3,7 +3,6 @@
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use sys::{Direction, Span};
-use verbs::limits::MAX_MESSAGE;
 use verbs::{Access, Failure, Operation, Payload};
 use wire::Lkey;
 
@@ -48,17 +47,13 @@ impl<'a> Gather<'a> {
     #[inline(always)]
     pub fn new(process: &Process, domain: u32, operation: &Operation, payload: Payload<'a>) -> Result<Self, Failure> {
         let needs = if operation.fills_local_memory() { Access::LOCAL_WRITE } else { Access::empty() };
-        let mut local = Self::default();
+        let (mut local, most) = (Self::default(), process.settings.limits.message);
         match payload {
             Payload::Inline(bytes) => local.push(Span::source(bytes)),
             Payload::Gather(list) => {
                 for sge in list.iter().filter(|sge| sge.length != 0) {
-                    if sge.length > MAX_MESSAGE - local.length {
-                        return Err(Failure::TooLong {
-                            length: payload.length(),
-                            most: MAX_MESSAGE,
-                            limit: "max_msg_sz",
-                        });
+                    if sge.length > most - local.length {
+                        return Err(Failure::TooLong { length: payload.length(), most, limit: "max_msg_sz" });
                     }
                     let (span, on_demand) =
                         process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;

@@ -20,6 +20,7 @@ pub use node::Node;
 pub use peer::{Mapped, Peer, own_memory_file};
 use shm::{Arena, Block, HEAP_BYTES, Hazard, Heap, KeyScope, LockOwner, ProcessId};
 use sys::{Backoff, Generation, Lock, Segment, Unpoisoned};
+use verbs::{Address, AddressAttributes};
 use wire::Gid;
 
 use crate::error::{Error, Result};
@@ -27,11 +28,15 @@ use crate::port::Port;
 use crate::report::report;
 use crate::settings::Settings;
 
+pub type Siblings = Arc<Mutex<Vec<Weak<Process>>>>;
+
 pub struct Process {
     pub id: ProcessId,
     pub generation: Generation,
     pub settings: Settings,
-    pub port: Arc<Port>,
+    pub ports: Vec<Arc<Port>>,
+    /// The members that this process has for its other devices.
+    siblings: Siblings,
     /// Present on InfiniBand.
     pub node: Option<Node>,
     /// This process as its own peer.
@@ -59,13 +64,17 @@ impl Process {
         own: Arc<Peer>,
         counters: Segment<SharedCounters>,
         agent: &Arc<Client>,
+        siblings: &Siblings,
     ) -> Result<Self> {
-        own.arena.published.port_is_down.store(agent.fabric_state().port_is_down.load(Relaxed), SeqCst);
+        let ports = Port::all(settings);
+        ports.iter().for_each(|port| own.arena.publish_other_gids(port.number, &port.other_gids()));
+        own.arena.published.lacks_atomics.store((!settings.limits.has_atomics).into(), Relaxed);
         Ok(Self {
             id: own.id,
             generation: Generation::current(),
             settings: settings.clone(),
-            port: Arc::new(Port::new(settings)),
+            ports,
+            siblings: siblings.clone(),
             node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
             arena: own.arena.clone(),
             counters: Arc::new(counters),
@@ -79,6 +88,32 @@ impl Process {
             heap: Mutex::default(),
             peers: Mutex::default(),
             last_serial: AtomicU32::new(0),
+        })
+    }
+
+    /// The number must be one of its ports'.
+    #[inline(always)]
+    pub fn port(&self, number: u8) -> &Arc<Port> {
+        &self.ports[usize::from(number - 1)]
+    }
+
+    pub fn address(&self, attributes: AddressAttributes) -> Result<Address> {
+        Port::among(&self.ports, attributes.port.into())?.address(attributes)
+    }
+
+    /// Whether it is an address of this fabric on this host.
+    pub fn is_local(&self, gid: Gid) -> bool {
+        self.ports[0].is_local(gid)
+    }
+
+    /// What to add to the line about a key that this device does not know.
+    #[cold]
+    pub fn hint_at_owner(&self, key: u32) -> String {
+        let siblings = Vec::from_iter(self.siblings.locked().iter().filter_map(Weak::upgrade));
+        let owner = siblings.iter().find(|other| other.id != self.id && other.arena.has_key(key));
+        owner.map_or(String::new(), |owner| {
+            let (owner, own) = (owner.settings.name(), self.settings.name());
+            format!(". The key belongs to the device {owner}, and the queue pair to {own}: register the memory with each device")
         })
     }
 
@@ -145,7 +180,7 @@ impl Process {
 
     /// Whether traffic to this address keeps off the wire.
     pub fn stays_here(&self, to: Gid) -> bool {
-        !self.settings.always_wire && self.port.is_local(to)
+        !self.settings.always_wire && self.is_local(to)
     }
 
     /// Keeps this process's regions and receive queues from being freed during one step of its own.

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use shm::{number_of, slot_of};
 use sys::{Lock, Part};
-use verbs::limits::Limits;
+use verbs::limits::{Capabilities, Limits};
+use verbs::opcodes::SendOps;
 use verbs::{Capacity, QpOptions, QpState, Transport};
 use wire::Gid;
 
@@ -13,13 +14,14 @@ use super::send::SendQueue;
 use super::{QpTable, QueuePair};
 use crate::context_state::ContextState;
 use crate::cq::{CompletionQueue, CqTable};
+use crate::description::LinkKind;
 use crate::error::{Error, NOT_ON_IWARP, Result};
 use crate::events::EventSource;
 use crate::link::QpInfo;
 use crate::mr::{Domain, MrTable, XrcDomain};
+use crate::port::Port;
 use crate::registry::UseCount;
 use crate::rq::{ReceiveQueue, SharedReceiveQueue};
-use crate::settings::LinkKind;
 
 /// Cards give about this much inline room to a queue pair that asks for none, and programs have come to count on it.
 const LEAST_INLINE: u32 = 64;
@@ -107,8 +109,11 @@ impl QpTable {
         if process.settings.link == LinkKind::Iwarp && transport != Transport::Rc {
             return Err(Error::Unsupported(NOT_ON_IWARP));
         }
+        let has_xrc = process.settings.limits.capabilities.contains(Capabilities::XRC);
+        process.settings.require(has_xrc || transport != Transport::XrcSend, "XRC")?;
         let queues = queues.for_transport(transport, context)?;
         let receives_in = queues.domain.clone().filter(|_| queues.receive_cq.is_some() && queues.srq.is_none());
+        let asked_for_inline = capacity.inline != 0;
         let capacity = grant(capacity, &process.settings.limits, queues.send_cq.is_some(), receives_in.is_some())?;
         self.pairs.add(|slot| {
             let make =
@@ -133,6 +138,8 @@ impl QpTable {
                 transport,
                 capacity,
                 options,
+                asked_for_inline,
+                operations: SendOps::of(transport) & process.settings.limits.operations(),
                 events: EventSource::new(&context.events),
                 context: context.clone(),
                 table: self.clone(),
@@ -142,7 +149,7 @@ impl QpTable {
                 record: Part::new(&process.own.arena, |arena| &arena.published.qps[slot]),
                 live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
                 prefetch: Default::default(),
-                send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.port.mtu())),
+                send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.ports[0].mtu())),
                 handles: Mutex::default(),
                 info,
             });
@@ -157,6 +164,8 @@ impl QueuePair {
     fn register(&self, slot: usize) {
         let (Self { info, record, queues, .. }, counters) = (self, &self.info.process.counters);
         record.transport.store(self.transport as u8, Relaxed);
+        record.set_port(Port::FIRST);
+        record.takes_any_gid.store(0, Relaxed);
         record.domain.store(info.domain, Relaxed);
         record.queue.store(info.receives.as_ref().map_or(slot, |receives| receives.index) as u32, Relaxed);
         record.cq.store(info.receive_cq.as_ref().map_or(0, |cq| cq.slot as u32), Relaxed);
@@ -183,6 +192,7 @@ impl QueuePair {
         if let count @ 1.. = self.groups().count() {
             return Err(Error::InUse { what: "queue pair", count, users: "multicast attachments (ibv_detach_mcast)" });
         }
+        self.context.is_probing.store(self.asked_for_inline && self.record.state() == Some(QpState::Reset), Relaxed);
         self.release();
         self.events.retire("ibv_destroy_qp");
         Ok(())

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
 
 use shm::{Signals, process_of};
-use verbs::{Failure, FlushCause, NakReason, QpState, RemoteQp, SendFlags};
-use wire::{AsyncEventType, Code};
+use verbs::{Failure, FlushCause, KeyFault, NakReason, QpState, RemoteQp, SendFlags};
+use wire::{AsyncEventType, Code, Lkey, Rkey};
 
 use super::QueuePair;
 use super::send::SendQueue;
@@ -66,10 +66,14 @@ impl QueuePair {
         if let Some(first) = sq.backlog.front() {
             let length = first.payload().length();
             let (action, id) = (first.request.operation.name(), first.request.id);
+            let hint = match failure {
+                Failure::Key(lkey, KeyFault::Unknown) => self.info.process.hint_at_owner(lkey.0),
+                _ => String::new(),
+            };
             self.note_error(
                 sq,
                 status.name(),
-                format_args!("QP {} failed to {action} ({length} B, wr_id {id}): {failure}", self.qpn),
+                format_args!("QP {} failed to {action} ({length} B, wr_id {id}): {failure}{hint}", self.qpn),
             );
         }
         // The state changes first, as the program may act on the completion at once.
@@ -155,13 +159,19 @@ impl QueuePair {
             };
             let process = &self.info.process;
             let is_here =
-                sq.link.peer_address().is_none() || process.port.is_local(sq.attributes.address.attributes.destination);
+                sq.link.peer_address().is_none() || process.is_local(sq.attributes.address.attributes.destination);
             let requester =
                 RemoteQp { qpn, pid: is_here.then(|| process.peer(process_of(qpn))).flatten().map(|peer| peer.pid) };
+            let hint = match reason {
+                NakReason::Key(Rkey(key), KeyFault::Unknown) | NakReason::ReceiveKey(Lkey(key), KeyFault::Unknown) => {
+                    process.hint_at_owner(key)
+                }
+                _ => String::new(),
+            };
             self.fail_connection(
                 sq,
                 Some(reason),
-                format_args!("QP {} refused a request of {requester}: {reason}", self.qpn),
+                format_args!("QP {} refused a request of {requester}: {reason}{hint}", self.qpn),
             );
         }
     }

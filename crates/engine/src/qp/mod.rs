@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::events::EventSource;
 use crate::link::shm::Prefetch;
 use crate::link::{Link, Links, Locked, Owner, Owners, QpInfo, Trigger};
+use crate::mr::AddressHandle;
 use crate::registry::Registry;
 use crate::rq::{ReceivePoster, ReceiveQueue};
 use crate::status::{Depth, QpStatus};
@@ -41,6 +42,8 @@ pub struct QueuePair {
     pub transport: Transport,
     pub capacity: Capacity,
     pub options: QpOptions,
+    asked_for_inline: bool,
+    operations: verbs::opcodes::SendOps,
     pub events: EventSource,
     pub(crate) context: Arc<ContextState>,
     info: QpInfo,
@@ -134,6 +137,21 @@ impl QueuePair {
 
     pub(crate) fn uses(&self, cq: &CompletionQueue) -> bool {
         self.queues.cqs().any(|its| std::ptr::eq(&**its, cq))
+    }
+
+    pub(crate) fn port(&self) -> u8 {
+        self.record.port()
+    }
+
+    /// Lets requests reach it at the address of another of the host's ports.
+    pub(crate) fn take_any_gid(&self) {
+        self.record.takes_any_gid.store(1, std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// Refuses an address handle of another device.
+    #[inline]
+    pub fn check_owns(&self, handle: &AddressHandle) -> Result<()> {
+        self.context.check_same_device(&handle.domain.context, "address handle")
     }
 
     pub(crate) fn has_srq(&self) -> bool {

@@ -28,6 +28,15 @@ impl QueuePair {
         Poster { qp: self, sq, has_queued: false }
     }
 
+    #[cold]
+    fn refusal_of(&self, operation: &Operation) -> Error {
+        if SendOps::of(self.transport).offers(operation) {
+            self.info.process.settings.blame_card(Error::LacksOperation(operation.name()))
+        } else {
+            Error::WrongTransport { transport: self.transport, action: operation.name() }
+        }
+    }
+
     #[inline]
     pub fn check_entries(&self, count: usize) -> Result<()> {
         Error::at_most("num_sge", count as u64, self.capacity.send_sge.into(), "the queue pair's max_send_sge")
@@ -108,8 +117,8 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn check(&mut self, request: &SendRequest, payload: Payload<'_>, ahead: u32) -> Result<()> {
         let (qp, state, transport) = (self.qp, self.sq.attributes.state, self.qp.transport);
-        if !SendOps::of(transport).offers(&request.operation) {
-            return Err(Error::WrongTransport { transport, action: request.operation.name() });
+        if !qp.operations.offers(&request.operation) {
+            return Err(qp.refusal_of(&request.operation));
         } else if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
             return Err(Error::NotReady { state, needed: QpState::Rts });
         } else if (transport == Transport::Ud) != matches!(request.destination, Destination::Datagram { .. }) {
@@ -117,6 +126,10 @@ impl Poster<'_> {
         }
         self.sq.link.check_request(&request.operation, payload)?;
         match payload {
+            Payload::Gather(list) if list.len() > 1 && matches!(request.operation, Operation::Read(_)) => {
+                qp.check_entries(list.len())?;
+                Error::at_most("num_sge", list.len() as u32, qp.info.process.settings.limits.read_sge, "max_sge_rd")?
+            }
             Payload::Gather(list) => qp.check_entries(list.len())?,
             Payload::Inline(_) if request.operation.fills_local_memory() => {
                 return Err(Error::Rule("a read or an atomic cannot be inline"));

@@ -7,7 +7,7 @@ use std::mem::discriminant;
 use std::time::{Duration, Instant};
 
 use verbs::{Attributes, Failure, NoResponse, RemoteQp};
-use wire::{Qpn, ack_timeout, rnr_delay};
+use wire::{Qpn, rnr_delay};
 
 use super::send::SendQueue;
 use super::{QpTable, QueuePair};
@@ -44,11 +44,12 @@ pub struct Retriers {
 impl Waiting {
     /// How long the timers let it last, and the failure that it then becomes.
     fn limit(&self, attributes: &Attributes) -> Option<(Duration, Failure)> {
-        let Attributes { peer, rnr_retry, retry_count, timeout, .. } = *attributes;
+        let Attributes { peer, rnr_retry, .. } = *attributes;
         match self.blocked {
-            Blocked::NoAnswer(reason) => {
-                Some((ack_timeout(timeout)? * (u32::from(retry_count) + 1), Failure::NoAnswer(peer, reason)))
+            Blocked::NoAnswer(reason @ NoResponse::Ended(_)) => {
+                Some((attributes.retry_time_for_ended_peer(), Failure::NoAnswer(peer, reason)))
             }
+            Blocked::NoAnswer(reason) => Some((attributes.retry_time()?, Failure::NoAnswer(peer, reason))),
             Blocked::NoReceive { timer, pid, .. } if rnr_retry != RNR_FOR_EVER => Some((
                 rnr_delay(timer) * rnr_retry.into(),
                 Failure::NoReceive(RemoteQp { qpn: peer, pid: Some(pid) }, rnr_retry),
@@ -99,7 +100,7 @@ impl SendQueue {
                 is_time.then(|| now - waiting.since)?
             }
         };
-        Some(Attempt { is_queued: true, wants_waking, waited })
+        Some(Attempt { is_queued: true, wants_waking, waited, ..Attempt::FIRST })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
+use rustix::thread::CapabilitySet;
 use shm::slot_of;
 use verbs::{Access, Attributes, FlushCause, Mask, Modification, QpState, transitions};
 use wire::{Mtu, Psn, Qpn};
@@ -28,25 +29,36 @@ fn target(change: &Modification, current: QpState) -> Result<QpState> {
 
 /// `old` with the attributes in `mask` changed. Nothing changes unless all are valid.
 fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes) -> Result<Attributes> {
-    let mut new = old;
+    let (mut new, limits) = (old, &process.settings.limits);
     let field =
         |what, value: u8, bits: u8| Error::at_most(what, value, (1 << bits) - 1, "what its bits hold").map(|()| value);
-    let depth = |what, value: u8| {
-        Error::at_most(what, value, process.settings.limits.rd_atomic, "max_qp_rd_atom").map(|()| value)
-    };
+    let depth = |what, value: u8, most, limit| Error::at_most(what, value, most, limit).map(|()| value);
     for attribute in mask {
         match attribute {
             Mask::ACCESS_FLAGS => new.access = Access::from_c(change.access)?,
             Mask::PKEY_INDEX => Error::at_most("pkey_index", change.pkey_index, 0, "the port's one P_Key")?,
-            Mask::PORT => Port::check_number(change.port.into())?,
+            Mask::PORT => new.port = Port::among(&process.ports, change.port.into())?.number,
+            Mask::QKEY if change.qkey >> 31 != 0 && process.settings.lacks(CapabilitySet::NET_RAW) => {
+                return Err(Error::ControlledQkey(change.qkey));
+            }
             Mask::QKEY => new.qkey = change.qkey,
-            Mask::AV => new.address = process.port.address(change.address)?,
+            Mask::AV => {
+                new.address = process.address(change.address)?;
+                if change.address.port != new.port {
+                    return Err(Error::invalid(
+                        "ah_attr.port_num",
+                        change.address.port,
+                        "the port that the queue pair was given in INIT",
+                    ));
+                }
+            }
             Mask::PATH_MTU => {
                 new.mtu = Mtu::from_code(change.mtu).ok_or(Error::invalid(
                     "path_mtu",
                     change.mtu,
                     "one of enum ibv_mtu, 1 to 5",
-                ))?
+                ))?;
+                Error::at_most("path_mtu", new.mtu.bytes(), limits.max_mtu.bytes(), "max_mtu")?;
             }
             Mask::DEST_QPN => {
                 Error::at_most("dest_qp_num", change.peer, Qpn::MULTICAST.get(), "24 bits")?;
@@ -58,9 +70,17 @@ fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes
             Mask::RETRY_CNT => new.retry_count = field("retry_cnt", change.retry_count, 3)?,
             Mask::RNR_RETRY => new.rnr_retry = field("rnr_retry", change.rnr_retry, 3)?,
             Mask::MIN_RNR_TIMER => new.min_rnr_timer = field("min_rnr_timer", change.min_rnr_timer, 5)?,
-            Mask::MAX_QP_RD_ATOMIC => new.initiator_depth = depth("max_rd_atomic", change.initiator_depth)?,
+            Mask::MAX_QP_RD_ATOMIC => {
+                new.initiator_depth =
+                    depth("max_rd_atomic", change.initiator_depth, limits.initiator_depth, "max_qp_init_rd_atom")?
+            }
             Mask::MAX_DEST_RD_ATOMIC => {
-                new.responder_resources = depth("max_dest_rd_atomic", change.responder_resources)?
+                new.responder_resources = depth(
+                    "max_dest_rd_atomic",
+                    change.responder_resources,
+                    limits.responder_resources,
+                    "max_qp_rd_atom",
+                )?
             }
             Mask::PATH_MIG_STATE if change.migration_state == 0 => {}
             Mask::PATH_MIG_STATE | Mask::ALT_PATH => return Err(Error::Unsupported("path migration")),
@@ -95,7 +115,8 @@ impl QueuePair {
         }
         let mask = transitions::check(self.transport, from, to, change.mask)?;
         let current = Attributes { state: to, receive_psn: self.expected_psn(&mut sq), ..sq.attributes };
-        let attributes = applied(change, &self.info.process, mask, current)?;
+        let process = &self.info.process;
+        let attributes = applied(change, process, mask, current).map_err(|error| process.settings.blame_card(error))?;
         if mask.contains(Mask::AV) && sq.released() != 0 {
             return Err(Error::Rule(
                 "the path cannot change until the send queue has drained: wait for IBV_EVENT_SQ_DRAINED",
@@ -132,6 +153,7 @@ impl QueuePair {
 
     fn publish(&self, attributes: &Attributes) {
         let record = &self.record;
+        record.set_port(attributes.port);
         record.mtu.store(attributes.mtu.code() as u8, Relaxed);
         record.min_rnr_timer.store(attributes.min_rnr_timer, Relaxed);
         record.responder_resources.store(attributes.responder_resources, Relaxed);
@@ -154,7 +176,7 @@ impl QueuePair {
     pub(super) fn reset(&self, sq: &mut SendQueue, state: Option<QpState>) {
         self.record.set_state(state);
         self.notify(sq, Notice::Abandoned);
-        let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.port.mtu());
+        let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.ports[0].mtu());
         *sq = SendQueue { retriers: sq.retriers, is_destroyed: sq.is_destroyed, ..fresh };
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));

@@ -113,7 +113,12 @@ impl<'a> LocalResponder<'a> {
             let responder = self.aimed()?;
             let receives = responder.host().arena.open_receives(responder.queue());
             *self.claimed = receives.zip(self.cqs.queues.get(responder.cq())).and_then(|(receives, cq)| {
-                let receive = std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))?;
+                let Some(receive) =
+                    std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))
+                else {
+                    responder.record.transport().is_reliable().then(|| receives.note_miss());
+                    return None;
+                };
                 let claimed = Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain };
                 receives.release(&receive, true);
                 Some(claimed)

@@ -13,7 +13,7 @@ use shm::{KeyUser, QpLive, QpRecord, Receive, Receives, Signals, process_of, slo
 use sys::{Direction, Span};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
-use wire::{Mtu, Psn, Qpn, Rkey};
+use wire::{Gid, Mtu, Psn, Qpn, Rkey};
 
 use crate::process::{MemoryFault, Peer, Process, Range, Ranges};
 
@@ -91,7 +91,7 @@ impl<'a> Responder<'a> {
         let (sent, actual, to) = (address.lid, published.lid.load(Relaxed) as u16, address.attributes.destination);
         let own_gid = || PortAddress { lid: actual, guid: published.guid.load(Relaxed) }.gid();
         match (sent, actual) {
-            (0, 0) => Ok(()),
+            (0, 0) => self.check_gid(to),
             (1.., 1..) if address.reach == Reach::Multicast => Ok(()),
             _ if sent != actual => Err(NoResponse::Lid { sent, actual }),
             _ if address.attributes.is_global && to != own_gid() => Err(NoResponse::Gid(to)),
@@ -99,11 +99,21 @@ impl<'a> Responder<'a> {
         }
     }
 
+    #[inline(always)]
+    pub fn check_gid(&self, to: Gid) -> Result<(), NoResponse> {
+        if self.peer.arena.is_other_ports_gid(self.record, to) { Err(NoResponse::OtherPort(to)) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub fn is_port_down(&self) -> bool {
+        self.peer.arena.is_port_down(self.record.port())
+    }
+
     /// Checks that it exists and takes requests from this type.
     #[inline]
     pub fn admit(&self, from: Transport) -> Result<QpState, NoResponse> {
         let pid = self.peer.pid;
-        if self.peer.arena.is_port_down() {
+        if self.is_port_down() {
             return Err(NoResponse::PortDown(pid));
         }
         let state = self.record.state().ok_or(NoResponse::NoQp(pid))?;
@@ -178,7 +188,9 @@ impl<'a> Responder<'a> {
 
     /// As [`Self::open`], for the word of an atomic or an atomic write.
     pub fn open_word(&self, remote: Remote, needs: Access) -> Result<Option<Range<'a>>, NakReason> {
-        if remote.address.is_multiple_of(8) {
+        if needs == Access::REMOTE_ATOMIC && self.peer.arena.published.lacks_atomics.load(Relaxed) != 0 {
+            Err(NakReason::NoAtomics)
+        } else if remote.address.is_multiple_of(8) {
             self.open(remote, 8, needs)
         } else {
             Err(NakReason::Misaligned(remote.address))

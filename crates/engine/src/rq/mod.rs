@@ -67,6 +67,7 @@ impl ReceiveQueue {
         record.max_sge.store(max_sge as u8, Relaxed);
         record.xrc_domain.store(0, Relaxed);
         live.claims.limit.store(0, Relaxed);
+        live.owner.missed.store(0, Relaxed);
         let ring = Lock::new(Ring::new(&cqs.process, index, max_wr, max_sge)?);
         let audit = |auditor| Box::new(Audit { auditor, sites: Mutex::default(), depth: AtomicU32::new(0) });
         Ok(Self { cqs: cqs.clone(), index, max_sge, audit: domain.table.auditor.clone().map(audit), ring })
@@ -89,6 +90,9 @@ impl ReceiveQueue {
         audit.sites.locked().extend(keys.map(|lkey| (lkey, site.clone())));
         if audit.depth.swap(depth, Relaxed) != depth {
             audit.auditor.after_first_receive(self.index, &site);
+        }
+        if self.cqs.process.arena.live.queues[self.index].owner.missed.swap(0, Relaxed) != 0 {
+            audit.auditor.before_late_receive(self.index, &site);
         }
     }
 
@@ -150,6 +154,7 @@ impl ReceiveQueue {
         }
         ring.view().record.epoch.fetch_add(1, SeqCst);
         ring.view().live.claims.head.store(ring.tail, Release);
+        ring.view().live.owner.missed.store(0, Relaxed);
         for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
             let id = receive.id();
             ring.view().release(receive, true);

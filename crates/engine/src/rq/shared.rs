@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
 use shm::{Hazard, number_of};
-use verbs::limits::MAX_QP;
+use verbs::limits::{Capabilities, MAX_QP};
 use wire::AsyncEventType;
 
 use super::{ReceivePoster, ReceiveQueue};
@@ -35,7 +35,7 @@ fn check_depth(domain: &Domain, max_wr: u32) -> Result<()> {
     if max_wr == 0 {
         Err(Error::invalid("max_wr", 0, "at least 1"))
     } else {
-        Error::at_most("max_wr", max_wr, domain.table.process.settings.limits.wr, "max_srq_wr")
+        Error::at_most("max_wr", max_wr, domain.table.process.settings.limits.srq_wr, "max_srq_wr")
     }
 }
 
@@ -48,8 +48,9 @@ impl SharedReceiveQueue {
         max_sge: u32,
         xrc: Option<(Arc<XrcDomain>, Arc<CompletionQueue>)>,
     ) -> Result<Arc<Self>> {
+        cqs.process.settings.require(cqs.process.settings.limits.srq != 0, "shared receive queues")?;
         check_depth(domain, max_wr)?;
-        Error::at_most("max_sge", max_sge, domain.table.process.settings.limits.sge, "max_srq_sge")?;
+        Error::at_most("max_sge", max_sge, domain.table.process.settings.limits.srq_sge, "max_srq_sge")?;
         let (context, process) = (&domain.context, &cqs.process);
         if let Some((xrc_domain, cq)) = &xrc {
             context.check_owns(&xrc_domain.context, "XRC domain")?;
@@ -100,6 +101,10 @@ impl SharedReceiveQueue {
 
     /// A limit raises one event, when a message leaves fewer receives than that.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        let settings = &self.domain.table.process.settings;
+        if max_wr.is_some() && !settings.limits.capabilities.contains(Capabilities::SRQ_RESIZE) {
+            return Err(settings.blame_card(Error::LacksOperation("resize a shared receive queue")));
+        }
         max_wr.map_or(Ok(()), |max_wr| check_depth(&self.domain, max_wr))?;
         let depth = max_wr.unwrap_or_else(|| self.queue.max_wr());
         Error::at_most("srq_limit", limit.unwrap_or_else(|| self.limit().load(Relaxed)), depth, "the queue's max_wr")?;

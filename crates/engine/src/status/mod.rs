@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use agent::SharedCounters;
-pub use agent::{Command, Counters};
-pub use observer::{Observer, Outcome};
+pub use agent::{Command, Counters, DeviceStatus};
+pub use observer::{Observer, Outcome, Target};
 use serde::{Deserialize, Serialize};
 use shm::{Arena, ProcessId, number_of};
 use verbs::{QpState, Transport};
@@ -21,17 +21,12 @@ pub struct FabricStatus {
     pub processes: Vec<ProcessStatus>,
 }
 
-/// The port as a process would find it that joined now.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PortStatus {
-    pub is_down: bool,
-    pub totals: Counters,
-}
-
+/// A process with several devices open has one of these for each.
 #[derive(Debug, Serialize)]
 pub struct ProcessStatus {
     pub pid: u32,
     pub name: String,
+    pub device: String,
     /// A process that is stopped does not answer. Only what it shares with its peers is known then.
     pub answers: bool,
     pub counters: Counters,
@@ -43,7 +38,9 @@ pub struct ProcessStatus {
 pub struct Resources {
     /// `roce`, `iwarp` or `ib`.
     pub link: Option<String>,
+    /// Whether a fault has taken any port down, and which.
     pub port_is_down: bool,
+    pub ports_down: Vec<u8>,
     pub last_error: Option<String>,
     pub queue_pairs: Vec<QpStatus>,
     pub listeners: Vec<ListenerStatus>,
@@ -56,6 +53,7 @@ pub struct Resources {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct QpStatus {
     pub qpn: u32,
+    pub port: u8,
     pub transport: String,
     pub state: String,
     pub peer_qpn: Option<u32>,
@@ -103,7 +101,11 @@ pub struct DomainStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CqStatus {
     pub number: u32,
+    /// The completions that wait for a poll.
+    pub used: u32,
     pub size: u32,
+    /// Whether the next completion may raise an event.
+    pub is_armed: bool,
     pub users: usize,
 }
 
@@ -113,6 +115,7 @@ pub struct CmIdStatus {
     pub state: String,
     /// `enum rdma_port_space`.
     pub port_space: u32,
+    pub port: u8,
     pub transport: String,
     pub qpn: Option<u32>,
     pub source: SocketAddr,
@@ -121,7 +124,7 @@ pub struct CmIdStatus {
 
 impl Resources {
     /// What can be read without the process's help.
-    pub(crate) fn published(arena: &Arena, counters: &SharedCounters) -> Self {
+    pub(crate) fn published(arena: &Arena, counters: &SharedCounters, ports: u8) -> Self {
         let number = ProcessId::from_bits(arena.published.id.load(Relaxed)).number();
         let describe = |slot: usize| {
             let record = &arena.published.qps[slot];
@@ -129,6 +132,7 @@ impl Resources {
             let has_peer = transport != Transport::Ud && !matches!(state, QpState::Reset | QpState::Init);
             Some(QpStatus {
                 qpn: number_of(number, slot).get(),
+                port: record.port(),
                 transport: transport.to_string(),
                 state: state.to_string(),
                 peer_qpn: Some(record.peer.load(Relaxed)).filter(|&peer| has_peer && peer != 0),
@@ -142,6 +146,7 @@ impl Resources {
             })
         };
         let queue_pairs = (0..counters.used_slots()).filter_map(describe).collect();
-        Self { port_is_down: arena.is_port_down(), queue_pairs, ..Self::default() }
+        let ports_down = Vec::from_iter((1..=ports).filter(|&number| arena.is_port_down(number)));
+        Self { port_is_down: !ports_down.is_empty(), ports_down, queue_pairs, ..Self::default() }
     }
 }

@@ -1,6 +1,6 @@
 //! The other side: asks a fabric's processes about themselves, and gives them orders.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use agent::{Command, Fabric, Identity, JoinError, Monitor, ProcessInfo};
 use serde::de::DeserializeOwned;
 use shm::{Arena, process_of};
 
-use super::{FabricStatus, PortStatus, ProcessStatus, Resources};
+use super::{DeviceStatus, FabricStatus, ProcessStatus, Resources};
 use crate::error::Result;
 use crate::port::Port;
 
@@ -24,6 +24,13 @@ pub enum Outcome {
     NoSuchQp,
     /// It will obey when it runs again.
     Pending,
+}
+
+/// Whom a fault is for. What is not given stands for all.
+#[derive(Clone, Copy, Default)]
+pub struct Target<'a> {
+    pub pid: Option<u32>,
+    pub device: Option<&'a str>,
 }
 
 /// A view of a fabric from outside. It keeps the agent alive.
@@ -62,23 +69,26 @@ impl Observer {
             let (summary, deadline) = (monitor.summary()?, Instant::now() + TIMEOUT);
             let (mut processes, mut pids) = (Vec::new(), HashMap::new());
             for number in summary.members.into_iter().map(usize::from) {
-                let Some(ProcessInfo { identity: Identity { pid, name }, counters, arena }) =
+                let Some(ProcessInfo { identity: Identity { pid, name, device, devices }, counters, arena }) =
                     monitor.process_info(number)?
                 else {
                     continue;
                 };
+                let ports = devices.iter().find(|(name, _)| *name == device).map_or(1, |&(_, ports)| ports);
                 let answer = ask(monitor, (number, pid), Command::Describe, deadline)?;
                 let (answers, resources) = match answer {
                     Some(resources) => (true, resources),
                     None => match Arena::open(arena)? {
-                        arena if arena.published.life.is_alive() => (false, Resources::published(&arena, &counters)),
+                        arena if arena.published.life.is_alive() => {
+                            (false, Resources::published(&arena, &counters, ports))
+                        }
                         _ => continue,
                     },
                 };
                 pids.insert(number, pid);
-                processes.push(ProcessStatus { pid, name, answers, counters: counters.total(), resources });
+                processes.push(ProcessStatus { pid, name, device, answers, counters: counters.total(), resources });
             }
-            processes.sort_by_key(|process| process.pid);
+            processes.sort_by_key(|process| (process.pid, process.device.clone()));
             let port = Port::of_host();
             for qp in processes.iter_mut().flat_map(|process| &mut process.resources.queue_pairs) {
                 let is_here =
@@ -99,9 +109,9 @@ impl Observer {
     }
 
     /// Unlike [`Self::status`], this asks only the agent.
-    pub fn port(&self) -> Result<PortStatus> {
+    pub fn device(&self, name: &str) -> Result<DeviceStatus> {
         let summary = self.monitor.as_ref().map(Monitor::summary).transpose().map_err(JoinError::from)?;
-        Ok(summary.map_or_else(PortStatus::default, |it| PortStatus { is_down: it.port_is_down, totals: it.totals }))
+        Ok(summary.unwrap_or_default().devices.get(name))
     }
 
     /// Whether this fabric holds the RoCE port.
@@ -110,20 +120,41 @@ impl Observer {
         Ok(summary.is_some_and(|summary| summary.has_port))
     }
 
-    /// Gives a fault to every process that it concerns, or only to the one with this id.
-    pub fn inject(&self, command: Command, only: Option<u32>) -> Result<Vec<(Identity, Outcome)>> {
+    /// The members that have joined, each with its number.
+    fn members(monitor: &Monitor) -> io::Result<Vec<(usize, Identity)>> {
+        let describe = |number| Ok(monitor.process_info(number)?.map(|info| (number, info.identity)));
+        monitor
+            .summary()?
+            .members
+            .into_iter()
+            .map(usize::from)
+            .map(describe)
+            .filter_map(io::Result::transpose)
+            .collect()
+    }
+
+    /// The devices that the fabric's processes have, open or not, each with the number of its ports.
+    pub fn devices(&self, pid: Option<u32>) -> Result<BTreeSet<(String, u8)>> {
+        let members = self.monitor.as_ref().map(Self::members).transpose().map_err(JoinError::from)?;
+        let members = members.into_iter().flatten().filter(|(_, it)| pid.is_none_or(|pid| pid == it.pid));
+        Ok(members.flat_map(|(_, it)| it.devices).collect())
+    }
+
+    /// Gives a fault to every process that it concerns. Unless it is for one, those that open the device later get it too.
+    pub fn inject(&self, command: Command, Target { pid, device }: Target<'_>) -> Result<Vec<(Identity, Outcome)>> {
         let Some(monitor) = &self.monitor else { return Ok(Vec::new()) };
         let deliver = || {
-            if only.is_none() && matches!(command, Command::PortDown | Command::PortUp) {
+            if pid.is_none() {
                 // If this fails the agent is gone, and the census is empty.
-                let _ = monitor.set_port_down(command == Command::PortDown);
+                let _ = monitor.record_fault(device, command);
             }
-            let (members, deadline) = (monitor.summary()?.members, Instant::now() + TIMEOUT);
-            let is_concerned = |&number: &usize| !matches!(command, Command::FailQp(qpn) if process_of(qpn) != number);
-            let mut outcomes = Vec::new();
-            for number in members.into_iter().map(usize::from).filter(is_concerned) {
-                let found = monitor.process_info(number)?.map(|process_info| process_info.identity);
-                let Some(identity) = found.filter(|found| only.is_none_or(|pid| pid == found.pid)) else { continue };
+            let is_concerned = |(number, identity): &(usize, Identity)| {
+                !matches!(command, Command::FailQp(qpn) if process_of(qpn) != *number)
+                    && pid.is_none_or(|pid| pid == identity.pid)
+                    && device.is_none_or(|device| device == identity.device)
+            };
+            let (mut outcomes, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+            for (number, identity) in Self::members(monitor)?.into_iter().filter(is_concerned) {
                 let outcome = match ask(monitor, (number, identity.pid), command, deadline)? {
                     Some(true) => Outcome::Done,
                     Some(false) => Outcome::NoSuchQp,
@@ -131,7 +162,7 @@ impl Observer {
                 };
                 outcomes.push((identity, outcome));
             }
-            outcomes.sort_by_key(|(identity, _)| identity.pid);
+            outcomes.sort_by_key(|(identity, _)| (identity.pid, identity.device.clone()));
             io::Result::Ok(outcomes)
         };
         Ok(deliver().map_err(JoinError::from)?)

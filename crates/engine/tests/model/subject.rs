@@ -165,7 +165,7 @@ impl Subject {
             destination: sides[side ^ 1].context.port(1).unwrap().gid(link.gid_indexes[side ^ 1].into()).unwrap().gid,
             source_index: link.gid_indexes[side],
             is_global: true,
-            port: Port::NUMBER,
+            port: Port::FIRST,
             hop_limit: 1,
             ..Default::default()
         });
@@ -211,7 +211,7 @@ impl Subject {
             mask: required | Mask::STATE,
             state: to as u32,
             access: config.access.bits(),
-            port: Port::NUMBER,
+            port: Port::FIRST,
             qkey: QKEY,
             address: self.routes[qp % 2],
             mtu: wire::Mtu::Bytes256.code(),

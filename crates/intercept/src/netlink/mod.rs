@@ -14,7 +14,7 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
-use crate::Device;
+use crate::Describe;
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
@@ -34,10 +34,10 @@ pub fn is_adopted(fd: RawFd) -> bool {
 }
 
 /// Answers what the program has tried to send on `socket`.
-pub fn answer(socket: BorrowedFd<'_>, sent: &[u8], describe: impl Fn() -> engine::Result<Device>) -> io::Result<()> {
+pub fn answer(socket: BorrowedFd<'_>, sent: &[u8], describe: Describe) -> io::Result<()> {
     let program = SocketAddrNetlink::try_from(net::getsockname(socket)?)?;
     let answers =
-        message::requests(sent).flat_map(|request| request.answer(program.pid(), requests::serve(&request, &describe)));
+        message::requests(sent).flat_map(|request| request.answer(program.pid(), requests::serve(&request, describe)));
     let mut answers = answers.collect::<Vec<_>>().into_iter().peekable();
     let kernel =
         net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::USERSOCK))?;

@@ -6,7 +6,7 @@ use engine::Transport;
 use engine::status::{FabricStatus, Resources};
 
 use super::message::Attributes;
-use super::requests::{PORT_INDEX, THE_PORT};
+use super::requests::PORT_INDEX;
 
 const SUMMARY: [u16; 2] = [15, 16];
 const SUMMARY_ENTRY_NAME: u16 = 17;
@@ -57,9 +57,9 @@ pub const KINDS: [Kind; 5] = [
 
 impl Kind {
     /// Each object with its number. Only queue pairs have numbers that are unique on the fabric, so the others are counted.
-    pub fn entries(&self, status: &FabricStatus) -> Vec<(u32, Attributes)> {
+    pub fn entries(&self, status: &FabricStatus, device: &str) -> Vec<(u32, Attributes)> {
         let (mut entries, mut domains) = (Vec::new(), 0);
-        for process in &status.processes {
+        for process in status.processes.iter().filter(|process| process.device == device) {
             for (index, entry) in (self.list)(&process.resources, domains).into_iter().enumerate() {
                 let number =
                     if self.number == LQPN { process.resources.queue_pairs[index].qpn } else { entries.len() as u32 };
@@ -71,11 +71,11 @@ impl Kind {
     }
 }
 
-pub fn summary(list: Attributes, status: &FabricStatus) -> Attributes {
+pub fn summary(list: Attributes, status: &FabricStatus, device: &str) -> Attributes {
     let count = |kind: &Kind| {
         Attributes::default()
             .text(SUMMARY_ENTRY_NAME, kind.name)
-            .u64(SUMMARY_ENTRY_CURR, kind.entries(status).len() as u64)
+            .u64(SUMMARY_ENTRY_CURR, kind.entries(status, device).len() as u64)
     };
     list.table(SUMMARY, KINDS.iter().map(count))
 }
@@ -84,10 +84,10 @@ fn number_of(name: &str, names: &str) -> u8 {
     names.split(' ').position(|known| known == name).map_or(u8::MAX, |number| number as u8)
 }
 
-fn on_port(transport: &str) -> Attributes {
+fn on_port(port: u8, transport: &str) -> Attributes {
     use Transport::*;
     let known = [Rc, Uc, Ud, XrcSend, XrcReceive].into_iter().find(|known| known.to_string() == transport);
-    Attributes::default().u32(PORT_INDEX, THE_PORT).u8(TYPE, known.map_or(u8::MAX, |known| known as u8))
+    Attributes::default().u32(PORT_INDEX, port.into()).u8(TYPE, known.map_or(u8::MAX, |known| known as u8))
 }
 
 fn domains(resources: &Resources, _: u32) -> Vec<Attributes> {
@@ -102,14 +102,17 @@ fn completion_queues(resources: &Resources, _: u32) -> Vec<Attributes> {
 /// `rdma` lists no queue pair that lacks a PSN. On one host no packet is numbered, so it is given as zero.
 fn queue_pairs(resources: &Resources, _: u32) -> Vec<Attributes> {
     let described = resources.queue_pairs.iter().map(|qp| {
-        on_port(&qp.transport).u8(STATE, number_of(&qp.state, QP_STATES)).optional_u32(RQPN, qp.peer_qpn).u32(SQ_PSN, 0)
+        on_port(qp.port, &qp.transport)
+            .u8(STATE, number_of(&qp.state, QP_STATES))
+            .optional_u32(RQPN, qp.peer_qpn)
+            .u32(SQ_PSN, 0)
     });
     described.collect()
 }
 
 fn cm_ids(resources: &Resources, _: u32) -> Vec<Attributes> {
     let described = resources.cm_ids.iter().map(|id| {
-        let list = on_port(&id.transport).u8(STATE, number_of(&id.state, CM_STATES)).u32(PS, id.port_space);
+        let list = on_port(id.port, &id.transport).u8(STATE, number_of(&id.state, CM_STATES)).u32(PS, id.port_space);
         let list = list.optional_u32(LQPN, id.qpn).bytes(SRC_ADDR, &stored(id.source));
         id.destination.into_iter().fold(list, |list, address| list.bytes(DST_ADDR, &stored(address)))
     });

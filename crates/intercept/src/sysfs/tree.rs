@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use sys::PerProcess;
 
 use super::contents::{Entry, LISTING, changing, contents};
-use crate::Device;
+use crate::{Describe, Device};
 
 /// A program that reads many files in a row has the device described only this often.
 const FRESH: Duration = Duration::from_millis(10);
@@ -40,11 +40,7 @@ fn place_of(path: &[u8], lists: bool) -> Option<&[u8]> {
 }
 
 /// The path to use instead of `path`, if that is one of the device's.
-pub fn redirect(
-    path: &[u8],
-    lists: bool,
-    describe: impl Fn() -> engine::Result<Device>,
-) -> engine::Result<Option<Vec<u8>>> {
+pub fn redirect(path: &[u8], lists: bool, describe: Describe) -> engine::Result<Option<Vec<u8>>> {
     let Some(place) = place_of(path, lists) else { return Ok(None) };
     static ROOT: PerProcess<Mutex<Option<(PathBuf, Instant)>>> = PerProcess::new();
     let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
@@ -60,19 +56,19 @@ pub fn redirect(
     Ok(Some([root.as_os_str().as_bytes(), b"/", place].concat()))
 }
 
-fn current_tree(describe: impl Fn() -> engine::Result<Device>) -> engine::Result<PathBuf> {
+fn current_tree(describe: Describe) -> engine::Result<PathBuf> {
     let failed = engine::Error::system("write the device's files beside the library");
-    let device = describe()?;
+    let devices = describe()?;
     let write_in =
-        |directory: PathBuf| write_tree(&directory, &device).and_then(|root| update(&root, &device).map(|()| root));
+        |directory: PathBuf| write_tree(&directory, &devices).and_then(|root| update(&root, &devices).map(|()| root));
     library_directory()
         .and_then(write_in)
         .or_else(|error| users_directory().and_then(write_in).or(Err(error)))
         .map_err(failed)
 }
 
-fn update(root: &Path, device: &Device) -> io::Result<()> {
-    for (path, text) in changing(device) {
+fn update(root: &Path, devices: &[Device]) -> io::Result<()> {
+    for (path, text) in devices.iter().flat_map(changing) {
         let (path, line) = (root.join(path), text + "\n");
         if fs::read(&path).ok().as_deref() != Some(line.as_bytes()) {
             let mut draft =
@@ -85,9 +81,9 @@ fn update(root: &Path, device: &Device) -> io::Result<()> {
     Ok(())
 }
 
-fn write_tree(directory: &Path, device: &Device) -> io::Result<PathBuf> {
-    let (entries, mut hash) = (contents(device), DefaultHasher::new());
-    (device.fabric.to_string(), &entries).hash(&mut hash);
+fn write_tree(directory: &Path, devices: &[Device]) -> io::Result<PathBuf> {
+    let (entries, mut hash) = (contents(devices), DefaultHasher::new());
+    (devices.first().map(|device| device.fabric.to_string()), &entries).hash(&mut hash);
     let trees = directory.join("devices");
     let root = trees.join(format!("{:016x}", hash.finish()));
     if is_readable(&root) {
@@ -124,6 +120,7 @@ fn write(path: &Path, entry: &Entry) -> io::Result<()> {
     match entry {
         Entry::Line(text) => writeln!(File::options().write(true).create_new(true).mode(0o444).open(path)?, "{text}"),
         Entry::Link(target) => symlink(target, path),
+        Entry::Directory => fs::create_dir_all(path),
     }
 }
 

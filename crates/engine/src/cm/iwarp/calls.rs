@@ -15,7 +15,7 @@ use wire::cm::{CmEventType, Endpoint};
 
 use super::{Dial, Sockets, Stage};
 use crate::cm::route::or_loopback;
-use crate::cm::table::{Manager, Phase, PortOwner, Table};
+use crate::cm::table::{Entry, Manager, Phase, PortOwner, Table};
 use crate::cm::{Detail, Error, Id, Parameters, Result};
 use crate::error::Error as VerbsError;
 use crate::error::NOT_ON_IWARP;
@@ -32,41 +32,61 @@ fn refusal(address: SocketAddr) -> impl Fn(Errno) -> Error {
 
 impl Id {
     pub(in crate::cm) fn bind_tcp(&self, address: SocketAddr) -> Result<()> {
-        let (settings, mut narrowed) = (&self.manager.process.settings, address);
-        if settings.local_only && address.ip().is_unspecified() {
-            narrowed.set_ip(or_loopback(address.ip()));
-        } else if settings.local_only && !address.ip().to_canonical().is_loopback() {
-            return Err(VerbsError::LocalOnly.into());
+        if self.with_entry(|entry| Ok(entry.transport))? != Transport::Rc {
+            return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
         }
+        let port = self.open_socket(address)?;
+        self.with_entry(|entry| {
+            entry.hold(address, port, PortOwner::Socket);
+            Ok(())
+        })
+    }
+
+    /// Gives the id a socket on this address, unless it has one. Returns its port.
+    pub(in crate::cm) fn open_socket(&self, address: SocketAddr) -> Result<u16> {
         self.with(|table| {
-            let entry = table.entry(self.handle)?;
-            entry.phase.require(&[Phase::Idle])?;
-            if entry.transport != Transport::Rc {
-                return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
+            if table.has_socket(self.handle) {
+                return Ok(address.port());
+            }
+            let (entry, mut narrowed) = (table.entry(self.handle)?, address);
+            if entry.is_iwarp_local_only() && address.ip().is_unspecified() {
+                narrowed.set_ip(or_loopback(address.ip()));
+            } else if entry.is_iwarp_local_only() && !address.ip().to_canonical().is_loopback() {
+                return Err(VerbsError::LocalOnly.into());
             }
             let socket = Socket::bind(narrowed, entry.ipv6_only).map_err(refusal(address))?;
             let port = socket.address().map_err(refusal(address))?.port();
-            let second = (narrowed != address && address.is_ipv6() && !entry.ipv6_only)
+            let for_ipv4 = (narrowed != address && address.is_ipv6() && !entry.ipv6_only)
                 .then(|| Socket::bind((Ipv4Addr::LOCALHOST, port).into(), false).map_err(refusal(address)));
-            let stage = Stage::Bound(socket, second.transpose()?);
+            let stage = Stage::Bound(socket, for_ipv4.into_iter().collect::<Result<_>>()?);
             let sockets = match &mut table.sockets {
                 Some(sockets) => sockets,
                 empty => empty.insert(Sockets::start(&self.manager)?),
             };
             sockets.stages.insert(self.handle, stage);
-            table.entry(self.handle).map(|entry| entry.hold(address, port, PortOwner::Socket))
+            Ok(port)
         })
     }
 
     pub(in crate::cm) fn listen_tcp(&self, address: SocketAddr) -> Result<()> {
         self.with(|table| {
-            let Some(Sockets { stages, registry, .. }) = &table.sockets else { return Err(Error::Destroyed) };
-            let Some(Stage::Bound(first, second)) = stages.get(&self.handle) else { return Err(Error::Destroyed) };
+            let entry = table.entry(self.handle)?;
+            let is_narrowed =
+                entry.is_iwarp_local_only() && address.ip().is_unspecified() && (address.is_ipv4() || !entry.ipv6_only);
+            let mut of_further_ports = Vec::from_iter(entry.ports.on_iwarp().flat_map(|local| local.port.ips()));
+            of_further_ports.retain(|&ip| is_narrowed && ip.is_ipv4() && ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
+            let Some(Sockets { stages, registry, .. }) = &mut table.sockets else { return Err(Error::Destroyed) };
+            let Some(Stage::Bound(first, further)) = stages.get_mut(&self.handle) else { return Err(Error::Destroyed) };
+            of_further_ports
+                .retain(|&ip| further.iter().all(|socket| socket.address().is_ok_and(|its| its.ip() != ip)));
+            for ip in of_further_ports {
+                further.push(Socket::bind((ip, address.port()).into(), false).map_err(refusal(address))?);
+            }
             let listen = |socket: &Socket| {
                 socket.listen()?;
                 socket.watch(registry, self.handle.0, Interest::READABLE)
             };
-            second.iter().chain([first]).try_for_each(listen).map_err(refusal(address))
+            further.iter().chain([&*first]).try_for_each(listen).map_err(refusal(address))
         })
     }
 
@@ -86,13 +106,14 @@ impl Id {
             let on_close = Arc::new(move || manager.handle_closed(handle));
             Some((
                 entry.own.qpn,
+                entry.local.links.clone(),
                 Handover { token: handle.0, on_close, socket: socket.clone(), peer: entry.destination?, negotiated },
             ))
         });
-        let Some((qpn, made)) = found else { return Ok(None) };
-        let qp = self.manager.links.owners.upgrade().and_then(|owners| owners.find(qpn));
-        let qp = qp.ok_or(VerbsError::invalid("qp_num", qpn.get(), "a queue pair of this process, on iWARP"))?;
-        iwarp::attach(&self.manager.links, &*qp, &made)?;
+        let Some((qpn, links, made)) = found else { return Ok(None) };
+        let qp = links.owners.upgrade().and_then(|owners| owners.find(qpn));
+        let qp = qp.ok_or(VerbsError::invalid("qp_num", qpn.get(), "a queue pair of the id's device, on iWARP"))?;
+        iwarp::attach(&links, &*qp, &made)?;
         Ok(Some(qp))
     }
 }
@@ -110,7 +131,17 @@ impl Manager {
     }
 }
 
+impl Entry {
+    fn is_iwarp_local_only(&self) -> bool {
+        self.ports.on_iwarp().any(|local| local.process().settings.local_only)
+    }
+}
+
 impl Table {
+    pub(in crate::cm) fn has_socket(&self, handle: Handle) -> bool {
+        self.sockets.as_ref().is_some_and(|sockets| sockets.stages.contains_key(&handle))
+    }
+
     pub(in crate::cm) fn call_tcp(&mut self, handle: Handle, call: Call) -> Option<()> {
         let sockets = self.sockets.as_mut()?;
         let (newest, stage) = (sockets.newest_revision, sockets.stages.remove(&handle)?);

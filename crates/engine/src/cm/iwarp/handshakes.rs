@@ -171,8 +171,8 @@ impl Table {
     fn take_connections(&mut self, listener: Handle) -> Option<()> {
         loop {
             let (handle, sockets) = (Handle(self.next_number()), self.sockets.as_mut()?);
-            let Stage::Bound(first, second) = sockets.stages.get(&listener)? else { return None };
-            let accepted = second.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
+            let Stage::Bound(first, further) = sockets.stages.get(&listener)? else { return None };
+            let accepted = further.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
             let watched =
                 accepted.and_then(|new| new.0.watch(&sockets.registry, handle.0, Interest::READABLE).map(|()| new));
             let (socket, peer) = match watched {

@@ -34,8 +34,8 @@ pub(super) struct Sockets {
 }
 
 enum Stage {
-    /// The second socket is for IPv4, where a wildcard of both families stands for the loopback addresses.
-    Bound(Socket, Option<Socket>),
+    /// There are further sockets where a wildcard stands for several loopback addresses.
+    Bound(Socket, Vec<Socket>),
     Dialling(Dial),
     /// A connection that has come in and is no id yet.
     Incoming {

@@ -169,7 +169,7 @@ impl Capture {
     #[inline]
     fn write_request(&mut self, exchange: &Exchange<'_>) {
         let process = &exchange.qp.process;
-        if process.is_recording.load(Relaxed) && !process.arena.is_port_down() && !self.has_request {
+        if process.is_recording.load(Relaxed) && !exchange.qp.is_port_down() && !self.has_request {
             self.has_request = true;
             exchange.write(None);
         }

@@ -32,7 +32,7 @@ pub fn record(file: &Capture, flow: Flow, packet: &[u8]) {
 pub fn wrap(path: &mut Path, to: Qpn) {
     let process = &path.endpoint.process;
     let Some(file) = process.own.capture.clone() else { return };
-    let receiver = process.port.is_local(path.to.ip().into()).then(|| process.peer(process_of(to))).flatten();
+    let receiver = process.is_local(path.to.ip().into()).then(|| process.peer(process_of(to))).flatten();
     if receiver.and_then(|peer| peer.capture.clone()).is_none_or(|its| !Arc::ptr_eq(&its, &file)) {
         path.wrap(|inner| Box::new(Recorded { inner, file }));
     }

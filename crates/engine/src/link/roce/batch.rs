@@ -21,6 +21,7 @@ thread_local! {
 /// The way to one peer.
 pub struct Path {
     pub endpoint: Arc<Endpoint>,
+    pub(super) port: Arc<crate::port::Port>,
     pub(super) send_socket: Arc<SendSocket>,
     pub to: SocketAddr,
     pub(super) fields: IpFields,
@@ -110,7 +111,7 @@ impl<'a> Batch<'a> {
 
     fn send(&mut self) {
         let (used, count) = (std::mem::take(&mut self.used), std::mem::take(&mut self.count));
-        if count == 0 || self.path.endpoint.process.arena.is_port_down() {
+        if count == 0 || self.path.endpoint.process.arena.is_port_down(self.path.port.number) {
             return;
         }
         let sent = match &self.path.sink {
@@ -128,7 +129,7 @@ impl<'a> Batch<'a> {
             // A full queue, a signal or a firewall: the same as a loss further on.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::INTR | Errno::PERM) => {}
             // The interface is down, which the port's event has said.
-            Some(Errno::NETUNREACH | Errno::NETDOWN) if self.path.endpoint.process.port.is_down() => {}
+            Some(Errno::NETUNREACH | Errno::NETDOWN) if self.path.port.is_down() => {}
             Some(Errno::MSGSIZE) => report(
                 "wire",
                 format_args!(

@@ -177,7 +177,7 @@ impl Connection {
     ) -> Result<Status, Failure> {
         let (qp, _hazard) = (queue.qp, queue.qp.process.own_hazard(0));
         let local = qp.gather(&request.operation, payload)?;
-        Failure::check_port_mtu(local.length, self.route.mtu, qp.process.port.mtu())?;
+        Failure::check_port_mtu(local.length, self.route.mtu, self.path.port.mtu())?;
         let work = target::work(qp, request, local.length);
         let status = match &mut self.machines {
             Machines::Reliable { requester: Some(requester), .. } => {
@@ -268,7 +268,7 @@ impl Connection {
 
     #[inline]
     fn is_peer(&self, from: IpAddr) -> bool {
-        let (to, port) = (self.path.to.ip(), &self.path.endpoint.process.port);
+        let (to, port) = (self.path.to.ip(), &self.path.port);
         // Loopback may have no GID, and then the two ends need not agree on which of the host's addresses a packet is from.
         from == to || (from.is_loopback() || to.is_loopback()) && port.is_local(from.into()) && port.is_local(to.into())
     }

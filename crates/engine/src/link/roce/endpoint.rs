@@ -139,8 +139,8 @@ impl Endpoint {
 
     /// Only a transport that slows down for a CNP may say that it `is_ecn_capable`.
     pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn, is_ecn_capable: bool) -> Result<Path> {
-        let ((source, interface), destination) =
-            (self.process.port.source_for_wire(address), address.attributes.destination.ip());
+        let port = self.process.port(address.attributes.port).clone();
+        let ((source, interface), destination) = (port.source_for_wire(address), address.attributes.destination.ip());
         let fields = IpFields::new(address.attributes.traffic_class, address.attributes.flow_label, is_ecn_capable);
         let key = (source, interface, process_of(to) % OUTLETS_PER_ADDRESS);
         let mut send_sockets = self.send_sockets.lock();
@@ -148,7 +148,7 @@ impl Endpoint {
             Some(send_socket) => send_socket.clone(),
             None => {
                 // Addresses come and go, and the sockets of those that have gone must not pile up.
-                send_sockets.retain(|&(ip, ..), _| self.process.port.is_local(ip.into()));
+                send_sockets.retain(|&(ip, ..), _| self.process.is_local(ip.into()));
                 let send_socket =
                     SendSocket::new(source, interface).map_err(|error| Error::Source(source.into(), error))?;
                 send_sockets.entry(key).or_insert(Arc::new(send_socket)).clone()
@@ -157,6 +157,7 @@ impl Endpoint {
         drop(send_sockets);
         let mut path = Path {
             endpoint: self.clone(),
+            port,
             send_socket,
             to: SocketAddr::new(destination, UDP_PORT),
             fields,
@@ -168,7 +169,7 @@ impl Endpoint {
 
     pub fn set_membership(&self, group: Gid, member: bool) {
         let Some(socket) = self.socket.lock().clone() else { return };
-        let (_, interface) = self.process.port.first_like(group.ip());
+        let (_, interface) = self.process.ports[0].first_like(group.ip());
         match udp::set_membership(&*socket, group.ip(), interface, member) {
             Err(error) if member && error.kind() != std::io::ErrorKind::AddrInUse => {
                 report("wire", format_args!("group {group} is heard from this host only: cannot join it: {error}"));
@@ -248,7 +249,7 @@ impl Endpoint {
     }
 
     fn dispatch(&self, batch: &ReceiveBatch) {
-        if self.process.arena.is_port_down() {
+        if self.process.ports.iter().all(|port| self.process.arena.is_port_down(port.number)) {
             return;
         } else if let Some(file) = &self.process.own.capture {
             for (arrived, datagram) in batch.datagrams() {
@@ -284,6 +285,11 @@ impl Endpoint {
         owner.with_link(&mut |link, queue| {
             let (qp, now, _hazard) = (queue.qp, Instant::now(), self.process.own_hazard(0));
             let mut handle = |incoming: &Incoming<'_>| {
+                if qp.is_port_down() {
+                    return;
+                } else if let Err(reason) = qp.responder().check_gid(incoming.to.into()) {
+                    return self.discard(incoming.from, Some(qp.qpn), reason.into());
+                }
                 qp.counters.wire_bytes_received.add(incoming.packet.payload.len() as u64);
                 let outcome = match link.innermost() {
                     Link::Roce(connection) => connection.handle(queue, incoming, now),

@@ -8,6 +8,7 @@ use wire::{Qpn, WcStatus};
 
 use super::batch::Path;
 use crate::process::Peer;
+use crate::responder::Responder;
 
 pub struct FarEnd<'a> {
     path: &'a Path,
@@ -18,7 +19,7 @@ pub struct FarEnd<'a> {
 impl<'a> FarEnd<'a> {
     #[cold]
     pub fn of(path: &'a Path, qpn: Qpn) -> Self {
-        let is_here = path.endpoint.process.port.is_local(path.to.ip().into());
+        let is_here = path.port.is_local(path.to.ip().into());
         Self { path, qpn, neighbour: is_here.then(|| path.endpoint.process.peer(process_of(qpn))).flatten() }
     }
 
@@ -27,8 +28,10 @@ impl<'a> FarEnd<'a> {
     }
 
     pub fn no_response(&self) -> NoResponse {
-        let mut ports = [&self.path.endpoint.process.own].into_iter().chain(&self.neighbour);
-        let down = ports.find(|peer| peer.arena.is_port_down()).map(|peer| NoResponse::PortDown(peer.pid));
+        let own = &self.path.endpoint.process.own;
+        let is_down = |peer: &&Arc<Peer>| Responder::new(peer, self.qpn).is_port_down();
+        let down = own.arena.is_port_down(self.path.port.number).then_some(own).or(self.neighbour.iter().find(is_down));
+        let down = down.map(|peer| NoResponse::PortDown(peer.pid));
         let unready = |peer: &Arc<Peer>| match peer.arena.published.qps[slot_of(self.qpn)].state() {
             None => Some(NoResponse::NoQp(peer.pid)),
             Some(state) => (!state.receives()).then_some(NoResponse::NotReady { pid: peer.pid, state }),

@@ -54,7 +54,7 @@ impl ShmLink {
             responder.admit(Transport::Ud)?;
             responder.check_qkey(queue.attributes.qkey_for(qkey))?;
             transfer.send(&responder, &message)?;
-            process.count(responder.peer, Direction::ToPeer, local.length - GRH_LENGTH as u32, process.port.mtu());
+            process.count(responder.peer, Direction::ToPeer, local.length - GRH_LENGTH as u32, qp.port().mtu());
             Ok(true)
         };
         match address.reach {

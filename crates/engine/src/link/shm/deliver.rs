@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use shm::{CqLive, CqRecord, LaneWriter, Place, Receive, Receives, RecvCompletion};
 use sys::{Backoff, Direction, clock};
+use verbs::limits::MAX_QP;
 use verbs::{CompletionFlags, ImmOrInvalidate, NoResponse};
 use wire::{Qpn, WcStatus};
 
 use super::{Transfer, Undelivered};
+use crate::link;
 use crate::process::{Gather, MemoryFault};
 use crate::responder::Responder;
 
@@ -74,6 +76,7 @@ impl<'a> Delivery<'a> {
     #[inline(never)]
     fn no_receive(&self) -> Undelivered {
         if self.transfer.qp.transport.is_reliable() {
+            self.receives.note_miss();
             let (live, wants_waking) = (&self.responder.host().arena.live, self.transfer.attempt.wants_waking);
             if wants_waking {
                 live.waiters.insert(self.transfer.process.id.number());
@@ -129,6 +132,10 @@ impl<'a> Delivery<'a> {
         let (payload, process) = (self.message.payload, self.transfer.process);
         loop {
             let receive = self.peek()?;
+            if let link::Delivery::Part { offset, length } = self.transfer.attempt.delivery {
+                self.place_part(&receive, offset, length.into());
+                return Err(Undelivered::Busy);
+            }
             let mut buffers = self.responder.scatter(self.receives.domain, receive.list(), 0, payload.length);
             if buffers.as_ref().is_ok_and(|buffers| !buffers.are_reachable(process)) {
                 return Err(Undelivered::Memory(MemoryFault::Denied));
@@ -141,6 +148,20 @@ impl<'a> Delivery<'a> {
             if let Some(outcome) = self.with_receive(&receive, || copy().and_then(|()| self.check_invalidate()))? {
                 return outcome;
             }
+        }
+    }
+
+    /// The receive stays unclaimed, so one of a shared queue, which another sender may take, is left alone. Whatever is
+    /// wrong with it shows when the whole message comes.
+    #[cold]
+    fn place_part(&self, receive: &Receive<'_>, offset: u32, length: u32) {
+        if let Ok(mut buffers) = self.responder.scatter(self.receives.domain, receive.list(), offset, length)
+            && self.responder.queue() < MAX_QP
+            && self.responder.is_unchanged()
+        {
+            buffers.on_demand |= self.message.payload.on_demand.is_some();
+            let part = self.message.payload.part(offset, length as usize);
+            let _ = buffers.transfer(self.transfer.process, Direction::ToPeer, &part);
         }
     }
 

@@ -71,6 +71,12 @@ pub(super) fn plain_span<'a>(qp: &QpInfo, payload: Payload<'a>, write: bool) -> 
     }
 }
 
+/// As [`plain_span`], for a payload that may be longer than a card allows.
+#[inline(always)]
+fn plain_message<'a>(qp: &QpInfo, payload: Payload<'a>, write: bool) -> Option<Span<'a>> {
+    plain_span(qp, payload, write).filter(|span| span.len() <= qp.process.settings.limits.message as usize)
+}
+
 impl<'a> Lookups<'a> {
     /// Whether they still hold. The sequence numbers need no check: they matched once, and only this queue pair or a new
     /// version moves them.
@@ -109,7 +115,7 @@ impl FastPath {
     pub(super) fn new(qp: &QpInfo, attributes: &Attributes, peer: &Arc<Peer>, version: u32) -> Option<Self> {
         let (process, mtu) = (&qp.process, attributes.mtu);
         if qp.transport != Transport::Rc
-            || mtu > process.port.mtu()
+            || mtu > qp.port().mtu()
             || Responder::new(peer, attributes.peer).record.mtu() != mtu
         {
             return None;
@@ -186,7 +192,7 @@ impl FastPath {
         let _hazard = lookups.enter(KeyScope::ANY_KEY, *psn)?;
         let (mut pieces, mut ranges) = (ArrayVec::<_, MAX_PIECES>::new(), Ranges::new(lookups.responder.peer, None));
         for write in writes {
-            let local = plain_span(qp, write.payload, false)?;
+            let local = plain_message(qp, write.payload, false)?;
             let range = lookups.open(local, write.remote, Direction::ToPeer)?;
             if range.entry.backing != 0 {
                 return None;
@@ -234,7 +240,7 @@ impl ShmLink {
         let (fast_path, psn, is_read) =
             (self.fast_path.as_mut()?, &mut queue.attributes.send_psn, direction == Direction::FromPeer);
         let _hazard = is_read.then(|| qp.process.own_hazard(psn.get()));
-        let local = plain_span(qp, payload, is_read)?;
+        let local = plain_message(qp, payload, is_read)?;
         if fast_path.copy(&qp.process, psn, local, remote, direction)? {
             self.note_kernel_copy(queue, local.len() as u32);
         }

@@ -145,9 +145,6 @@ impl Transfer<'_> {
             Undelivered::Failed(failure) => return Err(failure),
             Undelivered::Memory(MemoryFault::Ended) => return self.outcome(to, peer, NoResponse::Ended(pid).into()),
             Undelivered::Busy | Undelivered::Memory(_) => return Ok(Some(Blocked::Busy)),
-            Undelivered::NoResponse(reason @ NoResponse::Ended(_)) if reliable => {
-                return Err(Failure::NoAnswer(to, reason));
-            }
             Undelivered::NoResponse(reason) if reliable => return Ok(Some(Blocked::NoAnswer(reason))),
             Undelivered::NoResponse(reason) => self.report_loss(to, reason),
             Undelivered::NoReceive { newly_awaited } if reliable => {
@@ -230,9 +227,8 @@ impl ShmLink {
         let needs_hazard = attempt.is_queued || request.operation.fills_local_memory();
         let _hazard = needs_hazard.then(|| process.own_hazard(psn.get()));
         let local = qp.gather(&request.operation, payload)?;
-        let (packets, is_atomic) =
-            (queue.attributes.mtu.packets(local.length), matches!(request.operation, Operation::Atomic(..)));
-        let (packets, length) = if is_atomic { (1, 8) } else { (packets, local.length) };
+        let length = request.operation.length_moved(local.length);
+        let packets = queue.attributes.mtu.packets(length);
         let grh;
         let (to, carried) = match &request.destination {
             Destination::Datagram { address, qpn, .. } => {
@@ -244,8 +240,10 @@ impl ShmLink {
         let carried = carried.as_ref().unwrap_or(&local);
         let entry =
             entry_of(request, psn, carried.length).map(|entry| datagram::aimed(entry, request, queue.attributes));
-        let is_for_ring =
-            self.uses_ring() && self.is_for_present_ring(request) && attempt.waited != Attempt::ONLY.waited;
+        let is_for_ring = self.uses_ring()
+            && self.is_for_present_ring(request)
+            && attempt.may_pend()
+            && attempt.waited != Attempt::ONLY.waited;
         let pushed = match entry
             .filter(|_| is_for_ring)
             .and_then(|entry| Some((entry, self.preferred_ring(qp, &entry, request.flags)?)))
@@ -260,7 +258,7 @@ impl ShmLink {
         } else {
             let transfer = Transfer { process, qp, request, local: carried, attempt };
             let sent = match &request.destination {
-                _ if process.arena.is_port_down() => Err(NoResponse::PortDown(process.own.pid).into()),
+                _ if qp.is_port_down() => Err(NoResponse::PortDown(process.own.pid).into()),
                 Destination::Datagram { address, qkey, .. } => {
                     self.send_datagram(queue, &transfer, address, (to, *qkey), entry)
                 }
@@ -272,7 +270,7 @@ impl ShmLink {
                     is_by_kernel.then(|| self.note_kernel_copy(queue, length));
                     Status::Done(length)
                 }
-                (Err(Undelivered::Memory(MemoryFault::Denied)), Some((entry, host))) => {
+                (Err(Undelivered::Memory(MemoryFault::Denied)), Some((entry, host))) if attempt.may_pend() => {
                     let is_droppable = attempt.waited == Attempt::ONLY.waited;
                     match self.force(
                         queue,
@@ -316,7 +314,7 @@ impl ShmLink {
         if attributes.address.reach != Reach::ThisHost {
             return Err(NoResponse::OtherHost(attributes.address.attributes.destination).into());
         }
-        Failure::check_port_mtu(local.length, attributes.mtu, process.port.mtu()).map_err(Undelivered::Failed)?;
+        Failure::check_port_mtu(local.length, attributes.mtu, qp.port().mtu()).map_err(Undelivered::Failed)?;
         let responder =
             Responder::new(reach(&mut self.target, process, process_of(attributes.peer), false)?, attributes.peer);
         responder.check_address(&attributes.address)?;
@@ -342,7 +340,7 @@ impl ShmLink {
             responder.check_sequence(qp.qpn, attributes.send_psn)?;
         }
         responder.note_request(state);
-        let length = if matches!(request.operation, Operation::Atomic(..)) { 8 } else { local.length };
+        let length = request.operation.length_moved(local.length);
         let aimed = responder
             .check_mtu(attributes.mtu, length)
             .and_then(|()| srq.map_or(Ok(responder), |(number, host)| responder.with_srq(number, host)));

@@ -125,7 +125,7 @@ impl ShmLink {
             && self.routing.note_kernel_copy(host)
         {
             self.routing.is_on =
-                queue.attributes.mtu <= qp.process.port.mtu() && self.select_ring(queue, &host.clone()).is_some();
+                queue.attributes.mtu <= qp.port().mtu() && self.select_ring(queue, &host.clone()).is_some();
         }
     }
 
@@ -212,7 +212,7 @@ impl ShmLink {
         }
         if !entry.is_droppable {
             self.routing.is_forced = true;
-            self.routing.is_on = self.routing.is_allowed && queue.attributes.mtu <= queue.qp.process.port.mtu();
+            self.routing.is_on = self.routing.is_allowed && queue.attributes.mtu <= queue.qp.port().mtu();
         }
         Ok(is_pushed)
     }
@@ -324,7 +324,8 @@ impl ShmLink {
             routing.reset();
             return None;
         } else if !is_alive && qp.transport.is_reliable() {
-            routing.failure = Some(Failure::NoAnswer(peer, NoResponse::Ended(ring.host.pid)));
+            let is_over = Duration::from_nanos(waited) >= queue.attributes.retry_time_for_ended_peer();
+            routing.failure = is_over.then_some(Failure::NoAnswer(peer, NoResponse::Ended(ring.host.pid)));
         } else if !is_alive {
             self.close_ring();
         }

@@ -1,20 +1,26 @@
 //! The wrapper for `--check`. It holds each request back for a moment, as a card may, and looks for what the program did
-//! to it meanwhile.
+//! to it meanwhile. `overlaps` compares it with the others in flight, and `liberties` runs it in an order that cards allow.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, Weak};
+mod auditor;
+mod liberties;
+mod overlaps;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use auditor::Auditor;
 use crc_fast::{CrcAlgorithm, Digest};
+use liberties::Liberties;
+use overlaps::InFlight;
 use sys::Unpoisoned;
 use verbs::{Failure, KeyFault, NakReason, Payload, SendFlags, SendRequest};
 use wire::{Lkey, Qpn};
 
-use super::{Attempt, Blocked, Event, Link, Locked, Notice, Owner, Owners, QpInfo, Queued, Status};
-use crate::check::{self, Kind, Site, find};
-use crate::cq::CompletionQueue;
+use super::{Attempt, Blocked, Event, Link, Locked, Notice, QpInfo, Queued, Status};
+use crate::check::{Kind, Site, find};
 
-/// How long the card takes to come to a request.
+/// The card takes from once to twice this long to come to a request, so queue pairs run in any order.
 const DEFERRAL: Duration = Duration::from_micros(500);
 const CHUNK: u32 = 64 << 10;
 const POSTED: &str = "posted";
@@ -23,6 +29,9 @@ pub struct Check {
     pub inner: Link,
     auditor: Arc<Auditor>,
     qpn: Qpn,
+    rng: fastrand::Rng,
+    /// How many requests have been posted.
+    count: u32,
     /// One for each request of the backlog.
     posted: VecDeque<Snapshot>,
     /// How many requests in a row were unsignalled.
@@ -31,16 +40,17 @@ pub struct Check {
 
 /// What a request was like when it was posted.
 struct Snapshot {
-    site: Site,
+    site: Arc<Site>,
     contents: Contents,
     due: Instant,
     /// How much had come over the wire by then.
     received: u64,
+    liberties: Liberties,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Contents {
-    /// Inline, or behind a bad key, which fails by itself.
+    /// Inline, behind a bad key, which fails by itself, or the subject of another finding.
     Exempt,
     Unmapped(Lkey),
     Checksum(u64),
@@ -77,27 +87,33 @@ fn contents(qp: &QpInfo, queued: &Queued) -> Contents {
 }
 
 impl Check {
-    pub fn new(inner: Link, auditor: &Arc<Auditor>, qp: &QpInfo) -> Self {
-        Self { inner, auditor: auditor.clone(), qpn: qp.qpn, posted: VecDeque::new(), unsignalled: 0 }
+    pub fn new(inner: Link, auditor: &Arc<Auditor>, qp: &QpInfo, rng: fastrand::Rng) -> Self {
+        Self { inner, auditor: auditor.clone(), qpn: qp.qpn, rng, count: 0, posted: VecDeque::new(), unsignalled: 0 }
     }
 
     pub fn notify(&mut self, queue: &mut Locked<'_>, notice: Notice) {
         let qp = queue.qp;
         match notice {
-            Notice::Queued => queue.backlog.back().into_iter().for_each(|queued| self.take_snapshot(qp, queued)),
-            Notice::Dequeued => _ = self.posted.pop_front(),
-            Notice::Flushed => self.posted.clear(),
+            Notice::Queued => queue.backlog.back().into_iter().for_each(|queued| self.take_snapshot(queue, queued)),
+            Notice::Dequeued => {
+                self.posted.pop_front();
+                self.auditor.in_flight.locked().end(qp.qpn, self.count.wrapping_sub(self.posted.len() as u32));
+            }
+            Notice::Flushed => {
+                self.posted.clear();
+                self.auditor.in_flight.locked().forget(qp.qpn);
+            }
             Notice::Full if self.unsignalled >= qp.capacity.send_wr.max(1) => {
                 let what = format!(
                     "all {} slots of QP {} hold unsignalled requests, so none will ever be free: signal at least one in that many",
                     qp.capacity.send_wr, qp.qpn
                 );
-                find(Kind::SendQueueStuck, qp.qpn.get().into(), what, (POSTED, &Site::here()));
+                find(Kind::SendQueueStuck, qp.qpn.get().into(), what, &[(POSTED, &Site::here())]);
             }
             Notice::Refused(NakReason::ReceiveKey(lkey, KeyFault::Unmapped)) => {
                 let what = format!("the buffer of a receive of QP {} was unmapped before its message came", qp.qpn);
                 let site = qp.receives.as_ref().and_then(|receives| receives.site_of(lkey));
-                site.inspect(|site| find(Kind::RegionUnmapped, qp.qpn.get().into(), what, (POSTED, site)));
+                site.inspect(|site| find(Kind::RegionUnmapped, qp.qpn.get().into(), what, &[(POSTED, site)]));
             }
             Notice::Refused(NakReason::Key(rkey, KeyFault::Unmapped)) => {
                 let what = format!(
@@ -106,23 +122,31 @@ impl Check {
                 );
                 qp.keys
                     .site_of(rkey.0)
-                    .inspect(|site| find(Kind::RegionUnmapped, rkey.0.into(), what, ("registered", site)));
+                    .inspect(|site| find(Kind::RegionUnmapped, rkey.0.into(), what, &[("registered", site)]));
             }
             _ => {}
         }
         self.inner.notify(queue, notice);
     }
 
-    fn take_snapshot(&mut self, qp: &QpInfo, queued: &Queued) {
-        let (site, run) = (Site::here(), self.unsignalled.saturating_add(1));
+    fn take_snapshot(&mut self, queue: &Locked<'_>, queued: &Queued) {
+        let (qp, site, run) = (queue.qp, Arc::new(Site::here()), self.unsignalled.saturating_add(1));
         self.unsignalled = if qp.is_signalled(queued.request.flags) { 0 } else { run };
         // The first signalled request shows how many the program lets pass between two.
         if self.unsignalled == 0 && !self.auditor.signalled_depths.locked().contains_key(&qp.qpn) {
             self.auditor.signalled_depths.locked().insert(qp.qpn, qp.capacity.send_wr.div_ceil(run));
             qp.send_cq.iter().for_each(|cq| self.auditor.check_size(cq, &site));
         }
-        let (contents, received) = (contents(qp, queued), qp.counters.wire_bytes_received.get());
-        self.posted.push_back(Snapshot { site, contents, due: Instant::now() + DEFERRAL, received });
+        self.count = self.count.wrapping_add(1);
+        let request = InFlight::new(queue, queued, self.count, &site);
+        let overlaps = request.map(|request| self.auditor.in_flight.locked().add(qp, request)).unwrap_or_default();
+        self.posted.push_back(Snapshot {
+            site,
+            contents: if overlaps.in_payload { Contents::Exempt } else { contents(qp, queued) },
+            due: Instant::now() + DEFERRAL.mul_f32(1.0 + self.rng.f32()),
+            received: qp.counters.wire_bytes_received.get(),
+            liberties: Liberties::draw(&mut self.rng, queued, overlaps),
+        });
     }
 
     /// Compares the buffers of the backlog's request at `index` with its snapshot.
@@ -132,7 +156,7 @@ impl Check {
             (_, Contents::Unmapped(lkey)) => {
                 let what =
                     format!("memory behind lkey {lkey} was unmapped before {} had completed", describe(qp, queued));
-                find(Kind::RegionUnmapped, qp.qpn.get().into(), what, (POSTED, site));
+                find(Kind::RegionUnmapped, qp.qpn.get().into(), what, &[(POSTED, site)]);
                 return Err(Failure::Key(lkey, KeyFault::Unmapped));
             }
             (Contents::Checksum(then), Contents::Checksum(now)) if then != now => {
@@ -140,7 +164,7 @@ impl Check {
                     "the buffer of {} was changed before its completion: poll for that first, or use IBV_SEND_INLINE",
                     describe(qp, queued)
                 );
-                find(Kind::BufferChanged, qp.qpn.get().into(), what, (POSTED, site));
+                find(Kind::BufferChanged, qp.qpn.get().into(), what, &[(POSTED, site)]);
             }
             _ => {}
         }
@@ -158,8 +182,15 @@ impl Check {
         if Instant::now() < self.posted[index].due {
             return Ok(Status::Blocked(Blocked::Until(self.posted[index].due)));
         }
+        if let Some(outcome) = self.posted[index].liberties.outcome {
+            return outcome.map(Status::Done);
+        }
         self.compare(queue, index)?;
-        let outcome = self.inner.submit(queue, request, payload, attempt);
+        let outcome = if index == 0 && self.inner.is_direct() {
+            self.submit_with_liberties(queue, request, payload, attempt)
+        } else {
+            self.inner.submit(queue, request, payload, attempt)
+        };
         outcome.inspect_err(|_| _ = self.compare(queue, index))
     }
 
@@ -180,7 +211,7 @@ impl Check {
     fn check_key_unused(&self, Locked { qp, attributes, backlog }: &Locked<'_>, lkey: Lkey) {
         let report = |request: String, site: &Site| {
             let what = format!("the region of lkey {lkey} was deregistered before {request} had completed");
-            find(Kind::RegionDeregistered, lkey.0.into(), what, (POSTED, site));
+            find(Kind::RegionDeregistered, lkey.0.into(), what, &[(POSTED, site)]);
         };
         for (queued, snapshot) in backlog.iter().zip(&self.posted) {
             if matches!(queued.payload(), Payload::Gather(list) if list.iter().any(|sge| sge.lkey == lkey && sge.length != 0))
@@ -201,61 +232,6 @@ impl Check {
 impl Drop for Check {
     fn drop(&mut self) {
         self.auditor.signalled_depths.locked().remove(&self.qpn);
-    }
-}
-
-/// Makes the checks that concern all of a device's queue pairs.
-pub struct Auditor {
-    owners: Weak<dyn Owners>,
-    /// How many signalled requests each send queue can hold, once it has had one.
-    signalled_depths: Mutex<HashMap<Qpn, u32>>,
-}
-
-impl Auditor {
-    pub(super) fn new(owners: Weak<dyn Owners>) -> Self {
-        Self { owners, signalled_depths: Mutex::default() }
-    }
-
-    fn owners(&self) -> Vec<Arc<dyn Owner>> {
-        self.owners.upgrade().map(|owners| owners.list()).unwrap_or_default()
-    }
-
-    /// Only queues that have been posted to count: many programs ask for one that they never use.
-    fn check_size(&self, cq: &Arc<CompletionQueue>, site: &Site) {
-        let is_it = |its: &Option<Arc<CompletionQueue>>| its.as_ref().is_some_and(|its| Arc::ptr_eq(its, cq));
-        let (owners, depths) = (self.owners(), self.signalled_depths.locked().clone());
-        let qps = owners.iter().map(|owner| owner.info());
-        let senders = qps.clone().filter(|qp| is_it(&qp.send_cq)).filter_map(|qp| depths.get(&qp.qpn));
-        let queues = qps.filter(|qp| is_it(&qp.receive_cq)).filter_map(|qp| qp.receives.as_ref());
-        let queues: HashMap<_, _> = queues.map(|queue| (queue.index, u64::from(queue.depth_in_use()))).collect();
-        let (sends, receives): (u64, u64) = (senders.map(|&depth| u64::from(depth)).sum(), queues.values().sum());
-        if let Some(size) = cq.limit().filter(|&size| sends + receives > size.into()) {
-            let what = format!(
-                "a CQ of {size} entries serves queues that hold {sends} signalled sends and {receives} receives, \
-                 so a late poll overflows it: give it {} entries",
-                sends + receives
-            );
-            find(Kind::CqTooSmall, cq.slot as u64, what, (POSTED, site));
-        }
-    }
-}
-
-impl check::Auditor for Auditor {
-    fn before_deregistration(&self, lkey: Lkey) {
-        for owner in self.owners() {
-            owner.with_link(&mut |link, queue| {
-                if let Link::Check(check) = link {
-                    check.check_key_unused(queue, lkey);
-                }
-            });
-        }
-    }
-
-    fn after_first_receive(&self, index: usize, site: &Site) {
-        for owner in
-            self.owners().iter().filter(|owner| owner.info().receives.as_ref().is_some_and(|its| its.index == index))
-        {
-            owner.info().receive_cq.iter().for_each(|cq| self.check_size(cq, site));
-        }
+        self.auditor.in_flight.locked().forget(self.qpn);
     }
 }

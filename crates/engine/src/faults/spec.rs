@@ -1,11 +1,15 @@
-//! The faults that a user can ask for, and their spelling.
+//! How faults are spelled.
 
 use std::str::FromStr;
 use std::time::Duration;
 
+use agent::Command;
 use rustix::io::Errno;
 use wire::cm::RejectReason;
 use wire::{Code, WcStatus};
+
+use super::schedule::{Period, Schedule};
+use crate::description::{BadDevice, DeviceSpec};
 
 const FORMS: &str = "\
 The forms are:
@@ -15,7 +19,11 @@ The forms are:
   ibv_reg_mr@3=ENOMEM                 the third call of that verb fails
   request@3=RETRY_EXC_ERR             the third send-queue request ends with that status
   connect@3=28                        the third connection request is rejected for that reason
-@3+ is the third and all after it, and no @ means every one. Join faults with commas.";
+  port-down@2s..5s                    the ports are down for that time, or with @2s from then on
+  device-remove@2s..5s                the device is absent for that time
+  device-fatal@2s                     the device fails then
+@3+ is the third and all after it, and no @ means every one. Join faults with commas.
+soft1/loss=1% is for one device, and soft1:2/port-down for one port.";
 
 const LONGEST_DELAY: f64 = 3600.0;
 
@@ -108,19 +116,67 @@ pub struct Faults {
     pub(crate) calls: Vec<(&'static str, Rule<i32>)>,
     pub(crate) requests: Vec<Rule<WcStatus>>,
     pub(crate) connects: Vec<Rule<RejectReason>>,
+    pub(crate) schedule: Schedule,
+    /// The faults that are for one device, or for one of its ports.
+    targeted: Vec<(String, Option<u8>, String)>,
 }
 
 impl Faults {
     /// Whether the seed matters.
     pub fn is_random(&self) -> bool {
         [self.loss, self.duplicate, self.reorder].into_iter().any(Chance::is_possible)
+            || self.targeted.iter().any(|(device, ..)| self.of_device(device).is_random())
+    }
+
+    /// Those that are for every device, and those for this one.
+    pub fn of_device(&self, name: &str) -> Self {
+        let mut own = Self { targeted: Vec::new(), ..self.clone() };
+        for (_, port, fault) in self.targeted.iter().filter(|(device, ..)| device == name) {
+            // It was read once already.
+            let _ = own.add(fault, *port);
+        }
+        own
+    }
+
+    pub fn check_targets(&self, devices: &[DeviceSpec]) -> Result<(), BadDevice> {
+        let exists =
+            |name: &str, port: Option<u8>| devices.iter().any(|it| it.name == name && port.unwrap_or(1) <= it.ports);
+        let Some((name, port, _)) = self.targeted.iter().find(|(name, port, _)| !exists(name, *port)) else {
+            return Ok(());
+        };
+        let all = devices.iter().flat_map(|it| (1..=it.ports).map(|port| format!("{}:{port}", it.name)));
+        let name = port.map_or(name.clone(), |port| format!("{name}:{port}"));
+        Err(BadDevice::NoTarget { name, all: Vec::from_iter(all).join(", ") })
     }
 
     pub(crate) fn touch_requests(&self) -> bool {
         self.is_random() || !self.delay.is_zero() || self.bytes_per_second.is_some() || !self.requests.is_empty()
     }
 
-    fn add<'a>(&mut self, fault: &'a str) -> Result<(), Slip<'a>> {
+    fn add_with_target<'a>(&mut self, text: &'a str) -> Result<(), Slip<'a>> {
+        let Some((target, fault)) = text.split_once('/').filter(|(target, _)| !target.contains(['=', '@'])) else {
+            return self.add(text, None);
+        };
+        let (device, port) = target.split_once(':').map_or((target, None), |(device, port)| (device, Some(port)));
+        let number = |port: &'a str| {
+            port.parse().ok().filter(|&number: &u8| number != 0).ok_or(Slip(port, "a port's number".into()))
+        };
+        let (port, mut alone) = (port.map(number).transpose()?, Self::default());
+        alone.add(fault, port)?;
+        if !alone.calls.is_empty() || !alone.connects.is_empty() {
+            return Err(Slip(target, "no device, as calls and connections are counted for the whole process".into()));
+        } else if port.is_some() && !fault.starts_with("port-down") {
+            return Err(Slip(target, "a device with no port, as only port-down is for one port".into()));
+        }
+        self.targeted.push((device.into(), port, fault.into()));
+        Ok(())
+    }
+
+    fn add<'a>(&mut self, fault: &'a str, port: Option<u8>) -> Result<(), Slip<'a>> {
+        if let Some((command, period)) = outage(fault, port)? {
+            self.schedule.add(period, command);
+            return Ok(());
+        }
         let (subject, value) = fault.split_at(fault.find('=').unwrap_or(fault.len()));
         let (name, turns) = subject.split_at(subject.find('@').unwrap_or(subject.len()));
         let value = || value.strip_prefix('=').ok_or(Slip(value, "= and a value".into()));
@@ -158,6 +214,32 @@ fn delay(text: &str) -> Result<Duration, Slip<'_>> {
     let seconds = quantity(text, &[("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0)]);
     let seconds = seconds.filter(|&seconds| seconds <= LONGEST_DELAY);
     seconds.map(Duration::from_secs_f64).ok_or(Slip(text, format!("a time with its unit, up to {LONGEST_DELAY}s")))
+}
+
+/// `None` if it is another kind of fault.
+fn outage(text: &str, port: Option<u8>) -> Result<Option<(Command, Period)>, Slip<'_>> {
+    let (name, times) = text.split_once('@').map_or((text, None), |(name, times)| (name, Some(times)));
+    let command = match name {
+        "port-down" => Command::PortDown(port),
+        "device-remove" => Command::RemoveDevice,
+        "device-fatal" => Command::FailDevice,
+        _ => return Ok(None),
+    };
+    let Some(times) = times else { return Ok(Some((command, Period::default()))) };
+    let (from, until) = times.split_once("..").unwrap_or((times, ""));
+    let period = Period { from: delay(from)?, until: (!until.is_empty()).then(|| delay(until)).transpose()? };
+    match period.until {
+        Some(_) if command.undoing().is_none() => Err(Slip(until, format!("no end, as {name} happens once"))),
+        Some(end) if end <= period.from => Err(Slip(until, format!("a time after {from}"))),
+        _ => Ok(Some((command, period))),
+    }
+}
+
+impl Period {
+    /// Reads a fault such as `port-down@2s..5s`. `None` if it is another kind.
+    pub fn with_fault(spec: &str, port: Option<u8>) -> Result<Option<(Command, Self)>, BadFault> {
+        outage(spec, port).map_err(|slip| BadFault::new(spec, slip))
+    }
 }
 
 fn bandwidth(text: &str) -> Result<u64, Slip<'_>> {
@@ -207,7 +289,7 @@ fn call(text: &str) -> Result<&'static str, Slip<'_>> {
     })
 }
 
-/// A spec that could not be read. Its text hazards the place, and lists the valid forms.
+/// A spec that could not be read. Its text marks the place, and lists the valid forms.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("at column {}, expected {expected}\n  {spec}\n  {:column$}{:^<width$}\n{FORMS}", column + 1, "", "")]
 pub struct BadFault {
@@ -217,15 +299,21 @@ pub struct BadFault {
     expected: String,
 }
 
+impl BadFault {
+    fn new(spec: &str, Slip(part, expected): Slip<'_>) -> Self {
+        let column = spec[..part.as_ptr().addr() - spec.as_ptr().addr()].chars().count();
+        Self { spec: spec.replace(char::is_control, " "), column, width: part.chars().count().max(1), expected }
+    }
+}
+
 impl FromStr for Faults {
     type Err = BadFault;
 
     fn from_str(spec: &str) -> Result<Self, BadFault> {
         let mut faults = Self::default();
-        spec.split(',').try_for_each(|fault| faults.add(fault.trim())).map_err(|Slip(part, expected)| {
-            let column = spec[..part.as_ptr().addr() - spec.as_ptr().addr()].chars().count();
-            BadFault { spec: spec.replace(char::is_control, " "), column, width: part.chars().count().max(1), expected }
-        })?;
+        spec.split(',')
+            .try_for_each(|fault| faults.add_with_target(fault.trim()))
+            .map_err(|slip| BadFault::new(spec, slip))?;
         Ok(faults)
     }
 }
@@ -251,8 +339,18 @@ mod tests {
     }
 
     #[test]
+    fn a_fault_with_a_device_is_for_that_device_alone() {
+        let faults: Faults = "bandwidth=1MB/s,soft1/loss=1%,soft1:2/port-down@2s..5s".parse().unwrap();
+        let [first, second] = ["soft0", "soft1"].map(|name| faults.of_device(name));
+        assert_eq!(first, "bandwidth=1MB/s".parse().unwrap());
+        let steps = [(2, Command::PortDown(Some(2))), (5, Command::PortUp(Some(2)))];
+        assert_eq!(second.schedule.steps, steps.map(|(seconds, step)| (Duration::from_secs(seconds), step)));
+        assert!(faults.is_random() && second.is_random() && second.bytes_per_second.is_some());
+    }
+
+    #[test]
     fn a_mistake_is_marked_where_it_stands() {
-        for (spec, hazard) in [
+        for (spec, marks) in [
             ("los=1%", "^^^"),
             ("loss=101%", "     ^^^^"),
             ("loss=1%,delay=5", "              ^"),
@@ -262,10 +360,12 @@ mod tests {
             ("request=SUCCESS", "        ^^^^^^^"),
             ("bandwidth=0B/s", "          ^^^^"),
             ("ibv_reg_mr=ENOPE", "           ^^^^^"),
+            ("port-down@5s..2s", "              ^^"),
+            ("soft1:2/loss=1%", "^^^^^^^"),
             ("delay=1µs,", "          ^"),
         ] {
             let text = spec.parse::<Faults>().unwrap_err().to_string();
-            assert!(text.contains(&format!("\n  {spec}\n  {hazard}\nThe forms")), "{text}");
+            assert!(text.contains(&format!("\n  {spec}\n  {marks}\nThe forms")), "{text}");
         }
     }
 }

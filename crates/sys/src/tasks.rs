@@ -1,0 +1,38 @@
+//! What the program's own threads are doing, as `/proc` shows it.
+
+use std::ffi::c_long;
+use std::fs;
+use std::os::fd::RawFd;
+
+use rustix::thread::Pid;
+
+/// The system calls that wait for any of several descriptors.
+const WAITS: &[c_long] = &[
+    libc::SYS_ppoll,
+    libc::SYS_pselect6,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_select,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_epoll_wait,
+];
+
+/// Whether a thread of this process sleeps in a read of this descriptor, or in a wait that may include it.
+pub fn sleeps_on(thread: Pid, fd: RawFd) -> bool {
+    let read = |name| fs::read_to_string(format!("/proc/self/task/{thread}/{name}")).unwrap_or_default();
+    let call = read("syscall");
+    let mut words = call.split(' ');
+    let Some(number) = words.next().and_then(|number| number.parse().ok()) else { return false };
+    let is_waiting = WAITS.contains(&number) || number == libc::SYS_read && words.next() == Some(&format!("{fd:#x}"));
+    is_waiting && read("status").contains("State:\tS")
+}
+
+/// How many threads the process has apart from ours.
+pub fn program_threads() -> usize {
+    let is_ours =
+        |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|name| name.starts_with(b"softfabric"));
+    fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter(|task| !is_ours(task)).count()
+}
