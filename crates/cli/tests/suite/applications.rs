@@ -80,7 +80,10 @@ fn ucx_connects_through_rdmacm_and_checks_every_byte() {
         let words = [&common[..], &["-i", "200", "-o", "read,write", fabric.server_address()]].concat();
         let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed_quietly();
         server.assert_quiet();
-        assert!(client.stdout.contains("total:200") && client.stdout.contains("status 'OK'"), "{client:?}");
+        // It reports once a second.
+        let reports = client.stdout.lines().filter_map(|line| line.split_once(" total:")?.1.split_once(" | read"));
+        let done: u32 = reports.map(|(count, _)| count.parse::<u32>().unwrap()).sum();
+        assert!(done == 200 && client.stdout.contains("status 'OK'"), "{client:?}");
         assert!(fabric.status()["totals"]["messages"].as_u64().unwrap() >= 200);
     }
 }
