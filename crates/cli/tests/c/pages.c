@@ -1,9 +1,12 @@
 /* A region names pages, not addresses: no request reaches memory that came after them, or kills a process. */
 #include <malloc.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include "rig.h"
 
@@ -205,4 +208,32 @@ CASE(an_address_space_of_1_gib_is_enough)
 {
     OK(setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}));
     send_to_self();
+}
+
+/* The kernel keeps peers out of an undumpable process, so long requests reach it in fragments. */
+CASE(a_write_that_loses_its_later_pages_fails_in_its_turn_at_an_undumpable_target)
+{
+    enum { KEPT = 1 << 16 };
+    split();
+    OK(prctl(PR_SET_DUMPABLE, initiator));
+    struct end *e = join(open_end(WITH(.memory = of_a_file(), .size = SIZE)));
+    if (initiator) {
+        fill(e->buffer, SIZE, 1);
+        perform(e, IBV_WR_RDMA_WRITE, 0, MIDDLE);
+        OK(ftruncate(file, MIDDLE + KEPT));
+        OK(kill(target_pid, SIGSTOP));
+        EQUAL(waitpid(target_pid, NULL, WUNTRACED), target_pid);
+        start(e, IBV_WR_RDMA_WRITE, 0, LENGTH);
+        start(e, IBV_WR_RDMA_WRITE, MIDDLE, 2 * KEPT);
+        start(e, IBV_WR_RDMA_WRITE, LENGTH, LENGTH);
+        CHECK(is_empty(e->send_cq));
+        OK(kill(target_pid, SIGCONT));
+        SENT(e, IBV_WC_SUCCESS);
+        EQUAL(SENT(e, IBV_WC_LOC_PROT_ERR).wr_id, MIDDLE);
+        SENT(e, IBV_WC_WR_FLUSH_ERR);
+        stderr_names("IBV_WC_LOC_PROT_ERR");
+    }
+    meet();
+    if (!initiator)
+        check_filled(e->buffer, MIDDLE, 1);
 }

@@ -173,7 +173,8 @@ impl Outbound {
         self.host.arena.signal_ring(self.index);
     }
 
-    /// Adds a request from `offset` on, as far as there is room. Returns whether any of it is in the ring.
+    /// Adds a request from `offset` on, as far as there is room. Returns whether any of it is in the ring. A call
+    /// that fails has added nothing, so a fragment that cannot be read fails the next call if others came before it.
     pub fn push(
         &mut self,
         qp: &QpInfo,
@@ -181,6 +182,7 @@ impl Outbound {
         mut offset: u32,
         (operation, local): (&Operation, &Gather<'_>),
     ) -> Result<bool, Failure> {
+        let start = offset;
         self.unfinished = None;
         loop {
             let length = (whole.length - offset).min(FRAGMENT);
@@ -194,9 +196,11 @@ impl Outbound {
                 slot.payload.iter().zip(operands).for_each(|(to, from)| to.store(from, Relaxed));
                 Ok(())
             };
-            if !self.push_slot(Entry { length, data: whole.data.map(|data| Data { offset, ..data }), ..whole }, fill)? {
+            let pushed =
+                self.push_slot(Entry { length, data: whole.data.map(|data| Data { offset, ..data }), ..whole }, fill);
+            if !matches!(pushed, Ok(true)) {
                 self.unfinished = (offset != 0).then_some((whole, offset));
-                return Ok(offset != 0);
+                return if offset == start { pushed.map(|_| offset != 0) } else { Ok(true) };
             }
             offset += length;
             if offset == whole.length {

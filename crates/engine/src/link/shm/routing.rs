@@ -270,7 +270,6 @@ impl ShmLink {
             let pushed =
                 newest.gather(qp).and_then(|local| ring.push(qp, whole, offset, (&newest.request.operation, &local)));
             if let Err(failure) = pushed {
-                ring.unfinished = Some((whole, offset));
                 routing.failure = (ring.requests == 1).then_some(failure);
             }
         }
