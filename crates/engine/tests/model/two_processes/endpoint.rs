@@ -156,11 +156,12 @@ impl Endpoint {
         self.qps[connection].receive_poster().unwrap().post(receive.id, &self.entries(&receive.list)).unwrap();
     }
 
-    /// Sleeps until the completion queue has an event. False if none came in time.
-    pub fn take_event(&self, timeout: Duration) -> bool {
-        let mut descriptors = [PollFd::new(&self.channel.fd, PollFlags::IN)];
+    /// Sleeps until the completion queue has an event. False if none came in time, or before `other` was ready.
+    pub fn take_event(&self, timeout: Duration, other: Option<PollFd<'_>>) -> bool {
+        let mut descriptors = Vec::from_iter([PollFd::new(&self.channel.fd, PollFlags::IN)].into_iter().chain(other));
         let timeout = timeout.try_into().unwrap();
-        if rustix::io::retry_on_intr(|| rustix::event::poll(&mut descriptors, Some(&timeout))).unwrap() == 0 {
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut descriptors, Some(&timeout))).unwrap();
+        if descriptors[0].revents().is_empty() {
             return false;
         }
         rustix::io::read(&self.channel.fd, &mut [0; 8]).unwrap();

@@ -4,34 +4,42 @@
 //! them through a model of their own, so each knows what to expect without being told. A round has many requests in
 //! flight, in either direction or both, while each thread polls, sleeps on a channel, or makes no call at all.
 //!
-//! The requests are all valid: `crate::generate` covers the errors.
+//! The requests are all valid: `crate::generate` covers the errors. On one host the rounds also run while either side is
+//! stopped again and again, and until one side is killed.
 
 mod endpoint;
 mod memory;
 mod peer;
 mod plan;
+mod upset;
 mod worker;
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process_group};
 use softfabric_engine::{Launch, LinkKind, Settings};
 
 use crate::{assert_reached, hosts, number_in, seeds};
 use endpoint::Node;
 use peer::Peer;
+use upset::Upset;
 use worker::Worker;
 
 const THREADS: usize = 3;
 const SEEDS: u64 = 8;
+const KILLS: u64 = 12;
 const ROUNDS: usize = 16;
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a stop lasts at most.
+const STOP: Duration = Duration::from_millis(2);
 /// For all the rounds of one seed. A wait for a completion gives up sooner, and says more.
 const SEED_TIMEOUT: Duration = Duration::from_secs(120);
 /// Starts each line of a process's output that names something that it has checked.
@@ -71,7 +79,7 @@ fn command(test: &str, side: usize, seed: u64) -> Command {
 }
 
 /// The life of one process. Side 0 starts side 1, and so is allowed to read its memory.
-fn run_side(test: &str, link: Link, side: usize, seed: u64) {
+fn run_side(test: &str, (link, upset): (Link, Upset), side: usize, seed: u64) {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     // The other threads would wait for ever at a barrier for one that has failed.
     panic::set_hook(Box::new(move |failure| {
@@ -91,47 +99,63 @@ fn run_side(test: &str, link: Link, side: usize, seed: u64) {
 
     let mut counts: Vec<u64> = thread::scope(|scope| {
         let start = |(index, endpoint)| {
-            let worker = Worker::new(link, seed, side, index, endpoint, &peer);
+            let worker = Worker::new((link, upset), seed, side, index, endpoint, &peer);
             thread::Builder::new().name(format!("thread {index}")).spawn_scoped(scope, || worker.run(ROUNDS)).unwrap()
         };
         let threads: Vec<_> = endpoints.iter().enumerate().map(start).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
 
+    if upset == Upset::Kill {
+        node.close(&endpoints);
+        return assert_eq!(peer.finish().and_then(|status| status.signal()), Some(libc::SIGKILL));
+    }
     counts.sort_unstable();
     let total = counts.len() as u64;
     assert!(counts.iter().copied().eq(0..total), "the threads' additions to one counter fetched {counts:?}");
     let [peers_total] = peer.exchange([total]);
     assert_eq!(node.counter(), peers_total, "the counter differs from the number of additions");
     node.close(&endpoints);
-    peer.finish();
+    peer.finish().inspect(|status| assert!(status.success(), "the other process ended with {status}"));
 }
 
 /// Returns what the two processes printed.
-fn run_seed(test: &str, seed: u64) -> String {
+fn run_seed(test: &str, upset: Upset, seed: u64) -> String {
     let (mut reader, writer) = io::pipe().unwrap();
-    let mut first =
-        command(test, 0, seed).stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    let mut first = command(test, 0, seed)
+        .envs((upset == Upset::Kill).then_some(("SOFTFABRIC_QUIET", "1")))
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone().unwrap())
+        .stderr(writer)
+        .spawn()
+        .unwrap();
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {
         let mut output = Vec::new();
         reader.read_to_end(&mut output).unwrap();
         sender.send(String::from_utf8_lossy(&output).into_owned())
     });
-    let output = receiver.recv_timeout(SEED_TIMEOUT).unwrap_or_else(|_| {
-        first.kill().unwrap();
-        receiver.recv().unwrap() + "timed out"
-    });
+    let deadline = Instant::now() + SEED_TIMEOUT;
+    let output = loop {
+        if let Ok(output) = receiver.recv_timeout(if upset == Upset::Stops { STOP } else { SEED_TIMEOUT }) {
+            break output;
+        } else if Instant::now() >= deadline {
+            first.kill().unwrap();
+            break receiver.recv().unwrap() + "timed out";
+        }
+        kill_process_group(Pid::from_child(&first), Signal::CONT).unwrap();
+    };
     let complaints: Vec<_> = output.lines().filter(|line| !line.contains(REACHED)).collect();
     let is_clean = first.wait().unwrap().success() && !output.contains("softfabric:");
     assert!(is_clean, "MODEL_SEED={seed}:\n{}", complaints.join("\n"));
     output
 }
 
-fn explore(name: &str, link: Link) {
+fn explore(name: &str, link: Link, upset: Upset) {
     let test = format!("two_processes::{name}");
     if let (Some(side), Some(seed)) = (number_in("MODEL_SIDE"), number_in("MODEL_SEED")) {
-        return run_side(&test, link, side as usize, seed);
+        return run_side(&test, (link, upset), side as usize, seed);
     }
     if link == Link::Roce {
         if !hosts::is_isolated(&test) {
@@ -139,8 +163,12 @@ fn explore(name: &str, link: Link) {
         }
         hosts::bring_up_loopback();
     }
-    let output: String = seeds(SEEDS).map(|seed| run_seed(&test, seed)).collect();
+    let output: String =
+        seeds(if upset == Upset::Kill { KILLS } else { SEEDS }).map(|seed| run_seed(&test, upset, seed)).collect();
     let seen: BTreeSet<_> = output.lines().filter_map(|line| Some(line.split_once(REACHED)?.1.to_owned())).collect();
+    if upset == Upset::Kill {
+        return assert_reached(&seen, "cut-short");
+    }
     for target in ["Polls", "Sleeps", "Idles"] {
         let transfers = ["Send", "Write", "Read"].map(|opcode| ["small", "medium", "large"].map(|size| (opcode, size)));
         let kinds = transfers.as_flattened().iter().chain(&[("FetchAdd", "small"), ("CompareSwap", "small")]);
@@ -152,15 +180,25 @@ fn explore(name: &str, link: Link) {
 
 #[test]
 fn shared_memory_agrees_with_the_model() {
-    explore("shared_memory_agrees_with_the_model", Link::SharedMemory);
+    explore("shared_memory_agrees_with_the_model", Link::SharedMemory, Upset::None);
+}
+
+#[test]
+fn shared_memory_agrees_while_either_side_is_stopped() {
+    explore("shared_memory_agrees_while_either_side_is_stopped", Link::SharedMemory, Upset::Stops);
+}
+
+#[test]
+fn shared_memory_agrees_until_a_side_is_killed() {
+    explore("shared_memory_agrees_until_a_side_is_killed", Link::SharedMemory, Upset::Kill);
 }
 
 #[test]
 fn roce_agrees_with_the_model() {
-    explore("roce_agrees_with_the_model", Link::Roce);
+    explore("roce_agrees_with_the_model", Link::Roce, Upset::None);
 }
 
 #[test]
 fn iwarp_agrees_with_the_model() {
-    explore("iwarp_agrees_with_the_model", Link::Iwarp);
+    explore("iwarp_agrees_with_the_model", Link::Iwarp, Upset::None);
 }

@@ -10,14 +10,16 @@ use wire::WcStatus;
 use super::endpoint::Endpoint;
 use super::peer::Peer;
 use super::plan::{CONNECTIONS, COUNTER, LARGE, Part, Planner, Step, Waiting};
-use super::{Link, REACHED};
+use super::upset::Upset;
+use super::{Link, REACHED, TIMEOUT};
 use crate::calls::{ImmOrInvalidate, Outcome};
-
-const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Worker<'a> {
     link: Link,
+    upset: Upset,
+    seed: u64,
     side: usize,
+    thread: usize,
     endpoint: &'a Endpoint,
     peer: &'a Peer,
     planner: Planner,
@@ -36,6 +38,8 @@ struct Progress {
     arrived: usize,
     /// The peer's, up to the last that gave a receive completion.
     received: usize,
+    /// A request has failed, as the peer was killed.
+    has_failed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -73,18 +77,28 @@ fn users(address: usize, owner: &Part, other: &Part) -> String {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(link: Link, seed: u64, side: usize, thread: usize, endpoint: &'a Endpoint, peer: &'a Peer) -> Self {
+    pub fn new(
+        (link, upset): (Link, Upset),
+        seed: u64,
+        side: usize,
+        thread: usize,
+        endpoint: &'a Endpoint,
+        peer: &'a Peer,
+    ) -> Self {
         let planner = Planner::new(link, seed, thread);
         endpoint.memory.store(0, planner.memory(side));
         let (progress, counts, reached) = Default::default();
-        Self { link, side, endpoint, peer, planner, round: 0, progress, counts, reached }
+        Self { link, upset, seed, side, thread, endpoint, peer, planner, round: 0, progress, counts, reached }
     }
 
     /// Returns what its additions to the shared counter fetched.
     pub fn run(mut self, rounds: usize) -> Vec<u64> {
         while self.round < rounds {
             let parts = self.planner.round();
-            self.play(Round { own: &parts[self.side], peers: &parts[self.side ^ 1] });
+            if self.play(Round { own: &parts[self.side], peers: &parts[self.side ^ 1] }).is_none() {
+                assert_eq!(self.upset, Upset::Kill, "the other process has ended");
+                break;
+            }
             self.round += 1;
         }
         assert!(self.counts.iter().all(|counts| counts.is_sorted()), "additions ran out of order: {:?}", self.counts);
@@ -92,15 +106,19 @@ impl<'a> Worker<'a> {
         self.counts.concat()
     }
 
-    fn play(&mut self, round: Round<'_>) {
+    /// `None` if the other process has ended.
+    fn play(&mut self, round: Round<'_>) -> Option<()> {
         let Round { own, peers } = round;
         self.progress = Default::default();
         own.batches.iter().flatten().for_each(|step| self.endpoint.memory.store(step.local.start, &step.before));
         if !own.receives_late {
             self.post_receives(peers);
         }
-        self.peer.barrier();
+        self.peer.barrier()?;
 
+        if self.thread == 0 {
+            self.upset.arrange(self.seed, self.side, self.round);
+        }
         self.post_requests(round);
         if own.receives_late {
             self.post_receives(peers);
@@ -108,9 +126,9 @@ impl<'a> Worker<'a> {
         if own.waiting != Waiting::Idles {
             self.complete(round, own.waiting);
         }
-        self.peer.barrier();
+        let has_peer = self.peer.barrier().is_some();
 
-        if own.waiting == Waiting::Idles && peers.waiting != Waiting::Idles {
+        if has_peer && own.waiting == Waiting::Idles && peers.waiting != Waiting::Idles {
             for step in peers.batches.iter().flatten() {
                 self.check_arrived(round, step, "seen-by-idle-target");
             }
@@ -118,14 +136,22 @@ impl<'a> Worker<'a> {
         // A poll by any thread could place the bytes that an idle one is looking for.
         self.peer.barrier();
         self.complete(round, Waiting::Polls);
-        self.peer.barrier();
+        let outcome = self.peer.barrier();
 
         // No request is in flight, so any completion now is one too many.
         self.poll(round);
-        let difference = first_difference(&self.endpoint.memory.load(0..COUNTER), self.planner.memory(self.side));
-        if let Some(address) = difference {
+        let (mut found, expected) = (self.endpoint.memory.load(0..COUNTER), self.planner.memory(self.side));
+        // A request that was cut short may have left anything in its own range, and nothing elsewhere.
+        let ranges = own.batches.iter().flatten().map(|step| &step.local);
+        let ranges =
+            ranges.chain(peers.batches.iter().flatten().filter(|step| !step.counts()).map(|step| &step.remote));
+        ranges
+            .filter(|_| outcome.is_none())
+            .for_each(|range| found[range.clone()].copy_from_slice(&expected[range.clone()]));
+        if let Some(address) = first_difference(&found, expected) {
             self.fail(round, format!("byte {address} is wrong at the end{}", users(address, own, peers)));
         }
+        outcome
     }
 
     fn fail(&self, Round { own, peers }: Round<'_>, problem: String) -> ! {
@@ -156,14 +182,19 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn is_complete(&self, Round { own, peers }: Round<'_>) -> bool {
-        self.progress.iter().enumerate().all(|(connection, progress)| {
-            progress.completed == own.batches[connection].len()
-                && next_due(&peers.batches[connection][progress.received..], |step| step.received).is_none()
-        })
+    fn has_sent_all(&self, round: Round<'_>) -> bool {
+        self.progress.iter().zip(&round.own.batches).all(|(progress, batch)| progress.completed == batch.len())
     }
 
-    /// Returns when all of this round's completions have come.
+    fn is_complete(&self, round: Round<'_>) -> bool {
+        let is_due = |(progress, batch): (&Progress, &Vec<Step>)| {
+            next_due(&batch[progress.received..], |step| step.received).is_some()
+        };
+        self.has_sent_all(round)
+            && (!self.progress.iter().zip(&round.peers.batches).any(is_due) || self.peer.ends_within(Duration::ZERO))
+    }
+
+    /// Returns when all of this round's completions have come. Those of its own requests come even if the peer is killed.
     fn complete(&mut self, round: Round<'_>, waiting: Waiting) {
         let deadline = Instant::now() + TIMEOUT;
         while !self.is_complete(round) {
@@ -176,9 +207,9 @@ impl<'a> Worker<'a> {
                 self.fail(round, "a completion never came".into());
             } else if waiting == Waiting::Polls {
                 thread::yield_now();
-            } else if self.endpoint.take_event(TIMEOUT) {
+            } else if self.endpoint.take_event(TIMEOUT, self.has_sent_all(round).then(|| self.peer.end())) {
                 self.reached.insert("woken".into());
-            } else {
+            } else if !self.is_complete(round) {
                 let unannounced = self.poll(round);
                 self.fail(round, format!("no event came, and the queue then held {unannounced} completions"));
             }
@@ -199,7 +230,9 @@ impl<'a> Worker<'a> {
                 next_due(&round.own.batches[connection][completed..], |step| step.sent)
             };
             let found = Some((completion.id, outcome(completion)));
-            if found != expected {
+            if self.upset == Upset::Kill && completion.status != WcStatus::Success {
+                self.handle_failure(round, connection, completion, expected.map(|(id, _)| id));
+            } else if found != expected || self.progress[connection].has_failed && !completion.is_receive() {
                 self.fail(round, format!("connection {connection} gave {found:?}, not {expected:?}"));
             } else if completion.is_receive() {
                 self.handle_receive(round, connection, completion.id as usize);
@@ -208,6 +241,24 @@ impl<'a> Worker<'a> {
             }
         }
         completions.len()
+    }
+
+    /// Only the peer's end makes a request fail, and then each one behind it is flushed in turn. `due` is the next signalled one.
+    fn handle_failure(&mut self, round: Round<'_>, connection: usize, completion: &Completion, due: Option<u64>) {
+        let Progress { completed, has_failed, .. } = self.progress[connection];
+        let is_right = match (completion.status, has_failed) {
+            (WcStatus::Flushed, _) if completion.is_receive() => true,
+            (WcStatus::Flushed, true) => completion.id == completed as u64,
+            (WcStatus::RetryExceeded, false) => completion.id >= completed as u64 && Some(completion.id) <= due,
+            _ => false,
+        };
+        if !is_right || !self.peer.ends_within(TIMEOUT) {
+            self.fail(round, format!("connection {connection} gave {completion:?}"));
+        } else if !completion.is_receive() {
+            (self.progress[connection].completed, self.progress[connection].has_failed) =
+                (completion.id as usize + 1, true);
+            self.reached.insert("cut-short".into());
+        }
     }
 
     /// A receive completion shows that its message has arrived, and every request before it.
