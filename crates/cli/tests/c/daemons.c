@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -334,4 +335,15 @@ CASE(registering_works_in_a_chroot)
     open_device();
     OK(chroot("."));
     write_to_target(connect_both(), memory);
+}
+
+/* As a container's process 1 does, it adopts every orphan. */
+CASE(a_subreaper_can_wait_for_all_its_children)
+{
+    OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
+    alarm(30);
+    Id *listener = listening(RDMA_PS_TCP);
+    FAILS(wait(NULL), ECHILD);
+    Id *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
+    carry_a_message(expect(client, EVENT(ESTABLISHED)), expect(server, EVENT(ESTABLISHED)));
 }

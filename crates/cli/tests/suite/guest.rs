@@ -74,6 +74,7 @@ programs! {
         everything_opens_after_setuid: as_root Link::ALL,
         a_server_that_drops_privileges_keeps_its_fabric: as_root Link::ALL,
         registering_works_in_a_chroot: as_root Link::ALL,
+        a_subreaper_can_wait_for_all_its_children: as_user [OneHost],
     }
     pages {
         a_write_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
@@ -86,6 +87,7 @@ programs! {
         a_completed_send_is_in_place_and_never_lands_again: however_memory_is_reached Link::WITHOUT_CM,
         mlockall_makes_little_of_our_memory_resident: as_root_if_possible [OneHost],
         an_address_space_of_1_gib_is_enough: as_user [OneHost],
+        a_write_that_loses_its_later_pages_fails_in_its_turn_at_an_undumpable_target: as_user [OneHost],
     }
     waiting {
         a_signal_interrupts_a_synchronous_connect: as_user [OneHost, Iwarp],
