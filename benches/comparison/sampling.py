@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from .launch import Launcher
+from .launch import BenchError, Launcher
 from .model import Row, Unit
 
 Samples = dict[Row, list[float]]
@@ -29,16 +29,25 @@ def take_samples(
     samples: Samples = {}
     baseline_samples: Samples = {}
     iterations: dict[tuple[Row, str], int] = {}
+    beyond_baseline: set[Row] = set()
     for number in range(1, rounds + 1):
         for row in rows:
             turns = [(row.name, launcher, samples)]
             # An idle program's share of a CPU is so near zero that a ratio of two would be noise.
-            if baseline and row.is_ours and row.unit is not Unit.CPU_SHARE:
+            if baseline and row.is_ours and row.unit is not Unit.CPU_SHARE and row not in beyond_baseline:
                 # The two take turns to go first, as a run can warm the machine for the next.
                 turns.insert(number % 2, (f"{row.name} (baseline)", baseline, baseline_samples))
             for label, binary, figures in turns:
                 first = iterations.get((row, label), row.first_iterations)
-                figure, iterations[row, label] = _sample(binary, row, first, seconds)
+                try:
+                    figure, iterations[row, label] = _sample(binary, row, first, seconds)
+                except BenchError as error:
+                    if binary is launcher:
+                        raise
+                    # An older build may lack what the row uses.
+                    print(f"compare: {label} is left out: {error}", file=sys.stderr)
+                    beyond_baseline.add(row)
+                    continue
                 figures.setdefault(row, []).append(figure)
                 print(f"round {number} of {rounds}: {label}: {figure:.3f} {row.unit.value}", file=sys.stderr)
     return samples, baseline_samples
