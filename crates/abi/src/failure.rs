@@ -72,31 +72,22 @@ impl Error {
     }
 }
 
-/// Writes the line that says why `call` failed.
+/// Writes the line that says why `call` failed, unless a correct program may meet that failure.
 pub fn report(call: &'static str, error: &Error) {
-    // No attribute gives the inline limit, so libraries search for it with a dozen failing calls.
-    if matches!(error, Error::Engine(engine::Error::AboveLimit { what: "max_inline_data", .. })) {
-        return engine::note(call, error);
-    }
-    // Programs such as fio free these in the wrong order on their way out, which on a card costs them nothing.
-    if matches!(
-        error,
-        Error::Engine(engine::Error::InUse {
-            what: "completion queue" | "completion channel" | "protection domain",
-            ..
-        })
-    ) {
-        return engine::note(call, error);
-    }
-    if !matches!(
-        error,
+    use engine::Error::{AboveLimit, InUse, NoXrcDomain, XrcDomainExists};
+    match error {
+        // No attribute gives the inline limit, so libraries search for it with a dozen failing calls.
+        Error::Engine(AboveLimit { what: "max_inline_data", .. })
+        // Programs such as fio free these in the wrong order on their way out, which on a card costs them nothing.
+        | Error::Engine(InUse { what: "completion queue" | "completion channel" | "protection domain", .. }) => {
+            engine::note(call, error);
+        }
         Error::Silent(_)
-            | Error::Provider(provider::Error::Again | provider::Error::Interrupted)
-            // Processes find out by these which of them is to make a shared domain.
-            | Error::Engine(engine::Error::XrcDomainExists | engine::Error::NoXrcDomain)
-            | Error::Cm(engine::cm::Error::Reported(_))
-    ) {
-        engine::report(call, error);
+        | Error::Provider(provider::Error::Again | provider::Error::Interrupted)
+        // Processes find out by these which of them is to make a shared domain.
+        | Error::Engine(XrcDomainExists | NoXrcDomain)
+        | Error::Cm(engine::cm::Error::Reported(_)) => {}
+        _ => engine::report(call, error),
     }
 }
 
