@@ -54,10 +54,15 @@ fn overshoot(address: u64, length: u64, start: u64, size: u64) -> String {
     }
 }
 
+/// UCX marks a key as invalid with this value, and 1.22 reads through one all the same. Any device refuses that.
+fn advice_on(rkey: Rkey) -> &'static str {
+    if rkey.0 == 0xff { ". UCX 1.22 gives this key for a fence: set UCX_FENCE_MODE=weak" } else { "" }
+}
+
 /// Why a responder turned a request down. It is written to shared memory, so that both sides can say it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum NakReason {
-    #[error("rkey {0}: {1}")]
+    #[error("rkey {}: {}{}", .0, .1, advice_on(*.0))]
     Key(Rkey, KeyFault),
     #[error("its qp_access_flags lack {0}")]
     NotAllowed(Access),

@@ -108,6 +108,17 @@ CASE(a_failed_completion_still_says_what_kind_of_request_it_was)
     stderr_names("rkey");
 }
 
+CASE(the_refusal_of_ucxs_invalid_key_names_the_setting)
+{
+    struct end *e = connected_pair(WITH());
+    if (!initiator)
+        return;
+    e->peer.rkey = 0xff;
+    start(e, IBV_WR_RDMA_READ, 0, 8);
+    SENT(e, IBV_WC_REM_ACCESS_ERR);
+    stderr_names("UCX_FENCE_MODE=weak");
+}
+
 CASE(an_empty_gid_entry_is_no_source_for_an_address_handle)
 {
     struct end *e = open_end(WITH());

@@ -27,5 +27,6 @@ cases! {
     a_datagram_above_the_mtu_completes_and_is_not_sent,
     wall_clock_timestamps_keep_step_with_the_devices_clock,
     a_failed_completion_still_says_what_kind_of_request_it_was,
+    the_refusal_of_ucxs_invalid_key_names_the_setting,
     an_empty_gid_entry_is_no_source_for_an_address_handle,
 }
