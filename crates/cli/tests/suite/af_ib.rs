@@ -19,8 +19,7 @@ fn every_case_is_listed() {
 #[test]
 fn ids_meet_by_gid_on_one_host() {
     for link in Link::WITHOUT_CM {
-        let fabric = link.fabric();
-        ON_EVERY_LINK.iter().for_each(|case| check_case(&fabric.start_case(&[], "af_ib", case).succeed()));
+        ON_EVERY_LINK.iter().for_each(|case| check_case(&link.fabric().start_case(&[], "af_ib", case).succeed()));
     }
 }
 

@@ -72,14 +72,14 @@ fn a_peer_on_the_same_host_adds_its_facts_to_a_failure_on_the_wire() {
 
 #[test]
 fn an_xrc_receiver_passes_packets_on_to_the_queues_of_other_processes() {
-    for fabric in [Link::Roce.fabric(), Link::Roce.fabric().with_variable("DENY_CROSS_MEMORY", "1")] {
+    for make_fabric in [|| Link::Roce.fabric(), || Link::Roce.fabric().with_variable("DENY_CROSS_MEMORY", "1")] {
         for case in [
             "one_xrc_receiver_serves_the_queues_of_two_processes",
             "an_xrc_request_reaches_the_memory_and_the_receives_of_the_queues_process",
             "another_process_opens_an_xrc_receiver_connects_it_and_keeps_it_alive",
             "a_queue_of_another_xrc_domain_is_out_of_reach",
         ] {
-            check_case(&fabric.start_case(&[], "shared_queues", case).succeed());
+            check_case(&make_fabric().start_case(&[], "shared_queues", case).succeed());
         }
     }
 }
