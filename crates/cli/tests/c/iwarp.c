@@ -273,3 +273,22 @@ CASE(a_bad_crc_places_nothing_and_is_answered_with_a_terminate)
     EQUAL(*(uint64_t *)inbox->addr, 0);
     stderr_names("CRC is wrong");
 }
+
+CASE(a_peer_that_leaves_with_data_on_the_way_gets_no_line)
+{
+    Id *listener = listening(RDMA_PS_TCP);
+    for (int resets = 0; resets < 2; resets++) {
+        int fd = tcp_client();
+        SAY(fd, "MPA ID Req Frame\x40\1\0\0");
+        Id *server = expect(accepted(listener), EVENT(ESTABLISHED));
+        struct ibv_mr *inbox = region(server, 8, 0);
+        OK(rdma_post_recv(server, NULL, inbox->addr, 8, inbox));
+        HEAR(fd, "MPA ID Rep Frame\x40\1\0\0");
+        SAY(fd, "\0\x16\x41\x43\0\0");
+        OK(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = resets}, sizeof(struct linger)));
+        OK(close(fd));
+        expect(server, EVENT(DISCONNECTED));
+        completed(server->recv_cq, IBV_WC_WR_FLUSH_ERR);
+        rdma_destroy_ep(server);
+    }
+}

@@ -52,6 +52,7 @@ cases! {
     silent_and_rubbish_peers_are_dropped_and_block_nobody,
     a_silent_server_is_unreachable,
     a_bad_crc_places_nothing_and_is_answered_with_a_terminate,
+    a_peer_that_leaves_with_data_on_the_way_gets_no_line,
 }
 
 /// In `client`, `@` stands for the server's address. The client's output must hold `proof`.

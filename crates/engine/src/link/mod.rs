@@ -109,6 +109,8 @@ pub enum Event {
     Failed(Failure),
     /// The connection has ended. If that was no orderly close, this has the sentence for it, and what we refused.
     Closed(Option<(String, Option<NakReason>)>),
+    /// The peer has closed it with data on the way, as a program that stops on a timer does. Neither side has made a mistake.
+    Aborted(String),
 }
 
 /// Why a queue pair turns to its link.

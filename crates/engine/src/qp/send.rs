@@ -166,6 +166,10 @@ impl QueuePair {
                 Some(Event::Failed(failure)) => self.fail_first(sq, failure),
                 Some(Event::Closed(None)) => self.enter_error(sq, FlushCause::Disconnected),
                 Some(Event::Closed(Some((text, refused)))) => self.fail_connection(sq, refused, text),
+                Some(Event::Aborted(text)) => {
+                    sq.is_closing = true;
+                    self.fail_connection(sq, None, text);
+                }
             }
         }
     }

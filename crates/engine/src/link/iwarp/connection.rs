@@ -188,6 +188,9 @@ impl Connection {
             let text = || format!("the connection of QP {} with {} has ended, as {reason}", qp.qpn, self.made.peer);
             match reason {
                 CloseReason::Closed => return Some(Event::Closed(None)),
+                CloseReason::Truncated | CloseReason::Lost(Errno::CONNRESET | Errno::PIPE) => {
+                    return Some(Event::Aborted(text()));
+                }
                 CloseReason::Failed(failure) if backlog.front().is_some_and(is_answered) => {
                     return Some(Event::Failed(failure));
                 }
