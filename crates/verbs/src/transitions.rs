@@ -129,7 +129,11 @@ fn rule(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
 
 /// Checks a change of state, and returns the attributes to apply.
 pub fn check(transport: Transport, from: QpState, to: QpState, mut mask: Mask) -> Result<Mask, Invalid> {
-    let (required, optional) = rule(from, to).ok_or(Invalid::NoTransition { from, to })?;
+    let (required, mut optional) = rule(from, to).ok_or(Invalid::NoTransition { from, to })?;
+    // Only a reliable connection may move to another port once it has run.
+    if from == QpState::Sqd && !transport.is_reliable() {
+        optional -= Mask::PORT;
+    }
     // Linux lets one set of attributes serve both halves of an XRC connection.
     if matches!(transport, Transport::XrcSend | Transport::XrcReceive) {
         mask &= transport.attributes() | Mask::QKEY;
@@ -148,6 +152,12 @@ pub fn check(transport: Transport, from: QpState, to: QpState, mut mask: Mask) -
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_reliable_types_change_their_port_in_sqd() {
+        let may = |transport| check(transport, QpState::Sqd, QpState::Sqd, Mask::STATE | Mask::PORT).is_ok();
+        assert_eq!([Transport::Rc, Transport::Uc, Transport::Ud].map(may), [true, false, false]);
+    }
 
     #[test]
     fn a_refusal_names_the_transition_and_the_attribute() {
