@@ -1,5 +1,6 @@
 /* Corners of verbs where the specification is easy to misread. Each case holds on every link that needs no rdma_cm. */
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <time.h>
 
 #include "rig.h"
@@ -24,6 +25,27 @@ static void refuse_immediate(size_t length, enum ibv_wc_status first)
 }
 
 CASE(a_write_with_immediate_data_and_a_bad_rkey_fails_its_receive) { refuse_immediate(1024, IBV_WC_LOC_ACCESS_ERR); }
+
+CASE(a_target_that_serves_its_own_requests_fails_that_receive_too)
+{
+    OK(prctl(PR_SET_DUMPABLE, 0));
+    struct end *e = connected_pair(WITH());
+    for (int i = 0; i < 2; i++)
+        receive(e, 8 * i, 8);
+    meet();
+    if (initiator) {
+        /* The second joins the first in the ring, unchecked. */
+        start(e, IBV_WR_RDMA_WRITE_WITH_IMM, 0, 8);
+        e->peer.rkey ^= 0x5a5a00;
+        start(e, IBV_WR_RDMA_WRITE_WITH_IMM, 8, 8);
+        SENT(e, IBV_WC_SUCCESS);
+        SENT(e, IBV_WC_REM_ACCESS_ERR);
+        stderr_names("REM_ACCESS_ERR");
+    } else {
+        RECEIVED(e, IBV_WC_SUCCESS);
+        RECEIVED(e, IBV_WC_LOC_ACCESS_ERR);
+    }
+}
 
 CASE(a_longer_one_is_refused_before_it_takes_a_receive) { refuse_immediate(1025, IBV_WC_WR_FLUSH_ERR); }
 

@@ -21,6 +21,7 @@ macro_rules! cases {
 
 cases! {
     a_write_with_immediate_data_and_a_bad_rkey_fails_its_receive,
+    a_target_that_serves_its_own_requests_fails_that_receive_too,
     a_longer_one_is_refused_before_it_takes_a_receive,
     a_window_of_type_2_cannot_be_bound_to_no_bytes,
     a_region_for_windows_must_be_writable,
