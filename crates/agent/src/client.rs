@@ -214,9 +214,8 @@ impl Membership {
     }
 
     fn start_agent(&self, listener: ParentOnly) -> io::Result<()> {
-        // It would adopt an agent of its own making, and might wait for that with its other children.
-        let adopts_orphans = std::process::id() == 1 || rustix::process::child_subreaper().is_ok_and(|it| it.is_some());
-        if let (Launch::Program(path), false) = (&self.launch, adopts_orphans)
+        // A process that adopted the agent might wait for it with its other children.
+        if let (Launch::Program(path), false) = (&self.launch, sys::adopts_orphans())
             && let Ok(program) = CString::new(path.as_os_str().as_bytes())
             && sys::spawn_detached(&[&program, c"agent"], listener.as_fd()).is_ok()
         {

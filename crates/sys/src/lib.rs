@@ -45,7 +45,7 @@ pub use shared::{
     Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, sealed_file, view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
-pub use spawn::{close_inherited_descriptors, spawn_detached};
+pub use spawn::{adopts_orphans, close_inherited_descriptors, spawn_detached};
 pub use stack::with_enough_stack;
 pub use tasks::{program_threads, sleeps_on};
 pub use threads::spawn_thread;

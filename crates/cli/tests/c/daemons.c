@@ -345,5 +345,6 @@ CASE(a_subreaper_can_wait_for_all_its_children)
     Id *listener = listening(RDMA_PS_TCP);
     FAILS(wait(NULL), ECHILD);
     Id *client = connecting(RDMA_PS_TCP), *server = accepted(listener);
-    carry_a_message(expect(client, EVENT(ESTABLISHED)), expect(server, EVENT(ESTABLISHED)));
+    expect(client, EVENT(ESTABLISHED));
+    carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
 }
