@@ -78,6 +78,8 @@ pub fn report(call: &'static str, error: &Error) {
     match error {
         // No attribute gives the inline limit, so libraries search for it with a dozen failing calls.
         Error::Engine(AboveLimit { what: "max_inline_data", .. })
+        // A peer may withdraw its request at any moment.
+        | Error::Cm(engine::cm::Error::NothingToReject)
         // Programs such as fio free these in the wrong order on their way out, which on a card costs them nothing.
         | Error::Engine(InUse { what: "completion queue" | "completion channel" | "protection domain", .. }) => {
             engine::note(call, error);

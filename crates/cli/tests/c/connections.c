@@ -42,6 +42,18 @@ CASE(a_reject_carries_148_bytes_and_status_28)
     stderr_names("not an errno");
 }
 
+/* So libfabric's ofi_rxm settles two connects that cross. */
+CASE(an_explained_reject_between_listeners_gets_no_line)
+{
+    Id *listener = listening(RDMA_PS_TCP), *own = new_id(RDMA_PS_TCP);
+    OK(rdma_bind_addr(own, address("127.0.0.1", PORT + 1)));
+    OK(rdma_listen(own, 0));
+    Id *client = connecting(RDMA_PS_TCP), *server = expect(listener, EVENT(CONNECT_REQUEST));
+    OK(rdma_reject(server, pattern(), 4));
+    expect_status(client, EVENT(REJECTED), 28);
+    FAILS(rdma_reject(server, NULL, 0), EINVAL);
+}
+
 CASE(a_datagram_lookup_carries_180_bytes_out_and_136_back)
 {
     Id *listener = listening(RDMA_PS_UDP);

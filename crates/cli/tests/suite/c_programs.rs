@@ -47,6 +47,7 @@ programs! {
     connections {
         a_connection_carries_56_bytes_out_and_196_back,
         a_reject_carries_148_bytes_and_status_28,
+        an_explained_reject_between_listeners_gets_no_line,
         a_datagram_lookup_carries_180_bytes_out_and_136_back,
         where_nobody_listens_the_status_is_8,
         depths_are_negotiated_and_retry_counts_have_three_bits,

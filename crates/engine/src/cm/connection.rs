@@ -6,10 +6,10 @@ use wire::cm::{self, CmEventType, CmTransport, Ece, Endpoint, RejectReason, Sidr
 use wire::{Code, Qpn};
 
 use super::attributes::shut_down;
-use super::table::{Entry, Phase};
+use super::table::{Entry, Phase, Table};
 use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
 use crate::error::Error as VerbsError;
-use crate::report::report;
+use crate::report::{note, report};
 
 /// Larger retry counts are cut to their three bits' worth, as Linux does.
 const MAX_RETRIES: u8 = 7;
@@ -162,6 +162,9 @@ impl Id {
     pub fn reject(&self, reason: RejectReason, private: &[u8]) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
+            if entry.phase == Phase::Closed {
+                return Err(Error::NothingToReject);
+            }
             entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
             let private = Self::private(entry, private, limit::REJ, limit::SIDR_REP)?;
             entry.phase = Phase::Closed;
@@ -264,13 +267,28 @@ impl Event {
             (CmEventType::Rejected | CmEventType::Unreachable, ..) if id.is_iwarp() => _ = qp.map(shut_down),
             (CmEventType::Rejected, ..) => {
                 let _ = qp.map(shut_down);
-                report(topic, format_args!("{}: {}", self.peer(), describe_reject(self.status)));
+                let line = format!("{}: {}", self.peer(), describe_reject(self.status));
+                if self.may_settle_crossing() { note(topic, line) } else { report(topic, line) }
             }
             (CmEventType::Unreachable, ..) => {
                 report(topic, format_args!("{}: {}", self.peer(), describe_unreachable(self.status)))
             }
             _ => {}
         }
+    }
+
+    /// Peers that all listen may connect to each other at once. One then rejects, and says why in the private data.
+    fn may_settle_crossing(&self) -> bool {
+        let is_explained = matches!(&self.detail, Detail::Connection(it) if it.private.iter().any(|&byte| byte != 0));
+        let listens_too = |table: &mut Table| {
+            let destination = table.entry(self.id.handle)?.destination;
+            let own_port = destination.filter(|to| table.process.is_local(to.ip().into())).map(|to| to.port());
+            Ok(table
+                .entries
+                .values()
+                .any(|it| it.phase == Phase::Listening && it.source.map(|at| at.port()) != own_port))
+        };
+        is_explained && self.id.with(listens_too).unwrap_or(false)
     }
 
     fn fail(&mut self, kind: CmEventType, error: &Error) {

@@ -19,6 +19,8 @@ pub enum Error {
     Destroyed,
     #[error("the id is {is}, but must be {needed}")]
     WrongPhase { is: &'static str, needed: &'static str },
+    #[error("the request has been withdrawn or rejected already")]
+    NothingToReject,
     #[error("{length} bytes of private data exceed the limit of {limit} for this call and port space")]
     PrivateData { length: usize, limit: usize },
     #[error("{0} is not an address of this host")]
@@ -77,9 +79,11 @@ impl Error {
             Self::PrivilegedPort(_) => Errno::ACCESS,
             Self::Aborted => Errno::CONNABORTED,
             Self::Established => Errno::ISCONN,
-            Self::Destroyed | Self::WrongPhase { .. } | Self::PrivateData { .. } | Self::MixedFamilies { .. } => {
-                Errno::INVAL
-            }
+            Self::Destroyed
+            | Self::NothingToReject
+            | Self::WrongPhase { .. }
+            | Self::PrivateData { .. }
+            | Self::MixedFamilies { .. } => Errno::INVAL,
         };
         errno.raw_os_error()
     }
