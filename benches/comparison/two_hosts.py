@@ -14,6 +14,14 @@ tcp_lat = Row("fi_pingpong tcp", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_ping
 provider_lat = Row(
     "RoCE fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, across(CLEAN, fi_pingpong("softfabric", "rdm")), 2
 )
+write_lat = Row("RoCE ib_write_lat", SMALL, Unit.MICROSECONDS, across(CLEAN, perftest("ib_write_lat")), 2)
+
+rates = [
+    Row(f"{label} {program}", SMALL, Unit.MESSAGE_RATE, across(CLEAN, perftest(program, link=label.lower())))
+    for label in ("RoCE", "iWARP")
+    for program in ("ib_send_bw", "ib_write_bw")
+]
+tag_rate = Row("UCX tag_bw tcp", SMALL, Unit.MESSAGE_RATE, across(CLEAN, ucx("tag_bw")), is_ours=False)
 
 write_bw = Row("RoCE ib_write_bw", LARGE, Unit.BANDWIDTH, across(CLEAN, perftest("ib_write_bw")))
 lossy_bw = Row("RoCE ib_write_bw at 1% loss", LARGE, Unit.BANDWIDTH, across(LOSSY, perftest("ib_write_bw")))
@@ -23,11 +31,17 @@ tcp_bw = Row("iperf3", LARGE, Unit.BANDWIDTH, across(CLEAN, iperf3), is_ours=Fal
 
 GROUP = Group(
     "Two hosts",
-    rows=(send_lat, iwarp_lat, provider_lat, tcp_lat, write_bw, lossy_bw, iwarp_bw, put_bw, tcp_bw),
+    rows=(
+        *(send_lat, write_lat, iwarp_lat, provider_lat, tcp_lat),
+        *(*rates, tag_rate),
+        *(write_bw, lossy_bw, iwarp_bw, put_bw, tcp_bw),
+    ),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
+        Target(write_lat, Bound.AT_MOST, 3.0, (send_lat,)),
+        *(Target(rate, Bound.AT_LEAST, 2.0, (tag_rate,)) for rate in rates),
         Target(write_bw, Bound.AT_LEAST, 1.0, (put_bw,)),
-        Target(write_bw, Bound.AT_LEAST, 0.6, (tcp_bw,)),
+        Target(write_bw, Bound.AT_LEAST, 1.0, (tcp_bw,)),
         Target(lossy_bw, Bound.AT_LEAST, 0.25, (write_bw,)),
         Target(iwarp_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
         Target(iwarp_bw, Bound.AT_LEAST, 0.8, (tcp_bw,)),
