@@ -85,6 +85,7 @@ impl PollOwner {
         let (this, waker) = (self.clone(), Arc::new(EventFd::new()?));
         let link = (Arc::downgrade(&source), Arc::downgrade(&waker));
         let run = move || {
+            sys::ask_for_short_slices();
             while catch_unwind(AssertUnwindSafe(|| this.run(&*source, &waker))).is_err() {
                 std::thread::sleep(LINGER);
             }

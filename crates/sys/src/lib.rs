@@ -47,7 +47,7 @@ pub use shared::{
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{adopts_orphans, close_inherited_descriptors, spawn_detached};
 pub use stack::with_enough_stack;
-pub use tasks::{program_threads, sleeps_on};
+pub use tasks::{ask_for_short_slices, program_threads, sleeps_on};
 pub use threads::spawn_thread;
 pub use valgrind::is_under_valgrind;
 pub use zone::Zone;

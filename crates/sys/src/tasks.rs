@@ -36,3 +36,19 @@ pub fn program_threads() -> usize {
         |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|name| name.starts_with(b"softfabric"));
     fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter(|task| !is_ours(task)).count()
 }
+
+/// Asks that the calling thread may take the core from one that spins as soon as it wakes. Linux grants that from 6.12 on.
+pub fn ask_for_short_slices() {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        sched_nice: rustix::process::getpriority_process(None).unwrap_or(0),
+        sched_priority: 0,
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the call only reads the structure, whose size it is told.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+}

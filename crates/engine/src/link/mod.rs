@@ -3,6 +3,7 @@
 //! A queue pair holds one [`Link`]. It calls [`Link::submit`] for each request in order, [`Link::flush`] after a run of
 //! them, and [`Link::poll`] for what has ended. `check`, `inject` and `capture` each wrap a link and are one.
 
+mod burst;
 pub mod capture;
 mod check;
 mod datagram;
@@ -219,16 +220,15 @@ impl Link {
     #[inline]
     pub fn flush(&mut self, queue: &mut Locked<'_>, trigger: Trigger) -> Option<Duration> {
         match self {
-            Self::Check(link) => return link.inner.flush(queue, trigger),
-            Self::Inject(link) => return link.flush(queue, trigger),
-            Self::Capture(link) => return link.inner.flush(queue, trigger),
-            Self::Shm(link) => return link.flush(queue, trigger),
-            Self::Datagram(link) => return link.shm.flush(queue, trigger),
+            Self::Check(link) => link.inner.flush(queue, trigger),
+            Self::Inject(link) => link.flush(queue, trigger),
+            Self::Capture(link) => link.inner.flush(queue, trigger),
+            Self::Shm(link) => link.flush(queue, trigger),
+            Self::Datagram(link) => link.shm.flush(queue, trigger),
             Self::Roce(connection) => connection.flush(queue, trigger),
             Self::Iwarp(Some(connection)) => connection.flush(queue, trigger),
-            _ => {}
+            _ => None,
         }
-        None
     }
 
     #[inline]

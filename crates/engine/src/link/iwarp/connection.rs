@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use proto::iwarp::{Deframer, Fault, Negotiated, Outgoing, Source, Stream};
 use proto::message::{Remote, Violation};
@@ -18,6 +19,7 @@ use wire::{Qpn, WcStatus};
 use super::Endpoint;
 use super::host::{Host, cause_of};
 use super::outbox::{Batch, Outbox};
+use crate::link::burst::Burst;
 use crate::link::target::{self, Target};
 use crate::link::{Event, Locked, Owner, QpInfo, Queued, Status, Trigger};
 use crate::report::report;
@@ -79,6 +81,7 @@ impl From<Cause> for Ending {
 }
 
 pub struct Connection {
+    burst: Burst,
     endpoint: Arc<Endpoint>,
     pub made: Handover,
     stream: Stream,
@@ -129,6 +132,7 @@ fn gather<'a>(
 impl Connection {
     pub fn new(endpoint: Arc<Endpoint>, made: Handover) -> Self {
         Self {
+            burst: Burst::default(),
             endpoint,
             stream: Stream::new(made.negotiated),
             made,
@@ -263,7 +267,16 @@ impl Connection {
     }
 
     #[inline]
-    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) {
+    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) -> Option<Duration> {
+        let pause = self.burst.hold(queue, trigger);
+        if pause.is_none() {
+            self.send_now(queue, trigger);
+            self.burst.note_sent(trigger);
+        }
+        pause
+    }
+
+    fn send_now(&mut self, queue: &Locked<'_>, trigger: Trigger) {
         if self.is_started && self.ended.is_none() {
             let _hazard = queue.qp.process.own_hazard(0);
             self.transmit(queue.qp, queue.backlog).unwrap_or_else(|ending| self.end(ending));

@@ -20,6 +20,7 @@ use super::batch::{Batch, Path};
 use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
 use crate::error::Result;
+use crate::link::burst::Burst;
 use crate::link::shm::Forwarding;
 use crate::link::target::{self, Target};
 use crate::link::{Event, Locked, QpInfo, Queued, Status, Trigger};
@@ -33,6 +34,7 @@ const PROMPT_REPLY: Duration = Duration::from_micros(50);
 const CNP_INTERVAL: Duration = Duration::from_micros(50);
 
 pub struct Connection {
+    burst: Burst,
     pub path: Path,
     route: Route,
     machines: Machines,
@@ -110,6 +112,7 @@ impl Connection {
         let path = endpoint.path(&attributes.address, attributes.peer, service != Service::Uc)?;
         owed_ack(qp).connect((path.send_socket.address.ip(), path.to.ip()), service, route.peer);
         Ok(Self {
+            burst: Burst::default(),
             path,
             route,
             machines,
@@ -332,7 +335,16 @@ impl Connection {
         (self.owes_ack, self.may_delay_ack) = (false, false);
     }
 
-    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) {
+    pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) -> Option<Duration> {
+        let pause = self.burst.hold(queue, trigger);
+        if pause.is_none() {
+            self.send_now(queue, trigger);
+            self.burst.note_sent(trigger);
+        }
+        pause
+    }
+
+    fn send_now(&mut self, queue: &Locked<'_>, trigger: Trigger) {
         let (qp, now) = (queue.qp, Instant::now());
         if trigger != Trigger::Link {
             self.answers_promptly |= self.acknowledged_at.take().is_some_and(|then| now - then < PROMPT_REPLY);
