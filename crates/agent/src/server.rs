@@ -37,6 +37,7 @@ const SPARE_DESCRIPTORS: usize = 4;
 pub fn serve_standard_input() -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     std::env::set_current_dir("/")?;
+    rustix::thread::set_name(sys::AGENT_NAME)?;
     // Only a privileged agent can raise the hard limit.
     let enough = Some(descriptors_for(MAX_PROCESSES)).max(rustix::process::getrlimit(Resource::Nofile).maximum);
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough });

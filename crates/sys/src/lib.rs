@@ -12,6 +12,7 @@ mod lock;
 mod mappings;
 mod modules;
 pub mod network;
+mod orphans;
 mod peer_memory;
 pub mod pins;
 mod probe;
@@ -39,13 +40,14 @@ pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
 pub use mappings::{Backing, FileWindow, Inspection, RangeFault, Scratch, inspect_range, prefault, segment_at};
 pub use modules::module_at;
+pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children};
 pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};
 pub use rustix::param::page_size;
 pub use shared::{
     Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, sealed_file, view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
-pub use spawn::{adopts_orphans, close_inherited_descriptors, spawn_detached};
+pub use spawn::{close_inherited_descriptors, spawn_detached};
 pub use stack::with_enough_stack;
 pub use tasks::{ask_for_short_slices, program_threads, sleeps_on};
 pub use threads::spawn_thread;

@@ -96,12 +96,3 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
     }
     Ok(())
 }
-
-/// Whether a detached program would become this process's child after all.
-pub fn adopts_orphans() -> bool {
-    // Valgrind does not know that the call sets this, so it must start with a value.
-    let mut is_subreaper: libc::c_int = 0;
-    // SAFETY: the call writes one `int`.
-    unsafe { libc::prctl(libc::PR_GET_CHILD_SUBREAPER, &raw mut is_subreaper, 0_usize, 0_usize, 0_usize) };
-    is_subreaper != 0 || std::process::id() == 1
-}

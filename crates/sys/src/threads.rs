@@ -33,6 +33,7 @@ struct Census {
 }
 
 static CENSUS: PerProcess<Mutex<Census>> = PerProcess::new();
+static HAS_STARTED_ANY: PerProcess<()> = PerProcess::new();
 /// The cores that the process was given, before any of its threads was pinned.
 static FIRST_CORES: OnceLock<libc::cpu_set_t> = OnceLock::new();
 
@@ -177,6 +178,7 @@ pub fn spawn_thread<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     // A forked child has a main thread of its own.
     enlist_main_thread();
+    HAS_STARTED_ANY.get();
     let mut census = CENSUS.get().locked();
     if !census.status.as_ref().is_some_and(Descriptor::is_intact) {
         let status = rustix::fs::open("/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
@@ -190,6 +192,12 @@ pub fn spawn_thread<T: Send + 'static>(
     census.close_if_empty();
     census.start_watcher_if_needed();
     thread
+}
+
+/// A signal's handler may ask.
+#[inline]
+pub(crate) fn has_started_any() -> bool {
+    HAS_STARTED_ANY.peek().is_some()
 }
 
 /// Waits for `body`, which therefore needs no place in the census.

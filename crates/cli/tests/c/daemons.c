@@ -348,3 +348,30 @@ CASE(a_subreaper_can_wait_for_all_its_children)
     expect(client, EVENT(ESTABLISHED));
     carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
 }
+
+CASE(a_subreaper_does_not_wait_for_the_agent_that_its_child_started)
+{
+    int opened[2], joined[2], status;
+    OK(prctl(PR_SET_CHILD_SUBREAPER, 1) || pipe(opened) || pipe(joined));
+    alarm(30);
+    pid_t child = fork();
+    if (!child) {
+        open_device();
+        EQUAL(write(opened[1], "", 1), 1);
+        _exit(read(joined[0], &(char){0}, 1) + 41);
+    }
+    EQUAL(read(opened[0], &(char){0}, 1), 1);
+    open_device();
+    siginfo_t details;
+    OK(waitid(P_PID, the_agent(), &details, WEXITED | WNOHANG));
+    EQUAL(waitpid(-1, NULL, WNOHANG), 0);
+    EQUAL(write(joined[1], "", 1), 1);
+    EQUAL(wait(&status), child);
+    EQUAL(WEXITSTATUS(status), 42);
+    FAILS(wait(NULL), ECHILD);
+    FAILS(wait3(NULL, 0, NULL), ECHILD);
+    FAILS(wait4(-1, NULL, 0, NULL), ECHILD);
+    FAILS(waitpid(-1, NULL, WNOHANG), ECHILD);
+    FAILS(waitid(P_ALL, 0, &details, WEXITED), ECHILD);
+    connect_and_send();
+}

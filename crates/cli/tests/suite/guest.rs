@@ -75,6 +75,7 @@ programs! {
         a_server_that_drops_privileges_keeps_its_fabric: as_root Link::ALL,
         registering_works_in_a_chroot: as_root Link::ALL,
         a_subreaper_can_wait_for_all_its_children: as_user [OneHost],
+        a_subreaper_does_not_wait_for_the_agent_that_its_child_started: as_user [OneHost],
     }
     pages {
         a_write_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,

@@ -64,9 +64,21 @@ fn the_public_symbols_of_newer_releases_are_exported() {
 
 /// The library is preloaded into every child, where a stray name would replace the program's own.
 #[test]
-fn nothing_is_exported_but_rdma_names_and_the_c_librarys_calls_on_paths_sockets_and_pages() {
-    let stems =
-        ["open", "access", "stat", "dir", "link", "xattr", "realpath", "canonicalize", "glob", "socket", "send"];
+fn nothing_is_exported_but_rdma_names_and_the_c_librarys_calls_on_paths_sockets_pages_and_children() {
+    let stems = [
+        "open",
+        "access",
+        "stat",
+        "dir",
+        "link",
+        "xattr",
+        "realpath",
+        "canonicalize",
+        "glob",
+        "socket",
+        "send",
+        "wait",
+    ];
     let c_library = exports(output_of("cc", &["-print-file-name=libc.so.6"]).trim());
     let is_path_call = |name: &str| {
         stems.iter().any(|stem| name.contains(stem))
