@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -27,6 +27,14 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 
 /// How long a process that leaves waits for the agent's thread, which may be telling other hosts of it.
 const PARTING_TIME: Duration = Duration::from_secs(1);
+
+/// How many agents are threads of this process.
+static THREADS: sys::PerProcess<AtomicUsize> = sys::PerProcess::new();
+
+#[inline]
+pub fn runs_in_this_process() -> bool {
+    THREADS.peek().is_some_and(|threads| threads.load(Relaxed) != 0)
+}
 
 /// How to start the agent where none runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -222,7 +230,12 @@ impl Membership {
             return Ok(());
         }
         let user = rustix::process::geteuid().as_raw();
-        let thread = sys::spawn_thread("softfabric-agent", move || drop(server::serve(&listener, user)))?;
+        let serve = move || {
+            THREADS.get().fetch_add(1, Relaxed);
+            drop(server::serve(&listener, user));
+            THREADS.get().fetch_sub(1, Relaxed);
+        };
+        let thread = sys::spawn_thread("softfabric-agent", serve)?;
         *self.thread.locked() = Some(thread);
         Ok(())
     }

@@ -21,7 +21,7 @@ pub mod subnet;
 mod xrc;
 
 pub use capture::Capture;
-pub use client::{Client, Credentials, JoinError, Launch, Notices, Reservation};
+pub use client::{Client, Credentials, JoinError, Launch, Notices, Reservation, runs_in_this_process};
 pub use counters::{Counters, QpCounters, SharedCounters};
 pub use identity::{BadFabricName, Fabric};
 pub use monitor::{Command, Identity, Monitor, ProcessInfo, Summary};

@@ -44,6 +44,9 @@ pub trait Source: Send + Sync {
 
     /// Sends what was kept back for a reply to carry.
     fn flush_acks(&self);
+
+    /// Waits until the packets that another thread is handling have been acknowledged.
+    fn wait_for_acks(&self);
 }
 
 #[derive(Default)]
@@ -128,6 +131,15 @@ impl PollOwner {
         let source = self.link.get().and_then(|(source, _)| source.upgrade());
         if source.is_some_and(|source| sys::with_enough_stack(|| source.serve(false))) {
             self.note_activity();
+        }
+    }
+
+    /// A poll has taken completions. The program may end once it sees them, and an agent that ends with it cannot send the
+    /// ACKs that it owes.
+    #[inline(never)]
+    pub fn note_completions(&self) {
+        if agent::runs_in_this_process() {
+            self.link.get().and_then(|(source, _)| source.upgrade()).inspect(|source| source.wait_for_acks());
         }
     }
 

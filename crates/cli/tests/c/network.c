@@ -213,7 +213,7 @@ CASE(a_congestion_mark_is_answered_with_a_cnp)
         perform(e, IBV_WR_RDMA_WRITE, 0, e->options.size);
 }
 
-CASE(a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed)
+static void kill_the_receiver_of_the_last_message(void)
 {
     enum { ROUNDS = 500 };
     struct end *e = connected_pair(WITH());
@@ -239,6 +239,35 @@ CASE(a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed)
     EQUAL(waitpid(target_pid, &status, 0), target_pid);
     EQUAL(status, SIGKILL);
     exit(0);
+}
+
+CASE(a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed)
+{
+    kill_the_receiver_of_the_last_message();
+}
+
+CASE(a_message_that_was_seen_is_acknowledged_though_the_agent_dies_with_its_receiver)
+{
+    OK(unsetenv("SOFTFABRIC_AGENT"));
+    kill_the_receiver_of_the_last_message();
+}
+
+/* The ACK of a write waits for the reply of a target that has been replying at once. */
+CASE(a_write_completes_though_its_target_has_stopped_replying)
+{
+    enum { ROUNDS = 200 };
+    struct end *e = connected_pair(WITH());
+    volatile uint8_t *flag = (uint8_t *)e->buffer + !initiator, *own = (uint8_t *)e->buffer + initiator;
+    for (int round = 1; round <= ROUNDS; round++) {
+        while (!initiator && *flag != round)
+            continue;
+        *own = round;
+        if (initiator || round < ROUNDS)
+            perform(e, IBV_WR_RDMA_WRITE, initiator, 1);
+        while (initiator && round < ROUNDS && *flag != round)
+            continue;
+    }
+    meet();
 }
 
 CASE(one_long_read_needs_one_responder_resource)

@@ -37,6 +37,8 @@ cases! {
         a_connections_packets_have_its_traffic_class_and_are_ecn_capable,
         a_datagram_has_its_handles_traffic_class_and_flow_label,
         a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed,
+        a_message_that_was_seen_is_acknowledged_though_the_agent_dies_with_its_receiver,
+        a_write_completes_though_its_target_has_stopped_replying,
         one_long_read_needs_one_responder_resource,
         a_uc_send_invalidates_a_window;
     routes: an_absent_neighbour_fails_at_the_timeout,

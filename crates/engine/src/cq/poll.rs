@@ -69,6 +69,9 @@ impl CompletionQueue {
         inner.empty_polls = if count == 0 { inner.empty_polls.saturating_add(1) } else { 0 };
         let has_been_idle = inner.empty_polls >= POLLS_PER_LOOK / 2;
         drop(inner);
+        if count != 0 && !self.table.poll_owner.is_idle() {
+            self.table.poll_owner.note_completions();
+        }
         failed.iter().for_each(|completion| self.explain(completion));
         let has_helped = count == 0 && self.process.help_to_copy();
         if polls.is_multiple_of(POLLS_PER_LOOK) && !is_armed {

@@ -182,4 +182,6 @@ impl Source for Endpoint {
 
     /// TCP acknowledges by itself.
     fn flush_acks(&self) {}
+
+    fn wait_for_acks(&self) {}
 }

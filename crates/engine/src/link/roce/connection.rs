@@ -16,6 +16,7 @@ use verbs::{Attributes, Failure, NakReason, NoResponse, Payload, QpState, SendRe
 use wire::roce::{Kind, Nak, Opcode, Packet, Service, Syndrome};
 use wire::{Psn, Qpn, WcStatus};
 
+use super::ack_delay::{AckDelay, Hold};
 use super::batch::{Batch, Path};
 use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
@@ -28,8 +29,6 @@ use crate::process::Gather;
 use crate::responder::Claimed;
 
 const RUN: u32 = MAX_RUN_DATAGRAMS as u32;
-/// A program that posts this soon after a message has arrived is taken to be answering it.
-const PROMPT_REPLY: Duration = Duration::from_micros(50);
 /// A connection sends no more than one CNP in this time.
 const CNP_INTERVAL: Duration = Duration::from_micros(50);
 
@@ -48,15 +47,11 @@ pub struct Connection {
     peer_expects: Option<Psn>,
     /// The responder has refused a request, and repeats its NAK though the queue pair is in the error state.
     has_refused: bool,
-    /// The program answers messages at once, so their ACKs wait to share its system call.
-    answers_promptly: bool,
-    acknowledged_at: Option<Instant>,
+    ack_delay: AckDelay,
     cnp_sent_at: Option<Instant>,
     /// The endpoint has it on its list of timers, or of ACKs that wait.
     is_timed: bool,
     owes_ack: bool,
-    /// Packets have just come to a program that polls, so it will be back in time to send their ACK.
-    may_delay_ack: bool,
 }
 
 /// The message that is arriving.
@@ -122,12 +117,10 @@ impl Connection {
             local_failure: None,
             peer_expects: None,
             has_refused: false,
-            answers_promptly: false,
-            acknowledged_at: None,
+            ack_delay: AckDelay::default(),
             cnp_sent_at: None,
             is_timed: false,
             owes_ack: false,
-            may_delay_ack: false,
         })
     }
 
@@ -219,7 +212,6 @@ impl Connection {
     #[inline]
     pub(super) fn handle(&mut self, queue: &Locked<'_>, incoming: &Incoming<'_>, now: Instant) -> Result<(), Discard> {
         let (qp, packet) = (queue.qp, &incoming.packet);
-        self.may_delay_ack = self.path.endpoint.poll_owner.program_polls() && !self.has_refused;
         if !self.is_peer(incoming.from) {
             return Err(Discard::OtherSource(self.path.to.ip()));
         } else if packet.header.service != self.route.service {
@@ -231,6 +223,10 @@ impl Connection {
         if packet.header.opcode.kind().is_response() {
             self.handle_response(queue, packet, now);
             return Ok(());
+        }
+        // An agent that is our thread ends with us, and could not send what we owe.
+        if !self.has_refused && !agent::runs_in_this_process() {
+            self.ack_delay.note_request(packet.header.opcode, self.path.endpoint.poll_owner.program_polls(), now);
         }
         let mut target = Self::target(qp, &mut self.receiving, self.route.peer, packet.header.srq.get());
         match target.local.responder.admit(if self.route.service == Service::Xrc {
@@ -248,7 +244,8 @@ impl Connection {
                 let outcome = responder.handle_request(packet, &mut target);
                 owed_ack(qp).set(Psn::new(responder.expected_psn().get().wrapping_sub(1)), responder.msn());
                 let Err(violation) = outcome else { return Ok(()) };
-                (self.has_refused, self.may_delay_ack) = (true, false);
+                self.has_refused = true;
+                self.ack_delay.forbid();
                 let reason = target.explain(violation);
                 if packet.header.opcode == Opcode::WriteOnlyImmediate {
                     target.local.refuse_immediate(reason, packet.payload.len() as u32);
@@ -332,7 +329,7 @@ impl Connection {
     }
 
     pub(super) fn release_ack(&mut self) {
-        (self.owes_ack, self.may_delay_ack) = (false, false);
+        self.owes_ack = false;
     }
 
     pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) -> Option<Duration> {
@@ -347,7 +344,7 @@ impl Connection {
     fn send_now(&mut self, queue: &Locked<'_>, trigger: Trigger) {
         let (qp, now) = (queue.qp, Instant::now());
         if trigger != Trigger::Link {
-            self.answers_promptly |= self.acknowledged_at.take().is_some_and(|then| now - then < PROMPT_REPLY);
+            self.ack_delay.note_post(now);
         }
         let hazard = qp.process.own_hazard(0);
         let (outcome, endpoint) = (self.transmit(queue, now), &self.path.endpoint);
@@ -355,14 +352,17 @@ impl Connection {
         if matches!(&self.machines, Machines::Reliable { responder, .. } if responder.ack_need() == AckNeed::None) {
             owed_ack(qp).clear();
         }
+        let mut deadline = match &self.machines {
+            Machines::Reliable { requester: Some(requester), .. } => requester.poll_timeout(),
+            _ => None,
+        };
         match outcome {
-            Ok(true) if !std::mem::replace(&mut self.owes_ack, true) => endpoint.delay_ack(qp.qpn),
+            Ok(Some(Hold::UntilPoll)) if !std::mem::replace(&mut self.owes_ack, true) => endpoint.delay_ack(qp.qpn),
+            Ok(Some(Hold::Until(due))) => deadline = Some(due.min(deadline.unwrap_or(due))),
             Ok(_) => {}
             Err(reason) => qp.responder().refuse(self.route.peer, reason),
         }
-        if let Machines::Reliable { requester: Some(requester), .. } = &self.machines
-            && let Some(deadline) = requester.poll_timeout()
-        {
+        if let Some(deadline) = deadline {
             endpoint.call_at(deadline, (!std::mem::replace(&mut self.is_timed, true)).then_some(qp.qpn));
         }
         if trigger != Trigger::Link {
@@ -370,10 +370,9 @@ impl Connection {
         }
     }
 
-    /// Sends all that may go now. Returns whether an ACK was kept back for a reply to carry.
-    fn transmit(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>, now: Instant) -> Result<bool, NakReason> {
-        let may_delay_ack = std::mem::take(&mut self.may_delay_ack);
-        let Machines::Reliable { requester, responder } = &mut self.machines else { return Ok(false) };
+    /// Sends all that may go now. Returns how long an ACK waits for a reply to carry it, if one does.
+    fn transmit(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>, now: Instant) -> Result<Option<Hold>, NakReason> {
+        let Machines::Reliable { requester, responder } = &mut self.machines else { return Ok(None) };
         let mut batch = Batch::new(&self.path);
         let mut refused = None;
         while let Some(srq) = responder.response_srq() {
@@ -412,19 +411,19 @@ impl Connection {
             }
         }
         let alone = batch.is_empty();
+        let hold = self.ack_delay.decide(alone && responder.ack_need() == AckNeed::Asked, now);
         let sends_ack = match responder.ack_need() {
             AckNeed::None => false,
             AckNeed::Optional => !alone,
-            AckNeed::Asked if alone && may_delay_ack && self.answers_promptly => return refused.map_or(Ok(true), Err),
-            AckNeed::Asked | AckNeed::Urgent => true,
+            AckNeed::Asked | AckNeed::Urgent => hold.is_none(),
         };
         if let Some(ack) = sends_ack.then(|| responder.poll_ack()).flatten() {
             let Ok(()) = batch.push::<Infallible>(&ack, 0, |_| Ok(()));
             if alone {
-                (self.answers_promptly, self.acknowledged_at) = (false, Some(now));
+                self.ack_delay.note_sent_alone(now);
             }
         }
-        refused.map_or(Ok(false), Err)
+        refused.map_or(Ok(hold), Err)
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use shm::process_of;
 use sys::udp::{self, DatagramInfo, IpFields, ReceiveBatch, SendSocket};
-use sys::{Lock, ParentOnly};
+use sys::{Backoff, Lock, ParentOnly};
 use verbs::limits::PKEY;
 use verbs::{Address, NakReason, NoResponse};
 use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT, cnp};
@@ -28,6 +28,8 @@ use crate::report::report;
 /// leave by different sockets, as far as this many go.
 const OUTLETS_PER_ADDRESS: usize = 8;
 const NEVER: u64 = u64::MAX;
+/// A poll waits no longer than this for another thread's batch, as a debugger may have stopped that thread.
+const LONGEST_BATCH: Duration = Duration::from_millis(100);
 
 /// The source address, its interface, and which of their sockets.
 type SendSocketKey = (IpAddr, u32, usize);
@@ -81,6 +83,8 @@ pub struct Endpoint {
     epoch: Instant,
     delayed_acks: Lock<Vec<Qpn>>,
     has_delayed_acks: AtomicBool,
+    /// Grows with each batch, and is odd while one is being handled.
+    dispatches: AtomicU64,
 }
 
 impl Endpoint {
@@ -99,6 +103,7 @@ impl Endpoint {
             epoch: Instant::now(),
             delayed_acks: Lock::default(),
             has_delayed_acks: AtomicBool::new(false),
+            dispatches: AtomicU64::new(0),
         });
         links.poll_owner.start(endpoint.clone())?;
         endpoint.join_groups();
@@ -328,10 +333,21 @@ impl Source for Endpoint {
         let socket = self.socket.lock().clone();
         let received = socket.is_some_and(|socket| batch.fill(socket.unverified()));
         if received {
+            let begun = self.dispatches.load(Relaxed) | 1;
+            self.dispatches.store(begun, Relaxed);
             self.dispatch(&batch);
+            self.dispatches.store(begun + 1, Release);
         }
         self.run_timers();
         received
+    }
+
+    fn wait_for_acks(&self) {
+        let Some(seen) = Some(self.dispatches.load(Acquire)).filter(|count| count % 2 == 1) else { return };
+        let (deadline, mut backoff) = (Instant::now() + LONGEST_BATCH, Backoff::default());
+        while self.dispatches.load(Acquire) == seen && Instant::now() < deadline {
+            backoff.wait();
+        }
     }
 
     fn flush_acks(&self) {

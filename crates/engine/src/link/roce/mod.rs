@@ -1,6 +1,7 @@
 //! RoCE v2: the link to other hosts, over UDP port 4791. The protocol's state machines are in `proto`; this joins them to
 //! queues, memory and sockets.
 
+mod ack_delay;
 mod batch;
 mod connection;
 mod datagram;
