@@ -3,8 +3,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crc_fast::{CrcAlgorithm, Digest};
-
 use super::packet::Bth;
 use crate::Gid;
 
@@ -87,10 +85,10 @@ impl Flow {
         udp[UDP..][..BTH].copy_from_slice(bth);
         udp[UDP + 4] = 0xff;
 
-        let mut digest = Digest::new(CrcAlgorithm::Crc32IsoHdlc);
+        let mut digest = crc32fast::Hasher::new();
         digest.update(&masked[..LRH + ip_length + UDP + BTH]);
         digest.update(rest);
-        Some(digest.finalize() as u32)
+        Some(digest.finalize())
     }
 }
 
