@@ -28,6 +28,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a program with softfabric in place of the RDMA libraries
     Run(run::Options),

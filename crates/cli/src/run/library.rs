@@ -59,10 +59,9 @@ impl fmt::Display for NoDirectory {
 pub fn unpack() -> Result<PathBuf, NoDirectory> {
     let inherited = umask(Mode::RWXG | Mode::RWXO);
     let mut refused = Vec::new();
-    let mut places = Vec::from_iter(candidates());
-    places.sort_by_key(|place| geteuid().is_root() && !is_open_to_all(place));
-    let found =
-        places.into_iter().find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
+    let suits = |place: &PathBuf| !geteuid().is_root() || is_open_to_all(place);
+    let mut places = candidates().filter(suits).chain(candidates().filter(|place| !suits(place)));
+    let found = places.find_map(|place| unpack_under(&place).map_err(|why| refused.push((place, why))).ok());
     umask(inherited);
     found.ok_or(NoDirectory(refused))
 }
