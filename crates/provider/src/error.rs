@@ -23,6 +23,8 @@ pub enum Error {
     Cm(#[from] engine::cm::Error),
     #[error("the provider does not offer {0}")]
     Unsupported(&'static str),
+    #[error("the object was opened with FI_WAIT_NONE, so it cannot be waited for")]
+    NoWaitObject,
     #[error("the flags {0:#x} are not supported in this call")]
     Flags(u64),
     #[error("the endpoint was opened without {0}: ask for it in the hints")]
@@ -66,7 +68,7 @@ impl Error {
             Self::OtherDomain => return EDOMAIN,
             Self::Again => Errno::AGAIN,
             Self::Interrupted => Errno::INTR,
-            Self::Unsupported(_) => Errno::NOSYS,
+            Self::Unsupported(_) | Self::NoWaitObject => Errno::NOSYS,
             Self::Capability(_) | Self::NoAtomic { .. } => Errno::OPNOTSUPP,
             Self::NotConnected => Errno::NOTCONN,
             Self::NoAddress(_) | Self::Unequal { .. } => Errno::INVAL,
@@ -138,6 +140,7 @@ faults! {
     Protocol = 9, Errno::PROTO.raw_os_error(), c"the peer sent something that the provider's protocol does not allow";
     Resources = 10, Errno::NOMEM.raw_os_error(), c"the device had no room for the operation";
     BadAddress = 11, Errno::INVAL.raw_os_error(), c"the address could not be inserted";
+    NullBuffer = 12, Errno::FAULT.raw_os_error(), c"the message has bytes, but its receive's buffer is NULL";
 }
 
 impl Fault {

@@ -94,9 +94,15 @@ impl Buffer {
 pub struct Buffers {
     pieces: ArrayVec<Buffer, MAX_PIECES>,
     length: usize,
+    pub(crate) is_null: bool,
 }
 
 impl Buffers {
+    /// For a receive whose buffer is NULL. As on a card, it fails only if a message has bytes to put there.
+    pub fn null() -> Self {
+        Self { is_null: true, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn push(&mut self, piece: Buffer) -> Result<()> {
         if piece.length == 0 {

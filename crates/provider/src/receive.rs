@@ -191,7 +191,7 @@ impl State {
         entry.buffer = buffers.pieces().first().map_or(0, |piece| piece.address());
         if envelope.length > buffers.bytes() {
             (entry.length, entry.overflow) = (buffers.bytes(), (envelope.length - buffers.bytes()) as u32);
-            entry.fault = Some(Fault::Truncated);
+            entry.fault = Some(if buffers.is_null { Fault::NullBuffer } else { Fault::Truncated });
         }
         let pending = PendingCompletion { entry, reports, multi_recv_ref };
         if envelope.kind != Kind::Message {

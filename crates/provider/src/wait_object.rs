@@ -32,11 +32,7 @@ impl WaitObject {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if self.kind == WAIT_NONE {
-            Err(Error::rule("the object was opened with FI_WAIT_NONE, so it cannot be waited for"))
-        } else {
-            Ok(())
-        }
+        if self.kind == WAIT_NONE { Err(Error::NoWaitObject) } else { Ok(()) }
     }
 
     /// Repeats `attempt`, sleeping between tries. When it finds nothing, it must arm the [`Notifier`]. Returns `None` on

@@ -66,6 +66,19 @@ pub fn list(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
 }
 
 #[inline(always)]
+fn one_to_fill(address: usize, length: usize) -> Result<Buffers, Error> {
+    if address == 0 && length != 0 { Ok(Buffers::null()) } else { one(address, length) }
+}
+
+#[inline(always)]
+fn list_to_fill(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
+    match input_list(pieces, count, "iov")? {
+        [only] => one_to_fill(only.iov_base as usize, only.iov_len),
+        _ => list(pieces, count),
+    }
+}
+
+#[inline(always)]
 pub fn plain(destination: u64, data: Option<u64>, context: usize) -> TransmitArgs {
     TransmitArgs { destination, context, data, flag_source: FlagSource::Default }
 }
@@ -101,16 +114,16 @@ fn receive(ep: *mut fid_ep, wanted: ReceiveArgs, buffers: Buffers) -> Result<isi
 operations! {
     data_path;
     fn fi_recv(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, source: u64, context: usize) -> Count {
-        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, one(buffer, length)?)
+        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, one_to_fill(buffer, length)?)
     }
 
     fn fi_recvv(ep: *mut fid_ep, iov: *const iovec, _desc: Ignored, count: usize, source: u64, context: usize) -> Count {
-        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, list(iov, count)?)
+        receive(ep, ReceiveArgs { source, tag: None, context, flags: None }, list_to_fill(iov, count)?)
     }
 
     fn fi_recvmsg(ep: *mut fid_ep, message: *const fi_msg, flags: u64) -> Count {
         let fi_msg { msg_iov, iov_count, addr, context, .. } = *input(message, "msg")?;
-        receive(ep, ReceiveArgs { source: addr, tag: None, context, flags: Some(flags) }, list(msg_iov, iov_count)?)
+        receive(ep, ReceiveArgs { source: addr, tag: None, context, flags: Some(flags) }, list_to_fill(msg_iov, iov_count)?)
     }
 
     fn fi_send(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, to: u64, context: usize) -> Count {
@@ -139,17 +152,17 @@ operations! {
     }
 
     fn fi_trecv(ep: *mut fid_ep, buffer: usize, length: usize, _desc: Ignored, source: u64, tag: u64, ignore: u64, context: usize) -> Count {
-        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, one(buffer, length)?)
+        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, one_to_fill(buffer, length)?)
     }
 
     fn fi_trecvv(ep: *mut fid_ep, iov: *const iovec, _desc: Ignored, count: usize, source: u64, tag: u64, ignore: u64, context: usize) -> Count {
-        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, list(iov, count)?)
+        receive(ep, ReceiveArgs { source, tag: Some((tag, ignore)), context, flags: None }, list_to_fill(iov, count)?)
     }
 
     /// A peek or a discard fills no buffer, and programs leave that part of the structure unset.
     fn fi_trecvmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> Count {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *input(message, "msg")?;
-        let buffers = if flags & (PEEK | DISCARD) == 0 { list(msg_iov, iov_count)? } else { Buffers::default() };
+        let buffers = if flags & (PEEK | DISCARD) == 0 { list_to_fill(msg_iov, iov_count)? } else { Buffers::default() };
         receive(ep, ReceiveArgs { source: addr, tag: Some((tag, ignore)), context, flags: Some(flags) }, buffers)
     }
 

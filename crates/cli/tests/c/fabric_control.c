@@ -95,9 +95,9 @@ CASE(calls_out_of_order_or_out_of_bounds_are_refused_with_a_reason)
     REFUSES(fi_inject(node.ep, big, sizeof big, self), FI_EMSGSIZE, "4097 bytes, above the limit of 4096");
     REFUSES(fi_send(node.ep, big, node.info->ep_attr->max_msg_size + 1, NULL, self, NULL), FI_EMSGSIZE, "the transfer");
     REFUSES(fi_sendv(node.ep, five, NULL, 5, self, NULL), FI_EINVAL, "iov_limit");
-    REFUSES(fi_recv(node.ep, NULL, 1, NULL, 0, NULL), FI_EINVAL, "a buffer is NULL");
+    REFUSES(fi_send(node.ep, NULL, 1, NULL, self, NULL), FI_EINVAL, "a buffer is NULL");
     REFUSES(fi_sendmsg(node.ep, &(struct fi_msg){0}, FI_TRIGGER), FI_EBADFLAGS, "flags 0x100000");
-    REFUSES(fi_cq_sread(node.cq, big, 1, NULL, -1), FI_EINVAL, "FI_WAIT_NONE");
+    REFUSES(fi_cq_sread(node.cq, big, 1, NULL, -1), FI_ENOSYS, "FI_WAIT_NONE");
     REFUSES(fi_mr_reg(node.domain, (void *)4096, 1, FI_REMOTE_READ, 0, 0, 0, &mr, NULL), FI_EFAULT, "nothing is mapped");
     REFUSES(fi_join(node.ep, big, 0, NULL, NULL), FI_ENOSYS, "multicast");
     REFUSES(fi_close(&node.cq->fid), FI_EBUSY, "completion queue is still used");

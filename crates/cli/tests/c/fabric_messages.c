@@ -106,6 +106,24 @@ CASE(a_message_longer_than_its_receive_is_truncated)
     }
 }
 
+CASE(a_receive_without_a_buffer_fails_only_when_bytes_come)
+{
+    static const size_t lengths[] = {0, 1, LONG, 0};
+    struct node node = pair((struct shape){0});
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        if (initiator) {
+            OK(fi_tsend(node.ep, pattern(LONG, i), lengths[i], NULL, node.peer, 9, CONTEXT(1)));
+            expect(&node, 1, FI_TAGGED | FI_SEND, 0);
+            continue;
+        }
+        OK(i % 2 ? fi_trecv(node.ep, NULL, LONG, NULL, 0, 9, 0, CONTEXT(1))
+                 : fi_trecvv(node.ep, &(struct iovec){NULL, LONG}, NULL, 1, 0, 9, 0, CONTEXT(1)));
+        struct fi_cq_err_entry entry = expect(&node, 1, FI_TAGGED | FI_RECV, lengths[i] ? FI_EFAULT : 0);
+        EQUAL(entry.len, 0);
+        CHECK(!lengths[i] || strstr(fi_cq_strerror(node.cq, entry.prov_errno, NULL, NULL, 0), "buffer is NULL"));
+    }
+}
+
 static struct fi_cq_err_entry peek(struct node *node, uint64_t tag, void *context, uint64_t flags, int error)
 {
     OK(fi_trecvmsg(node->ep, &(struct fi_msg_tagged){.tag = tag, .context = context}, flags));

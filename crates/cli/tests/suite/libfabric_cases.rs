@@ -110,6 +110,7 @@ programs! {
         every_size_arrives_whole_on_a_connected_endpoint: one_host,
         tags_match_in_order_under_their_ignore_bits: one_host,
         a_message_longer_than_its_receive_is_truncated: one_host,
+        a_receive_without_a_buffer_fails_only_when_bytes_come: one_host,
         a_message_can_be_peeked_claimed_and_discarded: one_host,
         a_directed_receive_takes_only_its_source: one_host,
         one_buffer_takes_many_messages_and_is_released_last: one_host,
