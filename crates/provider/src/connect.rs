@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use engine::cm::{self, Detail, Parameters};
 use engine::{LinkKind, Settings, Transport, report};
-use wire::cm::{CmEventType, PortSpace};
+use wire::cm::{CmEventType, PortSpace, RejectReason};
 
 use crate::addresses::Peer;
 use crate::connection::{Connection, Phase, Work};
@@ -208,7 +208,8 @@ impl State {
                 let Some(receiver) = self.receive_context(endpoint, context) else { return id.destroy() };
                 match self.accept_on_demand(endpoint, receiver, name, id) {
                     Ok(key) if is_one_way => self.unroute(key),
-                    Ok(_) => {}
+                    // The peer has withdrawn its request.
+                    Ok(_) | Err(Error::Cm(cm::Error::WrongPhase { .. })) => {}
                     Err(error) => report("libfabric", format_args!("cannot accept a connection from {name}: {error}")),
                 }
             }
@@ -219,8 +220,13 @@ impl State {
 
     fn hear_of(&mut self, key: usize, mut event: cm::Event) {
         let connection = &self.connections[key];
-        // A refused queue pair is about to be destroyed, and flushing it first would only add a line on stderr.
-        event.settle((event.kind == CmEventType::ConnectResponse).then_some(&connection.qp as _));
+        // The program knows nothing of a connection on demand, so a peer that gives one up deserves no line.
+        let is_withdrawn = (event.kind, event.status) == (CmEventType::Rejected, RejectReason::Timeout as i32)
+            && self.endpoints[connection.endpoint].kind == EndpointKind::Connectionless;
+        if !is_withdrawn {
+            // A refused queue pair is about to be destroyed, and flushing it first would only add a line on stderr.
+            event.settle((event.kind == CmEventType::ConnectResponse).then_some(&connection.qp as _));
+        }
         let data = if let Some(ConnectData::Data(data)) = ConnectData::of(&event) { data } else { Vec::new() };
         let kind = event.kind;
         drop(event);

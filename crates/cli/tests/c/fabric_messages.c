@@ -3,6 +3,7 @@
 
 #include <malloc.h>
 #include <netinet/in.h>
+#include <signal.h>
 
 #define LONG 100000
 
@@ -338,6 +339,22 @@ CASE(streams_that_start_at_once_in_both_directions_keep_their_order)
         OK(next_entry(&node).err);
     for (int i = 0; i < MESSAGES; i++)
         EQUAL(in[i][0], i + 1);
+}
+
+CASE(a_peer_that_leaves_while_it_connects_is_no_fault_of_the_listeners)
+{
+    struct node node = pair((struct shape){0});
+    if (initiator) {
+        OK(kill(target_pid, SIGSTOP));
+        OK(fi_send(node.ep, "", 1, NULL, node.peer, CONTEXT(1)));
+        usleep(200000);
+        close_node(&node);
+        usleep(200000);
+        OK(kill(target_pid, SIGCONT));
+    }
+    meet();
+    for (int look = 0; !initiator && look < 20; look++, usleep(10000))
+        expect_nothing(&node);
 }
 
 CASE(an_inject_arrives_though_its_endpoint_closes_at_once)

@@ -120,6 +120,7 @@ programs! {
         a_directed_receive_knows_its_source_by_any_of_its_addresses: two_hosts,
         datagrams_arrive_and_one_to_nobody_is_lost_quietly: one_host two_hosts,
         streams_that_start_at_once_in_both_directions_keep_their_order: one_host lossy iwarp,
+        a_peer_that_leaves_while_it_connects_is_no_fault_of_the_listeners: one_host,
         an_inject_arrives_though_its_endpoint_closes_at_once: one_host lossy,
         a_send_can_complete_on_delivery_or_on_the_match: one_host,
     }
