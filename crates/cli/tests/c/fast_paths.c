@@ -18,7 +18,9 @@ static void poll_until_told(struct end *e)
 
 static void move_large_ranges(bool target_polls)
 {
-    static const size_t lengths[] = {512 << 10, (1 << 20) + 3, (2 << 20) + 8, (2 << 20) + (256 << 10) + 1, LARGE - 17};
+    static const size_t lengths[] = {
+        256 << 10, (256 << 10) + 1, 512 << 10, (1 << 20) + 3, (2 << 20) + 8, (2 << 20) + (256 << 10) + 1, LARGE - 22,
+    };
     static const enum ibv_wr_opcode opcodes[] = {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_SEND};
     struct end *e = connected_pair(WITH(.size = LARGE));
     for (size_t turn = 0; turn < COUNT(lengths) * COUNT(opcodes); turn++) {

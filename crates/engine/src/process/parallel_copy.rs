@@ -13,8 +13,8 @@ use sys::{Backoff, Direction, Extent, PeerMemory, Span, clock};
 use super::{Peer, Process};
 
 /// Below this, waking a helper and the further system calls cost what they would save.
-pub const WORTH_SHARING: usize = 512 << 10;
-const CHUNK: usize = 256 << 10;
+pub const WORTH_SHARING: usize = 256 << 10;
+const LONGEST_CHUNK: usize = 256 << 10;
 /// How long the progress thread waits for the next offer of a stream, in nanoseconds. Waking it again takes as long.
 const LINGER: u64 = 60_000;
 /// How long that thread helps before it sees to its other work.
@@ -47,13 +47,14 @@ impl Peer {
             |ours: Span<'_>, theirs: Extent| unsafe { memory.transfer(Some(guard), direction, &[ours], &[theirs]) };
         let end = (remote.address + remote.length) as usize;
         let tail = if direction == Direction::ToPeer { sys::last_word_length(end) } else { 0 };
-        while local.len() >= WORTH_SHARING / 2 && clock() >= self.help.paused_until.load(Relaxed) {
-            let length = (local.len() - tail).min(MAX_CHUNKS * CHUNK);
+        let each = local.len().div_ceil(2).next_multiple_of(64).min(LONGEST_CHUNK);
+        while local.len() > each + tail && clock() >= self.help.paused_until.load(Relaxed) {
+            let length = (local.len() - tail).min(MAX_CHUNKS * each);
             let chunk = |index: usize| {
-                let (skip, size) = (index * CHUNK, CHUNK.min(length - index * CHUNK));
+                let (skip, size) = (index * each, each.min(length - index * each));
                 (local.split(skip).1.split(size).0, remote.split(skip as u64).1.split(size as u64).0)
             };
-            let chunks = (0..length.div_ceil(CHUNK)).map(chunk).map(|(ours, theirs)| (theirs, ours.into()));
+            let chunks = (0..length.div_ceil(each)).map(chunk).map(|(ours, theirs)| (theirs, ours.into()));
             let Some(offered) = self.arena.live.offer.make(process, guard, direction, chunks) else { break };
             self.share(process, memory, &offered, |index| {
                 let (ours, theirs) = chunk(index);
