@@ -6,13 +6,13 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Registry, Token};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit};
 use sys::{Descriptor, ParentOnly, Poller, Segment};
 use wire::{Gid, Psn};
 
@@ -32,6 +32,8 @@ const BATCHES_PER_TURN: usize = 16;
 /// socket.
 const MAX_UNREAD: u32 = 16;
 const SPARE_DESCRIPTORS: usize = 4;
+/// How often an agent that serves only the process that has adopted it looks whether that one waits for its end.
+const LOOK_AT_PARENT: Duration = Duration::from_millis(250);
 
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
 pub fn serve_standard_input() -> io::Result<()> {
@@ -92,9 +94,15 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
         while !events.iter().any(|event| event.token() == LISTENER) && !agent.is_done() {
             let deadline = agent.cm.poll_timeout().into_iter().chain(agent.subnet.poll_timeout(Instant::now())).min();
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let parent = agent.parent_as_last_member();
+            let timeout = timeout.into_iter().chain(parent.map(|_| LOOK_AT_PARENT)).min();
             match agent.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => events.iter().for_each(|event| agent.handle_ready(event.token())),
+            }
+            // The parent then starts another, as a thread of its own.
+            if events.is_empty() && parent.is_some_and(sys::waits_only_for_agents) {
+                return Ok(());
             }
             agent.cm.handle_timeout(Instant::now());
             agent.subnet.handle_timeout(Instant::now());
@@ -175,6 +183,12 @@ impl Member {
 impl Agent {
     fn is_done(&mut self) -> bool {
         self.connections.is_empty() && !(self.wire.is_some() && self.cm.is_disconnecting(Instant::now()))
+    }
+
+    fn parent_as_last_member(&self) -> Option<Pid> {
+        let mut pids = self.members().map(|member| member.identity.pid);
+        let only = pids.next().filter(|&first| pids.all(|pid| pid == first) && !crate::runs_in_this_process())?;
+        rustix::process::getppid().filter(|parent| parent.as_raw_nonzero().get() as u32 == only)
     }
 
     fn members(&self) -> impl Iterator<Item = &Member> {

@@ -40,7 +40,7 @@ pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
 pub use mappings::{Backing, FileWindow, Inspection, RangeFault, Scratch, inspect_range, prefault, segment_at};
 pub use modules::module_at;
-pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children};
+pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children, waits_only_for_agents};
 pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};
 pub use rustix::param::page_size;
 pub use shared::{

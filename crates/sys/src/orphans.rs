@@ -1,7 +1,7 @@
 //! A container's process 1, like any subreaper, adopts the agent that one of its descendants has started. While it has the
 //! device open that agent stays, so a wait for all its children would never end.
 //!
-//! Nothing here allocates or locks, as programs wait for children in signal handlers.
+//! A process's look at itself neither allocates nor locks, as programs wait for children in signal handlers.
 
 use std::ffi::CStr;
 use std::fmt::Write;
@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use arrayvec::ArrayString;
 use rustix::fs::{CWD, Mode, OFlags, RawDir};
+use rustix::process::Pid;
 
 /// The name that the agent's process gives itself. The kernel keeps no more than these 15 bytes.
 pub const AGENT_NAME: &CStr = c"softfabric-agen";
@@ -26,25 +27,39 @@ pub fn adopts_orphans() -> bool {
 /// Whether this process has opened a device, has children, and all of them are agents.
 #[inline]
 pub fn has_only_agents_as_children() -> bool {
-    crate::threads::has_started_any() && adopts_orphans() && count_agents().is_some_and(|agents| agents != 0)
+    crate::threads::has_started_any()
+        && adopts_orphans()
+        && inspect("/proc/self/task").is_some_and(|children| children.agents != 0)
+}
+
+/// Whether the process sleeps in a wait that only an agent's end can finish.
+pub fn waits_only_for_agents(process: Pid) -> bool {
+    inspect(&format!("/proc/{process}/task")).is_some_and(|children| children.agents != 0 && children.is_awaited)
+}
+
+#[derive(Default)]
+struct Children {
+    agents: usize,
+    is_awaited: bool,
 }
 
 /// `None` if some child is no agent, or `/proc` does not say.
 #[cold]
-fn count_agents() -> Option<usize> {
-    let (tasks, mut room, mut agents) = (open(CWD, "/proc/self/task")?, [MaybeUninit::uninit(); 512], 0);
+fn inspect(tasks: &str) -> Option<Children> {
+    let (tasks, mut room, mut found) = (open(CWD, tasks)?, [MaybeUninit::uninit(); 512], Children::default());
     let mut threads = RawDir::new(&tasks, &mut room);
     while let Some(thread) = threads.next() {
         let (thread, mut list, mut name) = (thread.ok()?, [0; 256], [0; 32]);
         let thread = thread.file_name().to_str().ok()?;
+        found.is_awaited |= read(&tasks, format_args!("{thread}/wchan"), &mut name) == Some("do_wait");
         // A thread that has just ended has passed its children on.
         let children = read(&tasks, format_args!("{thread}/children"), &mut list).unwrap_or_default();
         for child in children.split_ascii_whitespace() {
             let name = read(CWD, format_args!("/proc/{child}/comm"), &mut name)?;
-            agents += (name.trim_end().as_bytes() == AGENT_NAME.to_bytes()).then_some(1)?;
+            found.agents += (name.trim_end().as_bytes() == AGENT_NAME.to_bytes()).then_some(1)?;
         }
     }
-    Some(agents)
+    Some(found)
 }
 
 fn open(directory: impl AsFd, path: &str) -> Option<OwnedFd> {

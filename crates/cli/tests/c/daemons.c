@@ -11,6 +11,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "ids.h"
@@ -349,9 +350,10 @@ CASE(a_subreaper_can_wait_for_all_its_children)
     carry_a_message(client, expect(server, EVENT(ESTABLISHED)));
 }
 
-CASE(a_subreaper_does_not_wait_for_the_agent_that_its_child_started)
+/* Returns the child that has started the agent. It is about to exit with 42. */
+static pid_t adopt_the_agent(void)
 {
-    int opened[2], joined[2], status;
+    int opened[2], joined[2];
     OK(prctl(PR_SET_CHILD_SUBREAPER, 1) || pipe(opened) || pipe(joined));
     alarm(30);
     pid_t child = fork();
@@ -366,6 +368,14 @@ CASE(a_subreaper_does_not_wait_for_the_agent_that_its_child_started)
     OK(waitid(P_PID, the_agent(), &details, WEXITED | WNOHANG));
     EQUAL(waitpid(-1, NULL, WNOHANG), 0);
     EQUAL(write(joined[1], "", 1), 1);
+    return child;
+}
+
+CASE(a_subreaper_does_not_wait_for_the_agent_that_its_child_started)
+{
+    int status;
+    siginfo_t details;
+    pid_t child = adopt_the_agent();
     EQUAL(wait(&status), child);
     EQUAL(WEXITSTATUS(status), 42);
     FAILS(wait(NULL), ECHILD);
@@ -373,5 +383,22 @@ CASE(a_subreaper_does_not_wait_for_the_agent_that_its_child_started)
     FAILS(wait4(-1, NULL, 0, NULL), ECHILD);
     FAILS(waitpid(-1, NULL, WNOHANG), ECHILD);
     FAILS(waitid(P_ALL, 0, &details, WEXITED), ECHILD);
+    connect_and_send();
+}
+
+CASE(an_adopted_agent_ends_when_a_system_call_waits_for_it)
+{
+    adopt_the_agent();
+    while (syscall(SYS_wait4, -1, NULL, 0, NULL) > 0)
+        continue;
+    EQUAL(errno, ECHILD);
+    connect_and_send();
+}
+
+CASE(an_adopted_agent_ends_when_its_parent_waits_with_sigchld_ignored)
+{
+    signal(SIGCHLD, SIG_IGN);
+    adopt_the_agent();
+    FAILS(wait(NULL), ECHILD);
     connect_and_send();
 }

@@ -76,6 +76,8 @@ programs! {
         registering_works_in_a_chroot: as_root Link::ALL,
         a_subreaper_can_wait_for_all_its_children: as_user [OneHost],
         a_subreaper_does_not_wait_for_the_agent_that_its_child_started: as_user [OneHost],
+        an_adopted_agent_ends_when_a_system_call_waits_for_it: as_user [OneHost],
+        an_adopted_agent_ends_when_its_parent_waits_with_sigchld_ignored: as_user [OneHost],
     }
     pages {
         a_write_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
