@@ -213,7 +213,9 @@ CASE(an_address_space_of_1_gib_is_enough)
 /* The kernel keeps peers out of an undumpable process, so long requests reach it in fragments. */
 CASE(a_write_that_loses_its_later_pages_fails_in_its_turn_at_an_undumpable_target)
 {
-    enum { KEPT = 1 << 16 };
+    enum { KEPT = 1 << 16, NOBODY = 65534 };
+    /* Root would not be kept out. */
+    OK(!geteuid() && setuid(NOBODY));
     split();
     OK(prctl(PR_SET_DUMPABLE, initiator));
     struct end *e = join(open_end(WITH(.memory = of_a_file(), .size = SIZE)));
