@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
 use crate::events::EventQueue;
+use crate::registry::UseCount;
 
 pub struct ContextState {
     pub device: Arc<str>,
@@ -13,6 +14,9 @@ pub struct ContextState {
     pub has_failed: AtomicBool,
     /// The last queue pair to go asked for inline room and was never used, as when a library searches for that limit.
     pub is_probing: AtomicBool,
+    /// The domains, channels, completion queues and queue pairs that have not ended. Whatever else needs the device uses one
+    /// of those. References cannot tell, as our threads may hold a destroyed object for a moment.
+    pub objects: UseCount,
 }
 
 impl ContextState {

@@ -143,13 +143,6 @@ impl PollOwner {
         }
     }
 
-    /// Waits for whoever is serving the link, and so for the queue pairs that it holds.
-    pub fn take_a_turn(&self) {
-        if self.link.get().and_then(|(source, _)| source.upgrade()).is_some_and(|source| source.serve(true)) {
-            self.note_activity();
-        }
-    }
-
     /// Something was sent or received, so timers may be running.
     #[inline]
     pub fn note_activity(&self) {

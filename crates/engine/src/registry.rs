@@ -1,8 +1,8 @@
 //! The bookkeeping that all kinds of object share: tables by slot, limits, and counts of users.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
-use std::sync::{Arc, Weak};
 
 use sys::Lock;
 
@@ -21,13 +21,11 @@ pub struct Registry<T> {
 struct Slots<T> {
     objects: Vec<Option<Arc<T>>>,
     free: VecDeque<usize>,
-    /// Removed, but some thread may still hold them.
-    removed: Vec<Weak<T>>,
 }
 
 impl<T> Registry<T> {
     pub fn new(what: &'static str, most: usize) -> Self {
-        Self { what, most, slots: Lock::new(Slots { objects: Vec::new(), free: VecDeque::new(), removed: Vec::new() }) }
+        Self { what, most, slots: Lock::new(Slots { objects: Vec::new(), free: VecDeque::new() }) }
     }
 
     /// Makes an object in a free slot.
@@ -46,21 +44,9 @@ impl<T> Registry<T> {
 
     pub fn remove(&self, slot: usize) {
         let mut slots = self.slots.lock();
-        if let Some(object) = slots.objects[slot].take() {
+        if slots.objects[slot].take().is_some() {
             slots.free.push_back(slot);
-            slots.removed.retain(|earlier| earlier.strong_count() != 0);
-            slots.removed.push(Arc::downgrade(&object));
         }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        let slots = self.slots.lock();
-        slots.free.len() == slots.objects.len()
-    }
-
-    /// The objects that have been removed since the last call, or at least those that are still held.
-    pub fn take_removed(&self) -> Vec<Weak<T>> {
-        std::mem::take(&mut self.slots.lock().removed)
     }
 
     pub fn get(&self, slot: usize) -> Option<Arc<T>> {

@@ -21,7 +21,7 @@ export! {
     }
 
     "IBVERBS_1.0" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> OrErrno {
-        destroy(channel, |channel| channel.check_unused())
+        destroy(channel, |channel| channel.destroy())
     }
 
     "IBVERBS_1.1" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: c_uint) -> Void {

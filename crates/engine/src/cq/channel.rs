@@ -31,6 +31,7 @@ impl Channel {
     pub(crate) fn new(context: &Arc<ContextState>, process: &Arc<Process>) -> Result<Arc<Self>> {
         let (serial, fd) = (process.next_serial(), Arc::new(EventFd::new()?));
         process.channels.add(serial, &fd);
+        context.objects.enter();
         Ok(Arc::new(Self { context: context.clone(), process: process.clone(), serial, fd, members: Lock::default() }))
     }
 
@@ -81,10 +82,11 @@ impl Channel {
         }
     }
 
-    pub fn check_unused(&self) -> Result<()> {
+    pub fn destroy(&self) -> Result<()> {
         match self.members.lock().by_slot.len() {
-            0 => Ok(()),
-            count => Err(Error::InUse { what: "completion channel", count, users: "completion queues" }),
+            0 => self.context.objects.leave(),
+            count => return Err(Error::InUse { what: "completion channel", count, users: "completion queues" }),
         }
+        Ok(())
     }
 }

@@ -163,6 +163,7 @@ impl CompletionQueue {
             }))
         })?;
         cq.options.channel.iter().for_each(|channel| channel.join(&cq));
+        context.objects.enter();
         Ok(cq)
     }
 
@@ -323,6 +324,7 @@ impl CompletionQueue {
         self.release();
         self.channel_events.wait("ibv_destroy_cq", "ibv_ack_cq_events");
         self.events.retire("ibv_destroy_cq");
+        self.context.objects.leave();
         Ok(())
     }
 

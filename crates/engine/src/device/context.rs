@@ -3,7 +3,6 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use agent::XrcOpening;
 use rustix::event::epoll;
@@ -23,7 +22,7 @@ use crate::mr::{DeviceMemory, Domain, XrcDomain};
 use crate::port::Port;
 use crate::process::{Node, Process};
 use crate::qp::{QueuePair, Queues};
-use crate::registry::Quota;
+use crate::registry::{Quota, UseCount};
 use crate::rq::SharedReceiveQueue;
 use crate::settings::Settings;
 
@@ -53,6 +52,7 @@ impl Context {
             events: Arc::new(EventQueue::new(&event_fd)),
             has_failed: AtomicBool::new(false),
             is_probing: AtomicBool::new(false),
+            objects: UseCount::default(),
         });
         device.tables.add_context(&state);
         let Process { settings, ports, node, generation, .. } = &*device.tables.process;
@@ -87,31 +87,8 @@ impl Context {
     /// context that must stay valid though nobody will close it.
     pub fn suspend_if_unused(&self) {
         self.may_be_suspended.store(true, Relaxed);
-        let unused = self.device.locked().take_if(|device| {
-            // The link's thread may still hold a queue pair that the program has destroyed.
-            device.tables.qps.links.poll_owner.take_a_turn();
-            if device.tables.cqs.queues.is_empty() {
-                self.wait_for_destroyed(&device.tables);
-            }
-            Arc::strong_count(&self.state) == 1
-        });
+        let unused = self.device.locked().take_if(|_| self.state.objects.get() == 0);
         unused.into_iter().for_each(Device::keep_if_removed);
-    }
-
-    /// Any of our threads may hold a destroyed queue for a moment, and nothing looks at the context again when it lets go.
-    fn wait_for_destroyed(&self, Tables { qps, cqs, .. }: &Tables) {
-        const LONGEST: Duration = Duration::from_millis(250);
-        let (pairs, queues) = (qps.pairs.take_removed(), cqs.queues.take_removed());
-        let is_held =
-            || pairs.iter().any(|qp| qp.strong_count() != 0) || queues.iter().any(|cq| cq.strong_count() != 0);
-        let (deadline, mut backoff) = (Instant::now() + LONGEST, sys::Backoff::default());
-        if is_held() {
-            while Arc::strong_count(&self.state) != 1 && is_held() && Instant::now() < deadline {
-                backoff.wait();
-            }
-            // The last holder may still be dropping the fields.
-            std::thread::sleep(Duration::from_millis(1));
-        }
     }
 
     fn with<T>(&self, action: impl FnOnce(&Tables) -> Result<T>) -> Result<T> {

@@ -32,6 +32,7 @@ impl Domain {
         let domain =
             Arc::new(Self { context: context.clone(), table: table.clone(), handle, users: UseCount::default() });
         table.live_domains.lock().insert(handle, Arc::downgrade(&domain));
+        context.objects.enter();
         Ok(domain)
     }
 
@@ -39,6 +40,7 @@ impl Domain {
         self.users.check_none("protection domain", "regions, windows, queues or address handles")?;
         self.table.domains.give_back(1);
         self.table.live_domains.lock().remove(&self.handle);
+        self.context.objects.leave();
         Ok(())
     }
 }
@@ -98,6 +100,7 @@ impl XrcDomain {
             return Err(if opening.may_create { Error::XrcDomainExists } else { Error::NoXrcDomain });
         }
         let agent = file.map_or(Weak::new(), |_| Arc::downgrade(&agent));
+        context.objects.enter();
         Ok(Arc::new(Self { context: context.clone(), identity, users: UseCount::default(), agent }))
     }
 
@@ -108,6 +111,7 @@ impl XrcDomain {
         {
             report("ibv_close_xrcd", error);
         }
+        self.context.objects.leave();
         Ok(())
     }
 }

@@ -176,6 +176,7 @@ impl QueuePair {
         counters.slots.fetch_max(slot as u32 + 1, Relaxed);
         record.set_state(Some(QpState::Reset));
         queues.users().for_each(UseCount::enter);
+        self.context.objects.enter();
         self.depths().for_each(|(cq, depth)| _ = cq.fed_depth.fetch_add(depth, Relaxed));
     }
 
@@ -213,5 +214,6 @@ impl QueuePair {
         self.release_handles();
         self.depths().for_each(|(cq, depth)| _ = cq.fed_depth.fetch_sub(depth, Relaxed));
         self.table.pairs.remove(slot_of(self.qpn));
+        self.context.objects.leave();
     }
 }
