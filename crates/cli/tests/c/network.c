@@ -253,10 +253,9 @@ CASE(a_message_that_was_seen_is_acknowledged_though_the_agent_dies_with_its_rece
 }
 
 /* The ACK of a write waits for the reply of a target that has been replying at once. */
-CASE(a_write_completes_though_its_target_has_stopped_replying)
+static void reply_to_all_writes_but_the_last(struct end *e)
 {
     enum { ROUNDS = 200 };
-    struct end *e = connected_pair(WITH());
     volatile uint8_t *flag = (uint8_t *)e->buffer + !initiator, *own = (uint8_t *)e->buffer + initiator;
     for (int round = 1; round <= ROUNDS; round++) {
         while (!initiator && *flag != round)
@@ -267,7 +266,38 @@ CASE(a_write_completes_though_its_target_has_stopped_replying)
         while (initiator && round < ROUNDS && *flag != round)
             continue;
     }
+}
+
+CASE(a_write_completes_though_its_target_has_stopped_replying)
+{
+    reply_to_all_writes_but_the_last(connected_pair(WITH()));
     meet();
+}
+
+/* A child resumes it once this process has ended, however that happens. */
+static void stop_the_agent(void)
+{
+    pid_t agent = the_agent();
+    int ends[2];
+    OK(pipe(ends));
+    if (!fork()) {
+        close(ends[1]);
+        _exit(read(ends[0], ends, 1) || kill(agent, SIGCONT));
+    }
+    OK(kill(agent, SIGSTOP));
+}
+
+/* The agent cannot send what the target owes, as when it ends with the container whose first process exits. */
+CASE(a_write_completes_though_its_target_exits_at_once_and_the_agent_does_not_run)
+{
+    struct end *e = connected_pair(WITH());
+    meet();
+    if (initiator)
+        stop_the_agent();
+    reply_to_all_writes_but_the_last(e);
+    if (initiator)
+        EQUAL(waitpid(target_pid, NULL, 0), target_pid);
+    exit(0);
 }
 
 CASE(one_long_read_needs_one_responder_resource)

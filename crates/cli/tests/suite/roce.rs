@@ -39,6 +39,7 @@ cases! {
         a_message_that_was_seen_is_acknowledged_though_its_receiver_is_killed,
         a_message_that_was_seen_is_acknowledged_though_the_agent_dies_with_its_receiver,
         a_write_completes_though_its_target_has_stopped_replying,
+        a_write_completes_though_its_target_exits_at_once_and_the_agent_does_not_run,
         one_long_read_needs_one_responder_resource,
         a_uc_send_invalidates_a_window;
     routes: an_absent_neighbour_fails_at_the_timeout,

@@ -332,6 +332,10 @@ impl Connection {
         self.owes_ack = false;
     }
 
+    pub(super) fn stop_delaying_ack(&mut self) {
+        self.ack_delay.forbid();
+    }
+
     pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) -> Option<Duration> {
         let pause = self.burst.hold(queue, trigger);
         if pause.is_none() {

@@ -200,6 +200,13 @@ impl Endpoint {
         self.has_delayed_acks.store(true, Release);
     }
 
+    fn release_delayed_acks(&self) {
+        if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
+            std::iter::from_fn(|| self.delayed_acks.lock().pop())
+                .for_each(|qpn| self.with_connection(qpn, Connection::release_ack));
+        }
+    }
+
     fn run_timers(&self) {
         let soonest = self.soonest.load(Relaxed);
         let Some(now) = (soonest != NEVER).then(Instant::now).filter(|&now| soonest <= self.nanos(now)) else { return };
@@ -329,7 +336,7 @@ impl Source for Endpoint {
         let Some(mut batch) = (if wait_for_turn { Some(self.batch.lock()) } else { self.batch.try_lock() }) else {
             return false;
         };
-        self.flush_acks();
+        self.release_delayed_acks();
         let socket = self.socket.lock().clone();
         let received = socket.is_some_and(|socket| batch.fill(socket.unverified()));
         if received {
@@ -351,9 +358,9 @@ impl Source for Endpoint {
     }
 
     fn flush_acks(&self) {
-        if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
-            std::iter::from_fn(|| self.delayed_acks.lock().pop())
-                .for_each(|qpn| self.with_connection(qpn, Connection::release_ack));
-        }
+        self.release_delayed_acks();
+        // The ACK of a write waits on a timer.
+        let timed = self.timed.lock().clone();
+        timed.into_iter().for_each(|qpn| self.with_connection(qpn, Connection::stop_delaying_ack));
     }
 }
