@@ -4,40 +4,10 @@ use std::ffi::{c_int, c_long, c_void};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use intercept::interpose::NextSymbol;
 use intercept::pages::{self, Allocator};
 use libc::off_t;
 
 type Pointer = *mut c_void;
-
-/// Defines each function as `$around`, which is given a closure that calls the hidden definition.
-macro_rules! interpose {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = |$call:ident| $around:expr;)+) => {
-        mod next {
-            $(#[expect(non_upper_case_globals, reason = "named as its function")]
-            pub(super) static $name: super::NextSymbol = super::NextSymbol::new(
-                match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                    Ok(name) => name,
-                    Err(_) => unreachable!(),
-                },
-                None,
-            );)+
-        }
-
-        pub(super) fn find_all() {
-            $(next::$name.get();)+
-        }
-
-        $(#[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: the hidden definition has this signature, and gets the program's own arguments.
-            let $call = || unsafe {
-                std::mem::transmute::<Pointer, unsafe extern "C" fn($($type),*) -> $result>(next::$name.get())($($argument),*)
-            };
-            $around
-        })+
-    };
-}
 
 /// Has `pages` look at a call by its number and arguments.
 macro_rules! system_call {
@@ -51,6 +21,7 @@ static IS_FINDING_FREE: AtomicBool = AtomicBool::new(false);
 
 // The variadic `mremap` and `syscall` get their integers where these signatures do, on x86-64 and on ARM.
 interpose! {
+    extern "C":
     fn munmap(address: Pointer, length: usize) -> c_int = |call| {
         SAW_MUNMAP.store(true, Relaxed);
         system_call!(SYS_munmap, call, address, length)

@@ -1,6 +1,46 @@
 //! The C library functions that this library interposes. Each calls the C library's own, at most with another path or
 //! netlink family, or after saying which memory is about to go. A wait passes over an adopted agent.
 
+macro_rules! c_name {
+    ($text:expr) => {
+        match std::ffi::CStr::from_bytes_with_nul(concat!($text, "\0").as_bytes()) {
+            Ok(name) => name,
+            Err(_) => unreachable!(),
+        }
+    };
+}
+
+/// Defines each function as `$around`, which is given a closure that calls the hidden definition. A `where` changes one
+/// argument for that call. Cancellation points need an ABI that unwinds.
+macro_rules! interpose {
+    (extern $abi:literal: $(
+        fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty
+            = |$call:ident $(where $changed:ident = ($value:expr))?| $around:expr;
+    )+) => {
+        mod next {
+            use intercept::interpose::NextSymbol;
+
+            $(#[expect(non_upper_case_globals, reason = "named as its function")]
+            pub(super) static $name: NextSymbol = NextSymbol::new(c_name!(stringify!($name)), None);)+
+        }
+
+        pub(super) fn find_all() {
+            $(next::$name.get();)+
+        }
+
+        $(#[unsafe(no_mangle)]
+        unsafe extern $abi fn $name($($argument: $type),*) -> $result {
+            type Hidden = unsafe extern $abi fn($($type),*) -> $result;
+            let $call = || {
+                $(let $changed = $value;)?
+                // SAFETY: the hidden definition has this signature, and gets the program's own pointers.
+                unsafe { std::mem::transmute::<*mut std::ffi::c_void, Hidden>(next::$name.get())($($argument),*) }
+            };
+            $around
+        })+
+    };
+}
+
 mod device;
 mod dlopen;
 mod glob;

@@ -4,7 +4,6 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 
-use intercept::interpose::NextSymbol;
 use intercept::netlink;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 
@@ -13,57 +12,37 @@ use crate::guard::{OrMinusOne, guard_uncancellable};
 
 const NETLINK_RDMA: c_int = 20;
 
-/// Each function's body is given the result of the hidden definition, called with the arguments in brackets.
-macro_rules! socket_calls {
-    ($(fn $name:ident = $text:literal ($($arg:ident: $type:ty),*) -> $c:ty: [$($passed:expr),*] |$result:ident| $body:expr;)+) => {
-        $(mod $name {
-            use super::*;
-
-            pub static NEXT: NextSymbol = NextSymbol::new($text, None);
-
-            #[unsafe(no_mangle)]
-            unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $c {
-                type Call = unsafe extern "C-unwind" fn($($type),*) -> $c;
-                // SAFETY: the C library defines the name with this signature.
-                let $result = unsafe { std::mem::transmute::<*mut c_void, Call>(NEXT.get())($($passed),*) };
-                $body
-            }
-        })+
-
-        pub fn find_all() {
-            $($name::NEXT.get();)+
-        }
-    };
-}
-
-socket_calls! {
-    fn socket = c"socket" (family: c_int, kind: c_int, protocol: c_int) -> c_int:
-        [family, kind, if is_rdma(family, protocol) { libc::NETLINK_USERSOCK } else { protocol }] |fd| {
+interpose! {
+    extern "C-unwind":
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int
+        = |call where protocol = (if is_rdma(family, protocol) { libc::NETLINK_USERSOCK } else { protocol })| {
+            let fd = call();
             if fd >= 0 && is_rdma(family, protocol) {
                 netlink::adopt(fd);
             }
             fd
         };
-    fn send = c"send" (fd: c_int, bytes: *mut c_void, length: usize, flags: c_int) -> isize:
-        [fd, bytes, length, flags] |sent| if is_request(fd, sent) { answer(fd, &[iovec { iov_base: bytes, iov_len: length }]) } else { sent };
-    fn sendto = c"sendto" (fd: c_int, bytes: *mut c_void, length: usize, flags: c_int, to: *const sockaddr, size: socklen_t) -> isize:
-        [fd, bytes, length, flags, to, size] |sent| if is_request(fd, sent) { answer(fd, &[iovec { iov_base: bytes, iov_len: length }]) } else { sent };
-    fn sendmsg = c"sendmsg" (fd: c_int, message: *const msghdr, flags: c_int) -> isize:
-        [fd, message, flags] |sent| if is_request(fd, sent) { answer(fd, buffers_of(message)) } else { sent };
+    fn send(fd: c_int, bytes: *mut c_void, length: usize, flags: c_int) -> isize
+        = |call| or_answer(call(), fd, || [iovec { iov_base: bytes, iov_len: length }]);
+    fn sendto(fd: c_int, bytes: *mut c_void, length: usize, flags: c_int, to: *const sockaddr, size: socklen_t) -> isize
+        = |call| or_answer(call(), fd, || [iovec { iov_base: bytes, iov_len: length }]);
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize
+        = |call| or_answer(call(), fd, || buffers_of(message));
 }
 
 fn is_rdma(family: c_int, protocol: c_int) -> bool {
     (family, protocol) == (libc::AF_NETLINK, NETLINK_RDMA)
 }
 
+/// The result of a send, unless the kernel has refused it for being a request to us.
 #[inline]
-fn is_request(fd: c_int, sent: isize) -> bool {
+fn or_answer<B: AsRef<[iovec]>>(sent: isize, fd: c_int, buffers: impl FnOnce() -> B) -> isize {
     if sent >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::ECONNREFUSED) {
-        return false;
+        return sent;
     }
     let is_adopted = netlink::is_adopted(fd);
     sys::set_errno(libc::ECONNREFUSED);
-    is_adopted
+    if is_adopted { answer(fd, buffers().as_ref()) } else { sent }
 }
 
 fn buffers_of<'a>(message: *const msghdr) -> &'a [iovec] {

@@ -27,15 +27,6 @@ fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_cha
     call(if is_redirected { buffer.as_ptr().cast() } else { path })
 }
 
-macro_rules! c_name {
-    ($text:expr) => {
-        match CStr::from_bytes_with_nul(concat!($text, "\0").as_bytes()) {
-            Ok(name) => name,
-            Err(_) => unreachable!(),
-        }
-    };
-}
-
 /// Each line gives names that share a signature, then the arguments before and after the path. A name may have the version
 /// to look for, or a substitute for a C library that lacks it.
 macro_rules! path_calls {
