@@ -16,6 +16,7 @@ mod error;
 mod event_fd;
 mod events;
 mod faults;
+mod fifo;
 mod injector;
 mod link;
 mod mr;

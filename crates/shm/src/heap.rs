@@ -9,7 +9,7 @@ use super::Arena;
 
 pub(crate) const HEAP_UNIT: usize = 1 << 20;
 pub(crate) const HEAP_CHUNKS: usize = 12;
-pub const HEAP_BYTES: usize = Zone::bytes(HEAP_UNIT, HEAP_CHUNKS);
+pub const HEAP_BYTES: usize = Zone::<HEAP_UNIT>::bytes(HEAP_CHUNKS);
 /// Two cache lines, which processors fetch as a pair.
 const ALIGNMENT: usize = 16;
 

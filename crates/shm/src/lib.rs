@@ -69,9 +69,9 @@ const LANE_UNIT: usize = size_of::<Lane>().next_multiple_of(PART_ALIGNMENT);
 const RING_UNIT: usize = size_of::<RingArea>().next_multiple_of(PART_ALIGNMENT);
 const HEAP_START: usize = size_of::<Tables>().next_multiple_of(PART_ALIGNMENT);
 const LANES_START: usize = HEAP_START + HEAP_BYTES;
-const RINGS_START: usize = LANES_START + Zone::bytes(LANE_UNIT, ZONE_CHUNKS);
+const RINGS_START: usize = LANES_START + Zone::<LANE_UNIT>::bytes(ZONE_CHUNKS);
 /// The file is sparse.
-pub const FILE_BYTES: usize = RINGS_START + Zone::bytes(RING_UNIT, ZONE_CHUNKS);
+pub const FILE_BYTES: usize = RINGS_START + Zone::<RING_UNIT>::bytes(ZONE_CHUNKS);
 const ZONE_WORDS: usize = (1 << ZONE_CHUNKS) / 64;
 /// Receive queues: first one for each queue pair, then the shared ones.
 pub const MAX_QUEUES: usize = MAX_QP + MAX_SRQ;
@@ -80,9 +80,9 @@ const ATOMIC_LOCKS: usize = 64;
 /// One process's view of an arena. The tables are mapped whole, and the rest as it comes into use.
 pub struct Arena {
     tables: Segment<Tables>,
-    heap: Zone,
-    lanes: Zone,
-    rings: Zone,
+    heap: Zone<{ heap::HEAP_UNIT }>,
+    lanes: Zone<LANE_UNIT>,
+    rings: Zone<RING_UNIT>,
 }
 
 sys::shared_structs! {
@@ -237,9 +237,9 @@ impl Arena {
         let file = Arc::new(ParentOnly::from(file));
         Ok(Self {
             tables: Segment::open(file.as_fd(), read_only)?,
-            heap: Zone::new(&file, HEAP_START, heap::HEAP_UNIT, heap::HEAP_CHUNKS),
-            lanes: Zone::new(&file, LANES_START, LANE_UNIT, ZONE_CHUNKS),
-            rings: Zone::new(&file, RINGS_START, RING_UNIT, ZONE_CHUNKS),
+            heap: Zone::new(&file, HEAP_START, heap::HEAP_CHUNKS),
+            lanes: Zone::new(&file, LANES_START, ZONE_CHUNKS),
+            rings: Zone::new(&file, RINGS_START, ZONE_CHUNKS),
         })
     }
 

@@ -221,16 +221,22 @@ impl<'a> Receives<'a> {
         tail
     }
 
-    /// Frees a completed receive's slot. `shared` if several completion queues may do so at once.
+    /// Frees a completed receive's slot.
     #[inline(always)]
-    pub fn release(&self, receive: &Receive<'_>, shared: bool) {
-        let completed = &self.live.owner.completed;
+    pub fn release(&self, receive: &Receive<'_>) {
+        self.release_uncounted(receive);
+        self.count_released(1);
+    }
+
+    /// As [`Self::release`], for one of several that are then counted together, before the program can see any completion.
+    #[inline(always)]
+    pub fn release_uncounted(&self, receive: &Receive<'_>) {
         self.busy(receive.position).store(0, Release);
-        if shared {
-            completed.fetch_add(1, Release);
-        } else {
-            completed.store(completed.load(Relaxed).wrapping_add(1), Release);
-        }
+    }
+
+    #[inline(always)]
+    pub fn count_released(&self, count: u32) {
+        self.live.owner.completed.fetch_add(count, Release);
     }
 
     /// The receives that have not completed, oldest first.

@@ -243,6 +243,12 @@ pub struct Completion {
     pub flush_cause: Option<FlushCause>,
 }
 
+impl Default for Completion {
+    fn default() -> Self {
+        Self::new(0, Qpn::new(0), Opcode::Send, WcStatus::Success)
+    }
+}
+
 impl Completion {
     #[inline(always)]
     pub fn new(id: u64, qpn: Qpn, opcode: Opcode, status: WcStatus) -> Self {

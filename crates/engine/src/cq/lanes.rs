@@ -10,6 +10,13 @@ use super::{CompletionQueue, Inner};
 const IDLE_POLLS: u32 = 4096;
 
 impl CompletionQueue {
+    /// Needs no lock. A thread that collects sets each flag before it clears the one that is read before it: `needs_scan`,
+    /// then `has_active_lanes`, then `is_empty`.
+    #[inline(always)]
+    pub(super) fn may_have_arrivals(&self) -> bool {
+        self.live.needs_scan.load(Acquire) != 0 || self.has_active_lanes.load(Acquire)
+    }
+
     /// Moves everything that has arrived into the private queue.
     #[inline(always)]
     pub(super) fn collect(&self, inner: &mut Inner) {
@@ -21,6 +28,7 @@ impl CompletionQueue {
     #[inline(never)]
     fn collect_active(&self, inner: &mut Inner) {
         if self.live.needs_scan.load(Acquire) != 0 {
+            self.has_active_lanes.store(true, Relaxed);
             self.live.needs_scan.store(0, SeqCst);
             for process in self.live.newly_active.drain() {
                 if inner.active.iter().all(|&(known, _)| known != process) {
@@ -35,10 +43,11 @@ impl CompletionQueue {
             if *idle == 0 {
                 self.live.holds_unpolled.value.store(1, Relaxed);
                 self.is_empty.store(false, Relaxed);
-                entries.extend(self.completions_of(lane));
+                self.completions_of(lane).for_each(|completion| *entries.add() = completion);
             }
             *idle % IDLE_POLLS != IDLE_POLLS - 1 || !lane.deactivate(own)
         });
+        self.has_active_lanes.store(!active.is_empty(), Release);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
         }
@@ -52,7 +61,7 @@ impl CompletionQueue {
                 let receive = receives.at(place.slot);
                 let mut completion = received.completion(receive.id());
                 self.process.set_origin(&mut completion);
-                receives.release(&receive, true);
+                receives.release(&receive);
                 completion
             })
         })

@@ -6,6 +6,7 @@ mod channel;
 mod lanes;
 pub mod pacing;
 mod poll;
+mod producer;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
@@ -13,14 +14,16 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
 
 pub use channel::Channel;
+pub use producer::Producer;
 use shm::{Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES};
-use sys::{Lock, Part, clock};
+use sys::{Lock, Part};
 use verbs::Completion;
-use wire::{AsyncEventType, Code, Qpn, WcStatus};
+use wire::{AsyncEventType, Code, Qpn};
 
 use crate::context_state::ContextState;
 use crate::error::{Error, Result};
 use crate::events::{EventSource, UnackedEvents};
+use crate::fifo::Fifo;
 use crate::poll_owner::PollOwner;
 use crate::process::Process;
 use crate::registry::{Registry, UseCount};
@@ -80,18 +83,21 @@ pub struct CompletionQueue {
     inner: Lock<Inner>,
     waiting: Lock<VecDeque<Arc<dyn Retry>>>,
     has_waiting: AtomicBool,
-    /// These three are hints, which need no lock.
+    /// These two are changed under the lock, and let a poll that finds nothing do without it. A queue that has overflowed
+    /// is never empty.
     is_empty: AtomicBool,
+    has_active_lanes: AtomicBool,
+    /// These three are hints: how many polls there have been, how many when one last found something, and a time.
     polls: AtomicU32,
+    fruitful_poll: AtomicU32,
     looked_at: AtomicU64,
     channel_events: UnackedEvents,
     expects_event: AtomicBool,
 }
 
 struct Inner {
-    entries: VecDeque<Completion>,
+    entries: Fifo<Completion>,
     size: u32,
-    empty_polls: u32,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
     active: Vec<(usize, u32)>,
     overrun: bool,
@@ -133,8 +139,7 @@ impl CompletionQueue {
                 .channel_fd
                 .store(options.channel.as_ref().map_or(0, |channel| channel.fd.as_fd().as_raw_fd() as u32), Relaxed);
             record.live.store(block.offset, Release);
-            // Pages that are never reached cost nothing, and the data path then has no need to allocate.
-            let entries = VecDeque::with_capacity((size as usize + 1).min(1 << 16));
+            let entries = Fifo::with_capacity((size as usize + 1).min(1 << 16));
             Ok(Arc::new(Self {
                 context: context.clone(),
                 slot,
@@ -148,14 +153,15 @@ impl CompletionQueue {
                 inner: Lock::new(Inner {
                     entries,
                     size,
-                    empty_polls: 0,
                     active: Vec::with_capacity(4),
                     overrun: false,
                     block: Some(block),
                 }),
                 waiting: Lock::default(),
                 is_empty: AtomicBool::new(true),
+                has_active_lanes: AtomicBool::new(false),
                 polls: AtomicU32::new(0),
+                fruitful_poll: AtomicU32::new(0),
                 looked_at: AtomicU64::new(0),
                 has_waiting: AtomicBool::new(false),
                 channel_events: UnackedEvents::default(),
@@ -195,46 +201,6 @@ impl CompletionQueue {
         }
     }
 
-    /// Adds a completion that was made in this process.
-    #[inline(always)]
-    pub(crate) fn push(&self, completion: Completion, solicited: bool) {
-        self.push_all(&[completion], solicited);
-    }
-
-    /// As [`Self::push`], for several that succeeded, of which any may be `solicited`.
-    #[inline(always)]
-    pub(crate) fn push_all(&self, completions: &[Completion], solicited: bool) {
-        let Some(first) = completions.first() else { return };
-        let (timestamp, mut inner) = (if self.options.timestamps { clock() } else { 0 }, self.inner.lock());
-        if first.is_receive() {
-            // What the same requester has left in its lane is older.
-            self.collect(&mut inner);
-            self.live.holds_unpolled.value.store(1, Relaxed);
-        }
-        if inner.overrun {
-            return;
-        }
-        completions.iter().for_each(|&completion| inner.entries.push_back(Completion { timestamp, ..completion }));
-        self.is_empty.store(false, Relaxed);
-        if inner.entries.len() * 2 > inner.size as usize {
-            self.check_room(&mut inner);
-        }
-        drop(inner);
-        if self.options.channel.is_some() && self.live.events.disarm(solicited || first.status != WcStatus::Success) {
-            self.raise_event();
-        }
-    }
-
-    /// What waits in the lanes counts against the size too.
-    #[inline(never)]
-    fn check_room(&self, inner: &mut Inner) {
-        self.collect(inner);
-        if inner.entries.len() > inner.size as usize {
-            self.overflow(inner);
-        }
-        self.set_room(inner.size.saturating_sub(inner.entries.len() as u32));
-    }
-
     fn raise_event(&self) {
         self.process.arena.record_event(self.slot, &self.live);
         self.signal_channel(1);
@@ -248,7 +214,7 @@ impl CompletionQueue {
     pub(crate) fn purge(&self, qpn: Qpn) {
         let mut inner = self.inner.lock();
         inner.entries.retain(|completion| completion.qpn != qpn);
-        self.is_empty.store(inner.entries.is_empty(), Relaxed);
+        self.is_empty.store(inner.entries.is_empty() && !inner.overrun, Relaxed);
     }
 
     /// Does what producers asked of the progress thread. Returns whether it has overflowed, which fails its queue pairs.

@@ -23,7 +23,7 @@ const SPINNING_NANOS: u64 = 100_000;
 impl CompletionQueue {
     /// Hands over up to `most` completions, oldest first. Fails once a queue that has overflowed is empty.
     #[inline(always)]
-    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+    pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
         let (polls, is_armed) = (self.polls.load(Relaxed).wrapping_add(1), self.expects_event());
         self.polls.store(polls, Relaxed);
         if self.is_empty.load(Relaxed) || polls.is_multiple_of(POLLS_PER_TURN) {
@@ -32,52 +32,70 @@ impl CompletionQueue {
                 self.retry_waiting(RETRIES_PER_POLL);
             }
         }
+        if self.may_have_arrivals() {
+            self.collect_up_to(most);
+        }
+        if !self.table.poll_owner.is_idle() && self.is_empty.load(Relaxed) {
+            self.table.poll_owner.poll(is_armed);
+        }
+        let count = if self.is_empty.load(Relaxed) { 0 } else { self.take(most, take)? };
+        if count != 0 {
+            self.fruitful_poll.store(polls, Relaxed);
+        }
+        let has_helped = count == 0 && self.process.help_to_copy();
+        if polls.is_multiple_of(POLLS_PER_LOOK) && !is_armed {
+            self.look_around(polls.wrapping_sub(self.fruitful_poll.load(Relaxed)) >= POLLS_PER_LOOK / 2 && !has_helped);
+        }
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn collect_up_to(&self, most: usize) {
         let mut inner = self.inner.lock();
         if inner.entries.len() < most {
             self.collect(&mut inner);
         }
-        if inner.entries.is_empty() && !self.table.poll_owner.is_idle() {
-            drop(inner);
-            self.table.poll_owner.poll(is_armed);
-            inner = self.inner.lock();
-        }
-        let (mut count, mut failed) = (0, Vec::new());
+    }
+
+    #[inline(always)]
+    fn take(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+        let (mut inner, mut count, mut failed) = (self.inner.lock(), 0, Vec::new());
         while count < most
-            && let Some(mut completion) = inner.entries.pop_front()
+            && let Some(completion) = inner.entries.remove_front()
         {
             if !completion.is_receive() {
                 self.process.arena.live.qps[slot_of(completion.qpn)].own.retired.store(completion.retires, Release);
             }
             if completion.status != WcStatus::Success {
-                failed.extend(
-                    (completion.flush_cause.is_some() || completion.status != WcStatus::Flushed).then_some(completion),
-                );
-                if self.options.is_audited {
-                    self.spoil(&mut completion);
-                }
+                self.note_failure(completion, &mut failed);
             }
-            take(count, &completion);
+            take(count, completion);
             count += 1;
         }
         if count == 0 && inner.overrun && inner.entries.is_empty() {
             return Err(Error::Overrun(inner.size));
         } else if count != 0 && inner.entries.is_empty() {
-            self.is_empty.store(true, Relaxed);
+            self.is_empty.store(!inner.overrun, Relaxed);
             self.live.holds_unpolled.value.store(0, Relaxed);
             self.set_room(inner.size);
         }
-        inner.empty_polls = if count == 0 { inner.empty_polls.saturating_add(1) } else { 0 };
-        let has_been_idle = inner.empty_polls >= POLLS_PER_LOOK / 2;
         drop(inner);
         if count != 0 && !self.table.poll_owner.is_idle() {
             self.table.poll_owner.note_completions();
         }
         failed.iter().for_each(|completion| self.explain(completion));
-        let has_helped = count == 0 && self.process.help_to_copy();
-        if polls.is_multiple_of(POLLS_PER_LOOK) && !is_armed {
-            self.look_around(has_been_idle && !has_helped);
-        }
         Ok(count)
+    }
+
+    /// Keeps a copy of a completion that needs explaining.
+    #[cold]
+    fn note_failure(&self, completion: &mut Completion, failed: &mut Vec<Completion>) {
+        if completion.flush_cause.is_some() || completion.status != WcStatus::Flushed {
+            failed.push(*completion);
+        }
+        if self.options.is_audited {
+            self.spoil(completion);
+        }
     }
 
     #[inline(never)]
@@ -130,8 +148,10 @@ impl CompletionQueue {
     pub fn arm(&self, arming: Arming) {
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
-        // Either a producer sees the queue armed, or the poll that follows sees its completion.
+        // Either a producer sees the queue armed, or the poll that follows sees its completion. The fence sees to that
+        // for other processes, and the lock for this one.
         fence(SeqCst);
+        drop(self.inner.lock());
         self.process.stop_serving();
         self.table.rings.poll(&self.table, true);
         if self.has_waiting.load(Relaxed) {

@@ -120,7 +120,9 @@ impl Inject {
         let copy = || {
             let _hazard = qp.process.own_hazard(0);
             let local = qp.gather(&request.operation, payload)?;
-            Ok(Queued::new(request, Payload::Inline(&local.to_vec(&qp.process, 0, local.length)?)))
+            let mut copy = Queued::default();
+            copy.set(request, Payload::Inline(&local.to_vec(&qp.process, 0, local.length)?));
+            Ok(copy)
         };
         let done = Status::Done(payload.length() as u32);
         let status = match *effect {

@@ -1,22 +1,28 @@
 //! A queue pair as its link sees it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use agent::QpCounters;
-use shm::slot_of;
+use shm::{QpLive, slot_of};
 use smallvec::SmallVec;
-use sys::Part;
-use verbs::{Attributes, Capacity, Failure, Operation, Payload, QpOptions, SendFlags, SendRequest, Sge, Transport};
+use sys::{Part, Span};
+use verbs::{
+    Attributes, Capacity, Destination, Failure, ImmOrInvalidate, Operation, Payload, QpOptions, SendFlags, SendRequest,
+    Sge, Transport,
+};
 use wire::Qpn;
 
 use super::Link;
 use crate::cq::{CompletionQueue, CqTable};
+use crate::fifo::Fifo;
 use crate::mr::MrTable;
 use crate::port::Port;
 use crate::process::{Gather, Process};
 use crate::responder::{Claimed, LocalResponder, Responder};
 use crate::rq::ReceiveQueue;
+
+/// Inline data up to this long waits in the backlog without an allocation.
+const SHORT_INLINE: usize = 64;
 
 /// What never changes about a queue pair.
 pub struct QpInfo {
@@ -27,6 +33,7 @@ pub struct QpInfo {
     pub options: QpOptions,
     /// The protection domain's handle.
     pub domain: u32,
+    pub live: Part<QpLive>,
     /// Written under the queue pair's lock.
     pub counters: Part<QpCounters>,
     pub send_cq: Option<Arc<CompletionQueue>>,
@@ -87,7 +94,7 @@ pub struct Locked<'a> {
     pub qp: &'a QpInfo,
     pub attributes: &'a mut Attributes,
     /// The requests that have not ended, oldest first. The link has the first [`Link::pending`] of them.
-    pub backlog: &'a VecDeque<Queued>,
+    pub backlog: &'a Fifo<Queued>,
 }
 
 /// A request in the backlog.
@@ -99,26 +106,42 @@ pub struct Queued {
 enum Stored {
     One(Sge),
     Gather(SmallVec<[Sge; 4]>),
-    Inline(SmallVec<[u8; 64]>),
+    ShortInline([u8; SHORT_INLINE], u8),
+    LongInline(Box<[u8]>),
+}
+
+impl Default for Queued {
+    fn default() -> Self {
+        let (flags, operation) = (SendFlags::empty(), Operation::Send(ImmOrInvalidate::None));
+        let request = SendRequest { id: 0, flags, operation, destination: Destination::Connected };
+        Self { request, payload: Stored::One(Sge::default()) }
+    }
 }
 
 impl Queued {
     #[inline(always)]
-    pub fn new(request: &SendRequest, payload: Payload<'_>) -> Self {
-        let payload = match payload {
-            Payload::Gather(&[only]) => Stored::One(only),
-            Payload::Gather(list) => Stored::Gather(SmallVec::from_slice(list)),
-            Payload::Inline(bytes) => Stored::Inline(SmallVec::from_slice(bytes)),
-        };
-        Self { request: *request, payload }
+    pub fn set(&mut self, request: &SendRequest, payload: Payload<'_>) {
+        self.request = *request;
+        match payload {
+            Payload::Gather(&[only]) => self.payload = Stored::One(only),
+            Payload::Gather(list) => self.payload = Stored::Gather(SmallVec::from_slice(list)),
+            Payload::Inline(bytes) if bytes.len() > SHORT_INLINE => self.payload = Stored::LongInline(bytes.into()),
+            Payload::Inline(bytes) => {
+                self.payload = Stored::ShortInline([0; SHORT_INLINE], bytes.len() as u8);
+                if let Stored::ShortInline(room, _) = &mut self.payload {
+                    Span::sink(room).fill(Span::source(bytes));
+                }
+            }
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> Payload<'_> {
         match &self.payload {
             Stored::One(only) => Payload::Gather(std::slice::from_ref(only)),
             Stored::Gather(list) => Payload::Gather(list),
-            Stored::Inline(bytes) => Payload::Inline(bytes),
+            Stored::ShortInline(room, length) => Payload::Inline(&room[..usize::from(*length)]),
+            Stored::LongInline(bytes) => Payload::Inline(bytes),
         }
     }
 

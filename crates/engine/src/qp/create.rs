@@ -126,6 +126,7 @@ impl QpTable {
                 capacity,
                 options,
                 domain: queues.domain.as_ref().map_or(0, |domain| domain.handle),
+                live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
                 counters: Part::new(&process.counters, |counters| &counters.per_qp[slot]),
                 send_cq: queues.send_cq.clone(),
                 receive_cq: queues.receive_cq.clone(),
@@ -147,7 +148,6 @@ impl QpTable {
                 queues,
                 own_receives,
                 record: Part::new(&process.own.arena, |arena| &arena.published.qps[slot]),
-                live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
                 prefetch: Default::default(),
                 send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.ports[0].mtu())),
                 handles: Mutex::default(),
@@ -170,8 +170,8 @@ impl QueuePair {
         record.queue.store(info.receives.as_ref().map_or(slot, |receives| receives.index) as u32, Relaxed);
         record.cq.store(info.receive_cq.as_ref().map_or(0, |cq| cq.slot as u32), Relaxed);
         record.xrc_domain.store(queues.xrc_domain.as_ref().map_or(0, |domain| domain.identity), Relaxed);
-        self.live.own.retired.store(0, Relaxed);
-        self.live.clear_signals();
+        self.info.live.own.retired.store(0, Relaxed);
+        self.info.live.clear_signals();
         counters.at_creation[slot].set(info.counters.read());
         counters.slots.fetch_max(slot as u32 + 1, Relaxed);
         record.set_state(Some(QpState::Reset));

@@ -140,13 +140,13 @@ impl QueuePair {
 
     #[inline(always)]
     pub(super) fn has_refused(&self) -> bool {
-        self.live.signals().contains(Signals::REFUSED)
+        self.info.live.signals().contains(Signals::REFUSED)
     }
 
     /// Acts on what initiators have signalled. Signals stay set until a reset, so this may run any number of times.
     #[cold]
     pub(super) fn act_on_signals(&self, sq: &mut SendQueue) {
-        let signals = self.live.signals();
+        let signals = self.info.live.signals();
         if sq.is_destroyed || !sq.attributes.state.receives() {
             return;
         }
@@ -154,7 +154,7 @@ impl QueuePair {
             self.events.raise(AsyncEventType::Established);
         }
         if signals.contains(Signals::REFUSED) {
-            let Some((qpn, reason)) = self.live.nak_reason() else {
+            let Some((qpn, reason)) = self.info.live.nak_reason() else {
                 return self.fail_connection(sq, None, format_args!("QP {} refused a request", self.qpn));
             };
             let process = &self.info.process;

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 pub use create::Queues;
 pub use post::Poster;
 use send::SendQueue;
-use shm::{QpLive, QpRecord, slot_of};
+use shm::{QpRecord, slot_of};
 use sys::{Lock, Part};
 use verbs::{Capacity, QpOptions, QpState, Sge, Transport};
 use wire::{Gid, Qpn};
@@ -53,7 +53,6 @@ pub struct QueuePair {
     /// Absent if it uses a shared queue, or takes no receives.
     own_receives: Option<Arc<ReceiveQueue>>,
     record: Part<QpRecord>,
-    live: Part<QpLive>,
     prefetch: Prefetch,
     send_queue: Lock<SendQueue>,
     handles: Mutex<handles::Handles>,

@@ -10,7 +10,7 @@ use super::send::SendQueue;
 use crate::cq::pacing;
 use crate::error::{Error, Result};
 use crate::link::shm::{ShmLink, TICK};
-use crate::link::{Attempt, Link, Locked, Notice, Queued, Status, Trigger};
+use crate::link::{Attempt, Link, Locked, Notice, Status, Trigger};
 
 /// Posts a run of requests, which no other thread's come between.
 pub struct Poster<'a> {
@@ -26,6 +26,11 @@ impl QueuePair {
         let mut sq = self.send_queue.lock();
         self.handle_refusal(&mut sq);
         Poster { qp: self, sq, has_queued: false }
+    }
+
+    #[inline(never)]
+    fn advance_after_post(&self, sq: &mut SendQueue) {
+        self.advance(sq, Trigger::Post);
     }
 
     #[cold]
@@ -85,9 +90,9 @@ impl QueuePair {
             return false;
         }
         // This goes first, as it would otherwise wait for the slot's cache line.
-        sq.backlog.push_back(Queued::new(&request, payload));
+        sq.backlog.add().set(&request, payload);
         if !link.try_ring(&self.info, &mut sq.attributes, &request, payload) {
-            sq.backlog.pop_back();
+            sq.backlog.truncate(link.pending());
             return false;
         }
         (sq.posted, sq.flush_in) = (sq.posted.wrapping_add(1), Some(TICK));
@@ -164,7 +169,7 @@ impl Poster<'_> {
             qp.complete(sq, request.summary(), WcStatus::Success, length);
             return Ok(());
         }
-        sq.backlog.push_back(Queued::new(request, payload));
+        sq.backlog.add().set(request, payload);
         match (sq.attributes.state, outcome) {
             (QpState::Err | QpState::Sqe, _) => qp.flush_sends(sq),
             (_, Some(Ok(Status::Pending))) => {
@@ -219,7 +224,7 @@ impl Drop for Poster<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.has_queued {
-            self.qp.advance(&mut self.sq, Trigger::Post);
+            self.qp.advance_after_post(&mut self.sq);
         }
     }
 }

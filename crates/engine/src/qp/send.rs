@@ -1,7 +1,6 @@
 //! The send queue. A request that its link can finish at once never enters the backlog; the others stay there, in order,
 //! until they end.
 
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use wire::{AsyncEventType, Mtu, WcStatus};
 
 use super::QueuePair;
 use super::retry::{Retriers, Waiting};
+use crate::fifo::Fifo;
 use crate::link::{Blocked, Event, Link, Locked, Notice, QpInfo, Queued, Status, Trigger};
 
 const DRAIN_TIME: Duration = Duration::from_millis(10);
@@ -19,7 +19,7 @@ const DRAIN_TIME: Duration = Duration::from_millis(10);
 pub struct SendQueue {
     pub attributes: Attributes,
     pub link: Link,
-    pub backlog: VecDeque<Queued>,
+    pub backlog: Fifo<Queued>,
     /// Why the next request has not gone.
     pub waiting: Option<Waiting>,
     /// How soon the link wants to be flushed again.
@@ -65,7 +65,7 @@ impl SendQueue {
 impl QueuePair {
     #[inline(always)]
     pub(super) fn slots_used(&self, sq: &SendQueue) -> u32 {
-        sq.posted.wrapping_sub(self.live.own.retired.load(Acquire))
+        sq.posted.wrapping_sub(self.info.live.own.retired.load(Acquire))
     }
 
     #[inline]
@@ -75,6 +75,7 @@ impl QueuePair {
     }
 
     /// Submits requests until one has to wait, has the link send them, and completes those that have ended.
+    #[inline(always)]
     pub(super) fn advance(&self, sq: &mut SendQueue, trigger: Trigger) {
         self.take_events(sq);
         if let (false, (Link::Shm(link), locked)) = (sq.owes_drained_event, sq.split(&self.info))
@@ -82,8 +83,14 @@ impl QueuePair {
             && let Some(pause) = link.routine_flush(&self.info, trigger)
         {
             sq.flush_in = pause;
-            return self.handle_refusal(sq);
+        } else {
+            self.submit_and_flush(sq, trigger);
         }
+        self.handle_refusal(sq);
+    }
+
+    #[inline(never)]
+    fn submit_and_flush(&self, sq: &mut SendQueue, trigger: Trigger) {
         self.submit_backlog(sq, trigger);
         loop {
             let (link, mut locked) = sq.split(&self.info);
@@ -100,7 +107,6 @@ impl QueuePair {
         if sq.released() == 0 && std::mem::take(&mut sq.owes_drained_event) {
             self.events.raise(AsyncEventType::SendQueueDrained);
         }
-        self.handle_refusal(sq);
     }
 
     /// Before a change of state: finishes what a card would have finished by now, unless a peer is slow.
@@ -141,22 +147,28 @@ impl QueuePair {
         any
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_events(&self, sq: &mut SendQueue) {
-        if let Link::Shm(link) = &mut sq.link {
-            let count = link.take_plain(&self.info, &sq.attributes);
-            for index in 0..count {
-                let (summary, length) = (sq.backlog[index].request.summary(), sq.backlog[index].length_moved());
-                self.complete(sq, summary, WcStatus::Success, length);
-            }
-            if count != 0 {
-                sq.backlog.drain(..count);
-                sq.waiting = None;
-            }
-            if sq.backlog.is_empty() {
+        while let Link::Shm(link) = &mut sq.link {
+            if !link.has_news(&self.info, sq.attributes.send_psn) {
                 return;
             }
+            let count = link.take_plain(&self.info);
+            for _ in 0..count {
+                let first = sq.backlog.remove_front().expect("the link has it");
+                let (summary, length) = (first.request.summary(), first.length_moved());
+                self.complete(sq, summary, WcStatus::Success, length);
+            }
+            if count == 0 {
+                break;
+            }
+            sq.waiting = None;
         }
+        self.poll_link(sq);
+    }
+
+    #[inline(never)]
+    fn poll_link(&self, sq: &mut SendQueue) {
         loop {
             let (link, mut locked) = sq.split(&self.info);
             match link.poll(&mut locked) {
@@ -176,9 +188,9 @@ impl QueuePair {
 
     pub(super) fn end_first(&self, sq: &mut SendQueue, status: WcStatus, length: u32) {
         sq.waiting = None;
-        if let Some(first) = sq.backlog.pop_front() {
+        if let Some(summary) = sq.backlog.remove_front().map(|first| first.request.summary()) {
             self.notify(sq, Notice::Dequeued);
-            self.complete(sq, first.request.summary(), status, length);
+            self.complete(sq, summary, status, length);
         }
     }
 
@@ -209,7 +221,7 @@ impl QueuePair {
     pub(super) fn flush_sends(&self, sq: &mut SendQueue) {
         (sq.waiting, sq.held, sq.owes_drained_event) = (None, 0, false);
         let mut flush_cause = sq.flush_cause;
-        for Queued { request, .. } in sq.backlog.drain(..) {
+        while let Some(Queued { request, .. }) = sq.backlog.remove_front() {
             sq.ended = sq.ended.wrapping_add(1);
             let flushed = Completion::new(request.id, self.qpn, request.operation.opcode(), WcStatus::Flushed);
             let flushed = Completion { retires: sq.ended, flush_cause: flush_cause.take(), ..flushed };

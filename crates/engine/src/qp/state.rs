@@ -100,7 +100,7 @@ impl QueuePair {
     }
 
     fn expected_psn(&self, sq: &mut SendQueue) -> Psn {
-        sq.link.expected_psn().unwrap_or_else(|| self.live.expected_psn())
+        sq.link.expected_psn().unwrap_or_else(|| self.info.live.expected_psn())
     }
 
     pub fn modify(&self, change: &Modification) -> Result<QpState> {
@@ -131,7 +131,7 @@ impl QueuePair {
                     self.notify(&mut sq, Notice::Connected);
                 }
                 if mask.contains(Mask::RQ_PSN) {
-                    self.live.expect(attributes.receive_psn);
+                    self.info.live.expect(attributes.receive_psn);
                 }
                 sq.attributes = attributes;
                 self.notify(&mut sq, Notice::Modified);
@@ -181,7 +181,7 @@ impl QueuePair {
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));
         self.queues.cqs().for_each(|cq| cq.purge(self.qpn));
-        self.live.own.retired.store(0, Relaxed);
-        self.live.clear_signals();
+        self.info.live.own.retired.store(0, Relaxed);
+        self.info.live.clear_signals();
     }
 }

@@ -120,7 +120,7 @@ impl<'a> LocalResponder<'a> {
                     return None;
                 };
                 let claimed = Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain };
-                receives.release(&receive, true);
+                receives.release(&receive);
                 Some(claimed)
             });
         }

@@ -132,8 +132,11 @@ impl ReceiveQueue {
         }
         ring.tail = ring.view().post_in_free_slot(ring.tail, id, std::slice::from_ref(buffer));
         ring.posted = ring.posted.wrapping_add(1);
+        let is_awaited = ring.view().live.owner.awaited.load(Relaxed) != 0;
         drop(ring);
-        self.wake_senders();
+        if is_awaited {
+            self.wake_senders();
+        }
         true
     }
 
@@ -157,7 +160,7 @@ impl ReceiveQueue {
         ring.view().live.owner.missed.store(0, Relaxed);
         for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
             let id = receive.id();
-            ring.view().release(receive, true);
+            ring.view().release(receive);
             if let Some((cq, qpn, cause)) = to {
                 let flush_cause = (index == 0).then_some(cause);
                 cq.push(

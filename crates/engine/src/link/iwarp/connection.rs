@@ -1,6 +1,5 @@
 //! A queue pair's TCP connection. Its requests stay in the send queue's backlog until they complete.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,6 +18,7 @@ use wire::{Qpn, WcStatus};
 use super::Endpoint;
 use super::host::{Host, cause_of};
 use super::outbox::{Batch, Outbox};
+use crate::fifo::Fifo;
 use crate::link::burst::Burst;
 use crate::link::target::{self, Target};
 use crate::link::{Event, Locked, Owner, QpInfo, Queued, Status, Trigger};
@@ -288,7 +288,7 @@ impl Connection {
 
     /// Sends what may go, and asks the endpoint for another turn if there is more.
     #[inline]
-    fn transmit(&mut self, qp: &QpInfo, backlog: &VecDeque<Queued>) -> Result<(), Ending> {
+    fn transmit(&mut self, qp: &QpInfo, backlog: &Fifo<Queued>) -> Result<(), Ending> {
         let mut refused = Ok(());
         let outcome = if self.is_broken { Ok(true) } else { self.send_batches(qp, backlog, &mut refused) };
         self.is_broken |= outcome.is_err();
@@ -307,7 +307,7 @@ impl Connection {
     fn send_batches(
         &mut self,
         qp: &QpInfo,
-        backlog: &VecDeque<Queued>,
+        backlog: &Fifo<Queued>,
         refused: &mut Result<(), NakReason>,
     ) -> Result<bool, Errno> {
         if !self.outbox.flush(&self.made.socket)? {
@@ -330,7 +330,7 @@ impl Connection {
     }
 
     #[inline]
-    fn fill<'a>(&mut self, qp: &QpInfo, backlog: &'a VecDeque<Queued>, batch: &mut Batch<'a>) -> Result<(), NakReason> {
+    fn fill<'a>(&mut self, qp: &QpInfo, backlog: &'a Fifo<Queued>, batch: &mut Batch<'a>) -> Result<(), NakReason> {
         while !batch.is_full()
             && let Some(segment) = self.stream.poll_segment()
         {

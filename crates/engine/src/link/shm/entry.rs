@@ -10,8 +10,9 @@ use wire::{Psn, Qpn, Rkey};
 /// Payload of up to this many bytes lies in the slot itself.
 pub const IN_SLOT: u32 = 32;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Kind {
+    #[default]
     Send,
     Write,
     /// For these three the target writes its answer over the payload. An atomic's payload is its two operands.

@@ -5,15 +5,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use arrayvec::ArrayVec;
 use shm::{Receives, RecvCompletion, RingArea, Slot, process_of};
 use sys::{Direction, Part, Span};
 use verbs::limits::MAX_QP;
-use verbs::{Access, Atomic, Completion, ImmOrInvalidate, NakReason, Remote, Transport};
+use verbs::{Access, Atomic, ImmOrInvalidate, NakReason, Remote, Transport};
 use wire::{Mtu, Qpn, WcStatus};
 
 use super::entry::{Entry, Kind, payload};
-use crate::cq::{CompletionQueue, CqTable};
+use crate::cq::{CompletionQueue, CqTable, Producer};
 use crate::process::Process;
 use crate::report::report;
 use crate::responder::{Claimed, LocalResponder, Responder};
@@ -64,13 +63,13 @@ impl From<NakReason> for Unserved {
     }
 }
 
-type Completions = ArrayVec<Completion, TURN_REQUESTS>;
-
 /// The lookups that hold for one turn on an RC connection.
 struct Batch<'a> {
     responder: Responder<'a>,
     receives: Option<Receives<'a>>,
-    solicited: bool,
+    cq: &'a CompletionQueue,
+    /// Present from the first send on, with a count of the receives that have been filled.
+    completing: Option<(Producer<'a>, u32)>,
 }
 
 impl Inbound {
@@ -167,13 +166,6 @@ impl Inbound {
         );
         let (mut batch, mut requests, mut bytes, mut is_awaited, mut is_declined) =
             (link.batch(cq), 0, 0, false, false);
-        let completions = &mut Completions::new();
-        let flush = |batch: &mut Option<Batch<'_>>, completions: &mut Completions| {
-            if let (Some(batch), Some((_, cq)), false) = (batch, &*cq, completions.is_empty()) {
-                cq.push_all(completions, std::mem::take(&mut batch.solicited));
-                completions.clear();
-            }
-        };
         while requests < most
             && bytes < TURN_BYTES
             && let Some(slot) = turn.next()
@@ -193,10 +185,10 @@ impl Inbound {
             let is_quick = batch
                 .as_mut()
                 .zip(bytes_in_ring)
-                .and_then(|(batch, bytes)| batch.try_serve(&link, &entry, bytes, completions))
+                .and_then(|(batch, bytes)| batch.try_serve(&link, &entry, bytes))
                 .is_some();
             if !is_quick {
-                flush(&mut batch, completions);
+                batch.iter_mut().for_each(Batch::flush);
                 match bytes_in_ring.map_or(Err(Unserved::Declined), |bytes| link.serve(&entry, (slot, bytes), claimed))
                 {
                     Ok(()) => {}
@@ -212,8 +204,8 @@ impl Inbound {
                 (requests + 1, bytes + entry.length as usize, is_awaited || entry.kind != Kind::Send);
             served.has_answers |= entry.kind.is_answered();
         }
-        flush(&mut batch, completions);
-        let live = batch.as_ref().map(|batch| batch.responder.live);
+        batch.iter_mut().for_each(Batch::flush);
+        let live = batch.map(|batch| batch.responder.live);
         drop(hazard);
         if is_declined {
             turn.decline()
@@ -247,7 +239,7 @@ struct Connection<'a> {
 impl<'a> Connection<'a> {
     /// `None` unless this is an RC connection that is in order.
     #[inline(always)]
-    fn batch(&self, cq: &mut Option<(u32, Arc<CompletionQueue>)>) -> Option<Batch<'a>> {
+    fn batch(&self, cq: &'a mut Option<(u32, Arc<CompletionQueue>)>) -> Option<Batch<'a>> {
         let process = &self.cqs.process;
         let responder = Responder::new(&process.own, self.peer);
         if self.transport != Transport::Rc || process.node.is_some() || responder.record.mtu() != self.mtu {
@@ -258,7 +250,7 @@ impl<'a> Connection<'a> {
             *cq = Some((responder.version, self.cqs.queues.get(responder.cq())?));
         }
         let receives = process.arena.open_receives(responder.queue());
-        Some(Batch { responder, receives, solicited: false })
+        Some(Batch { responder, receives, cq: &cq.as_ref()?.1, completing: None })
     }
 
     #[inline(never)]
@@ -368,15 +360,18 @@ impl<'a> Connection<'a> {
 }
 
 impl Batch<'_> {
+    /// Shows the program the completions so far.
+    #[inline(always)]
+    fn flush(&mut self) {
+        if let (Some((producer, count)), Some(receives)) = (self.completing.take(), &self.receives) {
+            receives.count_released(count);
+            producer.finish();
+        }
+    }
+
     /// Serves a whole send, write or read of ordinary memory. At anything else it changes nothing.
     #[inline(always)]
-    fn try_serve(
-        &mut self,
-        link: &Connection<'_>,
-        entry: &Entry,
-        bytes: Span<'_>,
-        completions: &mut Completions,
-    ) -> Option<()> {
+    fn try_serve(&mut self, link: &Connection<'_>, entry: &Entry, bytes: Span<'_>) -> Option<()> {
         let (process, responder, length) = (&*link.cqs.process, &self.responder, entry.length);
         if entry.place() != (0, length) || responder.check_sequence(link.from, entry.psn).is_err() {
             return None;
@@ -394,9 +389,10 @@ impl Batch<'_> {
                 buffer.fill(bytes);
                 let (extra, flags) = entry.extra.in_completion();
                 let received = RecvCompletion { extra, flags, ..RecvCompletion::new(responder.qpn, link.from, length) };
-                completions.push(received.completion(receive.id()));
-                self.solicited |= entry.solicited;
-                receives.release(&receive, true);
+                let (producer, count) = self.completing.get_or_insert_with(|| (self.cq.producer(true), 0));
+                producer.push(received.completion(receive.id()), entry.solicited);
+                receives.release_uncounted(&receive);
+                *count += 1;
             }
             (Kind::Write | Kind::Read, ImmOrInvalidate::None) => {
                 let is_write = entry.kind == Kind::Write;

@@ -1,15 +1,15 @@
 //! The requester's end of a ring: filling slots, learning what has been served, and taking the rest back.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea, slot_of};
+use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea};
 use sys::{Direction, Part, Span};
 use verbs::{Atomic, Attributes, Destination, Failure, ImmOrInvalidate, Operation, Remote, SendFlags, SendRequest};
 use wire::{Psn, Rkey};
 
 use super::entry::{Data, Entry, IN_SLOT, Kind, payload};
+use crate::fifo::Fifo;
 use crate::link::{QpInfo, Queued};
 use crate::process::{Gather, Peer};
 
@@ -24,7 +24,7 @@ pub struct Outbound {
     index: usize,
     area: Part<RingArea>,
     /// One for each slot from `first` on that has not been seen served.
-    pieces: VecDeque<Piece>,
+    pieces: Fifo<Piece>,
     first: u32,
     /// How many requests those are of, not counting droppable ones.
     pub requests: usize,
@@ -35,7 +35,7 @@ pub struct Outbound {
     pub known: Progress,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Piece {
     kind: Kind,
     psn: Psn,
@@ -89,7 +89,7 @@ impl Outbound {
         requester.mtu.store(attributes.mtu.code(), Relaxed);
         requester.peer.store(attributes.peer.get(), Relaxed);
         requester.process.store(qp.process.id.bits(), Release);
-        let (pieces, known) = (VecDeque::new(), Progress::from(0));
+        let (pieces, known) = (Fifo::with_capacity(RING_SLOTS), Progress::from(0));
         Some(Self {
             host: host.clone(),
             index,
@@ -147,16 +147,9 @@ impl Outbound {
             }
         }
         let ends_request = offset + entry.length == total && !entry.is_droppable;
-        self.pieces.push_back(Piece {
-            kind: entry.kind,
-            psn: entry.psn,
-            start,
-            offset,
-            length: entry.length,
-            data_end,
-            ends_request,
-        });
-        fill(ring.slot(tail), room).inspect_err(|_| _ = self.pieces.pop_back())?;
+        let (kind, psn, length) = (entry.kind, entry.psn, entry.length);
+        fill(ring.slot(tail), room)?;
+        *self.pieces.add() = Piece { kind, psn, start, offset, length, data_end, ends_request };
         entry.write(ring.slot(tail));
         ring.publish(tail);
         (self.data.end, self.requests) = (data_end, self.requests + usize::from(offset == 0 && !entry.is_droppable));
@@ -210,7 +203,7 @@ impl Outbound {
     }
 
     #[inline(always)]
-    fn has_served(&self) -> bool {
+    pub fn has_served(&self) -> bool {
         self.known.next.wrapping_sub(self.first) as i32 > 0 && !self.pieces.is_empty()
     }
 
@@ -223,15 +216,15 @@ impl Outbound {
     /// Learns how far the target has got. An ACK that came with its own request spares a look at the ring. `unused` is the
     /// first PSN that no request has had.
     #[inline(always)]
-    fn look(&mut self, qp: &QpInfo, unused: Psn) {
+    pub fn look(&mut self, qp: &QpInfo, unused: Psn) {
         let Some(front) = self.pieces.front().filter(|_| !self.has_served() && !self.is_declined()) else { return };
-        let received = &qp.process.arena.live.qps[slot_of(qp.qpn)].own.ack_received;
+        let received = &qp.live.own.ack_received;
         let (ack, distance) = (received.load(Acquire), |psn: Psn| psn.get().wrapping_sub(front.psn.get()) & 0xff_ffff);
         if ack != 0 {
             received.store(0, Relaxed);
             let acknowledged = distance(Psn::new(ack));
             if (1..=distance(unused)).contains(&acknowledged) {
-                let served = self.pieces.partition_point(|piece| distance(piece.psn) < acknowledged);
+                let served = self.pieces.iter().take_while(|piece| distance(piece.psn) < acknowledged).count();
                 self.known = u64::from(self.first.wrapping_add(served as u32)).into();
                 return;
             }
@@ -242,16 +235,22 @@ impl Outbound {
         self.known = self.area.ring.announced();
     }
 
-    /// Frees the oldest slots for as long as each is a whole request that has been served and has no answer. Returns how many.
+    /// Frees the oldest slot, if it has been seen served and `is_wanted`.
     #[inline(always)]
-    pub fn take_plain(&mut self, qp: &QpInfo, unused: Psn) -> usize {
-        self.look(qp, unused);
-        let served = if self.has_served() { self.known.next.wrapping_sub(self.first) as usize } else { return 0 };
-        let plain = self.pieces.iter().take(served).take_while(|piece| piece.ends_request && !piece.kind.is_answered());
-        let (count, data_end) = plain.fold((0, self.data.start), |(count, _), piece| (count + 1, piece.data_end));
-        self.pieces.drain(..count);
-        (self.first, self.requests) = (self.first.wrapping_add(count as u32), self.requests - count);
-        self.data = if self.pieces.is_empty() { 0..0 } else { data_end..self.data.end };
+    fn take_piece(&mut self, is_wanted: impl Fn(&Piece) -> bool) -> Option<Piece> {
+        self.pieces.front().filter(|piece| self.has_served() && is_wanted(piece))?;
+        let piece = *self.pieces.remove_front()?;
+        self.first = self.first.wrapping_add(1);
+        self.data = if self.pieces.is_empty() { 0..0 } else { piece.data_end..self.data.end };
+        Some(piece)
+    }
+
+    /// Frees served slots for as long as each ends a request that has no answer. Returns how many.
+    #[inline(always)]
+    pub fn take_plain(&mut self) -> usize {
+        let count =
+            std::iter::from_fn(|| self.take_piece(|piece| piece.ends_request && !piece.kind.is_answered())).count();
+        self.requests -= count;
         count
     }
 
@@ -260,12 +259,8 @@ impl Outbound {
     #[inline(always)]
     pub fn take_served(&mut self, qp: &QpInfo, unused: Psn, oldest: Option<&Queued>) -> Result<bool, Failure> {
         self.look(qp, unused);
-        while self.has_served()
-            && let Some(piece) = self.pieces.pop_front()
-        {
-            let slot = self.area.ring.slot(self.first);
-            self.first = self.first.wrapping_add(1);
-            self.data = if self.pieces.is_empty() { 0..0 } else { piece.data_end..self.data.end };
+        while let Some(piece) = self.take_piece(|_| true) {
+            let slot = self.area.ring.slot(self.first.wrapping_sub(1));
             if piece.kind.is_answered()
                 && let (Some(oldest), Some(answer)) = (oldest, payload(&self.area, slot, piece.start, piece.length))
             {
@@ -306,7 +301,7 @@ impl Outbound {
         let (tail, psn) =
             (self.tail(), self.pieces.front().map(|piece| piece.psn).or(self.unfinished.map(|(whole, _)| whole.psn)));
         (self.known.next == self.first && self.area.ring.take_back(self.known, tail)).then(|| {
-            self.pieces.clear();
+            self.pieces.truncate(0);
             (self.first, self.known, self.requests, self.unfinished, self.data) =
                 (tail, u64::from(tail).into(), 0, None, 0..0);
             psn

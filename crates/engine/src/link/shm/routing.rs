@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
-use shm::slot_of;
 use sys::{Direction, clock};
 use verbs::{Attributes, Failure, NoResponse, Operation, Payload, RemoteQp, SendFlags, SendRequest, Transport};
+use wire::Psn;
 
 use super::entry::Entry;
 use super::outbound::{FRAGMENT, Outbound, entry_of};
@@ -142,7 +142,7 @@ impl ShmLink {
         let suits = entry.length <= RING_LIMIT || ring.host.usable_cross_memory().is_none();
         if ring.requests == 0 {
             // An ACK that has lain unread could be a whole turn of the PSNs old.
-            qp.process.arena.live.qps[slot_of(qp.qpn)].own.ack_received.store(0, Relaxed);
+            qp.live.own.ack_received.store(0, Relaxed);
         }
         (suits && ring.admits(entry.kind, flags)).then_some(ring)
     }
@@ -160,8 +160,7 @@ impl ShmLink {
         if local.len() > FRAGMENT as usize {
             return false;
         }
-        let (psn, length, live) =
-            (attributes.send_psn, local.len() as u32, &qp.process.arena.live.qps[slot_of(qp.qpn)]);
+        let (psn, length, live) = (attributes.send_psn, local.len() as u32, &qp.live);
         let (Some(mut entry), Transport::Rc) = (entry_of(request, psn, length), qp.transport) else { return false };
         let Some(ring) = self.preferred_ring(qp, &entry, request.flags) else { return false };
         entry.selector = Some(live.own.ack_to_send.load(Acquire)).filter(|&ack| ack == live.ack()).unwrap_or(0);
@@ -179,13 +178,19 @@ impl ShmLink {
         is_pushed
     }
 
-    /// How many of the oldest requests have succeeded with nothing more to be done. [`Self::poll`] reports the others.
+    /// Whether a pending request may have ended. `unused` is the first PSN that no request has had.
     #[inline(always)]
-    pub fn take_plain(&mut self, qp: &QpInfo, attributes: &Attributes) -> usize {
-        let Some(ring) = self.ring.as_mut().filter(|ring| ring.requests != 0 && qp.process.node.is_none()) else {
-            return 0;
-        };
-        let count = ring.take_plain(qp, attributes.send_psn);
+    pub fn has_news(&mut self, qp: &QpInfo, unused: Psn) -> bool {
+        let Some(ring) = self.ring.as_mut().filter(|ring| ring.requests != 0) else { return false };
+        ring.look(qp, unused);
+        ring.has_served() || self.routing.failure.is_some()
+    }
+
+    /// How many of the oldest requests have been seen to succeed, with nothing more to be done. [`Self::poll`] reports the
+    /// others.
+    #[inline(always)]
+    pub fn take_plain(&mut self, qp: &QpInfo) -> usize {
+        let count = self.ring.as_mut().filter(|_| qp.process.node.is_none()).map_or(0, Outbound::take_plain);
         self.routing.served = self.routing.served.saturating_add(count as u32);
         count
     }
