@@ -274,26 +274,13 @@ CASE(a_write_completes_though_its_target_has_stopped_replying)
     meet();
 }
 
-/* A child resumes it once this process has ended, however that happens. */
-static void stop_the_agent(void)
-{
-    pid_t agent = the_agent();
-    int ends[2];
-    OK(pipe(ends));
-    if (!fork()) {
-        close(ends[1]);
-        _exit(read(ends[0], ends, 1) || kill(agent, SIGCONT));
-    }
-    OK(kill(agent, SIGSTOP));
-}
-
 /* The agent cannot send what the target owes, as when it ends with the container whose first process exits. */
 CASE(a_write_completes_though_its_target_exits_at_once_and_the_agent_does_not_run)
 {
     struct end *e = connected_pair(WITH());
     meet();
     if (initiator)
-        stop_the_agent();
+        stop_the_agent_of(target_pid);
     reply_to_all_writes_but_the_last(e);
     if (initiator)
         EQUAL(waitpid(target_pid, NULL, 0), target_pid);

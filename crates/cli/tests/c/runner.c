@@ -71,20 +71,46 @@ int running_threads(void) { return entries("/proc/self/task") - 2; }
 
 long heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
-pid_t the_agent(void)
+/* Empty if the process has gone. */
+static char *link_of(pid_t process, const char *name, char target[PATH_MAX])
+{
+    char link[64];
+    snprintf(link, sizeof link, "/proc/%d/%s", process, name);
+    ssize_t length = readlink(link, target, PATH_MAX - 1);
+    target[length < 0 ? 0 : length] = 0;
+    return target;
+}
+
+static pid_t agent_of(pid_t member)
 {
     DIR *processes = opendir("/proc");
+    char host[PATH_MAX], target[PATH_MAX];
     int found = 0;
     pid_t agent = 0;
+    link_of(member, "ns/net", host);
     for (struct dirent *entry; (entry = readdir(processes));) {
-        char link[300], program[PATH_MAX] = "";
-        snprintf(link, sizeof link, "/proc/%s/exe", entry->d_name);
-        if (readlink(link, program, sizeof program - 1) > 0 && !strcmp(program, getenv("SOFTFABRIC_AGENT")))
-            found++, agent = atoi(entry->d_name);
+        pid_t pid = atoi(entry->d_name);
+        if (!strcmp(link_of(pid, "exe", target), getenv("SOFTFABRIC_AGENT")) && !strcmp(link_of(pid, "ns/net", target), host))
+            found++, agent = pid;
     }
     closedir(processes);
     EQUAL(found, 1);
     return agent;
+}
+
+pid_t the_agent(void) { return agent_of(getpid()); }
+
+int stop_the_agent_of(pid_t member)
+{
+    int ends[2];
+    pid_t agent = agent_of(member);
+    OK(pipe(ends));
+    if (!fork()) {
+        close(ends[1]);
+        _exit(read(ends[0], &(char){0}, 1) + kill(agent, SIGCONT));
+    }
+    OK(kill(agent, SIGSTOP));
+    return ends[1];
 }
 
 void doing(const char *format, ...)

@@ -59,8 +59,10 @@ int open_descriptors(void);
 void deny_cross_memory(void);
 int running_threads(void);
 long heap_bytes(void);
-/* Each test has its own copy of the binary, so the one process that runs it is the agent that this case started. */
+/* Each test has its own copy of the binary, so the one process that runs it on this host is the agent that this case started. */
 pid_t the_agent(void);
+/* Stops the agent on that process's host until the returned descriptor is closed, which the caller's end does too. */
+int stop_the_agent_of(pid_t);
 
 /* Says what the case is doing, for the message of a failed check. */
 __attribute__((format(printf, 1, 2))) void doing(const char *format, ...);

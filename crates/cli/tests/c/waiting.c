@@ -127,20 +127,6 @@ CASE(an_xrc_domain_exists_while_some_process_has_it_open)
     }
 }
 
-/* Stops the agent until the returned descriptor is closed, which a failed case does too. */
-static int stop_the_agent(void)
-{
-    int ends[2];
-    pid_t agent = the_agent();
-    OK(pipe(ends));
-    if (!fork()) {
-        close(ends[1]);
-        _exit(read(ends[0], &(char){0}, 1) + kill(agent, SIGCONT));
-    }
-    OK(kill(agent, SIGSTOP));
-    return ends[1];
-}
-
 CASE(a_stopped_agent_delays_no_call_for_long)
 {
     Id *bound = new_id(RDMA_PS_TCP), *client = routed_synchronously(), *many[1000];
@@ -150,7 +136,7 @@ CASE(a_stopped_agent_delays_no_call_for_long)
         OK(rdma_resolve_route(expect(bound, EVENT(ADDR_RESOLVED)), 1000));
         expect(bound, EVENT(ROUTE_RESOLVED));
     }
-    int file = open(".", O_RDONLY), resume = stop_the_agent();
+    int file = open(".", O_RDONLY), resume = stop_the_agent_of(getpid());
     split();
     if (!initiator) {
         close(resume);
