@@ -51,6 +51,8 @@ sys::shared_structs! {
         /// The ACK that the next request in a ring may carry, and the last one that the peer's carried. Zero is none.
         pub ack_to_send: AtomicU32,
         pub ack_received: AtomicU32,
+        /// The address of the slot that a reply would fill, if it has sent since it last received. It is only prefetched.
+        pub reply_slot: AtomicU64,
     }
 
     #[repr(align(128))]

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Receives, RecvCompletion, RingArea, Slot, process_of};
+use shm::{Receives, RecvCompletion, RingArea, Slot, process_of, slot_of};
 use sys::{Direction, Part, Span};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Atomic, ImmOrInvalidate, NakReason, Remote, Transport};
@@ -143,10 +143,22 @@ impl Inbound {
         self.area.data.prefetch(0, self.last_length as usize, false);
         if self.area.ring.has_request() {
             self.is_stream |= std::mem::take(&mut self.idle_polls) == 0;
+            self.prepare_reply(&cqs.process);
             self.take_turn(cqs, may_delay_ack, served)
         } else {
             self.idle_polls += 1;
             false
+        }
+    }
+
+    /// The peer spins on the slot that a reply would fill. Taking its cache line away lasts about as long as the turn and
+    /// the program's own work, so it begins now.
+    #[inline(always)]
+    fn prepare_reply(&self, process: &Process) {
+        let slot = &process.arena.live.qps[slot_of(self.peer)].own.reply_slot;
+        if let address @ 1.. = slot.load(Relaxed) {
+            sys::prefetch_address_for_write(address as usize);
+            slot.store(0, Relaxed);
         }
     }
 
@@ -389,7 +401,10 @@ impl Batch<'_> {
                 buffer.fill(bytes);
                 let (extra, flags) = entry.extra.in_completion();
                 let received = RecvCompletion { extra, flags, ..RecvCompletion::new(responder.qpn, link.from, length) };
-                let (producer, count) = self.completing.get_or_insert_with(|| (self.cq.producer(true), 0));
+                let (producer, count) = match &mut self.completing {
+                    Some(begun) => begun,
+                    none => none.insert((self.cq.producer(true), 0)),
+                };
                 producer.push(received.completion(receive.id()), entry.solicited);
                 receives.release_uncounted(&receive);
                 *count += 1;

@@ -108,6 +108,12 @@ impl Outbound {
         self.first.wrapping_add(self.pieces.len() as u32)
     }
 
+    /// The address of the slot that the next request will fill.
+    #[inline(always)]
+    pub fn next_slot(&self) -> usize {
+        std::ptr::from_ref(self.area.ring.slot(self.tail())).addr()
+    }
+
     /// Whether a request may follow. One that could depend on an answer waits for that to have landed.
     #[inline(always)]
     pub fn admits(&self, kind: Kind, flags: SendFlags) -> bool {
@@ -248,8 +254,10 @@ impl Outbound {
     /// Frees served slots for as long as each ends a request that has no answer. Returns how many.
     #[inline(always)]
     pub fn take_plain(&mut self) -> usize {
-        let count =
-            std::iter::from_fn(|| self.take_piece(|piece| piece.ends_request && !piece.kind.is_answered())).count();
+        let mut count = 0;
+        while self.take_piece(|piece| piece.ends_request && !piece.kind.is_answered()).is_some() {
+            count += 1;
+        }
         self.requests -= count;
         count
     }

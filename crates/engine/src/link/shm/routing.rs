@@ -173,6 +173,7 @@ impl ShmLink {
             },
         );
         if is_pushed {
+            live.own.reply_slot.store(ring.next_slot() as u64, Relaxed);
             attributes.send_psn = psn.plus(attributes.mtu.packets(length));
         }
         is_pushed
@@ -190,7 +191,8 @@ impl ShmLink {
     /// others.
     #[inline(always)]
     pub fn take_plain(&mut self, qp: &QpInfo) -> usize {
-        let count = self.ring.as_mut().filter(|_| qp.process.node.is_none()).map_or(0, Outbound::take_plain);
+        let (Some(ring), None) = (&mut self.ring, &qp.process.node) else { return 0 };
+        let count = ring.take_plain();
         self.routing.served = self.routing.served.saturating_add(count as u32);
         count
     }
