@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use sys::{Backoff, ParentOnly, Segment, Unpoisoned};
+use sys::{Backoff, Descriptor, ParentOnly, Segment, Unpoisoned};
 
 use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::requests::{NO_ANSWER, Requests};
@@ -340,8 +340,9 @@ pub struct Notices(Arc<ParentOnly>);
 
 impl Notices {
     /// Sleeps until [`Self::next`] has something, `other` is readable or the time is up. Returns which of the two is ready.
-    pub fn wait(&self, other: BorrowedFd<'_>, timeout: Option<Duration>) -> [bool; 2] {
-        let mut watched = [self.0.as_fd(), other].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    pub fn wait(&self, other: &Descriptor, timeout: Option<Duration>) -> [bool; 2] {
+        // Waiting on a number that has become the program's does it no harm.
+        let mut watched = [&**self.0, other].map(|fd| PollFd::from_borrowed_fd(fd.unverified(), PollFlags::IN));
         match rustix::event::poll(&mut watched, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => watched.map(|fd| !fd.revents().is_empty()),
             // A descriptor limit below two makes `poll` fail, and notices must still be read.

@@ -38,6 +38,7 @@ const LOOK_AT_PARENT: Duration = Duration::from_millis(250);
 /// Runs as a process of its own, on the listening socket that its starter passed as standard input.
 pub fn serve_standard_input() -> io::Result<()> {
     sys::close_inherited_descriptors()?;
+    sys::trust_descriptors();
     std::env::set_current_dir("/")?;
     rustix::thread::set_name(sys::AGENT_NAME)?;
     // Only a privileged agent can raise the hard limit.

@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
@@ -30,6 +30,13 @@ const LOST: RawFd = RawFd::MAX;
 
 /// Slots are reused and never freed, so the fork handler walks them without a lock.
 static SLOTS: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
+
+static SHARES_TABLE: AtomicBool = AtomicBool::new(true);
+
+/// For a process that runs no code but ours, and so need not check its descriptors.
+pub fn trust_descriptors() {
+    SHARES_TABLE.store(false, Relaxed);
+}
 
 struct Slot {
     state: AtomicU64,
@@ -76,6 +83,8 @@ impl Slot {
         let state = self.state.load(Acquire);
         if state & TAKEN == 0 || number(state) == LOST {
             return None;
+        } else if !SHARES_TABLE.load(Relaxed) {
+            return Some(number(state));
         }
         let is_ours = match fcntl(number(state), F_GETSIG, 0) {
             // A sandbox may refuse the question.

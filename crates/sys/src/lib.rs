@@ -32,13 +32,14 @@ pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
 pub use credentials::peer_user;
 pub use descriptor::{
-    Descriptor, ParentOnly, Poller, above_standard_streams, avoiding_standard_streams, with_own_descriptors,
+    Descriptor, ParentOnly, Poller, above_standard_streams, avoiding_standard_streams, trust_descriptors,
+    with_own_descriptors,
 };
 pub use doorbell::Doorbell;
 pub use fork::{Generation, PerProcess, at_exit, exit_at_once, on_exit};
 pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
-pub use mappings::{Backing, FileWindow, Inspection, RangeFault, Scratch, inspect_range, prefault, segment_at};
+pub use mappings::{Backing, FileWindow, Inspection, Mappings, RangeFault, Scratch, prefault, segment_at};
 pub use modules::module_at;
 pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children, waits_only_for_agents};
 pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};

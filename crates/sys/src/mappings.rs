@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
-use std::os::fd::AsRawFd;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -14,7 +13,8 @@ use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use crate::{Extent, Span};
+use crate::probe::probe_range;
+use crate::{Extent, ParentOnly, Span};
 
 /// Why a range cannot be registered. Each names the first address at fault.
 #[derive(Debug)]
@@ -74,6 +74,8 @@ struct Area {
     minor: u32,
 }
 
+/// `/proc/self/maps` belongs to the main thread, and is empty if that thread has ended before the others.
+const MAPS: &str = "/proc/thread-self/maps";
 const READABLE: u64 = 1;
 const WRITABLE: u64 = 2;
 const SHARED: u64 = 8;
@@ -84,6 +86,10 @@ const SYSTEM_V_PREFIX: &[u8] = b"/SYSV";
 /// Finds the area that holds `address`, and puts its file's path in `name`. From Linux 6.11 on, an ioctl looks it up.
 /// Older kernels can only list every area.
 fn area_at(maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
+    queried_area_at(maps.as_fd(), address, name).or_else(|_| listed_area_at(maps, address, name))
+}
+
+fn queried_area_at(maps: BorrowedFd<'_>, address: u64, name: &mut Vec<u8>) -> io::Result<Option<Area>> {
     name.clear();
     name.reserve(libc::PATH_MAX as usize);
     let mut query = Query {
@@ -99,9 +105,9 @@ fn area_at(maps: &File, address: u64, name: &mut Vec<u8>) -> io::Result<Option<A
         unsafe { name.set_len(query.name_size.saturating_sub(1) as usize) };
         return Ok(Some(query.area));
     }
-    match io::Error::last_os_error().kind() {
-        io::ErrorKind::NotFound => Ok(None),
-        _ => listed_area_at(maps, address, name),
+    match io::Error::last_os_error() {
+        error if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        error => Err(error),
     }
 }
 
@@ -153,20 +159,44 @@ impl From<&MemoryMap> for Area {
     }
 }
 
-/// Checks that a range is mapped with the access that it needs, and finds the file behind it if peers could map it too.
-/// No page is touched.
-pub fn inspect_range(range: Extent, write: bool) -> Result<Inspection, RangeFault> {
-    // `/proc/self/maps` belongs to the main thread, and is empty if that thread has ended before the others.
-    let Ok(maps) = File::open("/proc/thread-self/maps") else {
-        return crate::probe::probe_range(range, write)
-            .map(|()| Inspection { may_shrink: true, ..Inspection::default() });
-    };
+/// This process's mappings. Opening their file costs several times as much as a query, so it is kept where the kernel
+/// answers queries. The default keeps nothing.
+#[derive(Default)]
+pub struct Mappings(Option<ParentOnly>);
+
+impl Mappings {
+    pub fn open() -> Self {
+        let maps = File::open(MAPS).ok().filter(|maps| queried_area_at(maps.as_fd(), 0, &mut Vec::new()).is_ok());
+        Self(maps.map(|maps| OwnedFd::from(maps).into()))
+    }
+
+    /// Checks that a range is mapped with the access that it needs, and finds the file behind it if peers could map it too.
+    /// No page is touched.
+    pub fn inspect(&self, range: Extent, write: bool) -> Result<Inspection, RangeFault> {
+        if let Some(maps) = &self.0 {
+            match inspect(range, write, |address, name| queried_area_at(maps.as_fd(), address, name)) {
+                // The program may have closed it.
+                Err(RangeFault::Unknown(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        match File::open(MAPS) {
+            Ok(maps) => inspect(range, write, |address, name| area_at(&maps, address, name)),
+            Err(_) => probe_range(range, write).map(|()| Inspection { may_shrink: true, ..Inspection::default() }),
+        }
+    }
+}
+
+fn inspect(
+    range: Extent,
+    write: bool,
+    area_at: impl Fn(u64, &mut Vec<u8>) -> io::Result<Option<Area>>,
+) -> Result<Inspection, RangeFault> {
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
     let mut found = Inspection { is_shared: true, ..Inspection::default() };
     while address < end {
-        let area =
-            area_at(&maps, address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
+        let area = area_at(address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
         if area.flags & READABLE == 0 {
             return Err(RangeFault::Unreadable(address));
         }
@@ -203,7 +233,7 @@ fn find_sealed(area: Area, address: u64) -> Option<Backing> {
 
 /// The id of the System V segment that starts at this address, which is its mapping's inode.
 pub fn segment_at(address: u64) -> Option<i32> {
-    let (maps, mut name) = (File::open("/proc/thread-self/maps").ok()?, Vec::new());
+    let (maps, mut name) = (File::open(MAPS).ok()?, Vec::new());
     let area = area_at(&maps, address, &mut name).ok()??;
     (area.start == address && name.starts_with(SYSTEM_V_PREFIX)).then_some(area.inode as i32)
 }
@@ -348,15 +378,18 @@ mod tests {
     #[test]
     fn constants_are_not_writable() {
         let text = Extent::from(Span::source(b"constant"));
-        assert!(matches!(inspect_range(text, false), Ok(Inspection { backing: None, may_shrink: false, .. })));
-        assert!(matches!(inspect_range(text, true), Err(RangeFault::ReadOnly(_))));
+        let of_an_ended_thread = std::thread::spawn(Mappings::open).join().unwrap();
+        for mappings in [Mappings::default(), of_an_ended_thread] {
+            assert!(matches!(mappings.inspect(text, false), Ok(Inspection { backing: None, may_shrink: false, .. })));
+            assert!(matches!(mappings.inspect(text, true), Err(RangeFault::ReadOnly(_))));
+        }
     }
 
     #[test]
     fn a_nameless_file_is_found_through_its_descriptor() {
         let (segment, _file) = Segment::<[AtomicU8; 8192]>::create("test").unwrap();
         let range = Extent { address: segment[5000].as_ptr() as u64, length: 10 };
-        let window = FileWindow::open(&inspect_range(range, true).unwrap().backing.unwrap(), 10).unwrap();
+        let window = FileWindow::open(&Mappings::open().inspect(range, true).unwrap().backing.unwrap(), 10).unwrap();
         crate::copy(&[Span::source(&[9])], &[window.span(1, 1).unwrap()]);
         assert_eq!(segment[5001].load(Relaxed), 9);
     }

@@ -223,11 +223,15 @@ impl Watcher {
         Ok(Self(socket.into()))
     }
 
+    pub fn descriptor(&self) -> &crate::Descriptor {
+        &self.0
+    }
+
     /// Empties the socket, and returns whether anything has changed.
     pub fn take_changes(&self) -> io::Result<bool> {
         let (mut header, mut has_changed) = ([0; size_of::<libc::nlmsghdr>()], false);
         loop {
-            match rustix::net::recv(self, &mut header, RecvFlags::DONTWAIT) {
+            match rustix::net::recv(&self.0, &mut header, RecvFlags::DONTWAIT) {
                 Ok(_) => has_changed |= NetlinkBuffer::new(&header).message_type() != NLMSG_ERROR,
                 // Notifications were lost.
                 Err(Errno::NOBUFS) => has_changed = true,
@@ -239,13 +243,7 @@ impl Watcher {
 
     /// Makes it readable with no change, by having the kernel acknowledge an empty request.
     pub fn wake(&self) -> io::Result<()> {
-        Ok(send(self.as_fd(), NLMSG_NOOP, NLM_F_ACK, &[])?)
-    }
-}
-
-impl AsFd for Watcher {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        Ok(send(self.0.as_fd(), NLMSG_NOOP, NLM_F_ACK, &[])?)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Turns changes to the host's network into the events of a port and of its connection manager.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use agent::Notices;
@@ -20,7 +19,7 @@ impl Tables {
     pub(super) fn follow_network(&self, watcher: &Watcher, notices: &Notices, is_stale: &mut bool) -> io::Result<()> {
         loop {
             let timeout = self.cm.advance_waits().into_iter().chain(is_stale.then_some(RETRY_TIME)).min();
-            let [has_notice, is_woken] = notices.wait(watcher.as_fd(), timeout);
+            let [has_notice, is_woken] = notices.wait(watcher.descriptor(), timeout);
             if is_woken && watcher.take_changes()? || *is_stale {
                 *is_stale = self.process.ports.iter().try_for_each(|port| self.refresh(port)).is_err();
             }

@@ -24,6 +24,7 @@ pub struct MrTable {
     /// Present under `--check`.
     pub auditor: Option<Arc<dyn Auditor>>,
     keys: Mutex<keys::Keys>,
+    mappings: sys::Mappings,
     domains: Quota,
     /// By handle, for `status`.
     pub live_domains: sys::Lock<std::collections::BTreeMap<u32, std::sync::Weak<Domain>>>,
@@ -40,6 +41,7 @@ impl MrTable {
             process,
             auditor,
             keys: Mutex::default(),
+            mappings: sys::Mappings::open(),
             live_domains: sys::Lock::default(),
             domains: Quota::new("protection domains", limits.pd),
             address_handles: Quota::new("address handles", limits.ah),

@@ -107,7 +107,9 @@ impl Checked {
             .map_err(|error| settings.blame_card(error))?;
         let locked = if is_counted { LockedPages::default() } else { LockedPages::new(settings, memory)? };
         // As in Linux, a region that may get windows counts as writable.
-        let found = sys::inspect_range(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND))
+        let found = table
+            .mappings
+            .inspect(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND))
             .map_err(Error::Range)?;
         let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
         let describe = |backing| {

@@ -135,6 +135,8 @@ impl<'a> Gather<'a> {
         // A truncated file is still mapped, so only touching it shows that its pages have gone.
         let is_truncated =
             |span| sys::prefault(span, write).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::FAULT));
-        self.spans.iter().any(|&span| sys::inspect_range(span.into(), write).is_err() || is_truncated(span))
+        self.spans
+            .iter()
+            .any(|&span| sys::Mappings::default().inspect(span.into(), write).is_err() || is_truncated(span))
     }
 }
