@@ -70,6 +70,15 @@ impl Socket {
         net::getsockname(self)?.try_into()
     }
 
+    /// Accepted sockets inherit it. TCP keeps the two bits of ECN to itself.
+    pub fn set_traffic_class(&self, class: u8) -> Result<()> {
+        // An IPv6 socket may carry IPv4 too.
+        if self.address()?.is_ipv6() {
+            sockopt::set_ipv6_tclass(self, class.into())?;
+        }
+        sockopt::set_ip_tos(self, class)
+    }
+
     pub fn listen(&self) -> Result<()> {
         net::listen(self, libc::SOMAXCONN)
     }

@@ -130,6 +130,34 @@ CASE(the_port_is_the_tcp_port)
     stderr_names("TCP port");
 }
 
+/* That of the connected TCP socket whose peer has this port. */
+static int type_of_service_towards(in_port_t port)
+{
+    for (int fd = 3; fd < 256; fd++) {
+        struct sockaddr_in peer;
+        int value;
+        if (getpeername(fd, (void *)&peer, &(socklen_t){sizeof peer}) || peer.sin_family != AF_INET || peer.sin_port != port)
+            continue;
+        OK(getsockopt(fd, IPPROTO_IP, IP_TOS, &value, &(socklen_t){sizeof value}));
+        return value;
+    }
+    return -1;
+}
+
+CASE(the_type_of_service_marks_the_tcp_connection)
+{
+    Id *listener = new_id(RDMA_PS_TCP), *client = with_qp(routed(RDMA_PS_TCP));
+    OK(rdma_set_option(listener, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){0x28}, 1));
+    OK(rdma_set_option(client, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){0x68}, 1));
+    OK(rdma_bind_addr(listener, address("127.0.0.1", PORT)));
+    OK(rdma_listen(listener, 1));
+    OK(rdma_connect(client, NULL));
+    Id *server = expect(accepted(listener), EVENT(ESTABLISHED));
+    expect(client, EVENT(ESTABLISHED));
+    EQUAL(type_of_service_towards(rdma_get_dst_port(client)), 0x68);
+    EQUAL(type_of_service_towards(rdma_get_dst_port(server)), 0x28);
+}
+
 CASE(long_transfers_and_atomics_move_every_byte)
 {
     Pair pair = connected();

@@ -42,6 +42,7 @@ cases! {
     private_data_has_its_true_length,
     a_reject_is_a_negative_errno,
     the_port_is_the_tcp_port,
+    the_type_of_service_marks_the_tcp_connection,
     long_transfers_and_atomics_move_every_byte,
     a_read_needs_a_sink_that_the_peer_may_write,
     a_read_has_one_scatter_entry_and_a_send_no_immediate_data,

@@ -9,7 +9,7 @@ use agent::cm::Family;
 use wire::Gid;
 use wire::cm::{PortSpace, ServiceId};
 
-use super::table::{Entry, Phase};
+use super::entry::{Entry, Phase};
 use super::{Error, Id, Result};
 use crate::error::{Error as VerbsError, NOT_ON_IWARP};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use verbs::{Access, AddressAttributes, Mask, Modification, QpState, Transport};
 use wire::cm::Path;
 
-use super::table::{Entry, Phase};
+use super::entry::{Entry, Phase};
 use super::{Id, Result};
 use crate::error::Error as VerbsError;
 use crate::port::Port;

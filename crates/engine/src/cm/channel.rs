@@ -10,8 +10,8 @@ use verbs::AddressAttributes;
 use wire::Qpn;
 use wire::cm::CmEventType;
 
+use super::manager::Manager;
 use super::ports::Ports;
-use super::table::Manager;
 use super::{Id, Parameters};
 use crate::description::LinkKind;
 use crate::event_fd::EventFd;

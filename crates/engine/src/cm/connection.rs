@@ -6,7 +6,8 @@ use wire::cm::{self, CmEventType, CmTransport, Ece, Endpoint, RejectReason, Sidr
 use wire::{Code, Qpn};
 
 use super::attributes::shut_down;
-use super::table::{Entry, Phase, Table};
+use super::entry::{Entry, Phase};
+use super::table::Table;
 use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
 use crate::error::Error as VerbsError;
 use crate::report::{note, report};

@@ -8,8 +8,8 @@ use wire::Gid;
 use wire::cm::CmEventType;
 
 use super::attributes::address_of;
+use super::entry::Phase;
 use super::subnet::Join;
-use super::table::Phase;
 use super::{Connectable, Detail, Error, Id, Result};
 
 use crate::error::Error as VerbsError;

@@ -10,9 +10,11 @@ use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
 use super::channel::KeepOpen;
+use super::entry::{Backlog, Entry, Phase, PortOwner};
+use super::manager::Manager;
 use super::ports::Local;
 use super::route::or_loopback;
-use super::table::{Backlog, Entry, Manager, Phase, PortOwner, Table};
+use super::table::Table;
 use super::{Channel, Detail, Error, Result};
 use crate::error::Error as VerbsError;
 use crate::port::Port;

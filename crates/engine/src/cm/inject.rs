@@ -5,7 +5,8 @@ use rustix::io::Errno;
 use verbs::Transport;
 use wire::cm::{CmEventType, RejectReason, SidrStatus};
 
-use super::table::{Phase, Table};
+use super::entry::Phase;
+use super::table::Table;
 use super::{Detail, Parameters};
 use crate::error::Error;
 use crate::report::report;

@@ -6,8 +6,10 @@ use verbs::Transport;
 use verbs::limits::MAX_QP;
 use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
+use super::entry::{Entry, Pending, Phase, PortOwner};
+use super::manager::Manager;
 use super::route::with_scopes;
-use super::table::{Entry, Manager, Pending, Phase, PortOwner, Table};
+use super::table::Table;
 use super::{Detail, Parameters};
 use crate::report::report;
 

@@ -12,8 +12,9 @@ use sys::udp::{IpFields, SendSocket};
 use wire::Mtu;
 use wire::cm::CmEventType;
 
+use super::entry::Phase;
+use super::manager::Manager;
 use super::route::{find_route, scope_of, with_scopes};
-use super::table::{Manager, Phase, Wait, WaitKind};
 use super::{Detail, Error, Result};
 use crate::description::LinkKind;
 use crate::error::{Error as VerbsError, NOT_ON_IWARP};
@@ -25,6 +26,28 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// A fabric that has ended keeps the port while it repeats its last disconnect requests, which takes less than this.
 const PORT_GRACE: Duration = Duration::from_secs(4);
 const DISCARD_PORT: u16 = 9;
+
+/// An id that waits for the network.
+pub(super) struct Wait {
+    handle: Handle,
+    kind: WaitKind,
+    since: Instant,
+    /// When to try again.
+    due: Instant,
+    deadline: Option<Instant>,
+}
+
+enum WaitKind {
+    Address {
+        source: SocketAddr,
+        destination: SocketAddr,
+    },
+    /// A listener waits for the RoCE port as long as it lives, and says so once at its deadline.
+    Port {
+        address: SocketAddr,
+        is_reported: bool,
+    },
+}
 
 fn is_port_taken(error: &VerbsError) -> bool {
     matches!(error, VerbsError::Port(PortError::OtherFabric | PortError::InUse))

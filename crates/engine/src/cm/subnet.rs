@@ -14,7 +14,7 @@ use wire::cm::{CmEventType, PortSpace};
 use wire::mad::records::{member, path};
 use wire::{Gid, Qpn};
 
-use super::table::{Entry, Phase};
+use super::entry::{Entry, Phase};
 use super::{Detail, Id, Result, UDP_QKEY};
 use crate::error::Error as VerbsError;
 use crate::port::Port;

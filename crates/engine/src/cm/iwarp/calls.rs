@@ -14,8 +14,10 @@ use verbs::Transport;
 use wire::cm::{CmEventType, Endpoint};
 
 use super::{Dial, Sockets, Stage};
+use crate::cm::entry::{Entry, Phase, PortOwner};
+use crate::cm::manager::Manager;
 use crate::cm::route::or_loopback;
-use crate::cm::table::{Entry, Manager, Phase, PortOwner, Table};
+use crate::cm::table::Table;
 use crate::cm::{Detail, Error, Id, Parameters, Result};
 use crate::error::Error as VerbsError;
 use crate::error::NOT_ON_IWARP;
@@ -71,6 +73,7 @@ impl Id {
     pub(in crate::cm) fn listen_tcp(&self, address: SocketAddr) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
+            let traffic_class = entry.traffic_class;
             let is_narrowed =
                 entry.is_iwarp_local_only() && address.ip().is_unspecified() && (address.is_ipv4() || !entry.ipv6_only);
             let mut of_further_ports = Vec::from_iter(entry.ports.on_iwarp().flat_map(|local| local.port.ips()));
@@ -83,6 +86,7 @@ impl Id {
                 further.push(Socket::bind((ip, address.port()).into(), false).map_err(refusal(address))?);
             }
             let listen = |socket: &Socket| {
+                socket.set_traffic_class(traffic_class)?;
                 socket.listen()?;
                 socket.watch(registry, self.handle.0, Interest::READABLE)
             };

@@ -20,7 +20,9 @@ use wire::cm::{self, CmEventType, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
 use super::{Dial, Sockets, Stage};
-use crate::cm::table::{Manager, Phase, Table};
+use crate::cm::entry::Phase;
+use crate::cm::manager::Manager;
+use crate::cm::table::Table;
 use crate::cm::{Detail, Parameters};
 use crate::error::Error;
 use crate::error::Result;
@@ -235,8 +237,9 @@ impl Table {
 
     /// Begins an attempt to connect.
     pub(super) fn dial(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
-        let sockets = self.sockets.as_mut()?;
+        let (sockets, traffic_class) = (self.sockets.as_mut()?, self.entries.get(&handle)?.traffic_class);
         let begun = dial.socket.take().map_or_else(|| Socket::bind(dial.source, false), Ok).and_then(|socket| {
+            socket.set_traffic_class(traffic_class)?;
             socket.connect(dial.destination)?;
             socket.watch(&sockets.registry, handle.0, Interest::WRITABLE).map(|()| socket)
         });
