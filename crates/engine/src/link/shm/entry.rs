@@ -9,6 +9,8 @@ use wire::{Psn, Qpn, Rkey};
 
 /// Payload of up to this many bytes lies in the slot itself.
 pub const IN_SLOT: u32 = 32;
+/// A lone message of up to this many bytes starts the ring's data, where its target fetches it together with its slot.
+pub const FETCHED_WHILE_IDLE: u32 = 256;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Kind {

@@ -11,7 +11,7 @@ use verbs::limits::MAX_QP;
 use verbs::{Access, Atomic, ImmOrInvalidate, NakReason, Remote, Transport};
 use wire::{Mtu, Qpn, WcStatus};
 
-use super::entry::{Entry, Kind, payload};
+use super::entry::{Entry, FETCHED_WHILE_IDLE, Kind, payload};
 use crate::cq::{CompletionQueue, CqTable, Producer};
 use crate::process::Process;
 use crate::report::report;
@@ -20,9 +20,8 @@ use crate::responder::{Claimed, LocalResponder, Responder};
 /// A turn ends after this many requests or bytes, so that the requester soon hears of room.
 const TURN_REQUESTS: usize = 32;
 const TURN_BYTES: usize = 32 << 10;
-/// How much payload is fetched at the start of a turn, and while waiting for a lone message.
+/// How much payload is fetched at the start of a turn.
 const FETCHED_IN_TURN: u32 = 4 << 10;
-const FETCHED_WHILE_IDLE: u32 = 256;
 
 pub struct Inbound {
     pub index: usize,
@@ -139,7 +138,6 @@ impl Inbound {
     /// for that cache line.
     #[inline(always)]
     pub fn serve(&mut self, cqs: &CqTable, may_delay_ack: bool, served: &mut Served) -> bool {
-        // A lone message's payload starts the ring's data, and can be on its way together with its slot.
         self.area.data.prefetch(0, self.last_length as usize, false);
         if self.area.ring.has_request() {
             self.is_stream |= std::mem::take(&mut self.idle_polls) == 0;

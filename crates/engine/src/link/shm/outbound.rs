@@ -8,7 +8,7 @@ use sys::{Direction, Part, Span};
 use verbs::{Atomic, Attributes, Destination, Failure, ImmOrInvalidate, Operation, Remote, SendFlags, SendRequest};
 use wire::{Psn, Rkey};
 
-use super::entry::{Data, Entry, IN_SLOT, Kind, payload};
+use super::entry::{Data, Entry, FETCHED_WHILE_IDLE, IN_SLOT, Kind, payload};
 use crate::fifo::Fifo;
 use crate::link::{QpInfo, Queued};
 use crate::process::{Gather, Peer};
@@ -18,6 +18,8 @@ pub const FRAGMENT: u32 = 16 << 10;
 /// How far ahead a stream fetches slots and payload: about as much as passes during one trip between distant cores.
 const AHEAD: u32 = 8;
 const BYTES_AHEAD: usize = 512;
+/// Far enough from the data's start that a processor which reads ahead at one place does not reach the other.
+const SECOND_PLACE: u32 = 66 << 10;
 
 pub struct Outbound {
     pub host: Arc<Peer>,
@@ -30,7 +32,7 @@ pub struct Outbound {
     pub requests: usize,
     /// The newest request, if not all its fragments have found room, and how far it has got.
     pub unfinished: Option<(Entry, u32)>,
-    /// The part of the data that is in use. Both only grow, except that an empty ring starts again from zero.
+    /// The part of the data that is in use. Both only grow, except that an empty ring starts again.
     data: std::ops::Range<u32>,
     pub known: Progress,
 }
@@ -44,6 +46,15 @@ struct Piece {
     length: u32,
     data_end: u32,
     ends_request: bool,
+}
+
+impl Piece {
+    /// Where the data starts again if the ring is empty after this. Long lone messages take turns at two places, so that
+    /// we can take back the cache lines of one while the target reads the other.
+    #[inline(always)]
+    fn next_start(&self) -> u32 {
+        if self.length > FETCHED_WHILE_IDLE && self.data_end <= SECOND_PLACE { SECOND_PLACE } else { 0 }
+    }
 }
 
 /// The entry of a whole request of this length. `None` for one that moves no bytes through a ring.
@@ -144,7 +155,8 @@ impl Outbound {
         let (ring, start, (offset, total)) = (&self.area.ring, entry.data.map(|data| data.start), entry.place());
         let Some(room) = payload(&self.area, ring.slot(tail), start, entry.length) else { return Ok(false) };
         // The target's processor reads ahead, and takes lines that were ready. They are all asked for again, and at once.
-        if !self.pieces.is_empty() {
+        let is_lone = self.pieces.is_empty();
+        if !is_lone {
             for step in 0..AHEAD {
                 sys::prefetch_for_write(ring.slot(tail.wrapping_add(step + 1)));
             }
@@ -155,13 +167,17 @@ impl Outbound {
         let ends_request = offset + entry.length == total && !entry.is_droppable;
         let (kind, psn, length) = (entry.kind, entry.psn, entry.length);
         fill(ring.slot(tail), room)?;
-        *self.pieces.add() = Piece { kind, psn, start, offset, length, data_end, ends_request };
+        let piece = Piece { kind, psn, start, offset, length, data_end, ends_request };
+        *self.pieces.add() = piece;
         entry.write(ring.slot(tail));
         ring.publish(tail);
         (self.data.end, self.requests) = (data_end, self.requests + usize::from(offset == 0 && !entry.is_droppable));
         // No fence orders this after the slot. If the target has just stopped looking, the request is taken back in time.
         if self.area.requester.is_active.load(Relaxed) == 0 || entry.is_droppable {
             self.signal();
+        }
+        if is_lone && length > FETCHED_WHILE_IDLE && !kind.is_answered() {
+            self.area.data.prefetch(piece.next_start() as usize, length as usize, true);
         }
         Ok(true)
     }
@@ -247,7 +263,8 @@ impl Outbound {
         self.pieces.front().filter(|piece| self.has_served() && is_wanted(piece))?;
         let piece = *self.pieces.remove_front()?;
         self.first = self.first.wrapping_add(1);
-        self.data = if self.pieces.is_empty() { 0..0 } else { piece.data_end..self.data.end };
+        self.data =
+            if self.pieces.is_empty() { piece.next_start()..piece.next_start() } else { piece.data_end..self.data.end };
         Some(piece)
     }
 
