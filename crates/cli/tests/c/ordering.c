@@ -1,4 +1,7 @@
 /* Requests take effect in order, however late the receiver polls. */
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "rig.h"
 
 static void chain(struct options options)
@@ -195,6 +198,46 @@ CASE(the_last_byte_of_a_write_lands_last)
         }
         meet();
     }
+}
+
+static void *poll_for_ever(void *cq)
+{
+    for (;;)
+        CHECK(ibv_poll_cq(cq, 1, &(struct ibv_wc){}) == 0);
+}
+
+/* Another thread of the target's polls, and so serves the requests. The pause lets both of its threads run at once. */
+CASE(a_send_can_be_polled_once_the_write_after_it_has_landed)
+{
+    enum { ROUNDS = 1000, PAIRS = 8, SENDS = ROUNDS * PAIRS, MESSAGE = 1024, LENGTH = 2048 };
+    struct end *e = connected_pair(WITH(.depth = SENDS, .cq_size = SENDS));
+    volatile uint64_t *counts = (uint64_t *)e->buffer;
+    counts[0] = 0;
+    for (int i = 0; !initiator && i < SENDS; i++)
+        receive(e, MESSAGE, LENGTH);
+    if (!initiator)
+        OK(pthread_create(&(pthread_t){0}, NULL, poll_for_ever, e->send_cq));
+    meet();
+    for (int sent = 0; initiator && sent < SENDS;) {
+        for (int i = 0; i < PAIRS; i++) {
+            struct request write;
+            start(e, IBV_WR_SEND, MESSAGE, LENGTH);
+            counts[i] = ++sent;
+            prepare(&write, e, IBV_WR_RDMA_WRITE, i * 8, 8);
+            write.wr.wr.rdma.remote_addr = e->peer.buffer;
+            OK(post(e, &write.wr));
+        }
+        usleep(20);
+        for (int i = 0; i < 2 * PAIRS; i++)
+            SENT(e, IBV_WC_SUCCESS);
+    }
+    for (uint64_t received = 0; !initiator && received < SENDS; received++) {
+        while (counts[0] <= received)
+            continue;
+        atomic_thread_fence(memory_order_acquire);
+        EQUAL(ibv_poll_cq(e->recv_cq, 1, &(struct ibv_wc){}), 1);
+    }
+    meet();
 }
 
 CASE(a_queue_pair_may_be_its_own_peer)

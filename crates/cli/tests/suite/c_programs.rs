@@ -172,6 +172,7 @@ programs! {
         a_send_without_a_receive_resumes_with_no_further_call_and_holds_back_what_follows,
         a_send_to_a_peer_not_yet_ready_is_retried_with_no_further_call,
         the_last_byte_of_a_write_lands_last,
+        a_send_can_be_polled_once_the_write_after_it_has_landed,
         a_queue_pair_may_be_its_own_peer,
         a_read_sees_an_unpolled_send,
         an_atomic_sees_an_unpolled_send,

@@ -8,7 +8,7 @@ use wire::WcStatus;
 
 use super::{CompletionQueue, Inner};
 
-/// Adds a run of completions, with the queue locked.
+/// Adds a run of at least one completion, with the queue locked.
 #[must_use = "it must be finished"]
 pub struct Producer<'a> {
     cq: &'a CompletionQueue,
@@ -26,6 +26,8 @@ impl CompletionQueue {
             self.collect(&mut inner);
             self.live.holds_unpolled.value.store(1, Relaxed);
         }
+        // From here on a poll waits for the lock, as the program may see a later request's bytes and expect these by then.
+        self.is_empty.store(false, Relaxed);
         Producer { cq: self, inner, timestamp, is_solicited: false }
     }
 
@@ -63,7 +65,6 @@ impl Producer<'_> {
         if inner.overrun {
             return;
         }
-        cq.is_empty.store(false, Relaxed);
         if inner.entries.len() * 2 > inner.size as usize {
             cq.check_room(&mut inner);
         }
