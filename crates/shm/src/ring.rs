@@ -2,8 +2,8 @@
 //!
 //! The requester fills slots in order, each one's sequence number last. `gate` says where serving has got to, and settles
 //! who runs a request: the target closes it for a turn, and the requester may at any other time move it past what has not
-//! been served, and so take that back. Neither waits for the other. If either dies, the gate still tells what was served,
-//! except for the turn that a dead target was in.
+//! been served, and so take that back. Neither waits for the other. If either dies, the gate still tells what was served:
+//! during a turn it also counts the requests that have taken effect, as a program may end the moment that it sees one.
 //!
 //! `served` repeats the gate's position in a cache line of its own, so that the requester's polling does not slow a turn.
 //! The target may write it late.
@@ -16,6 +16,7 @@ use crate::sync::{AtomicU32, AtomicU64, shared_structs};
 /// Above a position.
 const IN_TURN: u64 = 1 << 32;
 const DECLINED: u64 = 1 << 33;
+const PLACED_SHIFT: u32 = 40;
 
 shared_structs! {
     pub struct Ring {
@@ -81,6 +82,12 @@ impl Ring {
         self.gate.word.load(Acquire).into()
     }
 
+    /// As [`Self::progress`], for a target that has died. The requests that took effect in its last turn count too.
+    pub fn last_progress(&self) -> Progress {
+        let word = self.gate.word.load(Acquire);
+        Progress { next: (word as u32).wrapping_add((word >> PLACED_SHIFT) as u32), ..word.into() }
+    }
+
     /// Takes back everything from `seen` up to `tail`. False if the target is in a turn, or has got further.
     pub fn take_back(&self, seen: Progress, tail: u32) -> bool {
         let word = u64::from(seen.next) | if seen.has_declined { DECLINED } else { 0 };
@@ -105,7 +112,7 @@ impl Ring {
         let is_open = word >> 32 == 0
             && self.is_published(word as u32)
             && self.gate.word.compare_exchange(word, word | IN_TURN, Acquire, Relaxed).is_ok();
-        if is_open { Some(Turn { ring: self, word }) } else { None }
+        if is_open { Some(Turn { ring: self, first: word as u32, word }) } else { None }
     }
 
     /// Tells the requester how far the last turn got. Only the target calls it, between its turns.
@@ -117,6 +124,7 @@ impl Ring {
 
 pub struct Turn<'a> {
     ring: &'a Ring,
+    first: u32,
     word: u64,
 }
 
@@ -137,8 +145,16 @@ impl<'a> Turn<'a> {
         self.ring.is_published(self.position()).then(|| self.ring.slot(self.position()))
     }
 
+    /// Records that the next request has taken effect, ahead of [`Self::advance`].
+    #[inline(always)]
+    pub fn note_placed(&self) {
+        let placed = u64::from(self.position().wrapping_sub(self.first)) + 1;
+        self.ring.gate.word.store(u64::from(self.first) | IN_TURN | placed << PLACED_SHIFT, Release);
+    }
+
     #[inline(always)]
     pub fn advance(&mut self) {
+        self.note_placed();
         self.word = self.position().wrapping_add(1).into();
     }
 

@@ -1,5 +1,6 @@
 /* Peers that die, regions that go away, threads and children. */
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -140,6 +141,59 @@ CASE(a_request_to_an_ended_peer_waits_for_its_timers_or_a_second)
 }
 
 /* A call that a stopped peer held up would be ended by the alarm. Regions stay, as deregistration may wait. */
+/* It has the lowest priority, so the thread that it wakes takes the core in the middle of its poll. */
+static void *poll_and_give_way(void *cq)
+{
+    OK(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}));
+    for (;;)
+        CHECK(is_empty(cq));
+}
+
+static void keep_to_one_core(void)
+{
+    cpu_set_t allowed, chosen = {};
+    OK(sched_getaffinity(0, sizeof allowed, &allowed));
+    int core = initiator ? 0 : CPU_SETSIZE - 1;
+    while (!CPU_ISSET(core, &allowed))
+        core += initiator ? 1 : -1;
+    CPU_SET(core, &chosen);
+    OK(sched_setaffinity(0, sizeof chosen, &chosen));
+}
+
+static void end_at_the_event_of(enum ibv_wr_opcode opcode)
+{
+    enum { MESSAGES = 5000 };
+    struct end *e = connected_pair(WITH(.channel = true, .depth = MESSAGES, .cq_size = MESSAGES));
+    keep_to_one_core();
+    if (!initiator) {
+        for (int i = 0; i < MESSAGES; i++)
+            receive(e, 0, 8);
+        OK(ibv_req_notify_cq(e->recv_cq, true));
+        OK(pthread_create(&(pthread_t){0}, NULL, poll_and_give_way, e->send_cq));
+        meet();
+        OK(ibv_get_cq_event(e->channel, &(struct ibv_cq *){NULL}, &(void *){NULL}));
+        raise(SIGKILL);
+    }
+    meet();
+    for (int i = 1; i <= MESSAGES; i++) {
+        struct request r;
+        prepare(&r, e, opcode, 0, 8);
+        r.wr.send_flags |= i == MESSAGES ? IBV_SEND_SOLICITED : 0;
+        OK(post(e, &r.wr));
+        struct ibv_wc wc;
+        while (!ibv_poll_cq(e->send_cq, 1, &wc))
+            continue;
+        EQUAL(wc.status, IBV_WC_SUCCESS);
+    }
+    int status;
+    EQUAL(waitpid(target_pid, &status, 0), target_pid);
+    EQUAL(status, SIGKILL);
+    exit(0);
+}
+
+CASE(a_send_succeeds_though_its_receiver_ends_at_the_event) { end_at_the_event_of(IBV_WR_SEND); }
+CASE(a_write_succeeds_though_its_receiver_ends_at_the_event) { end_at_the_event_of(IBV_WR_RDMA_WRITE_WITH_IMM); }
+
 CASE(a_stopped_peer_holds_up_no_call)
 {
     /* Whether the peer's requests have time to fail varies. */

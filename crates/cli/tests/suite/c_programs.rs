@@ -243,6 +243,8 @@ programs! {
     survival {
         a_peer_killed_at_any_moment_fails_the_survivors_requests_and_nothing_else => assert_nothing_stays_behind,
         a_request_to_an_ended_peer_waits_for_its_timers_or_a_second,
+        a_send_succeeds_though_its_receiver_ends_at_the_event,
+        a_write_succeeds_though_its_receiver_ends_at_the_event,
         a_stopped_peer_holds_up_no_call,
         a_peer_killed_while_it_reads_does_not_block_another_peers_messages,
         no_write_lands_after_deregistration_returns,

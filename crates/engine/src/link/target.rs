@@ -149,12 +149,12 @@ impl transport::Target for Target<'_> {
 
     fn finish(&mut self, received: Received) -> Result<(), transport::NakReason> {
         // The program may end as soon as it sees the completion.
-        self.owed_ack.inspect(|&(owed, psn, msn)| owed.set(psn, msn));
+        let owe_ack = || self.owed_ack.into_iter().for_each(|(owed, psn, msn)| owed.set(psn, msn));
         let completion = RecvCompletion {
             is_write: received.written,
             ..RecvCompletion::new(self.local.responder.qpn, self.peer, received.length)
         };
-        let finished = self.local.finish(completion, extra_of(&received), received.solicited);
+        let finished = self.local.finish(completion, extra_of(&received), received.solicited, owe_ack);
         self.note(finished)
     }
 

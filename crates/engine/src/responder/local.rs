@@ -161,17 +161,20 @@ impl<'a> LocalResponder<'a> {
         }
     }
 
-    /// Completes the receive in hand. `received` need not say what `extra` does.
+    /// Completes the receive in hand. `received` need not say what `extra` does. `on_success` runs before the program can
+    /// see the completion.
     pub fn finish(
         &mut self,
         received: RecvCompletion,
         extra: ImmOrInvalidate,
         solicited: bool,
+        on_success: impl FnOnce(),
     ) -> Result<(), NakReason> {
         if let ImmOrInvalidate::Invalidate(rkey) = extra {
             self.aimed()?.check_invalidate(rkey).inspect_err(|_| self.fail_receive(WcStatus::LocalAccess))?;
             self.cqs.process.arena.invalidate(rkey);
         }
+        on_success();
         let (extra, flags) = extra.in_completion();
         if let Some(claimed) = self.claimed.take() {
             let received = RecvCompletion { extra, flags: received.flags | flags, ..received };

@@ -86,6 +86,7 @@ fn a_request_runs_once_and_before_it_completes_whenever_the_target_is_killed() {
             target.join().unwrap();
             let executed = link.memory(|executed| executed.clone());
             assert!([0, 1].starts_with(&executed) && completed <= executed.len(), "{completed} of {executed:?}");
+            assert_eq!(link.ring.last_progress().next as usize, executed.len());
         });
     }
 }

@@ -74,7 +74,7 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
     let placed = local.check_room((GRH_LENGTH + payload.len()) as u32).and_then(|()| {
         local.place(0, Span::source(&grh)).and_then(|()| local.place(GRH_LENGTH as u32, Span::source(payload)))
     });
-    if let Err(reason) = placed.and_then(|()| local.finish(completion, extra, header.solicited)) {
+    if let Err(reason) = placed.and_then(|()| local.finish(completion, extra, header.solicited, || ())) {
         local.responder.refuse(completion.source, reason);
     }
     Ok(())

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Receives, RecvCompletion, RingArea, Slot, process_of, slot_of};
+use shm::{Receives, RecvCompletion, RingArea, Slot, Turn, process_of, slot_of};
 use sys::{Direction, Part, Span};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Atomic, ImmOrInvalidate, NakReason, Remote, Transport};
@@ -199,7 +199,8 @@ impl Inbound {
                 .is_some();
             if !is_quick {
                 batch.iter_mut().for_each(Batch::flush);
-                match bytes_in_ring.map_or(Err(Unserved::Declined), |bytes| link.serve(&entry, (slot, bytes), claimed))
+                match bytes_in_ring
+                    .map_or(Err(Unserved::Declined), |bytes| link.serve(&entry, (&turn, slot, bytes), claimed))
                 {
                     Ok(()) => {}
                     Err(_) if entry.is_droppable => {}
@@ -267,7 +268,7 @@ impl<'a> Connection<'a> {
     fn serve(
         &self,
         entry: &Entry,
-        (slot, bytes): (&Slot, Span<'_>),
+        (turn, slot, bytes): (&Turn<'_>, &Slot, Span<'_>),
         claimed: &mut Option<Claimed>,
     ) -> Result<(), Unserved> {
         let (process, is_datagram, (offset, total)) =
@@ -288,7 +289,7 @@ impl<'a> Connection<'a> {
         }
         let mut local = LocalResponder::new(self.cqs, responder, entry.selector, claimed);
         let checked = if is_datagram { Ok(()) } else { responder.check_mtu(self.mtu, total).map_err(Unserved::from) };
-        match checked.and_then(|()| self.execute(entry, (slot, bytes), &mut local)) {
+        match checked.and_then(|()| self.execute(entry, (turn, slot, bytes), &mut local)) {
             Ok(()) if offset.wrapping_add(entry.length) == total && !is_datagram => {
                 responder.live.expect(entry.psn.plus(self.mtu.packets(total)))
             }
@@ -314,7 +315,7 @@ impl<'a> Connection<'a> {
     fn execute(
         &self,
         entry: &Entry,
-        (slot, bytes): (&Slot, Span<'_>),
+        (turn, slot, bytes): (&Turn<'_>, &Slot, Span<'_>),
         local: &mut LocalResponder<'_>,
     ) -> Result<(), Unserved> {
         let (offset, total) = entry.place();
@@ -363,7 +364,7 @@ impl<'a> Connection<'a> {
                 is_write: entry.kind == Kind::Write,
                 ..plain
             };
-            local.finish(received, entry.extra, entry.solicited)?;
+            local.finish(received, entry.extra, entry.solicited, || turn.note_placed())?;
         }
         Ok(())
     }

@@ -306,8 +306,8 @@ impl Outbound {
     }
 
     /// Asks the gate, as the target may not have announced its last turn. Returns whether it has served more.
-    pub fn look_at_gate(&mut self) -> bool {
-        self.known = self.area.ring.progress();
+    pub fn look_at_gate(&mut self, is_alive: bool) -> bool {
+        self.known = if is_alive { self.area.ring.progress() } else { self.area.ring.last_progress() };
         self.has_served()
     }
 

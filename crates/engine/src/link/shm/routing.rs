@@ -296,10 +296,11 @@ impl ShmLink {
         if needs_target && (sleeps || trigger == Trigger::Timer) {
             ring.ask_for_waking(qp);
         }
-        if ring.look_at_gate() {
+        let is_alive = ring.host.is_alive();
+        if ring.look_at_gate(is_alive) {
             return Some(if sleeps { Duration::ZERO } else { soon });
         }
-        let (is_alive, is_declined) = (ring.host.is_alive(), ring.is_declined());
+        let is_declined = ring.is_declined();
         if needs_target && is_alive && !is_declined {
             if !std::mem::replace(&mut routing.has_asked, true) {
                 ring.signal();
