@@ -200,12 +200,6 @@ CASE(the_last_byte_of_a_write_lands_last)
     }
 }
 
-static void *poll_for_ever(void *cq)
-{
-    for (;;)
-        CHECK(ibv_poll_cq(cq, 1, &(struct ibv_wc){}) == 0);
-}
-
 /* Another thread of the target's polls, and so serves the requests. The pause lets both of its threads run at once. */
 CASE(a_send_can_be_polled_once_the_write_after_it_has_landed)
 {

@@ -288,6 +288,12 @@ bool is_empty(struct ibv_cq *cq)
     return ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) == 0;
 }
 
+void *poll_for_ever(void *cq)
+{
+    for (;;)
+        CHECK(is_empty(cq));
+}
+
 bool is_readable(int fd)
 {
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;

@@ -120,6 +120,8 @@ struct ibv_wc next_completion(struct end *, struct ibv_cq *);
 #define SENT(end, expected) COMPLETION(end, send_cq, expected)
 #define RECEIVED(end, expected) COMPLETION(end, recv_cq, expected)
 bool is_empty(struct ibv_cq *);
+/* A thread's body, which polls a CQ that must stay empty. */
+void *poll_for_ever(void *cq);
 bool is_readable(int fd);
 /* Waits for an asynchronous event of this type, and acknowledges it. */
 struct ibv_async_event expect_event(struct end *, enum ibv_event_type);

@@ -140,13 +140,11 @@ CASE(a_request_to_an_ended_peer_waits_for_its_timers_or_a_second)
     stderr_names("IBV_WC_RETRY_EXC_ERR");
 }
 
-/* A call that a stopped peer held up would be ended by the alarm. Regions stay, as deregistration may wait. */
 /* It has the lowest priority, so the thread that it wakes takes the core in the middle of its poll. */
 static void *poll_and_give_way(void *cq)
 {
     OK(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}));
-    for (;;)
-        CHECK(is_empty(cq));
+    return poll_for_ever(cq);
 }
 
 static void keep_to_one_core(void)
@@ -194,6 +192,7 @@ static void end_at_the_event_of(enum ibv_wr_opcode opcode)
 CASE(a_send_succeeds_though_its_receiver_ends_at_the_event) { end_at_the_event_of(IBV_WR_SEND); }
 CASE(a_write_succeeds_though_its_receiver_ends_at_the_event) { end_at_the_event_of(IBV_WR_RDMA_WRITE_WITH_IMM); }
 
+/* A call that a stopped peer held up would be ended by the alarm. Regions stay, as deregistration may wait. */
 CASE(a_stopped_peer_holds_up_no_call)
 {
     /* Whether the peer's requests have time to fail varies. */
