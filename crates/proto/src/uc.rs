@@ -1,9 +1,10 @@
 //! The unreliable connected transport: messages are cut and rejoined as on RC, and one that loses a packet is dropped.
 
+use verbs::Operation;
 use wire::roce::{Packet, Service};
 use wire::{Mtu, Psn, Qpn};
 
-use crate::message::{Assembly, NotAccepted, Operation, Route, Run, Target, Violation, Work};
+use crate::message::{Assembly, NotAccepted, Route, Run, Target, Violation, Work};
 
 #[derive(Debug)]
 pub struct Sender {

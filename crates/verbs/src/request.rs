@@ -1,5 +1,6 @@
 //! Work requests and their completions.
 
+pub use wire::Remote;
 use wire::{Lkey, Qpn, Rkey, WcStatus};
 
 use crate::{Access, Address, CompletionFlags, FlushCause, SendFlags};
@@ -11,13 +12,6 @@ pub struct Sge {
     pub address: u64,
     pub length: u32,
     pub lkey: Lkey,
-}
-
-/// A place in the peer's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Remote {
-    pub address: u64,
-    pub rkey: Rkey,
 }
 
 /// What a send carries beside its payload.

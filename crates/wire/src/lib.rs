@@ -11,5 +11,5 @@ pub mod roce;
 mod status;
 
 pub use code::Code;
-pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Rkey, ack_timeout, rnr_delay};
+pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Remote, Rkey, ack_timeout, rnr_delay};
 pub use status::{AsyncEventType, WcStatus};

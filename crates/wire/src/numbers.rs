@@ -131,6 +131,21 @@ impl fmt::Display for Mtu {
     }
 }
 
+/// A place in the peer's memory. iWARP calls its parts a tagged offset and a steering tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: Rkey,
+}
+
+impl Remote {
+    #[inline]
+    #[must_use]
+    pub fn plus(self, bytes: u32) -> Self {
+        Self { address: self.address.wrapping_add(bytes.into()), ..self }
+    }
+}
+
 /// The time that a 5-bit ACK timeout stands for: 4.096 µs × 2^code. Zero means no timeout.
 pub fn ack_timeout(code: u8) -> Option<Duration> {
     (code != 0).then(|| Duration::from_nanos(4096 << (code & 31)))

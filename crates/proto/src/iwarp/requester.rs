@@ -4,15 +4,16 @@
 
 use std::collections::VecDeque;
 
+use verbs::{Atomic, ImmOrInvalidate, Operation, Remote};
 use wire::Rkey;
-use wire::iwarp::{AtomicOperation, Buffer, Cause, MAX_PAYLOAD, Message};
+use wire::iwarp::{AtomicOperation, Cause, MAX_PAYLOAD, Message};
 
 use super::stream::{Fault, Host, Source, UnnumberedSegment};
 use super::{Negotiated, ReadyToReceive};
-use crate::message::{Atomic, ImmOrInvalidate, Operation, Remote, Work};
+use crate::message::Work;
 
 /// An empty message's key is never checked, but some cards refuse zero all the same.
-const EMPTY_BUFFER: Buffer = Buffer { rkey: Rkey(1), address: 0 };
+const EMPTY_BUFFER: Remote = Remote { rkey: Rkey(1), address: 0 };
 
 struct Request {
     work: Work,
@@ -88,22 +89,22 @@ impl Requester {
         let index = (self.next - self.front) as usize;
         let Request { work, sink } = *self.requests.get(index)?;
         let outstanding = self.awaited.len() + usize::from(self.awaits_ready_response);
-        if work.fence && outstanding != 0 || work.operation.expects_response() && outstanding >= self.ord {
+        if work.fence && outstanding != 0 || work.expects_response() && outstanding >= self.ord {
             return None;
         }
         let Work { solicited, length, .. } = work;
         let message = match work.operation {
             Operation::Write(_, Some(data)) if self.is_immediate_pending => {
-                Message::Immediate { solicited, data: u64::from(data) << 32 }
+                Message::Immediate { solicited, data: u64::from(u32::from_be(data)) << 32 }
             }
             Operation::Write(remote, data) => {
-                return Some(self.cut(index, Message::Write(remote.plus(self.offset).into()), length, data.is_some()));
+                return Some(self.cut(index, Message::Write(remote.plus(self.offset)), length, data.is_some()));
             }
             Operation::Send(tag) => {
                 let invalidate = if let ImmOrInvalidate::Invalidate(rkey) = tag { Some(rkey) } else { None };
                 return Some(self.cut(index, Message::Send { solicited, invalidate }, length, false));
             }
-            Operation::Read(source) => Message::ReadRequest { sink: sink.into(), length, source: source.into() },
+            Operation::Read(source) => Message::ReadRequest { sink, length, source },
             Operation::Atomic(word, atomic) => {
                 let operation = match atomic {
                     Atomic::FetchAdd(add) => AtomicOperation::FetchAdd { add, boundaries: 0 },
@@ -111,9 +112,11 @@ impl Requester {
                         AtomicOperation::CompareSwap { compare, compare_mask: u64::MAX, swap, swap_mask: u64::MAX }
                     }
                 };
-                Message::AtomicRequest { id: self.next as u32, word: word.into(), operation }
+                Message::AtomicRequest { id: self.next as u32, word, operation }
             }
-            Operation::Flush(..) | Operation::AtomicWrite(_) | Operation::Local => return None,
+            Operation::Flush { .. } | Operation::AtomicWrite(_) | Operation::Bind(_) | Operation::Invalidate(_) => {
+                return None;
+            }
         };
         if !std::mem::take(&mut self.is_immediate_pending) {
             self.awaited.push_back(self.next);
@@ -144,7 +147,7 @@ impl Requester {
 
     pub fn handle_read_response(
         &mut self,
-        place: Buffer,
+        place: Remote,
         bytes: &[u8],
         is_last: bool,
         host: &mut impl Host,
@@ -153,7 +156,7 @@ impl Requester {
             return if is_last && bytes.is_empty() { Ok(()) } else { Err(Cause::SINK_BOUNDS.into()) };
         }
         let (index, &Request { work, sink }) = self.oldest_awaited()?;
-        let (left, expected) = ((work.length - self.received) as usize, Buffer::from(sink.plus(self.received)));
+        let (left, expected) = ((work.length - self.received) as usize, sink.plus(self.received));
         if !matches!(work.operation, Operation::Read(_)) {
             return Err(Cause::OPCODE.into());
         } else if bytes.len() > left || is_last && bytes.len() != left {

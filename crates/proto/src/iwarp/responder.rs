@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use verbs::{Access, ImmOrInvalidate, Remote};
 use wire::iwarp::{Cause, MAX_PAYLOAD, Message, Segment};
 
 use super::stream::{Fault, Host, Source, UnnumberedSegment};
 use super::{Negotiated, ReadyToReceive};
-use crate::message::{Access, ImmOrInvalidate, Received, Remote, Target, Violation};
+use crate::message::{Received, Target, Violation};
 
 enum Answer {
     Read { sink: Remote, source: Remote, length: u32 },
@@ -49,7 +50,7 @@ impl Responder {
         match header.message {
             Message::Write(sink) => {
                 if length != 0 {
-                    host.target().write(sink.into(), payload)?;
+                    host.target().write(sink, payload)?;
                 }
                 self.written = self.written.wrapping_add(length);
                 if header.is_last {
@@ -71,19 +72,19 @@ impl Responder {
             Message::Immediate { solicited, data } => {
                 claim(host)?;
                 let (length, tag) =
-                    (std::mem::take(&mut self.last_write), ImmOrInvalidate::Immediate((data >> 32) as u32));
+                    (std::mem::take(&mut self.last_write), ImmOrInvalidate::Immediate(((data >> 32) as u32).to_be()));
                 host.target().finish(Received { written: true, length, tag, solicited })?;
             }
             Message::ReadRequest { sink, length, source } => {
                 self.check_room()?;
                 if length != 0 {
-                    host.target().check(Access::Read, source.into(), length)?;
+                    host.target().check(Access::REMOTE_READ, source, length)?;
                 }
-                self.answers.push_back(Answer::Read { sink: sink.into(), source: source.into(), length });
+                self.answers.push_back(Answer::Read { sink, source, length });
             }
             Message::AtomicRequest { id, word, operation } => {
                 self.check_room()?;
-                let original = host.update(word.into(), operation)?;
+                let original = host.update(word, operation)?;
                 self.answers.push_back(Answer::Atomic { id, original });
             }
             Message::ReadResponse(_) | Message::AtomicResponse { .. } | Message::Terminate(_) => {
@@ -106,8 +107,7 @@ impl Responder {
             Answer::Atomic { id, original } => UnnumberedSegment::whole(Message::AtomicResponse { id, original }),
             Answer::Read { sink, source, length: total } => {
                 let (offset, length) = (self.offset, (total - self.offset).min(MAX_PAYLOAD));
-                let (message, source) =
-                    (Message::ReadResponse(sink.plus(offset).into()), Source::Memory(source.plus(offset)));
+                let (message, source) = (Message::ReadResponse(sink.plus(offset)), Source::Memory(source.plus(offset)));
                 UnnumberedSegment { message, is_last: offset + length == total, offset, length, source }
             }
         };

@@ -1,11 +1,12 @@
 //! One side of an RDMAP stream: numbers its messages, and shares the connection between requests and responses.
 
-use wire::iwarp::{AtomicOperation, Buffer, Cause, Header, Message, Segment};
+use verbs::Remote;
+use wire::iwarp::{AtomicOperation, Cause, Header, Message, Segment};
 
 use super::Negotiated;
 use super::requester::Requester;
 use super::responder::Responder;
-use crate::message::{NakReason, Remote, Target, Violation, Work};
+use crate::message::{NakReason, Target, Violation, Work};
 
 /// The memory and the queues behind a stream.
 pub trait Host {
@@ -43,18 +44,6 @@ impl From<Cause> for Fault {
 impl From<NakReason> for Fault {
     fn from(reason: NakReason) -> Self {
         Self::Violation(reason.into())
-    }
-}
-
-impl From<Buffer> for Remote {
-    fn from(Buffer { rkey, address }: Buffer) -> Self {
-        Self { rkey, address }
-    }
-}
-
-impl From<Remote> for Buffer {
-    fn from(Remote { rkey, address }: Remote) -> Self {
-        Self { rkey, address }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Puts the packets of sends and writes, already in sequence, into a target.
 
+use verbs::{Access, ImmOrInvalidate, Remote};
 use wire::roce::{Kind, Packet, Trailer};
 use wire::{Mtu, Rkey};
 
-use super::{Access, ImmOrInvalidate, NakReason, Received, Remote, Target, Violation};
+use super::{NakReason, Received, Target, Violation};
 
 /// Why a packet was not taken.
 pub(crate) enum NotAccepted {
@@ -47,7 +48,7 @@ impl Assembly {
         let (kind, position) = (header.opcode.kind(), header.opcode.position());
         let message = match self.partial {
             None if position.is_first() => {
-                Partial { kind, offset: 0, remote: header.reth.into(), length: header.reth.length.get() }
+                Partial { kind, offset: 0, remote: header.reth.remote(), length: header.reth.length.get() }
             }
             Some(partial) if !position.is_first() && partial.kind == kind => partial,
             _ => return Err(Violation::OpcodeSequence(header.opcode).into()),
@@ -60,12 +61,12 @@ impl Assembly {
             .ok_or(Violation::PayloadLength(payload.len()))?;
         let tag = match header.opcode.trailer() {
             Trailer::None => ImmOrInvalidate::None,
-            Trailer::Immediate => ImmOrInvalidate::Immediate(header.trailer.get()),
+            Trailer::Immediate => ImmOrInvalidate::Immediate(header.trailer.get().to_be()),
             Trailer::Invalidate => ImmOrInvalidate::Invalidate(Rkey(header.trailer.get())),
         };
 
         if written && position.is_first() {
-            target.check(Access::Write, message.remote, message.length)?;
+            target.check(Access::REMOTE_WRITE, message.remote, message.length)?;
         }
         let uses_receive = !written || tag != ImmOrInvalidate::None;
         if uses_receive && !self.claimed {

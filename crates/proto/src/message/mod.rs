@@ -9,5 +9,6 @@ mod work;
 
 pub(crate) use assembly::{Assembly, NotAccepted};
 pub use run::Run;
-pub use target::{Access, NakReason, Received, Target, Violation};
-pub use work::{Atomic, ImmOrInvalidate, Operation, Remote, Route, Work};
+pub use target::{NakReason, Received, Target, Violation};
+pub(crate) use work::flush_of;
+pub use work::{Route, Work};

@@ -1,9 +1,11 @@
 //! Runs: consecutive packets of one message and one size, which can go into one GSO batch.
 
+use verbs::{Atomic, Operation, Remote};
 use wire::Psn;
-use wire::roce::{AtomicEth, Header, Kind, Opcode, Position, Trailer};
+use wire::roce::{AtomicEth, Header, Kind, Opcode, Position, Reth, Trailer};
 
-use super::{Atomic, Operation, Remote, Route, Work};
+use super::work::feth_of;
+use super::{Route, Work};
 
 /// Packet `n` has `header(n)` and the `payload` bytes at `offset + n * payload` of its message.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +61,7 @@ impl Run {
 
     /// The packets of `work` from its PSN number `index`. A read becomes one request for `limit` responses.
     pub(crate) fn of_work(route: Route, work: &Work, index: u32, sequence: u64, limit: u32) -> Option<Self> {
-        let (kind, (trailer, word)) = (work.operation.kind()?, work.operation.trailer());
+        let (kind, (trailer, word)) = (work.kind()?, work.trailer());
         let (length, first) = match kind {
             Kind::Send | Kind::Write => (work.length, index),
             Kind::AtomicWrite => (8, 0),
@@ -70,12 +72,14 @@ impl Run {
         let header = &mut run.header;
         (header.srq, header.trailer) = (work.srq.into(), word.into());
         match work.operation {
-            Operation::Write(remote, _) | Operation::AtomicWrite(remote) => header.reth = remote.reth(length),
+            Operation::Write(remote, _) | Operation::AtomicWrite(remote) => header.reth = Reth::new(remote, length),
             Operation::Read(remote) => {
                 let (mtu, offset) = (route.mtu.bytes(), index * route.mtu.bytes());
-                header.reth = remote.plus(offset).reth((work.length - offset).min(limit * mtu));
+                header.reth = Reth::new(remote.plus(offset), (work.length - offset).min(limit * mtu));
             }
-            Operation::Flush(remote, feth) => (header.reth, header.feth) = (remote.reth(work.length), feth),
+            Operation::Flush { remote, length, placement } => {
+                (header.reth, header.feth) = (Reth::new(remote, work.length), feth_of(length, placement));
+            }
             Operation::Atomic(Remote { rkey, address }, atomic) => {
                 let (swap_or_add, compare) = match atomic {
                     Atomic::CompareSwap { compare, swap } => (swap.into(), compare.into()),
@@ -83,7 +87,7 @@ impl Run {
                 };
                 header.atomic = AtomicEth { address: address.into(), rkey: rkey.0.into(), swap_or_add, compare };
             }
-            Operation::Send(_) | Operation::Local => {}
+            Operation::Send(_) | Operation::Bind(_) | Operation::Invalidate(_) => {}
         }
         Some(run)
     }

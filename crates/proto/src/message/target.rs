@@ -1,14 +1,7 @@
 //! What a responder asks of the memory and the receive queue behind it.
 
-use wire::roce::{Feth, Nak, Opcode};
-
-use super::{Atomic, ImmOrInvalidate, Remote};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
+use verbs::{Access, Atomic, ImmOrInvalidate, Remote};
+use wire::roce::{Nak, Opcode};
 
 /// Why a [`Target`] refused an operation. The target keeps the details, and itself completes a receive that has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -68,7 +61,8 @@ pub trait Target {
 
     fn atomic_write(&mut self, remote: Remote, bytes: [u8; 8]) -> Result<(), NakReason>;
 
-    fn flush(&mut self, remote: Remote, length: u32, feth: Feth) -> Result<(), NakReason>;
+    /// No length means the whole region. `placement` is the access that the flush needs.
+    fn flush(&mut self, remote: Remote, length: Option<u32>, placement: Access) -> Result<(), NakReason>;
 
     /// Takes the next receive, or returns `false` if none is posted. It stays claimed until `finish`, or until `place`
     /// refuses. On UC a lost packet abandons a message, and the next one starts over in the same receive.

@@ -1,9 +1,10 @@
 //! Builds the packets that a request and its response would be on the wire, so that same-host traffic can be captured.
 
+use verbs::Operation;
 use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Opcode, Service, Syndrome, Trailer};
 
-use super::{Operation, Route, Run, Work};
+use super::{Route, Run, Work};
 
 /// A packet's header, and which bytes of its message it carries.
 pub struct PacketInfo {
@@ -43,7 +44,7 @@ pub fn answer(route: Route, work: Work, psn: Psn, syndrome: Syndrome, msn: u32) 
                 packet_info(Run::cut(route, Kind::ReadResponse, Trailer::None, work.length, index, sequence, 1))
             }
             Operation::Atomic(..) => bare(Opcode::AtomicAck, psn),
-            Operation::Flush(..) | Operation::AtomicWrite(_) => bare(Opcode::ReadResponseOnly, psn),
+            Operation::Flush { .. } | Operation::AtomicWrite(_) => bare(Opcode::ReadResponseOnly, psn),
             _ => bare(Opcode::Ack, psn.plus(packets - 1)),
         };
         packet_info.header.aeth = aeth;

@@ -133,7 +133,7 @@ impl Requester {
             return None;
         }
         let room = self.window.packets().saturating_sub((self.next - self.acknowledged) as u32);
-        let expects_response = work.operation.expects_response();
+        let expects_response = work.expects_response();
         let span = if expects_response { self.claim_piece(end, room)? } else { limit.min(room) };
         if span == 0 {
             self.window_full = true;
@@ -258,7 +258,7 @@ impl Requester {
     /// outstanding, so the pieces of long reads take no more than those would.
     fn most_pieces(&self) -> usize {
         let unfinished = self.entries.range(self.index_at(self.acknowledged)..);
-        let outstanding = unfinished.filter(|entry| entry.work.operation.expects_response());
+        let outstanding = unfinished.filter(|entry| entry.work.expects_response());
         outstanding.take(self.config.max_rd_atomic.into()).count().max(1)
     }
 

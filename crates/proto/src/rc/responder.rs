@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use verbs::{Access, Atomic, Remote};
 use wire::Psn;
 use wire::roce::{Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome, Trailer};
 
 use super::{first_sequence, unwrap_psn};
-use crate::message::{Access, Assembly, Atomic, NakReason, NotAccepted, Remote, Route, Run, Target, Violation};
+use crate::message::{Assembly, NakReason, NotAccepted, Route, Run, Target, Violation, flush_of};
 
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 
@@ -146,7 +147,7 @@ impl Responder {
 
         let source = resource.remote.plus(skipped + run.offset);
         if run.payload > 0
-            && let Err(reason) = target.check(Access::Read, source, run.packets * run.payload)
+            && let Err(reason) = target.check(Access::REMOTE_READ, source, run.packets * run.payload)
         {
             // A late duplicate may name memory that the program has rightly deregistered since.
             if resource.answered {
@@ -239,16 +240,19 @@ impl Responder {
             self.resources.front().filter(|oldest| oldest.answered).ok_or(Violation::TooManyReads(most))?;
             self.resources.pop_front();
         }
-        let (remote, mut length, mut original) = (Remote::from(header.reth), 0, None);
+        let (remote, mut length, mut original) = (header.reth.remote(), 0, None);
         match header.opcode.kind() {
             Kind::Read => {
                 length = header.reth.length.get();
                 if length > MAX_MESSAGE_BYTES {
                     return Err(Violation::PayloadLength(length as usize));
                 }
-                target.check(Access::Read, remote, length)?;
+                target.check(Access::REMOTE_READ, remote, length)?;
             }
-            Kind::Flush => target.flush(remote, header.reth.length.get(), header.feth)?,
+            Kind::Flush => {
+                let (length, placement) = flush_of(header);
+                target.flush(remote, length, placement)?;
+            }
             Kind::AtomicWrite => {
                 let bytes = (*payload).try_into().map_err(|_| Violation::PayloadLength(payload.len()))?;
                 target.atomic_write(remote, bytes)?;

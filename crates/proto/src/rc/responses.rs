@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
+use verbs::Operation;
 use wire::roce::{Kind, Nak, Packet, Syndrome};
 
 use super::{Delivery, Failure, Requester, unwrap_psn};
-use crate::message::Operation;
 
 const RNR_FOR_EVER: u8 = 7;
 
@@ -86,7 +86,7 @@ impl Requester {
             (Operation::Atomic(..), Kind::AtomicAck) => {
                 Some(Delivery::Atomic { request, original: packet.header.original.get() })
             }
-            (Operation::Flush(..) | Operation::AtomicWrite(_), Kind::ReadResponse) if payload == 0 => None,
+            (Operation::Flush { .. } | Operation::AtomicWrite(_), Kind::ReadResponse) if payload == 0 => None,
             _ => {
                 self.fail(request, Failure::BadResponse { opcode, payload });
                 return None;

@@ -1,8 +1,8 @@
 //! The memory and the receive queue behind a responder.
 
 use softfabric_proto::message::*;
+use verbs::{Access, Atomic, Remote};
 use wire::Rkey;
-use wire::roce::Feth;
 
 pub const RKEY: Rkey = Rkey(0x1234);
 
@@ -44,17 +44,7 @@ impl Target for Host {
         }
         let word = self.range(remote, 8)?;
         let old = u64::from_le_bytes((&*word).try_into().unwrap());
-        let new = match atomic {
-            Atomic::FetchAdd(add) => old.wrapping_add(add),
-            Atomic::CompareSwap { compare, swap } => {
-                if old == compare {
-                    swap
-                } else {
-                    old
-                }
-            }
-        };
-        word.copy_from_slice(&new.to_le_bytes());
+        word.copy_from_slice(&atomic.apply(old).to_le_bytes());
         self.effects += 1;
         Ok(old)
     }
@@ -63,9 +53,9 @@ impl Target for Host {
         self.write(remote, &bytes)
     }
 
-    fn flush(&mut self, remote: Remote, length: u32, _: Feth) -> Result<(), NakReason> {
+    fn flush(&mut self, remote: Remote, length: Option<u32>, placement: Access) -> Result<(), NakReason> {
         self.effects += 1;
-        self.check(Access::Write, remote, length)
+        self.check(placement, remote, length.unwrap_or(0))
     }
 
     fn claim_receive(&mut self) -> Result<bool, NakReason> {

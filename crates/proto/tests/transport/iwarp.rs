@@ -3,11 +3,12 @@
 use fastrand::Rng;
 use softfabric_proto::iwarp::negotiate::{self, Mismatch};
 use softfabric_proto::iwarp::{self, Deframer, Depths, Fault, Negotiated, ReadyToReceive, Stream};
-use softfabric_proto::message::{ImmOrInvalidate, NakReason, Operation, Remote, Target, Work};
+use softfabric_proto::message::{NakReason, Target, Work};
+use verbs::{ImmOrInvalidate, Operation, Remote};
 use wire::Rkey;
 use wire::iwarp::{
-    AtomicOperation, Buffer, Cause, Enhanced, Frame, FrameError, Header, MAX_PAYLOAD, Message, Readiness, Role,
-    Segment, Terminate,
+    AtomicOperation, Cause, Enhanced, Frame, FrameError, Header, MAX_PAYLOAD, Message, Readiness, Role, Segment,
+    Terminate,
 };
 
 use crate::host::Host;
@@ -15,7 +16,7 @@ use crate::host::Host;
 type Parsed = (Vec<(Header, Vec<u8>)>, Result<bool, Cause>);
 
 fn random_segment(random: &mut Rng) -> (Header, Vec<u8>) {
-    let buffer = Buffer { rkey: Rkey(random.u32(..)), address: random.u64(..) };
+    let buffer = Remote { rkey: Rkey(random.u32(..)), address: random.u64(..) };
     let (solicited, word, long) = (random.bool(), random.u32(..), random.u64(..));
     let swap = AtomicOperation::CompareSwap { compare: long, compare_mask: 1, swap: !long, swap_mask: 2 };
     let messages = [
@@ -24,7 +25,7 @@ fn random_segment(random: &mut Rng) -> (Header, Vec<u8>) {
         Message::Send { solicited, invalidate: None },
         Message::Send { solicited, invalidate: Some(Rkey(word)) },
         Message::Terminate(Terminate { cause: Cause(word as u16), quotes: 0 }),
-        Message::ReadRequest { sink: buffer, length: word, source: Buffer::default() },
+        Message::ReadRequest { sink: buffer, length: word, source: Remote::default() },
         Message::Immediate { solicited, data: long },
         Message::AtomicRequest {
             id: word,
@@ -184,7 +185,7 @@ fn segments_out_of_place_end_the_stream() {
     let cases = [
         (send, 2, 0, Cause::SEQUENCE),
         (send, 1, 8, Cause::OFFSET),
-        (Message::ReadResponse(Buffer::default()), 0, 0, Cause::OPCODE),
+        (Message::ReadResponse(Remote::default()), 0, 0, Cause::OPCODE),
         (Message::AtomicResponse { id: 0, original: 0 }, 1, 0, Cause::OPCODE),
     ];
     for (message, sequence, offset, cause) in cases {

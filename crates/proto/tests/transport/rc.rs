@@ -2,7 +2,8 @@ use std::time::{Duration, Instant};
 
 use softfabric_proto::message::*;
 use softfabric_proto::rc::*;
-use wire::roce::{Aeth, Feth, Header, Nak, Opcode, Packet, Reth, Service, Syndrome};
+use verbs::{Access, Atomic, ImmOrInvalidate, Operation};
+use wire::roce::{Aeth, Header, Nak, Opcode, Packet, Reth, Service, Syndrome};
 use wire::{Mtu, Psn};
 
 use crate::host::{Host, RKEY, datagrams, remote};
@@ -29,8 +30,8 @@ fn random_work(rng: &mut fastrand::Rng, model: &Host) -> Work {
         9 => (Operation::Atomic(remote(word), Atomic::FetchAdd(rng.u64(..))), 8),
         10 => (Operation::Atomic(remote(word), Atomic::CompareSwap { compare, swap: rng.u64(..) }), 8),
         11 => (Operation::AtomicWrite(remote(word)), 8),
-        12 => (Operation::Flush(place, Feth::new(1, 0)), length),
-        _ => (Operation::Local, 0),
+        12 => (Operation::Flush { remote: place, length: Some(length), placement: Access::FLUSH_GLOBAL }, 0),
+        _ => (Operation::Invalidate(RKEY), 0),
     };
     Work { signalled: rng.bool(), solicited: rng.bool(), ..Work::new(operation, length) }
 }
@@ -47,8 +48,8 @@ fn perform(model: &mut Host, work: &Work, buffer: &[u8]) -> Vec<u8> {
         Operation::AtomicWrite(place) => model.write(place, buffer).unwrap(),
         Operation::Read(place) => return model.memory[place.address as usize..][..buffer.len()].into(),
         Operation::Atomic(place, atomic) => return model.atomic(place, atomic).unwrap().to_le_bytes().into(),
-        Operation::Flush(..) => model.effects += 1,
-        Operation::Local => {}
+        Operation::Flush { .. } => model.effects += 1,
+        Operation::Bind(_) | Operation::Invalidate(_) => {}
     }
     buffer.into()
 }

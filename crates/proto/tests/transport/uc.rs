@@ -1,5 +1,6 @@
-use softfabric_proto::message::{ImmOrInvalidate, Operation, Work};
+use softfabric_proto::message::Work;
 use softfabric_proto::uc::{Receiver, Sender};
+use verbs::{ImmOrInvalidate, Operation};
 use wire::roce::Packet;
 use wire::{Mtu, Psn, Qpn};
 
@@ -32,4 +33,17 @@ fn exactly_the_messages_that_lose_no_packet_arrive_and_the_rest_use_no_receive()
     }
     assert!(host.received.iter().map(|(_, bytes)| bytes).eq(&whole));
     assert_eq!(host.receives + usize::from(host.claimed.is_some()), 1000 - whole.len());
+}
+
+#[test]
+fn immediate_data_crosses_the_wire_as_it_lies_in_memory() {
+    let tag = ImmOrInvalidate::Immediate(u32::from_ne_bytes([1, 2, 3, 4]));
+    let mut sender = Sender::new(Qpn::new(7), Mtu::Bytes256, Psn::new(0));
+    let run = sender.next_run(&Work::new(Operation::Send(tag), 0), 1).unwrap();
+    let datagram = datagrams(run, &[]).next().unwrap();
+    let packet = Packet::parse(&datagram).unwrap();
+    assert_eq!(packet.header.trailer.to_bytes(), [1, 2, 3, 4]);
+    let mut host = Host { receives: 1, ..Host::default() };
+    assert!(Receiver::new(Mtu::Bytes256).handle_packet(&packet, &mut host).is_ok());
+    assert_eq!(host.received[0].0.tag, tag);
 }

@@ -6,6 +6,6 @@ mod startup;
 mod terminate;
 
 pub use fpdu::{Crc, LENGTH_BYTES, MAX_PAYLOAD, fpdu_bytes, open_fpdu};
-pub use segment::{AtomicOperation, Buffer, Header, Message, Queue, Segment};
+pub use segment::{AtomicOperation, Header, Message, Queue, Segment};
 pub use startup::{Enhanced, Frame, FrameError, Readiness, Role};
 pub use terminate::{Cause, Terminate};

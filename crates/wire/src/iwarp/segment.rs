@@ -1,7 +1,7 @@
 //! A DDP segment with the RDMAP message that it carries, or a part of it.
 
 use super::{Cause, Crc, LENGTH_BYTES, Terminate};
-use crate::Rkey;
+use crate::{Remote, Rkey};
 
 const TAGGED: u8 = 0x80;
 const LAST: u8 = 0x40;
@@ -9,13 +9,6 @@ const VERSION: u8 = 1;
 const TAGGED_BYTES: usize = 14;
 const UNTAGGED_BYTES: usize = 18;
 const READ_REQUEST_BYTES: usize = 28;
-
-/// A steering tag and a tagged offset, which verbs calls an rkey and an address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Buffer {
-    pub rkey: Rkey,
-    pub address: u64,
-}
 
 /// The untagged queues. Each numbers its messages from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,13 +48,13 @@ impl AtomicOperation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
-    Write(Buffer),
-    ReadRequest { sink: Buffer, length: u32, source: Buffer },
-    ReadResponse(Buffer),
+    Write(Remote),
+    ReadRequest { sink: Remote, length: u32, source: Remote },
+    ReadResponse(Remote),
     Send { solicited: bool, invalidate: Option<Rkey> },
     Terminate(Terminate),
     Immediate { solicited: bool, data: u64 },
-    AtomicRequest { id: u32, word: Buffer, operation: AtomicOperation },
+    AtomicRequest { id: u32, word: Remote, operation: AtomicOperation },
     AtomicResponse { id: u32, original: u64 },
 }
 
@@ -128,8 +121,8 @@ impl Fields<'_> {
     }
 
     #[inline]
-    fn buffer(&mut self) -> Result<Buffer, Cause> {
-        Ok(Buffer { rkey: Rkey(self.word()?), address: self.long()? })
+    fn buffer(&mut self) -> Result<Remote, Cause> {
+        Ok(Remote { rkey: Rkey(self.word()?), address: self.long()? })
     }
 
     fn atomic_request(&mut self) -> Result<Message, Cause> {
@@ -211,7 +204,7 @@ impl Header {
         fn longs(out: &mut Vec<u8>, longs: &[u64]) {
             longs.iter().for_each(|long| out.extend_from_slice(&long.to_be_bytes()));
         }
-        fn buffer(out: &mut Vec<u8>, buffer: Buffer) {
+        fn buffer(out: &mut Vec<u8>, buffer: Remote) {
             words(out, &[buffer.rkey.0]);
             longs(out, &[buffer.address]);
         }

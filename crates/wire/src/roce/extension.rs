@@ -3,6 +3,8 @@
 use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::{Remote, Rkey};
+
 macro_rules! headers {
     ($($header:item)+) => {$(
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -43,6 +45,18 @@ pub enum Syndrome {
     Rnr(u8),
     Nak(Nak),
     Reserved(u8),
+}
+
+impl Reth {
+    #[inline]
+    pub fn new(remote: Remote, length: u32) -> Self {
+        Self { address: remote.address.into(), rkey: remote.rkey.0.into(), length: length.into() }
+    }
+
+    #[inline]
+    pub fn remote(self) -> Remote {
+        Remote { address: self.address.get(), rkey: Rkey(self.rkey.get()) }
+    }
 }
 
 impl Aeth {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use proto::iwarp::{Deframer, Fault, Negotiated, Outgoing, Source, Stream};
-use proto::message::{Remote, Violation};
+use proto::message::Violation;
 use rustix::io::Errno;
 use shm::rkey_of;
 use sys::tcp::Socket;
 use sys::{Direction, Span};
-use verbs::{Access, Failure, NakReason, Operation, Payload, SendRequest, Sge};
+use verbs::{Access, Failure, NakReason, Operation, Payload, Remote, SendRequest, Sge};
 use wire::iwarp::{Cause, Header, Message, Terminate};
 use wire::{Qpn, WcStatus};
 
@@ -338,7 +338,7 @@ impl Connection {
                 Source::None => batch.push_copied(&segment.header, 0, |_| Ok(()))?,
                 // A program may change what its peer is reading, so the CRC must be that of a copy.
                 Source::Memory(place) => batch.push_copied(&segment.header, segment.length as usize, |payload| {
-                    qp.local_responder(0, &mut self.claimed).read(target::remote(place), payload)
+                    qp.local_responder(0, &mut self.claimed).read(place, payload)
                 })?,
                 Source::Request { index, offset } => {
                     if let Err(failure) = gather(qp, batch, &backlog[index], &segment, offset) {

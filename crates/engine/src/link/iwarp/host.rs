@@ -2,11 +2,11 @@
 
 use proto::message as transport;
 use sys::{Direction, Span};
-use verbs::{Access, Failure, KeyFault, NakReason};
+use verbs::{Access, Failure, KeyFault, NakReason, Remote};
 use wire::iwarp::{AtomicOperation, Cause, Message};
 
 use crate::link::Locked;
-use crate::link::target::{Target, remote};
+use crate::link::target::Target;
 
 pub struct Host<'a> {
     pub target: Target<'a>,
@@ -21,8 +21,8 @@ impl proto::iwarp::Host for Host<'_> {
         &mut self.target
     }
 
-    fn update(&mut self, word: transport::Remote, operation: AtomicOperation) -> Result<u64, transport::NakReason> {
-        let original = self.target.local.update(remote(word), Access::REMOTE_ATOMIC, |old| operation.apply(old));
+    fn update(&mut self, word: Remote, operation: AtomicOperation) -> Result<u64, transport::NakReason> {
+        let original = self.target.local.update(word, Access::REMOTE_ATOMIC, |old| operation.apply(old));
         self.target.note(original)
     }
 

@@ -386,7 +386,7 @@ impl Connection {
                 Ok(Some(response @ rc::Response { run, source, .. })) => {
                     let fill = |packet: u32, payload: &mut [u8]| match payload {
                         [] => Ok(()),
-                        _ => target.local.read(target::remote(source.plus(packet * run.payload)), payload),
+                        _ => target.local.read(source.plus(packet * run.payload), payload),
                     };
                     let pushed = (0..run.packets).try_for_each(|packet| {
                         batch.push(&run.header(packet), run.payload as usize, |payload| fill(packet, payload))
