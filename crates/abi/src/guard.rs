@@ -151,6 +151,18 @@ macro_rules! hooked {
 }
 pub(crate) use hooked;
 
+/// Runs the body of an entry point, which is where the program's promise about its pointers is taken.
+macro_rules! trusting {
+    ($body:block) => {{
+        #[allow(unused_unsafe, reason = "some bodies follow no pointer, or have a block for another precondition")]
+        // SAFETY: the arguments are the program's, so the crate's pointer rules hold for them.
+        unsafe {
+            $body
+        }
+    }};
+}
+pub(crate) use trusting;
+
 /// Defines exported functions. The version may be left out.
 ///
 /// ```text
@@ -168,7 +180,7 @@ macro_rules! export {
         $(#[$meta])*
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $c {
-            let result = $body;
+            let result = $crate::guard::trusting!($body);
             if intercept::hook::may_be_active() {
                 let arguments = [$(intercept::Argument::new(stringify!($arg), &$arg)),*];
                 let result = intercept::Argument::new("", &result);
@@ -185,7 +197,7 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
             $crate::guard::hooked!($name($($arg: $type),*) -> $convention);
-            $crate::guard::guard_uncancellable::<$convention>(stringify!($name), || $body)
+            $crate::guard::guard_uncancellable::<$convention>(stringify!($name), || $crate::guard::trusting!($body))
         }
         $crate::guard::symbol_version!($name $($version)?);
     )+};
@@ -204,7 +216,7 @@ macro_rules! operations {
         $(#[$meta])*
         pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> <$convention as $crate::guard::Convention>::C {
             $crate::guard::hooked!($name($($arg: $type),*) -> $convention);
-            $crate::guard::$guard::<$convention>(stringify!($name), || $body)
+            $crate::guard::$guard::<$convention>(stringify!($name), || $crate::guard::trusting!($body))
         }
     )+};
 }

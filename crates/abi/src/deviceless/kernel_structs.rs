@@ -45,7 +45,7 @@ fn path_to_kernel(to: &mut ib_user_path_rec, from: &ibv_sa_path_rec) {
     assign_path!(to, from);
 }
 
-fn convert<To, From>(to: *mut To, from: *const From, copy: fn(&mut To, &From)) -> Result<(), Error> {
+unsafe fn convert<To, From>(to: *mut To, from: *const From, copy: fn(&mut To, &From)) -> Result<(), Error> {
     copy(output(to, "dst")?, input(from, "src")?);
     Ok(())
 }

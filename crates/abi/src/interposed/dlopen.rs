@@ -13,7 +13,7 @@ struct Choice {
     next: *mut c_void,
 }
 
-extern "C" fn choose(path: *const c_char) -> Choice {
+unsafe extern "C" fn choose(path: *const c_char) -> Choice {
     // SAFETY: a path that is not null is a C string.
     let replacement = if path.is_null() { None } else { replacement_library(unsafe { CStr::from_ptr(path) }) };
     Choice { path: replacement.map_or(path, CStr::as_ptr), next: NEXT.get() }

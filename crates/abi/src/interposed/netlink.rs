@@ -36,7 +36,7 @@ fn is_rdma(family: c_int, protocol: c_int) -> bool {
 
 /// The result of a send, unless the kernel has refused it for being a request to us.
 #[inline]
-fn or_answer<B: AsRef<[iovec]>>(sent: isize, fd: c_int, buffers: impl FnOnce() -> B) -> isize {
+unsafe fn or_answer<B: AsRef<[iovec]>>(sent: isize, fd: c_int, buffers: impl FnOnce() -> B) -> isize {
     if sent >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::ECONNREFUSED) {
         return sent;
     }
@@ -45,7 +45,7 @@ fn or_answer<B: AsRef<[iovec]>>(sent: isize, fd: c_int, buffers: impl FnOnce() -
     if is_adopted { answer(fd, buffers().as_ref()) } else { sent }
 }
 
-fn buffers_of<'a>(message: *const msghdr) -> &'a [iovec] {
+unsafe fn buffers_of<'a>(message: *const msghdr) -> &'a [iovec] {
     // SAFETY: the kernel has just read the header and its list.
     unsafe {
         if (*message).msg_iovlen == 0 {
@@ -57,7 +57,7 @@ fn buffers_of<'a>(message: *const msghdr) -> &'a [iovec] {
 }
 
 #[cold]
-fn answer(fd: c_int, buffers: &[iovec]) -> isize {
+unsafe fn answer(fd: c_int, buffers: &[iovec]) -> isize {
     guard_uncancellable::<OrMinusOne<isize>>("netlink", || {
         let buffers = buffers.iter().filter(|buffer| buffer.iov_len != 0);
         // SAFETY: the kernel has just read these buffers.

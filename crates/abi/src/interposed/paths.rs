@@ -12,7 +12,7 @@ use crate::guard::{OrZero, guard_uncancellable};
 
 /// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
 #[inline(never)]
-fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_char) -> R) -> R {
+unsafe fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_char) -> R) -> R {
     let mut buffer = [0; libc::PATH_MAX as usize];
     let is_redirected = guard_uncancellable::<OrZero<bool>>("sysfs", || {
         // SAFETY: the path is a C string.

@@ -31,7 +31,7 @@ fn length_of(address: SocketAddr) -> usize {
     sockaddr::stored(Some(address)).1 as usize
 }
 
-pub fn read_address(address: *const c_void, length: usize) -> Result<SocketAddr, Error> {
+pub unsafe fn read_address(address: *const c_void, length: usize) -> Result<SocketAddr, Error> {
     let is_ipv6 = || {
         input_list(address.cast(), 2, "addr").is_ok_and(|family: &[u8]| family == (libc::AF_INET6 as u16).to_ne_bytes())
     };
@@ -42,14 +42,14 @@ pub fn read_address(address: *const c_void, length: usize) -> Result<SocketAddr,
 }
 
 /// Copies as much as fits, and sets `length` to the whole. Returns whether it all did.
-pub fn put_address(address: SocketAddr, buffer: *mut c_void, length: *mut usize) -> Result<bool, Error> {
+pub unsafe fn put_address(address: SocketAddr, buffer: *mut c_void, length: *mut usize) -> Result<bool, Error> {
     let ((storage, whole), length) = (sockaddr::stored(Some(address)), output(length, "addrlen")?);
     let bytes = input_list((&raw const storage).cast(), whole as usize, "addr")?;
     Ok(put_bytes(bytes, buffer, std::mem::replace(length, bytes.len()))? == bytes.len())
 }
 
 /// `node` may also be a whole address in the form that `fi_av_straddr` gives.
-pub fn resolve(
+pub unsafe fn resolve(
     node: Option<&CStr>,
     service: Option<&CStr>,
     format: u32,
@@ -82,7 +82,7 @@ pub fn resolve(
 }
 
 /// Inserts each of `names`, and returns how many went in. An asynchronous vector says that in an event.
-fn insert(
+unsafe fn insert(
     (call, av): (&'static str, *mut fid_av),
     names: impl ExactSizeIterator<Item = Result<SocketAddr, Error>>,
     addresses: *mut u64,

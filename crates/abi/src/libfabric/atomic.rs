@@ -42,11 +42,11 @@ fn bytes_of(count: usize, atomic: AtomicOperation) -> usize {
     count.min(u32::MAX as usize) * atomic.element_size()
 }
 
-fn iocs<'a>(list: *const fi_ioc, count: usize) -> Result<&'a [fi_ioc], Error> {
+unsafe fn iocs<'a>(list: *const fi_ioc, count: usize) -> Result<&'a [fi_ioc], Error> {
     input_list(list, count, "iov")
 }
 
-fn start(
+unsafe fn start(
     ep: *mut fid_ep,
     transfer: TransmitArgs,
     what: (AtomicForm, u32, u32),
@@ -73,7 +73,7 @@ fn start(
     Ok(0)
 }
 
-fn by_message(
+unsafe fn by_message(
     ep: *mut fid_ep,
     form: AtomicForm,
     message: *const fi_msg_atomic,
@@ -92,7 +92,7 @@ fn query(form: AtomicForm, datatype: u32, op: u32, version: Version) -> Result<A
     AtomicOperation::new(form, op, datatype, version).map_err(|error| Error::Silent(error.errno()))
 }
 
-fn valid(form: AtomicForm, ep: *mut fid_ep, datatype: u32, op: u32, count: *mut usize) -> Result<(), Error> {
+unsafe fn valid(form: AtomicForm, ep: *mut fid_ep, datatype: u32, op: u32, count: *mut usize) -> Result<(), Error> {
     let opened = inner(ep)?;
     let atomic = query(form, datatype, op, opened.version)?;
     if !opened.endpoint.offers(atomic) {

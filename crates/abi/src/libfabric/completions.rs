@@ -31,7 +31,7 @@ table! {
 
 /// `sources` may be NULL.
 #[inline(always)]
-fn read(cq: &OpenQueue, buffer: *mut c_void, count: usize, sources: *mut u64) -> Result<isize, Error> {
+unsafe fn read(cq: &OpenQueue, buffer: *mut c_void, count: usize, sources: *mut u64) -> Result<isize, Error> {
     if buffer.is_null() && count != 0 {
         return Err(Error::Null("buf"));
     }
@@ -73,7 +73,7 @@ fn read(cq: &OpenQueue, buffer: *mut c_void, count: usize, sources: *mut u64) ->
 }
 
 /// With `FI_CQ_COND_THRESHOLD`, the condition is the threshold itself, cast to a pointer.
-fn wait_and_read(
+unsafe fn wait_and_read(
     cq: &OpenQueue,
     (buffer, count, sources): (*mut c_void, usize, *mut u64),
     condition: usize,

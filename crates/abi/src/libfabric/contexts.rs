@@ -8,11 +8,11 @@ use super::endpoint::open_endpoint;
 use super::*;
 
 /// Attributes that are absent leave the terms as they are, and so do capabilities of zero.
-fn with_transmit(terms: &Terms, attributes: *const fi_tx_attr) -> Terms {
+unsafe fn with_transmit(terms: &Terms, attributes: *const fi_tx_attr) -> Terms {
     present(attributes).map_or(terms.clone(), |tx| Terms { transmit_flags: tx.op_flags, ..with_caps(terms, tx.caps) })
 }
 
-fn with_receive(terms: &Terms, attributes: *const fi_rx_attr) -> Terms {
+unsafe fn with_receive(terms: &Terms, attributes: *const fi_rx_attr) -> Terms {
     present(attributes).map_or(terms.clone(), |rx| Terms { receive_flags: rx.op_flags, ..with_caps(terms, rx.caps) })
 }
 
@@ -20,14 +20,19 @@ fn with_caps(terms: &Terms, caps: u64) -> Terms {
     Terms { caps: if caps == 0 { terms.caps } else { caps }, ..terms.clone() }
 }
 
-fn open_on(domain: *mut fid_domain, role: Role, terms: Terms, handle: (*mut *mut fid_ep, fid)) -> Result<(), Error> {
+unsafe fn open_on(
+    domain: *mut fid_domain,
+    role: Role,
+    terms: Terms,
+    handle: (*mut *mut fid_ep, fid),
+) -> Result<(), Error> {
     let opened = inner(domain)?;
     open_endpoint(handle, (opened.fabric.version(), terms), |terms| {
         Ok((Endpoint::new(&opened.domain, terms, role, None)?, null_mut()))
     })
 }
 
-fn open_context(
+unsafe fn open_context(
     sep: *mut fid_ep,
     (role, index): (Role, c_int),
     terms: impl FnOnce(&Terms) -> Terms,

@@ -66,7 +66,7 @@ absent! {
     fi_endpoint2: "flags on an endpoint";
 }
 
-fn register(domain: *mut fid, attributes: &fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> Result<(), Error> {
+unsafe fn register(domain: *mut fid, attributes: &fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> Result<(), Error> {
     provider::Error::only_flags(flags, 0)?;
     let [piece] = input_list(attributes.mr_iov, attributes.iov_count, "iov")? else {
         return Err(provider::Error::rule("a region is one buffer (mr_iov_limit)").into());

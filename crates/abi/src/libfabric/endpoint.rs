@@ -24,14 +24,14 @@ pub struct OpenEndpoint {
 impl OpenEndpoint {
     pub fn close(&self) -> provider::Result<()> {
         self.endpoint.close()?;
-        // This fails only for NULL.
-        let _ = handle::close::<fid>(self.request, |_| Ok(()));
+        // SAFETY: the program gave the request's handle over to this endpoint. Closing fails only for NULL.
+        let _ = unsafe { handle::close::<fid>(self.request, |_| Ok(())) };
         Ok(())
     }
 }
 
 /// Hands out an endpoint or a context. All have the layout of `fid_ep`, of which `fid_stx` is the start.
-pub fn open_endpoint(
+pub unsafe fn open_endpoint(
     (ep, head): (*mut *mut fid_ep, fid),
     (version, terms): (Version, Terms),
     make: impl FnOnce(&Terms) -> provider::Result<(Endpoint, *mut fid)>,
@@ -102,20 +102,20 @@ absent! {
 }
 
 #[inline(always)]
-pub fn endpoint_of<'a>(ep: *mut fid_ep) -> Result<&'a Endpoint, Error> {
+pub unsafe fn endpoint_of<'a>(ep: *mut fid_ep) -> Result<&'a Endpoint, Error> {
     Ok(&inner(ep)?.endpoint)
 }
 
 /// For the calls that both classes have in their tables.
-fn active<'a>(handle: *mut fid) -> Result<&'a Endpoint, Error> {
+unsafe fn active<'a>(handle: *mut fid) -> Result<&'a Endpoint, Error> {
     if class_of(handle)? == CLASS_EP { endpoint_of(handle.cast()) } else { Err(wrong_class()) }
 }
 
-pub fn passive<'a>(handle: *mut fid) -> Result<&'a Arc<PassiveEndpoint>, Error> {
+pub unsafe fn passive<'a>(handle: *mut fid) -> Result<&'a Arc<PassiveEndpoint>, Error> {
     if class_of(handle)? == CLASS_PEP { Ok(&inner(handle.cast::<fid_pep>())?.0) } else { Err(wrong_class()) }
 }
 
-fn request_of<'a>(handle: *mut fid) -> Result<&'a events::OpenRequest, Error> {
+unsafe fn request_of<'a>(handle: *mut fid) -> Result<&'a events::OpenRequest, Error> {
     if class_of(handle)? == CLASS_CONNREQ { inner(handle) } else { Err(wrong_class()) }
 }
 

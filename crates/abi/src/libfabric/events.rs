@@ -32,12 +32,12 @@ table! {
     CALLS: fi_ops_eq { read: fi_eq_read, readerr: fi_eq_readerr, write: fi_eq_write, sread: fi_eq_sread, strerror: fi_strerror }
 }
 
-pub fn close_request(handle: *mut fid) -> Result<(), Error> {
+pub unsafe fn close_request(handle: *mut fid) -> Result<(), Error> {
     if inner(handle)?.has_endpoint.load(Relaxed) { Ok(()) } else { handle::close::<fid>(handle, |_| Ok(())) }
 }
 
 /// Returns the event's kind and length.
-fn put_event(event: &Event, version: Version, buffer: *mut c_void, room: usize) -> Result<(u32, usize), Error> {
+unsafe fn put_event(event: &Event, version: Version, buffer: *mut c_void, room: usize) -> Result<(u32, usize), Error> {
     const FIXED: usize = size_of::<fi_eq_cm_entry>();
     let (kind, &EndpointHandle(endpoint), data) = match event {
         Event::Written { bytes, .. } if room < bytes.len() => return Err(Error::Silent(ETOOSMALL)),
@@ -65,7 +65,7 @@ fn put_event(event: &Event, version: Version, buffer: *mut c_void, room: usize) 
     Ok((kind, FIXED + put_bytes(data, buffer.wrapping_byte_add(FIXED), room - FIXED)?))
 }
 
-fn read(eq: &OpenEvents, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Result<isize, Error> {
+unsafe fn read(eq: &OpenEvents, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Result<isize, Error> {
     provider::Error::only_flags(flags, PEEK)?;
     let kind = output(kind, "event")?;
     let outcome = eq.queue.read(|oldest| {

@@ -21,7 +21,7 @@ pub fn header(fclass: usize, context: *mut c_void) -> fid {
 }
 
 /// Makes an object only if there is a place for its handle.
-pub fn open<C: Object<Whole = C>>(
+pub unsafe fn open<C: Object<Whole = C>>(
     handle: *mut *mut C,
     whole: C,
     make: impl FnOnce() -> Result<C::Inner, Error>,
@@ -33,7 +33,7 @@ pub fn open<C: Object<Whole = C>>(
 
 /// The class of a handle that came from this provider, and not from another in the same program. Scalable endpoints
 /// and contexts count as endpoints.
-pub fn class_of(handle: *const fid) -> Result<usize, Error> {
+pub unsafe fn class_of(handle: *const fid) -> Result<usize, Error> {
     match input(handle, "fid")? {
         fid { fclass, ops, .. } if std::ptr::eq(*ops, CALLS) => Ok(match *fclass {
             CLASS_SEP | CLASS_TX_CTX | CLASS_RX_CTX | CLASS_STX_CTX | CLASS_SRX_CTX => CLASS_EP,
@@ -48,12 +48,15 @@ pub fn wrong_class() -> Error {
 }
 
 /// A forked child that tidies up what it inherited succeeds, and changes nothing.
-pub fn close<C: Object>(handle: *mut fid, end: impl FnOnce(&C::Inner) -> provider::Result<()>) -> Result<(), Error> {
+pub unsafe fn close<C: Object>(
+    handle: *mut fid,
+    end: impl FnOnce(&C::Inner) -> provider::Result<()>,
+) -> Result<(), Error> {
     inner(handle.cast::<C>()).map_or(Ok(()), end)?;
     destroy(handle.cast::<C>(), |_| Ok(()))
 }
 
-fn wait_object_of<'a>(handle: *mut fid) -> Result<Option<&'a WaitObject>, Error> {
+unsafe fn wait_object_of<'a>(handle: *mut fid) -> Result<Option<&'a WaitObject>, Error> {
     Ok(match class_of(handle)? {
         CLASS_CQ => Some(&inner(handle.cast::<fid_cq>())?.queue.wait_object),
         CLASS_CNTR => Some(&inner(handle.cast::<fid_cntr>())?.wait_object),

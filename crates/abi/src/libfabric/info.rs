@@ -61,7 +61,8 @@ fn domain_name() -> &'static CStr {
 
 fn allocate_name(name: &CStr) -> Result<*mut c_char, Error> {
     let place = allocate(0 as c_char)?;
-    put_text(name.to_bytes(), place, ROOM).map(|()| place)
+    // SAFETY: `allocate` gives that much room.
+    unsafe { put_text(name.to_bytes(), place, ROOM) }.map(|()| place)
 }
 
 fn allocate_address(address: Option<SocketAddr>) -> Result<(*mut c_void, usize), Error> {
@@ -69,7 +70,7 @@ fn allocate_address(address: Option<SocketAddr>) -> Result<(*mut c_void, usize),
     Ok((if length == 0 { null_mut() } else { allocate(storage)?.cast() }, length as usize))
 }
 
-pub fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
+pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
     // SAFETY: null or a C string, by the crate's pointer rules.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
 }
@@ -78,8 +79,8 @@ pub fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
 struct Parts(fi_tx_attr, fi_rx_attr, fi_ep_attr, fi_domain_attr, fi_fabric_attr);
 
 impl Parts {
-    fn of(info: &fi_info) -> Self {
-        fn part<T: Copy + Default>(pointer: *const T) -> T {
+    unsafe fn of(info: &fi_info) -> Self {
+        unsafe fn part<T: Copy + Default>(pointer: *const T) -> T {
             present(pointer).copied().unwrap_or_default()
         }
         Self(part(info.tx_attr), part(info.rx_attr), part(info.ep_attr), part(info.domain_attr), part(info.fabric_attr))
@@ -147,7 +148,7 @@ impl Parts {
     }
 
     /// Checks that an offer meets these hints, in what [`Terms`] leaves out.
-    fn check_met_by(&self, offer: &Self) -> Result<(), Declined> {
+    unsafe fn check_met_by(&self, offer: &Self) -> Result<(), Declined> {
         macro_rules! at_most {
             ($($part:tt $name:literal: $($field:ident)+;)+) => {$($(
                 let (asked, most) = (self.$part.$field, offer.$part.$field);
@@ -177,7 +178,7 @@ impl Parts {
     }
 }
 
-pub fn terms_of(info: &fi_info) -> Result<Terms, Error> {
+pub unsafe fn terms_of(info: &fi_info) -> Result<Terms, Error> {
     let Parts(tx, rx, ep, domain, _) = Parts::of(info);
     let address =
         |pointer: *mut c_void, length| (!pointer.is_null()).then(|| read_address(pointer, length)).transpose();
@@ -229,7 +230,7 @@ pub fn describe(terms: &Terms, version: Option<Version>) -> Result<*mut fi_info,
     })
 }
 
-fn parse_hints(
+unsafe fn parse_hints(
     node: Option<&CStr>,
     service: Option<&CStr>,
     flags: u64,

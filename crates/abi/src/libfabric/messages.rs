@@ -46,7 +46,7 @@ pub type Ignored = *mut c_void;
 
 /// The pieces must be the arguments of an operation.
 #[inline(always)]
-pub fn gather(pieces: impl IntoIterator<Item = (usize, usize)>) -> Result<Buffers, Error> {
+pub unsafe fn gather(pieces: impl IntoIterator<Item = (usize, usize)>) -> Result<Buffers, Error> {
     let mut buffers = Buffers::default();
     for (address, length) in pieces {
         // SAFETY: by the manual, the program leaves the range to the operation until that has ended.
@@ -56,22 +56,22 @@ pub fn gather(pieces: impl IntoIterator<Item = (usize, usize)>) -> Result<Buffer
 }
 
 #[inline(always)]
-pub fn one(address: usize, length: usize) -> Result<Buffers, Error> {
+pub unsafe fn one(address: usize, length: usize) -> Result<Buffers, Error> {
     gather([(address, length)])
 }
 
 #[inline(always)]
-pub fn list(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
+pub unsafe fn list(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
     gather(input_list(pieces, count, "iov")?.iter().map(|piece| (piece.iov_base as usize, piece.iov_len)))
 }
 
 #[inline(always)]
-fn one_to_fill(address: usize, length: usize) -> Result<Buffers, Error> {
+unsafe fn one_to_fill(address: usize, length: usize) -> Result<Buffers, Error> {
     if address == 0 && length != 0 { Ok(Buffers::null()) } else { one(address, length) }
 }
 
 #[inline(always)]
-fn list_to_fill(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
+unsafe fn list_to_fill(pieces: *const iovec, count: usize) -> Result<Buffers, Error> {
     match input_list(pieces, count, "iov")? {
         [only] => one_to_fill(only.iov_base as usize, only.iov_len),
         _ => list(pieces, count),
@@ -100,13 +100,13 @@ pub fn flagged(destination: u64, data: u64, context: usize, flags: u64) -> Trans
 
 /// One copy serves all the forms of the call.
 #[inline(never)]
-fn send(ep: *mut fid_ep, transfer: TransmitArgs, tag: Option<u64>, payload: &Buffers) -> Result<isize, Error> {
+unsafe fn send(ep: *mut fid_ep, transfer: TransmitArgs, tag: Option<u64>, payload: &Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.send(transfer, tag, payload)?;
     Ok(0)
 }
 
 #[inline(always)]
-fn receive(ep: *mut fid_ep, wanted: ReceiveArgs, buffers: Buffers) -> Result<isize, Error> {
+unsafe fn receive(ep: *mut fid_ep, wanted: ReceiveArgs, buffers: Buffers) -> Result<isize, Error> {
     endpoint_of(ep)?.receive(wanted, buffers)?;
     Ok(0)
 }

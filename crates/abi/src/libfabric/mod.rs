@@ -71,7 +71,7 @@ fn timeout_of(milliseconds: c_int) -> Option<Duration> {
 }
 
 /// Copies as much of `text` as fits beside its NUL.
-fn put_text(text: &[u8], buffer: *mut c_char, room: usize) -> Result<(), Error> {
+unsafe fn put_text(text: &[u8], buffer: *mut c_char, room: usize) -> Result<(), Error> {
     if let Some((end, to)) = output_list(buffer.cast::<u8>(), room.min(text.len() + 1), "buf")?.split_last_mut() {
         to.copy_from_slice(&text[..to.len()]);
         *end = 0;
@@ -80,7 +80,7 @@ fn put_text(text: &[u8], buffer: *mut c_char, room: usize) -> Result<(), Error> 
 }
 
 /// Copies as much of `bytes` as fits, and returns how much that is.
-fn put_bytes(bytes: &[u8], buffer: *mut c_void, room: usize) -> Result<usize, Error> {
+unsafe fn put_bytes(bytes: &[u8], buffer: *mut c_void, room: usize) -> Result<usize, Error> {
     let to = output_list(buffer.cast::<u8>(), room.min(bytes.len()), "buf")?;
     to.copy_from_slice(&bytes[..to.len()]);
     Ok(to.len())

@@ -29,7 +29,7 @@ pub fn calls() -> &'static fi_ops_rma {
 
 type Access = fn(&Endpoint, TransmitArgs, &Buffers, &[RemoteRange]) -> provider::Result<()>;
 
-pub fn ranges<T>(
+pub unsafe fn ranges<T>(
     list: *const T,
     count: usize,
     place: impl Fn(&T) -> RemoteRange,
@@ -38,7 +38,7 @@ pub fn ranges<T>(
     Ok(input_list(list, count, "rma_iov")?.iter().map(place).collect())
 }
 
-fn to_one_range(
+unsafe fn to_one_range(
     access: Access,
     ep: *mut fid_ep,
     transfer: TransmitArgs,
@@ -49,7 +49,7 @@ fn to_one_range(
     Ok(0)
 }
 
-fn by_message(access: Access, ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> Result<isize, Error> {
+unsafe fn by_message(access: Access, ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> Result<isize, Error> {
     let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *input(message, "msg")?;
     let remote =
         ranges(rma_iov, rma_iov_count, |piece| RemoteRange { address: piece.addr, length: piece.len, key: piece.key })?;

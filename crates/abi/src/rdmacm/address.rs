@@ -19,14 +19,14 @@ pub(super) enum Address {
 
 impl Address {
     /// `None` for NULL, and for a structure that the program left zeroed.
-    pub fn read_optional(address: *const sockaddr) -> Result<Option<Self>, Error> {
+    pub unsafe fn read_optional(address: *const sockaddr) -> Result<Option<Self>, Error> {
         match ip::read_optional(address) {
             Err(Error::Family(libc::AF_IB)) => Self::read(address, "addr").map(Some),
             other => Ok(other?.map(Self::Ip)),
         }
     }
 
-    pub fn read(address: *const sockaddr, name: &'static str) -> Result<Self, Error> {
+    pub unsafe fn read(address: *const sockaddr, name: &'static str) -> Result<Self, Error> {
         match ip::read(address, name) {
             Err(Error::Family(libc::AF_IB)) => {}
             other => return other.map(Self::Ip),

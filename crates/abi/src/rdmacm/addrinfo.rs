@@ -39,7 +39,7 @@ struct Answer {
 }
 
 /// The first address of a name.
-fn look_up(
+unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     hints: &rdma_addrinfo,
@@ -74,7 +74,7 @@ fn look_up(
     }
 }
 
-fn resolve(node: *const c_char, service: *const c_char, hints: *const rdma_addrinfo) -> Result<Resolved, Error> {
+unsafe fn resolve(node: *const c_char, service: *const c_char, hints: *const rdma_addrinfo) -> Result<Resolved, Error> {
     let hints = input(hints, "hints").copied().unwrap_or_default();
     if hints.ai_flags & SUBNET_ADMINISTRATOR != 0 {
         return Err(Error::Needs("an InfiniBand subnet administrator"));

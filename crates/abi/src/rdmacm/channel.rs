@@ -38,12 +38,12 @@ pub(super) fn new_channel() -> Result<*mut rdma_event_channel, Error> {
 }
 
 /// A reference that another thread's `rdma_destroy_event_channel` leaves valid.
-pub(super) fn held(channel: *mut rdma_event_channel) -> Result<Channel, Error> {
+pub(super) unsafe fn held(channel: *mut rdma_event_channel) -> Result<Channel, Error> {
     let _destroyed = DESTROYED.get().locked();
     inner(channel).cloned()
 }
 
-pub(super) fn descriptor(channel: *mut rdma_event_channel) -> Result<c_int, Error> {
+pub(super) unsafe fn descriptor(channel: *mut rdma_event_channel) -> Result<c_int, Error> {
     Ok(held(channel)?.as_fd().as_raw_fd())
 }
 

@@ -19,7 +19,7 @@ use crate::verbs::*;
 const JOIN_HAS_ADDRESS_AND_FLAGS: u32 = 0b11;
 const JOIN_SEND_ONLY: u32 = 1;
 
-fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<&'a [u8]> {
+unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<&'a [u8]> {
     let Ok(param) = input(param, "conn_param") else { return Parameters::generous() };
     Parameters {
         private: private(param.private_data, param.private_data_len),
@@ -34,12 +34,12 @@ fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<&'a [u8]> {
 }
 
 /// Programs pass NULL with a length, which counts as none.
-fn private<'a>(data: *const c_void, length: u8) -> &'a [u8] {
+unsafe fn private<'a>(data: *const c_void, length: u8) -> &'a [u8] {
     input_list(data.cast(), length.into(), "private_data").unwrap_or_default()
 }
 
 /// The vendor options of an id with a queue pair are the device's, and so not the program's to set or read.
-fn without_qp<'a>(id: *mut rdma_cm_id) -> Result<&'a engine::cm::Id, Error> {
+unsafe fn without_qp<'a>(id: *mut rdma_cm_id) -> Result<&'a engine::cm::Id, Error> {
     if !input(id, "id")?.qp.is_null() {
         return Err(
             engine::Error::Rule("the id has a queue pair: this call is for a program that makes its own").into()
@@ -48,7 +48,12 @@ fn without_qp<'a>(id: *mut rdma_cm_id) -> Result<&'a engine::cm::Id, Error> {
     Ok(&inner(id)?.id)
 }
 
-fn join(id: *mut rdma_cm_id, group: *const sockaddr, send_only: bool, context: *mut c_void) -> Result<(), Error> {
+unsafe fn join(
+    id: *mut rdma_cm_id,
+    group: *const sockaddr,
+    send_only: bool,
+    context: *mut c_void,
+) -> Result<(), Error> {
     inner(id)?.id.join(Address::read(group, "addr")?.ip(), send_only, context as usize)?;
     complete(id)
 }

@@ -52,16 +52,19 @@ impl Drop for IdCount {
 
 /// Follows the end of any object. Freeing a domain comes back here, and then finds the lock taken.
 pub(crate) fn release_if_unused() {
-    fn free<C: Object>(slot: &AtomicPtr<C>, end: impl FnOnce(&C::Inner) -> engine::Result<()>) {
+    unsafe fn free<C: Object>(slot: &AtomicPtr<C>, end: impl FnOnce(&C::Inner) -> engine::Result<()>) {
         if IDS.get().load(SeqCst) == 0 && !slot.load(Relaxed).is_null() && destroy(slot.load(Relaxed), end).is_ok() {
             slot.store(ptr::null_mut(), Relaxed);
         }
     }
     let Some(devices) = (IDS.get().load(SeqCst) == 0).then(|| DEVICES.get().try_lock().ok()).flatten() else { return };
     for Shared { context, domain, xrc_domain, .. } in devices.iter() {
-        free(domain, |pd| pd.domain.destroy());
-        free(xrc_domain, |domain| domain.close());
-        inner(context.load(Relaxed)).into_iter().for_each(|context| context.suspend_if_unused());
+        // SAFETY: the list holds only live handles of this library, and its lock keeps others from freeing them.
+        unsafe {
+            free(domain, |pd| pd.domain.destroy());
+            free(xrc_domain, |domain| domain.close());
+            inner(context.load(Relaxed)).into_iter().for_each(|context| context.suspend_if_unused());
+        }
     }
 }
 
@@ -74,7 +77,9 @@ fn kept<T>(pointer: *mut T) -> *mut T {
 pub(super) fn context(index: usize) -> Result<*mut ibv_context, Error> {
     let mut devices = DEVICES.get().locked();
     let its = devices.iter().filter(|device| device.index == index).map(|device| device.context.load(Relaxed));
-    if let Some(context) = its.last().filter(|&context| inner(context).is_ok_and(|context| !context.has_failed())) {
+    // SAFETY: the list holds only contexts that this library opened, and it never closes them.
+    let works = |&context: &_| unsafe { inner::<ibv_context>(context) }.is_ok_and(|context| !context.has_failed());
+    if let Some(context) = its.last().filter(works) {
         return Ok(context);
     }
     // SAFETY: the device is one of the list's, or null.
@@ -103,13 +108,13 @@ fn shared<T>(
     Ok(slot.load(Relaxed))
 }
 
-pub(super) fn default_domain(context: *mut ibv_context) -> Result<*mut ibv_pd, Error> {
+pub(super) unsafe fn default_domain(context: *mut ibv_context) -> Result<*mut ibv_pd, Error> {
     // SAFETY: the context is open.
     shared(context, |device| &device.domain, || made(unsafe { ibv_alloc_pd(context) }))
 }
 
 /// It has no file, so it is this process's alone.
-pub(super) fn default_xrc_domain(context: *mut ibv_context) -> Result<*mut ibv_xrcd, Error> {
+pub(super) unsafe fn default_xrc_domain(context: *mut ibv_context) -> Result<*mut ibv_xrcd, Error> {
     let open = || Ok(hand_out(ibv_xrcd { context }, inner(context)?.open_xrc_domain(None, engine::XrcOpening::ANY)?));
     shared(context, |device| &device.xrc_domain, open)
 }

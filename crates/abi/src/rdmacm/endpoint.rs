@@ -15,7 +15,7 @@ use crate::failure::Error;
 use crate::guard::{OrMinusOne, Void, export};
 use crate::verbs::*;
 
-fn set_up(
+unsafe fn set_up(
     made: *mut rdma_cm_id,
     res: &rdma_addrinfo,
     pd: *mut ibv_pd,
@@ -38,7 +38,7 @@ fn set_up(
 }
 
 /// Gives the id of a request its queue pair, and the event to keep.
-fn receive(listener: *mut rdma_cm_id, event: *mut rdma_cm_event) -> Result<*mut rdma_cm_id, Error> {
+unsafe fn receive(listener: *mut rdma_cm_id, event: *mut rdma_cm_event) -> Result<*mut rdma_cm_id, Error> {
     let rdma_cm_event { id: made, listen_id, .. } = *input(event, "event")?;
     if listen_id.is_null() {
         destroy(event, |_| Ok(()))?;

@@ -63,7 +63,7 @@ fn param_of(detail: &Detail) -> rdma_cm_event_param {
 }
 
 /// Call it after each read of the channel's descriptor.
-pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_cm_event>, Error> {
+pub(super) unsafe fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_cm_event>, Error> {
     let Some(mut event) = held(channel)?.take() else { return Ok(None) };
     let (mut id, mut listen_id) = (event.token as *mut rdma_cm_id, ptr::null_mut());
     match event.kind {
@@ -96,7 +96,7 @@ pub(super) fn take(channel: *mut rdma_event_channel) -> Result<Option<*mut rdma_
 }
 
 /// Acknowledges the event that a synchronous id keeps from its last call.
-pub(super) fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
     match std::mem::take(&mut output(id, "id")?.event) {
         event if event.is_null() => Ok(()),
         event => destroy(event, |_| Ok(())),
@@ -104,7 +104,7 @@ pub(super) fn acknowledge_kept(id: *mut rdma_cm_id) -> Result<(), Error> {
 }
 
 /// For a synchronous id, waits for the event that ends the call, or for a signal. A failed event has written its line.
-pub(super) fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn complete(id: *mut rdma_cm_id) -> Result<(), Error> {
     if !inner(id)?.extras.locked().is_synchronous {
         return Ok(());
     }

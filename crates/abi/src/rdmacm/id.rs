@@ -54,7 +54,7 @@ fn wrap(whole: rdma_cm_id, id: cm::Id, is_synchronous: bool) -> Result<*mut rdma
     Ok(pointer)
 }
 
-pub(super) fn create(
+pub(super) unsafe fn create(
     channel: *mut rdma_event_channel,
     context: *mut c_void,
     ps: u32,
@@ -69,7 +69,7 @@ pub(super) fn create(
 }
 
 /// The id of a request. It shares its listener's channel, unless that one is synchronous.
-pub(super) fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> Result<*mut rdma_cm_id, Error> {
+pub(super) unsafe fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> Result<*mut rdma_cm_id, Error> {
     let rdma_cm_id { channel, context, ps, .. } = *input(listener, "listen_id")?;
     let pointer = wrap(rdma_cm_id { channel, context, ps, ..Default::default() }, id, false)?;
     show_addresses(pointer)
@@ -79,7 +79,7 @@ pub(super) fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> Result<*
 }
 
 /// Copies the id's addresses to where programs read them. One that is not the wildcard ties the id to the device.
-pub(super) fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     let (route, shown) = (inner(id)?.id.route()?, output(id, "id")?);
     let ends = match route.ib_addresses {
         Some(ends) => ends.map(|end| end.map(Address::Ib)),
@@ -115,7 +115,7 @@ fn asks_about_loopback(port: &Port, address: Address) -> Result<bool, Error> {
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
 
-pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
     let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
     let mut extras = inner(id)?.extras.locked();
     *extras.path = ibv_sa_path_rec {
@@ -154,7 +154,7 @@ pub(super) fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
     Ok(())
 }
 
-pub(super) fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Error> {
+pub(super) unsafe fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Error> {
     match Address::read(addr, "addr")? {
         Address::Ip(address) => inner(id)?.id.bind(address)?,
         Address::Ib(address) => inner(id)?.id.bind_ib(address)?,
@@ -162,7 +162,7 @@ pub(super) fn bind(id: *mut rdma_cm_id, addr: *const sockaddr) -> Result<(), Err
     show_addresses(id)
 }
 
-pub(super) fn resolve_address(
+pub(super) unsafe fn resolve_address(
     id: *mut rdma_cm_id,
     from: *const sockaddr,
     to: *const sockaddr,
@@ -181,13 +181,13 @@ pub(super) fn resolve_address(
     complete(id)
 }
 
-pub(super) fn resolve_route(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn resolve_route(id: *mut rdma_cm_id) -> Result<(), Error> {
     inner(id)?.id.resolve_route()?;
     complete(id)
 }
 
 /// With NULL, the id becomes synchronous.
-pub(super) fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<(), Error> {
+pub(super) unsafe fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<(), Error> {
     let (Id { id: moved, extras, .. }, becomes_synchronous) = (inner(id)?, channel.is_null());
     let was_synchronous = extras.locked().is_synchronous;
     if was_synchronous && becomes_synchronous {
@@ -202,7 +202,7 @@ pub(super) fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> 
     if was_synchronous { destroy(old, |_| Ok(())) } else { Ok(()) }
 }
 
-pub(super) fn end(id: *mut rdma_cm_id) -> Result<(), Error> {
+pub(super) unsafe fn end(id: *mut rdma_cm_id) -> Result<(), Error> {
     if let Some(Id { id: ended, extras, .. }) = optional(id).ok().flatten() {
         acknowledge_kept(id)?;
         ended.destroy();
@@ -229,7 +229,7 @@ fn option(level: c_int, name: c_int, value: &[u8]) -> Result<IdOption, Error> {
     }
 }
 
-fn port_of(storage: &libc::sockaddr_storage) -> Result<u16, Error> {
+unsafe fn port_of(storage: &libc::sockaddr_storage) -> Result<u16, Error> {
     Ok(Address::read_optional(ptr::from_ref(storage).cast())?.map_or(0, |address| address.port().to_be()))
 }
 

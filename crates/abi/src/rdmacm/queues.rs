@@ -24,7 +24,7 @@ const SRQ_XRC: u32 = 1;
 pub(super) struct Driven<'a>(*mut ibv_qp, &'a QueuePair);
 
 impl Driven<'_> {
-    pub fn of(id: *mut rdma_cm_id) -> Result<Option<Self>, Error> {
+    pub unsafe fn of(id: *mut rdma_cm_id) -> Result<Option<Self>, Error> {
         let qp = input(id, "id")?.qp;
         Ok(optional(qp)?.map(|inner| Self(qp, &inner.pair)))
     }
@@ -74,7 +74,7 @@ fn rule(text: &'static str) -> Error {
 }
 
 /// The program's domain if it gave one, else the id's.
-fn domain_for(id: &rdma_cm_id, given: *mut ibv_pd) -> Result<*mut ibv_pd, Error> {
+unsafe fn domain_for(id: &rdma_cm_id, given: *mut ibv_pd) -> Result<*mut ibv_pd, Error> {
     if id.verbs.is_null() {
         return Err(rule("the id has no device yet: bind it to an address, or wait for ADDR_RESOLVED"));
     }
@@ -99,7 +99,7 @@ fn channel_and_cq(id: &mut rdma_cm_id, side: Side) -> (&mut *mut ibv_comp_channe
 }
 
 /// The id's own completion queue for that side, made with its channel if need be. NULL for a queue of no depth.
-fn own_cq(id: &mut rdma_cm_id, side: Side, depth: u32) -> Result<*mut ibv_cq, Error> {
+unsafe fn own_cq(id: &mut rdma_cm_id, side: Side, depth: u32) -> Result<*mut ibv_cq, Error> {
     let (verbs, context) = (id.verbs, ptr::from_mut(id).cast());
     let (channel, cq) = channel_and_cq(id, side);
     if cq.is_null() && depth > 0 {
@@ -113,7 +113,7 @@ fn own_cq(id: &mut rdma_cm_id, side: Side, depth: u32) -> Result<*mut ibv_cq, Er
 }
 
 /// Destroys those that no queue of the id uses.
-fn free_own_cqs(id: &mut rdma_cm_id) {
+unsafe fn free_own_cqs(id: &mut rdma_cm_id) {
     // A program may give both sides one queue and one channel, which librdmacm then destroys once.
     if id.qp.is_null()
         && !id.send_cq_channel.is_null()
@@ -143,11 +143,11 @@ fn free_own_cqs(id: &mut rdma_cm_id) {
 }
 
 /// The table that holds the extended verbs, as the inline functions of `verbs.h` find it.
-fn extended<'a>(context: *mut ibv_context) -> Result<&'a verbs_context, Error> {
+unsafe fn extended<'a>(context: *mut ibv_context) -> Result<&'a verbs_context, Error> {
     input(context.wrapping_byte_sub(mem::offset_of!(verbs_context, context)).cast(), "context")
 }
 
-fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), Error> {
+unsafe fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), Error> {
     let (cm_id, shown) = (&inner(id)?.id, output(id, "id")?);
     if !shown.qp.is_null() {
         return Err(rule("the id has a queue pair already: call rdma_destroy_qp first"));
@@ -182,7 +182,11 @@ fn create_qp(id: *mut rdma_cm_id, init: &mut ibv_qp_init_attr_ex) -> Result<(), 
     Ok(())
 }
 
-pub(super) fn create_plain_qp(id: *mut rdma_cm_id, pd: *mut ibv_pd, init: &mut ibv_qp_init_attr) -> Result<(), Error> {
+pub(super) unsafe fn create_plain_qp(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    init: &mut ibv_qp_init_attr,
+) -> Result<(), Error> {
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *init;
     let base = ibv_qp_init_attr_ex { comp_mask: QP_HAS_PD, pd, ..Default::default() };
     let mut asked = ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, ..base };
@@ -191,7 +195,7 @@ pub(super) fn create_plain_qp(id: *mut rdma_cm_id, pd: *mut ibv_pd, init: &mut i
     Ok(())
 }
 
-fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<(), Error> {
+unsafe fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<(), Error> {
     let shown = inner(id).and(output(id, "id"))?;
     if !shown.srq.is_null() {
         return Err(rule("the id has a shared receive queue already: call rdma_destroy_srq first"));
@@ -220,7 +224,7 @@ fn create_srq(id: *mut rdma_cm_id, init: &mut ibv_srq_init_attr_ex) -> Result<()
 }
 
 /// Destroys the queue in `slot`, if there is one, and the completion queues that were made for it.
-pub(super) fn destroy_queue<T>(
+pub(super) unsafe fn destroy_queue<T>(
     id: *mut rdma_cm_id,
     slot: impl Fn(&mut rdma_cm_id) -> &mut *mut T,
     verb: unsafe extern "C" fn(*mut T) -> c_int,

@@ -7,12 +7,12 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use crate::failure::Error;
 
 /// `None` for NULL, and for a structure that the program left zeroed.
-pub(crate) fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>, Error> {
+pub(crate) unsafe fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>, Error> {
     // SAFETY: by the crate's pointer rules it is null, or as long as its family says.
     unsafe { ctypes::sockaddr::read(address) }.map_err(Error::Family)
 }
 
-pub(crate) fn read(address: *const sockaddr, name: &'static str) -> Result<SocketAddr, Error> {
+pub(crate) unsafe fn read(address: *const sockaddr, name: &'static str) -> Result<SocketAddr, Error> {
     read_optional(address)?.ok_or(if address.is_null() { Error::Null(name) } else { Error::Family(libc::AF_UNSPEC) })
 }
 

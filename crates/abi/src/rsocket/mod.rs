@@ -43,7 +43,7 @@ fn blocking(name: &'static str, mut attempt: impl FnMut(&mut Call) -> Result<Ste
 }
 
 /// One of the program's buffers. Like the kernel, it uses no more than 2 GiB at a time.
-fn span<'a, T>(start: *const T, length: usize) -> Result<Span<'a>, Error> {
+unsafe fn span<'a, T>(start: *const T, length: usize) -> Result<Span<'a>, Error> {
     if start.is_null() && length != 0 {
         return Err(Error::Silent(libc::EFAULT));
     }
@@ -53,7 +53,7 @@ fn span<'a, T>(start: *const T, length: usize) -> Result<Span<'a>, Error> {
 }
 
 /// One of the program's arrays.
-fn array<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [T], Error> {
+unsafe fn array<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [T], Error> {
     match count {
         0 => Ok(&mut []),
         _ if start.is_null() => Err(Error::Silent(libc::EFAULT)),
@@ -62,7 +62,7 @@ fn array<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [T], Error> {
     }
 }
 
-fn read_address(address: *const sockaddr, length: socklen_t) -> Result<SocketAddr, Error> {
+unsafe fn read_address(address: *const sockaddr, length: socklen_t) -> Result<SocketAddr, Error> {
     if (length as usize) < size_of::<libc::sockaddr_in>() {
         return Err(Error::Silent(libc::EINVAL));
     }
@@ -76,7 +76,7 @@ fn read_address(address: *const sockaddr, length: socklen_t) -> Result<SocketAdd
 }
 
 /// Writes as much of the address as fits, and its whole length.
-fn write_address(address: Option<SocketAddr>, to: *mut sockaddr, length: *mut socklen_t) -> Result<(), Error> {
+unsafe fn write_address(address: Option<SocketAddr>, to: *mut sockaddr, length: *mut socklen_t) -> Result<(), Error> {
     let (length, (storage, needed)) = (&mut array(length, 1)?[0], stored(address));
     span(to, *length as usize)?.fill(span(&raw const storage, needed as usize)?);
     *length = needed;

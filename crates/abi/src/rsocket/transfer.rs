@@ -10,7 +10,7 @@ use super::{array, blocking, read_address, span, write_address};
 use crate::failure::Error;
 use crate::guard::{OrMinusOne, export};
 
-fn spans<'a>(iov: *const iovec, count: usize) -> Result<Vec<Span<'a>>, Error> {
+unsafe fn spans<'a>(iov: *const iovec, count: usize) -> Result<Vec<Span<'a>>, Error> {
     if count > libc::UIO_MAXIOV as usize {
         return Err(Error::Silent(libc::EINVAL));
     }
@@ -21,7 +21,7 @@ fn spans<'a>(iov: *const iovec, count: usize) -> Result<Vec<Span<'a>>, Error> {
     (0..count).map(|index| unsafe { *iov.add(index) }).map(|entry| span(entry.iov_base, entry.iov_len)).collect()
 }
 
-fn send(
+unsafe fn send(
     fd: c_int,
     from: &[Span<'_>],
     flags: c_int,
@@ -37,7 +37,7 @@ fn receive(fd: c_int, to: &[Span<'_>], flags: c_int, call: &mut Call) -> Result<
 }
 
 /// As in librdmacm, a stream gives its peer as the source.
-fn receive_from(
+unsafe fn receive_from(
     fd: c_int,
     to: &[Span<'_>],
     flags: c_int,

@@ -20,7 +20,7 @@ fn present_adapters() -> engine::Result<Vec<Settings>> {
 
 /// The adapter and the number of its port. NULL means the first adapter on InfiniBand or else of any link, and 0 its first
 /// port.
-pub(super) fn find(name: *const c_char, port: c_int) -> Result<(Settings, u8), Error> {
+pub(super) unsafe fn find(name: *const c_char, port: c_int) -> Result<(Settings, u8), Error> {
     // SAFETY: a name that is not null is a C string.
     let name = present(name).map(|_| unsafe { CStr::from_ptr(name) }.to_string_lossy());
     let suited = present_adapters()?.into_iter().filter(|it| name.as_ref().is_none_or(|name| name == it.name()));
@@ -64,14 +64,14 @@ fn describe_port(settings: &Settings, number: u8) -> Result<umad_port, Error> {
 }
 
 /// Returns how many of them the list had room for.
-fn fill<T>(list: *mut T, room: usize, items: Vec<T>) -> Result<c_int, Error> {
+unsafe fn fill<T>(list: *mut T, room: usize, items: Vec<T>) -> Result<c_int, Error> {
     let list = output_list(list, room.min(items.len()), "cas")?;
     list.iter_mut().zip(items).for_each(|(place, item)| *place = item);
     Ok(list.len() as c_int)
 }
 
 /// Frees what a structure of ours points at, once.
-fn take<T>(pointer: &mut *mut T) -> Option<Box<T>> {
+unsafe fn take<T>(pointer: &mut *mut T) -> Option<Box<T>> {
     // SAFETY: the calls of this file fill such fields from `Box::into_raw`.
     (!pointer.is_null()).then(|| unsafe { Box::from_raw(std::mem::take(pointer)) })
 }
@@ -129,7 +129,7 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_release_ca(ca: *mut umad_ca) -> OrNegativeErrno {
-        output(ca, "ca")?.ports.iter_mut().filter_map(take).for_each(|mut port| drop(take(&mut port.pkeys)));
+        output(ca, "ca")?.ports.iter_mut().filter_map(|port| take(port)).for_each(|mut port| drop(take(&mut port.pkeys)));
         Ok(())
     }
 

@@ -10,19 +10,19 @@ use crate::verbs::*;
 
 pub(super) const HEADER: usize = size_of::<ib_user_mad>();
 
-pub(super) fn read<T>(pointer: *const T, name: &'static str) -> Result<T, Error> {
+pub(super) unsafe fn read<T>(pointer: *const T, name: &'static str) -> Result<T, Error> {
     let bytes = input_list(pointer.cast::<u8>(), size_of::<T>(), name)?;
     // SAFETY: the bytes are those of a `T`, a plain C structure.
     Ok(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
-fn change(umad: *mut ib_user_mad, edit: impl FnOnce(&mut ib_mad_addr)) -> Result<(), Error> {
+unsafe fn change(umad: *mut ib_user_mad, edit: impl FnOnce(&mut ib_mad_addr)) -> Result<(), Error> {
     let mut header = read(umad, "umad")?;
     edit(&mut header.addr);
     output_sized(umad, HEADER, header, "umad")
 }
 
-fn set_address(umad: *mut ib_user_mad, lid: u16, qpn: u32, sl: c_int, qkey: u32) -> Result<(), Error> {
+unsafe fn set_address(umad: *mut ib_user_mad, lid: u16, qpn: u32, sl: c_int, qkey: u32) -> Result<(), Error> {
     change(umad, |address| *address = ib_mad_addr { lid, qpn, sl: sl as u8, qkey, ..*address })
 }
 

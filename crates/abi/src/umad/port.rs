@@ -31,7 +31,7 @@ fn port(id: c_int) -> Result<Arc<MadPort>, Error> {
     PORTS.get().locked().get(&id).cloned().ok_or(Error::NoMadPort(id))
 }
 
-fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
+unsafe fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
     let port =
         adapter::adapter_of(&adapter::find(name, portnum)?.0)?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
     let id = port.as_fd().as_raw_fd();
@@ -49,14 +49,14 @@ fn register(id: c_int, attributes: umad_reg_attr) -> Result<c_int, Error> {
     Ok(port(id)?.register(registration)? as c_int)
 }
 
-fn wanted(class: c_int, version: c_int, rmpp_version: u8, oui: u32, methods: *const [u64; 2]) -> umad_reg_attr {
+unsafe fn wanted(class: c_int, version: c_int, rmpp_version: u8, oui: u32, methods: *const [u64; 2]) -> umad_reg_attr {
     let (mgmt_class, mgmt_class_version, method_mask) =
         (class as u8, version as u8, read(methods, "method_mask").unwrap_or_default());
     umad_reg_attr { mgmt_class, mgmt_class_version, flags: 0, method_mask, oui, rmpp_version }
 }
 
 /// Returns the agent's number. A message that does not fit stays, and `length` says what it needs.
-fn receive(id: c_int, umad: *mut ib_user_mad, length: *mut c_int) -> Result<c_int, Error> {
+unsafe fn receive(id: c_int, umad: *mut ib_user_mad, length: *mut c_int) -> Result<c_int, Error> {
     let length = output(length, "length")?;
     let room = count("length", *length)? as usize;
     let buffer = output_list(umad.cast::<u8>(), HEADER + room, "umad")?;

@@ -15,12 +15,12 @@ objects! {
     ibv_ah: "ah" => AddressHandle;
 }
 
-fn create(pd: *mut ibv_pd, attributes: AddressAttributes) -> Result<*mut ibv_ah, Error> {
+unsafe fn create(pd: *mut ibv_pd, attributes: AddressAttributes) -> Result<*mut ibv_ah, Error> {
     let (domain, context) = domain_of(pd)?;
     Ok(hand_out(ibv_ah { context, pd, handle: 0 }, AddressHandle::new(domain, attributes)?))
 }
 
-fn way_back(
+unsafe fn way_back(
     context: *mut ibv_context,
     port: u8,
     wc: *mut ibv_wc,

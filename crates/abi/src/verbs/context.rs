@@ -61,14 +61,14 @@ pub(crate) fn present_devices() -> Vec<usize> {
     (0..devices().count()).filter(|&index| all.get(index).is_none_or(engine::is_present)).collect()
 }
 
-fn index_of(device: *mut ibv_device) -> Result<usize, Error> {
+unsafe fn index_of(device: *mut ibv_device) -> Result<usize, Error> {
     input(device, "device")?;
     Ok(devices()
         .position(|known| known == device)
         .ok_or(engine::Error::Rule("the device is not from ibv_get_device_list"))?)
 }
 
-fn settings_of(device: *mut ibv_device) -> Result<Settings, Error> {
+unsafe fn settings_of(device: *mut ibv_device) -> Result<Settings, Error> {
     let settings = Settings::of_each_device()?.into_iter().nth(index_of(device)?);
     Ok(settings
         .ok_or(engine::Error::Rule("the variables that describe the devices have changed since they were listed"))?)
@@ -77,7 +77,7 @@ fn settings_of(device: *mut ibv_device) -> Result<Settings, Error> {
 /// A list that ends with a null pointer, and that is freed without its length.
 pub(crate) type List<T> = [*mut T; limits::MAX_DEVICES + 1];
 
-pub(crate) fn hand_out_list<T>(items: &[*mut T], count: *mut c_int) -> *mut *mut T {
+pub(crate) unsafe fn hand_out_list<T>(items: &[*mut T], count: *mut c_int) -> *mut *mut T {
     output(count, "num_devices").into_iter().for_each(|count| *count = items.len() as c_int);
     Box::into_raw(Box::<List<T>>::new(std::array::from_fn(|index| items.get(index).copied().unwrap_or_default())))
         .cast()

@@ -21,7 +21,7 @@ objects! {
 }
 
 /// `shape` gives the context, channel, size and user's context.
-pub(crate) fn create_cq(shape: ibv_cq_ex, vector: u32, options: CqOptions) -> Result<*mut ibv_cq, Error> {
+pub(crate) unsafe fn create_cq(shape: ibv_cq_ex, vector: u32, options: CqOptions) -> Result<*mut ibv_cq, Error> {
     engine::Error::at_most(
         "comp_vector",
         vector,

@@ -18,7 +18,7 @@ const IGNORE_OVERRUN: u32 = 1 << 1;
 
 /// Returns 0 or, as it is no failure, ENOENT.
 #[inline(always)]
-fn step(cq: *mut ibv_cq_ex, queue: &Cq, current: &mut Option<Completion>) -> Result<c_int, Error> {
+unsafe fn step(cq: *mut ibv_cq_ex, queue: &Cq, current: &mut Option<Completion>) -> Result<c_int, Error> {
     let found = queue.queue.poll(1, |_, completion| *current = Some(*completion))?;
     let Some(completion) = current.as_ref().filter(|_| found == 1) else { return Ok(libc::ENOENT) };
     let cq = output(cq, "cq")?;
@@ -27,7 +27,7 @@ fn step(cq: *mut ibv_cq_ex, queue: &Cq, current: &mut Option<Completion>) -> Res
 }
 
 #[inline(always)]
-fn current(cq: *mut ibv_cq_ex) -> Result<&'static Completion, Error> {
+unsafe fn current(cq: *mut ibv_cq_ex) -> Result<&'static Completion, Error> {
     const START: &str = "ibv_start_poll";
     inner::<ibv_cq>(cq.cast())?.current.current(START)?.as_ref().ok_or(Error::OutsideSection(START))
 }

@@ -31,7 +31,7 @@ objects! {
 }
 
 /// A protection domain, and the context that it was made in.
-pub(crate) fn domain_of<'a>(pd: *mut ibv_pd) -> Result<(&'a Arc<Domain>, *mut ibv_context), Error> {
+pub(crate) unsafe fn domain_of<'a>(pd: *mut ibv_pd) -> Result<(&'a Arc<Domain>, *mut ibv_context), Error> {
     Ok((&inner(pd)?.domain, input(pd, "pd")?.context))
 }
 

@@ -1,7 +1,6 @@
 //! Handles and other pointers that come from C. Each handle is a C structure followed by the object behind it.
 //!
-//! The functions here are where the crate's pointer rules are relied on, so that entry points need no `unsafe` of their
-//! own. They must be given only pointers that came from the calling program.
+//! The functions here turn the program's pointers into references, on the strength of the crate's pointer rules.
 
 use std::alloc::Layout;
 use std::cell::UnsafeCell;
@@ -59,8 +58,12 @@ pub(crate) fn hand_out<C: Object>(whole: C::Whole, inner: C::Inner) -> *mut C {
 }
 
 /// The object behind a handle.
+///
+/// # Safety
+///
+/// `pointer` must be null or a handle from [`hand_out`] that is not destroyed while the borrow lasts.
 #[inline(always)]
-pub(crate) fn inner<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
+pub(crate) unsafe fn inner<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
     let handle = handle_of(pointer)?;
     // SAFETY: the handle came from `hand_out`. The C part, which the program may write, is not borrowed.
     let (generation, inner) = unsafe { ((*handle).generation, &(*handle).inner) };
@@ -73,19 +76,31 @@ fn unusable(generation: Generation, name: &'static str) -> Error {
 }
 
 /// As [`inner`], even in a forked child. The caller must keep to private memory, and take no lock.
-pub(crate) fn inherited<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
+///
+/// # Safety
+///
+/// As for [`inner`], and the handle must not have been destroyed.
+pub(crate) unsafe fn inherited<'a, C: Object>(pointer: *mut C) -> Result<&'a C::Inner, Error> {
     let handle = handle_of(pointer)?;
     // SAFETY: the handle came from `hand_out`, and `fork` copied it. The C part is not borrowed.
     Ok(unsafe { &(*handle).inner })
 }
 
 /// As [`inner`], where NULL is allowed.
-pub(crate) fn optional<'a, C: Object>(pointer: *mut C) -> Result<Option<&'a C::Inner>, Error> {
+///
+/// # Safety
+///
+/// As for [`inner`].
+pub(crate) unsafe fn optional<'a, C: Object>(pointer: *mut C) -> Result<Option<&'a C::Inner>, Error> {
     (!pointer.is_null()).then(|| inner(pointer)).transpose()
 }
 
 /// Frees a handle if `end` allows. A forked child that tidies up what it inherited succeeds, and changes nothing.
-pub(crate) fn destroy<C: Object>(
+///
+/// # Safety
+///
+/// `pointer` must be null or a handle from [`hand_out`], whose object nothing else borrows.
+pub(crate) unsafe fn destroy<C: Object>(
     pointer: *mut C,
     end: impl FnOnce(&C::Inner) -> engine::Result<()>,
 ) -> Result<(), Error> {
@@ -113,29 +128,50 @@ pub(crate) fn destroy<C: Object>(
 }
 
 /// An argument that the call reads.
+///
+/// # Safety
+///
+/// As for [`present`].
 #[inline(always)]
-pub(crate) fn input<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T, Error> {
+pub(crate) unsafe fn input<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T, Error> {
     let Some(value) = present(pointer) else { return Err(Error::Null(name)) };
     Ok(value)
 }
 
 /// An argument that may be NULL, or a list's next element.
+///
+/// # Safety
+///
+/// `pointer` must be null or point at a live value that does not change while the borrow lasts.
 #[inline(always)]
-pub(crate) fn present<'a, T>(pointer: *const T) -> Option<&'a T> {
+pub(crate) unsafe fn present<'a, T>(pointer: *const T) -> Option<&'a T> {
     // SAFETY: null or a live value, by the crate's pointer rules.
     unsafe { pointer.as_ref() }
 }
 
 /// An argument that the call writes.
+///
+/// # Safety
+///
+/// `pointer` must be null or point at a live value that nothing else uses while the borrow lasts.
 #[inline(always)]
-pub(crate) fn output<'a, T>(pointer: *mut T, name: &'static str) -> Result<&'a mut T, Error> {
+pub(crate) unsafe fn output<'a, T>(pointer: *mut T, name: &'static str) -> Result<&'a mut T, Error> {
     // SAFETY: null or a live value, by the crate's pointer rules.
     let Some(value) = (unsafe { pointer.as_mut() }) else { return Err(Error::Null(name)) };
     Ok(value)
 }
 
 /// Fills a structure that may be shorter or longer in the program's headers than in ours.
-pub(crate) fn output_sized<T: Copy>(pointer: *mut T, size: usize, value: T, name: &'static str) -> Result<(), Error> {
+///
+/// # Safety
+///
+/// `pointer` must be null or have room for `size` bytes that nothing else uses.
+pub(crate) unsafe fn output_sized<T: Copy>(
+    pointer: *mut T,
+    size: usize,
+    value: T,
+    name: &'static str,
+) -> Result<(), Error> {
     let to = output_list(pointer.cast::<u8>(), size, name)?;
     to.fill(0);
     // SAFETY: no more is copied than either side has.
@@ -144,8 +180,12 @@ pub(crate) fn output_sized<T: Copy>(pointer: *mut T, size: usize, value: T, name
 }
 
 /// An array that the call reads. An empty one may be NULL.
+///
+/// # Safety
+///
+/// As for [`present`], with `count` values.
 #[inline(always)]
-pub(crate) fn input_list<'a, T>(pointer: *const T, count: usize, name: &'static str) -> Result<&'a [T], Error> {
+pub(crate) unsafe fn input_list<'a, T>(pointer: *const T, count: usize, name: &'static str) -> Result<&'a [T], Error> {
     match count {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(Error::Null(name)),
@@ -155,8 +195,16 @@ pub(crate) fn input_list<'a, T>(pointer: *const T, count: usize, name: &'static 
 }
 
 /// An array that the call writes. An empty one may be NULL.
+///
+/// # Safety
+///
+/// As for [`output`], with `count` values.
 #[inline(always)]
-pub(crate) fn output_list<'a, T>(pointer: *mut T, count: usize, name: &'static str) -> Result<&'a mut [T], Error> {
+pub(crate) unsafe fn output_list<'a, T>(
+    pointer: *mut T,
+    count: usize,
+    name: &'static str,
+) -> Result<&'a mut [T], Error> {
     match count {
         0 => Ok(&mut []),
         _ if pointer.is_null() => Err(Error::Null(name)),
@@ -187,22 +235,31 @@ impl<T> Section<T> {
         Self { held: UnsafeCell::new(None), lock: Lock::new(value) }
     }
 
+    /// # Safety
+    ///
+    /// The borrow must end before the next call of [`Self::current`] or [`Self::end`].
     #[inline]
-    pub(crate) fn begin(&'static self) -> &'static mut T {
+    pub(crate) unsafe fn begin(&'static self) -> &'static mut T {
         let guard = self.lock.lock();
         // SAFETY: only the thread that holds the lock touches the cell.
         unsafe { (*self.held.get()).insert(guard) }
     }
 
+    /// # Safety
+    ///
+    /// No other thread may hold the section, and the last borrow from it must have ended.
     #[inline]
-    pub(crate) fn current(&'static self, begun_by: &'static str) -> Result<&'static mut T, Error> {
+    pub(crate) unsafe fn current(&'static self, begun_by: &'static str) -> Result<&'static mut T, Error> {
         // SAFETY: the manual pages allow these calls only on the thread that began the section.
         let Some(guard) = (unsafe { &mut *self.held.get() }) else { return Err(Error::OutsideSection(begun_by)) };
         Ok(guard)
     }
 
+    /// # Safety
+    ///
+    /// As for [`Self::current`].
     #[inline]
-    pub(crate) fn end(&'static self) {
+    pub(crate) unsafe fn end(&'static self) {
         // SAFETY: as for `current`.
         drop(unsafe { (*self.held.get()).take() });
     }

@@ -24,7 +24,7 @@ objects! {
     ibv_dm: "dm" => Arc<DeviceMemory>;
 }
 
-fn memory(address: *mut c_void, length: usize) -> Memory {
+unsafe fn memory(address: *mut c_void, length: usize) -> Memory {
     // SAFETY: to register memory is to promise just this.
     let memory = unsafe { Memory::new(address as u64, length as u64) };
     #[cfg(not(test))]
@@ -34,7 +34,7 @@ fn memory(address: *mut c_void, length: usize) -> Memory {
     memory.unwatched()
 }
 
-fn hand_out_region(
+unsafe fn hand_out_region(
     pd: *mut ibv_pd,
     addr: *mut c_void,
     length: usize,
@@ -46,7 +46,7 @@ fn hand_out_region(
     Ok(hand_out(ibv_mr { context, pd, addr, length, handle: rkey, lkey, rkey }, region))
 }
 
-fn register(
+unsafe fn register(
     pd: *mut ibv_pd,
     address: *mut c_void,
     length: usize,

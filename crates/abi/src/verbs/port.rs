@@ -31,11 +31,11 @@ const GID_IB: u32 = 0;
 const GID_ROCE_V2: u32 = 2;
 const SYSFS_GID_ROCE_V2: u32 = 1;
 
-pub(crate) fn port<'a>(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'a Port, Error> {
+pub(crate) unsafe fn port<'a>(context: *mut ibv_context, number: impl Into<u32>) -> Result<&'a Port, Error> {
     Ok(inherited(context)?.port(number.into())?)
 }
 
-fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
+unsafe fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_attr, Error> {
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
     let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down(number));

@@ -19,7 +19,7 @@ const INLINE: u32 = 1 << 3;
 const CHECKSUM: u32 = 1 << 4;
 
 #[inline(always)]
-pub(crate) fn scatter_list<'a>(list: *const ibv_sge, length: usize) -> Result<&'a [Sge], Error> {
+pub(crate) unsafe fn scatter_list<'a>(list: *const ibv_sge, length: usize) -> Result<&'a [Sge], Error> {
     const { assert!(size_of::<Sge>() == size_of::<ibv_sge>() && align_of::<Sge>() == align_of::<ibv_sge>()) };
     input_list(list.cast(), length, "sg_list")
 }
@@ -32,13 +32,13 @@ pub(crate) fn send_flags(bits: u32) -> Result<SendFlags, Error> {
     Ok(SendFlags::from_c(bits))
 }
 
-pub(crate) fn datagram(pair: &QueuePair, ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
+pub(crate) unsafe fn datagram(pair: &QueuePair, ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
     pair.check_owns(inner(ah)?)?;
     Ok(Destination::Datagram { address: inner(ah)?.address, qpn: Qpn::new(qpn), qkey })
 }
 
 /// Only the low byte of `rkey` is the program's to choose.
-pub(crate) fn binding(
+pub(crate) unsafe fn binding(
     mw: *mut ibv_mw,
     kind: WindowType,
     rkey: u32,
@@ -60,7 +60,7 @@ pub(crate) fn binding(
 }
 
 #[inline(always)]
-fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Error> {
+unsafe fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Error> {
     // SAFETY: the members are integers and pointers, of which the opcode and the type say which are meant.
     let (rdma, atomic, ud, xrc, bind) =
         unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.wr.ud, &wr.qp_type.xrc, &wr.ext.bind_mw) };
@@ -94,13 +94,13 @@ fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Error> {
 }
 
 #[inline(always)]
-fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
+unsafe fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
     input_list(sge.address as *const u8, sge.length as usize, "an inline entry's addr")
 }
 
 /// A request with one buffer and no unusual flag, read as if it were a write.
 #[inline(always)]
-fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
+unsafe fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
     let (1, 0, Some(sge)) = (wr.num_sge, wr.send_flags & CHECKSUM, present(wr.sg_list.cast::<Sge>())) else {
         return None;
     };
@@ -117,7 +117,7 @@ fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
 
 /// Tries a plain send or write before anything else about it is decoded.
 #[inline(always)]
-fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
+unsafe fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
     let Some(PlainWrite { id, flags, remote, payload }) = plain(wr) else { return false };
     match wr.opcode {
         WRITE => poster.try_fast_path(id, flags, Operation::Write(remote, None), payload),
@@ -128,7 +128,7 @@ fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
 
 /// Tries the plain writes at the head of a chain together. Returns the last of them if they were posted.
 #[inline(never)]
-fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'a ibv_send_wr> {
+unsafe fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'a ibv_send_wr> {
     let chain = || std::iter::successors(Some(first), |wr| present(wr.next)).take(MAX_WRITES_AT_ONCE);
     let writes: ArrayVec<_, MAX_WRITES_AT_ONCE> =
         chain().map_while(|wr| plain(wr).filter(|_| wr.opcode == WRITE)).collect();
@@ -136,7 +136,7 @@ fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'
 }
 
 #[inline(never)]
-fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
+unsafe fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
     let request = request(wr, pair)?;
     let list = match request.operation {
         Operation::Bind(_) | Operation::Invalidate(_) => &[],
@@ -162,7 +162,7 @@ fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Resu
 
 /// Walks a list, and on failure leaves in `bad_wr` the request that it stopped at.
 #[inline(always)]
-fn with_bad_wr<W>(
+unsafe fn with_bad_wr<W>(
     first: *mut W,
     bad_wr: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<(), Error>,
@@ -172,7 +172,7 @@ fn with_bad_wr<W>(
 }
 
 #[inline(always)]
-fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_recv_wr) -> Result<(), Error> {
+unsafe fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_recv_wr) -> Result<(), Error> {
     while let Some(wr) = present(*current) {
         poster.post(wr.wr_id, scatter_list(wr.sg_list, count("num_sge", wr.num_sge)? as usize)?)?;
         *current = wr.next;
@@ -182,7 +182,7 @@ fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_recv_wr) 
 
 /// Tries a request that is alone and small. Whatever is wrong with it is left for the general way to say.
 #[inline(always)]
-fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
+unsafe fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
     let (pair, wr) = (&inner(qp).ok()?.pair, present(wr).filter(|wr| wr.next.is_null())?);
     let PlainWrite { id, flags, remote, payload } = plain(wr)?;
     let done = match wr.opcode {
@@ -194,7 +194,7 @@ fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
 }
 
 #[inline(never)]
-fn post_sends(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> Result<(), Error> {
+unsafe fn post_sends(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> Result<(), Error> {
     with_bad_wr(first, bad_wr, |current| {
         let pair = &inner(qp)?.pair;
         let mut poster = pair.poster();
@@ -218,13 +218,17 @@ fn post_sends(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad_wr: *mut *mut ibv_se
 
 /// As [`post_small`], for a receive of one buffer.
 #[inline(always)]
-fn post_lone_receive(qp: *mut ibv_qp, wr: *mut ibv_recv_wr) -> Option<()> {
+unsafe fn post_lone_receive(qp: *mut ibv_qp, wr: *mut ibv_recv_wr) -> Option<()> {
     let wr = present(wr).filter(|wr| wr.next.is_null() && wr.num_sge == 1)?;
     inner(qp).ok()?.pair.try_receive(wr.wr_id, present(wr.sg_list.cast::<Sge>())?).then_some(())
 }
 
 #[inline(never)]
-fn post_own_receives(qp: *mut ibv_qp, first: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> Result<(), Error> {
+unsafe fn post_own_receives(
+    qp: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> Result<(), Error> {
     with_bad_wr(first, bad_wr, |current| post_receives(inner(qp)?.pair.receive_poster()?, current))
 }
 

@@ -34,7 +34,7 @@ objects! {
     ibv_qp, in ibv_qp_ex: "qp" => Qp;
 }
 
-fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp, Error> {
+unsafe fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp, Error> {
     let has = |bit| init.comp_mask & bit != 0;
     let transport = match init.qp_type {
         RAW_PACKET | DRIVER => Err(engine::Error::Unsupported("raw-packet and vendor queue pairs")),

@@ -56,7 +56,7 @@ impl Batch {
     }
 
     #[inline]
-    fn set_inline(&mut self, qp: &Qp, list: &[ibv_data_buf]) -> Result<(), Error> {
+    unsafe fn set_inline(&mut self, qp: &Qp, list: &[ibv_data_buf]) -> Result<(), Error> {
         qp.pair.check_inline(list.iter().fold(0, |total: u64, buffer| total.saturating_add(buffer.length as u64)))?;
         let start = self.bytes.len();
         for buffer in list {
@@ -83,7 +83,7 @@ impl Batch {
 }
 
 #[inline(always)]
-fn section(qp: *mut ibv_qp_ex) -> Result<(&'static Qp, &'static Section<Batch>), Error> {
+unsafe fn section(qp: *mut ibv_qp_ex) -> Result<(&'static Qp, &'static Section<Batch>), Error> {
     let qp = inner::<ibv_qp>(qp.cast())?;
     Ok((
         qp,
@@ -94,7 +94,7 @@ fn section(qp: *mut ibv_qp_ex) -> Result<(&'static Qp, &'static Section<Batch>),
 }
 
 #[inline(always)]
-fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut Batch) -> Result<(), Error>) -> Result<(), Error> {
+unsafe fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut Batch) -> Result<(), Error>) -> Result<(), Error> {
     let (qp, section) = section(qp)?;
     let batch = section.current(START)?;
     if let Err(mistake) = step(qp, batch) {
@@ -104,7 +104,7 @@ fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut Batch) -> Result<(), Er
 }
 
 #[inline(always)]
-fn add(qp: *mut ibv_qp_ex, operation: Result<Operation, Error>) -> Result<(), Error> {
+unsafe fn add(qp: *mut ibv_qp_ex, operation: Result<Operation, Error>) -> Result<(), Error> {
     let fields = input(qp, "qp")?;
     build(qp, |qp, batch| {
         let operation = operation?;

@@ -22,7 +22,7 @@ objects! {
     ibv_srq: "srq" => Arc<SharedReceiveQueue>;
 }
 
-fn create(
+unsafe fn create(
     pd: *mut ibv_pd,
     srq_context: *mut c_void,
     attr: &mut ibv_srq_attr,
