@@ -5,9 +5,10 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use softfabric::{Access, Setup};
+use softfabric::{Access, Result, Setup};
 
-use crate::{connect, listening, options};
+use crate::harness::{Side, in_processes};
+use crate::options;
 
 const CYCLES: usize = 500;
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -33,31 +34,35 @@ fn mapped_bytes(sharing: char) -> u64 {
     lines.filter(|line| line.split(' ').nth(1).unwrap().ends_with(sharing)).map(size).sum()
 }
 
+/// An agent that outlived its process's last handle was never joined, and glibc unmaps its stack only when it frees another.
+fn private_bytes() -> u64 {
+    thread::spawn(|| ()).join().unwrap();
+    mapped_bytes('p')
+}
+
 fn usage() -> Usage {
     let [descriptors, threads] = ["/proc/self/fd", "/proc/self/task"].map(|path| fs::read_dir(path).unwrap().count());
     Usage { descriptors, threads, shared_bytes: mapped_bytes('s') }
 }
 
-/// Each kind of handle takes its turn at being the last.
-fn cycle(number: usize) {
-    let (device, listener) = listening(options());
-    let (mut client, mut server) = connect(&device, &listener, [Setup::new(), Setup::new()]);
-    let (bytes, exposed) = (number.to_ne_bytes(), device.expose(8, Access::ReadWrite).unwrap());
-    server.receive(device.buffer(8).unwrap()).unwrap();
-    let buffer = client.write(device.buffer_from(&bytes).unwrap(), exposed.remote()).unwrap().wait().unwrap();
-    let buffer = client.send(buffer).unwrap().wait().unwrap();
-    assert_eq!(server.next_message().unwrap()[..], bytes);
+type Handles = Vec<Box<dyn Any>>;
 
-    let mut handles: Vec<Box<dyn Any>> = vec![
-        Box::new(device),
-        Box::new(listener),
-        Box::new(client),
-        Box::new(server),
-        Box::new(exposed),
-        Box::new(buffer),
-    ];
-    let first = number % handles.len();
-    handles.rotate_left(first);
+fn client(side: &Side, number: usize) -> Result<Handles> {
+    let device = options().fabric(&side.fabric).open()?;
+    let mut client = device.connect(side.address(), Setup::new())?;
+    let buffer = client.write(device.buffer_from(&number.to_ne_bytes())?, side.remote())?.wait()?;
+    let buffer = client.send(buffer)?.wait()?;
+    Ok(vec![Box::new(device), Box::new(client), Box::new(buffer)])
+}
+
+fn server(side: &Side, number: usize) -> Result<Handles> {
+    let device = options().fabric(&side.fabric).open()?;
+    let listener = side.listen(&device)?;
+    let mut server = listener.next_request()?.accept(Setup::new().receive(device.buffer(8)?))?;
+    let exposed = side.expose(&device, 8, Access::ReadWrite)?;
+    let message = server.next_message()?;
+    assert_eq!(message[..], number.to_ne_bytes());
+    Ok(vec![Box::new(device), Box::new(listener), Box::new(server), Box::new(exposed), Box::new(message)])
 }
 
 /// Other tests' threads would spoil the counts, so the test starts itself again, alone.
@@ -69,9 +74,19 @@ fn leaves_nothing(test: &str, link: &str) {
         let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
         return assert!(stdout.contains(" 1 passed"), "{stdout}{stderr}");
     }
-    let (before, mut private_bytes) = (usage(), None);
+    in_processes(&[&|side| cycles(side, client), &|side| cycles(side, server)]);
+}
+
+fn cycles(side: &Side, open: fn(&Side, usize) -> Result<Handles>) -> Result<()> {
+    let (before, mut at_first) = (usage(), None);
     for number in 0..CYCLES {
-        cycle(number);
+        let mut handles = open(side, number)?;
+        // Each kind of handle takes its turn at being the last.
+        let first = number % handles.len();
+        handles.rotate_left(first);
+        side.meet();
+        drop(handles);
+        side.meet();
         // A thread stays in /proc for a moment after it has been joined.
         let deadline = Instant::now() + TIMEOUT;
         while usage().threads != before.threads && Instant::now() < deadline {
@@ -79,9 +94,12 @@ fn leaves_nothing(test: &str, link: &str) {
         }
         assert_eq!(usage(), before, "after cycle {number}");
         // The C library maps some memory at its first use, and keeps it.
-        private_bytes.get_or_insert_with(|| mapped_bytes('p'));
+        at_first.get_or_insert_with(private_bytes);
+        // A process keeps the fabric's agent for as long as another uses it, so neither may begin the next cycle yet.
+        side.meet();
     }
-    assert_eq!(Some(mapped_bytes('p')), private_bytes);
+    assert_eq!(Some(private_bytes()), at_first);
+    Ok(())
 }
 
 #[test]
