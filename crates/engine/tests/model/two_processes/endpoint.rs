@@ -8,15 +8,17 @@ use rustix::event::{PollFd, PollFlags};
 use softfabric_engine::cm::{self, Connectable, Id, Parameters};
 use softfabric_engine::{
     Capacity, Channel, CompletionQueue, Context, CqOptions, Domain, ImmOrInvalidate, Mask, Modification, Operation,
-    Payload, Poster, QpOptions, QpState, QueuePair, Queues, Remote, SendFlags, SendRequest, Sge, Transport,
+    Payload, Poster, QpOptions, QpState, QueuePair, Queues, Remote, SendFlags, SendRequest, Sge, SharedReceiveQueue,
+    Transport,
 };
 use wire::Rkey;
 use wire::cm::{CmEventType, PortSpace};
 
-use super::memory::Buffer;
+use super::Link;
+use super::memory::{Backing, Buffer};
 use super::peer::Peer;
-use super::plan::{CONNECTIONS, COUNTER, LONGEST_BATCH, Step};
-use super::{Link, THREADS};
+use super::plan::{COUNTER, LONGEST_BATCH, LONGEST_ROUND, Step};
+use super::shape::Shape;
 use crate::calls::{Action, Data, MAX_INLINE, MAX_SGE, Range, Receive};
 use crate::connector::next_event;
 
@@ -33,10 +35,13 @@ pub struct Node {
     ids: Vec<Id>,
 }
 
-/// What one thread uses. Its queue pairs share a completion queue.
+/// What one thread uses. Its queue pairs share their completion queues, and those share a channel.
 pub struct Endpoint {
-    pub qps: [Arc<QueuePair>; CONNECTIONS],
-    pub cq: Arc<CompletionQueue>,
+    pub shape: Shape,
+    pub qps: Vec<Arc<QueuePair>>,
+    idle_qps: Vec<Arc<QueuePair>>,
+    pub cqs: Vec<Arc<CompletionQueue>>,
+    srq: Option<Arc<SharedReceiveQueue>>,
     channel: Arc<Channel>,
     pub memory: Buffer,
     pub peer_memory: Remote,
@@ -58,29 +63,50 @@ impl Node {
         }
         let [peers_port] = peer.exchange([port.into()]);
         let listening_at = (Ipv4Addr::LOCALHOST, port.max(peers_port as u16)).into();
-        Self { link, side, counter: Buffer::new(&domain, 8, false), context, domain, channel, listening_at, ids }
+        Self {
+            link,
+            side,
+            counter: Buffer::new(&domain, 8, Backing::Private),
+            context,
+            domain,
+            channel,
+            listening_at,
+            ids,
+        }
     }
 
     /// Both processes call it for the same thread at the same time.
-    pub fn connect(&mut self, thread: usize, peer: &Peer) -> Endpoint {
+    pub fn connect(&mut self, shape: Shape, peer: &Peer) -> Endpoint {
         let channel = self.context.create_channel().unwrap();
-        let options = CqOptions { channel: Some(channel.clone()), ..CqOptions::default() };
-        let cq = self.context.create_cq((2 * CONNECTIONS * LONGEST_BATCH) as u32, options).unwrap();
-        let qps = std::array::from_fn(|_| self.connect_qp(&cq, peer));
-        let memory = Buffer::new(&self.domain, COUNTER, thread == THREADS - 1);
+        let objects = shape.sides[self.side];
+        let create_cq = |_| {
+            let options = CqOptions { channel: Some(channel.clone()), ..CqOptions::default() };
+            self.context.create_cq(2 * LONGEST_ROUND as u32, options).unwrap()
+        };
+        let cqs: Vec<_> = (0..=u8::from(objects.has_two_cqs)).map(create_cq).collect();
+        let create_srq = || self.context.create_srq(&self.domain, LONGEST_ROUND as u32, MAX_SGE as u32, None).unwrap();
+        let srq = objects.shares_receives.then(create_srq);
+        let [qps, idle_qps] = [shape.connections, shape.idle_connections]
+            .map(|count| (0..count).map(|_| self.connect_qp(&cqs, srq.clone(), peer)).collect());
+        let memory = Buffer::new(&self.domain, COUNTER, objects.backing);
         let [peer_memory, peer_counter] = [&memory, &self.counter].map(|buffer| {
             let [address, rkey] = peer.exchange([buffer.address, buffer.region.rkey().0.into()]);
             Remote { address, rkey: Rkey(rkey as u32) }
         });
-        Endpoint { qps, cq, channel, memory, peer_memory, peer_counter }
+        Endpoint { shape, qps, idle_qps, cqs, srq, channel, memory, peer_memory, peer_counter }
     }
 
-    fn connect_qp(&mut self, cq: &Arc<CompletionQueue>, peer: &Peer) -> Arc<QueuePair> {
+    fn connect_qp(
+        &mut self,
+        cqs: &[Arc<CompletionQueue>],
+        srq: Option<Arc<SharedReceiveQueue>>,
+        peer: &Peer,
+    ) -> Arc<QueuePair> {
         let queues = Queues {
             domain: Some(self.domain.clone()),
-            send_cq: Some(cq.clone()),
-            receive_cq: Some(cq.clone()),
-            srq: None,
+            send_cq: cqs.first().cloned(),
+            receive_cq: cqs.last().cloned(),
+            srq,
             xrc_domain: None,
         };
         let [depth, entries, inline] = [LONGEST_BATCH, MAX_SGE, MAX_INLINE].map(|limit| limit as u32);
@@ -111,7 +137,7 @@ impl Node {
     }
 
     pub fn close(self, endpoints: &[Endpoint]) {
-        endpoints.iter().flat_map(|endpoint| &endpoint.qps).for_each(|qp| qp.destroy().unwrap());
+        endpoints.iter().flat_map(|it| it.qps.iter().chain(&it.idle_qps)).for_each(|qp| qp.destroy().unwrap());
         self.ids.into_iter().for_each(|id| id.destroy());
         self.context.close();
     }
@@ -143,6 +169,7 @@ impl Endpoint {
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::SIGNALED, step.request.is_signalled);
         flags.set(SendFlags::FENCE, step.is_fenced);
+        flags.set(SendFlags::SOLICITED, step.is_solicited);
         let destination = softfabric_engine::Destination::Connected;
         let request = SendRequest { id: step.request.id, flags, operation, destination };
         let posted = match &step.request.data {
@@ -153,10 +180,14 @@ impl Endpoint {
     }
 
     pub fn post_receive(&self, connection: usize, receive: &Receive) {
-        self.qps[connection].receive_poster().unwrap().post(receive.id, &self.entries(&receive.list)).unwrap();
+        let mut poster = match &self.srq {
+            Some(srq) => srq.poster(),
+            None => self.qps[connection].receive_poster().unwrap(),
+        };
+        poster.post(receive.id, &self.entries(&receive.list)).unwrap();
     }
 
-    /// Sleeps until the completion queue has an event. False if none came in time, or before `other` was ready.
+    /// Sleeps until a completion queue has an event. False if none came in time, or before `other` was ready.
     pub fn take_event(&self, timeout: Duration, other: Option<PollFd<'_>>) -> bool {
         let mut descriptors = Vec::from_iter([PollFd::new(&self.channel.fd, PollFlags::IN)].into_iter().chain(other));
         let timeout = timeout.try_into().unwrap();

@@ -1,12 +1,39 @@
 //! Registered memory, which another process may change at any time.
 
+use std::fs::{self, File};
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
+use std::{process, ptr};
 
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, ProtFlags};
 use softfabric_engine::{Access, Domain, Memory, Region};
+
+/// A peer on the same host may map memory that has a file behind it, and reaches the rest through the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    Private,
+    /// Private, and registered for on-demand paging.
+    OnDemand,
+    Memfd,
+    /// An unlinked file in `/dev/shm`.
+    File,
+}
+
+impl Backing {
+    fn file(self) -> Option<File> {
+        match self {
+            Self::Private | Self::OnDemand => None,
+            Self::Memfd => Some(rustix::fs::memfd_create("model", MemfdFlags::CLOEXEC).unwrap().into()),
+            Self::File => {
+                let path = format!("/dev/shm/model-{}-{:x}", process::id(), fastrand::u64(..));
+                let file = File::create_new(&path).unwrap();
+                fs::remove_file(path).unwrap();
+                Some(file)
+            }
+        }
+    }
+}
 
 /// Its pages start as zeros, and stay mapped until the process ends.
 pub struct Buffer {
@@ -16,12 +43,10 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// A peer on the same host maps a shared buffer, and reaches a private one through the kernel.
-    pub fn new(domain: &Arc<Domain>, length: usize, is_shared: bool) -> Self {
+    pub fn new(domain: &Arc<Domain>, length: usize, backing: Backing) -> Self {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
-        let start = if is_shared {
-            let file = rustix::fs::memfd_create("model", MemfdFlags::CLOEXEC).unwrap();
-            rustix::fs::ftruncate(&file, length as u64).unwrap();
+        let start = if let Some(file) = backing.file() {
+            file.set_len(length as u64).unwrap();
             // The engine finds the file through a descriptor of this process, so that stays open.
             let file = std::mem::ManuallyDrop::new(file);
             // SAFETY: the kernel chooses the address, so nothing is replaced.
@@ -31,7 +56,8 @@ impl Buffer {
             unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), length, protection, MapFlags::PRIVATE) }
         };
         let address = start.unwrap() as u64;
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        access.set(Access::ON_DEMAND, backing == Backing::OnDemand);
         // SAFETY: the pages are never unmapped, and no reference to them is ever made.
         let memory = unsafe { Memory::new(address, length as u64) };
         Self { address, region: Region::new(domain, memory, address, access).unwrap(), length }

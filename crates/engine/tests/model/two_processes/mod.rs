@@ -2,7 +2,8 @@
 //!
 //! Thread `n` of one process is connected to thread `n` of the other. Both draw the same rounds from the seed and run
 //! them through a model of their own, so each knows what to expect without being told. A round has many requests in
-//! flight, in either direction or both, while each thread polls, sleeps on a channel, or makes no call at all.
+//! flight, in either direction or both, while each thread polls, sleeps on a channel, or makes no call at all. The
+//! seed also chooses each thread's queues and memory, and the ways in which it posts, after those of real libraries.
 //!
 //! The requests are all valid: `crate::generate` covers the errors. On one host the rounds also run while either side is
 //! stopped again and again, and until one side is killed.
@@ -11,6 +12,7 @@ mod endpoint;
 mod memory;
 mod peer;
 mod plan;
+mod shape;
 mod upset;
 mod worker;
 
@@ -30,6 +32,7 @@ use softfabric_engine::{Launch, LinkKind, Settings};
 use crate::{assert_reached, hosts, number_in, seeds};
 use endpoint::Node;
 use peer::Peer;
+use shape::Shape;
 use upset::Upset;
 use worker::Worker;
 
@@ -95,7 +98,7 @@ fn run_side(test: &str, (link, upset): (Link, Upset), side: usize, seed: u64) {
         (Peer::parent(socket), std::os::unix::process::parent_id())
     };
     let mut node = Node::open(link, side, &format!("model-pair-{first_pid}"), &peer);
-    let endpoints: Vec<_> = (0..THREADS).map(|thread| node.connect(thread, &peer)).collect();
+    let endpoints: Vec<_> = (0..THREADS).map(|thread| node.connect(Shape::draw(seed, thread), &peer)).collect();
 
     let mut counts: Vec<u64> = thread::scope(|scope| {
         let start = |(index, endpoint)| {
@@ -176,6 +179,10 @@ fn explore(name: &str, link: Link, upset: Upset) {
         assert_reached(&seen, &kinds.join(" "));
     }
     assert_reached(&seen, "woken seen-by-initiator seen-by-idle-target seen-by-receiver counted");
+    assert_reached(&seen, "1-connections 2-connections 16-connections 32-idle one-cq two-cqs");
+    assert_reached(&seen, "Private-memory OnDemand-memory Memfd-memory File-memory");
+    assert_reached(&seen, "own-receives shared-receives pooled-receive beyond-1-MiB steady paused");
+    assert_reached(&seen, "Any-event-Polls Solicited-event-Polls Solicited-event-Sleeps Solicited-event-Idles");
 }
 
 #[test]

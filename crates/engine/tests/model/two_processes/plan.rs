@@ -5,24 +5,23 @@
 
 use std::ops;
 
-use softfabric_engine::{Access, Atomic, Transport};
+use softfabric_engine::{Access, Arming, Atomic, Transport};
 
+use super::shape::Shape;
 use super::{Link, THREADS};
 use crate::calls::*;
 use crate::reference::Model;
 
-/// Queue pairs for each thread.
-pub const CONNECTIONS: usize = 2;
 pub const LONGEST_BATCH: usize = 300;
+/// The most requests that one thread posts in a round, on all its connections.
+pub const LONGEST_ROUND: usize = 2 * LONGEST_BATCH;
 /// From this length on, a target on the same host may take over part of a copy.
 pub const LARGE: usize = 512 << 10;
-const TARGET_BYTES: usize = 768 << 10;
-const LOCAL_BYTES: usize = 1024 << 10;
-const AREA: usize = TARGET_BYTES + LOCAL_BYTES;
+pub const MIB: usize = 1 << 20;
 /// Half of the requests start within this many bytes, so that small ones collide too.
 const CROWDED_BYTES: usize = 256;
 /// The end of a thread's memory. As a remote address it stands for the counter that all threads share.
-pub const COUNTER: usize = CONNECTIONS * AREA;
+pub const COUNTER: usize = 7 * MIB / 2;
 const KEY: Key = Key::Region(0);
 
 /// What a thread does while a round's requests are in flight.
@@ -34,9 +33,48 @@ pub enum Waiting {
     Idles,
 }
 
+/// How a side posts in a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// Requests of all kinds and lengths, in chains.
+    Mixed,
+    /// As `Mixed`, with other work between the chains.
+    Paused,
+    /// Small requests of one kind, each posted by itself, and few of them signalled.
+    Steady(Kind),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Send,
+    Write,
+    WriteWithImmediate,
+}
+
+/// Which of a batch's requests may use a receive. Connections take from a shared receive queue in no fixed order, so in
+/// one round either a single connection uses it, or all use it only for writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Receivers {
+    Any,
+    None,
+    /// Writes with immediate data, to which one receive is as good as another.
+    Writes,
+}
+
+/// What the requests of one batch have in common.
+#[derive(Clone, Copy)]
+struct Style {
+    pace: Pace,
+    receivers: Receivers,
+    /// One in this many requests is signalled, and one in this many messages is solicited.
+    signalled: u32,
+    solicited: u32,
+}
+
 pub struct Step {
     pub request: Request,
     pub is_fenced: bool,
+    pub is_solicited: bool,
     /// The next request is posted by a call of its own.
     pub ends_chain: bool,
     /// The request's buffer, which is empty for inline data, and what it holds before and after.
@@ -66,14 +104,23 @@ impl Step {
 /// What one side does in a round.
 pub struct Part {
     pub waiting: Waiting,
+    /// It arms its completion queues before the round begins, however it then waits.
+    pub arming: Option<Arming>,
+    pub pace: Pace,
+    /// Its messages may take the receives that the peer has posted for any of them.
+    pub pools_receives: bool,
     /// It posts its receives while the peer's sends are already on their way.
     pub receives_late: bool,
     /// The requests of each connection. A request's id is its index.
-    pub batches: [Vec<Step>; CONNECTIONS],
+    pub batches: Vec<Vec<Step>>,
 }
 
 pub struct Planner {
     link: Link,
+    shape: Shape,
+    /// The length of a connection's area, and of its first part.
+    area_bytes: usize,
+    target_bytes: usize,
     random: fastrand::Rng,
     /// Gives every thread the same numbers, so that at times a whole process waits in one way.
     in_unison: fastrand::Rng,
@@ -96,25 +143,27 @@ fn draw_role(random: &mut fastrand::Rng) -> (Waiting, bool) {
 }
 
 impl Planner {
-    pub fn new(link: Link, seed: u64, thread: usize) -> Self {
+    pub fn new(link: Link, shape: Shape, seed: u64, thread: usize) -> Self {
         let stream = |index: usize| fastrand::Rng::with_seed(seed * (THREADS as u64 + 1) + index as u64);
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
         let config = QpConfig { transport: Transport::Rc, uses_srq: false, waits_for_receives: true, access };
         let (mut random, length) = (stream(thread), COUNTER + 8);
+        let area_bytes = COUNTER / shape.connections;
+        let target_bytes = area_bytes / 7 * 3;
         let mut memories = [vec![0; length], vec![0; length]];
-        for area in memories.iter_mut().flat_map(|memory| memory.chunks_exact_mut(AREA)) {
-            random.fill(&mut area[..TARGET_BYTES]);
+        for area in memories.iter_mut().flat_map(|memory| memory.chunks_exact_mut(area_bytes)) {
+            random.fill(&mut area[..target_bytes]);
         }
         // The MTU matters only to datagrams.
-        let mut model = Model::new(&[config; 2 * CONNECTIONS], memories, 0, link == Link::Iwarp);
+        let mut model = Model::new(&vec![config; 2 * shape.connections], memories, 0, link == Link::Iwarp);
         for side in 0..2 {
             let region = Registration { start: 0, length, access, in_other_domain: false };
             model.apply(&Call::Register { side, region });
         }
-        for connection in 0..CONNECTIONS {
+        for connection in 0..shape.connections {
             model.apply(&Call::Connect { qp: 2 * connection });
         }
-        Self { link, random, in_unison: stream(THREADS), model }
+        Self { link, shape, area_bytes, target_bytes, random, in_unison: stream(THREADS), model }
     }
 
     /// What a side's memory must hold once the last round is over, and each request's buffer has been cleared.
@@ -128,8 +177,32 @@ impl Planner {
             let (waiting, posts) = draw_role(if is_in_unison { &mut self.in_unison } else { &mut self.random });
             // An iWARP message that finds no receive ends its connection.
             let receives_late = self.link != Link::Iwarp && self.one_in(4);
-            let batches = std::array::from_fn(|connection| if posts { self.batch(connection, side) } else { vec![] });
-            Part { waiting, receives_late, batches }
+            let arming = self.random.choice([None, None, Some(Arming::Any), Some(Arming::Solicited)]).unwrap();
+            let kind = self.random.choice([Kind::Send, Kind::Send, Kind::Write, Kind::WriteWithImmediate]).unwrap();
+            let pace = match self.random.u32(..8) {
+                0 => Pace::Paused,
+                1..3 => Pace::Steady(kind),
+                _ => Pace::Mixed,
+            };
+            let is_shared = self.shape.sides[side ^ 1].shares_receives;
+            let (pools_receives, sender) = (is_shared && self.one_in(3), self.random.usize(..self.shape.connections));
+            let signalled = if matches!(pace, Pace::Steady(_)) { 16 } else { self.random.choice([2, 2, 50]).unwrap() };
+            let solicited = self.random.choice([1, 10, u32::MAX]).unwrap();
+            let batches = (0..self.shape.connections).map(|connection| {
+                let receivers = if pools_receives {
+                    Receivers::Writes
+                } else if is_shared && connection != sender {
+                    Receivers::None
+                } else {
+                    Receivers::Any
+                };
+                if posts {
+                    self.batch(connection, side, Style { pace, receivers, signalled, solicited })
+                } else {
+                    vec![]
+                }
+            });
+            Part { waiting, arming, pace, pools_receives, receives_late, batches: batches.collect() }
         })
     }
 
@@ -137,18 +210,23 @@ impl Planner {
         self.random.u32(..odds) == 0
     }
 
-    fn batch(&mut self, connection: usize, side: usize) -> Vec<Step> {
+    fn batch(&mut self, connection: usize, side: usize, style: Style) -> Vec<Step> {
         // A long batch of short requests fills whatever ring carries them.
-        let (most, longest) =
-            self.random.choice([(3, TARGET_BYTES), (40, TARGET_BYTES), (LONGEST_BATCH, 5000)]).unwrap();
-        let (count, area) = (self.random.usize(1..=most), connection * AREA);
-        let (mut steps, mut free) = (Vec::<Step>::new(), area + TARGET_BYTES);
+        let (fewest, most, longest) = match style.pace {
+            Pace::Steady(_) => (LONGEST_BATCH, LONGEST_BATCH, self.random.choice([8, MAX_INLINE]).unwrap()),
+            Pace::Paused => (1, 20, 5000),
+            Pace::Mixed => self.random.choice([(1, 3, COUNTER), (1, 40, COUNTER), (1, LONGEST_BATCH, 5000)]).unwrap(),
+        };
+        // A thread's round is about as long however many connections share it.
+        let count = (2 * self.random.usize(fewest..=most) / self.shape.connections.max(2)).max(1);
+        let (area, longest) = (connection * self.area_bytes, longest.min(self.target_bytes));
+        let (mut steps, mut free) = (Vec::<Step>::new(), area + self.target_bytes);
         for index in 0..count {
             let is_last = index == count - 1;
             // Each request that follows is left room for an atomic's result.
-            let room = area + AREA - free - 8 * (count - index - 1);
+            let room = area + self.area_bytes - free - 8 * (count - index - 1);
             let length = self.length().min(longest).min(room);
-            let mut step = self.step(index as u64, area, free, length, is_last);
+            let mut step = self.step(index as u64, area, free..free + length, is_last, style);
             free = step.local.end;
             if !matches!(step.request.action, Action::Read { .. }) && !step.counts() {
                 // Without the fence, a request may overtake a read or an atomic before it.
@@ -171,6 +249,7 @@ impl Planner {
             8..11 => self.random.usize(..=5000),
             11..17 => (1 << self.random.u32(3..=17)) + self.random.usize(..3) - 1,
             17..19 => self.random.usize(..=100_000),
+            _ if self.target_bytes > MIB && self.one_in(2) => self.random.usize(MIB - 1..MIB + 300_000),
             _ => self.random.usize(LARGE - 1..LARGE + 100_000),
         }
     }
@@ -186,15 +265,24 @@ impl Planner {
     }
 
     /// An action on the target's `area`, and the bytes that it names there.
-    fn action(&mut self, area: usize, length: usize, must_fetch: bool) -> (Action, ops::Range<usize>) {
-        let last_start = (TARGET_BYTES - length.max(8)).min(if self.one_in(2) { CROWDED_BYTES } else { usize::MAX });
+    fn action(&mut self, area: usize, length: usize, must_fetch: bool, style: Style) -> (Action, ops::Range<usize>) {
+        let last_start =
+            (self.target_bytes - length.max(8)).min(if self.one_in(2) { CROWDED_BYTES } else { usize::MAX });
         let start = area + self.random.usize(..=last_start);
         let (bytes, word) = (start..start + length, start & !7..(start & !7) + 8);
-        let immediate = self.one_in(3).then(|| self.random.u32(..));
+        let (choices, has_immediate) = match style.pace {
+            _ if must_fetch => (12..20, false),
+            Pace::Steady(Kind::Send) => (0..7, false),
+            Pace::Steady(kind) => (7..12, kind == Kind::WriteWithImmediate),
+            Pace::Mixed | Pace::Paused => (0..20, self.one_in(3)),
+        };
+        let immediate = (has_immediate && style.receivers != Receivers::None).then(|| self.random.u32(..));
         let atomic = |word: ops::Range<usize>, atomic| (Action::Atomic { key: KEY, start: word.start, atomic }, word);
-        match self.random.u32(if must_fetch { 12..20 } else { 0..20 }) {
-            0..7 => (Action::Send { immediate: immediate.filter(|_| self.link != Link::Iwarp) }, bytes),
-            7..12 => (Action::Write { key: KEY, start, immediate }, bytes),
+        match self.random.u32(choices) {
+            0..7 if style.receivers == Receivers::Any => {
+                (Action::Send { immediate: immediate.filter(|_| self.link != Link::Iwarp) }, bytes)
+            }
+            0..12 => (Action::Write { key: KEY, start, immediate }, bytes),
             12..16 => (Action::Read { key: KEY, start }, bytes),
             16 => atomic(word, Atomic::FetchAdd(self.random.u64(..))),
             // `predict` sets what it compares with.
@@ -204,8 +292,9 @@ impl Planner {
     }
 
     /// The completion of a batch's last request shows that all of the batch has arrived.
-    fn step(&mut self, id: u64, area: usize, free: usize, length: usize, is_last: bool) -> Step {
-        let (action, remote) = self.action(area, length, is_last && !self.link.acknowledges_messages());
+    fn step(&mut self, id: u64, area: usize, room: ops::Range<usize>, is_last: bool, style: Style) -> Step {
+        let (free, length) = (room.start, room.len());
+        let (action, remote) = self.action(area, length, is_last && !self.link.acknowledges_messages(), style);
         let (mut before, mut local) = (vec![0; remote.len()], free..free + remote.len());
         self.random.fill(&mut before);
         let whole = vec![Range { key: KEY, start: free, length: local.len() }];
@@ -222,17 +311,19 @@ impl Planner {
             Action::Send { .. } => {
                 let mut list = self.scatter(&remote);
                 if let [only] = &mut list[..] {
-                    only.length += self.random.usize(..=64).min(area + TARGET_BYTES - remote.end);
+                    only.length += self.random.usize(..=64).min(area + self.target_bytes - remote.end);
                 }
                 Some(Receive { id, list })
             }
             Action::Write { immediate: Some(_), .. } => Some(Receive { id, list: Vec::new() }),
             _ => None,
         };
+        let is_steady = matches!(style.pace, Pace::Steady(_));
         Step {
-            request: Request { id, action, data, is_signalled: is_last || self.one_in(2), qkey: QKEY },
-            is_fenced: self.one_in(20),
-            ends_chain: self.one_in(2),
+            request: Request { id, action, data, is_signalled: is_last || self.one_in(style.signalled), qkey: QKEY },
+            is_fenced: !is_steady && self.one_in(20),
+            is_solicited: receive.is_some() && self.one_in(style.solicited),
+            ends_chain: is_steady || self.one_in(2),
             local,
             before,
             after: Vec::new(),

@@ -9,10 +9,13 @@ use wire::WcStatus;
 
 use super::endpoint::Endpoint;
 use super::peer::Peer;
-use super::plan::{CONNECTIONS, COUNTER, LARGE, Part, Planner, Step, Waiting};
+use super::plan::{COUNTER, LARGE, MIB, Pace, Part, Planner, Step, Waiting};
 use super::upset::Upset;
 use super::{Link, REACHED, TIMEOUT};
-use crate::calls::{ImmOrInvalidate, Outcome};
+use crate::calls::{ImmOrInvalidate, Outcome, Receive};
+
+/// Longer than the gaps that the same-host link takes for steady traffic.
+const PAUSE: Duration = Duration::from_micros(100);
 
 pub struct Worker<'a> {
     link: Link,
@@ -24,9 +27,11 @@ pub struct Worker<'a> {
     peer: &'a Peer,
     planner: Planner,
     round: usize,
-    progress: [Progress; CONNECTIONS],
+    progress: Vec<Progress>,
+    /// The ids of the receives that any of the peer's messages may take.
+    pooled: Vec<u64>,
     /// What each addition to the shared counter fetched.
-    counts: [Vec<u64>; CONNECTIONS],
+    counts: Vec<Vec<u64>>,
     reached: BTreeSet<String>,
 }
 
@@ -85,10 +90,11 @@ impl<'a> Worker<'a> {
         endpoint: &'a Endpoint,
         peer: &'a Peer,
     ) -> Self {
-        let planner = Planner::new(link, seed, thread);
+        let planner = Planner::new(link, endpoint.shape, seed, thread);
         endpoint.memory.store(0, planner.memory(side));
-        let (progress, counts, reached) = Default::default();
-        Self { link, upset, seed, side, thread, endpoint, peer, planner, round: 0, progress, counts, reached }
+        let (progress, pooled) = Default::default();
+        let (counts, reached) = (vec![Vec::new(); endpoint.qps.len()], endpoint.shape.names(side).into());
+        Self { link, upset, seed, side, thread, endpoint, peer, planner, round: 0, progress, pooled, counts, reached }
     }
 
     /// Returns what its additions to the shared counter fetched.
@@ -109,10 +115,15 @@ impl<'a> Worker<'a> {
     /// `None` if the other process has ended.
     fn play(&mut self, round: Round<'_>) -> Option<()> {
         let Round { own, peers } = round;
-        self.progress = Default::default();
+        self.progress = vec![Progress::default(); own.batches.len()];
         own.batches.iter().flatten().for_each(|step| self.endpoint.memory.store(step.local.start, &step.before));
         if !own.receives_late {
             self.post_receives(peers);
+        }
+        if let Some(arming) = own.arming {
+            // An event of an earlier round would stand in for the one that this round must give.
+            while self.endpoint.take_event(Duration::ZERO, None) {}
+            self.arm(arming);
         }
         self.peer.barrier()?;
 
@@ -122,6 +133,9 @@ impl<'a> Worker<'a> {
         self.post_requests(round);
         if own.receives_late {
             self.post_receives(peers);
+        }
+        if own.waiting == Waiting::Sleeps {
+            self.await_first_event(round);
         }
         if own.waiting != Waiting::Idles {
             self.complete(round, own.waiting);
@@ -136,6 +150,9 @@ impl<'a> Worker<'a> {
         // A poll by any thread could place the bytes that an idle one is looking for.
         self.peer.barrier();
         self.complete(round, Waiting::Polls);
+        if own.waiting != Waiting::Sleeps {
+            self.await_first_event(round);
+        }
         let outcome = self.peer.barrier();
 
         // No request is in flight, so any completion now is one too many.
@@ -155,19 +172,46 @@ impl<'a> Worker<'a> {
     }
 
     fn fail(&self, Round { own, peers }: Round<'_>, problem: String) -> ! {
-        let Self { round, progress, .. } = self;
-        panic!("round {round}, in which it {:?} and its peer {:?}: {problem}\n{progress:?}", own.waiting, peers.waiting)
+        let Self { round, progress, endpoint: Endpoint { shape, .. }, .. } = self;
+        panic!(
+            "round {round}, in which it {:?} and its peer {:?}: {problem}\n{progress:?}\n{shape:?}",
+            own.waiting, peers.waiting
+        )
     }
 
-    fn post_receives(&self, peers: &Part) {
+    fn arm(&self, arming: Arming) {
+        self.endpoint.cqs.iter().for_each(|cq| cq.arm(arming));
+    }
+
+    /// Waits, without polling, for the event that arming before the round must give.
+    fn await_first_event(&mut self, round: Round<'_>) {
+        let Some(arming) = round.own.arming else { return };
+        let (mut own, mut peers) = (round.own.batches.iter().flatten(), round.peers.batches.iter().flatten());
+        let is_due = match arming {
+            Arming::Solicited => peers.any(|step| step.is_solicited),
+            Arming::Any => own.any(|step| step.sent.is_some()) || peers.any(|step| step.received.is_some()),
+        };
+        if is_due && self.endpoint.take_event(TIMEOUT, Some(self.peer.end())) {
+            self.reached.insert(format!("{arming:?}-event-{:?}", round.own.waiting));
+        } else if is_due && !self.peer.ends_within(Duration::ZERO) {
+            self.fail(round, format!("no event came though it was armed for {arming:?}"));
+        }
+    }
+
+    fn post_receives(&mut self, peers: &Part) {
         for (connection, batch) in peers.batches.iter().enumerate() {
-            batch.iter().flat_map(|step| &step.receive).for_each(|it| self.endpoint.post_receive(connection, it));
+            for receive in batch.iter().flat_map(|step| &step.receive) {
+                let id = if peers.pools_receives { (connection as u64) << 32 | receive.id } else { receive.id };
+                self.pooled.extend(peers.pools_receives.then_some(id));
+                self.endpoint.post_receive(connection, &Receive { id, list: receive.list.clone() });
+            }
         }
     }
 
     /// The connections take turns, a chain at a time.
     fn post_requests(&mut self, round: Round<'_>) {
-        let mut chains = round.own.batches.each_ref().map(|batch| batch.split_inclusive(|step| step.ends_chain));
+        let mut chains: Vec<_> =
+            round.own.batches.iter().map(|batch| batch.split_inclusive(|step| step.ends_chain)).collect();
         let mut has_posted = true;
         while std::mem::take(&mut has_posted) {
             for (qp, chains) in self.endpoint.qps.iter().zip(&mut chains) {
@@ -175,6 +219,9 @@ impl<'a> Worker<'a> {
                 let mut poster = qp.poster();
                 chain.iter().for_each(|step| self.endpoint.post(&mut poster, step));
                 has_posted = true;
+            }
+            if has_posted && round.own.pace == Pace::Paused {
+                thread::sleep(PAUSE);
             }
             if round.own.waiting == Waiting::Polls {
                 self.poll(round);
@@ -199,7 +246,7 @@ impl<'a> Worker<'a> {
         let deadline = Instant::now() + TIMEOUT;
         while !self.is_complete(round) {
             if waiting == Waiting::Sleeps {
-                self.endpoint.cq.arm(Arming::Any);
+                self.arm(Arming::Any);
             }
             if self.poll(round) != 0 {
                 continue;
@@ -220,8 +267,10 @@ impl<'a> Worker<'a> {
     fn poll(&mut self, round: Round<'_>) -> usize {
         let mut completions = Vec::new();
         let sizes = [1, 4, usize::MAX];
-        self.endpoint.cq.poll(sizes[self.round % sizes.len()], |_, completion| completions.push(*completion)).unwrap();
-        for completion in &completions {
+        for cq in &self.endpoint.cqs {
+            cq.poll(sizes[self.round % sizes.len()], |_, completion| completions.push(*completion)).unwrap();
+        }
+        for completion in &mut completions {
             let connection = self.endpoint.qps.iter().position(|qp| qp.qpn == completion.qpn).unwrap();
             let Progress { completed, received, .. } = self.progress[connection];
             let expected = if completion.is_receive() {
@@ -229,6 +278,10 @@ impl<'a> Worker<'a> {
             } else {
                 next_due(&round.own.batches[connection][completed..], |step| step.sent)
             };
+            if let Some((id, _)) = expected.filter(|_| completion.is_receive() && round.peers.pools_receives) {
+                self.take_pooled(round, completion.id);
+                completion.id = id;
+            }
             let found = Some((completion.id, outcome(completion)));
             if self.upset == Upset::Kill && completion.status != WcStatus::Success {
                 self.handle_failure(round, connection, completion, expected.map(|(id, _)| id));
@@ -241,6 +294,15 @@ impl<'a> Worker<'a> {
             }
         }
         completions.len()
+    }
+
+    /// Whichever connection takes a receive, it completes once.
+    fn take_pooled(&mut self, round: Round<'_>, id: u64) {
+        let Some(index) = self.pooled.iter().position(|&posted| posted == id) else {
+            self.fail(round, format!("the shared receive {id:#x} completed though it was not posted"));
+        };
+        self.pooled.swap_remove(index);
+        self.reached.insert("pooled-receive".into());
     }
 
     /// Only the peer's end makes a request fail, and then each one behind it is flushed in turn. `due` is the next signalled one.
@@ -296,6 +358,12 @@ impl<'a> Worker<'a> {
                 _ => "medium",
             };
             self.reached.insert(format!("{size}-{opcode:?}-{:?}", round.peers.waiting));
+            self.reached.extend((batch[index].remote.len() > MIB).then(|| "beyond-1-MiB".into()));
+            match round.own.pace {
+                Pace::Mixed => {}
+                Pace::Paused => _ = self.reached.insert("paused".into()),
+                Pace::Steady(_) => _ = self.reached.insert("steady".into()),
+            }
         }
     }
 
