@@ -7,11 +7,29 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from . import connections, one_host, plots, report, rust_api, scale, sizes, two_hosts
+from . import (
+    bandwidth,
+    connections,
+    libraries,
+    one_host,
+    plots,
+    report,
+    rust_api,
+    scale,
+    shapes,
+    sizes,
+    sleepers,
+    small_sends,
+    two_hosts,
+)
 from .launch import BenchError, Launcher, require
 from .sampling import take_samples
 
-GROUPS = (one_host.GROUP, sizes.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP)
+GROUPS = (
+    *(one_host.GROUP, small_sends.GROUP, bandwidth.GROUP, shapes.GROUP, sleepers.GROUP),
+    *(libraries.UCX, libraries.PROVIDER, libraries.MPI),
+    *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP),
+)
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
 
@@ -22,13 +40,15 @@ def main() -> int:
         "--only",
         action="append",
         metavar="TEXT",
-        help="rows with TEXT in their name, or the table of that title; may be repeated",
+        help="rows with TEXT in their name, or the table of that title; may be repeated. The titles: "
+        + ", ".join(group.title for group in GROUPS),
     )
     parser.add_argument("--rounds", type=int, default=5, help="samples of each row (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=1.0, help="least length of a sample (default: %(default)s)")
     parser.add_argument("--cpus", type=int, nargs=2, default=allowed[:2], metavar="CPU", help="server's and client's")
     parser.add_argument("--softfabric", type=Path, default=RELEASE_BINARY, metavar="PATH", help="the binary to measure")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="a second binary, to measure in turn with it")
+    parser.add_argument("--mpi", type=Path, metavar="PREFIX", help="where Open MPI is installed (default: on PATH)")
     parser.add_argument("--plots", type=Path, metavar="DIRECTORY", help="where to draw the table of sizes")
     options = parser.parse_args()
 
@@ -41,12 +61,15 @@ def main() -> int:
         parser.error(f"both sides spin, so they need two different CPUs out of {allowed}")
     if options.plots and not (options.plots.is_dir() and any(group.title == sizes.GROUP.title for group in groups)):
         parser.error(f"--plots needs a directory that exists, and rows of the table {sizes.GROUP.title}")
+    if options.mpi and not (options.mpi / "bin/mpirun").is_file():
+        parser.error(f"{options.mpi} has no bin/mpirun: micromamba create -p PREFIX -c conda-forge openmpi libfabric")
     for binary in (options.softfabric, options.baseline):
         if binary and not binary.is_file():
             parser.error(f"{binary} is missing: cargo build --release")
 
     with tempfile.TemporaryDirectory(prefix="softfabric-compare-") as scratch:
-        launcher = Launcher(options.softfabric.resolve(), (options.cpus[0], options.cpus[1]), Path(scratch))
+        mpi = options.mpi and options.mpi.resolve()
+        launcher = Launcher(options.softfabric.resolve(), (options.cpus[0], options.cpus[1]), Path(scratch), mpi=mpi)
         baseline = options.baseline and replace(launcher, softfabric=options.baseline.resolve(), fabric="baseline")
         print(report.method(launcher.cpus, options.rounds, options.seconds))
         try:
@@ -57,7 +80,7 @@ def main() -> int:
                     samples, baseline_samples = take_samples(
                         launcher, baseline, group.rows, options.rounds, options.seconds
                     )
-                print("\n" + report.results(group, samples, baseline_samples))
+                print("\n" + report.results(group, samples, baseline_samples), flush=True)
                 if options.plots and group.title == sizes.GROUP.title:
                     plots.draw(options.plots, samples)
         except BenchError as error:

@@ -78,18 +78,20 @@ class Launcher:
     hosts: Hosts = field(default_factory=Hosts)
     # Each binary needs a fabric of its own, or it could meet an agent that the other has left running.
     fabric: str = "compare"
+    # The prefix of an installation of Open MPI, or None for the one on PATH.
+    mpi: Path | None = None
 
     def under_softfabric(self, link: str = "roce") -> list[str]:
         reach = [] if self.hosts.interface else ["--local-only"]
         return [str(self.softfabric), "run", "--link", link, "--fabric", f"{self.fabric}-{os.getpid()}", *reach, "--"]
 
-    def build(self, name: str, *libraries: str) -> Path:
+    def build(self, name: str, *libraries: str, compiler: Sequence[str] = ("cc",)) -> Path:
         """Compiles NAME.c of this directory, once."""
         program = self.scratch / name
         if not program.exists():
             require("cc", "gcc")
             source = Path(__file__).with_name(f"{name}.c")
-            self.alone(["cc", "-O2", "-Wall", "-o", str(program), str(source), *libraries])
+            self.alone([*compiler, "-O2", "-Wall", "-o", str(program), str(source), *libraries])
         return program
 
     @contextmanager

@@ -2,6 +2,7 @@
  * The machine's limits. `limits KIND ITERATIONS SIZE CPU CPU` prints the seconds that one step takes:
  *
  *   cache-line          a store on one CPU until the other sees it
+ *   placement           the same, as the median of short batches, which a busy machine disturbs less
  *   process_vm_writev   one call that copies SIZE bytes to the heap of a sleeping process
  *   memcpy              one copy of SIZE bytes within a process
  */
@@ -61,29 +62,44 @@ static char *buffer(void)
     return memory;
 }
 
+static int ascending(const void *left, const void *right)
+{
+    return (*(double *)left > *(double *)right) - (*(double *)left < *(double *)right);
+}
+
 /* Each direction has a line of its own, as the two buffers of a ping-pong do. */
-static double cache_line(void)
+static double median_of_batches(int batches)
 {
     struct { _Alignas(128) atomic_long value; } *lines =
         mmap(NULL, 2 * sizeof *lines, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (lines == MAP_FAILED)
         err(1, "mmap");
     int leads = fork_peer() != 0;
-    double start = 0;
-    for (long turn = 1; turn <= iterations + 1; turn++) {
-        if (turn == 2)
-            start = now();
-        if (leads)
-            atomic_store_explicit(&lines[0].value, turn, memory_order_release);
-        while (atomic_load_explicit(&lines[leads].value, memory_order_acquire) != turn)
-            continue;
-        if (!leads)
-            atomic_store_explicit(&lines[1].value, turn, memory_order_release);
+    double seconds[batches];
+    for (long batch = 0, turn = 1; batch < batches; batch++) {
+        double start = 0;
+        /* The first turn of a batch waits for the other side, and is not timed. */
+        for (long i = 0; i <= iterations; i++, turn++) {
+            if (i == 1)
+                start = now();
+            if (leads)
+                atomic_store_explicit(&lines[0].value, turn, memory_order_release);
+            while (atomic_load_explicit(&lines[leads].value, memory_order_acquire) != turn)
+                continue;
+            if (!leads)
+                atomic_store_explicit(&lines[1].value, turn, memory_order_release);
+        }
+        seconds[batch] = (now() - start) / 2;
     }
     if (!leads)
         _exit(0);
-    return (now() - start) / 2;
+    qsort(seconds, batches, sizeof *seconds, ascending);
+    return seconds[batches / 2];
 }
+
+static double cache_line(void) { return median_of_batches(1); }
+
+static double placement(void) { return median_of_batches(15); }
 
 static double vm_write(void)
 {
@@ -120,6 +136,7 @@ int main(int argc, char **argv)
     if (argc != 6)
         errx(2, "usage: limits KIND ITERATIONS SIZE CPU CPU");
     double (*measure)(void) = !strcmp(argv[1], "cache-line")          ? cache_line
+                              : !strcmp(argv[1], "placement")         ? placement
                               : !strcmp(argv[1], "process_vm_writev") ? vm_write
                               : !strcmp(argv[1], "memcpy")            ? copy
                                                                       : NULL;

@@ -40,6 +40,20 @@ class Unit(Enum):
                 return seconds * 100
 
 
+class Placement(Enum):
+    """How far apart the two CPUs are. The host of a virtual machine may change that at any time."""
+
+    NEAR = "near"
+    FAR = "far"
+    # The placement changed during the sample, which is therefore compared with no other.
+    MOVING = "moving"
+
+    @staticmethod
+    def of(trip_seconds: float) -> "Placement":
+        """A cache line's trip takes about 55 ns between cores that share a cache, and about 250 ns between others."""
+        return Placement.NEAR if trip_seconds < 120e-9 else Placement.FAR
+
+
 # Runs that many iterations with messages of that size, and returns the seconds that one message took.
 Probe = Callable[[Launcher, int, int], float]
 
@@ -56,6 +70,8 @@ class Row:
     first_iterations: int = 1000
     # False for a peer or a limit of the machine, which a baseline does not repeat.
     is_ours: bool = True
+    # What each iteration spends on something that the figure leaves out.
+    work_seconds: float = 0
 
     @property
     def name(self) -> str:
@@ -69,7 +85,6 @@ class Bound(Enum):
     AT_MOST = ("at most", operator.le)
     BELOW = ("below", operator.lt)
     AT_LEAST = ("at least", operator.ge)
-    ABOVE = ("above", operator.gt)
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,11 @@ class Target:
     bound: Bound
     limit: float
     references: tuple[Row, ...] = ()
+    # The one placement for which the target is set, if it is not for both.
+    placement: Placement | None = None
+
+    def is_set_for(self, placement: Placement) -> bool:
+        return placement is not Placement.MOVING and self.placement in (None, placement)
 
     def ratio(self, figures: Mapping[Row, float]) -> float:
         return figures[self.row] / (sum(figures[reference] for reference in self.references) if self.references else 1)

@@ -4,11 +4,9 @@ from .model import Bound, Group, Row, Target, Unit
 from .probes import fi_pingpong, machine, on_one_cpu, perftest, rstream, ucx
 
 SMALL = 8
-PAGE = 4 << 10
 LARGE = 1 << 20
 
 send_lat = Row("ib_send_lat", SMALL, Unit.MICROSECONDS, perftest("ib_send_lat"), 2)
-tag_lat = Row("UCX tag_lat", SMALL, Unit.MICROSECONDS, ucx("tag_lat"), 2, is_ours=False)
 shm_lat = Row("fi_pingpong shm", SMALL, Unit.MICROSECONDS, fi_pingpong("shm", "rdm"), 2, is_ours=False)
 
 send_rate = Row("ib_send_bw", SMALL, Unit.MESSAGE_RATE, perftest("ib_send_bw"))
@@ -16,8 +14,6 @@ tag_rate = Row("UCX tag_bw", SMALL, Unit.MESSAGE_RATE, ucx("tag_bw"), is_ours=Fa
 
 write_rate = Row("ib_write_bw", SMALL, Unit.MESSAGE_RATE, perftest("ib_write_bw"))
 put_rate = Row("UCX ucp_put_bw", SMALL, Unit.MESSAGE_RATE, ucx("ucp_put_bw"), is_ours=False)
-page_write_bw = Row("ib_write_bw", PAGE, Unit.BANDWIDTH, perftest("ib_write_bw"))
-page_tag_bw = Row("UCX tag_bw", PAGE, Unit.BANDWIDTH, ucx("tag_bw"), is_ours=False)
 
 # Each message may take a whole time slice, so the first run is short.
 one_cpu_lat = Row("ib_send_lat on one CPU", SMALL, Unit.MICROSECONDS, on_one_cpu(perftest("ib_send_lat")), 2, 20)
@@ -37,13 +33,8 @@ mapped_lat = Row(
 put_lat = Row("UCX ucp_put_lat", SMALL, Unit.MICROSECONDS, ucx("ucp_put_lat"), 2, is_ours=False)
 
 bulk = [Row(name, LARGE, Unit.BANDWIDTH, perftest(name)) for name in ("ib_write_bw", "ib_read_bw", "ib_send_bw")]
-tag_bw = Row("UCX tag_bw", LARGE, Unit.BANDWIDTH, ucx("tag_bw"), is_ours=False)
 writev_bw = Row("process_vm_writev", LARGE, Unit.BANDWIDTH, machine("process_vm_writev"), is_ours=False)
 memcpy_bw = Row("memcpy", LARGE, Unit.BANDWIDTH, machine("memcpy"), is_ours=False)
-
-provider_lat = Row("fi_pingpong softfabric", SMALL, Unit.MICROSECONDS, fi_pingpong("softfabric", "rdm"), 2)
-provider_bw = Row("fi_pingpong softfabric", LARGE, Unit.BANDWIDTH, fi_pingpong("softfabric", "rdm"), 2)
-shm_bw = Row("fi_pingpong shm", LARGE, Unit.BANDWIDTH, fi_pingpong("shm", "rdm"), 2, is_ours=False)
 
 rsocket_lat = Row("rstream", 64, Unit.MICROSECONDS, rstream(), 2)
 tcp_lat = Row("rstream over TCP", 64, Unit.MICROSECONDS, rstream(over_tcp=True), 2, is_ours=False)
@@ -53,30 +44,23 @@ tcp_bw = Row("rstream over TCP", 64 << 10, Unit.BANDWIDTH, rstream(over_tcp=True
 GROUP = Group(
     "One host",
     rows=(
-        *(send_lat, tag_lat, shm_lat),
+        *(send_lat, shm_lat),
         *(one_cpu_lat, one_cpu_tag_lat),
         *(send_rate, write_rate, tag_rate, put_rate),
-        *(page_write_bw, page_tag_bw),
         *(write_lat, read_lat, atomic_lat, writev_lat, cache_line),
         *(mapped_lat, put_lat),
-        *(*bulk, tag_bw, writev_bw, memcpy_bw),
-        *(provider_lat, provider_bw, shm_bw),
+        *(*bulk, writev_bw, memcpy_bw),
         *(rsocket_lat, tcp_lat, rsocket_bw, tcp_bw),
     ),
     targets=(
-        Target(send_lat, Bound.AT_MOST, 1.0, (tag_lat,)),
         Target(send_lat, Bound.BELOW, 1.0, (shm_lat,)),
         Target(send_rate, Bound.AT_LEAST, 1.2, (tag_rate,)),
         *(Target(row, Bound.AT_MOST, 1.25, (writev_lat, cache_line)) for row in (write_lat, read_lat)),
         *(Target(row, Bound.AT_MOST, 3.0, (send_lat,)) for row in (read_lat, atomic_lat)),
         Target(write_rate, Bound.AT_LEAST, 1.0, (tag_rate,)),
-        Target(page_write_bw, Bound.AT_LEAST, 1.0, (page_tag_bw,)),
         Target(one_cpu_lat, Bound.AT_MOST, 20),
         Target(mapped_lat, Bound.AT_MOST, 1.3, (put_lat,)),
         *(Target(row, Bound.AT_LEAST, 0.9, (writev_bw,)) for row in bulk),
-        *(Target(row, Bound.ABOVE, 1.0, (tag_bw,)) for row in bulk),
-        Target(provider_lat, Bound.BELOW, 1.0, (shm_lat,)),
-        Target(provider_bw, Bound.AT_LEAST, 1.0, (shm_bw,)),
         Target(rsocket_lat, Bound.AT_MOST, 0.25, (tcp_lat,)),
         Target(rsocket_bw, Bound.AT_LEAST, 1.5, (tcp_bw,)),
     ),

@@ -7,6 +7,7 @@ from statistics import median
 
 from . import sizes
 from .model import Row, Unit
+from .sampling import Samples
 
 Curve = list[tuple[int, float]]
 
@@ -29,7 +30,10 @@ def _draw(file: Path, label: str, curves: Mapping[str, Curve]) -> None:
     file.write_bytes(subprocess.run(["gnuplot"], input=script.encode(), stdout=subprocess.PIPE, check=True).stdout)
 
 
-def draw(directory: Path, samples: Mapping[Row, Sequence[float]]) -> None:
+def draw(directory: Path, by_placement: Samples) -> None:
+    """Draws the placement that has samples of the most rows."""
+    samples = max(by_placement.values(), key=len)
+
     def curve(rows: Iterable[Row]) -> Curve:
         return [(row.size, median(samples[row])) for row in rows if row in samples]
 

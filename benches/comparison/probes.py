@@ -11,6 +11,16 @@ from .launch import BenchError, Cable, Launcher, free_port, require
 from .model import Probe
 from .namespaces import two_hosts
 
+_OVER_OFI = "--mca pml cm --mca mtl ofi --mca btl self --mca mtl_ofi_provider_include"
+# The options of mpirun that choose each transport.
+MPI_TRANSPORTS = {
+    "UCX": "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any",
+    "verbs;ofi_rxm": f"{_OVER_OFI} verbs;ofi_rxm",
+    "softfabric": f"{_OVER_OFI} softfabric",
+    # Open MPI 4 knows its shared memory only as vader, and 5 still takes that name.
+    "sm": "--mca pml ob1 --mca btl self,vader",
+}
+
 
 def _last_figures(output: str, columns: int) -> list[float]:
     """The last line that holds just that many numbers."""
@@ -21,11 +31,11 @@ def _last_figures(output: str, columns: int) -> list[float]:
     raise BenchError(f"no row of {columns} figures in:\n{output}")
 
 
-def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") -> Probe:
+def perftest(program: str, *options: str, shared_mapping: bool = False, link: str = "roce") -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require(program, "perftest")
         port = free_port()
-        command = [*launcher.under_softfabric(link), program, "-F", f"-n{iterations}", f"-p{port}"]
+        command = [*launcher.under_softfabric(link), program, *options, "-F", f"-n{iterations}", f"-p{port}"]
         # An atomic has one size, and its programs refuse the option.
         if "atomic" not in program:
             command.append(f"-s{size}")
@@ -55,13 +65,16 @@ def perftest(program: str, *, shared_mapping: bool = False, link: str = "roce") 
     return probe
 
 
-def ucx(test: str) -> Probe:
+def ucx(test: str, *, is_ours: bool = False) -> Probe:
+    """UCX runs over softfabric if `is_ours`, and otherwise over its own shared memory or TCP."""
+
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         require("ucx_perftest", "ucx-utils")
         port = free_port()
         interface = launcher.hosts.interface
         transport = ["UCX_TLS=tcp", f"UCX_NET_DEVICES={interface}"] if interface else ["UCX_TLS=sm"]
-        command = ["env", *transport, "ucx_perftest", f"-p{port}"]
+        prefix = ["env", "UCX_TLS=rc_v", *launcher.under_softfabric()] if is_ours else ["env", *transport]
+        command = [*prefix, "ucx_perftest", f"-p{port}"]
         options = [f"-t{test}", f"-s{size}", f"-n{iterations}", f"-w{min(10_000, iterations // 10)}", "-f", "-v"]
         figures = _last_figures(launcher.pair(command, [*command, launcher.hosts.server_address, *options], port), 8)
         # The overall message rate has more digits than the latency, and is its reciprocal.
@@ -93,6 +106,37 @@ def rstream(*, over_tcp: bool = False, streams: bool = False) -> Probe:
         client = [*command, f"-s{launcher.hosts.server_address}"]
         # The last column is microseconds per transfer.
         return 1e-6 * float(launcher.pair(command, client, port, is_rdma_port=not over_tcp).split()[-1])
+
+    return probe
+
+
+def mpi(transport: str, kind: str) -> Probe:
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        directory = f"{launcher.mpi}/bin/" if launcher.mpi else ""
+        require(f"{directory}mpicc", "libopenmpi-dev")
+        require(f"{directory}mpirun", "openmpi-bin")
+        libraries = [f"-Wl,-rpath,{launcher.mpi}/lib"] if launcher.mpi else []
+        program = launcher.build("mpi", *libraries, compiler=["env", "OMPI_CC=cc", f"{directory}mpicc"])
+        # UCX 1.22 otherwise probes with an invalid key, which fails the queue pair.
+        settings = ["UCX_TLS=rc_v,ud_v,self", "UCX_FENCE_MODE=weak"]
+        prefix = [] if transport == "sm" else ["env", *settings, *launcher.under_softfabric()]
+        rank = [*prefix, str(program), kind, str(iterations), str(size)]
+        first, second = (["-n", "1", "taskset", "--cpu-list", str(cpu), *rank] for cpu in launcher.cpus)
+        # Ranks that seem to outnumber the cores would otherwise yield in every poll.
+        common = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0"
+        options = f"{common} {MPI_TRANSPORTS[transport]}".split()
+        return _last_figures(launcher.alone([f"{directory}mpirun", *options, *first, ":", *second]), 1)[0]
+
+    return probe
+
+
+def own_pair(name: str, *arguments: str, is_ours: bool = True) -> Probe:
+    """Runs NAME.c of this directory, which forks its own server."""
+
+    def probe(launcher: Launcher, iterations: int, size: int) -> float:
+        prefix = launcher.under_softfabric() if is_ours else []
+        program = [str(launcher.build(name, "-libverbs")), *arguments, *map(str, (iterations, size, *launcher.cpus))]
+        return _last_figures(launcher.alone([*prefix, *program]), 1)[0]
 
     return probe
 
