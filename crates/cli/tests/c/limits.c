@@ -147,15 +147,6 @@ CASE(the_count_of_a_groups_members_can_be_reached_and_not_passed)
     stderr_names("multicast");
 }
 
-static long resident_bytes(void)
-{
-    long pages;
-    FILE *file = fopen("/proc/self/statm", "r");
-    EQUAL(fscanf(file, "%*d %ld", &pages), 1);
-    fclose(file);
-    return pages * getpagesize();
-}
-
 static void allow_1024_descriptors(void)
 {
     OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
@@ -169,6 +160,13 @@ static void add_qp(struct end *added)
     added->self.qpn = added->qp->qp_num;
 }
 
+static long resident_bytes_each(long before, long count)
+{
+    long each = (status_bytes("VmRSS") - before) / count;
+    doing("with %ld bytes each", each);
+    return each;
+}
+
 CASE(ten_thousand_queue_pairs_work_and_take_under_16_kib_each)
 {
     static struct end ends[10000];
@@ -176,7 +174,7 @@ CASE(ten_thousand_queue_pairs_work_and_take_under_16_kib_each)
     split();
     begin(IBV_QPT_RC);
     memset(ends, 1, sizeof ends);
-    long before = resident_bytes();
+    long before = status_bytes("VmRSS");
     for (size_t i = 0; i < COUNT(ends); i++) {
         add_qp(&ends[i]);
         exchange_addresses(&ends[i]);
@@ -192,9 +190,35 @@ CASE(ten_thousand_queue_pairs_work_and_take_under_16_kib_each)
         check_filled(e->buffer, 8, i);
         meet();
     }
-    long each = (resident_bytes() - before) / (long)COUNT(ends);
-    doing("with %ld bytes each", each);
-    CHECK(each < 16 << 10);
+    CHECK(resident_bytes_each(before, COUNT(ends)) < 16 << 10);
+}
+
+CASE(memory_returns_to_under_16_kib_each_after_a_burst_on_4000_queue_pairs)
+{
+    enum { BURST = 64, LENGTH = 256 };
+    static struct end ends[4000];
+    allow_1024_descriptors();
+    split();
+    begin(IBV_QPT_RC);
+    memset(ends, 1, sizeof ends);
+    long before = status_bytes("VmRSS");
+    for (size_t i = 0; i < COUNT(ends); i++) {
+        add_qp(&ends[i]);
+        exchange_addresses(&ends[i]);
+        bring_up(&ends[i]);
+        for (int n = 0; !initiator && n < BURST; n++)
+            receive(&ends[i], n * LENGTH, LENGTH);
+    }
+    meet();
+    for (size_t i = 0; i < COUNT(ends); i++) {
+        for (int n = 0; initiator && n < BURST; n++)
+            start(&ends[i], IBV_WR_SEND, n * LENGTH, LENGTH);
+        for (int n = 0; n < BURST; n++)
+            EQUAL(spin_for_completion(initiator ? e->send_cq : e->recv_cq).status, IBV_WC_SUCCESS);
+        /* The answer keeps the bursts from overrunning the target's CQ. */
+        initiator ? hear(&(char){0}, 1) : tell("", 1);
+    }
+    WAIT_UNTIL(resident_bytes_each(before, COUNT(ends)) < 16 << 10);
 }
 
 CASE(a_hundred_thousand_regions_are_each_reached_by_their_key)
@@ -227,6 +251,8 @@ enum { RANKS = 64 };
 struct meeting {
     pthread_barrier_t barrier;
     struct address addresses[RANKS][RANKS];
+    /* What each rank's page tables grew by after it had opened the device. */
+    long page_table_bytes[RANKS];
 };
 
 /* Sends to every rank and writes to every rank, itself included. */
@@ -235,6 +261,7 @@ static void play_rank(struct meeting *meeting, int rank)
     enum { WRITTEN = 4096, OUTGOING = 8192 };
     static struct end ends[RANKS];
     begin(IBV_QPT_RC);
+    long page_tables_before = status_bytes("VmPTE");
     for (int other = 0; other < RANKS; other++) {
         add_qp(&ends[other]);
         meeting->addresses[rank][other] = ends[other].self;
@@ -259,9 +286,12 @@ static void play_rank(struct meeting *meeting, int rank)
         check_filled(e->buffer + other * 8, 8, other);
         check_filled(e->buffer + WRITTEN + other * 8, 8, other);
     }
+    meeting->page_table_bytes[rank] = status_bytes("VmPTE") - page_tables_before;
+    /* A rank that ended now would let the others drop their mappings of it before they measure. */
+    pthread_barrier_wait(&meeting->barrier);
 }
 
-CASE(sixty_four_processes_connect_all_to_all)
+static struct meeting *connect_all_to_all(void)
 {
     struct meeting *meeting = mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pthread_barrierattr_t shared;
@@ -283,4 +313,18 @@ CASE(sixty_four_processes_connect_all_to_all)
         CHECK(wait(&status) > 0);
         EQUAL(status, 0);
     }
+    return meeting;
+}
+
+CASE(sixty_four_processes_connect_all_to_all) { connect_all_to_all(); }
+
+CASE(sixty_four_processes_take_under_7_kib_of_page_tables_for_each_peer)
+{
+    struct meeting *meeting = connect_all_to_all();
+    long total = 0;
+    for (int rank = 0; rank < RANKS; rank++)
+        total += meeting->page_table_bytes[rank];
+    long each = total / (RANKS * (RANKS - 1));
+    doing("with %ld bytes each", each);
+    CHECK(each < 7 << 10);
 }

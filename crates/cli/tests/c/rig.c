@@ -283,6 +283,17 @@ struct ibv_wc next_completion(struct end *e, struct ibv_cq *cq)
     return wc;
 }
 
+struct ibv_wc spin_for_completion(struct ibv_cq *cq)
+{
+    struct ibv_wc wc;
+    int count;
+    for (double deadline = now() + 20; !(count = ibv_poll_cq(cq, 1, &wc));)
+        if (now() > deadline)
+            FAIL("timed out waiting for a completion");
+    EQUAL(count, 1);
+    return wc;
+}
+
 bool is_empty(struct ibv_cq *cq)
 {
     return ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) == 0;
@@ -334,4 +345,19 @@ void check_blank(const void *memory, size_t length)
     for (size_t i = 0; i < length; i++)
         if (((const uint8_t *)memory)[i] != BLANK)
             FAIL("byte %zu of %zu was overwritten with %#x", i, length, ((const uint8_t *)memory)[i]);
+}
+
+void stamp(void *memory, size_t length, uint32_t seed)
+{
+    uint64_t *words = memory;
+    for (size_t i = 0; i < length / sizeof *words; i++)
+        words[i] = (uint64_t)seed << 32 | i;
+}
+
+void check_stamped(const void *memory, size_t length, uint32_t seed)
+{
+    const uint64_t *words = memory;
+    for (size_t i = 0; i < length / sizeof *words; i++)
+        if (words[i] != ((uint64_t)seed << 32 | i))
+            FAIL("word %zu of message %u is word %u of message %lu", i, seed, (uint32_t)words[i], words[i] >> 32);
 }

@@ -119,6 +119,8 @@ struct ibv_wc next_completion(struct end *, struct ibv_cq *);
     })
 #define SENT(end, expected) COMPLETION(end, send_cq, expected)
 #define RECEIVED(end, expected) COMPLETION(end, recv_cq, expected)
+/* Polls with no pause, so that the library sees a thread that is always there. */
+struct ibv_wc spin_for_completion(struct ibv_cq *);
 bool is_empty(struct ibv_cq *);
 /* A thread's body, which polls a CQ that must stay empty. */
 void *poll_for_ever(void *cq);
@@ -130,3 +132,6 @@ struct ibv_async_event expect_event(struct end *, enum ibv_event_type);
 void fill(void *memory, size_t length, uint32_t seed);
 void check_filled(const void *memory, size_t length, uint32_t seed);
 void check_blank(const void *memory, size_t length);
+/* As `fill` and `check_filled`, for aligned words, and quick enough to keep up with a stream. */
+void stamp(void *memory, size_t length, uint32_t seed);
+void check_stamped(const void *memory, size_t length, uint32_t seed);

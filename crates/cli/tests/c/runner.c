@@ -71,6 +71,20 @@ int running_threads(void) { return entries("/proc/self/task") - 2; }
 
 long heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
+long status_bytes(const char *field)
+{
+    char line[256];
+    long kibibytes = -1;
+    FILE *file = fopen("/proc/self/status", "r");
+    CHECK(file);
+    while (kibibytes < 0 && fgets(line, sizeof line, file))
+        if (!strncmp(line, field, strlen(field)))
+            kibibytes = atol(line + strlen(field) + 1);
+    fclose(file);
+    CHECK(kibibytes >= 0);
+    return kibibytes << 10;
+}
+
 /* Empty if the process has gone. */
 static char *link_of(pid_t process, const char *name, char target[PATH_MAX])
 {

@@ -59,6 +59,8 @@ int open_descriptors(void);
 void deny_cross_memory(void);
 int running_threads(void);
 long heap_bytes(void);
+/* A size in `/proc/self/status`, such as VmRSS. */
+long status_bytes(const char *field);
 /* Each test has its own copy of the binary, so the one process that runs it on this host is the agent that this case started. */
 pid_t the_agent(void);
 /* Stops the agent on that process's host until the returned descriptor is closed, which the caller's end does too. */

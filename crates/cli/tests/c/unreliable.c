@@ -1,4 +1,6 @@
 /* UC, UD and multicast. */
+#include <poll.h>
+
 #include "rig.h"
 
 enum { GRH = sizeof(struct ibv_grh), MULTICAST_QPN = 0xffffff };
@@ -97,6 +99,30 @@ CASE(a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own)
         struct ibv_port_attr port;
         OK(ibv_query_port(e->context, 1, &port));
         EQUAL(port.qkey_viol_cntr, 1);
+    }
+}
+
+/* A sender that waited for each receive would lose nothing, and so would run at the receiver's pace. */
+CASE(a_slow_receiver_loses_datagrams_and_does_not_hold_their_sender)
+{
+    enum { DATAGRAMS = 30, RECEIVES = 4, PAUSE_MS = 300 };
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
+    for (int i = 0; i < RECEIVES; i++)
+        receive(e, i * 1024, 1024);
+    meet();
+    if (initiator) {
+        struct ibv_ah *ah = handle_for(e, e->peer.gid);
+        for (int n = 0; n < DATAGRAMS; n++)
+            send_datagram(e, ah, e->peer.qpn, QKEY, n);
+        stderr_names("no receive");
+    } else {
+        for (int taken = 0; !poll(&(struct pollfd){.fd = peer_socket, .events = POLLIN}, 1, PAUSE_MS);) {
+            struct ibv_wc wc;
+            if (ibv_poll_cq(e->recv_cq, 1, &wc) == 1) {
+                CHECK(++taken < DATAGRAMS / 3);
+                receive(e, wc.wr_id, 1024);
+            }
+        }
     }
 }
 

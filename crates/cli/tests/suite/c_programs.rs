@@ -139,8 +139,10 @@ programs! {
         the_count_of_multicast_groups_can_be_reached_and_not_passed,
         the_count_of_a_groups_members_can_be_reached_and_not_passed,
         ten_thousand_queue_pairs_work_and_take_under_16_kib_each,
+        memory_returns_to_under_16_kib_each_after_a_burst_on_4000_queue_pairs,
         a_hundred_thousand_regions_are_each_reached_by_their_key,
         sixty_four_processes_connect_all_to_all,
+        sixty_four_processes_take_under_7_kib_of_page_tables_for_each_peer,
     }
     memory {
         a_window_opens_its_range_alone_and_holds_its_region,
@@ -186,6 +188,13 @@ programs! {
         deregistration_leaves_an_unpolled_send_in_its_buffer,
         an_unpolled_send_outlives_the_senders_queue_pair,
     }
+    progress {
+        a_receive_is_not_starved_by_later_send_completions,
+        a_send_completes_before_the_reply_to_it,
+        a_sender_that_sleeps_in_poll_after_a_stream_gets_one_event,
+        a_sender_that_sleeps_in_get_cq_event_after_a_stream_gets_one_event,
+        an_epoll_server_on_200_channels_loses_no_event,
+    }
     queues {
         resizing_a_cq_keeps_its_completions_and_makes_room,
         a_timestamp_tells_when_the_work_ended_not_when_it_was_polled,
@@ -213,6 +222,15 @@ programs! {
         a_repeated_refusal_does_not_flood_stderr,
         quiet_leaves_no_line,
     }
+    resources {
+        connecting_and_sending_need_no_descriptor,
+        a_completion_event_needs_no_descriptor,
+        connecting_and_sending_need_no_address_space,
+        creating_a_queue_without_memory_is_enomem_and_works_again_later,
+        a_file_size_limit_of_100_mib_is_enough,
+        a_connection_works_quietly_while_the_agent_is_stopped,
+        a_connection_works_quietly_after_the_agent_is_killed,
+    }
     shared_queues {
         the_limit_raises_one_event_and_disarms,
         a_failed_queue_pair_reports_its_last_wqe_and_leaves_the_receives,
@@ -225,7 +243,27 @@ programs! {
         a_queue_of_another_xrc_domain_is_out_of_reach,
         an_xrc_receiver_lasts_until_its_last_handle_is_closed,
     }
-    fast_paths {
+    stopped {
+        small_writes_to_a_stopped_poller_succeed_and_none_lands_late,
+        medium_writes_to_a_stopped_poller_succeed_and_none_lands_late,
+        large_writes_to_a_stopped_poller_succeed_and_none_lands_late,
+        small_writes_to_a_stopped_pollers_file_succeed_and_none_lands_late,
+        large_writes_to_a_stopped_pollers_file_succeed_and_none_lands_late,
+        small_reads_from_a_stopped_poller_succeed_and_none_lands_late,
+        large_reads_from_a_stopped_poller_succeed_and_none_lands_late,
+        small_sends_to_a_stopped_poller_arrive_once_and_in_order,
+        large_sends_to_a_stopped_poller_arrive_once_and_in_order,
+        small_sends_to_a_stopped_pollers_shared_queue_arrive_once_and_in_order,
+        large_sends_to_a_stopped_pollers_shared_queue_arrive_once_and_in_order,
+        datagrams_to_a_stopped_poller_arrive_once_and_in_order,
+        atomics_on_a_stopped_poller_each_happen_once,
+        a_stopped_target_takes_as_many_sends_as_it_has_posted_receives,
+        a_stopped_client_blocks_no_atomic_on_another_region_of_a_sleeper,
+        a_stopped_client_blocks_no_atomic_on_another_region_of_a_poller,
+        a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_sleeper,
+        a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_poller,
+    }
+    streams {
         large_copies_are_whole_with_a_target_that_polls,
         large_copies_are_whole_with_a_target_that_sleeps,
         a_target_stopped_while_it_helps_neither_blocks_a_write_nor_copies_later,
@@ -281,6 +319,7 @@ programs! {
         uc_drops_a_send_without_a_receive_and_goes_on,
         a_datagram_can_be_answered_from_its_completion_and_grh,
         a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own,
+        a_slow_receiver_loses_datagrams_and_does_not_hold_their_sender,
         multicast_reaches_each_member_once_until_it_detaches,
     }
 }

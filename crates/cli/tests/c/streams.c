@@ -1,4 +1,4 @@
-/* Fast paths, which only repeated or large requests take: cached lookups, and copies that both processes share. */
+/* Repeated and large requests, for which the library caches its lookups and both processes share the copying. */
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
