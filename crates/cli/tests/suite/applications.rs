@@ -3,6 +3,8 @@
 use crate::harness::{Fabric, Process, Side, eventually, require};
 
 const LAYOUTS: [&[Side]; 2] = [&[Side::Server], &Side::BOTH];
+const OVER_UCX: &str =
+    "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_TLS=rc_v,ud_v,self";
 
 fn fabric_on(sides: &[Side]) -> Fabric {
     if sides.len() == 1 { Fabric::new() } else { Fabric::on_two_hosts() }
@@ -68,23 +70,38 @@ fn ucx_runs_on_datagrams_alone_and_on_infiniband() {
     ucx_perftest(Fabric::new().with_link("ib"), "rc_v,ud_v", &["tag_bw -s 5000"], &[Side::Server]);
 }
 
+/// Makes `count` reads and writes with `options`, and has UCX check each one's data.
+fn io_demo(sides: &[Side], count: u32, options: &[&str]) {
+    require("io_demo", "ucx-utils");
+    let fabric =
+        fabric_on(sides).with_variable("UCX_TLS", "rc_v,ud_v").with_variable("UCX_SOCKADDR_TLS_PRIORITY", "rdmacm");
+    let common = [&["io_demo", "-p", "1337", "-q"], options].concat();
+    let server = fabric.start(&common);
+    assert!(eventually(|| fabric.status().to_string().contains(":1337") || server.has_ended()), "{server}");
+    let iterations = count.to_string();
+    let words = [&common[..], &["-i", &iterations, "-o", "read,write", fabric.server_address()]].concat();
+    let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed_quietly();
+    server.assert_quiet();
+    // It reports once a second.
+    let reports = client.stdout.lines().filter_map(|line| line.split_once(" total:")?.1.split_once(" | read"));
+    let done: u32 = reports.map(|(count, _)| count.parse::<u32>().unwrap()).sum();
+    assert!(done == count && client.stdout.contains("status 'OK'"), "{client:?}");
+    assert!(fabric.status()["totals"]["messages"].as_u64().unwrap() >= count.into());
+}
+
 #[test]
 fn ucx_connects_through_rdmacm_and_checks_every_byte() {
-    require("io_demo", "ucx-utils");
     for sides in LAYOUTS {
-        let fabric =
-            fabric_on(sides).with_variable("UCX_TLS", "rc_v,ud_v").with_variable("UCX_SOCKADDR_TLS_PRIORITY", "rdmacm");
-        let common = ["io_demo", "-p", "1337", "-d", "512:70000", "-q"];
-        let server = fabric.start(&common);
-        assert!(eventually(|| fabric.status().to_string().contains(":1337") || server.has_ended()), "{server}");
-        let words = [&common[..], &["-i", "200", "-o", "read,write", fabric.server_address()]].concat();
-        let client = fabric.start_on(sides[sides.len() - 1], &[], &words).succeed_quietly();
-        server.assert_quiet();
-        // It reports once a second.
-        let reports = client.stdout.lines().filter_map(|line| line.split_once(" total:")?.1.split_once(" | read"));
-        let done: u32 = reports.map(|(count, _)| count.parse::<u32>().unwrap()).sum();
-        assert!(done == 200 && client.stdout.contains("status 'OK'"), "{client:?}");
-        assert!(fabric.status()["totals"]["messages"].as_u64().unwrap() >= 200);
+        io_demo(sides, 200, &["-d", "512:70000"]);
+    }
+}
+
+#[test]
+fn ucx_checks_every_byte_of_steady_ping_pongs_and_streams() {
+    for window in ["1", "16"] {
+        for (sizes, count) in [("8:256", 5000), ("256:70000", 2000), ("70000:1048576", 200)] {
+            io_demo(&[Side::Server], count, &["-d", sizes, "-w", window]);
+        }
     }
 }
 
@@ -92,13 +109,18 @@ fn ucx_connects_through_rdmacm_and_checks_every_byte() {
 fn open_mpi_is_right_over_ucx_on_one_host_and_on_two() {
     for sides in LAYOUTS {
         let fabric = fabric_on(sides);
-        let options =
-            "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_TLS=rc_v,ud_v,self";
-        let counts = counted(&fabric, sides, || drop(fabric.run_mpi(options)));
+        let counts = counted(&fabric, sides, || drop(fabric.run_mpi(OVER_UCX)));
         let is_ours =
             |&[messages, on_the_wire]: &[u64; 2]| messages >= 100 && (on_the_wire >= 50) == (sides.len() == 2);
         assert!(counts.iter().all(is_ours), "{counts:?}");
     }
+}
+
+#[test]
+fn open_mpi_is_right_in_steady_traffic_over_ucx() {
+    let fabric = Fabric::new();
+    let counts = counted(&fabric, &[Side::Server], || drop(fabric.run_steady_mpi(OVER_UCX)));
+    assert!(counts[0][0] >= 20_000, "{counts:?}");
 }
 
 #[test]

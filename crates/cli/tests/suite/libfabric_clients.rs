@@ -94,3 +94,16 @@ fn open_mpi_is_right_on_one_host() {
 fn open_mpi_is_right_on_two_hosts() {
     Fabric::on_two_hosts().run_mpi(OVER_OFI);
 }
+
+#[test]
+fn open_mpi_is_right_in_steady_traffic() {
+    assert_eq!(Fabric::new().run_steady_mpi(OVER_OFI).stderr, "");
+}
+
+#[test]
+fn open_mpi_is_right_in_steady_traffic_over_the_verbs_provider() {
+    let options = OVER_OFI.replace("softfabric", "verbs;ofi_rxm");
+    // Under a stream of large messages, `ofi_rxm` 1.17 posts more receives than its queue holds, and copes with the
+    // refusal. The line that explains the refusal would fail the test.
+    Fabric::new().run_steady_mpi(&format!("{options} -x {RARE_CM_POLLS} -x SOFTFABRIC_QUIET=1"));
+}
