@@ -49,10 +49,17 @@ def main() -> int:
     parser.add_argument("--softfabric", type=Path, default=RELEASE_BINARY, metavar="PATH", help="the binary to measure")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="a second binary, to measure in turn with it")
     parser.add_argument("--mpi", type=Path, metavar="PREFIX", help="where Open MPI is installed (default: on PATH)")
-    parser.add_argument("--plots", type=Path, metavar="DIRECTORY", help="where to draw the table of sizes")
+    parser.add_argument(
+        "--plots",
+        type=Path,
+        metavar="DIRECTORY",
+        help="where to draw the table of sizes, which runs only with this or --only",
+    )
     options = parser.parse_args()
 
-    groups = [chosen for group in GROUPS if (chosen := group.only(options.only or [""])).rows]
+    # The table of sizes takes nearly as long as all the others together.
+    offered = [group for group in GROUPS if group is not sizes.GROUP or options.only or options.plots]
+    groups = [chosen for group in offered if (chosen := group.only(options.only or [""])).rows]
     if not groups:
         parser.error("--only matches none of: " + "; ".join(row.name for group in GROUPS for row in group.rows))
     if options.rounds < 1 or options.seconds <= 0:
