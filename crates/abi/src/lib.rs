@@ -24,3 +24,7 @@ mod rsocket;
 mod umad;
 mod unsupported;
 mod verbs;
+
+/// Connecting and sending allocate, and must not fail where the address space is full.
+#[global_allocator]
+static ALLOCATOR: sys::reserve::Allocator = sys::reserve::Allocator;

@@ -310,21 +310,21 @@ impl Client {
         Ok(credentials_of(self.session().requests.ask(&Request::GetPeer(number), &[])?))
     }
 
-    /// Gives `meet` those credentials. At the descriptor limit it gets only the arena, and must not keep its descriptor.
+    /// Gives `meet` those credentials, and whether it may keep them. At the descriptor limit it gets only the arena, and may not.
     pub fn meet<T: Send>(
         &self,
         number: usize,
-        meet: impl FnOnce(Credentials) -> T + Send,
+        meet: impl FnOnce(Credentials, bool) -> T + Send,
     ) -> Result<Option<T>, JoinError> {
         match self.peer_credentials(number) {
             Err(error) if error.errno() == Errno::MFILE => {}
-            outcome => return Ok(outcome?.map(meet)),
+            outcome => return Ok(outcome?.map(|found| meet(found, true))),
         }
         let session = self.session();
         let (requests, socket) = (&session.requests, session.requests.socket.as_fd());
         Ok(sys::with_own_descriptors(Some(socket), || {
             let found = credentials_of(requests.ask_on(socket, &Request::GetPeer(number), &[])?);
-            io::Result::Ok(found.map(|found| meet(Credentials { memory: None, capture: None, ..found })))
+            io::Result::Ok(found.map(|found| meet(Credentials { memory: None, capture: None, ..found }, false)))
         })??)
     }
 }

@@ -36,6 +36,8 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("this process has its limit of {most} {what}: free some first")]
     Exhausted { what: &'static str, most: usize },
+    #[error("there is no memory for it: the address space is full (see ulimit -v)")]
+    NoMemory,
     #[error("the {what} is still used by {count} {users}: destroy those first")]
     InUse { what: &'static str, count: usize, users: &'static str },
     #[error("the {0} belongs to another device context")]
@@ -148,7 +150,7 @@ impl Error {
             Self::Unsupported(_) | Self::Lacks(_) => Errno::OPNOTSUPP,
             Self::UnderCard(_, cause) => return cause.errno(),
             Self::LockedMemory { most: 0, .. } | Self::ControlledQkey(_) => Errno::PERM,
-            Self::LockedMemory { .. } => Errno::NOMEM,
+            Self::LockedMemory { .. } | Self::NoMemory => Errno::NOMEM,
             Self::DeviceRemoved(_) => Errno::NODEV,
             Self::Exhausted { .. } | Self::SendQueueFull(_) | Self::ReceiveQueueFull(_) => Errno::NOMEM,
             Self::InUse { .. } => Errno::BUSY,

@@ -1,7 +1,7 @@
 //! The descriptor behind every kind of channel.
 
 use std::io::IoSliceMut;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::io::ReadWriteFlags;
@@ -28,6 +28,15 @@ impl EventFd {
     /// Whether the program has been seen to close it.
     pub fn is_lost(&self) -> bool {
         self.0.is_known_lost()
+    }
+
+    /// The number that the program knows, for a call of its own on it.
+    pub fn number(&self) -> RawFd {
+        self.0.unverified().as_raw_fd()
+    }
+
+    pub(crate) fn blocks(&self) -> bool {
+        rustix::fs::fcntl_getfl(self.0.unverified()).is_ok_and(|flags| !flags.contains(rustix::fs::OFlags::NONBLOCK))
     }
 
     pub fn set_nonblocking(&self) -> Result<()> {

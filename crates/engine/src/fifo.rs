@@ -19,6 +19,26 @@ impl<T: Default> Fifo<T> {
         Self { entries: Vec::with_capacity(capacity.next_power_of_two()), head: 0, length: 0 }
     }
 
+    /// As [`Self::with_capacity`]. `None` if there is no memory for that.
+    pub fn try_with_capacity(capacity: usize) -> Option<Self> {
+        let mut entries = Vec::new();
+        entries.try_reserve_exact(capacity.next_power_of_two()).ok()?;
+        Some(Self { entries, head: 0, length: 0 })
+    }
+
+    /// Whether the next entry takes more memory.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.length == self.entries.len()
+    }
+
+    /// Gives back the memory of a burst, if it is empty.
+    pub fn shrink(&mut self) {
+        if self.length == 0 && self.entries.len() > 4 {
+            sys::release_vector(std::mem::take(self).entries);
+        }
+    }
+
     /// Adds an entry at the back, which the caller overwrites.
     #[inline(always)]
     pub fn add(&mut self) -> &mut T {

@@ -1,7 +1,8 @@
 //! The card, in software: domains, regions, queues and completions, and the links that carry requests between them.
 //!
 //! Objects follow verbs: each is made by a call that checks its arguments, and ended by a `destroy` that may refuse.
-//! Locks are taken in the order queue pair, ring server, receive queue, completion queue.
+//! Locks are taken in this order: the list of outgoing rings, queue pair, incoming rings, one outgoing ring, receive
+//! queue, completion queue.
 //!
 //! No two modules depend on each other. `docs/architecture.md` has the layers.
 
@@ -48,6 +49,6 @@ pub use registry::UseCount;
 pub use report::{note, report};
 pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
 pub use settings::{Settings, is_set};
-pub use shm::{Arming, FILE_BYTES as SHARED_FILE_BYTES};
+pub use shm::{Arming, LEAST_FILE_BYTES as SHARED_FILE_BYTES};
 pub use sys::clock;
 pub use verbs::*;

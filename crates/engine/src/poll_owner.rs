@@ -122,10 +122,10 @@ impl PollOwner {
         self.mode.load(Relaxed) == STANDING_BY
     }
 
-    /// A poll has found its CQ empty.
+    /// A poll's turn at the link. It counts only if the program `is_polling`, and not on its way to sleep.
     #[inline(never)]
-    pub fn poll(&self, is_armed: bool) {
-        if !is_armed {
+    pub fn poll(&self, is_polling: bool) {
+        if is_polling {
             self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
         }
         let source = self.link.get().and_then(|(source, _)| source.upgrade());

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
-use sys::Lock;
+use sys::{Lock, LockGuard};
 
 use crate::error::{Error, Result};
 
@@ -18,9 +18,16 @@ pub struct Registry<T> {
     slots: Lock<Slots<T>>,
 }
 
-struct Slots<T> {
+pub struct Slots<T> {
     objects: Vec<Option<Arc<T>>>,
     free: VecDeque<usize>,
+}
+
+impl<T> Slots<T> {
+    #[inline(always)]
+    pub fn get(&self, slot: usize) -> Option<&T> {
+        self.objects.get(slot)?.as_deref()
+    }
 }
 
 impl<T> Registry<T> {
@@ -51,6 +58,17 @@ impl<T> Registry<T> {
 
     pub fn get(&self, slot: usize) -> Option<Arc<T>> {
         self.slots.lock().objects.get(slot)?.clone()
+    }
+
+    /// Lends the objects, and keeps any from being added or removed meanwhile.
+    #[inline(always)]
+    pub fn slots(&self) -> LockGuard<'_, Slots<T>> {
+        self.slots.lock()
+    }
+
+    pub fn len(&self) -> usize {
+        let slots = self.slots.lock();
+        slots.objects.len() - slots.free.len()
     }
 
     pub fn all(&self) -> Vec<Arc<T>> {

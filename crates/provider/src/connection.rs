@@ -233,7 +233,7 @@ impl Connection {
     #[inline(always)]
     fn post_slot(&self, receive_slots: &Slots, slot: usize) -> engine::Result<()> {
         let (id, entry) = ((self.key << 32 | slot) as u64, receive_slots.entry(slot, Slots::BYTES));
-        if self.qp.try_receive(id, &entry) { Ok(()) } else { self.qp.receive_poster()?.post(id, &[entry]) }
+        self.qp.receive_poster()?.post(id, &[entry])
     }
 
     /// Whether a new request could go at once.
@@ -254,18 +254,12 @@ impl Connection {
             operation,
             destination: Destination::Connected,
         };
-        if !self.qp.try_small(request.id, request.flags, operation, payload) && !self.post_slow_path(&request, payload)
-        {
+        if self.qp.poster().post(&request, payload).is_err() {
             return false;
         }
         self.unsignalled = if signal { 0 } else { self.unsignalled + 1 };
         self.unfinished += u32::from(signal);
         true
-    }
-
-    #[inline(never)]
-    fn post_slow_path(&self, request: &SendRequest, payload: Payload<'_>) -> bool {
-        self.qp.poster().post(request, payload).is_ok()
     }
 
     #[inline(always)]

@@ -1,12 +1,11 @@
 //! A completion queue as its producers see it: which lane is whose, and whether the owner wants an event.
 
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
-use verbs::limits::MAX_CQ;
+use crate::sync::{AtomicU16, AtomicU32, AtomicU64, shared_structs};
+use crate::{MAX_PROCESSES, SharedSet};
 
-use crate::{Arena, MAX_PROCESSES, SharedSet};
-
-sys::shared_structs! {
+shared_structs! {
     #[repr(align(32))]
     pub struct CqRecord {
         /// The heap offset of its [`CqLive`]; zero where there is no queue.
@@ -27,22 +26,27 @@ sys::shared_structs! {
         pub room: AtomicU32,
         pub events: Events,
         /// Whether the owner has taken completions from lanes that the program has yet to see.
-        pub holds_unpolled: super::qps::Word,
+        pub holds_unpolled: Word,
         /// Processes whose lanes have become busy since the owner last looked.
-        pub newly_active: SharedSet<{ MAX_PROCESSES / 64 }>,
-        /// For each process, its lane's index plus one.
+        pub newly_active: SharedSet<{ MAX_PROCESSES.div_ceil(64) }>,
+        /// For each process, its oldest lane's index plus one.
         pub lanes: [AtomicU16; MAX_PROCESSES],
+    }
+
+    #[repr(align(128))]
+    pub struct Word {
+        pub value: AtomicU32,
     }
 
     /// A producer that dies between disarming and ringing loses an event; the owner makes it good when it hears of it.
     #[repr(align(128))]
     pub struct Events {
         armed: AtomicU32,
-        pub pending: AtomicU32,
+        pending: AtomicU32,
         /// Rings of the channel that producers left to the owner's progress thread.
         pub owed: AtomicU32,
         /// Orders the events of queues that share a channel.
-        pub ticket: AtomicU64,
+        ticket: AtomicU64,
     }
 }
 
@@ -61,25 +65,32 @@ impl Events {
         self.armed.load(SeqCst) != 0
     }
 
+    /// Whether a completion that is not solicited would raise an event.
+    #[inline(always)]
+    pub fn is_armed_for_any(&self) -> bool {
+        self.armed.load(SeqCst) >= Arming::Any as u32
+    }
+
     /// Whether a new completion uses up the arming. A failure counts as solicited.
     #[inline(always)]
     pub fn disarm(&self, solicited: bool) -> bool {
         let least = if solicited { Arming::Solicited } else { Arming::Any } as u32;
         self.armed.fetch_update(SeqCst, SeqCst, |armed| (armed >= least).then_some(0)).is_ok()
     }
-}
 
-impl Arena {
-    #[inline(always)]
-    pub fn cq(&self, slot: usize) -> Option<(&CqRecord, &CqLive)> {
-        let record = &self.published.cqs[slot % MAX_CQ];
-        Some((record, self.at(record.live.load(Acquire))?))
+    /// Adds the event that [`Self::disarm`] has granted.
+    pub fn record(&self, ticket: u64) {
+        self.ticket.store(ticket, Relaxed);
+        self.pending.fetch_add(1, SeqCst);
     }
 
-    /// Leaves an event for the queue's channel. The channel's descriptor must be rung next.
-    pub fn record_event(&self, slot: usize, cq: &CqLive) {
-        cq.events.ticket.store(self.live.last_ticket.fetch_add(1, Relaxed), Relaxed);
-        cq.events.pending.fetch_add(1, SeqCst);
-        self.live.fired.insert(slot);
+    #[inline]
+    pub fn are_pending(&self) -> bool {
+        self.pending.load(SeqCst) != 0
+    }
+
+    /// Takes the events that have been recorded. Returns how many, and the last one's ticket.
+    pub fn take(&self) -> (u32, u64) {
+        (self.pending.swap(0, SeqCst), self.ticket.load(Relaxed))
     }
 }

@@ -21,6 +21,9 @@ pub struct KeyScope(u64);
 impl KeyScope {
     pub const ANY_KEY: Self = Self((1 << KEY_BITS) - 1);
 
+    /// No key has slot zero.
+    pub const NO_KEY: Self = Self(0);
+
     #[inline]
     pub fn key(key: u32) -> Self {
         Self(key_slot(key) as u64)
@@ -76,47 +79,32 @@ impl Drop for Hazard<'_> {
     }
 }
 
-/// Where one process sets its hazards on one queue. Each slot has a cache line to itself.
-pub struct HazardSlot<'a> {
-    word: &'a AtomicU64,
-    names: u64,
-}
-
-impl<'a> HazardSlot<'a> {
-    /// `serial` tells successive requests apart, so that a waiter does not mistake the next for the last.
-    #[inline(always)]
-    pub fn try_enter(&self, keys: KeyScope, serial: u32) -> Option<Hazard<'a>> {
-        let hazard = self.names | keys.0 << KEY_SHIFT | u64::from(serial) << SERIAL_SHIFT;
-        if self.word.compare_exchange(0, hazard, SeqCst, Relaxed).is_ok() { Some(Hazard(self.word)) } else { None }
-    }
-}
-
 impl Hazards {
+    /// Sets a hazard on the usual slot, or else on the next that is free. `serial` tells successive requests apart, so that
+    /// a waiter does not mistake the next for the last.
     #[inline(always)]
-    pub fn slot(&self, me: ProcessId, queue: usize) -> HazardSlot<'_> {
-        self.slot_at(me.number() * 4 + queue % 4, me, queue)
+    pub fn enter(&self, me: ProcessId, queue: usize, keys: KeyScope, serial: u32) -> Option<Hazard<'_>> {
+        let names = u64::from(me.bits()) | (queue as u64) << QUEUE_SHIFT;
+        let (hazard, usual) =
+            (names | keys.0 << KEY_SHIFT | u64::from(serial) << SERIAL_SHIFT, me.number() * 4 + queue % 4);
+        match self.try_enter(usual, hazard) {
+            None => self.enter_elsewhere(usual, hazard),
+            entered => entered,
+        }
+    }
+
+    #[cold]
+    fn enter_elsewhere(&self, usual: usize, hazard: u64) -> Option<Hazard<'_>> {
+        (usual + 1..usual + HAZARD_SLOTS).find_map(|index| self.try_enter(index, hazard))
     }
 
     #[inline(always)]
-    fn slot_at(&self, index: usize, me: ProcessId, queue: usize) -> HazardSlot<'_> {
+    fn try_enter(&self, index: usize, hazard: u64) -> Option<Hazard<'_>> {
         if !self.ever_used.contains(index % HAZARD_SLOTS) {
             self.ever_used.insert(index % HAZARD_SLOTS);
         }
-        HazardSlot {
-            word: &self.lines[index % HAZARD_SLOTS].word,
-            names: u64::from(me.bits()) | (queue as u64) << QUEUE_SHIFT,
-        }
-    }
-
-    /// Sets a hazard on the usual slot, or else on the next that is free.
-    #[inline(always)]
-    pub fn enter(&self, me: ProcessId, queue: usize, keys: KeyScope, serial: u32) -> Option<Hazard<'_>> {
-        match self.slot(me, queue).try_enter(keys, serial) {
-            None => (me.number() * 4..)
-                .take(HAZARD_SLOTS)
-                .find_map(|index| self.slot_at(index, me, queue).try_enter(keys, serial)),
-            hazard => hazard,
-        }
+        let word = &self.lines[index % HAZARD_SLOTS].word;
+        if word.compare_exchange(0, hazard, SeqCst, Relaxed).is_ok() { Some(Hazard(word)) } else { None }
     }
 
     fn current(&self) -> impl Iterator<Item = (&AtomicU64, HazardValue)> {

@@ -3,13 +3,8 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 
-use sys::Zone;
-
 use super::Arena;
 
-pub(crate) const HEAP_UNIT: usize = 1 << 20;
-pub(crate) const HEAP_CHUNKS: usize = 12;
-pub const HEAP_BYTES: usize = Zone::<HEAP_UNIT>::bytes(HEAP_CHUNKS);
 /// Two cache lines, which processors fetch as a pair.
 const ALIGNMENT: usize = 16;
 
@@ -23,7 +18,8 @@ pub struct Block {
 /// Queues come in few sizes, so a freed block simply waits for the next request of its size.
 #[derive(Default)]
 pub struct Heap {
-    used: usize,
+    /// The words that each window of the heap has left. A block lies in one window.
+    unused: Vec<std::ops::Range<usize>>,
     free: HashMap<usize, Vec<u32>>,
 }
 
@@ -33,14 +29,14 @@ impl Heap {
         if let Some(offset) = self.free.get_mut(&words).and_then(Vec::pop) {
             return Some(Block { offset, words });
         }
-        // Offset zero stands for no block.
-        let mut offset = self.used.max(ALIGNMENT);
-        // A block lies in one chunk.
-        while let Some(room) = Some(arena.heap.words(offset * 8)?.len()).filter(|&room| room < words) {
-            offset += room;
+        if self.unused.is_empty() {
+            // Offset zero stands for no block.
+            self.unused.extend(arena.heap.window_ranges().map(|bytes| (bytes.start / 8).max(ALIGNMENT)..bytes.end / 8));
         }
-        self.used = offset + words;
-        Some(Block { offset: offset as u32, words })
+        let room = self.unused.iter_mut().find(|room| room.len() >= words)?;
+        arena.heap.words(room.start * 8)?;
+        room.start += words;
+        Some(Block { offset: (room.start - words) as u32, words })
     }
 
     pub fn free(&mut self, arena: &Arena, block: Block) {
@@ -50,6 +46,10 @@ impl Heap {
 }
 
 impl Arena {
+    pub fn heap_bytes(&self) -> usize {
+        self.heap.bytes()
+    }
+
     pub fn words(&self, block: &Block) -> &[AtomicU64] {
         &self.heap.words(block.offset as usize * 8).expect("mapped when it was allocated")[..block.words]
     }

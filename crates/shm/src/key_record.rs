@@ -1,13 +1,12 @@
 //! The published record of one memory key, and how keys name their records.
 //!
-//! An rkey is random but for its top two bits, so one tells nothing about another. Bits 8 to 26 pick its record; the low
-//! byte is the tag that changes when a window is bound. The lkey is the rkey with bit 30 set.
+//! An rkey is random but for its top two bits, so one tells nothing about another. Bits 8 to 26 are its slot, which no
+//! other key has; the low byte is the tag that changes when a window is bound. The lkey is the rkey with bit 30 set.
 
 use std::sync::atomic::Ordering::*;
 
 use sys::Extent;
-use verbs::limits::MAX_MESSAGE;
-use verbs::{Access, Sge};
+use verbs::Access;
 use wire::{Lkey, Qpn, Rkey};
 
 use crate::sync::{AtomicU32, AtomicU64, fence, shared_structs};
@@ -69,18 +68,12 @@ shared_structs! {
         domain: AtomicU32,
         access: AtomicU32,
         backing: AtomicU32,
-        /// For an ordinary region, its lkey above its domain: first if it may be read, then if it may be written. Else zero.
-        plain: [AtomicU64; 2],
+        /// The slot of the key that has the record, even while that is withdrawn. Zero while it is free.
+        pub(crate) slot: AtomicU32,
         start: AtomicU64,
         address: AtomicU64,
         length: AtomicU64,
     }
-}
-
-/// Never zero, as no domain is.
-#[inline(always)]
-fn plain_word(lkey: Lkey, domain: u32) -> u64 {
-    u64::from(lkey.0) << 32 | u64::from(domain)
 }
 
 impl MrEntry {
@@ -115,23 +108,15 @@ impl KeyRecord {
         self.address.store(entry.memory.address, Relaxed);
         self.length.store(entry.memory.length, Relaxed);
         self.version.fetch_add(1, SeqCst);
-        if entry.kind == KeyKind::Region && !entry.access.intersects(Access::PAGED) {
-            let count = 1 + usize::from(entry.access.contains(Access::LOCAL_WRITE));
-            self.plain[..count]
-                .iter()
-                .for_each(|word| word.store(plain_word(lkey_of(entry.rkey), entry.domain), SeqCst));
-        }
     }
 
     pub fn withdraw(&self) {
-        self.plain.iter().for_each(|word| word.store(0, SeqCst));
         self.version.fetch_or(1, SeqCst);
     }
 
-    /// Adds flags that take the key off the fast paths. It stays valid meanwhile.
+    /// Adds flags that say how its memory may be touched. It stays valid meanwhile.
     pub fn restrict(&self, flags: Access) {
         self.access.fetch_or(flags.bits(), SeqCst);
-        self.plain.iter().for_each(|word| word.store(0, SeqCst));
     }
 
     #[inline(always)]
@@ -142,20 +127,6 @@ impl KeyRecord {
     #[inline(always)]
     pub fn is_at(&self, version: u32) -> bool {
         self.version.load(SeqCst) == version
-    }
-
-    /// Where a scatter entry leads, if it lies in an ordinary region. It reads fewer fields than [`Self::read`].
-    #[inline(always)]
-    pub fn plain(&self, sge: &Sge, domain: u32, write: bool) -> Option<Extent> {
-        let (word, expected) = (&self.plain[usize::from(write)], plain_word(sge.lkey, domain));
-        if word.load(SeqCst) != expected {
-            return None;
-        }
-        let (offset, length) = (sge.address.wrapping_sub(self.start.load(Acquire)), u64::from(sge.length));
-        let (room, address) =
-            (self.length.load(Acquire).checked_sub(offset)?, self.address.load(Acquire).wrapping_add(offset));
-        let is_inside = length <= room && sge.length <= MAX_MESSAGE && word.load(Relaxed) == expected;
-        if is_inside { Some(Extent { address, length }) } else { None }
     }
 
     #[inline(always)]

@@ -3,41 +3,41 @@
 //!
 //! An entry's sequence number is written last, so a producer that dies leaves no half entry. The owner never waits for one.
 
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 use verbs::{Completion, CompletionFlags, Opcode};
 use wire::{Code, Qpn, WcStatus};
 
-use crate::lock::Held;
-use crate::{Arena, CqLive, CqRecord, LockOwner, MAX_PROCESSES, OwnedLock, ProcessId};
+use crate::sync::{AtomicU16, AtomicU32, AtomicU64, fence, shared_structs};
+use crate::{CqLive, MAX_LANE_SLOTS, ProcessId};
 
-pub const MAX_LANE_SLOTS: usize = 1024;
-
-/// The owner polls the lane.
-const ACTIVE: u32 = 1;
-/// Datagrams no longer wait for this receiver.
-const GIVEN_UP: u32 = 1 << 1;
+/// In place of a writer: the owner is freeing the lane.
+const CLOSED: u32 = u32::MAX;
 /// Beside [`CompletionFlags`] in a slot.
 const WRITE: u8 = 1 << 7;
 
-sys::shared_structs! {
+shared_structs! {
     pub struct Lane {
         producer: Producer,
         consumer: Consumer,
         slots: [Slot; MAX_LANE_SLOTS],
     }
 
-    /// Changed under `lock`, which the owner only ever tries, to retire a flag or the lane itself.
+    /// Changed by the writer, but for `writer` and `is_active`, which the owner takes away.
     #[repr(align(128))]
     struct Producer {
-        lock: OwnedLock,
         /// The completion queue and process number that the lane serves, plus one; zero while it is free.
         serves: AtomicU32,
         writer: AtomicU32,
-        flags: AtomicU32,
+        /// The owner polls the lane.
+        is_active: AtomicU32,
+        /// For how many microseconds datagrams have waited for this receiver, less what it has earned back.
+        waited: AtomicU32,
         tail: AtomicU32,
         /// Slots promised to copies that are under way.
         reserved: AtomicU32,
+        /// The number of the lane in which the writer has gone on, or zero.
+        next: AtomicU16,
     }
 
     /// Changed by the owner alone.
@@ -47,7 +47,7 @@ sys::shared_structs! {
         head: AtomicU32,
     }
 
-    struct Slot {
+    pub struct Slot {
         sequence: AtomicU32,
         length: AtomicU32,
         extra: AtomicU32,
@@ -110,66 +110,6 @@ pub struct Place {
     pub slot: u32,
 }
 
-fn service(cq: usize, process: usize) -> u32 {
-    (cq * MAX_PROCESSES + process + 1) as u32
-}
-
-impl Arena {
-    #[inline(always)]
-    pub fn lane_of(&self, cq: &CqLive, process: usize) -> Option<&Lane> {
-        self.lanes.element(usize::from(cq.lanes[process % MAX_PROCESSES].load(Acquire).checked_sub(1)?))
-    }
-
-    /// Locks the caller's lane, making it if need be. `None` if it is not to be had just now.
-    pub fn write_lane<'a>(
-        &'a self,
-        me: &impl LockOwner,
-        slot: usize,
-        record: &CqRecord,
-        cq: &'a CqLive,
-    ) -> Option<LaneWriter<'a>> {
-        let (process, mask) = (me.id().number(), record.lane_mask.load(Relaxed));
-        let lane = self.lane_of(cq, process).or_else(|| self.open_lane(slot, mask, cq, process))?;
-        let writer = LaneWriter { lane, cq, process, mask, _held: lane.lock_producer(me)? };
-        // It may have been closed, and given to another, since it was looked up.
-        if lane.producer.serves.load(Relaxed) != service(slot, process) {
-            return None;
-        } else if lane.writer() != me.id() {
-            lane.producer.writer.store(me.id().bits(), Relaxed);
-            lane.producer.reserved.store(0, Relaxed);
-        }
-        Some(writer)
-    }
-
-    #[cold]
-    fn open_lane(&self, slot: usize, mask: u32, cq: &CqLive, process: usize) -> Option<&Lane> {
-        let index = self.live.lanes_in_use.insert_lowest()?;
-        let is_installed = self.lanes.element::<Lane>(index).is_some_and(|lane| {
-            lane.consumer.mask.store(mask, Relaxed);
-            lane.producer.serves.store(service(slot, process), Relaxed);
-            cq.lanes[process].compare_exchange(0, index as u16 + 1, AcqRel, Relaxed).is_ok()
-        });
-        if !is_installed {
-            self.live.lanes_in_use.remove(index);
-        }
-        self.lane_of(cq, process)
-    }
-
-    /// Frees a process's lane if it is empty, unless `in_use` says otherwise of its last writer.
-    pub fn close_lane(&self, me: &impl LockOwner, cq: &CqLive, process: usize, in_use: impl Fn(ProcessId) -> bool) {
-        let Some(lane) = self.lane_of(cq, process) else { return };
-        let Some(_held) = lane.lock_producer(me).filter(|_| !lane.has_entries() && !in_use(lane.writer())) else {
-            return;
-        };
-        let (index, Lane { producer, consumer, slots }) = (cq.lanes[process].swap(0, Release), lane);
-        sys::release_pages(&slots[..(producer.tail.load(Relaxed) as usize).min(MAX_LANE_SLOTS)]);
-        let fields =
-            [&producer.serves, &producer.writer, &producer.flags, &producer.reserved, &producer.tail, &consumer.head];
-        fields.iter().for_each(|field| field.store(0, Relaxed));
-        self.live.lanes_in_use.remove(usize::from(index).wrapping_sub(1));
-    }
-}
-
 impl Lane {
     #[inline(always)]
     fn entry(&self, position: u32) -> Option<&Slot> {
@@ -177,17 +117,58 @@ impl Lane {
         (slot.sequence.load(Acquire) == position.wrapping_add(1)).then_some(slot)
     }
 
-    #[inline(always)]
-    fn lock_producer(&self, me: &impl LockOwner) -> Option<Held<'_>> {
-        let held = self.producer.lock.lock_briefly(me)?;
-        if held.inherited && self.entry(self.producer.tail.load(Relaxed)).is_some() {
-            self.producer.tail.fetch_add(1, Relaxed);
-        }
-        Some(held)
+    pub(crate) fn open(&self, me: ProcessId, serves: u32, mask: u32) {
+        self.consumer.mask.store(mask, Relaxed);
+        self.producer.writer.store(me.bits(), Relaxed);
+        self.producer.serves.store(serves, Release);
     }
 
-    pub fn is_being_written(&self) -> bool {
-        self.producer.lock.is_held()
+    /// Makes the caller its writer, in place of a dead process that had the same number. `None` if it is another's by now.
+    #[inline(always)]
+    pub(crate) fn adopt(&self, me: ProcessId, serves: u32) -> Option<()> {
+        let Self { producer, .. } = self;
+        (producer.serves.load(Acquire) == serves).then_some(())?;
+        match producer.writer.load(Acquire) {
+            writer if writer == me.bits() => {}
+            0 | CLOSED => return None,
+            dead => {
+                ProcessId::from_bits(dead).number().eq(&me.number()).then_some(())?;
+                producer.writer.compare_exchange(dead, me.bits(), AcqRel, Relaxed).ok()?;
+                producer.reserved.store(0, Relaxed);
+                // It may have died between an entry and its count, or before it had told the owner.
+                if self.entry(producer.tail.load(Relaxed)).is_some() {
+                    producer.tail.fetch_add(1, Relaxed);
+                }
+                producer.is_active.store(0, Relaxed);
+            }
+        }
+        Some(())
+    }
+
+    /// Keeps any further writer out, if it is empty and `in_use` does not pick its last. Returns whether it did.
+    pub(crate) fn close(&self, in_use: impl Fn(ProcessId) -> bool) -> bool {
+        let writer = self.producer.writer.load(Acquire);
+        !in_use(ProcessId::from_bits(writer))
+            && !self.has_entries()
+            && self.next() == 0
+            && self.producer.writer.compare_exchange(writer, CLOSED, AcqRel, Relaxed).is_ok()
+    }
+
+    /// Makes it free again, but for the slots that it returns, which the caller zeroes.
+    pub(crate) fn clear(&self) -> &[Slot] {
+        let Self { producer, consumer, slots } = self;
+        let used =
+            (consumer.head.load(Relaxed) as usize).min(consumer.mask.load(Relaxed) as usize + 1).min(slots.len());
+        let Producer { serves, writer, is_active, waited, tail, reserved, next } = producer;
+        serves.store(0, Relaxed);
+        [writer, is_active, waited, tail, reserved, &consumer.head].iter().for_each(|field| field.store(0, Release));
+        next.store(0, Release);
+        &slots[..used]
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(&self) -> u16 {
+        self.producer.next.load(Acquire)
     }
 
     #[inline(always)]
@@ -200,10 +181,11 @@ impl Lane {
         ProcessId::from_bits(self.producer.writer.load(Relaxed))
     }
 
-    /// Whether the owner may stop polling an idle lane. The producer activates it again before its next entry.
-    pub fn deactivate(&self, me: &impl LockOwner) -> bool {
-        let held = self.producer.lock.try_lock(me).filter(|_| !self.has_entries());
-        held.inspect(|_| _ = self.producer.flags.fetch_and(!ACTIVE, Relaxed)).is_some()
+    /// Whether the owner may stop polling an idle lane. Either this sees a new entry, or its writer sees the flag.
+    pub fn deactivate(&self) -> bool {
+        self.producer.is_active.store(0, Relaxed);
+        fence(SeqCst);
+        !self.has_entries() && self.next() == 0
     }
 
     /// Takes the oldest entry. Only the owner does, one thread at a time.
@@ -236,10 +218,23 @@ pub struct LaneWriter<'a> {
     cq: &'a CqLive,
     process: usize,
     mask: u32,
-    _held: Held<'a>,
 }
 
-impl LaneWriter<'_> {
+impl<'a> LaneWriter<'a> {
+    #[inline(always)]
+    pub(crate) fn new(lane: &'a Lane, cq: &'a CqLive, process: usize) -> Self {
+        Self { lane, cq, process, mask: lane.consumer.mask.load(Relaxed) }
+    }
+
+    /// Hands what has been promised over to an open lane, which has this number.
+    pub(crate) fn go_on_in(&self, next: &'a Lane, number: u16) -> Self {
+        let (old, new) = (&self.lane.producer, &next.producer);
+        new.reserved.store(old.reserved.load(Relaxed), Relaxed);
+        new.waited.store(old.waited.load(Relaxed), Relaxed);
+        old.next.store(number, Release);
+        Self::new(next, self.cq, self.process)
+    }
+
     /// Whether more than `count` entries wait for the owner.
     #[inline(always)]
     pub fn holds_more_than(&self, count: u32) -> bool {
@@ -259,23 +254,14 @@ impl LaneWriter<'_> {
         reserved.store(reserved.load(Relaxed).saturating_add_signed(slots), Relaxed);
     }
 
-    pub fn has_given_up(&self) -> bool {
-        self.lane.producer.flags.load(Relaxed) & GIVEN_UP != 0
+    /// For how many microseconds datagrams have waited for this receiver.
+    pub fn waited(&self) -> &'a AtomicU32 {
+        &self.lane.producer.waited
     }
 
-    /// Lasts until the next entry is published.
-    pub fn give_up(&self) {
-        self.lane.producer.flags.fetch_or(GIVEN_UP, Relaxed);
-    }
-
-    /// The caller has checked for room.
+    /// The caller has checked for room. It ends with a fence, so the caller may look next whether the queue is armed.
     pub fn publish(&self, place: Place, completion: &RecvCompletion) {
         let producer = &self.lane.producer;
-        if producer.flags.load(Relaxed) & ACTIVE == 0 {
-            self.cq.newly_active.insert(self.process);
-            self.cq.needs_scan.store(1, SeqCst);
-        }
-        producer.flags.store(ACTIVE, Relaxed);
         let tail = producer.tail.load(Relaxed);
         let slot = &self.lane.slots[(tail & self.mask) as usize % MAX_LANE_SLOTS];
         let flags = completion.flags.bits() | if completion.is_write { WRITE } else { 0 };
@@ -289,5 +275,11 @@ impl LaneWriter<'_> {
         slot.stamp_level.store(completion.timestamp << 4 | u64::from(completion.service_level & 15), Relaxed);
         slot.sequence.store(tail.wrapping_add(1), Release);
         producer.tail.store(tail.wrapping_add(1), Relaxed);
+        fence(SeqCst);
+        if producer.is_active.load(Relaxed) == 0 {
+            producer.is_active.store(1, Relaxed);
+            self.cq.newly_active.insert(self.process);
+            self.cq.needs_scan.store(1, SeqCst);
+        }
     }
 }

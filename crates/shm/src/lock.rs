@@ -13,6 +13,11 @@ pub trait LockOwner {
     fn is_gone(&self, other: ProcessId) -> bool;
 }
 
+/// Above the holder's id: a serial number, so that a thread whose lock was broken does not release its successor's.
+const SERIAL_SHIFT: u32 = ProcessId::BITS;
+/// In place of a serial number: the lock's owner holds it for this process, in a turn of that one's ring.
+const IN_TURN: u32 = u32::MAX >> SERIAL_SHIFT;
+
 shared_structs! {
     pub struct OwnedLock {
         holder: AtomicU32,
@@ -21,53 +26,60 @@ shared_structs! {
 
 pub struct Held<'a> {
     lock: &'a OwnedLock,
-    /// The last holder died with it, and may have left its work half done.
-    pub inherited: bool,
+    holder: u32,
 }
 
 impl OwnedLock {
+    /// Gives up if another keeps the lock for longer than a running thread would, and then names that process.
     #[inline(always)]
-    pub fn try_lock(&self, me: &impl LockOwner) -> Option<Held<'_>> {
-        self.take_from(0, me)
+    pub fn lock_briefly(&self, me: &impl LockOwner, serial: u32) -> Result<Held<'_>, ProcessId> {
+        self.lock_as(me, me.id().bits() | (serial % IN_TURN) << SERIAL_SHIFT)
     }
 
-    pub fn is_held(&self) -> bool {
-        self.holder.load(SeqCst) != 0
-    }
-
-    /// As [`Self::try_lock`], and also takes it over from a holder that has died.
-    pub fn try_lock_or_inherit(&self, me: &impl LockOwner) -> Option<Held<'_>> {
-        let holder = self.holder.load(Relaxed);
-        (holder == 0 || me.is_gone(ProcessId::from_bits(holder))).then(|| self.take_from(holder, me))?
-    }
-
-    /// Gives up if another process keeps the lock for longer than a running one would.
+    /// As [`Self::lock_briefly`], in a turn of that requester's ring.
     #[inline(always)]
-    pub fn lock_briefly(&self, me: &impl LockOwner) -> Option<Held<'_>> {
-        match self.try_lock(me) {
-            None => self.contend(me),
-            held => held,
+    pub fn lock_in_turn(&self, me: &impl LockOwner, requester: ProcessId) -> Result<Held<'_>, ProcessId> {
+        self.lock_as(me, requester.bits() | IN_TURN << SERIAL_SHIFT)
+    }
+
+    /// Takes the lock if a turn of this requester's ring has it. That turn must have been revoked.
+    pub fn take_from_turn(&self, requester: ProcessId) -> Option<Held<'_>> {
+        let holder = requester.bits() | IN_TURN << SERIAL_SHIFT;
+        (self.holder.load(Acquire) == holder).then(|| Held { lock: self, holder })
+    }
+
+    /// Frees the lock if `can_write_no_more` says so of a peer that holds it for a request of its own.
+    pub fn break_if(&self, can_write_no_more: impl FnOnce(ProcessId) -> bool) {
+        let holder = self.holder.load(SeqCst);
+        if holder != 0 && holder >> SERIAL_SHIFT != IN_TURN && can_write_no_more(ProcessId::from_bits(holder)) {
+            drop(Held { lock: self, holder });
         }
     }
 
     #[inline(always)]
-    fn take_from(&self, holder: u32, me: &impl LockOwner) -> Option<Held<'_>> {
-        self.holder.compare_exchange(holder, me.id().bits(), SeqCst, Relaxed).ok()?;
-        Some(Held { lock: self, inherited: holder != 0 })
+    fn lock_as(&self, me: &impl LockOwner, holder: u32) -> Result<Held<'_>, ProcessId> {
+        self.take_from(0, holder).or_else(|_| self.contend(me, holder))
+    }
+
+    #[inline(always)]
+    fn take_from(&self, old: u32, holder: u32) -> Result<Held<'_>, ProcessId> {
+        self.holder.compare_exchange(old, holder, SeqCst, Relaxed).map_err(ProcessId::from_bits)?;
+        Ok(Held { lock: self, holder })
     }
 
     #[cold]
-    fn contend(&self, me: &impl LockOwner) -> Option<Held<'_>> {
+    fn contend(&self, me: &impl LockOwner, holder: u32) -> Result<Held<'_>, ProcessId> {
         let mut backoff = Backoff::default();
         loop {
             match self.holder.load(Relaxed) {
-                0 => match self.try_lock(me) {
-                    Some(held) => return Some(held),
-                    None => continue,
+                0 => match self.take_from(0, holder) {
+                    Ok(held) => return Ok(held),
+                    Err(_) => continue,
                 },
-                holder if holder != me.id().bits() && backoff.is_long() => {
-                    return me.is_gone(ProcessId::from_bits(holder)).then(|| self.take_from(holder, me))?;
+                other if backoff.is_long() && me.is_gone(ProcessId::from_bits(other)) => {
+                    return self.take_from(other, holder);
                 }
+                other if backoff.is_long() => return Err(ProcessId::from_bits(other)),
                 _ => backoff.wait(),
             }
         }
@@ -77,6 +89,6 @@ impl OwnedLock {
 impl Drop for Held<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lock.holder.store(0, Release);
+        let _ = self.lock.holder.compare_exchange(self.holder, 0, Release, Relaxed);
     }
 }

@@ -30,34 +30,62 @@ sys::shared_structs! {
         /// The index of its receive queue, and the slot of that queue's CQ.
         pub queue: AtomicU32,
         pub cq: AtomicU32,
+        pub send_cq: AtomicU32,
         pub xrc_domain: AtomicU64,
     }
 
     pub struct QpLive {
-        /// Set by the owner on the way to RTR, then advanced by the one connected initiator.
-        pub expected_psn: Word,
-        pub own: OwnCounts,
+        /// An [`Expected`]. The owner sets it on the way to RTR, and whoever executes a request advances it.
+        pub expected: AtomicU64,
+        /// How many send requests have had their slots freed. Only the owner touches it.
+        pub retired: AtomicU32,
+        refusal: Refusal,
+    }
+
+    /// A requester reads it for each request, so it has cache lines of its own.
+    #[repr(align(128))]
+    struct Refusal {
         /// Initiators set [`Signals`]; the owner acts on them, and clears them on reset.
         signals: AtomicU32,
         /// Written before its signal. Torn by a death or a second writer, it merely fails to decode.
-        refusal: [AtomicU8; 124],
+        reason: [AtomicU8; 124],
+    }
+}
+
+/// What a connection's responder expects next. It is one word, so that a request takes effect with one store, and either
+/// process can go on where the other has left off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Expected(pub u64);
+
+impl Expected {
+    const PSN_BITS: u64 = 0xff_ffff;
+    const HAS_RECEIVE: u64 = 1 << 24;
+
+    #[inline(always)]
+    pub fn psn(self) -> Psn {
+        Psn::new(self.0 as u32)
     }
 
-    /// Only the owner touches these.
-    #[repr(align(128))]
-    pub struct OwnCounts {
-        /// How many send requests have had their slots freed.
-        pub retired: AtomicU32,
-        /// The ACK that the next request in a ring may carry, and the last one that the peer's carried. Zero is none.
-        pub ack_to_send: AtomicU32,
-        pub ack_received: AtomicU32,
-        /// The address of the slot that a reply would fill, if it has sent since it last received. It is only prefetched.
-        pub reply_slot: AtomicU64,
+    #[inline(always)]
+    pub fn with_psn(self, psn: Psn) -> Self {
+        Self(self.0 & !Self::PSN_BITS | u64::from(psn.get()))
     }
 
-    #[repr(align(128))]
-    pub struct Word {
-        pub value: AtomicU32,
+    /// The position of the receive that a message has begun to fill, unless its queue has left that epoch.
+    #[inline(always)]
+    pub fn receive(self, epoch: u32) -> Option<u32> {
+        let position = (self.0 >> 32) as u32;
+        (self == self.with_receive(epoch, position)).then_some(position)
+    }
+
+    #[inline(always)]
+    pub fn with_receive(self, epoch: u32, position: u32) -> Self {
+        Self(self.without_receive().0 | Self::HAS_RECEIVE | u64::from(epoch << 25) | u64::from(position) << 32)
+    }
+
+    #[inline(always)]
+    pub fn without_receive(self) -> Self {
+        Self(self.0 & Self::PSN_BITS)
     }
 }
 
@@ -105,48 +133,41 @@ impl QpRecord {
 impl QpLive {
     #[inline(always)]
     pub fn signals(&self) -> Signals {
-        Signals::from_bits_retain(self.signals.load(Acquire))
+        Signals::from_bits_retain(self.refusal.signals.load(Acquire))
     }
 
     pub fn clear_signals(&self) {
-        self.signals.store(0, Release);
+        self.refusal.signals.store(0, Release);
     }
 
     #[inline(always)]
-    pub fn expected_psn(&self) -> Psn {
-        Psn::new(self.expected_psn.value.load(Relaxed))
+    pub fn expected(&self) -> Expected {
+        Expected(self.expected.load(Acquire))
     }
 
     #[inline(always)]
     pub fn expect(&self, psn: Psn) {
-        self.expected_psn.value.store(psn.get(), Relaxed);
-    }
-
-    /// The expected PSN, marked so that it is never zero.
-    #[inline(always)]
-    pub fn ack(&self) -> u32 {
-        self.expected_psn.value.load(Relaxed) | 1 << 31
+        self.expected.store(psn.get().into(), Release);
     }
 
     /// What it refused, and from which queue pair.
     pub fn nak_reason(&self) -> Option<(Qpn, NakReason)> {
-        postcard::from_bytes(&self.refusal.each_ref().map(|byte| byte.load(Relaxed))).ok()
+        postcard::from_bytes(&self.refusal.reason.each_ref().map(|byte| byte.load(Relaxed))).ok()
     }
 }
 
 impl Arena {
     pub fn signal_qp(&self, qpn: Qpn, signal: Signals) {
-        self.live.qps[slot_of(qpn)].signals.fetch_or(signal.bits(), SeqCst);
+        self.qp_live(slot_of(qpn)).inspect(|live| _ = live.refusal.signals.fetch_or(signal.bits(), SeqCst));
         self.signal(&self.live.signalled_qps, slot_of(qpn));
     }
 
     /// Puts a responder in the error state, and leaves its owner the reason.
     #[cold]
     pub fn refuse(&self, qpn: Qpn, requester: Qpn, refusal: NakReason) {
-        let live = &self.live.qps[slot_of(qpn)];
-        if !live.signals().contains(Signals::REFUSED) {
+        if let Some(live) = self.qp_live(slot_of(qpn)).filter(|live| !live.signals().contains(Signals::REFUSED)) {
             let bytes = postcard::to_allocvec(&(requester, refusal)).unwrap_or_default();
-            live.refusal.iter().zip(bytes).for_each(|(to, from)| to.store(from, Relaxed));
+            live.refusal.reason.iter().zip(bytes).for_each(|(to, from)| to.store(from, Relaxed));
             self.signal_qp(qpn, Signals::REFUSED);
         }
     }

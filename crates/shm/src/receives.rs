@@ -5,20 +5,19 @@
 //! shared queue's receives complete out of order, so the owner may find its next slot busy: it marks that position as
 //! skipped. A receive whose initiator died stays busy until the owner flushes or rebuilds the ring.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
-use sys::Rows;
-use wire::Lkey;
-
-use super::{Arena, MAX_QUEUES};
 use verbs::Sge;
 use verbs::limits::MAX_SGE;
+use wire::Lkey;
+
+use crate::sync::{AtomicU8, AtomicU32, AtomicU64, shared_structs};
 
 const SKIPPED: u64 = 1 << 63;
 /// Words between a ring and its flags, which keep them off each other's cache lines.
 const GAP: usize = 16;
 
-sys::shared_structs! {
+shared_structs! {
     #[repr(align(32))]
     pub struct QueueRecord {
         /// The ring's heap offset; zero where there is no queue.
@@ -27,6 +26,8 @@ sys::shared_structs! {
         pub max_sge: AtomicU8,
         /// The owner is rebuilding the ring: claim nothing.
         pub paused: AtomicU8,
+        /// It is a connection's own, so its receives are claimed and completed one at a time.
+        pub is_exclusive: AtomicU8,
         /// Changes when its receives are flushed or moved. A completion from before that is for none of them.
         pub epoch: AtomicU32,
         pub domain: AtomicU32,
@@ -42,7 +43,8 @@ sys::shared_structs! {
 
     #[repr(align(128))]
     pub struct Claims {
-        pub head: AtomicU32,
+        /// The position of the oldest unclaimed receive.
+        pub head: AtomicU64,
         /// The initiator that leaves fewer receives than this clears it, and signals the owner.
         pub limit: AtomicU32,
     }
@@ -57,14 +59,23 @@ sys::shared_structs! {
     }
 }
 
+impl QueueLive {
+    #[cold]
+    pub fn note_miss(&self) {
+        if self.owner.missed.load(Relaxed) == 0 {
+            self.owner.missed.store(1, Relaxed);
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Receives<'a> {
     pub record: &'a QueueRecord,
     pub live: &'a QueueLive,
-    ring: Rows<'a, 4>,
+    words: &'a [AtomicU64],
+    stride: usize,
     /// Only the owner touches these flags.
     busy: &'a [AtomicU8],
-    pub domain: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -74,69 +85,73 @@ pub struct Receive<'a> {
     pub slot: u32,
 }
 
-impl Arena {
-    #[inline(always)]
-    pub fn receives(&self, queue: usize) -> Option<Receives<'_>> {
-        let (record, live) = (&self.published.queues[queue % MAX_QUEUES], &self.live.queues[queue % MAX_QUEUES]);
-        let words = self.heap.words(8 * Some(record.ring.load(Acquire) as usize).filter(|&offset| offset != 0)?)?;
-        let (mask, stride) = (record.mask.load(Relaxed), Receives::stride(record.max_sge.load(Relaxed).into()));
-        let (ring, rest) = Rows::new(words, mask, stride)?;
-        let busy = sys::view(rest, GAP, mask as usize + 1)?;
-        Some(Receives { record, live, ring, busy, domain: record.domain.load(Relaxed) })
-    }
-
-    /// As [`Self::receives`], for one who would claim. The caller's hazard must be set.
-    #[inline(always)]
-    pub fn open_receives(&self, queue: usize) -> Option<Receives<'_>> {
-        if self.published.queues[queue % MAX_QUEUES].paused.load(SeqCst) == 0 { self.receives(queue) } else { None }
-    }
-}
-
 impl<'a> Receives<'a> {
-    #[cold]
-    pub fn note_miss(&self) {
-        if self.live.owner.missed.load(Relaxed) == 0 {
-            self.live.owner.missed.store(1, Relaxed);
-        }
+    /// `words` begins with the ring, and `busy` has a flag for each of its slots.
+    #[inline(always)]
+    pub fn new(record: &'a QueueRecord, live: &'a QueueLive, words: &'a [AtomicU64], busy: &'a [AtomicU8]) -> Self {
+        Self { record, live, words, stride: Self::stride(record.max_sge.load(Relaxed).into()), busy }
+    }
+
+    #[inline(always)]
+    pub fn domain(&self) -> u32 {
+        self.record.domain.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn epoch(&self) -> u32 {
+        self.record.epoch.load(SeqCst)
+    }
+
+    #[inline(always)]
+    pub fn is_exclusive(&self) -> bool {
+        self.record.is_exclusive.load(Relaxed) != 0
+    }
+
+    #[inline(always)]
+    fn mask(&self) -> u32 {
+        self.busy.len() as u32 - 1
+    }
+
+    #[inline(always)]
+    fn head(&self) -> u32 {
+        self.live.claims.head.load(Acquire) as u32
     }
 
     #[inline(always)]
     fn stride(max_sge: u32) -> usize {
-        2 + 2 * max_sge as usize
+        2 + 2 * max_sge.max(1) as usize
     }
 
     /// The size of a ring, with the busy flags that follow it.
     pub fn bytes(slots: u32, max_sge: u32) -> usize {
-        (slots as usize * Self::stride(max_sge) + GAP) * 8 + slots as usize
+        Self::flags_offset(slots as usize, max_sge) * 8 + slots as usize
+    }
+
+    /// In words.
+    #[inline(always)]
+    pub fn flags_offset(slots: usize, max_sge: u32) -> usize {
+        slots * Self::stride(max_sge) + GAP
     }
 
     #[inline(always)]
     pub fn at(&self, position: u32) -> Receive<'a> {
-        Receive { words: self.ring.row(position), position, slot: position & self.ring.mask() }
+        let slot = position & self.mask();
+        Receive { words: &self.words[slot as usize * self.stride..][..self.stride], position, slot }
     }
 
     #[inline(always)]
     fn busy(&self, position: u32) -> &'a AtomicU8 {
-        &self.busy[(position & self.ring.mask()) as usize]
-    }
-
-    /// As [`Self::peek`], but gives up at a skipped position or a race.
-    #[inline(always)]
-    pub fn peek_once(&self) -> Option<Receive<'a>> {
-        let receive = self.at(self.live.claims.head.load(Acquire));
-        let header = receive.word(0).load(Acquire) & (SKIPPED | u64::from(u32::MAX));
-        if header == u64::from(receive.position.wrapping_add(1)) { Some(receive) } else { None }
+        &self.busy[(position & self.mask()) as usize]
     }
 
     /// The oldest unclaimed receive. What is read from it holds only if [`Self::claim`] then succeeds.
     #[inline(always)]
     pub fn peek(&self) -> Option<Receive<'a>> {
-        let head = &self.live.claims.head;
         loop {
-            let receive = self.at(head.load(Acquire));
+            let receive = self.at(self.head());
             let header = receive.word(0).load(Acquire);
             if header as u32 != receive.position.wrapping_add(1) {
-                if head.load(Acquire) == receive.position {
+                if self.head() == receive.position {
                     return None;
                 }
             } else if header & SKIPPED == 0 {
@@ -149,26 +164,17 @@ impl<'a> Receives<'a> {
 
     #[inline(always)]
     pub fn claim(&self, receive: &Receive<'_>) -> bool {
-        self.live
-            .claims
-            .head
-            .compare_exchange(receive.position, receive.position.wrapping_add(1), AcqRel, Relaxed)
-            .is_ok()
+        self.move_head(receive.position, receive.position.wrapping_add(1))
+    }
+
+    #[inline(always)]
+    fn move_head(&self, from: u32, to: u32) -> bool {
+        self.live.claims.head.compare_exchange(from.into(), to.into(), AcqRel, Relaxed).is_ok()
     }
 
     /// Gives a claimed receive back, unless a later one has been claimed since.
     pub fn unclaim(&self, receive: &Receive<'_>) -> bool {
-        self.live
-            .claims
-            .head
-            .compare_exchange(receive.position.wrapping_add(1), receive.position, AcqRel, Relaxed)
-            .is_ok()
-    }
-
-    /// As [`Self::claim`], for a reliable queue pair's own queue, which has only the one initiator.
-    #[inline(always)]
-    pub fn claim_alone(&self, receive: &Receive<'_>) {
-        self.live.claims.head.store(receive.position.wrapping_add(1), Release);
+        self.move_head(receive.position.wrapping_add(1), receive.position)
     }
 
     /// Whether this claim is the one that takes a shared queue below its limit.
@@ -186,16 +192,6 @@ impl<'a> Receives<'a> {
         if self.is_busy(tail) {
             tail = self.skip_busy(tail);
         }
-        self.post_in_free_slot(tail, id, list)
-    }
-
-    #[inline(always)]
-    pub fn is_busy(&self, position: u32) -> bool {
-        self.busy(position).load(Acquire) != 0
-    }
-
-    #[inline(always)]
-    pub fn post_in_free_slot(&self, mut tail: u32, id: u64, list: &[Sge]) -> u32 {
         let receive = self.at(tail);
         self.busy(tail).store(1, Relaxed);
         receive.word(1).store(id, Relaxed);
@@ -208,9 +204,14 @@ impl<'a> Receives<'a> {
         tail
     }
 
+    #[inline(always)]
+    fn is_busy(&self, position: u32) -> bool {
+        self.busy(position).load(Acquire) != 0
+    }
+
     #[cold]
     fn skip_busy(&self, mut tail: u32) -> u32 {
-        for _ in 0..self.ring.mask() {
+        for _ in 0..self.mask() {
             if !self.is_busy(tail) {
                 break;
             }
@@ -224,25 +225,19 @@ impl<'a> Receives<'a> {
     /// Frees a completed receive's slot.
     #[inline(always)]
     pub fn release(&self, receive: &Receive<'_>) {
-        self.release_uncounted(receive);
-        self.count_released(1);
-    }
-
-    /// As [`Self::release`], for one of several that are then counted together, before the program can see any completion.
-    #[inline(always)]
-    pub fn release_uncounted(&self, receive: &Receive<'_>) {
+        let completed = &self.live.owner.completed;
         self.busy(receive.position).store(0, Release);
-    }
-
-    #[inline(always)]
-    pub fn count_released(&self, count: u32) {
-        self.live.owner.completed.fetch_add(count, Release);
+        if self.is_exclusive() {
+            completed.store(completed.load(Relaxed).wrapping_add(1), Release);
+        } else {
+            completed.fetch_add(1, Release);
+        }
     }
 
     /// The receives that have not completed, oldest first.
     pub fn outstanding(self, tail: u32, posted: u32) -> Vec<Receive<'a>> {
         let count = posted.wrapping_sub(self.live.owner.completed.load(Acquire)) as usize;
-        let newest_first = (1..=self.ring.mask() + 1).map(|back| tail.wrapping_sub(back));
+        let newest_first = (1..=self.mask() + 1).map(|back| tail.wrapping_sub(back));
         let mut busy: Vec<_> = newest_first
             .filter(|&position| self.is_busy(position))
             .take(count)
@@ -285,15 +280,8 @@ impl<'a> Receive<'a> {
         self.word(3 + 2 * index).store(u64::from(sge.lkey.0) << 32 | u64::from(sge.length), Relaxed);
     }
 
-    /// The first `length` bytes, if the first scatter entry has them all.
     #[inline(always)]
-    pub fn first(&self, length: u32) -> Option<Sge> {
-        let first = self.entry(0);
-        if self.entries() == 0 || first.length < length { None } else { Some(Sge { length, ..first }) }
-    }
-
-    #[inline(always)]
-    pub fn list(self) -> impl Iterator<Item = Sge> {
+    pub fn list(self) -> impl Iterator<Item = Sge> + Clone {
         (0..self.entries().min(MAX_SGE as usize).min(self.words.len() / 2 - 1)).map(move |index| self.entry(index))
     }
 }

@@ -1,8 +1,8 @@
-//! A ring of requests from one queue pair to one process, which that process serves with plain copies.
+//! A ring of requests from one process to another, which the second serves with plain copies.
 //!
 //! The requester fills slots in order, each one's sequence number last. `gate` says where serving has got to, and settles
 //! who runs a request: the target closes it for a turn, and the requester may at any other time move it past what has not
-//! been served, and so take that back. Neither waits for the other. If either dies, the gate still tells what was served:
+//! been served, and so take that back. Neither waits for the other. If either dies or is stopped, the gate still tells what was served:
 //! during a turn it also counts the requests that have taken effect, as a program may end the moment that it sees one.
 //!
 //! `served` repeats the gate's position in a cache line of its own, so that the requester's polling does not slow a turn.
@@ -11,7 +11,7 @@
 use std::sync::atomic::Ordering::*;
 
 use crate::RING_SLOTS;
-use crate::sync::{AtomicU32, AtomicU64, shared_structs};
+use crate::sync::{AtomicU64, shared_structs};
 
 /// Above a position.
 const IN_TURN: u64 = 1 << 32;
@@ -32,13 +32,20 @@ shared_structs! {
         word: AtomicU64,
     }
 
-    /// One cache line. What the fields after `sequence` mean is the link's business.
+    /// One cache line. The low 16 bits of `first` are the sequence number, and what the rest means is the link's business.
     #[repr(align(64))]
     pub struct Slot {
-        sequence: AtomicU32,
-        pub fields: [AtomicU32; 5],
-        pub address: AtomicU64,
+        first: AtomicU64,
+        pub words: [AtomicU64; 3],
         pub payload: [AtomicU64; 4],
+    }
+}
+
+impl Slot {
+    /// The 48 bits that were published with the sequence number.
+    #[inline(always)]
+    pub fn header(&self) -> u64 {
+        self.first.load(Relaxed) >> u16::BITS
     }
 }
 
@@ -49,16 +56,26 @@ pub struct Progress {
     pub next: u32,
     /// It will not serve that one.
     pub has_declined: bool,
+    /// It is in a turn, and may still be using the slots that it has served in that.
+    pub is_in_turn: bool,
 }
 
 impl From<u64> for Progress {
     #[inline(always)]
     fn from(word: u64) -> Self {
-        Self { next: word as u32, has_declined: word & DECLINED != 0 }
+        Self { next: word as u32, has_declined: word & DECLINED != 0, is_in_turn: word & IN_TURN != 0 }
     }
 }
 
 impl Ring {
+    /// The sequence numbers of a ring that starts at a multiple of this never match a slot that is still zero.
+    pub const START_ALIGNMENT: u32 = 1 << u16::BITS;
+
+    /// The requester calls it before the target knows of the ring.
+    pub fn start_at(&self, position: u32) {
+        [&self.gate, &self.served, &self.tail].iter().for_each(|line| line.word.store(position.into(), Relaxed));
+    }
+
     #[inline(always)]
     pub fn slot(&self, position: u32) -> &Slot {
         &self.slots[position as usize % RING_SLOTS]
@@ -66,8 +83,8 @@ impl Ring {
 
     /// The requester has filled this slot. It fills it again only once it has been served or taken back.
     #[inline(always)]
-    pub fn publish(&self, position: u32) {
-        self.slot(position).sequence.store(position.wrapping_add(1), Release);
+    pub fn publish(&self, position: u32, header: u64) {
+        self.slot(position).first.store(header << u16::BITS | u64::from(position.wrapping_add(1) as u16), Release);
         self.tail.word.store(position.wrapping_add(1).into(), Relaxed);
     }
 
@@ -77,14 +94,9 @@ impl Ring {
         self.served.word.load(Acquire).into()
     }
 
-    /// The same as of the target's last turn. Asking slows its next.
+    /// The same as of this moment, with the requests that have taken effect in a turn under way. Asking slows the target.
     pub fn progress(&self) -> Progress {
-        self.gate.word.load(Acquire).into()
-    }
-
-    /// As [`Self::progress`], for a target that has died. The requests that took effect in its last turn count too.
-    pub fn last_progress(&self) -> Progress {
-        let word = self.gate.word.load(Acquire);
+        let word = self.gate.word.load(SeqCst);
         Progress { next: (word as u32).wrapping_add((word >> PLACED_SHIFT) as u32), ..word.into() }
     }
 
@@ -96,13 +108,14 @@ impl Ring {
 
     #[inline(always)]
     fn is_published(&self, position: u32) -> bool {
-        self.slot(position).sequence.load(Acquire) == position.wrapping_add(1)
+        self.slot(position).first.load(Acquire) as u16 == position.wrapping_add(1) as u16
     }
 
+    /// The request that the next turn would begin with.
     #[inline(always)]
-    pub fn has_request(&self) -> bool {
+    pub fn first_waiting(&self) -> Option<&Slot> {
         let word = self.gate.word.load(Relaxed);
-        word >> 32 == 0 && self.is_published(word as u32)
+        (word >> 32 == 0 && self.is_published(word as u32)).then(|| self.slot(word as u32))
     }
 
     /// Begins a turn if a request waits.
@@ -111,7 +124,7 @@ impl Ring {
         let word = self.gate.word.load(Relaxed);
         let is_open = word >> 32 == 0
             && self.is_published(word as u32)
-            && self.gate.word.compare_exchange(word, word | IN_TURN, Acquire, Relaxed).is_ok();
+            && self.gate.word.compare_exchange(word, word | IN_TURN, SeqCst, Relaxed).is_ok();
         if is_open { Some(Turn { ring: self, first: word as u32, word }) } else { None }
     }
 
@@ -145,16 +158,17 @@ impl<'a> Turn<'a> {
         self.ring.is_published(self.position()).then(|| self.ring.slot(self.position()))
     }
 
-    /// Records that the next request has taken effect, ahead of [`Self::advance`].
+    /// The store which records that the next request has taken effect.
     #[inline(always)]
-    pub fn note_placed(&self) {
+    pub fn placed(&self) -> (&'a AtomicU64, u64) {
         let placed = u64::from(self.position().wrapping_sub(self.first)) + 1;
-        self.ring.gate.word.store(u64::from(self.first) | IN_TURN | placed << PLACED_SHIFT, Release);
+        (&self.ring.gate.word, u64::from(self.first) | IN_TURN | placed << PLACED_SHIFT)
     }
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.note_placed();
+        let (gate, placed) = self.placed();
+        gate.store(placed, Release);
         self.word = self.position().wrapping_add(1).into();
     }
 

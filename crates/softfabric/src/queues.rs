@@ -1,7 +1,7 @@
 //! A queue pair, and the buffers that its requests hold.
 //!
-//! Both queues complete in order, so each completion belongs to the oldest request in flight and needs no lookup. A
-//! request that the link finishes within the posting call is unsignalled, except now and then to free send queue slots.
+//! The send queue completes in order, so each of its completions belongs to the oldest request in flight. So do receives,
+//! except that datagrams from several senders may pass each other.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use engine::{
     Arming, Capacity, Channel, CompletionFlags, CompletionQueue, CqOptions, Destination, GRH_LENGTH, Mask,
     Modification, Opcode, Operation, Payload, QpOptions, QpState, QueuePair, SendFlags, SendRequest, Sge, Transport,
 };
+use smallvec::SmallVec;
 use wire::{Code, WcStatus};
 
 use crate::{Buffer, Completion, Device, Done, Error, ErrorKind, Peer, RequestId, Result, Setup, SharedReceiveQueue};
@@ -42,11 +43,12 @@ pub struct Queues {
     posted: [u64; 2],
     /// How many of those have completions that the program has taken.
     taken: [u64; 2],
-    unsignalled: usize,
 }
 
 struct Requests {
-    receives: VecDeque<Buffer>,
+    /// Each with the offset of its route header, if it is for a datagram.
+    receives: VecDeque<(RequestId, Buffer, Option<usize>)>,
+    free_headers: Vec<usize>,
     sends: VecDeque<PostedSend>,
     ready: VecDeque<Completion>,
     /// Failures of the last poll. Their cause is asked for after it, as that takes the queue pair's lock.
@@ -55,7 +57,6 @@ struct Requests {
     /// only after its request has completed.
     slots: Buffer,
     shared: Option<SharedReceiveQueue>,
-    is_for_datagrams: bool,
     depth: usize,
     device: Device,
 }
@@ -115,9 +116,8 @@ impl Queues {
         let (send_cq, receive_cq) = (Some(cq.clone()), Some(cq.clone()));
         let srq = shared.as_ref().map(SharedReceiveQueue::queue);
         let queues = engine::Queues { domain: Some(domain.clone()), send_cq, receive_cq, srq, ..Default::default() };
-        // Up to `depth` unsignalled requests that have ended keep their slots.
         let (send_sge, receive_sge) = (setup.chain_length, setup.chain_length + u32::from(is_for_datagrams));
-        let capacity = Capacity { send_wr: 2 * depth, receive_wr: depth, send_sge, receive_sge, inline: 0 };
+        let capacity = Capacity { send_wr: depth, receive_wr: depth, send_sge, receive_sge, inline: 0 };
         let qp = device
             .0
             .context
@@ -126,16 +126,16 @@ impl Queues {
         let (receives, sends, ready, failed) = Default::default();
         let requests = Requests {
             receives,
+            free_headers: (0..depth as usize).filter(|_| is_for_datagrams).map(|index| index * GRH_LENGTH).collect(),
             sends,
             ready,
             failed,
             slots,
             shared,
-            is_for_datagrams,
             depth: depth as usize,
             device: device.clone(),
         };
-        Ok(Self { qp, cq, channel, requests, posted: [0; 2], taken: [0; 2], unsignalled: 0 })
+        Ok(Self { qp, cq, channel, requests, posted: [0; 2], taken: [0; 2] })
     }
 
     /// The id of the next request of a queue, if that has room.
@@ -156,9 +156,9 @@ impl Queues {
     pub fn post_receive(&mut self, buffer: Buffer) -> Result<RequestId> {
         let posted = self.try_post_receive(&buffer);
         match posted {
-            Ok(_) => {
+            Ok(id) => {
                 self.posted[0] += 1;
-                self.requests.receives.push_back(buffer);
+                self.requests.receives.push_back((id, buffer, self.requests.free_headers.pop()));
                 posted
             }
             Err(error) => Err(error.with_buffer(Some(buffer))),
@@ -167,17 +167,15 @@ impl Queues {
 
     #[inline(always)]
     fn try_post_receive(&self, buffer: &Buffer) -> Result<RequestId> {
-        let Requests { device, shared, is_for_datagrams, .. } = &self.requests;
+        let Requests { device, shared, free_headers, .. } = &self.requests;
         if shared.is_some() {
             return Err(Error::invalid("the connection uses a shared receive queue: post the receive there"));
         }
         buffer.check_device(device).and_then(|()| device.inject("ibv_post_recv"))?;
         let id = self.next_id(0)?;
-        if *is_for_datagrams || !buffer.chained().is_empty() || !self.qp.try_receive(id.0, &buffer.room()) {
-            let header = is_for_datagrams.then(|| self.requests.slot(self.requests.header_offset(id), GRH_LENGTH));
-            let entries: Vec<_> = header.into_iter().chain(buffer.parts().map(Buffer::room)).collect();
-            self.qp.receive_poster()?.post(id.0, &entries)?;
-        }
+        let header = free_headers.last().map(|&offset| self.requests.slot(offset, GRH_LENGTH));
+        let entries = SmallVec::<[_; 2]>::from_iter(header.into_iter().chain(buffer.parts().map(Buffer::room)));
+        self.qp.receive_poster()?.post(id.0, &entries)?;
         Ok(id)
     }
 
@@ -192,38 +190,15 @@ impl Queues {
             Ok(id) => id,
             Err(error) => return Err(error.with_buffer(send.into_buffer())),
         };
-        let (entry, chained) = self.requests.entries(&send);
-        let payload = Payload::Gather(std::slice::from_ref(&entry));
-        let is_simple = chained.is_empty() && !self.requests.is_for_datagrams && self.unsignalled < self.requests.depth;
-        if is_simple && self.qp.try_small(id.0, SendFlags::empty(), operation, payload) {
-            self.unsignalled += 1;
-            if !self.requests.sends.is_empty() {
-                self.collect_earlier();
-            }
-            let outcome = Ok(self.requests.finish(send));
-            self.requests.ready.push_back(Completion { id, outcome });
-        } else {
-            self.post_signalled(&SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination }, send)?;
-        }
-        self.posted[1] += 1;
-        Ok(id)
-    }
-
-    #[inline(never)]
-    fn post_signalled(&mut self, request: &SendRequest, send: PostedSend) -> Result<()> {
-        let posted = match self.requests.entries(&send) {
-            (entry, []) => self.qp.poster().post(request, Payload::Gather(&[entry])),
-            (first, chained) => {
-                let entries: Vec<_> = std::iter::once(first).chain(chained.iter().map(Buffer::entry)).collect();
-                self.qp.poster().post(request, Payload::Gather(&entries))
-            }
-        };
-        if let Err(error) = posted {
+        let (first, chained) = self.requests.entries(&send);
+        let entries = SmallVec::<[_; 2]>::from_iter(std::iter::once(first).chain(chained.iter().map(Buffer::entry)));
+        let request = SendRequest { id: id.0, flags: SendFlags::SIGNALED, operation, destination };
+        if let Err(error) = self.qp.poster().post(&request, Payload::Gather(&entries)) {
             return Err(Error::from(error).with_buffer(send.into_buffer()));
         }
         self.requests.sends.push_back(send);
-        self.unsignalled = 0;
-        Ok(())
+        self.posted[1] += 1;
+        Ok(id)
     }
 
     /// Has the next completion make the channel's descriptor readable.
@@ -232,13 +207,6 @@ impl Queues {
             self.channel.take_event().iter().for_each(|cq| cq.acknowledge_events(1));
         }
         self.cq.arm(Arming::Any);
-    }
-
-    /// Collects the completions of all earlier requests. A later one has just finished, so they have too, and they must
-    /// be reported first.
-    #[inline(never)]
-    fn collect_earlier(&mut self) {
-        while !self.requests.sends.is_empty() && self.collect().unwrap_or(false) {}
     }
 
     /// Moves completions from the completion queue to those that are ready. Returns whether there were any.
@@ -328,10 +296,6 @@ impl Requests {
         Sge { address: whole.address + offset as u64, length: length as u32, ..whole }
     }
 
-    fn header_offset(&self, receive: RequestId) -> usize {
-        (receive.0 >> 1) as usize % self.depth * GRH_LENGTH
-    }
-
     /// A request's first scatter entry, and the buffers that follow it.
     #[inline(always)]
     fn entries<'a>(&self, send: &'a PostedSend) -> (Sge, &'a [Buffer]) {
@@ -347,14 +311,14 @@ impl Requests {
     }
 
     #[inline(always)]
-    fn received(&self, mut buffer: Buffer, completion: &engine::Completion) -> Done {
+    fn received(&self, mut buffer: Buffer, header: Option<usize>, completion: &engine::Completion) -> Done {
         let immediate = completion.flags.contains(CompletionFlags::WITH_IMM).then(|| u32::from_be(completion.extra));
         if completion.opcode == Opcode::ReceiveWrite {
             buffer.set_received(0, immediate);
             Done::PeerWrote(buffer, completion.length)
-        } else if self.is_for_datagrams {
+        } else if let Some(offset) = header {
             buffer.set_received(completion.length.saturating_sub(GRH_LENGTH as u32), immediate);
-            let header = self.slots.bytes_at(self.header_offset(RequestId(completion.id)));
+            let header = self.slots.bytes_at(offset);
             Done::ReceivedFrom(buffer, Box::new(Peer::sender_of(&self.device, completion, &header)))
         } else {
             buffer.set_received(completion.length, immediate);
@@ -376,12 +340,16 @@ impl Requests {
     fn complete(&mut self, completion: &engine::Completion) {
         let (id, status) = (RequestId(completion.id), completion.status);
         let done = if id.is_receive() {
-            let buffer = self.shared.as_ref().map_or_else(|| self.receives.pop_front(), |shared| shared.take(id));
-            let Some(buffer) = buffer else { return };
+            let buffer = match &self.shared {
+                Some(shared) => shared.take(id).map(|buffer| (id, buffer, None)),
+                None => self.receives.iter().position(|&(its, ..)| its == id).and_then(|at| self.receives.remove(at)),
+            };
+            let Some((_, buffer, header)) = buffer else { return };
+            self.free_headers.extend(header);
             if status != WcStatus::Success {
                 return self.failed.push((id, status, Some(buffer)));
             }
-            self.received(buffer, completion)
+            self.received(buffer, header, completion)
         } else {
             let Some(send) = self.sends.pop_front() else { return };
             if status != WcStatus::Success {

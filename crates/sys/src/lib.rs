@@ -16,6 +16,8 @@ mod orphans;
 mod peer_memory;
 pub mod pins;
 mod probe;
+pub mod reserve;
+mod revocable;
 mod shared;
 mod span;
 mod spawn;
@@ -42,10 +44,12 @@ pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
 pub use mappings::{Backing, FileWindow, Inspection, Mappings, RangeFault, Scratch, prefault, segment_at};
 pub use modules::module_at;
 pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children, waits_only_for_agents};
-pub use peer_memory::{CopyRequest, Direction, Extent, Guard, PeerMemory, process_state};
+pub use peer_memory::{Direction, Extent, Guard, PeerMemory, is_stopped, process_state};
+pub use revocable::{Revocable, Revoked, are_stores_revocable};
 pub use rustix::param::page_size;
 pub use shared::{
-    Part, Rows, Segment, Shared, SharedBytes, prefetch, prefetch_for_write, release_pages, sealed_file, view,
+    Part, Segment, Shared, SharedBytes, file_size_limit, prefetch, prefetch_for_write, release_pages, release_vector,
+    sealed_file, view,
 };
 pub use span::{MAX_PIECES, Span, copy, last_word_length};
 pub use spawn::{close_inherited_descriptors, spawn_detached};
@@ -53,4 +57,4 @@ pub use stack::with_enough_stack;
 pub use tasks::{ask_for_short_slices, program_threads, sleeps_on};
 pub use threads::spawn_thread;
 pub use valgrind::is_under_valgrind;
-pub use zone::Zone;
+pub use zone::{WINDOW_UNIT, Zone, ZoneFile};

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::*, fence};
+use std::sync::atomic::{Ordering::*, fence};
 
 use arrayvec::ArrayVec;
 use procfs_core::FromRead;
@@ -50,33 +50,6 @@ pub enum Direction {
     FromPeer,
 }
 
-crate::shared_structs! {
-    /// A copy that one process asks of another, as the one that makes it sees it. The kernel itself reads it, so the
-    /// asker can call it off until the moment that the copy begins.
-    pub struct CopyRequest {
-        /// Two `iovec`s each: a byte for the asker's guard, and the range.
-        local: [AtomicU64; 4],
-        remote: [AtomicU64; 4],
-    }
-}
-
-impl CopyRequest {
-    pub fn write(&self, local: Extent, remote: Extent) {
-        for (words, extent) in [(&self.local, local), (&self.remote, remote)] {
-            words[2].store(extent.address, Relaxed);
-            words[3].store(extent.length, Relaxed);
-        }
-    }
-
-    pub fn length(&self) -> usize {
-        self.remote[3].load(Relaxed) as usize
-    }
-
-    pub fn cancel(&self) {
-        self.local[3].store(0, SeqCst);
-    }
-}
-
 /// A way into one process's memory.
 pub enum PeerMemory {
     /// `process_vm_readv` and `process_vm_writev`: one copy, but a process id can be reused.
@@ -110,6 +83,15 @@ impl Guard {
 /// The letter for the state of the process or thread that has this directory under `/proc`.
 pub fn process_state(directory: impl std::fmt::Display) -> Option<char> {
     crate::uncancellable(|| Stat::from_file(format!("/proc/{directory}/stat"))).ok().map(|stat| stat.state)
+}
+
+/// Whether each thread of a process has been seen stopped, by a signal or a debugger, during this call.
+pub fn is_stopped(pid: u32) -> bool {
+    let is_at_rest = |task: io::Result<std::fs::DirEntry>| {
+        let state = task.ok().and_then(|task| process_state(format_args!("{pid}/task/{}", task.file_name().display())));
+        matches!(state, Some('T' | 't' | 'Z'))
+    };
+    crate::uncancellable(|| std::fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|mut tasks| tasks.all(is_at_rest)))
 }
 
 impl PeerMemory {
@@ -223,34 +205,6 @@ impl PeerMemory {
         Ok(())
     }
 
-    /// Moves one range, which the kernel reads from `request` as the call begins. Returns how many bytes that was.
-    ///
-    /// # Safety
-    /// The request names memory of this process, so only a peer that has checked its key may have written it.
-    pub unsafe fn carry_out(&self, guard: u64, direction: Direction, request: &CopyRequest) -> io::Result<usize> {
-        let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
-        let call = match direction {
-            Direction::ToPeer => libc::SYS_process_vm_writev,
-            Direction::FromPeer => libc::SYS_process_vm_readv,
-        };
-        let (pid, two, mut byte) = (pid.as_raw_nonzero().get(), 2_usize, 0_u8);
-        for (words, address) in [(&request.local, &raw mut byte as u64), (&request.remote, guard)] {
-            words[0].store(address, Relaxed);
-            words[1].store(1, Relaxed);
-        }
-        // SAFETY: each half is laid out as two `iovec`s. The peer that names our range could as well copy to it itself.
-        let moved =
-            unsafe { libc::syscall(call, pid, request.local.as_ptr(), two, request.remote.as_ptr(), two, 0_usize) };
-        usize::try_from(moved - 1).map_err(|_| io::Error::last_os_error())
-    }
-
-    /// Whether a thread of the process is certainly not in the middle of a copy, because it is stopped or asleep.
-    pub fn is_at_rest(&self, thread: u32) -> bool {
-        let Self::CrossMemory(pid) = self else { return false };
-        let state = process_state(format_args!("{}/task/{thread}", pid.as_raw_nonzero()));
-        state.is_some_and(|state| !matches!(state, 'R' | 'D'))
-    }
-
     /// A copy of one of the process's descriptors. It takes the same permission as cross-memory attach.
     pub fn copy_descriptor(&self, fd: RawFd) -> io::Result<OwnedFd> {
         let Self::CrossMemory(pid) = self else { return Err(Errno::PERM.into()) };
@@ -303,22 +257,6 @@ fn through_file(file: &crate::Descriptor, direction: Direction, local: libc::iov
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_request_that_was_cancelled_moves_nothing() {
-        let (request, _file) = crate::Segment::<CopyRequest>::create("test").unwrap();
-        let (memory, mut target) = (PeerMemory::CrossMemory(rustix::process::getpid()), [0; 3]);
-        let (to, guard) = (Extent::from(Span::sink(&mut target)), Guard::new().unwrap());
-        // SAFETY: the request names only this test's arrays.
-        let carry_out = || unsafe { memory.carry_out(guard.address(), Direction::FromPeer, &request) };
-        request.write(to, Span::source(&[1, 2, 3]).into());
-        assert_eq!(carry_out().unwrap(), 3);
-        request.write(to, Span::source(&[4, 5, 6]).into());
-        request.cancel();
-        assert_eq!(carry_out().unwrap(), 0);
-        assert_eq!(target, [1, 2, 3]);
-        assert!(!memory.is_at_rest(rustix::thread::gettid().as_raw_nonzero().get() as u32));
-    }
 
     #[test]
     fn a_write_behind_a_guard_that_is_gone_moves_nothing() {

@@ -78,10 +78,14 @@ impl<const N: usize> SharedBytes<N> {
     }
 }
 
+/// How large a file may be. Growing one past that raises SIGXFSZ, which would end the program.
+pub fn file_size_limit() -> usize {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.map_or(usize::MAX, |most| most as usize)
+}
+
 /// An anonymous file whose size nobody can change.
 pub fn sealed_file(name: &str, size: usize) -> io::Result<OwnedFd> {
-    // Growing a file past this limit raises SIGXFSZ, which would end the program.
-    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|most| most < size as u64) {
+    if size > file_size_limit() {
         return Err(rustix::io::Errno::FBIG.into());
     }
     let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -133,15 +137,19 @@ impl<T: Shared> Segment<T> {
         if rustix::fs::fstat(file)?.st_size < size as i64 {
             return Err(rustix::io::Errno::PROTO.into());
         }
-        let address = map_shared(file, 0, size)?;
-        let segment = Self {
-            root: NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?,
-            generation: Generation::current(),
-            owns: PhantomData,
-        };
+        let address = crate::reserve::draw_for(|| map_shared(file, 0, size))?;
+        // SAFETY: the mapping is new, and as large as `T`.
+        let segment = unsafe { Self::from_mapping(address)? };
         // SAFETY: the range is in the new mapping, which nothing refers to yet.
         unsafe { rustix::mm::mprotect(address, read_only.min(size), MprotectFlags::READ)? };
         Ok(segment)
+    }
+
+    /// # Safety
+    /// The address is that of a shared mapping as large as `T`, which nothing else owns.
+    pub(crate) unsafe fn from_mapping(address: *mut std::ffi::c_void) -> io::Result<Self> {
+        let root = NonNull::new(address.cast()).ok_or(rustix::io::Errno::NOMEM)?;
+        Ok(Self { root, generation: Generation::current(), owns: PhantomData })
     }
 }
 
@@ -211,38 +219,6 @@ pub fn view<T: Shared>(words: &[AtomicU64], offset: usize, count: usize) -> Opti
     Some(unsafe { std::slice::from_raw_parts(start, count) })
 }
 
-/// A ring of rows, each at least `LEAST` words long. Its bounds are checked once, and not for each row.
-#[derive(Clone, Copy)]
-pub struct Rows<'a, const LEAST: usize> {
-    words: &'a [AtomicU64],
-    mask: u32,
-    stride: usize,
-}
-
-impl<'a, const LEAST: usize> Rows<'a, LEAST> {
-    /// Takes `mask + 1` rows from the start of `words`, and returns the words after them too.
-    #[inline(always)]
-    pub fn new(words: &'a [AtomicU64], mask: u32, stride: usize) -> Option<(Self, &'a [AtomicU64])> {
-        let (words, rest) = words.split_at_checked((mask as usize + 1).checked_mul(stride)?)?;
-        (stride >= LEAST).then_some((Self { words, mask, stride }, rest))
-    }
-
-    #[inline(always)]
-    pub fn mask(&self) -> u32 {
-        self.mask
-    }
-
-    #[inline(always)]
-    pub fn row(&self, position: u32) -> &'a [AtomicU64] {
-        let start = (position & self.mask) as usize * self.stride;
-        // SAFETY: a masked position is at most `mask`, and `new` checked the rest.
-        unsafe {
-            std::hint::assert_unchecked(self.stride >= LEAST);
-            std::slice::from_raw_parts(self.words.as_ptr().add(start), self.stride)
-        }
-    }
-}
-
 /// Zeroes part of a segment, and gives its whole pages back to the system.
 pub fn release_pages<T: Shared>(values: &[T]) {
     let page = rustix::param::page_size();
@@ -261,6 +237,17 @@ pub fn release_pages<T: Shared>(values: &[T]) {
         zero(last, end);
     } else {
         zero(start, end);
+    }
+}
+
+/// Frees a vector's memory, and gives its whole pages back to the system, which the allocator might not.
+pub fn release_vector<T>(mut values: Vec<T>) {
+    values.clear();
+    let (page, room) = (rustix::param::page_size(), values.spare_capacity_mut().as_mut_ptr_range());
+    let (first, last) = (room.start.addr().next_multiple_of(page), room.end.addr() / page * page);
+    if first < last {
+        // SAFETY: the pages lie in the vector's allocation, and hold no value.
+        let _ = unsafe { rustix::mm::madvise(first as *mut _, last - first, Advice::LinuxDontNeed) };
     }
 }
 
@@ -287,14 +274,6 @@ mod tests {
         release_pages(&segment[3..2000]);
         let kept: Vec<usize> = (0..2048).filter(|&index| segment[index].load(Relaxed) != 0).collect();
         assert_eq!(kept, (0..3).chain(2000..2048).collect::<Vec<_>>());
-    }
-
-    #[test]
-    fn rows_wrap_around_and_never_leave_their_words() {
-        let words: [_; 9] = std::array::from_fn(|index| AtomicU64::new(index as u64));
-        let (rows, rest) = Rows::<2>::new(&words, 1, 4).unwrap();
-        assert_eq!((rows.row(7)[3].load(Relaxed), rows.row(8).len(), rest.len()), (7, 4, 1));
-        assert!(Rows::<2>::new(&words, 3, 4).is_none() && Rows::<2>::new(&words, 1, 1).is_none());
     }
 
     #[test]

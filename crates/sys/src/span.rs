@@ -39,6 +39,10 @@ impl<'a> Span<'a> {
         Self { address: bytes.as_mut_ptr() as usize, length: bytes.len() as u32, writable: true, borrows: PhantomData }
     }
 
+    pub fn of_word(word: &'a AtomicU64) -> Self {
+        Self { address: word.as_ptr() as usize, length: 8, writable: false, borrows: PhantomData }
+    }
+
     #[inline(always)]
     pub fn address(self) -> usize {
         self.address
@@ -71,31 +75,36 @@ impl<'a> Span<'a> {
     /// Copies as much as both spans have, in no set order. An aligned word is moved whole.
     #[inline(always)]
     pub fn fill(self, from: Span<'_>) {
-        /// Moves the first and the last `T` of the range, which between them cover it.
-        #[inline(always)]
-        unsafe fn ends<T: Copy>(from: *const u8, to: *mut u8, length: usize) {
-            #[repr(C, packed)]
-            struct Unaligned<T>(T);
-            let (last, from, to) = (length - size_of::<T>(), from.cast::<Unaligned<T>>(), to.cast::<Unaligned<T>>());
-            // SAFETY: the caller's ranges hold at least one `T`.
-            unsafe {
-                let (head, tail) = (from.read_volatile(), (last != 0).then(|| from.byte_add(last).read_volatile()));
-                to.write_volatile(head);
-                tail.into_iter().for_each(|tail| to.byte_add(last).write_volatile(tail));
-            }
-        }
+        let Ok(()) = self.fill_with(Plain, from);
+    }
+
+    #[inline(always)]
+    fn fill_with<S: Stores>(self, stores: S, from: Span<'_>) -> Result<(), S::Error> {
         let (length, from, to) =
             (self.len().min(from.len()), from.address as *const u8, self.writable_address() as *mut u8);
-        // SAFETY: both ranges are valid by construction. They may overlap when a program talks to itself.
+        /// Moves a `T` at each offset. It reads all first, as the ranges may overlap when a program talks to itself.
+        macro_rules! words {
+            ($type:ty: $($offset:expr),+) => {{
+                let words = [$(($offset, from.add($offset).cast::<Unaligned<$type>>().read_volatile().0)),+];
+                for (offset, value) in words {
+                    stores.word(to.add(offset), value.into(), size_of::<$type>())?;
+                }
+                Ok(())
+            }};
+        }
+        // SAFETY: both ranges are valid by construction, and each offset leaves room for its word.
         unsafe {
             match length {
-                8 => ends::<u64>(from, to, 8),
-                9..=16 => ends::<u64>(from, to, length),
-                17..=32 => ends::<u128>(from, to, length),
-                4..=7 => ends::<u32>(from, to, length),
-                2..=3 => ends::<u16>(from, to, length),
-                1 => ends::<u8>(from, to, 1),
-                _ => ptr::copy(std::hint::black_box(from), std::hint::black_box(to), length),
+                8 => words!(u64: 0),
+                33.. => stores.bytes(from, to, length),
+                9..=16 => words!(u64: 0, length - 8),
+                17.. => words!(u64: 0, 8, length - 16, length - 8),
+                4 => words!(u32: 0),
+                5..=7 => words!(u32: 0, length - 4),
+                2 => words!(u16: 0),
+                3 => words!(u16: 0, 1),
+                1 => words!(u8: 0),
+                0 => Ok(()),
             }
         }
     }
@@ -129,41 +138,92 @@ pub fn last_word_length(end: usize) -> usize {
     end.wrapping_sub(1) % 8 + 1
 }
 
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// The instructions with which a copy writes.
+pub(crate) trait Stores: Copy {
+    type Error;
+
+    /// # Safety
+    /// The size is 1, 2, 4 or 8, and `to` has room for that many of the value's low bytes.
+    unsafe fn word(self, to: *mut u8, value: u64, size: usize) -> Result<(), Self::Error>;
+
+    /// # Safety
+    /// Both ranges are valid, and have more than 32 bytes.
+    unsafe fn bytes(self, from: *const u8, to: *mut u8, length: usize) -> Result<(), Self::Error>;
+}
+
+#[derive(Clone, Copy)]
+struct Plain;
+
+impl Stores for Plain {
+    type Error = std::convert::Infallible;
+
+    #[inline(always)]
+    unsafe fn word(self, to: *mut u8, value: u64, size: usize) -> Result<(), Self::Error> {
+        // SAFETY: the caller vouches for the room.
+        unsafe {
+            match size {
+                1 => to.write_volatile(value as u8),
+                2 => to.cast::<Unaligned<u16>>().write_volatile(Unaligned(value as u16)),
+                4 => to.cast::<Unaligned<u32>>().write_volatile(Unaligned(value as u32)),
+                _ => to.cast::<Unaligned<u64>>().write_volatile(Unaligned(value)),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn bytes(self, from: *const u8, to: *mut u8, length: usize) -> Result<(), Self::Error> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { ptr::copy(std::hint::black_box(from), std::hint::black_box(to), length) };
+        Ok(())
+    }
+}
+
 /// Copies until either list ends. The last word of each piece lands after all that comes before it.
 #[inline(always)]
 pub fn copy(from: &[Span<'_>], to: &[Span<'_>]) {
+    let Ok(()) = copy_with(Plain, from, to);
+}
+
+#[inline(always)]
+pub(crate) fn copy_with<S: Stores>(stores: S, from: &[Span<'_>], to: &[Span<'_>]) -> Result<(), S::Error> {
     match (from, to) {
-        ([from], [to]) => copy_piece(*from, *to),
-        _ => copy_lists(from, to),
+        ([from], [to]) => copy_piece(stores, *from, *to),
+        _ => copy_lists(stores, from, to),
     }
 }
 
 #[inline(never)]
-fn copy_lists(from: &[Span<'_>], to: &[Span<'_>]) {
+fn copy_lists<S: Stores>(stores: S, from: &[Span<'_>], to: &[Span<'_>]) -> Result<(), S::Error> {
     let mut sinks = to.iter().copied();
-    let Some(mut sink) = sinks.next() else { return };
+    let Some(mut sink) = sinks.next() else { return Ok(()) };
     for mut source in from.iter().copied() {
         while !source.is_empty() {
             while sink.is_empty() {
-                let Some(next) = sinks.next() else { return };
+                let Some(next) = sinks.next() else { return Ok(()) };
                 sink = next;
             }
-            copy_piece(source, sink);
+            copy_piece(stores, source, sink)?;
             (source, sink) = (source.split(sink.len()).1, sink.split(source.len()).1);
         }
     }
+    Ok(())
 }
 
 #[inline(always)]
-fn copy_piece(from: Span<'_>, to: Span<'_>) {
+fn copy_piece<S: Stores>(stores: S, from: Span<'_>, to: Span<'_>) -> Result<(), S::Error> {
     let length = from.len().min(to.len());
     let body = length.saturating_sub(last_word_length(to.address + length));
     let ((from_body, from_tail), (to_body, to_tail)) = (from.split(body), to.split(body));
     if body != 0 {
-        to_body.fill(from_body);
+        to_body.fill_with(stores, from_body)?;
     }
     fence(Ordering::Release);
-    to_tail.fill(from_tail);
+    to_tail.split(8).0.fill_with(stores, from_tail)
 }
 
 #[cfg(test)]

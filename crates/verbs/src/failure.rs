@@ -45,6 +45,8 @@ pub enum KeyFault {
         "the memory behind the key is no longer mapped, or no longer writable: it was freed, unmapped, replaced or protected after it was registered"
     )]
     Unmapped,
+    #[error("the key's record cannot be mapped: the address space is full (ulimit -v)")]
+    OutOfReach,
 }
 
 fn overshoot(address: u64, length: u64, start: u64, size: u64) -> String {
@@ -100,13 +102,15 @@ pub enum NakReason {
     NoReceive,
     #[error("the kernel keeps its process out of the memory of the process that has the shared receive queue")]
     OutOfReach,
+    #[error("a process of its host is stopped in an atomic on that memory, which cannot be revoked")]
+    Locked,
 }
 
 impl NakReason {
     pub fn nak(self) -> Nak {
         match self {
             Self::Key(..) => Nak::RemoteAccess,
-            Self::ReceiveKey(..) | Self::OutOfReach => Nak::RemoteOperation,
+            Self::ReceiveKey(..) | Self::OutOfReach | Self::Locked => Nak::RemoteOperation,
             _ => Nak::InvalidRequest,
         }
     }
@@ -117,6 +121,10 @@ impl NakReason {
             Nak::RemoteOperation => WcStatus::RemoteOperation,
             _ => WcStatus::RemoteInvalidRequest,
         }
+    }
+
+    pub fn key_fault(self) -> Option<KeyFault> {
+        if let Self::Key(_, fault) | Self::ReceiveKey(_, fault) = self { Some(fault) } else { None }
     }
 
     /// The status of the receive that the request used up, if it used one.
@@ -184,6 +192,10 @@ pub enum NoResponse {
     Crowded,
     #[error("is out of reach: the port of pid {0} is down, by an injected fault")]
     PortDown(u32),
+    #[error("cannot take it while pid {0} is stopped, as only that process can finish what is in the way")]
+    Stopped(u32),
+    #[error("is out of reach: there is no memory for a way to it (see ulimit -v and -f)")]
+    NoMemory,
     #[error("never got it: --fault lost a packet on every try")]
     Lost,
 }

@@ -95,7 +95,6 @@ impl Access {
     pub const MAY_FAULT: Self = Self::from_bits_retain(1 << 31);
     /// No flag of verbs: some of the region's pages are gone, and only its own process knows which.
     pub const LOST_PAGES: Self = Self::from_bits_retain(1 << 30);
-    pub const PAGED: Self = Self::ON_DEMAND.union(Self::MAY_FAULT);
 
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)

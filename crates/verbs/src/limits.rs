@@ -17,8 +17,6 @@ pub const MAX_MW: usize = 1 << 16;
 /// Requests in one send queue, receive queue or shared receive queue.
 pub const MAX_WR: u32 = 1 << 15;
 pub const MAX_SGE: u32 = 32;
-/// Chained writes that share a system call. Each is two pieces of one copy.
-pub const MAX_WRITES_AT_ONCE: usize = 16;
 pub const MAX_INLINE: u32 = 1024;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 31;

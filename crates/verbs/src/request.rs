@@ -101,6 +101,11 @@ impl Operation {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
 
+    #[inline(always)]
+    pub fn takes_receive(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Write(_, Some(_)))
+    }
+
     /// How many bytes it moves, given the length of its scatter list.
     #[inline(always)]
     pub fn length_moved(&self, local: u32) -> u32 {
@@ -172,15 +177,6 @@ impl Payload<'_> {
             Self::Inline(bytes) => bytes.len() as u64,
         }
     }
-}
-
-/// A write with no immediate data, on a connection.
-#[derive(Clone, Copy, Debug)]
-pub struct PlainWrite<'a> {
-    pub id: u64,
-    pub flags: SendFlags,
-    pub remote: Remote,
-    pub payload: Payload<'a>,
 }
 
 impl SendRequest {

@@ -32,7 +32,7 @@ export! {
 export! {
     cancellable;
     "IBVERBS_1.1" fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut *mut c_void) -> c_int {
-        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).map(|channel| channel.fd.as_fd().as_raw_fd());
+        let descriptor = || output(cq, "cq").and(output(cq_context, "cq_context")).and(inner(channel)).inspect(|channel| channel.prepare_to_wait()).map(|channel| channel.fd.number());
         await_event("ibv_get_cq_event", descriptor, || {
             let Some(fired) = inner(channel)?.take_event() else { return Ok(false) };
             let handle = fired.events.token() as *mut ibv_cq;

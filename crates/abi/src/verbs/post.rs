@@ -2,10 +2,10 @@
 
 use arrayvec::ArrayVec;
 use ctypes::*;
-use engine::limits::{MAX_INLINE, MAX_WRITES_AT_ONCE};
+use engine::limits::MAX_INLINE;
 use engine::{
-    Access, Atomic, Binding, Destination, ImmOrInvalidate, Operation, Payload, PlainWrite, Poster, QueuePair,
-    ReceivePoster, Remote, SendFlags, SendRequest, Sge, Transport, WindowType,
+    Access, Atomic, Binding, Destination, ImmOrInvalidate, Operation, Payload, Poster, QueuePair, ReceivePoster,
+    Remote, SendFlags, SendRequest, Sge, Transport, WindowType,
 };
 use wire::{Qpn, Rkey};
 
@@ -13,8 +13,6 @@ use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, operations};
 
-const WRITE: u32 = 0;
-const SEND: u32 = 2;
 const INLINE: u32 = 1 << 3;
 const CHECKSUM: u32 = 1 << 4;
 
@@ -67,9 +65,9 @@ unsafe fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Err
     let remote = || Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) };
     let word = || Remote { address: atomic.remote_addr, rkey: Rkey(atomic.rkey) };
     let operation = match wr.opcode {
-        WRITE => Operation::Write(remote(), None),
+        0 => Operation::Write(remote(), None),
         1 => Operation::Write(remote(), Some(wr.imm_data)),
-        SEND => Operation::Send(ImmOrInvalidate::None),
+        2 => Operation::Send(ImmOrInvalidate::None),
         3 => Operation::Send(ImmOrInvalidate::Immediate(wr.imm_data)),
         4 => Operation::Read(remote()),
         5 => Operation::Atomic(word(), Atomic::CompareSwap { compare: atomic.compare_add, swap: atomic.swap }),
@@ -98,44 +96,7 @@ unsafe fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
     input_list(sge.address as *const u8, sge.length as usize, "an inline entry's addr")
 }
 
-/// A request with one buffer and no unusual flag, read as if it were a write.
 #[inline(always)]
-unsafe fn plain(wr: &ibv_send_wr) -> Option<PlainWrite<'_>> {
-    let (1, 0, Some(sge)) = (wr.num_sge, wr.send_flags & CHECKSUM, present(wr.sg_list.cast::<Sge>())) else {
-        return None;
-    };
-    let payload = match wr.send_flags & INLINE {
-        0 => Payload::Gather(std::slice::from_ref(sge)),
-        _ if sge.address == 0 => return None,
-        _ => Payload::Inline(bytes_of(sge).unwrap_or_default()),
-    };
-    // SAFETY: the member is two integers.
-    let rdma = unsafe { &wr.wr.rdma };
-    let remote = Remote { address: rdma.remote_addr, rkey: Rkey(rdma.rkey) };
-    Some(PlainWrite { id: wr.wr_id, flags: SendFlags::from_c(wr.send_flags), remote, payload })
-}
-
-/// Tries a plain send or write before anything else about it is decoded.
-#[inline(always)]
-unsafe fn post_plain(poster: &mut Poster<'_>, wr: &ibv_send_wr) -> bool {
-    let Some(PlainWrite { id, flags, remote, payload }) = plain(wr) else { return false };
-    match wr.opcode {
-        WRITE => poster.try_fast_path(id, flags, Operation::Write(remote, None), payload),
-        SEND => poster.try_fast_path(id, flags, Operation::Send(ImmOrInvalidate::None), payload),
-        _ => false,
-    }
-}
-
-/// Tries the plain writes at the head of a chain together. Returns the last of them if they were posted.
-#[inline(never)]
-unsafe fn post_writes<'a>(poster: &mut Poster<'_>, first: &'a ibv_send_wr) -> Option<&'a ibv_send_wr> {
-    let chain = || std::iter::successors(Some(first), |wr| present(wr.next)).take(MAX_WRITES_AT_ONCE);
-    let writes: ArrayVec<_, MAX_WRITES_AT_ONCE> =
-        chain().map_while(|wr| plain(wr).filter(|_| wr.opcode == WRITE)).collect();
-    (writes.len() > 1 && poster.try_writes(&writes)).then(|| chain().nth(writes.len() - 1))?
-}
-
-#[inline(never)]
 unsafe fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
     let request = request(wr, pair)?;
     let list = match request.operation {
@@ -148,7 +109,7 @@ unsafe fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) 
         _ if wr.send_flags & INLINE == 0 || request.operation.fills_local_memory() => Payload::Gather(list),
         [only] => Payload::Inline(bytes_of(only)?),
         _ => {
-            poster.check(&request, Payload::Gather(list), 0)?;
+            pair.check_entries(list.len())?;
             pair.check_inline(list.iter().map(|sge| u64::from(sge.length)).sum())?;
             joined = ArrayVec::<u8, { MAX_INLINE as usize }>::new();
             for sge in list {
@@ -180,66 +141,22 @@ unsafe fn post_receives(mut poster: ReceivePoster<'_>, current: &mut *mut ibv_re
     Ok(())
 }
 
-/// Tries a request that is alone and small. Whatever is wrong with it is left for the general way to say.
-#[inline(always)]
-unsafe fn post_small(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
-    let (pair, wr) = (&inner(qp).ok()?.pair, present(wr).filter(|wr| wr.next.is_null())?);
-    let PlainWrite { id, flags, remote, payload } = plain(wr)?;
-    let done = match wr.opcode {
-        SEND => pair.try_small(id, flags, Operation::Send(ImmOrInvalidate::None), payload),
-        WRITE => pair.try_small(id, flags, Operation::Write(remote, None), payload),
-        _ => false,
-    };
-    done.then_some(())
-}
-
-#[inline(never)]
-unsafe fn post_sends(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> Result<(), Error> {
-    with_bad_wr(first, bad_wr, |current| {
-        let pair = &inner(qp)?.pair;
-        let mut poster = pair.poster();
-        let mut may_join = true;
-        while let Some(wr) = present(*current) {
-            if may_join && wr.opcode == WRITE && !wr.next.is_null() {
-                match post_writes(&mut poster, wr) {
-                    Some(last) => *current = last.next,
-                    None => may_join = false,
-                }
-                continue;
-            }
-            if !post_plain(&mut poster, wr) {
-                post_one(pair, &mut poster, wr)?;
-            }
-            *current = wr.next;
-        }
-        Ok(())
-    })
-}
-
-/// As [`post_small`], for a receive of one buffer.
-#[inline(always)]
-unsafe fn post_lone_receive(qp: *mut ibv_qp, wr: *mut ibv_recv_wr) -> Option<()> {
-    let wr = present(wr).filter(|wr| wr.next.is_null() && wr.num_sge == 1)?;
-    inner(qp).ok()?.pair.try_receive(wr.wr_id, present(wr.sg_list.cast::<Sge>())?).then_some(())
-}
-
-#[inline(never)]
-unsafe fn post_own_receives(
-    qp: *mut ibv_qp,
-    first: *mut ibv_recv_wr,
-    bad_wr: *mut *mut ibv_recv_wr,
-) -> Result<(), Error> {
-    with_bad_wr(first, bad_wr, |current| post_receives(inner(qp)?.pair.receive_poster()?, current))
-}
-
 operations! {
     data_path;
     fn ibv_post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad_wr: *mut *mut ibv_send_wr) -> OrErrno {
-        if post_small(qp, wr).is_some() { Ok(()) } else { post_sends(qp, wr, bad_wr) }
+        with_bad_wr(wr, bad_wr, |current| {
+            let pair = &inner(qp)?.pair;
+            let mut poster = pair.poster();
+            while let Some(wr) = present(*current) {
+                post_one(pair, &mut poster, wr)?;
+                *current = wr.next;
+            }
+            Ok(())
+        })
     }
 
     fn ibv_post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> OrErrno {
-        if post_lone_receive(qp, wr).is_some() { Ok(()) } else { post_own_receives(qp, wr, bad_wr) }
+        with_bad_wr(wr, bad_wr, |current| post_receives(inner(qp)?.pair.receive_poster()?, current))
     }
 
     fn ibv_post_srq_recv(srq: *mut ibv_srq, wr: *mut ibv_recv_wr, bad_wr: *mut *mut ibv_recv_wr) -> OrErrno {

@@ -51,8 +51,8 @@ impl Traffic {
     }
 
     /// Counts a message on each cable between two adapters. One that stays in its adapter crosses none.
-    pub fn count(&self, from: u16, to: u16, bytes: u32, packets: u32) {
-        let words = u64::from(bytes.div_ceil(4)) + u64::from(packets) * WORDS_PER_PACKET;
+    pub fn count(&self, from: u16, to: u16, bytes: u64, packets: u32) {
+        let words = bytes.div_ceil(4) + u64::from(packets) * WORDS_PER_PACKET;
         let mut ends = [from, to];
         while ends[0] != ends[1] {
             // Walk both ends up the tree until they meet, always moving the one further from the root.

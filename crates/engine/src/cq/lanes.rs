@@ -8,6 +8,16 @@ use super::{CompletionQueue, Inner};
 
 /// A lane is no longer polled after this many polls have found nothing in it.
 const IDLE_POLLS: u32 = 4096;
+/// More than an arena has lanes, so that only a chain which a peer has corrupted is cut short.
+const MOST_CHAINED: usize = 1 << 15;
+
+impl Inner {
+    fn activate(&mut self, process: usize) {
+        if self.active.iter().all(|&(known, _)| known != process) {
+            self.active.push((process, 0));
+        }
+    }
+}
 
 impl CompletionQueue {
     /// Needs no lock. A thread that collects sets each flag before it clears the one that is read before it: `needs_scan`,
@@ -20,47 +30,70 @@ impl CompletionQueue {
     /// Moves everything that has arrived into the private queue.
     #[inline(always)]
     pub(super) fn collect(&self, inner: &mut Inner) {
-        if !inner.active.is_empty() || self.live.needs_scan.load(Acquire) != 0 {
-            self.collect_active(inner);
+        if self.may_have_arrivals() && self.survey(inner) {
+            self.take_arrivals(inner);
         }
     }
 
+    /// Brings the list of busy lanes up to date. Returns whether any has entries.
     #[inline(never)]
-    fn collect_active(&self, inner: &mut Inner) {
+    pub(super) fn survey(&self, inner: &mut Inner) -> bool {
         if self.live.needs_scan.load(Acquire) != 0 {
             self.has_active_lanes.store(true, Relaxed);
             self.live.needs_scan.store(0, SeqCst);
-            for process in self.live.newly_active.drain() {
-                if inner.active.iter().all(|&(known, _)| known != process) {
-                    inner.active.push((process, 0));
+            self.live.newly_active.drain().for_each(|process| inner.activate(process));
+        }
+        let (arena, mut has_entries) = (&self.process.arena, false);
+        inner.active.retain_mut(|(process, idle)| {
+            // A lane that cannot be mapped just now is tried again.
+            let Some(lane) = arena.lane_of(&self.live, *process) else {
+                return self.live.lanes[*process].load(Relaxed) != 0;
+            };
+            *idle = if lane.has_entries() || arena.follow_lane(&self.live, *process, lane) { 0 } else { *idle + 1 };
+            has_entries |= *idle == 0;
+            *idle % IDLE_POLLS != IDLE_POLLS - 1 || !lane.deactivate()
+        });
+        self.has_active_lanes.store(!inner.active.is_empty(), Release);
+        has_entries
+    }
+
+    #[inline(never)]
+    pub(super) fn take_arrivals(&self, inner: &mut Inner) {
+        let (Inner { active, entries, .. }, arena) = (&mut *inner, &self.process.arena);
+        self.live.holds_unpolled.value.store(1, Relaxed);
+        self.is_empty.store(false, Relaxed);
+        for &(process, _) in active.iter() {
+            for lane in std::iter::from_fn(|| arena.lane_of(&self.live, process)).take(MOST_CHAINED) {
+                self.completions_of(lane).for_each(|completion| *entries.add() = completion);
+                if !arena.follow_lane(&self.live, process, lane) {
+                    break;
                 }
             }
         }
-        let (Inner { active, entries, .. }, own) = (&mut *inner, &*self.process);
-        active.retain_mut(|(process, idle)| {
-            let Some(lane) = own.arena.lane_of(&self.live, *process) else { return false };
-            *idle = if lane.has_entries() { 0 } else { *idle + 1 };
-            if *idle == 0 {
-                self.live.holds_unpolled.value.store(1, Relaxed);
-                self.is_empty.store(false, Relaxed);
-                self.completions_of(lane).for_each(|completion| *entries.add() = completion);
-            }
-            *idle % IDLE_POLLS != IDLE_POLLS - 1 || !lane.deactivate(own)
-        });
-        self.has_active_lanes.store(!active.is_empty(), Release);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
         }
+        self.note_taken(inner);
+    }
+
+    /// Collects from the lanes whose writers `picks`, even if one has died before it could say that its lane is busy.
+    /// Returns the numbers of those processes.
+    pub(super) fn collect_all(&self, inner: &mut Inner, picks: impl Fn(ProcessId) -> bool) -> Vec<usize> {
+        let is_picked =
+            |process: &usize| self.process.arena.lane_of(&self.live, *process).is_some_and(|lane| picks(lane.writer()));
+        let picked = Vec::from_iter((0..MAX_PROCESSES).filter(is_picked));
+        picked.iter().for_each(|&process| inner.activate(process));
+        self.survey(inner).then(|| self.take_arrivals(inner));
+        picked
     }
 
     /// Takes a lane's entries, and frees the slots of their receives.
     fn completions_of(&self, lane: &Lane) -> impl Iterator<Item = verbs::Completion> {
         std::iter::from_fn(|| lane.pop()).take(shm::MAX_LANE_SLOTS).filter_map(|(place, received)| {
             let receives = self.process.arena.receives(place.queue)?;
-            (receives.record.epoch.load(SeqCst) == place.epoch).then(|| {
+            (receives.epoch() == place.epoch).then(|| {
                 let receive = receives.at(place.slot);
-                let mut completion = received.completion(receive.id());
-                self.process.set_origin(&mut completion);
+                let completion = self.completion_of(receive.id(), &received);
                 receives.release(&receive);
                 completion
             })
@@ -80,11 +113,9 @@ impl CompletionQueue {
         if inner.block.is_none() {
             return;
         }
-        let lanes = (0..MAX_PROCESSES).filter_map(|process| Some((process, arena.lane_of(&self.live, process)?)));
-        for (process, lane) in lanes.filter(|(_, lane)| has_ended(lane.writer())) {
-            let may_owe_event = (interrupted || lane.is_being_written()) && self.expects_event.load(SeqCst);
-            self.collect(&mut inner);
-            arena.close_lane(&*self.process, &self.live, process, |writer| !has_ended(writer));
+        for process in self.collect_all(&mut inner, &has_ended) {
+            let may_owe_event = interrupted && self.expects_event.load(SeqCst);
+            arena.close_lane(&self.live, process, |writer| !has_ended(writer));
             if let Some(channel) = self.options.channel.as_ref().filter(|_| may_owe_event) {
                 let events = &self.live.events;
                 let lost = if events.is_armed() {

@@ -41,10 +41,19 @@ pub trait Producers: Send + Sync {
     fn handle_signals(&self, qpn: Qpn);
 }
 
-/// Serves the rings through which peers on this host send requests.
+/// The rings through which this process and its peers on this host send requests.
 pub trait Rings: Send + Sync {
-    /// Unless the caller `may_sleep`, it will be back in a moment.
-    fn poll(&self, cqs: &CqTable, may_sleep: bool);
+    /// Serves the peers' requests, and completes ours. A caller that `is_polling` will be back in a moment.
+    fn poll(&self, cqs: &CqTable, is_polling: bool);
+
+    /// Only completes ours.
+    fn settle(&self, cqs: &CqTable);
+
+    /// As [`Self::poll`], for a thread that may sleep next. If it `takes_back`, it executes itself those of its signalled
+    /// requests that have not been served.
+    fn finish(&self, cqs: &CqTable, takes_back: bool);
+
+    fn are_in_use(&self) -> bool;
 }
 
 /// The completion queues of one device, and what their polls drive.
@@ -87,12 +96,15 @@ pub struct CompletionQueue {
     /// is never empty.
     is_empty: AtomicBool,
     has_active_lanes: AtomicBool,
-    /// These three are hints: how many polls there have been, how many when one last found something, and a time.
+    /// These four are hints: how many polls there have been, how many when one last found something, when the clock was
+    /// last read, and the mask of the polls that read it.
     polls: AtomicU32,
     fruitful_poll: AtomicU32,
     looked_at: AtomicU64,
+    look_mask: AtomicU32,
     channel_events: UnackedEvents,
     expects_event: AtomicBool,
+    is_event_driven: AtomicBool,
 }
 
 struct Inner {
@@ -127,11 +139,12 @@ impl CompletionQueue {
         options.channel.iter().try_for_each(|channel| context.check_owns(&channel.context, "completion channel"))?;
         let process = &table.process;
         let cq = table.queues.add(|slot| {
+            let record = process.arena.cq_record(slot).ok_or(Error::NoMemory)?;
+            let entries = Fifo::try_with_capacity(size as usize + 1).ok_or(Error::NoMemory)?;
             let block = process.allocate(size_of::<CqLive>())?;
             let live =
                 Part::<CqLive>::new(&process.own.arena, |arena| arena.at(block.offset).expect("allocated to fit"));
             live.room.store(size, Relaxed);
-            let record = &process.arena.published.cqs[slot];
             record.lane_mask.store((size + 1).next_power_of_two().clamp(16, MAX_LANE_SLOTS as u32) - 1, Relaxed);
             record.has_timestamps.store(options.timestamps.into(), Relaxed);
             record.channel.store(options.channel.as_ref().map_or(0, |channel| channel.serial), Relaxed);
@@ -139,7 +152,6 @@ impl CompletionQueue {
                 .channel_fd
                 .store(options.channel.as_ref().map_or(0, |channel| channel.fd.as_fd().as_raw_fd() as u32), Relaxed);
             record.live.store(block.offset, Release);
-            let entries = Fifo::with_capacity((size as usize + 1).min(1 << 16));
             Ok(Arc::new(Self {
                 context: context.clone(),
                 slot,
@@ -163,6 +175,8 @@ impl CompletionQueue {
                 polls: AtomicU32::new(0),
                 fruitful_poll: AtomicU32::new(0),
                 looked_at: AtomicU64::new(0),
+                look_mask: AtomicU32::new(0),
+                is_event_driven: AtomicBool::new(false),
                 has_waiting: AtomicBool::new(false),
                 channel_events: UnackedEvents::default(),
                 expects_event: AtomicBool::new(false),
@@ -297,14 +311,16 @@ impl CompletionQueue {
     /// Its queue pairs are gone, and with them every producer.
     pub(crate) fn release(&self) {
         let (own, arena) = (&*self.process, &self.process.arena);
-        self.drain_lanes();
-        let Some(block) = self.inner.lock().block.take() else { return };
+        let mut inner = self.inner.lock();
+        let Some(block) = inner.block.take() else { return };
+        self.collect_all(&mut inner, |_| true);
+        drop(inner);
         self.options.channel.iter().for_each(|channel| channel.leave(self.slot));
         self.waiting.lock().clear();
         for process in 0..MAX_PROCESSES {
-            arena.close_lane(own, &self.live, process, |_| false);
+            arena.close_lane(&self.live, process, |_| false);
         }
-        arena.published.cqs[self.slot].live.store(0, Release);
+        arena.cq_record(self.slot).inspect(|record| record.live.store(0, Release));
         own.free(block);
         self.table.queues.remove(self.slot);
     }

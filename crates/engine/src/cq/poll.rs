@@ -4,56 +4,74 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering::*, fence};
 
-use shm::{Arming, slot_of};
+use shm::{Arming, Server, slot_of};
 use verbs::Completion;
 use wire::{Code, WcStatus};
 
-use super::{CompletionQueue, Retry};
+use super::{CompletionQueue, Inner, Retry};
 use crate::error::{Error, Result};
 use crate::report::{note, report};
 
 /// How many waiting queue pairs one poll retries.
 const RETRIES_PER_POLL: usize = 8;
-/// Rings are served by each poll that would find nothing, and by one in this many of the others.
+/// The links are served by each poll that would find nothing, and by one in this many of the others, so that no source of
+/// completions can starve another.
 const POLLS_PER_TURN: u32 = 16;
-/// The clock is read once in this many polls. If they were all empty and took no longer than this, the thread is spinning.
+/// The clock is read once in at most this many polls, and as often as it takes for no more nanoseconds than these to pass.
 const POLLS_PER_LOOK: u32 = 64;
-const SPINNING_NANOS: u64 = 100_000;
+const LOOK_NANOS: u64 = 10_000;
 
 impl CompletionQueue {
     /// Hands over up to `most` completions, oldest first. Fails once a queue that has overflowed is empty.
     #[inline(always)]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        let (polls, is_armed) = (self.polls.load(Relaxed).wrapping_add(1), self.expects_event());
+        let (polls, was_empty, table) =
+            (self.polls.load(Relaxed).wrapping_add(1), self.is_empty.load(Relaxed), &*self.table);
         self.polls.store(polls, Relaxed);
-        if self.is_empty.load(Relaxed) || polls.is_multiple_of(POLLS_PER_TURN) {
-            self.table.rings.poll(&self.table, is_armed);
+        let is_polling = self.process.count_poll(|| !was_empty && self.expects_event());
+        if is_polling
+            && (polls & self.look_mask.load(Relaxed) == 0
+                || self.process.arena.live.presence.server() == Server::Nobody)
+        {
+            self.look_around(polls);
+        }
+        let is_turn = polls.is_multiple_of(POLLS_PER_TURN);
+        if was_empty || is_turn {
+            table.rings.poll(table, is_polling);
             if self.has_waiting.load(Relaxed) {
                 self.retry_waiting(RETRIES_PER_POLL);
             }
         }
         if self.may_have_arrivals() {
-            self.collect_up_to(most);
+            self.collect_in_order();
         }
-        if !self.table.poll_owner.is_idle() && self.is_empty.load(Relaxed) {
-            self.table.poll_owner.poll(is_armed);
+        if !table.poll_owner.is_idle() && (self.is_empty.load(Relaxed) || is_turn) {
+            table.poll_owner.poll(is_polling);
         }
         let count = if self.is_empty.load(Relaxed) { 0 } else { self.take(most, take)? };
         if count != 0 {
             self.fruitful_poll.store(polls, Relaxed);
         }
-        let has_helped = count == 0 && self.process.help_to_copy();
-        if polls.is_multiple_of(POLLS_PER_LOOK) && !is_armed {
-            self.look_around(polls.wrapping_sub(self.fruitful_poll.load(Relaxed)) >= POLLS_PER_LOOK / 2 && !has_helped);
-        }
         Ok(count)
     }
 
+    /// A message may answer a request of ours. As on a card, that request's completion then comes first.
     #[inline(never)]
-    fn collect_up_to(&self, most: usize) {
-        let mut inner = self.inner.lock();
-        if inner.entries.len() < most {
-            self.collect(&mut inner);
+    fn collect_in_order(&self) {
+        let has_arrivals = self.survey(&mut self.inner.lock());
+        if has_arrivals {
+            self.table.rings.settle(&self.table);
+            self.take_arrivals(&mut self.inner.lock());
+        }
+    }
+
+    /// Lets polls do without the lock, if nothing is left in the queue.
+    #[inline(always)]
+    pub(super) fn note_taken(&self, inner: &Inner) {
+        if inner.entries.is_empty() {
+            self.is_empty.store(!inner.overrun, Relaxed);
+            self.live.holds_unpolled.value.store(0, Relaxed);
+            self.set_room(inner.size);
         }
     }
 
@@ -64,7 +82,10 @@ impl CompletionQueue {
             && let Some(completion) = inner.entries.remove_front()
         {
             if !completion.is_receive() {
-                self.process.arena.live.qps[slot_of(completion.qpn)].own.retired.store(completion.retires, Release);
+                self.process
+                    .arena
+                    .qp_live(slot_of(completion.qpn))
+                    .inspect(|live| live.retired.store(completion.retires, Release));
             }
             if completion.status != WcStatus::Success {
                 self.note_failure(completion, &mut failed);
@@ -74,11 +95,8 @@ impl CompletionQueue {
         }
         if count == 0 && inner.overrun && inner.entries.is_empty() {
             return Err(Error::Overrun(inner.size));
-        } else if count != 0 && inner.entries.is_empty() {
-            self.is_empty.store(!inner.overrun, Relaxed);
-            self.live.holds_unpolled.value.store(0, Relaxed);
-            self.set_room(inner.size);
         }
+        self.note_taken(&inner);
         drop(inner);
         if count != 0 && !self.table.poll_owner.is_idle() {
             self.table.poll_owner.note_completions();
@@ -99,11 +117,19 @@ impl CompletionQueue {
     }
 
     #[inline(never)]
-    fn look_around(&self, is_idle: bool) {
-        let now = self.process.publish_poll();
-        if now.saturating_sub(self.looked_at.swap(now, Relaxed)) < SPINNING_NANOS && is_idle {
-            self.process.give_way(now);
-            self.looked_at.store(sys::clock(), Relaxed);
+    fn look_around(&self, polls: u32) {
+        let (now, mask) = (self.process.show_presence(), self.look_mask.load(Relaxed));
+        let is_spinning = now.saturating_sub(self.looked_at.load(Relaxed)) < LOOK_NANOS;
+        self.looked_at.store(now, Relaxed);
+        self.look_mask.store(if is_spinning { (2 * mask + 1) % POLLS_PER_LOOK } else { mask / 4 }, Relaxed);
+        if is_spinning && mask == POLLS_PER_LOOK - 1 {
+            if self.is_event_driven() && !self.expects_event() {
+                self.is_event_driven.store(false, Relaxed);
+            }
+            if polls.wrapping_sub(self.fruitful_poll.load(Relaxed)) >= POLLS_PER_LOOK / 2 && self.process.give_way(now)
+            {
+                self.looked_at.store(self.process.show_presence(), Relaxed);
+            }
         }
     }
 
@@ -140,20 +166,31 @@ impl CompletionQueue {
 
     /// Whether the program has armed the queue and not yet taken the event, and so may be asleep.
     #[inline(always)]
-    pub(crate) fn expects_event(&self) -> bool {
+    fn expects_event(&self) -> bool {
         self.expects_event.load(Relaxed)
+    }
+
+    /// Whether the program may sleep until a send completes, as it has armed the queue for that since it last spun on it.
+    #[inline(always)]
+    pub(crate) fn is_event_driven(&self) -> bool {
+        self.is_event_driven.load(Relaxed)
     }
 
     /// Asks for one event, for the next completion of that kind.
     pub fn arm(&self, arming: Arming) {
+        // Nobody would raise the event of a request that was posted before now, so that is finished here.
+        let is_news = arming == Arming::Any && self.has_channel() && !self.is_event_driven();
+        if is_news {
+            self.is_event_driven.store(true, SeqCst);
+        }
         self.expects_event.store(true, Relaxed);
         self.live.events.arm(arming);
         // Either a producer sees the queue armed, or the poll that follows sees its completion. The fence sees to that
         // for other processes, and the lock for this one.
         fence(SeqCst);
         drop(self.inner.lock());
-        self.process.stop_serving();
-        self.table.rings.poll(&self.table, true);
+        self.process.expect_sleep();
+        self.table.rings.finish(&self.table, is_news);
         if self.has_waiting.load(Relaxed) {
             self.retry_waiting(usize::MAX);
         }

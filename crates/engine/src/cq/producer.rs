@@ -2,19 +2,21 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use shm::RecvCompletion;
 use sys::{LockGuard, clock};
 use verbs::Completion;
 use wire::WcStatus;
 
 use super::{CompletionQueue, Inner};
 
-/// Adds a run of at least one completion, with the queue locked.
+/// Adds a run of completions, with the queue locked.
 #[must_use = "it must be finished"]
 pub struct Producer<'a> {
     cq: &'a CompletionQueue,
     inner: LockGuard<'a, Inner>,
     timestamp: u64,
     is_solicited: bool,
+    is_unused: bool,
 }
 
 impl CompletionQueue {
@@ -28,7 +30,7 @@ impl CompletionQueue {
         }
         // From here on a poll waits for the lock, as the program may see a later request's bytes and expect these by then.
         self.is_empty.store(false, Relaxed);
-        Producer { cq: self, inner, timestamp, is_solicited: false }
+        Producer { cq: self, inner, timestamp, is_solicited: false, is_unused: true }
     }
 
     #[inline(always)]
@@ -36,6 +38,13 @@ impl CompletionQueue {
         let mut producer = self.producer(completion.is_receive());
         producer.push(completion, solicited);
         producer.finish();
+    }
+
+    #[inline(always)]
+    pub(super) fn completion_of(&self, id: u64, received: &RecvCompletion) -> Completion {
+        let mut completion = received.completion(id);
+        self.process.set_origin(&mut completion);
+        completion
     }
 
     /// What waits in the lanes counts against the size too.
@@ -53,17 +62,23 @@ impl Producer<'_> {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, solicited: bool) {
         if !self.inner.overrun {
+            self.is_unused = false;
             self.is_solicited |= solicited || completion.status != WcStatus::Success;
             *self.inner.entries.add() = Completion { timestamp: self.timestamp, ..completion };
         }
     }
 
+    #[inline(always)]
+    pub fn push_receive(&mut self, id: u64, received: &RecvCompletion, solicited: bool) {
+        self.push(self.cq.completion_of(id, received), solicited);
+    }
+
     /// Lets polls find them, and raises the event that is due.
     #[inline(always)]
     pub fn finish(self) {
-        let Self { cq, mut inner, is_solicited, .. } = self;
-        if inner.overrun {
-            return;
+        let Self { cq, mut inner, is_solicited, is_unused, .. } = self;
+        if is_unused {
+            return cq.note_taken(&inner);
         }
         if inner.entries.len() * 2 > inner.size as usize {
             cq.check_room(&mut inner);

@@ -91,6 +91,11 @@ impl Context {
         unused.into_iter().for_each(Device::keep_if_removed);
     }
 
+    /// As [`Self::with`], for an action that makes an object.
+    fn make<T>(&self, action: impl FnOnce(&Tables) -> Result<T>) -> Result<T> {
+        self.with(|tables| tables.process.reserve_for(0).and_then(|()| action(tables)))
+    }
+
     fn with<T>(&self, action: impl FnOnce(&Tables) -> Result<T>) -> Result<T> {
         let outcome = match &mut *self.device.locked() {
             Some(device) => action(&device.tables),
@@ -105,13 +110,13 @@ impl Context {
     }
 
     pub fn alloc_domain(&self) -> Result<Arc<Domain>> {
-        self.with(|tables| Domain::new(&self.state, &tables.keys))
+        self.make(|tables| Domain::new(&self.state, &tables.keys))
     }
 
     /// Without a file, the domain is this handle's alone.
     pub fn open_xrc_domain(&self, file: Option<BorrowedFd<'_>>, opening: XrcOpening) -> Result<Arc<XrcDomain>> {
         self.settings.require(self.settings.limits.capabilities.contains(Capabilities::XRC), "XRC")?;
-        self.with(|tables| XrcDomain::open(&self.state, &tables.process, file, opening))
+        self.make(|tables| XrcDomain::open(&self.state, &tables.process, file, opening))
     }
 
     pub fn alloc_device_memory(&self, length: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {
@@ -121,11 +126,11 @@ impl Context {
     }
 
     pub fn create_channel(&self) -> Result<Arc<Channel>> {
-        self.with(|tables| Channel::new(&self.state, &tables.process))
+        self.make(|tables| Channel::new(&self.state, &tables.cqs))
     }
 
     pub fn create_cq(&self, size: u32, options: CqOptions) -> Result<Arc<CompletionQueue>> {
-        self.with(|tables| CompletionQueue::new(&self.state, &tables.cqs, size, options))
+        self.make(|tables| CompletionQueue::new(&self.state, &tables.cqs, size, options))
     }
 
     pub fn create_srq(
@@ -136,7 +141,7 @@ impl Context {
         xrc: Option<(Arc<XrcDomain>, Arc<CompletionQueue>)>,
     ) -> Result<Arc<SharedReceiveQueue>> {
         self.state.check_owns(&domain.context, "protection domain")?;
-        self.with(|tables| SharedReceiveQueue::new(&tables.srqs, &tables.cqs, domain, max_wr, max_sge, xrc))
+        self.make(|tables| SharedReceiveQueue::new(&tables.srqs, &tables.cqs, domain, max_wr, max_sge, xrc))
     }
 
     pub fn create_qp(

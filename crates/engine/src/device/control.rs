@@ -12,7 +12,6 @@ use std::time::Duration;
 use agent::{Client, Command, Notice, Notices};
 use shm::{LockOwner, ProcessId, lkey_of};
 use sys::network::Watcher;
-use verbs::limits::MAX_QP;
 use wire::{AsyncEventType, Qpn};
 
 use super::Tables;
@@ -56,12 +55,7 @@ impl Tables {
         self.qps.links.server.recover(&self.cqs, &has_ended);
         let interrupted = self.process.arena.live.hazards.sweep(&has_ended);
         self.cqs.queues.all().iter().for_each(|cq| cq.recover(&has_ended, !interrupted.is_empty()));
-        for queue in interrupted.iter().map(|hazard| hazard.queue()) {
-            match queue.checked_sub(MAX_QP) {
-                None => self.qps.pairs.get(queue).iter().for_each(|qp| qp.recover_receives()),
-                Some(slot) => self.srqs.get(slot).iter().for_each(|srq| srq.queue.rebuild_in_place()),
-            }
-        }
+        interrupted.iter().for_each(|hazard| self.rebuild_receives(hazard.queue()));
         self.qps.drop_handles(&has_ended);
         // The dead may have been about to wake the progress thread, and requests may be waiting for them.
         self.process.arena.live.doorbell.ring_loudly();

@@ -1,12 +1,15 @@
 //! The thread that does what a card would do unasked: it retries requests on their timers, acts on what peers have
-//! signalled, serves their rings while no thread polls, and helps with their large copies. It sleeps for as long as there is none of that.
+//! signalled, and looks after the rings while no thread polls. It sleeps for as long as there is none of that.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::Duration;
+
+use verbs::limits::MAX_QP;
 
 use super::Tables;
 use crate::process::Peer;
@@ -59,6 +62,10 @@ impl Tables {
     /// Returns how soon to come back.
     fn progress(&self) -> Option<Duration> {
         let (live, pairs) = (&self.process.arena.live, &self.qps.pairs);
+        if live.has_stuck_lock.swap(0, SeqCst) != 0 {
+            self.process.break_stuck_locks();
+        }
+        live.queues_to_rebuild.drain().for_each(|queue| self.rebuild_receives(queue));
         live.signalled_qps.drain().filter_map(|slot| pairs.get(slot)).for_each(|qp| qp.handle_signals());
         live.signalled_srqs.drain().filter_map(|slot| self.srqs.get(slot)).for_each(|srq| srq.handle_signals());
         for cq in live.signalled_cqs.drain().filter_map(|slot| self.cqs.queues.get(slot)) {
@@ -67,11 +74,16 @@ impl Tables {
             }
         }
         let audit = crate::check::is_on().then(|| self.cqs.audit()).flatten();
-        let soonest = [self.follow_schedule(), self.qps.run_timers(), audit].into_iter().flatten().min();
-        if self.qps.links.server.serve_if_wanted(&self.cqs) | self.process.help_with_stream() {
-            Some(Duration::ZERO)
-        } else {
-            soonest
+        let (server, cqs) = (&self.qps.links.server, &self.cqs);
+        let soonest = [self.follow_schedule(), server.tick(&self.process), self.qps.run_timers(), audit];
+        if server.serve_if_wanted(cqs) { Some(Duration::ZERO) } else { soonest.into_iter().flatten().min() }
+    }
+
+    /// Takes back any receive of this queue that was claimed and then left. A queue pair's slot stands for its queue.
+    pub(super) fn rebuild_receives(&self, queue: usize) {
+        match queue.checked_sub(MAX_QP) {
+            None => self.qps.pairs.get(queue).iter().for_each(|qp| qp.recover_receives()),
+            Some(slot) => self.srqs.get(slot).iter().for_each(|srq| srq.queue.rebuild_in_place()),
         }
     }
 }

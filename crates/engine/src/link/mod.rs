@@ -72,9 +72,10 @@ impl Attempt {
     pub const FIRST: Self =
         Self { is_queued: false, wants_waking: false, waited: Duration::ZERO, delivery: Delivery::Whole };
 
+    /// Whether the queue pair would wait for it.
     #[inline(always)]
     pub fn may_pend(&self) -> bool {
-        self.delivery == Delivery::Whole
+        self.delivery == Delivery::Whole && self.waited != Self::ONLY.waited
     }
 }
 
@@ -148,13 +149,16 @@ pub enum Notice {
 
 impl Link {
     /// The link inside all wrappers.
-    #[inline]
+    #[inline(always)]
     pub fn innermost(&mut self) -> &mut Self {
-        match self {
-            Self::Capture(link) => link.inner.innermost(),
-            Self::Inject(link) => link.inner.innermost(),
-            Self::Check(link) => link.inner.innermost(),
-            _ => self,
+        let mut link = self;
+        loop {
+            link = match link {
+                Self::Capture(wrapper) => &mut wrapper.inner,
+                Self::Inject(wrapper) => &mut wrapper.inner,
+                Self::Check(wrapper) => &mut wrapper.inner,
+                _ => return link,
+            };
         }
     }
 
@@ -165,13 +169,13 @@ impl Link {
     }
 
     /// Refuses at posting time what it has no message for.
-    #[inline]
+    #[inline(always)]
     pub fn check_request(&mut self, operation: &Operation, payload: Payload<'_>) -> Result<()> {
         if let Self::Iwarp(_) = self.innermost() { iwarp::check_request(operation, payload) } else { Ok(()) }
     }
 
     /// How many of the backlog's requests it has.
-    #[inline]
+    #[inline(always)]
     pub fn pending(&mut self) -> usize {
         match self.innermost() {
             Self::Shm(link) => link.pending(),
@@ -182,9 +186,34 @@ impl Link {
         }
     }
 
+    /// Whether [`Self::poll`] should follow a submission at once, as a request has come back from the peer.
+    #[inline(always)]
+    pub fn has_news(&mut self) -> bool {
+        match self.innermost() {
+            Self::Shm(link) => link.has_news(),
+            Self::Datagram(link) => link.shm.has_news(),
+            _ => false,
+        }
+    }
+
     /// Takes the request that follows the pending ones. If it fails behind any, it is submitted again after them.
-    #[inline]
+    #[inline(always)]
     pub fn submit(
+        &mut self,
+        queue: &mut Locked<'_>,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        attempt: Attempt,
+    ) -> Result<Status, Failure> {
+        match self {
+            Self::Shm(link) if request.operation.opcode().is_message() => link.submit(queue, request, payload, attempt),
+            _ => self.submit_elsewhere(queue, request, payload, attempt),
+        }
+    }
+
+    /// The other links are out of line, so that a post on one host keeps its values in registers.
+    #[inline(never)]
+    fn submit_elsewhere(
         &mut self,
         queue: &mut Locked<'_>,
         request: &SendRequest,
@@ -196,11 +225,10 @@ impl Link {
             Self::Inject(link) => link.submit(queue, request, payload, attempt),
             _ if !request.operation.opcode().is_message() => self.run_locally(queue.qp, &request.operation),
             Self::Capture(link) => link.submit(queue, request, payload, attempt),
-            Self::Shm(link) => link.submit(queue, request, payload, attempt),
             Self::Datagram(link) => link.submit(queue, request, payload, attempt),
             Self::Roce(connection) => connection.submit(queue, request, payload),
             Self::Iwarp(Some(connection)) => connection.submit(queue.qp, request, payload),
-            Self::Iwarp(None) | Self::Unconnected => Err(Failure::NotConnected),
+            Self::Shm(_) | Self::Iwarp(None) | Self::Unconnected => Err(Failure::NotConnected),
         }
     }
 
@@ -231,13 +259,17 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
+        if let Self::Shm(link) = self { link.poll(queue) } else { self.poll_elsewhere(queue) }
+    }
+
+    #[inline(never)]
+    fn poll_elsewhere(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
         match self {
             Self::Check(link) => link.poll(queue),
             Self::Inject(link) => link.inner.poll(queue),
             Self::Capture(link) => link.poll(queue),
-            Self::Shm(link) => link.poll(queue),
             Self::Datagram(link) => link.shm.poll(queue),
             Self::Roce(connection) => connection.poll(queue),
             Self::Iwarp(Some(connection)) => connection.poll(queue),
@@ -245,14 +277,18 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self, queue: &mut Locked<'_>, notice: Notice) {
+        if let Self::Shm(link) = self { link.notify(queue.qp, notice) } else { self.notify_elsewhere(queue, notice) }
+    }
+
+    #[inline(never)]
+    fn notify_elsewhere(&mut self, queue: &mut Locked<'_>, notice: Notice) {
         match (self, notice) {
             (Self::Check(link), _) => link.notify(queue, notice),
             (Self::Inject(link), _) => link.notify(queue, notice),
             (Self::Capture(link), _) => link.inner.notify(queue, notice),
-            (Self::Shm(link), _) => link.notify(notice),
-            (Self::Datagram(link), _) => link.shm.notify(notice),
+            (Self::Datagram(link), _) => link.shm.notify(queue.qp, notice),
             (Self::Roce(connection), Notice::Modified) => connection.follow(queue.attributes),
             (Self::Roce(connection), Notice::Abandoned) => connection.abandon(queue.qp),
             (Self::Iwarp(Some(connection)), Notice::PortDown) => connection.lose_port(),

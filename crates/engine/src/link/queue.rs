@@ -1,9 +1,9 @@
 //! A queue pair as its link sees it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use agent::QpCounters;
-use shm::{QpLive, slot_of};
+use shm::{QpLive, QpRecord};
 use smallvec::SmallVec;
 use sys::{Part, Span};
 use verbs::{
@@ -22,7 +22,7 @@ use crate::responder::{Claimed, LocalResponder, Responder};
 use crate::rq::ReceiveQueue;
 
 /// Inline data up to this long waits in the backlog without an allocation.
-const SHORT_INLINE: usize = 64;
+const SHORT_INLINE: usize = 78;
 
 /// What never changes about a queue pair.
 pub struct QpInfo {
@@ -33,6 +33,8 @@ pub struct QpInfo {
     pub options: QpOptions,
     /// The protection domain's handle.
     pub domain: u32,
+    pub owner: Weak<dyn Owner>,
+    pub record: Part<QpRecord>,
     pub live: Part<QpLive>,
     /// Written under the queue pair's lock.
     pub counters: Part<QpCounters>,
@@ -58,7 +60,7 @@ impl QpInfo {
 
     #[inline(always)]
     pub fn port(&self) -> &Port {
-        self.process.port(self.process.arena.published.qps[slot_of(self.qpn)].port())
+        self.process.port(self.record.port())
     }
 
     /// Whether a fault has taken its port down.
@@ -69,7 +71,7 @@ impl QpInfo {
 
     #[inline]
     pub fn responder(&self) -> Responder<'_> {
-        Responder::new(&self.process.own, self.qpn)
+        Responder::of(&self.process.own, self.qpn, &self.record, &self.live)
     }
 
     #[inline]
@@ -101,6 +103,7 @@ pub struct Locked<'a> {
 pub struct Queued {
     pub request: SendRequest,
     payload: Stored,
+    length_moved: u32,
 }
 
 enum Stored {
@@ -114,21 +117,31 @@ impl Default for Queued {
     fn default() -> Self {
         let (flags, operation) = (SendFlags::empty(), Operation::Send(ImmOrInvalidate::None));
         let request = SendRequest { id: 0, flags, operation, destination: Destination::Connected };
-        Self { request, payload: Stored::One(Sge::default()) }
+        Self { request, payload: Stored::One(Sge::default()), length_moved: 0 }
     }
 }
 
 impl Queued {
     #[inline(always)]
     pub fn set(&mut self, request: &SendRequest, payload: Payload<'_>) {
-        self.request = *request;
+        let SendRequest { id, flags, operation, destination } = &mut self.request;
+        (*id, *flags, *operation) = (request.id, request.flags, request.operation);
+        // Only a datagram's is large.
+        match request.destination {
+            Destination::Connected => *destination = Destination::Connected,
+            other => *destination = other,
+        }
+        self.length_moved = request.operation.length_moved(payload.length() as u32);
         match payload {
             Payload::Gather(&[only]) => self.payload = Stored::One(only),
             Payload::Gather(list) => self.payload = Stored::Gather(SmallVec::from_slice(list)),
             Payload::Inline(bytes) if bytes.len() > SHORT_INLINE => self.payload = Stored::LongInline(bytes.into()),
             Payload::Inline(bytes) => {
-                self.payload = Stored::ShortInline([0; SHORT_INLINE], bytes.len() as u8);
-                if let Stored::ShortInline(room, _) = &mut self.payload {
+                if !matches!(self.payload, Stored::ShortInline(..)) {
+                    self.payload = Stored::ShortInline([0; SHORT_INLINE], 0);
+                }
+                if let Stored::ShortInline(room, length) = &mut self.payload {
+                    *length = bytes.len() as u8;
                     Span::sink(room).fill(Span::source(bytes));
                 }
             }
@@ -148,7 +161,7 @@ impl Queued {
     /// What its completion says, if it succeeds.
     #[inline]
     pub fn length_moved(&self) -> u32 {
-        self.request.operation.length_moved(self.payload().length() as u32)
+        self.length_moved
     }
 
     #[inline]
@@ -163,6 +176,10 @@ pub trait Owner: Send + Sync {
 
     /// Locks it and runs `action`. It then completes what has ended, and submits what may follow.
     fn with_link(&self, action: &mut dyn FnMut(&mut Link, &mut Locked<'_>));
+
+    /// Completes what has ended and submits what may follow, unless another thread has it locked. One that `is_idle` also
+    /// gives back the memory that a burst took.
+    fn try_advance(&self, is_idle: bool) -> bool;
 }
 
 /// The queue pairs of a device.

@@ -86,7 +86,12 @@ impl Links {
             return Ok(Link::Roce(Box::new(roce::Connection::open(endpoint, qp, attributes)?)));
         }
         // The tools see each request from start to end, so under them one goes through a ring only if it must.
-        let shm = ShmLink::open(qp, attributes, self.auditor.is_none() && !self.injector.faults.touch_requests());
+        let shm = ShmLink::open(
+            &self.server,
+            qp,
+            attributes,
+            self.auditor.is_none() && !self.injector.faults.touch_requests(),
+        );
         Ok(match shm.may_be_recorded(&self.process) {
             _ if is_datagram => capture::wrap(Link::Datagram(Box::new(Datagrams { shm, endpoint }))),
             true => capture::wrap(Link::Shm(shm)),

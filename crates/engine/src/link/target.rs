@@ -1,14 +1,13 @@
 //! Translates between the engine's requests and the transport's.
 
 use proto::message::{self as transport, Received, Violation, Work};
-use shm::RecvCompletion;
 use verbs::{Access, Atomic, Destination, NakReason, Remote, SendFlags, SendRequest};
 use wire::Qpn;
 use wire::roce::Nak;
 
 use super::QpInfo;
 use super::shm::Forwarder;
-use crate::responder::LocalResponder;
+use crate::responder::{LocalResponder, Message};
 
 pub fn work(qp: &QpInfo, request: &SendRequest, length: u32) -> Work {
     Work {
@@ -29,6 +28,11 @@ pub struct Target<'a> {
     pub owed_ack: Option<(&'a agent::OwedAck, wire::Psn, u32)>,
     /// Present for an XRC request whose shared receive queue is another process's.
     pub forwarder: Option<Forwarder<'a>>,
+}
+
+#[inline]
+fn message_of(source: Qpn, Received { written, length, tag, solicited }: Received) -> Message {
+    Message { extra: tag, is_write: written, solicited, ..Message::new(source, length) }
 }
 
 impl Target<'_> {
@@ -56,7 +60,7 @@ impl Target<'_> {
 impl transport::Target for Target<'_> {
     #[inline]
     fn check(&mut self, needs: Access, place: Remote, length: u32) -> Result<(), transport::NakReason> {
-        self.note(self.local.open(place, length, needs).map(drop))
+        self.note(self.local.open(place, length, needs))
     }
 
     #[inline]
@@ -73,7 +77,7 @@ impl transport::Target for Target<'_> {
     }
 
     fn flush(&mut self, place: Remote, length: Option<u32>, needs: Access) -> Result<(), transport::NakReason> {
-        self.note(self.local.open(place, length.unwrap_or(1), needs).map(drop))
+        self.note(self.local.open(place, length.unwrap_or(1), needs))
     }
 
     fn claim_receive(&mut self) -> Result<bool, transport::NakReason> {
@@ -96,19 +100,14 @@ impl transport::Target for Target<'_> {
     fn finish(&mut self, received: Received) -> Result<(), transport::NakReason> {
         // The program may end as soon as it sees the completion.
         let owe_ack = || self.owed_ack.into_iter().for_each(|(owed, psn, msn)| owed.set(psn, msn));
-        let completion = RecvCompletion {
-            is_write: received.written,
-            ..RecvCompletion::new(self.local.responder.qpn, self.peer, received.length)
-        };
-        let finished = self.local.finish(completion, received.tag, received.solicited, owe_ack);
+        let finished = self.local.finish(&message_of(self.peer, received), owe_ack);
         self.note(finished)
     }
 
     #[inline]
     fn try_finish(&mut self, received: Received) -> Result<bool, transport::NakReason> {
         let Some(forwarder) = &mut self.forwarder else { return self.finish(received).map(|()| true) };
-        let delivered =
-            forwarder.deliver(self.peer, (received.length, received.written), received.tag, received.solicited);
+        let delivered = forwarder.deliver(message_of(self.peer, received));
         self.note(delivered)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustix::rand::GetRandomFlags;
-use shm::{Block, KeyScope, MrEntry, key_slot, random_rkey};
+use shm::{Block, KeyRecord, KeyScope, MrEntry, key_slot, random_rkey};
 use sys::Unpoisoned;
 use wire::Rkey;
 
@@ -61,12 +61,23 @@ impl Keys {
         if *count == most {
             return Err(settings.blame_card(Error::Exhausted { what, most }));
         }
+        let process = &domain.table.process;
+        process.reserve_for(0).and_then(|()| self.taken.try_reserve(1).map_err(|_| Error::NoMemory))?;
+        // A second draw keeps the keys of a process that has few where they are found soonest.
+        let mut may_draw_again = true;
         let rkey = loop {
-            match random_rkey(u32::from_ne_bytes(random()?)) {
-                Some(rkey) if !self.taken.contains_key(&key_slot(rkey.0)) => break rkey,
+            let free =
+                random_rkey(u32::from_ne_bytes(random()?)).filter(|rkey| !self.taken.contains_key(&key_slot(rkey.0)));
+            match free {
+                Some(rkey)
+                    if process.arena.has_first_tier_free(key_slot(rkey.0)) || !std::mem::take(&mut may_draw_again) =>
+                {
+                    break rkey;
+                }
                 _ => {}
             }
         };
+        process.arena.add_key_record(key_slot(rkey.0)).ok_or(Error::NoMemory)?;
         *count += 1;
         domain.users.enter();
         self.taken.insert(key_slot(rkey.0), KeyState { rkey, domain: domain.clone(), usage: usage(rkey) });
@@ -92,6 +103,11 @@ impl Keys {
 }
 
 impl MrTable {
+    /// Absent once the key has been released.
+    pub(super) fn record(&self, key: Rkey) -> Option<&KeyRecord> {
+        self.process.arena.key_record(key_slot(key.0)).ok()
+    }
+
     pub fn regions(&self) -> Vec<MrEntry> {
         let entry = |taken: &KeyState| if let KeyUse::Region(state) = &taken.usage { Some(state.entry) } else { None };
         self.keys.locked().taken.values().filter_map(entry).collect()
@@ -109,7 +125,7 @@ impl MrTable {
 
     /// When this returns, nothing reaches memory through the key.
     pub fn withdraw_key(&self, key: Rkey) {
-        self.process.arena.published.keys[key_slot(key.0)].withdraw();
+        self.record(key).iter().for_each(|record| record.withdraw());
         let complain = |pid| {
             report(
                 "ibv_dereg_mr",
@@ -130,6 +146,7 @@ impl MrTable {
         let mut keys = self.keys.locked();
         keys.unbind(key_slot(key.0));
         let Some(taken) = keys.taken.remove(&key_slot(key.0)) else { return };
+        self.process.arena.remove_key_record(key_slot(key.0));
         taken.domain.users.leave();
         match taken.usage {
             KeyUse::Window { .. } => keys.windows -= 1,

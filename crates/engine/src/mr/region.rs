@@ -91,6 +91,8 @@ impl Checked {
     ) -> Result<Self> {
         check_access(access)?;
         let (start, settings) = (if access.contains(Access::ZERO_BASED) { 0 } else { start }, &table.process.settings);
+        // As in Linux, a region that may get windows counts as writable.
+        let writes = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
         if memory.length == 0 {
             return Err(Error::invalid("the length", 0, "at least 1"));
         } else if memory.address.max(start).checked_add(memory.length).is_none() {
@@ -101,16 +103,17 @@ impl Checked {
                 settings.limits.on_demand == OnDemand::Implicit || memory.length != u64::MAX,
                 "implicit on-demand paging",
             )?;
-            return Ok(Self { start, ..Self::own(memory, access) });
+            // While all of it stays mapped, the processor pages it in as well as the kernel would.
+            let is_followed = is_watched && table.auditor.is_none();
+            let found = is_followed.then(|| table.mappings.inspect(memory, writes).ok()).flatten();
+            let is_shared = found.filter(|found| !found.may_shrink).map(|found| found.is_shared);
+            let access = if is_shared.is_some() { access } else { access | Access::MAY_FAULT };
+            return Ok(Self { start, is_shared, ..Self::own(memory, access) });
         }
         Error::at_most("the length", memory.length, settings.limits.mr_size, "max_mr_size")
             .map_err(|error| settings.blame_card(error))?;
         let locked = if is_counted { LockedPages::default() } else { LockedPages::new(settings, memory)? };
-        // As in Linux, a region that may get windows counts as writable.
-        let found = table
-            .mappings
-            .inspect(memory, access.intersects(Access::LOCAL_WRITE | Access::MW_BIND))
-            .map_err(Error::Range)?;
+        let found = table.mappings.inspect(memory, writes).map_err(Error::Range)?;
         let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
         let describe = |backing| {
             table
@@ -134,7 +137,7 @@ impl Checked {
             memory,
             backing: self.backing.as_ref().map_or(0, |block| block.offset),
         };
-        own.arena.published.keys[key_slot(rkey.0)].publish(&entry);
+        table.record(rkey).iter().for_each(|record| record.publish(&entry));
         let pin = self.is_shared.map(|is_shared| Pin::new(memory, is_shared, own.clone(), rkey.0));
         own.pins.locked().extend(pin.map(|pin| (key_slot(rkey.0), pin)));
         entry
@@ -227,7 +230,7 @@ impl Region {
             return Err(Error::Rule("only a region of ordinary memory can be changed"));
         };
         let was_watched =
-            !self.table.process.arena.published.keys[key_slot(self.rkey.0)].access().contains(Access::MAY_FAULT);
+            self.table.record(self.rkey).is_some_and(|record| !record.access().contains(Access::MAY_FAULT));
         let same = (Memory { extent: old.memory, is_watched: was_watched }, old.start);
         let is_same = memory.is_none();
         let (memory, start) = memory.map_or(same, |memory| (memory, memory.extent.address));

@@ -75,7 +75,8 @@ impl MrTable {
                 Some(arena.resolve(key, user, binding.address, binding.length, needs).map_err(BindFault::Key)?)
             }
         };
-        arena.published.keys[slot].withdraw();
+        let record = self.record(binding.rkey).ok_or(BindFault::NoWindow)?;
+        record.withdraw();
         self.stop_users(binding.rkey);
         keys.unbind(slot);
         let Some(part) = opened else { return Ok(()) };
@@ -85,7 +86,7 @@ impl MrTable {
             *region = Some(region_slot);
         }
         arena.live.revoked.remove(slot);
-        arena.published.keys[slot].publish(&MrEntry {
+        record.publish(&MrEntry {
             rkey: binding.rkey,
             kind,
             domain,

@@ -7,12 +7,11 @@ use std::io;
 use std::sync::atomic::Ordering::*;
 
 use rustix::io::Errno;
-use shm::{KeyUser, Receive, Receives, Resolved};
-use smallvec::SmallVec;
-use sys::{Direction, Extent, PeerMemory, Span, Unpoisoned};
+use shm::{KeyUser, Resolved};
+use sys::{Direction, Extent, PeerMemory, Revocable, Revoked, Span, Unpoisoned};
 use verbs::{Access, KeyFault, NakReason, Sge};
 
-use super::{Peer, Process, own_memory_file, parallel_copy};
+use super::{Peer, Process, own_memory_file};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryFault {
@@ -41,14 +40,6 @@ pub struct Range<'a> {
     guard: u64,
 }
 
-impl Range<'_> {
-    /// Its bytes, if they are ordinary memory of this process.
-    #[inline(always)]
-    pub fn own_span(&self) -> Option<Span<'static>> {
-        (self.owner.is_own() && !self.is_on_demand()).then(|| own_span(self.extent))
-    }
-}
-
 impl std::ops::Deref for Range<'_> {
     type Target = Resolved;
 
@@ -61,7 +52,7 @@ impl std::ops::Deref for Range<'_> {
 /// What one or more keys of a process have opened.
 pub struct Ranges<'a> {
     owner: &'a Peer,
-    extents: SmallVec<[Extent; 2]>,
+    extents: Extents,
     /// Pages may be missing on either side of a copy, so only the kernel may make it.
     pub on_demand: bool,
     /// A region has lost pages, and only its own process knows which.
@@ -69,23 +60,63 @@ pub struct Ranges<'a> {
     guard: u64,
 }
 
+/// Nearly every request has one, which then needs no memory of its own.
+#[derive(Default)]
+struct Extents {
+    one: Option<Extent>,
+    /// All of them, once there are several.
+    many: Vec<Extent>,
+}
+
+impl Extents {
+    #[inline(always)]
+    fn push(&mut self, extent: Extent) {
+        match self.one {
+            None => self.one = Some(extent),
+            Some(first) => self.many = Self::grown(std::mem::take(&mut self.many), first, extent),
+        }
+    }
+
+    #[inline(never)]
+    fn grown(mut many: Vec<Extent>, first: Extent, next: Extent) -> Vec<Extent> {
+        many.extend([first, next].into_iter().skip(usize::from(!many.is_empty())));
+        many
+    }
+}
+
+impl std::ops::Deref for Extents {
+    type Target = [Extent];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Extent] {
+        if self.many.is_empty() { self.one.as_slice() } else { &self.many }
+    }
+}
+
+impl<'a> From<Range<'a>> for Ranges<'a> {
+    #[inline(always)]
+    fn from(range: Range<'a>) -> Self {
+        let mut ranges = Self::new(range.owner);
+        ranges.push(range);
+        ranges
+    }
+}
+
 impl<'a> Ranges<'a> {
     #[inline(always)]
-    pub fn new(owner: &'a Peer, range: Option<Range<'_>>) -> Self {
-        let mut ranges = Self { owner, extents: SmallVec::new(), on_demand: false, needs_owner: false, guard: 0 };
-        range.into_iter().for_each(|range| ranges.push(range));
-        ranges
+    fn new(owner: &'a Peer) -> Self {
+        Self { owner, extents: Extents::default(), on_demand: false, needs_owner: false, guard: 0 }
     }
 
     /// Spans of this process, for the kernel to copy.
     pub(super) fn of_spans(process: &'a Process, spans: &[Span<'_>]) -> Self {
-        let extents = spans.iter().map(|&span| span.into()).collect();
-        Self { extents, on_demand: true, ..Self::new(&process.own, None) }
+        let mut ranges = Self { on_demand: true, ..Self::new(&process.own) };
+        spans.iter().for_each(|&span| ranges.extents.push(span.into()));
+        ranges
     }
 
     #[inline(always)]
-    pub fn push(&mut self, range: Range<'_>) {
-        assert!(std::ptr::eq(self.owner, range.owner), "ranges of two processes were mixed");
+    fn push(&mut self, range: Range<'_>) {
         self.guard = if self.extents.is_empty() { range.guard } else { self.guard };
         self.needs_owner |= range.entry.access.contains(Access::LOST_PAGES) && !self.owner.is_own();
         self.extents.push(range.extent);
@@ -97,10 +128,20 @@ impl<'a> Ranges<'a> {
         self.extents.iter().copied()
     }
 
-    /// Whether this process can make a copy, as far as it knows.
-    pub fn are_reachable(&self, process: &Process) -> bool {
-        let has_access = || self.owner.usable_cross_memory().is_some() || self.owner.memory_file(process).is_some();
-        self.extents.is_empty() || self.owner.is_own() || !self.needs_owner && has_access()
+    /// Their bytes. They must be this process's.
+    #[inline(always)]
+    pub fn own_spans(&self) -> impl Iterator<Item = Span<'static>> {
+        assert!(self.owner.is_own(), "another process's addresses were taken for ours");
+        self.extents().map(own_span)
+    }
+
+    /// Writes ranges of this process that do not fault.
+    #[inline(always)]
+    pub fn fill_own(&self, stores: Revocable<'_>, from: &[Span<'_>]) -> Result<(), Revoked> {
+        match (self.extents.len(), self.own_spans().next()) {
+            (1, Some(only)) => stores.copy(from, &[only]),
+            _ => stores.copy(from, &Vec::from_iter(self.own_spans())),
+        }
     }
 
     /// [`Direction::ToPeer`] writes the ranges.
@@ -134,13 +175,8 @@ impl<'a> Ranges<'a> {
         if self.needs_owner {
             return Err(MemoryFault::Denied);
         } else if let Some(memory) = owner.usable_cross_memory() {
-            let outcome = match (local, &self.extents[..], guard) {
-                (&[span], &[extent], Some(guard)) if span.len() >= parallel_copy::WORTH_SHARING => {
-                    owner.transfer_together(process, (memory, guard), direction, (span, extent))
-                }
-                // SAFETY: the ranges are registered.
-                _ => unsafe { memory.transfer(guard, direction, local, &self.extents) },
-            };
+            // SAFETY: the ranges are registered.
+            let outcome = unsafe { memory.transfer(guard, direction, local, &self.extents) };
             match outcome.map_err(|error| owner.classify(&error, self.guard)) {
                 Err(MemoryFault::Denied) => owner.cross_memory_denied.store(true, Relaxed),
                 outcome => return outcome,
@@ -160,18 +196,6 @@ impl<'a> Ranges<'a> {
 }
 
 impl Process {
-    /// The bytes of a scatter entry that lies in an ordinary region.
-    #[inline(always)]
-    pub fn plain_span(&self, sge: &Sge, domain: u32, write: bool) -> Option<Span<'static>> {
-        self.arena.plain(sge, domain, write).map(own_span)
-    }
-
-    /// Where `length` bytes go, if they all fit a receive's first scatter entry and that lies in an ordinary region.
-    #[inline(always)]
-    pub fn plain_buffer(&self, receives: &Receives<'_>, receive: &Receive<'_>, length: u32) -> Option<Span<'static>> {
-        self.plain_span(&receive.first(length)?, receives.domain, true)
-    }
-
     /// The bytes of any scatter entry, and whether they are paged on demand.
     #[inline(always)]
     pub fn span(&self, sge: &Sge, domain: u32, needs: Access) -> Result<(Span<'static>, bool), KeyFault> {
@@ -213,7 +237,7 @@ impl Peer {
         skip: u32,
         length: u32,
     ) -> Result<Ranges<'_>, NakReason> {
-        let (mut ranges, user) = (Ranges::new(self, None), KeyUser { domain, responder: None });
+        let (mut ranges, user) = (Ranges::new(self), KeyUser { domain, responder: None });
         let (mut to_skip, mut left, mut room) = (skip, length, 0_u32);
         for sge in list {
             let skipped = sge.length.min(to_skip);
@@ -226,6 +250,21 @@ impl Peer {
             }
         }
         if left == 0 { Ok(ranges) } else { Err(NakReason::TooLong { length: skip.saturating_add(length), room }) }
+    }
+
+    /// Whether this process can copy to its memory, as far as it knows.
+    pub fn is_reachable(&self, process: &Process) -> bool {
+        self.is_own() || self.usable_cross_memory().is_some() || self.memory_file(process).is_some()
+    }
+
+    /// Makes the store of an atomic that it had checked and counted, in a turn that we have revoked since.
+    #[cold]
+    pub fn finish_atomic(&self, process: &Process, address: u64, value: u64) {
+        let mut word = Ranges { guard: self.arena.published.guard.load(SeqCst), ..Ranges::new(self) };
+        word.extents.push(Extent { address, length: 8 });
+        if !self.is_own() {
+            let _ = word.transfer(process, Direction::ToPeer, &[Span::source(&value.to_ne_bytes())]);
+        }
     }
 
     #[cold]
@@ -246,9 +285,7 @@ impl Peer {
         // While the peer lives, its number is not another's.
         let ask = || process.agent().ok()?.peer_credentials(self.id.number()).ok()??.memory.filter(|_| self.is_alive());
         let fetch = || if self.is_own() { own_memory_file() } else { ask() }.map(|file| PeerMemory::File(file.into()));
-        let may_ask = self.is_own()
-            || self.shares_xrc_domain.load(Relaxed)
-            || self.arena.published.connected[process.id.number()].load(SeqCst) == process.id.bits();
+        let may_ask = self.is_own() || self.shares_xrc_domain.load(Relaxed) || self.is_connected_to(process);
         may_ask.then(|| self.memory_file.get_or_init(fetch).as_ref())?
     }
 }

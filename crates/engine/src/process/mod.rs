@@ -4,9 +4,8 @@ mod channels;
 mod gather;
 mod memory;
 mod node;
-mod parallel_copy;
 mod peer;
-mod polling;
+mod presence;
 mod withdrawal;
 
 use std::collections::HashMap;
@@ -18,7 +17,8 @@ pub use gather::Gather;
 pub use memory::{MemoryFault, Range, Ranges};
 pub use node::Node;
 pub use peer::{Mapped, Peer, own_memory_file};
-use shm::{Arena, Block, HEAP_BYTES, Hazard, Heap, KeyScope, LockOwner, ProcessId};
+use shm::{Arena, Block, Hazard, Heap, KeyScope, LockOwner, ProcessId};
+use sys::reserve::Reserve;
 use sys::{Backoff, Generation, Lock, Segment, Unpoisoned};
 use verbs::{Address, AddressAttributes};
 use wire::Gid;
@@ -49,8 +49,8 @@ pub struct Process {
     /// The device owns it, so that it closes even if the program leaves objects behind.
     agent: Weak<Client>,
     fabric_state: Lock<Arc<Segment<FabricState>>>,
-    /// Held by the thread that copies a chunk for an initiator.
-    helping: Lock<()>,
+    habits: presence::Habits,
+    reserve: Reserve,
     heap: Mutex<Heap>,
     /// Present while a stopped peer may yet resume a request. Freed blocks wait here for that.
     retired: Mutex<Option<Vec<Block>>>,
@@ -83,7 +83,8 @@ impl Process {
             channels: Default::default(),
             agent: Arc::downgrade(agent),
             fabric_state: Lock::new(agent.fabric_state()),
-            helping: Lock::default(),
+            habits: Default::default(),
+            reserve: Reserve::default(),
             retired: Mutex::default(),
             heap: Mutex::default(),
             peers: Mutex::default(),
@@ -135,11 +136,18 @@ impl Process {
         self.last_serial.fetch_add(1, Relaxed) % u32::MAX + 1
     }
 
+    /// Sets aside the address space that this many queue pairs may need to connect and to send. An object is made only
+    /// while that is there, so the allocations that making it takes cannot fail either.
+    pub fn reserve_for(&self, queue_pairs: usize) -> Result<()> {
+        const BYTES: (usize, usize) = (6 << 20, 2 << 20);
+        self.reserve.fill(BYTES.0 + queue_pairs * BYTES.1).map_err(|_| Error::NoMemory)
+    }
+
     pub fn allocate(&self, bytes: usize) -> Result<Block> {
         self.heap
             .locked()
             .allocate(&self.arena, bytes)
-            .ok_or(Error::Exhausted { what: "bytes of queues", most: HEAP_BYTES })
+            .ok_or(Error::Exhausted { what: "bytes of queues", most: self.arena.heap_bytes() })
     }
 
     pub fn free(&self, block: Block) {
@@ -158,7 +166,8 @@ impl Process {
         if let Some(known) = self.peers.locked().get(&number).filter(|peer| peer.is_alive()) {
             return Some(known.clone());
         }
-        let asked = self.agent().ok()?.meet(number, |credentials| Peer::meet(credentials, &self.settings));
+        let asked =
+            self.agent().ok()?.meet(number, |credentials, may_keep| Peer::meet(credentials, may_keep, &self.settings));
         let met = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
         let peer = Arc::new(met.ok()??.ok().filter(Peer::is_alive)?);
         self.is_recording.fetch_or(peer.capture.is_some(), Relaxed);
@@ -167,15 +176,15 @@ impl Process {
     }
 
     /// That process, if it has been met and lives.
-    fn known_peer(&self, id: ProcessId) -> Option<Arc<Peer>> {
+    pub fn known_peer(&self, id: ProcessId) -> Option<Arc<Peer>> {
         self.peers.locked().get(&id.number()).filter(|peer| peer.id == id && peer.is_alive()).cloned()
     }
 
     /// Lets go of the mappings and descriptors of the peers that `keep` does not pick.
     pub fn retain_peers(&self, keep: impl Fn(&Peer) -> bool) {
-        self.peers.locked().retain(|_, peer| keep(peer));
-        self.channels.forget_peers();
-        self.finish_helping();
+        let mut peers = self.peers.locked();
+        peers.retain(|_, peer| keep(peer));
+        self.channels.retain_peers(|id| peers.get(&id.number()).is_some_and(|peer| peer.id == id));
     }
 
     /// Whether traffic to this address keeps off the wire.
@@ -184,7 +193,7 @@ impl Process {
     }
 
     /// Keeps this process's regions and receive queues from being freed during one step of its own.
-    #[inline]
+    #[inline(always)]
     pub fn own_hazard(&self, serial: u32) -> Hazard<'_> {
         let mut backoff = Backoff::default();
         loop {
@@ -195,9 +204,12 @@ impl Process {
         }
     }
 
-    /// Wakes the processes whose requests wait on this one.
+    /// Wakes the processes whose requests wait on this one. Their timers do for one that it has not met, as asking the
+    /// agent could take long.
     pub fn wake_waiters(&self) {
-        for peer in self.arena.live.waiters.drain().filter_map(|number| self.peer(number)) {
+        for peer in self.arena.live.waiters.drain().filter_map(|number| {
+            if number == self.id.number() { Some(self.own.clone()) } else { self.peers.locked().get(&number).cloned() }
+        }) {
             peer.arena.live.doorbell.ring();
         }
     }
@@ -212,12 +224,8 @@ impl LockOwner for Process {
     fn is_gone(&self, other: ProcessId) -> bool {
         let number = other.number();
         // A sign of life goes out with one thread. Only the process's number shows that the others have ended too.
-        let is_gone = other != self.id
+        other != self.id
             && self.known_peer(other).is_none()
-            && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other));
-        if is_gone {
-            self.finish_helping();
-        }
-        is_gone
+            && (self.settings.fabric.is_number_free(number) || self.peer(number).is_some_and(|peer| peer.id != other))
     }
 }

@@ -7,7 +7,6 @@ use agent::subnet::{NodeName, PortAddress};
 use shm::{Arena, process_of};
 use sys::Direction;
 use verbs::{Completion, CompletionFlags};
-use wire::Mtu;
 
 use super::{Peer, Process};
 use crate::error::Result;
@@ -31,26 +30,30 @@ impl Process {
         self.fabric_state.lock().traffic.of(node.address.lid)
     }
 
+    #[inline(never)]
+    fn lid_of(&self, process: usize) -> u16 {
+        self.fabric_state.lock().traffic.address_of(process).map_or(0, |address| address.lid)
+    }
+
     /// Gives a receive's completion the source LID and the flags that it has on a subnet.
-    #[inline]
+    #[inline(always)]
     pub fn set_origin(&self, completion: &mut Completion) {
         if self.node.is_none() {
             return;
         }
-        let source = self.fabric_state.lock().traffic.address_of(process_of(completion.source));
-        completion.source_lid = source.map_or(0, |address| address.lid);
+        completion.source_lid = self.lid_of(process_of(completion.source));
         if completion.flags.contains(CompletionFlags::BY_LID) {
             completion.flags -= CompletionFlags::BY_LID | CompletionFlags::GRH;
         }
     }
 
-    /// Adds a message that has arrived to the subnet's performance counters.
+    /// Adds messages that have arrived to the subnet's performance counters.
     #[inline(always)]
-    pub fn count(&self, peer: &Peer, direction: Direction, bytes: u32, mtu: Mtu) {
+    pub fn count(&self, peer: &Peer, direction: Direction, bytes: u64, packets: u32) {
         if let Some(node) = &self.node {
             let (own, other) = (node.address.lid, peer.arena.published.lid.load(Relaxed) as u16);
             let (from, to) = if direction == Direction::ToPeer { (own, other) } else { (other, own) };
-            self.fabric_state.lock().traffic.count(from, to, bytes, mtu.packets(bytes));
+            self.fabric_state.lock().traffic.count(from, to, bytes, packets);
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use agent::{Capture, Credentials};
@@ -11,9 +11,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use shm::{Arena, ProcessId, Resolved, key_slot};
 use sys::pins::Pin;
-use sys::{FileWindow, Guard, PeerMemory, Span, Unpoisoned};
+use sys::{FileWindow, Guard, Lock, PeerMemory, Span, Unpoisoned};
+use wire::Rkey;
 
-use super::parallel_copy;
+use super::Process;
 use crate::settings::Settings;
 
 /// Mappings of one peer's regions that are kept at once.
@@ -23,7 +24,8 @@ pub struct Peer {
     pub id: ProcessId,
     pub pid: u32,
     pub arena: Arc<Arena>,
-    pub(super) help: parallel_copy::History,
+    /// Held by the thread that writes to one of our lanes in its arena.
+    pub lane_writer: Lock<()>,
     /// Where its traffic is recorded.
     pub capture: Option<Arc<Capture>>,
     is_own: bool,
@@ -43,7 +45,7 @@ pub struct Peer {
 /// The outcome of trying to map the file behind one of a peer's regions.
 pub struct Mapped {
     owner: ProcessId,
-    slot: usize,
+    rkey: Rkey,
     version: u32,
     window: Option<FileWindow>,
 }
@@ -55,9 +57,14 @@ impl Mapped {
         self.window.as_ref()?.span(offset, length)
     }
 
+    #[inline(always)]
+    pub fn opens(&self, rkey: Rkey) -> bool {
+        self.rkey == rkey && self.window.is_some()
+    }
+
     #[inline]
     fn is_for(&self, owner: &Peer, resolved: &Resolved) -> bool {
-        (self.owner, self.slot, self.version) == (owner.id, key_slot(resolved.entry.rkey.0), resolved.version)
+        (self.owner, self.rkey, self.version) == (owner.id, resolved.entry.rkey, resolved.version)
     }
 }
 
@@ -75,6 +82,7 @@ impl Peer {
         published.pid.store(pid.as_raw_nonzero().get() as u32, Relaxed);
         published.cookie.store(fastrand::u64(..) ^ sys::clock(), Relaxed);
         published.cookie_address.store(published.cookie.as_ptr() as u64, Relaxed);
+        published.has_revocable_turns.store(sys::are_stores_revocable().into(), Relaxed);
         let guard = Guard::new()?;
         published.guard.store(guard.address(), Relaxed);
         Ok(Self {
@@ -85,8 +93,9 @@ impl Peer {
         })
     }
 
-    pub fn meet(credentials: Credentials, settings: &Settings) -> io::Result<Self> {
-        let arena = Arena::open(credentials.arena)?;
+    pub fn meet(credentials: Credentials, may_keep: bool, settings: &Settings) -> io::Result<Self> {
+        let arena =
+            if may_keep { Arena::open(credentials.arena) } else { Arena::open_lent(credentials.arena.as_fd()) }?;
         let published = &arena.published;
         // Its process id may be of another namespace, and mean some other process here.
         let is_the_peer = |memory: &PeerMemory| {
@@ -109,7 +118,7 @@ impl Peer {
             id: ProcessId::from_bits(arena.published.id.load(Relaxed)),
             pid: arena.published.pid.load(Relaxed),
             arena: Arc::new(arena),
-            help: Default::default(),
+            lane_writer: Lock::default(),
             capture: None,
             is_own: false,
             cross_memory,
@@ -130,6 +139,12 @@ impl Peer {
     #[inline]
     pub fn is_own(&self) -> bool {
         self.is_own
+    }
+
+    /// Whether it has connected a queue pair to this process, and so has met it.
+    #[inline]
+    pub fn is_connected_to(&self, process: &Process) -> bool {
+        self.arena.published.connected[process.id.number()].load(SeqCst) == process.id.bits()
     }
 
     #[inline]
@@ -162,12 +177,17 @@ impl Peer {
             return known.clone();
         }
         // Mappings of deregistered regions would keep their files' pages alive.
-        mapped.retain(|&slot, known| self.arena.published.keys[slot].is_at(known.version));
+        mapped.retain(|&slot, known| self.arena.key_record(slot).is_ok_and(|record| record.is_at(known.version)));
         let backing = self.arena.backing(resolved.entry.backing).filter(|_| mapped.len() < MAX_MAPPED);
         let window = backing.and_then(|backing| FileWindow::open(&backing, resolved.entry.memory.length).ok());
         mapped
             .entry(slot)
-            .insert_entry(Arc::new(Mapped { owner: self.id, slot, version: resolved.version, window }))
+            .insert_entry(Arc::new(Mapped {
+                owner: self.id,
+                rkey: resolved.entry.rkey,
+                version: resolved.version,
+                window,
+            }))
             .get()
             .clone()
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
-use shm::{HazardValue, LockOwner, key_slot};
+use shm::{HazardValue, LockOwner, ProcessId, key_slot};
 use sys::{Guard, Unpoisoned, pins};
 use verbs::Access;
 
@@ -38,11 +38,30 @@ impl Process {
                 patient
             } else {
                 self.retired.locked().get_or_insert_default();
-                self.finish_helping();
                 false
             }
         });
         is_complete
+    }
+
+    /// The pid of that process, if it is stopped.
+    #[cold]
+    pub fn stopped(&self, other: ProcessId) -> Option<u32> {
+        let peer = (other != self.id).then(|| self.peer(other.number()))??;
+        (peer.id == other && sys::is_stopped(peer.pid)).then_some(peer.pid)
+    }
+
+    /// Frees the locks of atomics that stopped peers hold. Once revoked, their stores fail, and they start again.
+    #[cold]
+    pub fn break_stuck_locks(&self) {
+        let is_stopped = |holder| self.stopped(holder).is_some();
+        for lock in self.arena.atomic_locks() {
+            // It must be seen stopped once more, as it may have begun its store before the revocation.
+            lock.break_if(|holder| {
+                let is_guarded = || !self.arena.live.unguarded.contains(holder.number());
+                is_stopped(holder) && is_guarded() && self.own.revoke() && is_guarded() && is_stopped(holder)
+            });
+        }
     }
 
     /// Waits for those requests however long they take. `complain` is called once, after a second, with the peer's pid.
@@ -62,6 +81,11 @@ impl Process {
 }
 
 impl Peer {
+    pub fn ask_to_break_locks(&self) {
+        self.arena.live.has_stuck_lock.store(1, SeqCst);
+        self.arena.live.doorbell.ring();
+    }
+
     /// Gives this process a new guard. A peer's copy that has yet to begin then fails, and the peer checks it again.
     pub(super) fn revoke(&self) -> bool {
         let mut current = self.guard.locked();
@@ -74,8 +98,11 @@ impl Peer {
 
 impl pins::Owner for Peer {
     fn restrict(&self, key: u32, has_lost: bool) {
-        let flags = if has_lost { Access::MAY_FAULT | Access::LOST_PAGES } else { Access::MAY_FAULT };
-        self.arena.published.keys[key_slot(key)].restrict(flags);
+        if let Ok(record) = self.arena.key_record(key_slot(key)) {
+            // A region that is paged on demand follows its addresses to whatever is mapped there next.
+            let has_lost = has_lost && !record.access().contains(Access::ON_DEMAND);
+            record.restrict(if has_lost { Access::MAY_FAULT | Access::LOST_PAGES } else { Access::MAY_FAULT });
+        }
     }
 
     fn wait_for_copies(&self) {

@@ -1,7 +1,7 @@
 //! How a queue pair is made and destroyed.
 
 use std::sync::atomic::Ordering::*;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use shm::{number_of, slot_of};
 use sys::{Lock, Part};
@@ -115,18 +115,30 @@ impl QpTable {
         let receives_in = queues.domain.clone().filter(|_| queues.receive_cq.is_some() && queues.srq.is_none());
         let asked_for_inline = capacity.inline != 0;
         let capacity = grant(capacity, &process.settings.limits, queues.send_cq.is_some(), receives_in.is_some())?;
+        process.reserve_for(self.pairs.len() + 1)?;
         self.pairs.add(|slot| {
-            let make =
-                |domain: Arc<Domain>| ReceiveQueue::new(cqs, slot, &domain, capacity.receive_wr, capacity.receive_sge);
+            let record = Part::find(&process.arena, |arena| arena.qp_record(slot)).ok_or(Error::NoMemory)?;
+            let live = Part::find(&process.arena, |arena| arena.qp_live(slot)).ok_or(Error::NoMemory)?;
+            let make = |domain: Arc<Domain>| {
+                ReceiveQueue::new(
+                    cqs,
+                    (slot, transport != Transport::Ud),
+                    &domain,
+                    capacity.receive_wr,
+                    capacity.receive_sge,
+                )
+            };
             let own_receives = receives_in.map(make).transpose()?.map(Arc::new);
-            let info = QpInfo {
+            let info = |owner: Weak<QueuePair>| QpInfo {
+                owner,
                 process: process.clone(),
                 qpn: number_of(process.id.number(), slot),
                 transport,
                 capacity,
                 options,
                 domain: queues.domain.as_ref().map_or(0, |domain| domain.handle),
-                live: Part::new(&process.own.arena, |arena| &arena.live.qps[slot]),
+                record,
+                live,
                 counters: Part::new(&process.counters, |counters| &counters.per_qp[slot]),
                 send_cq: queues.send_cq.clone(),
                 receive_cq: queues.receive_cq.clone(),
@@ -134,24 +146,25 @@ impl QpTable {
                 cqs: cqs.clone(),
                 keys: keys.clone(),
             };
-            let qp = Arc::new_cyclic(|this| QueuePair {
-                qpn: info.qpn,
-                transport,
-                capacity,
-                options,
-                asked_for_inline,
-                operations: SendOps::of(transport) & process.settings.limits.operations(),
-                events: EventSource::new(&context.events),
-                context: context.clone(),
-                table: self.clone(),
-                this: this.clone(),
-                queues,
-                own_receives,
-                record: Part::new(&process.own.arena, |arena| &arena.published.qps[slot]),
-                prefetch: Default::default(),
-                send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.ports[0].mtu())),
-                handles: Mutex::default(),
-                info,
+            let qp = Arc::new_cyclic(|this| {
+                let info = info(this.clone());
+                QueuePair {
+                    qpn: info.qpn,
+                    transport,
+                    capacity,
+                    options,
+                    asked_for_inline,
+                    operations: SendOps::of(transport) & process.settings.limits.operations(),
+                    events: EventSource::new(&context.events),
+                    context: context.clone(),
+                    table: self.clone(),
+                    this: this.clone(),
+                    queues: queues.clone(),
+                    own_receives: own_receives.clone(),
+                    send_queue: Lock::new(SendQueue::new(self.links.unconnected(&info), process.ports[0].mtu())),
+                    handles: Mutex::default(),
+                    info,
+                }
             });
             qp.register(slot);
             Ok(qp)
@@ -162,15 +175,16 @@ impl QpTable {
 impl QueuePair {
     /// Makes it known to peers, to `status`, and to the objects that it uses.
     fn register(&self, slot: usize) {
-        let (Self { info, record, queues, .. }, counters) = (self, &self.info.process.counters);
+        let (Self { info, queues, .. }, record, counters) = (self, &self.info.record, &self.info.process.counters);
         record.transport.store(self.transport as u8, Relaxed);
         record.set_port(Port::FIRST);
         record.takes_any_gid.store(0, Relaxed);
         record.domain.store(info.domain, Relaxed);
         record.queue.store(info.receives.as_ref().map_or(slot, |receives| receives.index) as u32, Relaxed);
         record.cq.store(info.receive_cq.as_ref().map_or(0, |cq| cq.slot as u32), Relaxed);
+        record.send_cq.store(info.send_cq.as_ref().map_or(0, |cq| cq.slot as u32), Relaxed);
         record.xrc_domain.store(queues.xrc_domain.as_ref().map_or(0, |domain| domain.identity), Relaxed);
-        self.info.live.own.retired.store(0, Relaxed);
+        self.info.live.retired.store(0, Relaxed);
         self.info.live.clear_signals();
         counters.at_creation[slot].set(info.counters.read());
         counters.slots.fetch_max(slot as u32 + 1, Relaxed);
@@ -193,7 +207,9 @@ impl QueuePair {
         if let count @ 1.. = self.groups().count() {
             return Err(Error::InUse { what: "queue pair", count, users: "multicast attachments (ibv_detach_mcast)" });
         }
-        self.context.is_probing.store(self.asked_for_inline && self.record.state() == Some(QpState::Reset), Relaxed);
+        self.context
+            .is_probing
+            .store(self.asked_for_inline && self.info.record.state() == Some(QpState::Reset), Relaxed);
         self.release();
         self.events.retire("ibv_destroy_qp");
         Ok(())

@@ -45,16 +45,17 @@ impl QueuePair {
             if let Some(event) = event {
                 self.note_error(sq, event.name(), format_args!("`softfabric fault` has made QP {} fail", self.qpn));
             }
+            self.take_last_events(sq);
             self.enter_error(sq, FlushCause::Injected);
             event.into_iter().for_each(|event| self.events.raise(event));
         }
         !sq.is_destroyed
     }
 
-    /// The new version takes the peer's requests off its fast path too, so that they find the port down.
+    /// The new version takes the peer's requests off its ring too, so that they find the port down.
     pub(crate) fn lose_port(&self) {
         let sq = &mut *self.send_queue.lock();
-        self.record.version.fetch_add(1, SeqCst);
+        self.info.record.version.fetch_add(1, SeqCst);
         self.notify(sq, Notice::PortDown);
         self.advance(sq, Trigger::Link);
     }
@@ -78,7 +79,7 @@ impl QueuePair {
         }
         // The state changes first, as the program may act on the completion at once.
         let state = if self.transport.is_reliable() { QpState::Err } else { QpState::Sqe };
-        self.record.set_state(Some(state));
+        self.info.record.set_state(Some(state));
         self.end_first(sq, status, 0);
         if state == QpState::Err {
             self.enter_error(sq, FlushCause::Failed(status));
@@ -90,7 +91,7 @@ impl QueuePair {
 
     pub(super) fn enter_error(&self, sq: &mut SendQueue, cause: FlushCause) {
         if std::mem::replace(&mut sq.attributes.state, QpState::Err) != QpState::Err {
-            self.record.set_state(Some(QpState::Err));
+            self.info.record.set_state(Some(QpState::Err));
             sq.flush_cause = Some(cause);
             self.notify(sq, Notice::Abandoned);
             self.flush_sends(sq);
@@ -139,7 +140,7 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    pub(super) fn has_refused(&self) -> bool {
+    fn has_refused(&self) -> bool {
         self.info.live.signals().contains(Signals::REFUSED)
     }
 
@@ -154,6 +155,7 @@ impl QueuePair {
             self.events.raise(AsyncEventType::Established);
         }
         if signals.contains(Signals::REFUSED) {
+            self.take_last_events(sq);
             let Some((qpn, reason)) = self.info.live.nak_reason() else {
                 return self.fail_connection(sq, None, format_args!("QP {} refused a request", self.qpn));
             };
@@ -192,13 +194,11 @@ impl QueuePair {
 }
 
 impl AfterPost for QueuePair {
-    #[inline]
+    #[cold]
     fn after_post(&self) {
-        if self.record.state() == Some(QpState::Err) {
-            let sq = &mut *self.send_queue.lock();
-            if sq.attributes.state == QpState::Err {
-                self.flush_receives(sq);
-            }
+        let sq = &mut *self.send_queue.lock();
+        if sq.attributes.state == QpState::Err {
+            self.flush_receives(sq);
         }
     }
 }

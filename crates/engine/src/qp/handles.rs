@@ -70,10 +70,10 @@ fn not_a_receiver(qpn: Qpn) -> Error {
 
 impl Origin {
     fn exists(&self) -> bool {
-        let record = &self.owner.arena.published.qps[slot_of(self.qpn)];
-        self.owner.is_alive()
-            && record.state().is_some()
-            && record.xrc_domain.load(std::sync::atomic::Ordering::Relaxed) == self.domain
+        let is_it = |record: &shm::QpRecord| {
+            record.state().is_some() && record.xrc_domain.load(std::sync::atomic::Ordering::Relaxed) == self.domain
+        };
+        self.owner.is_alive() && self.owner.arena.qp_record(slot_of(self.qpn)).is_some_and(is_it)
     }
 
     fn ask(&self, process: &Process, call: Call) -> Result<Attributes> {

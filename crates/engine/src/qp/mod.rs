@@ -13,16 +13,15 @@ use std::sync::{Arc, Mutex, Weak};
 pub use create::Queues;
 pub use post::Poster;
 use send::SendQueue;
-use shm::{QpRecord, slot_of};
-use sys::{Lock, Part};
-use verbs::{Capacity, QpOptions, QpState, Sge, Transport};
+use shm::slot_of;
+use sys::Lock;
+use verbs::{Capacity, QpOptions, QpState, Transport};
 use wire::{Gid, Qpn};
 
 use crate::context_state::ContextState;
 use crate::cq::{CompletionQueue, Producers};
 use crate::error::{Error, Result};
 use crate::events::EventSource;
-use crate::link::shm::Prefetch;
 use crate::link::{Link, Links, Locked, Owner, Owners, QpInfo, Trigger};
 use crate::mr::AddressHandle;
 use crate::registry::Registry;
@@ -52,8 +51,6 @@ pub struct QueuePair {
     queues: Queues,
     /// Absent if it uses a shared queue, or takes no receives.
     own_receives: Option<Arc<ReceiveQueue>>,
-    record: Part<QpRecord>,
-    prefetch: Prefetch,
     send_queue: Lock<SendQueue>,
     handles: Mutex<handles::Handles>,
 }
@@ -97,6 +94,15 @@ impl Owner for QueuePair {
         action(link, &mut locked);
         self.advance(sq, Trigger::Link);
     }
+
+    fn try_advance(&self, is_idle: bool) -> bool {
+        let Some(mut sq) = self.send_queue.try_lock() else { return false };
+        self.advance(&mut sq, Trigger::Link);
+        if is_idle {
+            sq.backlog.shrink();
+        }
+        true
+    }
 }
 
 impl QueuePair {
@@ -112,19 +118,12 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn receive_poster(&self) -> Result<ReceivePoster<'_>> {
-        match (&self.own_receives, self.record.state()) {
+        match (&self.own_receives, self.info.record.state()) {
             (None, _) if self.has_srq() => Err(Error::Rule("the queue pair uses a shared receive queue: post there")),
             (None, _) => Err(Error::WrongTransport { transport: self.transport, action: "take receives" }),
             (_, None | Some(QpState::Reset)) => Err(Error::NotReady { state: QpState::Reset, needed: QpState::Init }),
-            (Some(receives), _) => Ok(receives.poster(Some(self))),
+            (Some(receives), _) => Ok(receives.poster(Some((&self.info.record, self)))),
         }
-    }
-
-    /// Posts a receive of one buffer, if that needs no more than its slot. Otherwise nothing happens.
-    #[inline(always)]
-    pub fn try_receive(&self, id: u64, buffer: &Sge) -> bool {
-        let is_open = || !matches!(self.record.state(), None | Some(QpState::Reset | QpState::Err));
-        self.own_receives.as_ref().is_some_and(|receives| receives.try_post(id, buffer, is_open))
     }
 
     /// Takes back any receive that an initiator had claimed when it died. A connection's own are flushed in time.
@@ -139,12 +138,12 @@ impl QueuePair {
     }
 
     pub(crate) fn port(&self) -> u8 {
-        self.record.port()
+        self.info.record.port()
     }
 
     /// Lets requests reach it at the address of another of the host's ports.
     pub(crate) fn take_any_gid(&self) {
-        self.record.takes_any_gid.store(1, std::sync::atomic::Ordering::SeqCst);
+        self.info.record.takes_any_gid.store(1, std::sync::atomic::Ordering::SeqCst);
     }
 
     /// Refuses an address handle of another device.

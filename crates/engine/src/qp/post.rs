@@ -1,16 +1,15 @@
-//! Posting to the send queue. The `try_` calls post a request on one of the link's fast paths, or else do nothing.
+//! Posting to the send queue. Every interface comes through [`Poster::post`].
 
 use sys::LockGuard;
 use verbs::opcodes::SendOps;
-use verbs::{Destination, Opcode, Operation, Payload, PlainWrite, QpState, SendFlags, SendRequest, Transport};
+use verbs::{Destination, Failure, Operation, Payload, QpState, SendRequest, Transport};
 use wire::WcStatus;
 
 use super::QueuePair;
 use super::send::SendQueue;
 use crate::cq::pacing;
 use crate::error::{Error, Result};
-use crate::link::shm::{ShmLink, TICK};
-use crate::link::{Attempt, Link, Locked, Notice, Status, Trigger};
+use crate::link::{Attempt, Blocked, Notice, Status, Trigger};
 
 /// Posts a run of requests, which no other thread's come between.
 pub struct Poster<'a> {
@@ -26,11 +25,6 @@ impl QueuePair {
         let mut sq = self.send_queue.lock();
         self.handle_refusal(&mut sq);
         Poster { qp: self, sq, has_queued: false }
-    }
-
-    #[inline(never)]
-    fn advance_after_post(&self, sq: &mut SendQueue) {
-        self.advance(sq, Trigger::Post);
     }
 
     #[cold]
@@ -55,65 +49,6 @@ impl QueuePair {
             self.capacity.inline.into(),
             "the queue pair's max_inline_data",
         )
-    }
-
-    /// For one send or write.
-    #[inline(always)]
-    pub fn try_small(&self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
-        self.prefetch.start(operation);
-        pacing::note_send();
-        let Some(mut sq) = self.send_queue.try_lock() else { return false };
-        !self.has_refused() && self.post_small(&mut sq, id, flags, operation, payload)
-    }
-
-    #[inline(always)]
-    fn post_small(
-        &self,
-        sq: &mut SendQueue,
-        id: u64,
-        flags: SendFlags,
-        operation: Operation,
-        payload: Payload<'_>,
-    ) -> bool {
-        let has_room = self.slots_used(sq) < self.capacity.send_wr && sq.attributes.state == QpState::Rts;
-        let (true, Link::Shm(link)) = (has_room, &mut sq.link) else { return false };
-        let request = SendRequest { id, flags, operation, destination: Destination::Connected };
-        if let (Operation::Write(remote, None), true) = (operation, sq.backlog.is_empty())
-            && let Some(length) =
-                link.try_mapped_write(&self.info, (&mut sq.attributes.send_psn, &self.prefetch), remote, payload)
-        {
-            self.post_and_complete(sq, request.summary(), length);
-            return true;
-        }
-        let is_simple = matches!(operation, Operation::Send(_) | Operation::Write(..));
-        if !link.uses_ring() || !is_simple || link.pending() != sq.backlog.len() {
-            return false;
-        }
-        // This goes first, as it would otherwise wait for the slot's cache line.
-        sq.backlog.add().set(&request, payload);
-        if !link.try_ring(&self.info, &mut sq.attributes, &request, payload) {
-            sq.backlog.truncate(link.pending());
-            return false;
-        }
-        (sq.posted, sq.flush_in) = (sq.posted.wrapping_add(1), Some(TICK));
-        self.ask_for_retries(sq, true);
-        true
-    }
-
-    /// The shared-memory link, if this many requests could run at once with none before them.
-    #[inline(always)]
-    fn clear_link<'a>(&'a self, sq: &'a mut SendQueue, requests: u32) -> Option<(&'a mut ShmLink, Locked<'a>)> {
-        let is_clear = self.slots_used(sq) + requests <= self.capacity.send_wr
-            && sq.attributes.state == QpState::Rts
-            && sq.backlog.is_empty();
-        let (true, (Link::Shm(link), locked)) = (is_clear, sq.split(&self.info)) else { return None };
-        Some((link, locked))
-    }
-
-    #[inline(always)]
-    fn post_and_complete(&self, sq: &mut SendQueue, summary: (u64, SendFlags, Opcode), length: u32) {
-        sq.posted = sq.posted.wrapping_add(1);
-        self.complete(sq, summary, WcStatus::Success, length);
     }
 }
 
@@ -148,74 +83,48 @@ impl Poster<'_> {
         Ok(())
     }
 
+    /// The request has not ended when this returns, unless its completion says so.
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
-        let is_done = matches!(request.destination, Destination::Connected)
-            && self.try_fast_path(request.id, request.flags, request.operation, payload);
-        if is_done { Ok(()) } else { self.post_in_general(request, payload) }
-    }
-
-    #[inline(never)]
-    fn post_in_general(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
         self.check(request, payload, 0)?;
         let (qp, sq) = (self.qp, &mut *self.sq);
+        // Unsignalled requests that have ended are taken off only when something else needs that.
+        if sq.backlog.is_full() && sq.link.pending() != 0 {
+            qp.take_events(sq);
+        }
         sq.posted = sq.posted.wrapping_add(1);
         let is_next =
             sq.attributes.state == QpState::Rts && sq.link.is_direct() && sq.link.pending() == sq.backlog.len();
-        let is_alone = sq.backlog.is_empty();
         let (link, mut locked) = sq.split(&qp.info);
-        let outcome = is_next.then(|| link.submit(&mut locked, request, payload, Attempt::FIRST));
+        let outcome = if is_next { Some(link.submit(&mut locked, request, payload, Attempt::FIRST)) } else { None };
         if let Some(Ok(Status::Done(length))) = outcome {
             qp.complete(sq, request.summary(), WcStatus::Success, length);
             return Ok(());
         }
         sq.backlog.add().set(request, payload);
-        match (sq.attributes.state, outcome) {
-            (QpState::Err | QpState::Sqe, _) => qp.flush_sends(sq),
-            (_, Some(Ok(Status::Pending))) => {
-                sq.flush_in = Some(TICK);
-                qp.ask_for_retries(sq, true);
-                self.has_queued |= qp.info.send_cq.as_ref().is_some_and(|cq| cq.expects_event());
+        match outcome {
+            Some(Ok(Status::Pending)) => self.has_queued |= sq.link.has_news(),
+            _ => self.hold_back(outcome),
+        }
+        Ok(())
+    }
+
+    /// The backlog's newest request has not gone to the link, which may have said why.
+    #[inline(never)]
+    fn hold_back(&mut self, outcome: Option<Result<Status, Failure>>) {
+        let (qp, sq) = (self.qp, &mut *self.sq);
+        match (sq.attributes.state, outcome, sq.backlog.len()) {
+            (QpState::Err | QpState::Sqe, ..) => qp.flush_sends(sq),
+            (_, Some(Err(failure)), 1) => qp.fail_first(sq, failure),
+            (_, Some(Ok(Status::Blocked(blocked))), 1) if !matches!(blocked, Blocked::Fenced) => {
+                qp.wait(sq, blocked, Trigger::Post)
             }
-            (_, Some(Err(failure))) if is_alone => qp.fail_first(sq, failure),
-            (_, Some(Ok(Status::Blocked(blocked)))) if is_alone => qp.wait(sq, blocked, Trigger::Post),
-            (state, _) => {
+            (state, ..) => {
                 qp.notify(sq, Notice::Queued);
                 sq.held += usize::from(state == QpState::Sqd);
                 self.has_queued = true;
             }
         }
-        Ok(())
-    }
-
-    /// For a request on a connection.
-    #[inline(always)]
-    pub fn try_fast_path(&mut self, id: u64, flags: SendFlags, operation: Operation, payload: Payload<'_>) -> bool {
-        matches!(self.sq.link, Link::Shm(_))
-            && (self.qp.post_small(&mut self.sq, id, flags, operation, payload)
-                || self.try_request(id, flags, &operation, payload))
-    }
-
-    #[inline(never)]
-    fn try_request(&mut self, id: u64, flags: SendFlags, operation: &Operation, payload: Payload<'_>) -> bool {
-        let qp = self.qp;
-        let done = qp
-            .clear_link(&mut self.sq, 1)
-            .and_then(|(link, mut locked)| link.try_copy(&mut locked, operation, payload));
-        let Some(length) = done else { return false };
-        qp.post_and_complete(&mut self.sq, (id, flags, operation.opcode()), length);
-        true
-    }
-
-    /// For up to [`verbs::limits::MAX_WRITES_AT_ONCE`] plain writes, all or none.
-    pub fn try_writes(&mut self, writes: &[PlainWrite<'_>]) -> bool {
-        let (qp, sq) = (self.qp, &mut *self.sq);
-        let done =
-            qp.clear_link(sq, writes.len() as u32).and_then(|(link, mut locked)| link.try_writes(&mut locked, writes));
-        for write in writes.iter().filter(|_| done.is_some()) {
-            qp.post_and_complete(sq, (write.id, write.flags, Opcode::Write), write.payload.length() as u32);
-        }
-        done.is_some()
     }
 }
 
@@ -224,7 +133,7 @@ impl Drop for Poster<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.has_queued {
-            self.qp.advance_after_post(&mut self.sq);
+            self.qp.advance(&mut self.sq, Trigger::Post);
         }
     }
 }

@@ -143,13 +143,7 @@ impl QueuePair {
         let Some(mut sq) = self.send_queue.try_lock() else { return Some(TICK) };
         self.handle_refusal(&mut sq);
         self.flush_receives_if_owed(&mut sq);
-        // A program with a channel polls too, but then sleeps.
-        let polls = std::mem::take(&mut sq.retriers.polled)
-            && self
-                .info
-                .send_cq
-                .as_ref()
-                .is_some_and(|cq| !cq.has_channel() || sq.waiting.is_none() && !cq.expects_event());
+        let polls = std::mem::take(&mut sq.retriers.polled) && self.info.process.is_polling();
         sq.retriers.thread_is_near = polls;
         if polls {
             return Some(TICK);
@@ -161,6 +155,9 @@ impl QueuePair {
             sq.flush_in,
         ];
         let pause = pauses.into_iter().flatten().min();
+        if pause.is_none() {
+            sq.backlog.shrink();
+        }
         (sq.retriers.thread_is_near, sq.retriers.by_thread) = (false, pause.is_some());
         pause
     }
@@ -173,7 +170,10 @@ impl Retry for QueuePair {
         sq.retriers.polled = sq.waiting.as_ref().is_none_or(Waiting::suits_polls);
         self.advance(&mut sq, Trigger::Poll);
         // The thread has left this to polls, and the program is about to stop making them.
-        if sq.flush_in.is_some_and(|pause| pause < TICK) && std::mem::take(&mut sq.retriers.polled) {
+        let is_urgent =
+            sq.waiting.is_some() && !self.info.process.is_polling() || sq.flush_in.is_some_and(|pause| pause < TICK);
+        if is_urgent && sq.retriers.thread_is_near && std::mem::take(&mut sq.retriers.polled) {
+            sq.retriers.thread_is_near = false;
             self.info.process.arena.live.doorbell.ring();
         }
         sq.retriers.by_cq = sq.waiting.is_some() || sq.flush_in.is_some();

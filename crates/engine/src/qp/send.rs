@@ -65,37 +65,37 @@ impl SendQueue {
 impl QueuePair {
     #[inline(always)]
     pub(super) fn slots_used(&self, sq: &SendQueue) -> u32 {
-        sq.posted.wrapping_sub(self.info.live.own.retired.load(Acquire))
+        sq.posted.wrapping_sub(self.info.live.retired.load(Acquire))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn notify(&self, sq: &mut SendQueue, notice: Notice) {
         let (link, mut locked) = sq.split(&self.info);
         link.notify(&mut locked, notice);
     }
 
     /// Submits requests until one has to wait, has the link send them, and completes those that have ended.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn advance(&self, sq: &mut SendQueue, trigger: Trigger) {
         self.take_events(sq);
-        if let (false, (Link::Shm(link), locked)) = (sq.owes_drained_event, sq.split(&self.info))
-            && link.pending() == locked.backlog.len()
-            && let Some(pause) = link.routine_flush(&self.info, trigger)
-        {
-            sq.flush_in = pause;
-        } else {
-            self.submit_and_flush(sq, trigger);
-        }
+        self.submit_and_flush(sq, trigger);
         self.handle_refusal(sq);
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn submit_and_flush(&self, sq: &mut SendQueue, trigger: Trigger) {
         self.submit_backlog(sq, trigger);
         loop {
             let (link, mut locked) = sq.split(&self.info);
             sq.flush_in = link.flush(&mut locked, trigger);
-            self.take_events(sq);
+            // A direct link's flush ends nothing unless it was asked to hurry.
+            if !sq.link.is_direct()
+                || sq.link.has_news()
+                || sq.released() > sq.link.pending()
+                || trigger == Trigger::Drain
+            {
+                self.take_events(sq);
+            }
             // A request may have waited for those before it to end.
             if sq.waiting.is_some() || !self.submit_backlog(sq, trigger) {
                 break;
@@ -112,7 +112,7 @@ impl QueuePair {
     /// Before a change of state: finishes what a card would have finished by now, unless a peer is slow.
     pub(super) fn drain(&self, sq: &mut SendQueue) {
         let (mut since, mut backoff) = (None, sys::Backoff::default());
-        while sq.flush_in.is_some()
+        while (sq.flush_in.is_some() || sq.link.is_direct())
             && sq.link.pending() != 0
             && since.get_or_insert_with(Instant::now).elapsed() < DRAIN_TIME
         {
@@ -121,8 +121,24 @@ impl QueuePair {
         }
     }
 
+    /// Before it fails: completes what has succeeded, so that this is not flushed.
+    #[cold]
+    pub(super) fn take_last_events(&self, sq: &mut SendQueue) {
+        if sq.link.is_direct() {
+            let (link, mut locked) = sq.split(&self.info);
+            link.flush(&mut locked, Trigger::Drain);
+            self.take_events(sq);
+        }
+    }
+
     /// Returns whether the link has a new pending request.
+    #[inline(always)]
     fn submit_backlog(&self, sq: &mut SendQueue, trigger: Trigger) -> bool {
+        sq.link.pending() < sq.released() && self.submit_waiting(sq, trigger)
+    }
+
+    #[inline(never)]
+    fn submit_waiting(&self, sq: &mut SendQueue, trigger: Trigger) -> bool {
         let mut any = false;
         while sq.link.pending() < sq.released()
             && let Some(attempt) = sq.attempt(trigger)
@@ -147,28 +163,8 @@ impl QueuePair {
         any
     }
 
-    #[inline(always)]
-    fn take_events(&self, sq: &mut SendQueue) {
-        while let Link::Shm(link) = &mut sq.link {
-            if !link.has_news(&self.info, sq.attributes.send_psn) {
-                return;
-            }
-            let count = link.take_plain(&self.info);
-            for _ in 0..count {
-                let first = sq.backlog.remove_front().expect("the link has it");
-                let (summary, length) = (first.request.summary(), first.length_moved());
-                self.complete(sq, summary, WcStatus::Success, length);
-            }
-            if count == 0 {
-                break;
-            }
-            sq.waiting = None;
-        }
-        self.poll_link(sq);
-    }
-
     #[inline(never)]
-    fn poll_link(&self, sq: &mut SendQueue) {
+    pub(super) fn take_events(&self, sq: &mut SendQueue) {
         loop {
             let (link, mut locked) = sq.split(&self.info);
             match link.poll(&mut locked) {
@@ -186,6 +182,7 @@ impl QueuePair {
         }
     }
 
+    #[inline(always)]
     pub(super) fn end_first(&self, sq: &mut SendQueue, status: WcStatus, length: u32) {
         sq.waiting = None;
         if let Some(summary) = sq.backlog.remove_front().map(|first| first.request.summary()) {

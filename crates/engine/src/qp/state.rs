@@ -100,7 +100,7 @@ impl QueuePair {
     }
 
     fn expected_psn(&self, sq: &mut SendQueue) -> Psn {
-        sq.link.expected_psn().unwrap_or_else(|| self.info.live.expected_psn())
+        sq.link.expected_psn().unwrap_or_else(|| self.info.live.expected().psn())
     }
 
     pub fn modify(&self, change: &Modification) -> Result<QpState> {
@@ -152,7 +152,7 @@ impl QueuePair {
     }
 
     fn publish(&self, attributes: &Attributes) {
-        let record = &self.record;
+        let record = &self.info.record;
         record.set_port(attributes.port);
         record.mtu.store(attributes.mtu.code() as u8, Relaxed);
         record.min_rnr_timer.store(attributes.min_rnr_timer, Relaxed);
@@ -166,22 +166,25 @@ impl QueuePair {
     /// Stops all requests that are at work on it, and has its CQ take in what they left. Its record must turn new ones away.
     /// For `patient` and the result, see [`Process::stop_requests`].
     pub(super) fn quiesce(&self, patient: bool) -> bool {
-        self.table.links.server.abandon(&self.info.cqs, self.qpn);
+        self.table.links.server.wait_for_turn();
         let is_quiet = self.info.process.stop_requests(patient, |hazard| hazard.queue() == slot_of(self.qpn));
         self.info.receive_cq.iter().for_each(|cq| cq.drain_lanes());
+        if let (true, Some(srq), Some(cq)) = (is_quiet, &self.queues.srq, &self.info.receive_cq) {
+            srq.queue.flush_held(&self.info.live, (cq, self.qpn));
+        }
         is_quiet
     }
 
     /// Forgets all requests and completions. With no state, it also ceases to exist.
     pub(super) fn reset(&self, sq: &mut SendQueue, state: Option<QpState>) {
-        self.record.set_state(state);
+        self.info.record.set_state(state);
         self.notify(sq, Notice::Abandoned);
         let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.ports[0].mtu());
         *sq = SendQueue { retriers: sq.retriers, is_destroyed: sq.is_destroyed, ..fresh };
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));
         self.queues.cqs().for_each(|cq| cq.purge(self.qpn));
-        self.info.live.own.retired.store(0, Relaxed);
+        self.info.live.retired.store(0, Relaxed);
         self.info.live.clear_signals();
     }
 }

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use shm::RecvCompletion;
 use smallvec::SmallVec;
-use sys::{Backoff, Direction, Span};
-use verbs::{Access, Completion, ImmOrInvalidate, KeyFault, NakReason, Opcode, Remote, Sge, Transport};
-use wire::WcStatus;
+use sys::{Direction, Span};
+use verbs::{Access, NakReason, Remote, Sge, Transport};
 
 use super::Responder;
+use super::executor::{self, Buffers, Fragment, InHand, Memory, Message, Unserved};
 use crate::cq::{CompletionQueue, CqTable};
-use crate::process::{MemoryFault, Peer, Ranges};
+use crate::process::{MemoryFault, Peer, Process, Ranges};
+
+/// How long an atomic waits for a lock that cannot be broken. All of the process's network input waits with it.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A receive that a message is filling. It has left the shared ring, so that the ring can change meanwhile.
 pub struct Claimed {
@@ -19,6 +23,50 @@ pub struct Claimed {
     cq: Arc<CompletionQueue>,
     list: SmallVec<[Sge; 2]>,
     domain: u32,
+}
+
+/// With what must happen before the program sees a successful completion.
+struct Ending<F>(Claimed, Option<F>);
+
+impl<F: FnOnce()> InHand for Ending<F> {
+    #[inline(always)]
+    fn commit(&mut self, outcome: Result<(), Unserved>) -> Result<(), Unserved> {
+        self.1.take().filter(|_| outcome.is_ok()).into_iter().for_each(|on_success| on_success());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn publish(self, completion: &RecvCompletion, solicited: bool) {
+        let mut producer = self.0.cq.producer(true);
+        producer.push_receive(self.0.id, completion, solicited);
+        producer.finish();
+    }
+}
+
+/// Plain copies for ordinary memory of this process, and the kernel's for any other.
+struct AtOnce<'a>(&'a Process);
+
+impl Memory for AtOnce<'_> {
+    #[inline(always)]
+    fn copy(&mut self, ranges: &mut Ranges<'_>, direction: Direction, bytes: &[Span<'_>]) -> Result<(), Unserved> {
+        ranges.transfer(self.0, direction, bytes).map_err(Unserved::Memory)
+    }
+}
+
+/// A packet cannot be put off, so whatever keeps it from taking effect refuses it.
+fn refusal(unserved: Unserved) -> NakReason {
+    if let Unserved::Refused(reason) = unserved { reason } else { NakReason::OutOfReach }
+}
+
+/// Repeats a step on another process's memory, for as long as that process revokes it.
+#[inline(always)]
+fn persist<T>(mut step: impl FnMut() -> Result<T, Unserved>) -> Result<T, NakReason> {
+    loop {
+        match step() {
+            Err(Unserved::Memory(MemoryFault::Revoked)) => {}
+            outcome => return outcome.map_err(refusal),
+        }
+    }
 }
 
 pub struct LocalResponder<'a> {
@@ -49,62 +97,54 @@ impl<'a> LocalResponder<'a> {
     }
 
     #[inline]
-    pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<Ranges<'a>, NakReason> {
-        Ok(Ranges::new(self.host, self.aimed()?.open(remote, length, needs)?))
+    pub fn open(&self, remote: Remote, length: u32, needs: Access) -> Result<(), NakReason> {
+        self.aimed()?.open(remote, length, needs).map(drop)
     }
 
     #[inline]
-    pub fn copy(&self, remote: Remote, needs: Access, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
-        loop {
-            match self.open(remote, bytes.len() as u32, needs)?.transfer(&self.cqs.process, direction, &[bytes]) {
-                Err(MemoryFault::Revoked) => {}
-                copied => return copied.map_err(|fault| Self::refusal(remote, fault)),
-            }
-        }
-    }
-
-    fn refusal(remote: Remote, fault: MemoryFault) -> NakReason {
-        if fault == MemoryFault::Denied {
-            NakReason::OutOfReach
-        } else {
-            NakReason::Key(remote.rkey, KeyFault::Unmapped)
-        }
+    fn copy(&self, remote: Remote, direction: Direction, bytes: Span<'_>) -> Result<(), NakReason> {
+        let (responder, memory) = (self.aimed()?, &mut AtOnce(&self.cqs.process));
+        persist(|| executor::place(memory, &responder, Buffers::at(remote, direction), Fragment::of(&bytes, 0)))
     }
 
     #[inline]
     pub fn write(&self, remote: Remote, bytes: &[u8]) -> Result<(), NakReason> {
-        self.copy(remote, Access::REMOTE_WRITE, Direction::ToPeer, Span::source(bytes))
+        self.copy(remote, Direction::ToPeer, Span::source(bytes))
     }
 
     #[inline]
     pub fn read(&self, remote: Remote, bytes: &mut [u8]) -> Result<(), NakReason> {
-        self.copy(remote, Access::REMOTE_READ, Direction::FromPeer, Span::sink(bytes))
+        self.copy(remote, Direction::FromPeer, Span::sink(bytes))
     }
 
-    /// Replaces a word, atomically among all RDMA requests, and returns what it was. `None` if a stopped peer is in the way.
-    pub fn try_update(
-        &self,
-        remote: Remote,
-        needs: Access,
-        change: impl Fn(u64) -> u64,
-    ) -> Result<Option<u64>, NakReason> {
-        let responder = self.aimed()?;
-        let word = Ranges::new(responder.host(), responder.open_word(remote, needs)?);
-        match responder.update(&self.cqs.process, (&word, None), change) {
-            Err(MemoryFault::Revoked) => Ok(None),
-            updated => updated.map_err(|fault| Self::refusal(remote, fault)),
-        }
-    }
-
-    /// As [`Self::try_update`], for a request that cannot be put off.
+    /// Replaces a word, atomically among all RDMA requests, and returns what it was.
     pub fn update(&self, remote: Remote, needs: Access, change: impl Fn(u64) -> u64) -> Result<u64, NakReason> {
-        let mut backoff = Backoff::default();
-        loop {
-            match self.try_update(remote, needs, &change)? {
-                Some(old) => return Ok(old),
-                None => backoff.wait(),
+        let (responder, process) = (self.aimed()?, &*self.cqs.process);
+        let lock = |_: &mut AtOnce<'_>, address| {
+            let (arena, mut since) = (&responder.host().arena, None);
+            loop {
+                match arena.atomic_lock(address).lock_briefly(process, process.next_serial()) {
+                    Ok(held) => return Ok(held),
+                    Err(holder)
+                        if since.get_or_insert_with(Instant::now).elapsed() > LOCK_TIMEOUT
+                            && process.stopped(holder).is_some() =>
+                    {
+                        return Err(NakReason::Locked.into());
+                    }
+                    Err(_) => responder.host().ask_to_break_locks(),
+                }
             }
-        }
+        };
+        persist(|| {
+            executor::update(
+                &mut AtOnce(process),
+                &responder,
+                (remote, needs),
+                &change,
+                lock,
+                |memory, _held, word, values| executor::write_word(memory, word, values),
+            )
+        })
     }
 
     /// Takes the next receive, unless one is in hand. False if none is posted.
@@ -116,10 +156,11 @@ impl<'a> LocalResponder<'a> {
                 let Some(receive) =
                     std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))
                 else {
-                    responder.record.transport().is_reliable().then(|| receives.note_miss());
+                    responder.record.transport().is_reliable().then(|| receives.live.note_miss());
                     return None;
                 };
-                let claimed = Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain };
+                let claimed =
+                    Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain() };
                 receives.release(&receive);
                 Some(claimed)
             });
@@ -131,25 +172,28 @@ impl<'a> LocalResponder<'a> {
     #[inline]
     pub fn place(&mut self, offset: u32, bytes: Span<'_>) -> Result<(), NakReason> {
         let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
-        let buffers = self.aimed()?.scatter(*domain, list.iter().copied(), offset, bytes.len() as u32);
-        let placed = buffers.and_then(|buffers| {
-            let copied = buffers.copy_own(&self.cqs.process, Direction::ToPeer, bytes);
-            copied.map_err(|fault| NakReason::ReceiveKey(list[0].lkey, fault))
-        });
-        placed.inspect_err(|reason| self.fail_receive(reason.receive_status().unwrap_or(WcStatus::LocalAccess)))
+        let (buffers, memory) = (Buffers::Receive(*domain, list.iter().copied()), &mut AtOnce(&self.cqs.process));
+        let placed = executor::place(memory, &self.aimed()?, buffers, Fragment::of(&bytes, offset));
+        placed.map_err(refusal).inspect_err(|&reason| self.fail_receive(reason.into()))
     }
 
     /// Checks that a whole message fits the receive in hand, which otherwise completes with an error.
     pub fn check_room(&mut self, length: u32) -> Result<(), NakReason> {
         let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
         let fits = self.aimed()?.scatter(*domain, list.iter().copied(), 0, length).map(drop);
-        fits.inspect_err(|reason| self.fail_receive(reason.receive_status().unwrap_or(WcStatus::LocalAccess)))
+        fits.inspect_err(|&reason| self.fail_receive(reason.into()))
     }
 
-    /// Ends the receive in hand, if there is one, with an error.
-    pub fn fail_receive(&mut self, status: WcStatus) {
+    /// Flushes the receive in hand, if there is one.
+    pub fn abandon_receive(&mut self) {
+        self.fail_receive(Unserved::LostReceive);
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, cause: Unserved) {
         if let Some(claimed) = self.claimed.take() {
-            claimed.cq.push(Completion::new(claimed.id, self.responder.qpn, Opcode::Receive, status), true);
+            let message = Message::new(wire::Qpn::new(0), 0);
+            let _ = executor::complete(Ending(claimed, None::<fn()>), &self.responder, &message, Err(cause));
         }
     }
 
@@ -157,31 +201,14 @@ impl<'a> LocalResponder<'a> {
     #[cold]
     pub fn refuse_immediate(&mut self, reason: NakReason, length: u32) {
         if self.responder.spends_receive(reason, length) && self.host.is_own() && self.claim() == Ok(true) {
-            self.fail_receive(WcStatus::LocalAccess);
+            self.fail_receive(reason.into());
         }
     }
 
-    /// Completes the receive in hand. `received` need not say what `extra` does. `on_success` runs before the program can
-    /// see the completion.
-    pub fn finish(
-        &mut self,
-        received: RecvCompletion,
-        extra: ImmOrInvalidate,
-        solicited: bool,
-        on_success: impl FnOnce(),
-    ) -> Result<(), NakReason> {
-        if let ImmOrInvalidate::Invalidate(rkey) = extra {
-            self.aimed()?.check_invalidate(rkey).inspect_err(|_| self.fail_receive(WcStatus::LocalAccess))?;
-            self.cqs.process.arena.invalidate(rkey);
-        }
-        on_success();
-        let (extra, flags) = extra.in_completion();
-        if let Some(claimed) = self.claimed.take() {
-            let received = RecvCompletion { extra, flags: received.flags | flags, ..received };
-            let mut completion = received.completion(claimed.id);
-            self.cqs.process.set_origin(&mut completion);
-            claimed.cq.push(completion, solicited);
-        }
-        Ok(())
+    /// Completes the receive in hand. `on_success` runs before the program can see the completion.
+    #[inline]
+    pub fn finish(&mut self, message: &Message, on_success: impl FnOnce()) -> Result<(), NakReason> {
+        let (responder, Some(claimed)) = (self.aimed()?, self.claimed.take()) else { return Ok(()) };
+        executor::complete(Ending(claimed, Some(on_success)), &responder, message, Ok(())).map_err(refusal)
     }
 }

@@ -1,21 +1,24 @@
-//! What a request does at its target, and every reason to refuse it.
+//! The target of a request, and every reason to refuse one. `executor` has what a request then does there.
 //!
 //! The checks read only the target's arena. So they are the same whether the target's own process makes them, for a
 //! request that came over a network, or the requester's process does, on one host. The caller's hazard must be set.
 
+mod executor;
 mod local;
+mod request;
 
 use std::sync::atomic::Ordering::*;
 
 use agent::subnet::PortAddress;
+pub use executor::{Buffers, Fragment, Memory, Message, Unserved, place, write_word};
 pub use local::{Claimed, LocalResponder};
-use shm::{KeyUser, QpLive, QpRecord, Receive, Receives, Signals, process_of, slot_of};
-use sys::{Direction, Span};
+pub use request::{Claim, Request, Site, execute};
+use shm::{KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
 use wire::{Gid, Mtu, Psn, Qpn, Rkey};
 
-use crate::process::{MemoryFault, Peer, Process, Range, Ranges};
+use crate::process::{Peer, Range, Ranges};
 
 /// The queue pair that a request is aimed at.
 #[derive(Clone, Copy)]
@@ -26,8 +29,8 @@ pub struct Responder<'a> {
     pub live: &'a QpLive,
     /// Its record's version from before any check.
     pub version: u32,
-    /// On XRC, the process of the shared receive queue that the request names, and that queue's index.
-    srq: Option<(&'a Peer, usize)>,
+    /// On XRC, the process of the shared receive queue that the request names, and that queue's index and record.
+    srq: Option<(&'a Peer, usize, &'a QueueRecord)>,
 }
 
 /// The index of the shared receive queue that has this number.
@@ -36,11 +39,15 @@ pub fn srq_index(number: u32) -> usize {
 }
 
 impl<'a> Responder<'a> {
+    /// `None` if the peer's tables cannot be mapped.
     #[inline(always)]
-    pub fn new(peer: &'a Peer, qpn: Qpn) -> Self {
-        let (arena, slot) = (&*peer.arena, slot_of(qpn));
-        let record = &arena.published.qps[slot];
-        Self { peer, qpn, record, live: &arena.live.qps[slot], version: record.version.load(SeqCst), srq: None }
+    pub fn new(peer: &'a Peer, qpn: Qpn) -> Option<Self> {
+        Some(Self::of(peer, qpn, peer.arena.qp_record(slot_of(qpn))?, peer.arena.qp_live(slot_of(qpn))?))
+    }
+
+    #[inline(always)]
+    pub fn of(peer: &'a Peer, qpn: Qpn, record: &'a QpRecord, live: &'a QpLive) -> Self {
+        Self { peer, qpn, record, live, version: record.version.load(SeqCst), srq: None }
     }
 
     /// Whether the checks that it has passed still hold. A requester asks once it has resolved its keys, as a copy that was
@@ -53,35 +60,36 @@ impl<'a> Responder<'a> {
     /// Aims an XRC request at the shared receive queue with this number, which must be one of `host`'s.
     pub fn with_srq(self, number: u32, host: Option<&'a Peer>) -> Result<Self, NakReason> {
         let (index, domain) = (srq_index(number), self.record.xrc_domain.load(Relaxed));
-        let has_it = |host: &&Peer| {
-            host.id.number() == process_of(Qpn::new(number))
-                && host.arena.published.queues[index].xrc_domain.load(SeqCst) == domain
-        };
-        Ok(Self { srq: Some((host.filter(has_it).ok_or(NakReason::NoSuchSrq(number))?, index)), ..self })
+        let host = host.filter(|host| host.id.number() == process_of(Qpn::new(number)));
+        let found = host.and_then(|host| Some((host, index, host.arena.queue_record(index)?)));
+        let srq = found
+            .filter(|(.., record)| record.xrc_domain.load(SeqCst) == domain)
+            .ok_or(NakReason::NoSuchSrq(number))?;
+        Ok(Self { srq: Some(srq), ..self })
     }
 
     /// The process that owns the receive queue and the memory.
     #[inline(always)]
     pub fn host(&self) -> &'a Peer {
-        self.srq.map_or(self.peer, |(host, _)| host)
+        self.srq.map_or(self.peer, |(host, ..)| host)
     }
 
     /// The index of the receive queue.
     #[inline(always)]
     pub fn queue(&self) -> usize {
-        self.srq.map_or_else(|| self.record.queue.load(Relaxed) as usize, |(_, index)| index)
+        self.srq.map_or_else(|| self.record.queue.load(Relaxed) as usize, |(_, index, _)| index)
     }
 
     /// The slot of the receive queue's CQ.
     #[inline(always)]
     pub fn cq(&self) -> usize {
-        self.srq.map_or(&self.record.cq, |(host, index)| &host.arena.published.queues[index].cq).load(Relaxed) as usize
+        self.srq.map_or(&self.record.cq, |(.., record)| &record.cq).load(Relaxed) as usize
     }
 
     /// The protection domain whose keys the request may use.
     #[inline(always)]
     pub fn domain(&self) -> u32 {
-        self.srq.map_or(&self.record.domain, |(host, index)| &host.arena.published.queues[index].domain).load(Relaxed)
+        self.srq.map_or(&self.record.domain, |(.., record)| &record.domain).load(Relaxed)
     }
 
     /// Checks that an address leads to its port. Off a subnet both LIDs are zero.
@@ -110,7 +118,7 @@ impl<'a> Responder<'a> {
     }
 
     /// Checks that it exists and takes requests from this type.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, from: Transport) -> Result<QpState, NoResponse> {
         let pid = self.peer.pid;
         if self.is_port_down() {
@@ -138,7 +146,7 @@ impl<'a> Responder<'a> {
     /// On one host, checks what packets would show: where the ACK goes, and their sequence.
     #[inline(always)]
     pub fn check_sequence(&self, requester: Qpn, sent: Psn) -> Result<(), NoResponse> {
-        let (its_peer, expected) = (Qpn::new(self.record.peer.load(Relaxed)), self.live.expected_psn());
+        let (its_peer, expected) = (Qpn::new(self.record.peer.load(Relaxed)), self.live.expected().psn());
         if its_peer != requester {
             Err(NoResponse::OtherPeer(its_peer))
         } else if expected != sent {
@@ -187,36 +195,14 @@ impl<'a> Responder<'a> {
     }
 
     /// As [`Self::open`], for the word of an atomic or an atomic write.
-    pub fn open_word(&self, remote: Remote, needs: Access) -> Result<Option<Range<'a>>, NakReason> {
+    pub fn open_word(&self, remote: Remote, needs: Access) -> Result<Range<'a>, NakReason> {
         if needs == Access::REMOTE_ATOMIC && self.peer.arena.published.lacks_atomics.load(Relaxed) != 0 {
             Err(NakReason::NoAtomics)
         } else if remote.address.is_multiple_of(8) {
-            self.open(remote, 8, needs)
+            Ok(self.open(remote, 8, needs)?.expect("a word has bytes"))
         } else {
             Err(NakReason::Misaligned(remote.address))
         }
-    }
-
-    /// Replaces a word, and returns what it was. `mapped` is the same word in our own address space, if it is there.
-    /// A lock makes this atomic among all RDMA requests; `Ok(None)` if a stopped process holds that.
-    pub fn update(
-        &self,
-        process: &Process,
-        (word, mapped): (&Ranges<'_>, Option<Span<'_>>),
-        change: impl Fn(u64) -> u64,
-    ) -> Result<Option<u64>, MemoryFault> {
-        let address = word.extents().next().unwrap_or_default().address;
-        let Some(_held) = self.host().arena.atomic_lock(address).lock_briefly(process) else { return Ok(None) };
-        if let Some(old) = mapped.and_then(|span| span.update_word(&change)) {
-            return Ok(Some(old));
-        }
-        let mut old = [0; 8];
-        word.transfer(process, Direction::FromPeer, &[Span::sink(&mut old)])?;
-        let new = change(u64::from_ne_bytes(old)).to_ne_bytes();
-        if new != old {
-            word.transfer(process, Direction::ToPeer, &[Span::source(&new)])?;
-        }
-        Ok(Some(u64::from_ne_bytes(old)))
     }
 
     /// Takes a receive, unless another requester was first.

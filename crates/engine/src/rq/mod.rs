@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 pub use shared::{SharedReceiveQueue, SrqAttributes};
-use shm::{Block, Receives};
-use sys::{Lock, LockGuard, Unpoisoned};
-use verbs::{Completion, FlushCause, Opcode, Sge};
+use shm::{Block, QpLive, QpRecord, QueueLive, QueueRecord, Receives};
+use sys::{Lock, LockGuard, Part, Unpoisoned};
+use verbs::{Completion, FlushCause, Opcode, QpState, Sge};
 use wire::{Lkey, Qpn, WcStatus};
 
 use crate::check::{Auditor, Site};
@@ -24,6 +24,8 @@ pub struct ReceiveQueue {
     cqs: Arc<CqTable>,
     pub index: usize,
     pub max_sge: u32,
+    record: Part<QueueRecord>,
+    live: Part<QueueLive>,
     /// Present under `--check`.
     audit: Option<Box<Audit>>,
     ring: Lock<Ring>,
@@ -56,21 +58,38 @@ struct Ring {
 
 /// The queue pair whose own queue this is.
 pub trait AfterPost {
-    /// Flushes the receives if it is in the error state.
+    /// Flushes the receives. It is called if the queue pair's record shows the error state.
     fn after_post(&self);
 }
 
 impl ReceiveQueue {
-    pub fn new(cqs: &Arc<CqTable>, index: usize, domain: &Domain, max_wr: u32, max_sge: u32) -> Result<Self> {
-        let (record, live) = (&cqs.process.arena.published.queues[index], &cqs.process.arena.live.queues[index]);
+    /// An exclusive one is a connection's own.
+    pub fn new(
+        cqs: &Arc<CqTable>,
+        (index, is_exclusive): (usize, bool),
+        domain: &Domain,
+        max_wr: u32,
+        max_sge: u32,
+    ) -> Result<Self> {
+        let record = Part::find(&cqs.process.arena, |arena| arena.queue_record(index)).ok_or(Error::NoMemory)?;
+        let live = Part::find(&cqs.process.arena, |arena| arena.queue_live(index)).ok_or(Error::NoMemory)?;
+        record.is_exclusive.store(is_exclusive.into(), Relaxed);
         record.domain.store(domain.handle, Relaxed);
         record.max_sge.store(max_sge as u8, Relaxed);
         record.xrc_domain.store(0, Relaxed);
         live.claims.limit.store(0, Relaxed);
         live.owner.missed.store(0, Relaxed);
-        let ring = Lock::new(Ring::new(&cqs.process, index, max_wr, max_sge)?);
+        let ring = Lock::new(Ring::new(&cqs.process, (index, &record, &live), max_wr, max_sge)?);
         let audit = |auditor| Box::new(Audit { auditor, sites: Mutex::default(), depth: AtomicU32::new(0) });
-        Ok(Self { cqs: cqs.clone(), index, max_sge, audit: domain.table.auditor.clone().map(audit), ring })
+        Ok(Self {
+            cqs: cqs.clone(),
+            index,
+            max_sge,
+            record,
+            live,
+            audit: domain.table.auditor.clone().map(audit),
+            ring,
+        })
     }
 
     /// `None` if the queue is busy.
@@ -91,7 +110,7 @@ impl ReceiveQueue {
         if audit.depth.swap(depth, Relaxed) != depth {
             audit.auditor.after_first_receive(self.index, &site);
         }
-        if self.cqs.process.arena.live.queues[self.index].owner.missed.swap(0, Relaxed) != 0 {
+        if self.live.owner.missed.swap(0, Relaxed) != 0 {
             audit.auditor.before_late_receive(self.index, &site);
         }
     }
@@ -119,31 +138,14 @@ impl ReceiveQueue {
     }
 
     #[inline(always)]
-    pub fn poster<'a>(&'a self, qp: Option<&'a dyn AfterPost>) -> ReceivePoster<'a> {
+    pub fn poster<'a>(&'a self, qp: Option<(&'a QpRecord, &'a dyn AfterPost)>) -> ReceivePoster<'a> {
         ReceivePoster { queue: self, ring: Some(self.ring.lock()), qp }
-    }
-
-    /// Posts a receive of one buffer if nothing is in the way, and otherwise does nothing.
-    #[inline(always)]
-    pub fn try_post(&self, id: u64, buffer: &Sge, is_open: impl FnOnce() -> bool) -> bool {
-        let Some(mut ring) = self.ring.try_lock() else { return false };
-        if ring.is_full() || ring.view().is_busy(ring.tail) || !is_open() || self.audit.is_some() {
-            return false;
-        }
-        ring.tail = ring.view().post_in_free_slot(ring.tail, id, std::slice::from_ref(buffer));
-        ring.posted = ring.posted.wrapping_add(1);
-        let is_awaited = ring.view().live.owner.awaited.load(Relaxed) != 0;
-        drop(ring);
-        if is_awaited {
-            self.wake_senders();
-        }
-        true
     }
 
     /// No fence orders this after the post, so a sender looks once more soon after it has asked to be woken.
     #[inline(always)]
     fn wake_senders(&self) {
-        let awaited = &self.cqs.process.arena.live.queues[self.index].owner.awaited;
+        let awaited = &self.live.owner.awaited;
         if awaited.load(Relaxed) != 0 && awaited.swap(0, SeqCst) != 0 {
             self.cqs.process.wake_waiters();
         }
@@ -156,7 +158,7 @@ impl ReceiveQueue {
             return;
         }
         ring.view().record.epoch.fetch_add(1, SeqCst);
-        ring.view().live.claims.head.store(ring.tail, Release);
+        ring.view().live.claims.head.store(ring.tail.into(), Release);
         ring.view().live.owner.missed.store(0, Relaxed);
         for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
             let id = receive.id();
@@ -171,6 +173,18 @@ impl ReceiveQueue {
         }
     }
 
+    /// Flushes the receive of this shared queue that a message for a failed queue pair had begun to fill.
+    pub fn flush_held(&self, qp: &QpLive, (cq, qpn): (&CompletionQueue, Qpn)) {
+        let (ring, expected) = (self.ring.lock(), qp.expected());
+        if let Some(position) = expected.receive(ring.view().epoch())
+            && qp.expected.compare_exchange(expected.0, expected.without_receive().0, AcqRel, Relaxed).is_ok()
+        {
+            let (receive, id) = (ring.view().at(position), ring.view().at(position).id());
+            ring.view().release(&receive);
+            cq.push(Completion::new(id, qpn, Opcode::Receive, WcStatus::Flushed), false);
+        }
+    }
+
     /// Moves the outstanding receives to a new ring, those included that a dead initiator had claimed.
     pub fn rebuild(&self, max_wr: Option<u32>) -> Result<()> {
         let mut ring = self.ring.lock();
@@ -178,7 +192,7 @@ impl ReceiveQueue {
             return Ok(());
         }
         let process = &self.cqs.process;
-        let record = &process.arena.published.queues[self.index];
+        let record = &*self.record;
         record.paused.store(1, SeqCst);
         process.wait_for_requests(|_| true, drop);
         self.cqs.queues.all().iter().for_each(|cq| cq.drain_lanes());
@@ -188,7 +202,7 @@ impl ReceiveQueue {
             if held > size as usize {
                 return Err(Error::TooSmall { held, size });
             }
-            let mut fresh = Ring::new(process, self.index, size, self.max_sge)?;
+            let mut fresh = Ring::new(process, (self.index, record, &self.live), size, self.max_sge)?;
             outstanding.iter().for_each(|receive| fresh.post(receive.id(), &receive.list().collect::<Vec<_>>()));
             std::mem::replace(&mut *ring, fresh).block.into_iter().for_each(|old| process.free(old));
             Ok(())
@@ -218,11 +232,15 @@ impl ReceiveQueue {
 }
 
 impl Ring {
-    fn new(process: &Arc<Process>, index: usize, max_wr: u32, max_sge: u32) -> Result<Self> {
+    fn new(
+        process: &Arc<Process>,
+        (index, record, live): (usize, &QueueRecord, &QueueLive),
+        max_wr: u32,
+        max_sge: u32,
+    ) -> Result<Self> {
         // Twice the depth leaves room for skipped positions, and keeps the slots being posted apart from those being claimed.
         let slots = (2 * max_wr).next_power_of_two();
         let block = process.allocate(Receives::bytes(slots, max_sge))?;
-        let (record, live) = (&process.arena.published.queues[index], &process.arena.live.queues[index]);
         live.claims.head.store(0, Relaxed);
         live.owner.completed.store(0, Relaxed);
         record.mask.store(slots - 1, Relaxed);
@@ -252,7 +270,7 @@ impl Ring {
 pub struct ReceivePoster<'a> {
     queue: &'a ReceiveQueue,
     ring: Option<LockGuard<'a, Ring>>,
-    qp: Option<&'a dyn AfterPost>,
+    qp: Option<(&'a QpRecord, &'a dyn AfterPost)>,
 }
 
 impl ReceivePoster<'_> {
@@ -276,6 +294,6 @@ impl Drop for ReceivePoster<'_> {
     fn drop(&mut self) {
         self.ring = None;
         self.queue.wake_senders();
-        self.qp.inspect(|qp| qp.after_post());
+        self.qp.filter(|(record, _)| record.state() == Some(QpState::Err)).inspect(|(_, qp)| qp.after_post());
     }
 }

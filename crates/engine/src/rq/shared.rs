@@ -51,18 +51,18 @@ impl SharedReceiveQueue {
         cqs.process.settings.require(cqs.process.settings.limits.srq != 0, "shared receive queues")?;
         check_depth(domain, max_wr)?;
         Error::at_most("max_sge", max_sge, domain.table.process.settings.limits.srq_sge, "max_srq_sge")?;
-        let (context, process) = (&domain.context, &cqs.process);
+        let context = &domain.context;
         if let Some((xrc_domain, cq)) = &xrc {
             context.check_owns(&xrc_domain.context, "XRC domain")?;
             context.check_owns(&cq.context, "completion queue")?;
         }
         registry.add(|slot| {
-            let queue = Arc::new(ReceiveQueue::new(cqs, MAX_QP + slot, domain, max_wr, max_sge.max(1))?);
+            let queue = Arc::new(ReceiveQueue::new(cqs, (MAX_QP + slot, false), domain, max_wr, max_sge.max(1))?);
             domain.users.enter();
             if let Some((xrc_domain, cq)) = &xrc {
                 xrc_domain.users.enter();
                 cq.users.enter();
-                let record = &process.arena.published.queues[queue.index];
+                let record = &queue.record;
                 record.cq.store(cq.slot as u32, Relaxed);
                 record.xrc_domain.store(xrc_domain.identity, SeqCst);
             }
@@ -92,7 +92,7 @@ impl SharedReceiveQueue {
     }
 
     fn limit(&self) -> &AtomicU32 {
-        &self.domain.table.process.arena.live.queues[self.queue.index].claims.limit
+        &self.queue.live.claims.limit
     }
 
     pub fn query(&self) -> SrqAttributes {
@@ -129,7 +129,7 @@ impl SharedReceiveQueue {
     pub(crate) fn release(&self) {
         let (process, index) = (&*self.domain.table.process, self.queue.index);
         if let Some((xrc_domain, cq)) = &self.xrc {
-            process.arena.published.queues[index].xrc_domain.store(0, SeqCst);
+            self.queue.record.xrc_domain.store(0, SeqCst);
             process.stop_requests(true, |hazard| [index, Hazard::NO_QUEUE].contains(&hazard.queue()));
             cq.drain_lanes();
             xrc_domain.users.leave();

@@ -127,7 +127,7 @@ impl Resources {
     pub(crate) fn published(arena: &Arena, counters: &SharedCounters, ports: u8) -> Self {
         let number = ProcessId::from_bits(arena.published.id.load(Relaxed)).number();
         let describe = |slot: usize| {
-            let record = &arena.published.qps[slot];
+            let record = arena.qp_record(slot)?;
             let (state, transport) = (record.state()?, record.transport());
             let has_peer = transport != Transport::Ud && !matches!(state, QpState::Reset | QpState::Init);
             Some(QpStatus {

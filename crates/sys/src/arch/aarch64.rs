@@ -1,6 +1,7 @@
 //! The assembly for aarch64.
 
 use std::arch::{asm, naked_asm};
+use std::sync::atomic::AtomicU32;
 
 use super::Entry;
 
@@ -73,4 +74,102 @@ pub unsafe extern "C" fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: E
         "ret",
         ".cfi_endproc",
     )
+}
+
+/// A restartable sequence, which runs the instructions unless the word at `{flag}` is set. The last one commits, and the
+/// others may be run again. It gives `None` if the flag was set.
+macro_rules! restartable {
+    ($sequence:expr, $flag:expr, [$($instruction:literal),+], $($operands:tt)*) => {{
+        let seen: u64;
+        asm!(
+            ".pushsection .data.rel.ro, \"aw\"",
+            ".balign 32",
+            "3: .quad 0, 4f, 5f - 4f, 6f",
+            ".popsection",
+            "b 2f",
+            // The signature that the C library has registered, which is a breakpoint.
+            ".inst 0xd428bc00",
+            "6:",
+            "2: adrp {seen}, 3b",
+            "add {seen}, {seen}, :lo12:3b",
+            "str {seen}, [{sequence}]",
+            "4: ldr {seen:w}, [{flag}]",
+            "cbnz {seen:w}, 5f",
+            $($instruction,)+
+            "5:",
+            sequence = in(reg) $sequence,
+            flag = in(reg) $flag,
+            seen = out(reg) seen,
+            $($operands)*
+            options(nostack),
+        );
+        (seen == 0).then_some(())
+    }};
+}
+
+/// Stores the low `size` bytes of `value`, once and whole, unless `flag` is set.
+///
+/// # Safety
+/// `sequence` is this thread's `rseq_cs`, or a word that nobody reads. The size is 1, 2, 4 or 8, and `to` has that room.
+#[inline(always)]
+pub unsafe fn store_unless(sequence: *mut u64, flag: &AtomicU32, to: *mut u8, value: u64, size: usize) -> Option<()> {
+    // SAFETY: the caller vouches for both addresses that are written.
+    unsafe {
+        match size {
+            1 => restartable!(sequence, flag, ["strb {value:w}, [{to}]"], to = in(reg) to, value = in(reg) value,),
+            2 => restartable!(sequence, flag, ["strh {value:w}, [{to}]"], to = in(reg) to, value = in(reg) value,),
+            4 => restartable!(sequence, flag, ["str {value:w}, [{to}]"], to = in(reg) to, value = in(reg) value,),
+            _ => restartable!(sequence, flag, ["str {value}, [{to}]"], to = in(reg) to, value = in(reg) value,),
+        }
+    }
+}
+
+/// Copies for as long as `flag` is not set.
+///
+/// # Safety
+/// As for [`store_unless`]. Both ranges are valid, do not overlap, and have at least 32 bytes.
+#[inline(always)]
+pub unsafe fn copy_unless(
+    sequence: *mut u64,
+    flag: &AtomicU32,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    // SAFETY: only the caller's ranges are touched. The registers always say how far the copy has got.
+    unsafe {
+        restartable!(
+            sequence, flag,
+            [
+                "7: cmp {at}, {last}", "csel {at}, {at}, {last}, lo",
+                "add {place}, {from}, {at}", "ldp {low:q}, {high:q}, [{place}]",
+                "add {place}, {to}, {at}", "stp {low:q}, {high:q}, [{place}]",
+                "add {at}, {at}, 32", "b.lo 7b"
+            ],
+            from = in(reg) from, to = in(reg) to, last = in(reg) length - 32, at = inout(reg) 0_usize => _,
+            place = out(reg) _, low = out(vreg) _, high = out(vreg) _,
+        )
+    }
+}
+
+/// Makes a system call unless `flag` is set. Its fifth argument is zero.
+///
+/// # Safety
+/// As for [`store_unless`], and the call is safe with these arguments.
+pub unsafe fn system_call_unless(
+    sequence: *mut u64,
+    flag: &AtomicU32,
+    number: i64,
+    arguments: [usize; 4],
+) -> Option<isize> {
+    let result: usize;
+    // SAFETY: the caller vouches for the call.
+    unsafe {
+        restartable!(
+            sequence, flag, ["svc 0"],
+            in("x8") number, inout("x0") arguments[0] => result, in("x1") arguments[1], in("x2") arguments[2],
+            in("x3") arguments[3], in("x4") 0,
+        )
+    }
+    .map(|()| result as isize)
 }

@@ -1,6 +1,7 @@
 //! The assembly for x86-64.
 
 use std::arch::{asm, naked_asm};
+use std::sync::atomic::AtomicU32;
 
 use super::Entry;
 
@@ -60,4 +61,111 @@ pub unsafe extern "C" fn call_on_stack(argument: &mut &mut dyn FnMut(), entry: E
         "ret",
         ".cfi_endproc",
     )
+}
+
+/// A restartable sequence, which runs the instructions unless the word at `{flag}` is set. The last one commits, and the
+/// others may be run again. It gives `None` if the flag was set.
+macro_rules! restartable {
+    ($sequence:expr, $flag:expr, [$($instruction:literal),+], $($operands:tt)*) => {{
+        let seen: u64;
+        asm!(
+            ".pushsection .data.rel.ro, \"aw\"",
+            ".balign 32",
+            "3: .quad 0, 4f, 5f - 4f, 6f",
+            ".popsection",
+            "jmp 2f",
+            // An invalid instruction that holds the signature which the C library has registered.
+            ".byte 0x0f, 0xb9, 0x3d",
+            ".long 0x53053053",
+            "6:",
+            "2: lea {seen}, [rip + 3b]",
+            "mov [{sequence}], {seen}",
+            "4: mov {seen:e}, [{flag}]",
+            "test {seen:e}, {seen:e}",
+            "jnz 5f",
+            $($instruction,)+
+            "5:",
+            sequence = in(reg) $sequence,
+            flag = in(reg) $flag,
+            seen = out(reg) seen,
+            $($operands)*
+            options(nostack),
+        );
+        (seen == 0).then_some(())
+    }};
+}
+
+/// Stores the low `size` bytes of `value`, once and whole, unless `flag` is set.
+///
+/// # Safety
+/// `sequence` is this thread's `rseq_cs`, or a word that nobody reads. The size is 1, 2, 4 or 8, and `to` has that room.
+#[inline(always)]
+pub unsafe fn store_unless(sequence: *mut u64, flag: &AtomicU32, to: *mut u8, value: u64, size: usize) -> Option<()> {
+    // SAFETY: the caller vouches for both addresses that are written.
+    unsafe {
+        match size {
+            1 => restartable!(sequence, flag, ["mov [{to}], {value:l}"], to = in(reg) to, value = in(reg) value,),
+            2 => restartable!(sequence, flag, ["mov [{to}], {value:x}"], to = in(reg) to, value = in(reg) value,),
+            4 => restartable!(sequence, flag, ["mov [{to}], {value:e}"], to = in(reg) to, value = in(reg) value,),
+            _ => restartable!(sequence, flag, ["mov [{to}], {value}"], to = in(reg) to, value = in(reg) value,),
+        }
+    }
+}
+
+/// Copies for as long as `flag` is not set.
+///
+/// # Safety
+/// As for [`store_unless`]. Both ranges are valid, do not overlap, and have at least 32 bytes.
+#[inline(always)]
+pub unsafe fn copy_unless(
+    sequence: *mut u64,
+    flag: &AtomicU32,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    /// The string instruction takes a while to start.
+    const LONG: usize = 2048;
+    // SAFETY: only the caller's ranges are touched. The registers always say how far the copy has got.
+    unsafe {
+        if length >= LONG {
+            return restartable!(
+                sequence, flag, ["rep movsb"],
+                inout("rsi") from => _, inout("rdi") to => _, inout("rcx") length => _,
+            );
+        }
+        restartable!(
+            sequence, flag,
+            [
+                "7: cmp {at}, {last}", "cmova {at}, {last}",
+                "movups {low}, [{from} + {at}]", "movups {high}, [{from} + {at} + 16]",
+                "movups [{to} + {at}], {low}", "movups [{to} + {at} + 16], {high}",
+                "lea {at}, [{at} + 32]", "jb 7b"
+            ],
+            from = in(reg) from, to = in(reg) to, last = in(reg) length - 32, at = inout(reg) 0_usize => _,
+            low = out(xmm_reg) _, high = out(xmm_reg) _,
+        )
+    }
+}
+
+/// Makes a system call unless `flag` is set. Its fifth argument is zero.
+///
+/// # Safety
+/// As for [`store_unless`], and the call is safe with these arguments.
+pub unsafe fn system_call_unless(
+    sequence: *mut u64,
+    flag: &AtomicU32,
+    number: i64,
+    arguments: [usize; 4],
+) -> Option<isize> {
+    let result;
+    // SAFETY: the caller vouches for the call.
+    unsafe {
+        restartable!(
+            sequence, flag, ["syscall"],
+            inout("rax") number as isize => result, in("rdi") arguments[0], in("rsi") arguments[1], in("rdx") arguments[2],
+            in("r10") arguments[3], in("r8") 0, out("rcx") _, out("r11") _,
+        )
+    }
+    .map(|()| result)
 }

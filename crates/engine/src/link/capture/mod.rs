@@ -136,6 +136,9 @@ impl Capture {
 
     pub fn poll(&mut self, queue: &mut Locked<'_>) -> Option<Event> {
         let event = self.inner.poll(queue)?;
+        if !queue.qp.process.is_recording.load(Relaxed) {
+            return Some(event);
+        }
         let (first, attributes) = (&queue.backlog[0], Attributes { send_psn: self.psn, ..*queue.attributes });
         let exchange =
             Exchange { qp: queue.qp, attributes, request: &first.request, payload: first.payload(), has_wire: false };

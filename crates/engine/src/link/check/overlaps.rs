@@ -146,7 +146,7 @@ pub struct Flights(VecDeque<InFlight>);
 impl Flights {
     pub fn add(&mut self, qp: &QpInfo, request: InFlight) -> Overlaps {
         let is_polled = |earlier: &InFlight| {
-            let retired = qp.process.arena.live.qps[slot_of(earlier.qpn)].own.retired.load(Acquire);
+            let retired = qp.process.arena.qp_live(slot_of(earlier.qpn)).map_or(0, |live| live.retired.load(Acquire));
             retired.wrapping_sub(earlier.number) as i32 >= 0
         };
         for earlier in self.0.iter_mut().filter(|earlier| request.has_fence && earlier.qpn == request.qpn) {

@@ -12,8 +12,8 @@ use shm::rkey_of;
 use sys::tcp::Socket;
 use sys::{Direction, Span};
 use verbs::{Access, Failure, NakReason, Operation, Payload, Remote, SendRequest, Sge};
+use wire::Qpn;
 use wire::iwarp::{Cause, Header, Message, Terminate};
-use wire::{Qpn, WcStatus};
 
 use super::Endpoint;
 use super::host::{Host, cause_of};
@@ -368,7 +368,7 @@ impl Connection {
 
     /// For a queue pair that fails or is reset.
     pub fn close(mut self, qp: &QpInfo) {
-        qp.local_responder(0, &mut self.claimed).fail_receive(WcStatus::Flushed);
+        qp.local_responder(0, &mut self.claimed).abandon_receive();
         self.endpoint.close(&self.made, self.outbox);
         (self.made.on_close)();
     }

@@ -14,7 +14,7 @@ use sys::udp::MAX_RUN_DATAGRAMS;
 use sys::{Direction, Span};
 use verbs::{Attributes, Failure, NakReason, NoResponse, Payload, QpState, SendRequest, Transport};
 use wire::roce::{Kind, Nak, Opcode, Packet, Service, Syndrome};
-use wire::{Psn, Qpn, WcStatus};
+use wire::{Psn, Qpn};
 
 use super::ack_delay::{AckDelay, Hold};
 use super::batch::{Batch, Path};
@@ -468,6 +468,6 @@ impl Connection {
             }
         }
         owed_ack(qp).clear();
-        qp.local_responder(0, &mut self.receiving.claimed).fail_receive(WcStatus::Flushed);
+        qp.local_responder(0, &mut self.receiving.claimed).abandon_receive();
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use shm::RecvCompletion;
 use sys::{Direction, Span};
 use verbs::{
     Address, Attributes, CompletionFlags, Failure, GRH_LENGTH, ImmOrInvalidate, Operation, SendFlags, SendRequest,
@@ -16,6 +15,7 @@ use super::{Discard, Endpoint, Incoming};
 use crate::link::QpInfo;
 use crate::process::Gather;
 use crate::report::report;
+use crate::responder::Message;
 
 pub fn datagram_header(qp: &QpInfo, request: &SendRequest, (qpn, qkey): (Qpn, u32), attributes: &Attributes) -> Header {
     let (opcode, immediate) = match request.operation {
@@ -66,16 +66,18 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
     } else {
         ImmOrInvalidate::None
     };
-    let completion = RecvCompletion {
-        flags: CompletionFlags::GRH,
+    let message = Message {
+        extra,
+        solicited: header.solicited,
+        routing: CompletionFlags::GRH,
         service_level: address.level_in_completion(),
-        ..RecvCompletion::new(qp.qpn, Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
+        ..Message::new(Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
     };
     let placed = local.check_room((GRH_LENGTH + payload.len()) as u32).and_then(|()| {
         local.place(0, Span::source(&grh)).and_then(|()| local.place(GRH_LENGTH as u32, Span::source(payload)))
     });
-    if let Err(reason) = placed.and_then(|()| local.finish(completion, extra, header.solicited, || ())) {
-        local.responder.refuse(completion.source, reason);
+    if let Err(reason) = placed.and_then(|()| local.finish(&message, || ())) {
+        local.responder.refuse(message.source, reason);
     }
     Ok(())
 }

@@ -29,10 +29,11 @@ impl<'a> FarEnd<'a> {
 
     pub fn no_response(&self) -> NoResponse {
         let own = &self.path.endpoint.process.own;
-        let is_down = |peer: &&Arc<Peer>| Responder::new(peer, self.qpn).is_port_down();
+        let is_down =
+            |peer: &&Arc<Peer>| Responder::new(peer, self.qpn).is_some_and(|responder| responder.is_port_down());
         let down = own.arena.is_port_down(self.path.port.number).then_some(own).or(self.neighbour.iter().find(is_down));
         let down = down.map(|peer| NoResponse::PortDown(peer.pid));
-        let unready = |peer: &Arc<Peer>| match peer.arena.published.qps[slot_of(self.qpn)].state() {
+        let unready = |peer: &Arc<Peer>| match peer.arena.qp_record(slot_of(self.qpn))?.state() {
             None => Some(NoResponse::NoQp(peer.pid)),
             Some(state) => (!state.receives()).then_some(NoResponse::NotReady { pid: peer.pid, state }),
         };
@@ -41,7 +42,7 @@ impl<'a> FarEnd<'a> {
 
     /// `status` is what its NAK comes to.
     pub fn refusal(&self, status: WcStatus) -> Failure {
-        let live = self.neighbour.as_ref().map(|peer| &peer.arena.live.qps[slot_of(self.qpn)]);
+        let live = self.neighbour.as_ref().and_then(|peer| peer.arena.qp_live(slot_of(self.qpn)));
         match live.filter(|live| live.signals().contains(Signals::REFUSED)).and_then(|live| live.nak_reason()) {
             Some((_, refusal)) if refusal.requester_status() == status => Failure::Refused(self.party(), refusal),
             _ => Failure::Answered(self.qpn, status),

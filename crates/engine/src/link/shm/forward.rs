@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 use shm::{Hazard, KeyScope, process_of};
 use sys::Backoff;
 use verbs::limits::MAX_MESSAGE;
-use verbs::{CompletionFlags, Destination, ImmOrInvalidate, NakReason, Operation, Payload, SendFlags, SendRequest};
-use wire::Qpn;
+use verbs::{ImmOrInvalidate, NakReason, Operation, Payload, Remote};
+use wire::{Qpn, Rkey};
 
-use super::deliver::Message;
-use super::{Transfer, Undelivered};
+use super::direct::Direct;
 use crate::link::{Attempt, QpInfo};
 use crate::process::{Gather, MemoryFault, Peer};
-use crate::responder::{Responder, srq_index};
+use crate::responder::{Message, Request, Responder, Unserved, srq_index};
 
 /// How long a message waits for the other process to make room for its completion, before the sender gets an RNR NAK.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -87,36 +86,27 @@ impl Forwarder<'_> {
     }
 
     /// Completes a receive with what was collected or, for a write, with its length. False if there is none to be had.
-    pub fn deliver(
-        &mut self,
-        source: Qpn,
-        (length, is_write): (u32, bool),
-        extra: ImmOrInvalidate,
-        solicited: bool,
-    ) -> Result<bool, NakReason> {
+    pub fn deliver(&mut self, message: Message) -> Result<bool, NakReason> {
         let (qp, since, mut backoff) = (self.qp, Instant::now(), Backoff::default());
-        let (operation, destination) = (Operation::Send(extra), Destination::Xrc(self.srq));
-        let request = SendRequest { id: 0, flags: SendFlags::empty(), operation, destination };
+        // A write's bytes are in place, so what is left of it is its end.
+        let (operation, offset) = match message.extra {
+            ImmOrInvalidate::Immediate(data) if message.is_write => {
+                (Operation::Write(Remote { address: 0, rkey: Rkey(0) }, Some(data)), message.length)
+            }
+            extra => (Operation::Send(extra), 0),
+        };
+        let request = Request { operation: &operation, message, word: 0, next_psn: None };
         loop {
             let responder = qp.responder().with_srq(self.srq, Some(self.host).filter(|host| host.is_alive()))?;
-            let bytes = self.collected.get(..length as usize).filter(|_| !is_write).unwrap_or_default();
-            let mut local = Gather::new(&qp.process, 0, &operation, Payload::Inline(bytes)).unwrap_or_default();
-            local.length = length;
-            let attempt = Attempt { waited: since.elapsed(), ..Attempt::FIRST };
-            let transfer = Transfer { process: &qp.process, qp, request: &request, local: &local, attempt };
-            let (routing, service_level) = (CompletionFlags::empty(), 0);
-            let message = Message { source, payload: &local, extra, is_write, routing, solicited, service_level };
-            let outcome = if is_write {
-                transfer.delivery(&responder, &message).and_then(|delivery| delivery.write(|| Ok(())))
-            } else {
-                transfer.send(&responder, &message)
-            };
+            let bytes = self.collected.get(..(message.length - offset) as usize).unwrap_or_default();
+            let local = Gather::new(&qp.process, 0, &operation, Payload::Inline(bytes)).unwrap_or_default();
+            let outcome = Direct::new((qp, &responder), &local, Attempt::ONLY, &mut None).run(&request, offset);
             drop(local);
             match outcome {
-                Ok(()) => break,
-                Err(Undelivered::Refused(reason)) => return Err(reason),
-                Err(Undelivered::Memory(MemoryFault::Denied)) => return Err(NakReason::OutOfReach),
-                Err(Undelivered::Busy | Undelivered::Memory(_)) if attempt.waited < PATIENCE => {}
+                Ok(_) => break,
+                Err(Unserved::Refused(reason)) => return Err(reason),
+                Err(Unserved::Memory(MemoryFault::Denied)) => return Err(NakReason::OutOfReach),
+                Err(Unserved::Busy | Unserved::Memory(_)) if since.elapsed() < PATIENCE => {}
                 Err(_) => return Ok(false),
             }
             // The other process may be waiting for the hazard.

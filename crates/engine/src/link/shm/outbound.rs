@@ -1,54 +1,95 @@
-//! The requester's end of a ring: filling slots, learning what has been served, and taking the rest back.
+//! The requester's end of a ring: filling slots, and learning what has been served. `take_back` deals with the rest.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Progress, RING_DATA_BYTES, RING_SLOTS, RingArea};
-use sys::{Direction, Part, Span};
-use verbs::{Atomic, Attributes, Destination, Failure, ImmOrInvalidate, Operation, Remote, SendFlags, SendRequest};
-use wire::{Psn, Rkey};
+use shm::{RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
+use sys::{Direction, Segment, Span};
+use verbs::{Failure, KeyFault, NakReason, Operation};
+use wire::Psn;
 
-use super::entry::{Data, Entry, FETCHED_WHILE_IDLE, IN_SLOT, Kind, payload};
+use super::entry::{ANSWER, Entry, FETCHED_WHILE_IDLE, Flags, room};
+use super::pair::Pair;
+use super::routing::Routing;
+use super::senders::{Senders, Setback};
 use crate::fifo::Fifo;
-use crate::link::{QpInfo, Queued};
-use crate::process::{Gather, Peer};
+use crate::process::{Peer, Process};
 
-/// Longer requests are cut into fragments. They come here only if the kernel keeps us out of the target.
-pub const FRAGMENT: u32 = 16 << 10;
 /// How far ahead a stream fetches slots and payload: about as much as passes during one trip between distant cores.
 const AHEAD: u32 = 8;
 const BYTES_AHEAD: usize = 512;
 /// Far enough from the data's start that a processor which reads ahead at one place does not reach the other.
 const SECOND_PLACE: u32 = 66 << 10;
+/// A target's first rings use all of their data, and the others only this much, which bounds the memory of a job that
+/// talks all to all.
+const LARGE_RINGS: usize = 8;
+const SMALL_DATA_BYTES: u32 = 128 << 10;
+/// A target with this many rings gets further ones only for requests that cannot go any other way.
+const MOST_OPTIONAL_RINGS: usize = 64;
 
+#[derive(Default)]
 pub struct Outbound {
-    pub host: Arc<Peer>,
+    pub ring: Option<OpenRing>,
+    pub senders: Senders,
+    pub routing: Routing,
+    /// Each ring starts well past the last one's end, so that a late ACK of that means nothing for this.
+    last_tail: u32,
+    last_ack: u32,
+    /// The server lists this pair, and its progress thread will look at it within a tick.
+    pub is_listed: bool,
+    pub is_ticking: bool,
+}
+
+pub struct OpenRing {
+    host: Arc<Peer>,
     index: usize,
-    area: Part<RingArea>,
+    pub area: Segment<RingArea>,
     /// One for each slot from `first` on that has not been seen served.
-    pieces: Fifo<Piece>,
-    first: u32,
-    /// How many requests those are of, not counting droppable ones.
-    pub requests: usize,
-    /// The newest request, if not all its fragments have found room, and how far it has got.
-    pub unfinished: Option<(Entry, u32)>,
-    /// The part of the data that is in use. Both only grow, except that an empty ring starts again.
+    pub pieces: Fifo<Piece>,
+    pub first: u32,
+    /// The part of the data that is in use. Both ends only grow, except that an empty ring starts again.
     data: std::ops::Range<u32>,
-    pub known: Progress,
+    data_bytes: u32,
+    /// How many pieces and fenced senders a queue pair waits for.
+    pub awaited: u32,
+    /// How many pieces only the target can serve.
+    pub forced: u32,
+    /// Where the ring stood when it was first seen not to move, and when that was.
+    pub stalled: Option<(u32, u64)>,
+    /// When the target is next looked at, if the ring still has not moved.
+    pub inspect_at: u64,
+    pub is_revoked: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Piece {
-    kind: Kind,
-    psn: Psn,
-    start: Option<u32>,
-    offset: u32,
+pub struct Piece {
+    pub sender: u32,
+    pub psn: Psn,
+    pub next_psn: Psn,
+    pub offset: u32,
     length: u32,
+    start: u32,
     data_end: u32,
-    ends_request: bool,
+    flags: Flags,
+    answer: Answer,
+    pub ends_request: bool,
+    pub is_awaited: bool,
+    pub is_forced: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Answer {
+    #[default]
+    None,
+    Payload,
+    Word,
 }
 
 impl Piece {
+    pub fn is_droppable(&self) -> bool {
+        self.flags.contains(Flags::DROPPABLE)
+    }
+
     /// Where the data starts again if the ring is empty after this. Long lone messages take turns at two places, so that
     /// we can take back the cache lines of one while the target reads the other.
     #[inline(always)]
@@ -57,288 +98,250 @@ impl Piece {
     }
 }
 
-/// The entry of a whole request of this length. `None` for one that moves no bytes through a ring.
-#[inline(always)]
-pub fn entry_of(request: &SendRequest, psn: Psn, length: u32) -> Option<Entry> {
-    let (none, nowhere) = (ImmOrInvalidate::None, Remote { address: 0, rkey: Rkey(0) });
-    let (kind, remote, extra, length) = match request.operation {
-        Operation::Send(extra) => (Kind::Send, nowhere, extra, length),
-        Operation::Write(remote, data) => (Kind::Write, remote, data.map_or(none, ImmOrInvalidate::Immediate), length),
-        Operation::Read(remote) => (Kind::Read, remote, none, length),
-        Operation::Atomic(remote, Atomic::FetchAdd(_)) => (Kind::FetchAdd, remote, none, 8),
-        Operation::Atomic(remote, Atomic::CompareSwap { .. }) => (Kind::CompareSwap, remote, none, 8),
-        Operation::AtomicWrite(remote) => (Kind::AtomicWrite, remote, none, 8),
-        Operation::Flush { .. } | Operation::Bind(_) | Operation::Invalidate(_) => return None,
-    };
-    let selector = if let Destination::Xrc(number) = request.destination { number } else { 0 };
-    let (solicited, data) = (request.flags.contains(SendFlags::SOLICITED), Data { total: length, ..Data::default() });
-    Some(Entry {
-        kind,
-        length,
-        psn,
-        extra,
-        solicited,
-        is_droppable: false,
-        remote,
-        selector,
-        data: (length > IN_SLOT).then_some(data),
-    })
+/// What the requester keeps of a request that is no part of its entry.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub sender: usize,
+    pub next_psn: Psn,
+    pub is_signalled: bool,
+    pub is_forced: bool,
 }
 
 impl Outbound {
-    /// `None` if the host has no room for another ring.
-    pub fn open(qp: &QpInfo, attributes: &Attributes, host: &Arc<Peer>) -> Option<Self> {
-        let in_use = &host.arena.live.rings_in_use;
-        let index = in_use.insert_lowest()?;
-        let Some(area) = Part::find(&host.arena, |arena| arena.ring(index)) else {
-            in_use.remove(index);
-            return None;
+    /// Whether a ring is open by now. The host may have no room for another, or we no address space.
+    #[cold]
+    pub fn open(&mut self, process: &Process, host: &Arc<Peer>, is_needed: bool) -> bool {
+        if self.ring.is_some() {
+            return true;
+        }
+        let (arena, in_use) = (&host.arena, &host.arena.live.rings_in_use);
+        let Some(index) = in_use.insert_lowest() else { return false };
+        let mapped = match is_needed {
+            true => sys::reserve::draw_for(|| arena.map_ring(index)).ok(),
+            false => (index < MOST_OPTIONAL_RINGS).then(|| arena.map_ring(index).ok()).flatten(),
         };
-        let requester = &area.requester;
-        requester.qpn.store(qp.qpn.get(), Relaxed);
-        requester.transport.store(qp.transport as u32, Relaxed);
-        requester.mtu.store(attributes.mtu.code(), Relaxed);
-        requester.peer.store(attributes.peer.get(), Relaxed);
-        requester.process.store(qp.process.id.bits(), Release);
-        let (pieces, known) = (Fifo::with_capacity(RING_SLOTS), Progress::from(0));
-        Some(Self {
+        let Some(area) = mapped else {
+            in_use.remove(index);
+            return false;
+        };
+        let first =
+            self.last_tail.wrapping_add(2 * Ring::START_ALIGNMENT) / Ring::START_ALIGNMENT * Ring::START_ALIGNMENT;
+        area.ring.start_at(first);
+        area.requester.process.store(process.id.bits(), Release);
+        arena.signal_ring(index);
+        self.ring = Some(OpenRing {
             host: host.clone(),
             index,
             area,
-            pieces,
-            first: 0,
-            requests: 0,
-            unfinished: None,
+            pieces: Fifo::with_capacity(RING_SLOTS),
+            first,
             data: 0..0,
-            known,
-        })
+            data_bytes: if index < LARGE_RINGS { RING_DATA_BYTES as u32 } else { SMALL_DATA_BYTES },
+            awaited: 0,
+            forced: 0,
+            stalled: None,
+            inspect_at: 0,
+            is_revoked: false,
+        });
+        true
+    }
+
+    pub fn close(&mut self) {
+        self.last_tail = self.ring.take().map_or(self.last_tail, |ring| ring.tail());
     }
 
     #[inline(always)]
-    fn tail(&self) -> u32 {
+    pub fn publish_hints(&self, pair: &Pair) {
+        let (is_busy, awaited) = self.ring.as_ref().map_or((false, 0), |ring| (!ring.pieces.is_empty(), ring.awaited));
+        pair.is_busy.store(is_busy, Relaxed);
+        pair.is_awaited.store(awaited != 0 || self.senders.have_news(), Relaxed);
+    }
+
+    /// Frees the slots that the peer's last request has acknowledged. Returns whether that was news.
+    #[inline(always)]
+    pub fn take_ack(&mut self, process: &Process, pair: &Pair) -> bool {
+        let ack = pair.ack_received.load(Acquire);
+        std::mem::replace(&mut self.last_ack, ack) != ack && self.settle(process, ack)
+    }
+
+    /// Frees the slots that the target has acknowledged or announced.
+    #[inline]
+    pub fn listen(&mut self, process: &Process, pair: &Pair) {
+        if !self.take_ack(process, pair)
+            && let Some(ring) = &self.ring
+        {
+            if ring.pieces.front().is_some_and(|oldest| oldest.answer != Answer::None) {
+                sys::prefetch(ring.area.ring.slot(ring.first));
+            }
+            let announced = ring.area.ring.announced();
+            if !self.settle(process, announced.next) && announced.has_declined {
+                self.attend(process, pair, super::take_back::Patience::Polling);
+            }
+        }
+        self.publish_hints(pair);
+    }
+
+    /// Frees the slots before this position, and puts their answers in place. Returns whether there were any.
+    #[inline(always)]
+    pub fn settle(&mut self, process: &Process, served: u32) -> bool {
+        let Some(ring) = &mut self.ring else { return false };
+        let count = served.wrapping_sub(ring.first);
+        if count == 0 || count as usize > ring.pieces.len() {
+            return false;
+        }
+        for _ in 0..count {
+            let piece = ring.remove_piece(&mut self.senders);
+            let (index, position) = (piece.sender as usize, ring.first.wrapping_sub(1));
+            if piece.answer != Answer::None {
+                ring.place_answer(process, &mut self.senders, &piece, position);
+            }
+            let sender = &mut self.senders[index];
+            sender.setback.take_if(|setback| matches!(setback, Setback::Stuck(_)));
+            sender.served += u32::from(piece.ends_request && sender.setback.is_none());
+        }
+        self.routing.note_served(count);
+        true
+    }
+
+    /// Has the sender told when all that it has in the ring has been served.
+    pub fn fence(&mut self, pair: &Pair, sender: usize) {
+        match &mut self.ring {
+            Some(ring) if self.senders[sender].slots != 0 => {
+                ring.awaited += u32::from(!std::mem::replace(&mut self.senders[sender].is_fenced, true));
+            }
+            _ => self.senders.give_news(sender),
+        }
+        self.publish_hints(pair);
+    }
+}
+
+impl OpenRing {
+    #[inline(always)]
+    pub fn tail(&self) -> u32 {
         self.first.wrapping_add(self.pieces.len() as u32)
-    }
-
-    /// The address of the slot that the next request will fill.
-    #[inline(always)]
-    pub fn next_slot(&self) -> usize {
-        std::ptr::from_ref(self.area.ring.slot(self.tail())).addr()
-    }
-
-    /// Whether a request may follow. One that could depend on an answer waits for that to have landed.
-    #[inline(always)]
-    pub fn admits(&self, kind: Kind, flags: SendFlags) -> bool {
-        let is_behind_answer = self.pieces.back().is_some_and(|last| last.kind.is_answered());
-        self.unfinished.is_none() && (!is_behind_answer || kind.is_answered() && !flags.contains(SendFlags::FENCE))
     }
 
     /// Adds one slot, whose payload `fill` writes. `Ok(false)` if there is no room.
     #[inline(always)]
-    pub fn push_slot<E>(
+    pub fn push(
         &mut self,
-        mut entry: Entry,
-        fill: impl FnOnce(&shm::Slot, Span<'_>) -> Result<(), E>,
-    ) -> Result<bool, E> {
-        let (tail, mut data_end) = (self.tail(), self.data.end);
-        if let Some(data) = &mut entry.data {
-            let (size, whole) = (entry.length.next_multiple_of(64), RING_DATA_BYTES as u32);
-            let start = if data_end % whole + size > whole {
-                data_end.wrapping_add(whole - data_end % whole)
-            } else {
-                data_end
-            };
-            (data.start, data_end) = (start % whole, start.wrapping_add(size));
+        (pair, senders): (&Pair, &mut Senders),
+        entry: &mut Entry,
+        terms: Terms,
+        fill: impl FnOnce(Span<'_>) -> Result<(), Failure>,
+    ) -> Result<bool, Failure> {
+        let (tail, mut data_end, flags, length) = (self.tail(), self.data.end, entry.flags, entry.length);
+        if flags.contains(Flags::HAS_DATA) {
+            let (size, within) = (length.max(1).next_multiple_of(64), data_end & (self.data_bytes - 1));
+            let start =
+                data_end.wrapping_add(if within + size > self.data_bytes { self.data_bytes - within } else { 0 });
+            (entry.data.start, data_end) = (start & (self.data_bytes - 1), start.wrapping_add(size));
         }
-        if self.pieces.len() == RING_SLOTS || data_end.wrapping_sub(self.data.start) as usize > RING_DATA_BYTES {
+        if self.pieces.len() == RING_SLOTS || data_end.wrapping_sub(self.data.start) > self.data_bytes {
             return Ok(false);
         }
-        let (ring, start, (offset, total)) = (&self.area.ring, entry.data.map(|data| data.start), entry.place());
-        let Some(room) = payload(&self.area, ring.slot(tail), start, entry.length) else { return Ok(false) };
-        // The target's processor reads ahead, and takes lines that were ready. They are all asked for again, and at once.
-        let is_lone = self.pieces.is_empty();
+        let (ring, start, is_lone) = (&self.area.ring, entry.data.start, self.pieces.is_empty());
+        let Some(room) = room(&self.area, ring.slot(tail), flags, start, length) else { return Ok(false) };
+        let answer = match entry.operation {
+            Operation::Read(_) => Answer::Payload,
+            Operation::Atomic(..) => Answer::Word,
+            _ => Answer::None,
+        };
+        // The target's processor reads ahead, and takes lines that were ready. They are asked for again.
         if !is_lone {
-            for step in 0..AHEAD {
-                sys::prefetch_for_write(ring.slot(tail.wrapping_add(step + 1)));
-            }
-            if let Some(start) = start {
+            sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD)));
+            sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD / 2)));
+            if flags.contains(Flags::HAS_DATA) && answer == Answer::None {
                 self.area.data.prefetch(start as usize, BYTES_AHEAD, true);
             }
         }
-        let ends_request = offset + entry.length == total && !entry.is_droppable;
-        let (kind, psn, length) = (entry.kind, entry.psn, entry.length);
-        fill(ring.slot(tail), room)?;
-        let piece = Piece { kind, psn, start, offset, length, data_end, ends_request };
-        *self.pieces.add() = piece;
-        entry.write(ring.slot(tail));
-        ring.publish(tail);
-        (self.data.end, self.requests) = (data_end, self.requests + usize::from(offset == 0 && !entry.is_droppable));
-        // No fence orders this after the slot. If the target has just stopped looking, the request is taken back in time.
-        if self.area.requester.is_active.load(Relaxed) == 0 || entry.is_droppable {
-            self.signal();
+        if answer == Answer::None {
+            fill(room.split(length as usize).0)?;
         }
-        if is_lone && length > FETCHED_WHILE_IDLE && !kind.is_answered() {
+        let (offset, Terms { sender, next_psn, is_forced, .. }) = (entry.data.offset, terms);
+        let ends_request = offset + length == entry.data.total && !flags.contains(Flags::DROPPABLE);
+        let is_awaited = ends_request && terms.is_signalled || answer != Answer::None;
+        let (sender, psn) = (sender as u32, entry.psn);
+        let piece = Piece {
+            sender,
+            psn,
+            next_psn,
+            offset,
+            length,
+            start,
+            data_end,
+            flags,
+            answer,
+            ends_request,
+            is_awaited,
+            is_forced,
+        };
+        *self.pieces.add() = piece;
+        senders.add_slot(terms.sender);
+        (self.data.end, self.awaited, self.forced) =
+            (data_end, self.awaited + u32::from(is_awaited), self.forced + u32::from(is_forced));
+        pair.is_busy.store(true, Relaxed);
+        if is_awaited {
+            pair.is_awaited.store(true, Relaxed);
+        }
+        pair.reply_slot.store(std::ptr::from_ref(ring.slot(tail.wrapping_add(1))).addr(), Relaxed);
+        entry.ack = pair.ack_to_send.load(Acquire);
+        ring.publish(tail, entry.write(ring.slot(tail), room));
+        if is_lone && length > FETCHED_WHILE_IDLE && ends_request && offset == 0 && answer == Answer::None {
             self.area.data.prefetch(piece.next_start() as usize, length as usize, true);
         }
         Ok(true)
     }
 
-    #[cold]
-    pub fn signal(&self) {
-        self.area.requester.is_active.store(1, Relaxed);
-        self.host.arena.signal_ring(self.index);
-    }
-
-    /// Adds a request from `offset` on, as far as there is room. Returns whether any of it is in the ring. A call
-    /// that fails has added nothing, so a fragment that cannot be read fails the next call if others came before it.
-    pub fn push(
-        &mut self,
-        qp: &QpInfo,
-        whole: Entry,
-        mut offset: u32,
-        (operation, local): (&Operation, &Gather<'_>),
-    ) -> Result<bool, Failure> {
-        let start = offset;
-        self.unfinished = None;
-        loop {
-            let length = (whole.length - offset).min(FRAGMENT);
-            let fill = |slot: &shm::Slot, room: Span<'_>| {
-                let operands = match *operation {
-                    Operation::Read(_) => return Ok(()),
-                    Operation::Atomic(_, Atomic::FetchAdd(add)) => [add, 0],
-                    Operation::Atomic(_, Atomic::CompareSwap { compare, swap }) => [compare, swap],
-                    _ => return local.copy_part(&qp.process, offset, Direction::FromPeer, room),
-                };
-                slot.payload.iter().zip(operands).for_each(|(to, from)| to.store(from, Relaxed));
-                Ok(())
-            };
-            let pushed =
-                self.push_slot(Entry { length, data: whole.data.map(|data| Data { offset, ..data }), ..whole }, fill);
-            if !matches!(pushed, Ok(true)) {
-                self.unfinished = (offset != 0).then_some((whole, offset));
-                return if offset == start { pushed.map(|_| offset != 0) } else { Ok(true) };
-            }
-            offset += length;
-            if offset == whole.length {
-                return Ok(true);
-            }
-        }
-    }
-
+    /// Frees the oldest slot, and gives its queue pair news if that waits for it.
     #[inline(always)]
-    pub fn has_served(&self) -> bool {
-        self.known.next.wrapping_sub(self.first) as i32 > 0 && !self.pieces.is_empty()
-    }
-
-    /// Whether the target has declined the oldest slot.
-    #[inline(always)]
-    pub fn is_declined(&self) -> bool {
-        self.known == Progress { next: self.first, has_declined: true }
-    }
-
-    /// Learns how far the target has got. An ACK that came with its own request spares a look at the ring. `unused` is the
-    /// first PSN that no request has had.
-    #[inline(always)]
-    pub fn look(&mut self, qp: &QpInfo, unused: Psn) {
-        let Some(front) = self.pieces.front().filter(|_| !self.has_served() && !self.is_declined()) else { return };
-        let received = &qp.live.own.ack_received;
-        let (ack, distance) = (received.load(Acquire), |psn: Psn| psn.get().wrapping_sub(front.psn.get()) & 0xff_ffff);
-        if ack != 0 {
-            received.store(0, Relaxed);
-            let acknowledged = distance(Psn::new(ack));
-            if (1..=distance(unused)).contains(&acknowledged) {
-                let served = self.pieces.iter().take_while(|piece| distance(piece.psn) < acknowledged).count();
-                self.known = u64::from(self.first.wrapping_add(served as u32)).into();
-                return;
-            }
-        }
-        if front.kind.is_answered() {
-            sys::prefetch(self.area.ring.slot(self.first));
-        }
-        self.known = self.area.ring.announced();
-    }
-
-    /// Frees the oldest slot, if it has been seen served and `is_wanted`.
-    #[inline(always)]
-    fn take_piece(&mut self, is_wanted: impl Fn(&Piece) -> bool) -> Option<Piece> {
-        self.pieces.front().filter(|piece| self.has_served() && is_wanted(piece))?;
-        let piece = *self.pieces.remove_front()?;
+    pub fn remove_piece(&mut self, senders: &mut Senders) -> Piece {
+        let piece = *self.pieces.remove_front().expect("the caller has counted them");
+        let (index, restart) = (piece.sender as usize, piece.next_start());
+        self.data = if self.pieces.is_empty() { restart..restart } else { piece.data_end..self.data.end };
+        let sender = &mut senders[index];
+        sender.slots -= 1;
+        let is_unfenced = sender.slots == 0 && std::mem::take(&mut sender.is_fenced);
         self.first = self.first.wrapping_add(1);
-        self.data =
-            if self.pieces.is_empty() { piece.next_start()..piece.next_start() } else { piece.data_end..self.data.end };
-        Some(piece)
-    }
-
-    /// Frees served slots for as long as each ends a request that has no answer. Returns how many.
-    #[inline(always)]
-    pub fn take_plain(&mut self) -> usize {
-        let mut count = 0;
-        while self.take_piece(|piece| piece.ends_request && !piece.kind.is_answered()).is_some() {
-            count += 1;
+        self.awaited -= u32::from(piece.is_awaited) + u32::from(is_unfenced);
+        self.forced -= u32::from(piece.is_forced);
+        if piece.is_awaited && piece.ends_request || is_unfenced {
+            senders.give_news(index);
         }
-        self.requests -= count;
-        count
+        senders.free_if_unused(index);
+        piece
     }
 
-    /// Frees served slots up to the end of the oldest request, which is `oldest`, and puts their answers in place. Returns
-    /// whether it got there.
-    #[inline(always)]
-    pub fn take_served(&mut self, qp: &QpInfo, unused: Psn, oldest: Option<&Queued>) -> Result<bool, Failure> {
-        self.look(qp, unused);
-        while let Some(piece) = self.take_piece(|_| true) {
-            let slot = self.area.ring.slot(self.first.wrapping_sub(1));
-            if piece.kind.is_answered()
-                && let (Some(oldest), Some(answer)) = (oldest, payload(&self.area, slot, piece.start, piece.length))
-            {
-                let _hazard = qp.process.own_hazard(self.first);
-                oldest.gather(qp)?.copy_part(&qp.process, piece.offset, Direction::ToPeer, answer)?;
+    #[inline(never)]
+    fn place_answer(&self, process: &Process, senders: &mut Senders, piece: &Piece, position: u32) {
+        let (slot, sender) = (self.area.ring.slot(position), &mut senders[piece.sender as usize]);
+        let word = slot.payload[ANSWER].load(Relaxed).to_ne_bytes();
+        let bytes = match piece.answer {
+            Answer::Word => Some(Span::source(&word)),
+            _ => room(&self.area, slot, piece.flags, piece.start, piece.length)
+                .map(|room| room.split(piece.length as usize).0),
+        };
+        let (true, Some(list), Some(bytes)) = (sender.takes_answers(), sender.sinks.front(), bytes) else { return };
+        let _hazard = process.own_hazard(position);
+        let failure = match process.own.scatter(sender.domain, list.iter().copied(), piece.offset, piece.length) {
+            Ok(sink) => {
+                sink.copy_own(process, Direction::ToPeer, bytes).err().map(|fault| Failure::Key(list[0].lkey, fault))
             }
-            if piece.ends_request {
-                self.requests -= 1;
-                return Ok(true);
-            }
+            Err(NakReason::ReceiveKey(lkey, fault)) => Some(Failure::Key(lkey, fault)),
+            Err(_) => Some(Failure::Key(Default::default(), KeyFault::Unknown)),
+        };
+        if piece.ends_request {
+            sender.sinks.pop_front();
         }
-        Ok(false)
-    }
-
-    /// Changes whenever a slot is seen served.
-    pub fn position(&self) -> u32 {
-        self.first
-    }
-
-    /// Asks the gate, as the target may not have announced its last turn. Returns whether it has served more.
-    pub fn look_at_gate(&mut self, is_alive: bool) -> bool {
-        self.known = if is_alive { self.area.ring.progress() } else { self.area.ring.last_progress() };
-        self.has_served()
-    }
-
-    /// Whether the target has the first part of a message, so that nobody else can deliver the rest.
-    pub fn is_midway(&self) -> bool {
-        self.pieces.front().map_or(self.unfinished.is_some(), |piece| piece.offset != 0)
-    }
-
-    pub fn ask_for_waking(&self, qp: &QpInfo) {
-        self.host.arena.live.waiters.insert(qp.process.id.number());
-        self.area.requester.wants_waking.store(1, SeqCst);
-    }
-
-    /// Takes back all that has not been served. Returns the first PSN of that, or `None` if the target was quicker.
-    pub fn take_back(&mut self) -> Option<Option<Psn>> {
-        let (tail, psn) =
-            (self.tail(), self.pieces.front().map(|piece| piece.psn).or(self.unfinished.map(|(whole, _)| whole.psn)));
-        (self.known.next == self.first && self.area.ring.take_back(self.known, tail)).then(|| {
-            self.pieces.truncate(0);
-            (self.first, self.known, self.requests, self.unfinished, self.data) =
-                (tail, u64::from(tail).into(), 0, None, 0..0);
-            psn
-        })
+        if let Some(failure) = failure {
+            sender.setback = Some(Setback::Failed(failure));
+            senders.give_news(piece.sender as usize);
+        }
     }
 }
 
-impl Drop for Outbound {
+impl Drop for OpenRing {
     fn drop(&mut self) {
-        if self.requests != 0 {
-            self.area.ring.take_back(self.area.ring.progress(), self.tail());
-        }
         self.area.requester.is_closed.store(1, Release);
         self.host.arena.signal_ring(self.index);
         self.host.arena.live.doorbell.ring();

@@ -1,124 +1,281 @@
-//! The target's end of the rings: which to look at, and who looks. A thread that polls any queue does, and otherwise the
-//! progress thread, for as long as requests keep coming.
+//! The rings of one process, in both directions, and who looks after them. A thread that polls any queue does, and
+//! otherwise the progress thread.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use shm::ProcessId;
-use sys::{Lock, clock};
-use wire::Qpn;
+use sys::{Lock, Unpoisoned, clock};
 
-use super::inbound::{Inbound, Served};
+use super::inbound::{Inbound, Served, Visitor};
+use super::outbound::Outbound;
+use super::pair::Pair;
+use super::routing::IDLE;
+use super::take_back::Patience;
 use crate::cq::pacing::Pace;
 use crate::cq::{CqTable, Rings};
+use crate::process::{Peer, Process};
 
-/// A ring is no longer looked at after this many polls have found nothing in it.
-const IDLE_POLLS: u32 = 1 << 14;
 /// In nanoseconds: how long the progress thread waits for the next request, after how long a wait it offers its core, and
 /// how long it serves before it sees to its other work.
 const LINGER: u64 = 50_000;
 const YIELD_AFTER: u64 = 5_000;
 const SHIFT: u64 = 500_000;
+/// How often the progress thread looks in on a ring whose program may have stopped polling, and for how many nanoseconds
+/// after the last request.
+const TICK: Duration = Duration::from_millis(1);
+const TICKING: u64 = 10_000_000;
+/// One poll in this many asks whether a ring has stalled.
+const POLLS_PER_CHECK: u32 = 32;
 
 #[derive(Default)]
 pub struct Server {
-    state: Lock<State>,
-    has_rings: AtomicBool,
+    incoming: Lock<Incoming>,
+    /// It is held while queue pairs are told of their requests, so it comes before their locks.
+    outgoing: Lock<Outgoing>,
+    /// Pairs whose ring has been opened, on their way into `outgoing`.
+    opened: Lock<Vec<Arc<Pair>>>,
+    has_incoming: AtomicBool,
+    has_outgoing: AtomicBool,
+    has_opened: AtomicBool,
+    pairs: Mutex<HashMap<ProcessId, Arc<Pair>>>,
 }
 
 #[derive(Default)]
-struct State {
+struct Incoming {
     rings: Vec<Inbound>,
     pace: Pace,
 }
 
+#[derive(Default)]
+struct Outgoing {
+    pairs: Vec<Arc<Pair>>,
+    polls: u32,
+}
+
 impl Rings for Server {
     #[inline]
-    fn poll(&self, cqs: &CqTable, may_sleep: bool) {
-        if !may_sleep {
-            cqs.process.note_serving();
+    fn poll(&self, cqs: &CqTable, is_polling: bool) {
+        let visitor = if is_polling { Visitor::Polling } else { Visitor::Passing };
+        let served = self.try_serve(cqs, visitor);
+        if served.requests == 0 || served.has_ack || served.requests > 1 {
+            self.settle(cqs);
         }
-        if self.has_work(cqs)
-            && let Some(mut state) = self.state.try_lock()
+        if served.has_ack {
+            self.try_serve(cqs, visitor);
+        }
+    }
+
+    #[inline]
+    fn settle(&self, cqs: &CqTable) {
+        if self.has_outgoing.load(Acquire)
+            && let Some(mut outgoing) = self.outgoing.try_lock()
         {
-            self.serve(&mut state, cqs, !may_sleep);
+            outgoing.polls = outgoing.polls.wrapping_add(1);
+            let checks = outgoing.polls.is_multiple_of(POLLS_PER_CHECK);
+            self.list_opened(&mut outgoing);
+            for pair in &outgoing.pairs {
+                if (pair.is_awaited.load(Relaxed) || checks && pair.is_busy.load(Relaxed))
+                    && let Some(mut outbound) = pair.outbound.try_lock()
+                {
+                    match &outbound.ring {
+                        Some(_) if checks => _ = outbound.attend(&cqs.process, pair, Patience::Polling),
+                        Some(ring) if !ring.pieces.is_empty() => outbound.listen(&cqs.process, pair),
+                        _ => {}
+                    }
+                    pair.tell_senders(outbound);
+                }
+            }
         }
+    }
+
+    fn finish(&self, cqs: &CqTable, takes_back: bool) {
+        let is_last = cqs.process.arena.live.presence.server() == shm::Server::Nobody;
+        for _ in 0..shm::RING_SLOTS {
+            self.for_each_outbound(
+                |pair, outbound| match takes_back {
+                    true if pair.is_awaited.load(Relaxed) => _ = outbound.attend(&cqs.process, pair, Patience::None),
+                    _ => outbound.listen(&cqs.process, pair),
+                },
+                |pair| pair.is_awaited.load(Relaxed),
+            );
+            if !self.may_have_requests(cqs) {
+                return;
+            }
+            let served =
+                self.serve(&mut self.incoming.lock(), cqs, if is_last { Visitor::Last } else { Visitor::Passing });
+            // A thread that is expected back leaves the rest of a stream for then.
+            if !served.has_ack && (served.requests == 0 || !is_last) {
+                return;
+            }
+        }
+    }
+
+    fn are_in_use(&self) -> bool {
+        self.has_incoming.load(Relaxed) || self.has_outgoing.load(Relaxed)
     }
 }
 
 impl Server {
-    #[inline(always)]
-    fn has_work(&self, cqs: &CqTable) -> bool {
-        self.has_rings.load(Relaxed) || cqs.process.arena.live.serving.needs_scan.load(Acquire) != 0
+    pub fn pair(&self, peer: &Arc<Peer>) -> Arc<Pair> {
+        self.pairs.locked().entry(peer.id).or_insert_with(|| Arc::new(Pair::new(peer.clone()))).clone()
     }
 
-    /// Gives each ring a turn. Returns whether any request was served.
+    /// Has polls and the progress thread look after a pair's ring. The caller holds its lock.
+    #[cold]
+    pub fn watch(&self, process: &Process, pair: &Arc<Pair>, outbound: &mut Outbound) {
+        if !std::mem::replace(&mut outbound.is_listed, true) {
+            let mut opened = self.opened.lock();
+            opened.push(pair.clone());
+            self.has_opened.store(true, Release);
+            self.has_outgoing.store(true, Release);
+        }
+        outbound.is_ticking = true;
+        process.arena.live.doorbell.ring();
+    }
+
     #[inline(always)]
-    fn serve(&self, state: &mut State, cqs: &CqTable, may_delay_ack: bool) -> bool {
-        if cqs.process.arena.live.serving.needs_scan.load(Acquire) != 0 {
-            self.scan(state, cqs);
+    fn list_opened(&self, outgoing: &mut Outgoing) {
+        if self.has_opened.load(Acquire) {
+            let mut opened = self.opened.lock();
+            self.has_opened.store(false, Relaxed);
+            outgoing.pairs.append(&mut opened);
         }
-        state.rings.iter_mut().for_each(Inbound::announce);
-        state.pace.wait();
-        let (mut served, mut has_idle) = (Served::default(), false);
-        for ring in &mut state.rings {
-            ring.serve(cqs, may_delay_ack, &mut served);
-            has_idle |= ring.idle_polls >= IDLE_POLLS;
+    }
+
+    /// Waits for any other thread that is telling queue pairs, so that the caller's next poll finds their completions.
+    fn for_each_outbound(&self, mut action: impl FnMut(&Pair, &mut Outbound), is_wanted: impl Fn(&Pair) -> bool) {
+        if self.has_outgoing.load(Acquire) {
+            let mut outgoing = self.outgoing.lock();
+            self.list_opened(&mut outgoing);
+            for pair in outgoing.pairs.iter().filter(|pair| is_wanted(pair)) {
+                let mut outbound = pair.outbound.lock();
+                action(pair, &mut outbound);
+                pair.tell_senders(outbound);
+            }
         }
+    }
+
+    /// The progress thread's look at the rings that this process fills. Returns how soon it should come back.
+    pub fn tick(&self, process: &Process) -> Option<Duration> {
+        let (now, mut soonest) = (clock(), None::<Duration>);
+        let look = |pair: &Pair, outbound: &mut Outbound| {
+            outbound.attend(process, pair, Patience::Ticking);
+            if outbound.senders.tick() || outbound.senders.have_news() {
+                outbound.routing.last_request = now;
+            }
+            let idle = now.saturating_sub(outbound.routing.last_request);
+            outbound.is_ticking &= idle < TICKING;
+            if !outbound.is_ticking && (idle >= IDLE || !pair.peer.is_alive()) {
+                outbound.routing.stop();
+                outbound.close();
+            } else {
+                let pause = if outbound.is_ticking { TICK } else { Duration::from_nanos(IDLE - idle) };
+                soonest = Some(soonest.map_or(pause, |soonest| soonest.min(pause)));
+            }
+        };
+        self.for_each_outbound(look, |_| true);
+        if self.has_outgoing.load(Acquire) {
+            let mut outgoing = self.outgoing.lock();
+            outgoing.pairs.retain(|pair| {
+                let mut outbound = pair.outbound.lock();
+                outbound.is_listed = outbound.ring.is_some() || outbound.is_ticking;
+                outbound.is_listed
+            });
+            let opened = self.opened.lock();
+            self.has_outgoing.store(!outgoing.pairs.is_empty() || !opened.is_empty(), Release);
+        }
+        soonest
+    }
+
+    #[inline(always)]
+    fn may_have_requests(&self, cqs: &CqTable) -> bool {
+        self.has_incoming.load(Relaxed) || cqs.process.arena.live.presence.needs_scan.load(SeqCst) != 0
+    }
+
+    /// Gives each ring a turn, unless another thread is at that. It takes no queue pair's lock.
+    #[inline(always)]
+    pub(super) fn try_serve(&self, cqs: &CqTable, visitor: Visitor) -> Served {
+        match self.may_have_requests(cqs).then(|| self.incoming.try_lock()) {
+            Some(Some(mut incoming)) => self.serve(&mut incoming, cqs, visitor),
+            _ => Served::default(),
+        }
+    }
+
+    #[inline(always)]
+    fn serve(&self, incoming: &mut Incoming, cqs: &CqTable, visitor: Visitor) -> Served {
+        if cqs.process.arena.live.presence.needs_scan.load(Acquire) != 0 {
+            self.scan(incoming, cqs);
+        }
+        incoming.rings.iter_mut().for_each(Inbound::announce);
+        incoming.pace.wait();
+        let mut served = Served::default();
+        incoming.rings.iter_mut().for_each(|ring| _ = ring.serve(cqs, visitor, &mut served));
         if served.requests != 0 && !served.has_answers {
-            state.pace.note_batch(served.requests, served.bytes);
+            incoming.pace.note_batch(served.requests, served.bytes);
         }
-        if has_idle {
-            state.rings.retain_mut(|ring| ring.idle_polls < IDLE_POLLS || !ring.retire(cqs));
-            self.has_rings.store(!state.rings.is_empty(), Relaxed);
+        served
+    }
+
+    /// Sends the ACKs that waited for a reply to carry them, as the reply goes another way.
+    #[inline]
+    pub(super) fn announce(&self) {
+        if self.has_incoming.load(Relaxed) {
+            self.incoming.try_lock().iter_mut().flat_map(|incoming| &mut incoming.rings).for_each(Inbound::announce);
         }
-        served.requests != 0
     }
 
     #[cold]
-    fn scan(&self, state: &mut State, cqs: &CqTable) {
-        let arena = &cqs.process.arena;
-        arena.live.serving.needs_scan.store(0, SeqCst);
-        for index in arena.live.signalled_rings.drain() {
-            if state.rings.iter().all(|ring| ring.index != index) {
-                state.rings.extend(Inbound::open(&cqs.process, index));
+    fn scan(&self, incoming: &mut Incoming, cqs: &CqTable) {
+        let (process, rings) = (&cqs.process, &mut incoming.rings);
+        self.has_incoming.store(true, Relaxed);
+        process.arena.live.presence.needs_scan.store(0, SeqCst);
+        for index in process.arena.live.signalled_rings.drain() {
+            if rings.iter().all(|ring| ring.index != index) {
+                rings.extend(Inbound::open(process, index));
             }
         }
-        state.rings.retain_mut(|ring| !ring.is_closed() || !ring.retire(cqs));
-        self.has_rings.store(!state.rings.is_empty(), Relaxed);
+        rings.extract_if(.., |ring| ring.is_closed()).for_each(|ring| ring.retire(cqs));
+        rings.iter_mut().for_each(|ring| ring.meet(|id| Some(self.pair(&process.known_peer(id)?))));
+        self.has_incoming.store(!rings.is_empty(), Relaxed);
     }
 
     /// Serves what waits, before a queue pair changes state: a card would have done so already.
     pub fn catch_up(&self, cqs: &CqTable) {
-        if self.has_work(cqs) {
-            let mut state = self.state.lock();
-            _ = (0..shm::RING_SLOTS).take_while(|_| self.serve(&mut state, cqs, false)).count();
+        if self.may_have_requests(cqs) {
+            let mut incoming = self.incoming.lock();
+            let has_more = |served: Served| served.requests != 0 || served.has_ack;
+            _ = (0..shm::RING_SLOTS).take_while(|_| has_more(self.serve(&mut incoming, cqs, Visitor::Passing))).count();
         }
     }
 
-    /// Waits for the turn under way, and flushes a receive that a message for this queue pair had begun to fill.
-    pub fn abandon(&self, cqs: &CqTable, qpn: Qpn) {
-        self.state.lock().rings.iter_mut().for_each(|ring| ring.abandon(cqs, qpn));
+    /// Waits for the turn under way. Later ones see what the caller has changed.
+    pub fn wait_for_turn(&self) {
+        drop(self.incoming.lock());
     }
 
-    /// The progress thread's turn. Returns whether requests are still coming.
+    /// The progress thread's turn at the rings of peers. Returns whether requests are still coming.
     pub fn serve_if_wanted(&self, cqs: &CqTable) -> bool {
-        let (process, serving) = (&cqs.process, &cqs.process.arena.live.serving);
-        if serving.is_wanted.swap(0, Relaxed) == 0 {
-            self.poll(cqs, true);
+        let (process, presence) = (&cqs.process, &cqs.process.arena.live.presence);
+        if presence.is_wanted.swap(0, Relaxed) == 0 {
+            if presence.needs_scan.load(SeqCst) != 0 {
+                self.scan(&mut self.incoming.lock(), cqs);
+            }
             return false;
         }
         let (began, mut last) = (clock(), clock());
         loop {
-            process.note_serving();
-            let (has_served, now) =
-                (self.state.try_lock().is_some_and(|mut state| self.serve(&mut state, cqs, false)), clock());
-            last = if has_served { now } else { last };
+            let (served, now) = (self.try_serve(cqs, Visitor::Passing), process.show_presence());
+            served.has_ack.then(|| self.settle(cqs));
+            last = if served.requests != 0 { now } else { last };
             if now - last > LINGER {
-                process.stop_serving();
-                self.catch_up(cqs);
+                presence.clear();
+                self.finish(cqs, false);
                 return false;
-            } else if has_served && now - began > SHIFT {
-                serving.is_wanted.store(1, Relaxed);
+            } else if served.requests != 0 && now - began > SHIFT {
+                presence.is_wanted.store(1, Relaxed);
                 return true;
             } else if now - last > YIELD_AFTER {
                 std::thread::yield_now();
@@ -128,21 +285,21 @@ impl Server {
 
     /// Serves and frees the rings of processes that have ended.
     pub fn recover(&self, cqs: &CqTable, has_ended: impl Fn(ProcessId) -> bool) {
-        let arena = &cqs.process.arena;
-        let state = self.state.lock();
-        for (index, area) in arena.live.rings_in_use.iter().filter_map(|index| Some((index, arena.ring(index)?))) {
-            if Some(area.requester.process.load(Acquire))
-                .is_some_and(|bits| bits != 0 && has_ended(ProcessId::from_bits(bits)))
-            {
-                area.requester.is_closed.store(1, Release);
-                arena.signal_ring(index);
-            }
-        }
-        drop(state);
-        self.catch_up(cqs);
+        let (arena, mut incoming) = (&cqs.process.arena, self.incoming.lock());
+        // One may have died before it could signal its ring.
+        arena.live.rings_in_use.iter().for_each(|index| arena.signal_ring(index));
+        self.scan(&mut incoming, cqs);
+        incoming.rings.iter().for_each(|ring| ring.close_if(&has_ended));
+        self.scan(&mut incoming, cqs);
+        self.pairs.locked().retain(|_, pair| pair.peer.is_alive());
     }
 
+    /// No queue pair and no thread may be left.
     pub fn close(&self) {
-        self.state.lock().rings.clear();
+        self.incoming.lock().rings.clear();
+        let mut outgoing = self.outgoing.lock();
+        self.list_opened(&mut outgoing);
+        outgoing.pairs.drain(..).for_each(|pair| pair.outbound.lock().close());
+        self.pairs.locked().clear();
     }
 }
