@@ -37,8 +37,8 @@ impl Link {
 
     fn post(&self, position: u32) {
         self.payload(position, |payload| *payload = position);
-        self.ring.slot(position).fields[0].store(position, Relaxed);
-        self.ring.publish(position);
+        self.ring.slot(position).words[0].store(position.into(), Relaxed);
+        self.ring.publish(position, position.into());
     }
 
     /// One turn and its announcement. The target is killed once it has made `steps` steps.
@@ -50,7 +50,7 @@ impl Link {
                 return std::mem::forget(turn);
             }
             let request = self.payload(turn.position(), |payload| *payload);
-            assert_eq!((request, slot.fields[0].load(Relaxed)), (turn.position(), turn.position()));
+            assert_eq!([request.into(), slot.header(), slot.words[0].load(Relaxed)], [u64::from(turn.position()); 3]);
             self.memory(|executed| executed.push(request));
             turn.advance();
         }
@@ -86,7 +86,7 @@ fn a_request_runs_once_and_before_it_completes_whenever_the_target_is_killed() {
             target.join().unwrap();
             let executed = link.memory(|executed| executed.clone());
             assert!([0, 1].starts_with(&executed) && completed <= executed.len(), "{completed} of {executed:?}");
-            assert_eq!(link.ring.last_progress().next as usize, executed.len());
+            assert_eq!(link.ring.progress().next as usize, executed.len());
         });
     }
 }
@@ -120,6 +120,26 @@ fn a_slot_is_filled_again_only_after_the_target_has_read_it() {
             }
         },
         |link| link.serve(u32::MAX),
+    );
+}
+
+#[test]
+fn a_slot_is_the_requesters_again_once_the_turn_that_served_it_is_over() {
+    race(
+        Link::new,
+        |link| {
+            link.post(0);
+            let progress = link.ring.progress();
+            if progress.next == 1 && !progress.is_in_turn {
+                link.payload(RING_SLOTS as u32, |payload| *payload = u32::MAX);
+            }
+        },
+        |link| {
+            if let Some(mut turn) = link.ring.try_serve() {
+                turn.advance();
+                link.payload(0, |payload| assert_eq!(*payload, 0));
+            }
+        },
     );
 }
 
