@@ -94,6 +94,12 @@ impl Ring {
         self.served.word.load(Acquire).into()
     }
 
+    /// What it would announce now, which leaves out a turn under way. Asking slows the target.
+    #[inline(always)]
+    pub fn unannounced(&self) -> Progress {
+        self.gate.word.load(Acquire).into()
+    }
+
     /// The same as of this moment, with the requests that have taken effect in a turn under way. Asking slows the target.
     pub fn progress(&self) -> Progress {
         let word = self.gate.word.load(SeqCst);

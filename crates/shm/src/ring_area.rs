@@ -28,8 +28,9 @@ sys::shared_structs! {
         pub process: AtomicU32,
         /// The target must change nothing more for this ring, not even in the turn that it has begun.
         pub is_revoked: AtomicU32,
-        /// The requester has finished with it, so the target frees it.
-        pub is_closed: AtomicU32,
+        /// The requester that has finished with it, so that the target frees it. One that has left the fabric may say so
+        /// after the ring has gone to another.
+        pub closed_by: AtomicU32,
     }
 
     /// The store that an atomic has yet to make, written by the target before the request counts as served. A requester

@@ -201,7 +201,6 @@ impl ShmLink {
         // Deregistration must wait for anything that writes our memory, and for what the program cannot know is running.
         let _hazard =
             (attempt.is_queued || request.operation.fills_local_memory()).then(|| qp.process.own_hazard(psn.get()));
-        self.server.announce();
         with_bytes(qp, request, payload, |local| {
             let transfer = Transfer { qp, request, local, attempt };
             let (length, packets, to) = match request.destination {

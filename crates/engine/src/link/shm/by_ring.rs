@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering::*, fence};
 use std::time::Duration;
 
-use shm::{Server as Presence, process_of, slot_of};
+use shm::{Ring, Server as Presence, process_of, slot_of};
 use smallvec::SmallVec;
 use sys::{Direction, LockGuard, clock};
 use verbs::{
@@ -230,7 +230,7 @@ impl ShmLink {
                 return Err(Some(Status::Blocked(Blocked::Busy)));
             }
             drop(outbound);
-            if self.server.try_serve(&qp.cqs, Visitor::Passing).requests != 0 && qp.process.is_polling() {
+            if self.server.try_serve(&qp.cqs, Visitor::Locked).requests != 0 && qp.process.is_polling() {
                 qp.process.show_presence();
             } else if waited > TIMEOUT {
                 std::thread::yield_now();
@@ -304,7 +304,7 @@ impl ShmLink {
     pub(super) fn hurry(&mut self, process: &Process) -> Duration {
         if let Some(Member { pair, index }) = &self.member {
             let mut outbound = pair.outbound.lock();
-            outbound.listen(process, pair);
+            outbound.listen(process, pair, Ring::unannounced);
             if outbound.senders[*index].slots != 0 {
                 outbound.attend(process, pair, Patience::None);
             }

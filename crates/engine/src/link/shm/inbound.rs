@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering::*, fence};
 
 use arrayvec::ArrayVec;
-use shm::{KeyScope, ProcessId, RingArea};
+use shm::{CqLive, CqRecord, Hazard, KeyScope, ProcessId, RingArea};
 use sys::Segment;
 
 use super::entry::{Entry, FETCHED_WHILE_IDLE, Flags, ack_of};
 use super::pair::Pair;
 use super::turn::Serving;
 use crate::cq::CqTable;
-use crate::process::Process;
+use crate::process::{Peer, Process};
 use crate::responder::Unserved;
 
 /// A turn ends after this many requests or bytes, so that the requester soon hears of room.
@@ -54,6 +54,8 @@ pub enum Visitor {
     /// A thread of the program's that will be back in a moment.
     Polling,
     Passing,
+    /// It holds a queue pair's lock, and so cannot complete requests.
+    Locked,
     /// Nobody will be back, so nothing may be left waiting.
     Last,
 }
@@ -72,12 +74,12 @@ impl Inbound {
 
     pub fn close_if(&self, has_ended: impl Fn(ProcessId) -> bool) {
         if has_ended(self.requester) {
-            self.area.requester.is_closed.store(1, Release);
+            self.area.requester.closed_by.store(self.requester.bits(), Release);
         }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.area.requester.is_closed.load(Acquire) != 0
+        self.area.requester.closed_by.load(Acquire) == self.requester.bits()
     }
 
     /// Frees a closed ring, after serving what a requester that has ended left in it.
@@ -110,7 +112,7 @@ impl Inbound {
                 sys::prefetch_address_for_write(address);
                 pair.reply_slot.store(0, Relaxed);
             }
-            if passes_on(pair, ack_of(slot)) {
+            if passes_on(pair, ack_of(slot), visitor) {
                 served.has_ack = true;
                 return false;
             }
@@ -143,7 +145,7 @@ impl Inbound {
                 is_declined = true;
                 break;
             };
-            if self.pair.as_ref().is_some_and(|pair| passes_on(pair, entry.ack)) {
+            if self.pair.as_ref().is_some_and(|pair| passes_on(pair, entry.ack, visitor)) {
                 served.has_ack = true;
                 break;
             } else if requests as u32 + SLOTS_AHEAD < waiting {
@@ -178,7 +180,9 @@ impl Inbound {
             is_awaited |= !entry.operation.takes_receive() || !is_last;
             served.has_answers |= is_answered;
         }
-        let position = turn.position();
+        let (position, peer) = (turn.position(), self.pair.as_ref().map(|pair| &*pair.peer));
+        // Once the turn is over, a requester that polls may raise the event itself, and arm the queue for a later one.
+        let early = peer.zip(sleepers.first()).and_then(|(peer, &first)| Disarmed::of(process, peer, first));
         if is_declined {
             turn.decline()
         } else {
@@ -193,53 +197,58 @@ impl Inbound {
         if requests != 0 || is_declined {
             (self.owes_ack, self.fruitless_turns) = (true, 0);
         }
-        if !sleepers.is_empty() || is_declined {
-            self.wake_requester(process, &sleepers, is_declined);
-        }
         // The ACK for a lone message waits for the next poll, as the program's reply would otherwise wait for its cache line.
-        if visitor != Visitor::Polling || requests != 1 || is_awaited {
-            self.announce();
+        let is_urgent = visitor != Visitor::Polling || requests != 1 || is_awaited || !sleepers.is_empty() || is_declined;
+        if is_urgent && std::mem::take(&mut self.owes_ack) {
+            area.ring.announce();
+        }
+        if let Some(peer) = peer.filter(|_| !sleepers.is_empty() || is_declined) {
+            // Either we see a queue armed, or the thread that arms it sees the turn's end.
+            fence(SeqCst);
+            let rest = sleepers.iter().skip(early.iter().count());
+            let late = rest.filter_map(|&queue_pair| Disarmed::of(process, peer, queue_pair));
+            early.into_iter().chain(late).for_each(|disarmed| disarmed.raise(process, peer));
+            if is_declined && peer.arena.live.presence.server() == shm::Server::Nobody {
+                peer.arena.live.doorbell.ring();
+            }
         }
         requests != 0
     }
 
-    /// Raises the events of the signalled requests that these queue pairs of the requester's have had served. The requester
-    /// makes the completions themselves when it takes the event.
-    #[inline(never)]
-    fn wake_requester(&mut self, process: &Process, queue_pairs: &[u16], has_declined: bool) {
-        let Some(peer) = self.pair.as_ref().map(|pair| pair.peer.clone()) else { return self.announce() };
-        for slot in queue_pairs.iter().map(|&slot| usize::from(slot)) {
-            let arena = &peer.arena;
-            let send_cq = || {
-                let cq =
-                    arena.qp_record(slot).filter(|record| record.state().is_some())?.send_cq.load(Relaxed) as usize;
-                arena.cq(cq).filter(|(_, live)| live.events.is_armed_for_any()).map(|found| (cq, found))
-            };
-            let disarm = || {
-                let hazard = send_cq().and_then(|_| arena.live.hazards.enter(process.id, slot, KeyScope::NO_KEY, 0))?;
-                send_cq().filter(|(_, (_, live))| live.events.disarm(false)).map(|found| (hazard, found))
-            };
-            // A requester that polls may raise the event itself once it hears, and then arm the queue for a later one.
-            let early = disarm();
-            self.announce();
-            fence(SeqCst);
-            if let Some((_hazard, (cq, (record, live)))) = early.or_else(disarm) {
-                process.channels.raise(&peer, cq, record, live);
-            }
-        }
-        self.announce();
-        if has_declined && peer.arena.live.presence.server() == shm::Server::Nobody {
-            peer.arena.live.doorbell.ring();
-        }
-    }
 }
 
-/// Gives our end of the other ring an ACK. Returns whether a queue pair may have been waiting for it.
+/// Gives our end of the other ring an ACK. Returns whether the visitor should tell our queue pairs before it goes on.
 #[inline(always)]
-fn passes_on(pair: &Pair, ack: u32) -> bool {
-    let is_new = pair.ack_received.load(Relaxed) != ack;
-    if is_new {
+fn passes_on(pair: &Pair, ack: u32, visitor: Visitor) -> bool {
+    if pair.ack_received.load(Relaxed) != ack {
         pair.ack_received.store(ack, Release);
     }
-    is_new && pair.is_awaited.load(Relaxed)
+    pair.is_awaited.load(Relaxed) && pair.ack_told.load(Acquire) != ack && visitor != Visitor::Locked
+}
+
+/// The completion queue of a requester's sends, whose event we owe.
+struct Disarmed<'a> {
+    _hazard: Hazard<'a>,
+    slot: usize,
+    queue: (&'a CqRecord, &'a CqLive),
+}
+
+impl<'a> Disarmed<'a> {
+    #[inline(never)]
+    fn of(process: &Process, peer: &'a Peer, queue_pair: u16) -> Option<Self> {
+        let (arena, queue_pair) = (&peer.arena, usize::from(queue_pair));
+        let armed = || {
+            let record = arena.qp_record(queue_pair).filter(|record| record.state().is_some())?;
+            let slot = record.send_cq.load(Relaxed) as usize;
+            arena.cq(slot).filter(|(_, live)| live.events.is_armed_for_any()).map(|queue| (slot, queue))
+        };
+        let _hazard = armed().and_then(|_| arena.live.hazards.enter(process.id, queue_pair, KeyScope::NO_KEY, 0))?;
+        let (slot, queue) = armed().filter(|(_, (_, live))| live.events.disarm(false))?;
+        Some(Self { _hazard, slot, queue })
+    }
+
+    /// The requester makes the completions themselves when it takes the event.
+    fn raise(self, process: &Process, peer: &Peer) {
+        process.channels.raise(peer, self.slot, self.queue.0, self.queue.1);
+    }
 }

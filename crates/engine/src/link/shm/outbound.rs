@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
+use shm::{Progress, ProcessId, RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
 use sys::{Direction, Segment, Span};
 use verbs::{Failure, KeyFault, NakReason, Operation};
 use wire::Psn;
@@ -34,13 +34,14 @@ pub struct Outbound {
     pub routing: Routing,
     /// Each ring starts well past the last one's end, so that a late ACK of that means nothing for this.
     last_tail: u32,
-    last_ack: u32,
+    pub last_ack: u32,
     /// The server lists this pair, and its progress thread will look at it within a tick.
     pub is_listed: bool,
     pub is_ticking: bool,
 }
 
 pub struct OpenRing {
+    requester: ProcessId,
     host: Arc<Peer>,
     index: usize,
     pub area: Segment<RingArea>,
@@ -127,9 +128,11 @@ impl Outbound {
         let first =
             self.last_tail.wrapping_add(2 * Ring::START_ALIGNMENT) / Ring::START_ALIGNMENT * Ring::START_ALIGNMENT;
         area.ring.start_at(first);
+        area.requester.closed_by.store(0, Relaxed);
         area.requester.process.store(process.id.bits(), Release);
         arena.signal_ring(index);
         self.ring = Some(OpenRing {
+            requester: process.id,
             host: host.clone(),
             index,
             area,
@@ -164,16 +167,15 @@ impl Outbound {
         std::mem::replace(&mut self.last_ack, ack) != ack && self.settle(process, ack)
     }
 
-    /// Frees the slots that the target has acknowledged or announced.
+    /// Frees the slots that the target has acknowledged, or has served by what `ask` says.
     #[inline]
-    pub fn listen(&mut self, process: &Process, pair: &Pair) {
-        if !self.take_ack(process, pair)
-            && let Some(ring) = &self.ring
-        {
+    pub fn listen(&mut self, process: &Process, pair: &Pair, ask: impl FnOnce(&Ring) -> Progress) {
+        let is_news = self.take_ack(process, pair);
+        if let Some(ring) = self.ring.as_ref().filter(|ring| !is_news || ring.awaited != 0) {
             if ring.pieces.front().is_some_and(|oldest| oldest.answer != Answer::None) {
                 sys::prefetch(ring.area.ring.slot(ring.first));
             }
-            let announced = ring.area.ring.announced();
+            let announced = ask(&ring.area.ring);
             if !self.settle(process, announced.next) && announced.has_declined {
                 self.attend(process, pair, super::take_back::Patience::Polling);
             }
@@ -342,7 +344,7 @@ impl OpenRing {
 
 impl Drop for OpenRing {
     fn drop(&mut self) {
-        self.area.requester.is_closed.store(1, Release);
+        self.area.requester.closed_by.store(self.requester.bits(), Release);
         self.host.arena.signal_ring(self.index);
         self.host.arena.live.doorbell.ring();
     }

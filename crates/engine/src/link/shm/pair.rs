@@ -1,7 +1,7 @@
 //! What this process has with one peer on its host. All their queue pairs share one ring in each direction.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
 
 use smallvec::SmallVec;
 use sys::{Lock, LockGuard};
@@ -16,6 +16,8 @@ pub struct Pair {
     pub ack_to_send: AtomicU32,
     /// What its last request has told us. That spares a ping-pong a cache miss.
     pub ack_received: AtomicU32,
+    /// The last of those that our queue pairs have heard.
+    pub ack_told: AtomicU32,
     /// The address of the slot that a reply would fill, if we have sent since we last received. It is only prefetched.
     pub reply_slot: AtomicUsize,
     /// These two are changed under the lock, and let a poll do without it. The ring has requests that have not been seen
@@ -27,17 +29,23 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(peer: Arc<Peer>) -> Self {
-        let (ack_to_send, ack_received, reply_slot, is_busy, is_awaited, outbound) = Default::default();
-        Self { peer, ack_to_send, ack_received, reply_slot, is_busy, is_awaited, outbound }
+        let (ack_to_send, ack_received, ack_told, reply_slot, is_busy, is_awaited, outbound) = Default::default();
+        Self { peer, ack_to_send, ack_received, ack_told, reply_slot, is_busy, is_awaited, outbound }
     }
 
     /// Unlocks, and has each queue pair that has news complete its requests, or submit them again. The caller holds no
     /// queue pair's lock, nor the server's.
     #[inline]
-    pub fn tell_senders(&self, mut outbound: LockGuard<'_, Outbound>) {
-        if !outbound.senders.have_news() {
-            return;
+    pub fn tell_senders(&self, outbound: LockGuard<'_, Outbound>) {
+        let ack = outbound.last_ack;
+        if outbound.senders.have_news() {
+            self.tell_news(outbound);
         }
+        self.ack_told.store(ack, Release);
+    }
+
+    #[inline]
+    fn tell_news(&self, mut outbound: LockGuard<'_, Outbound>) {
         let mut told = SmallVec::<[(usize, Arc<dyn Owner>, bool); 4]>::new();
         outbound.senders.take_news(|index, owner, is_idle| told.push((index, owner, is_idle)));
         outbound.publish_hints(self);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shm::ProcessId;
+use shm::{ProcessId, Ring};
 use sys::{Lock, Unpoisoned, clock};
 
 use super::inbound::{Inbound, Served, Visitor};
@@ -60,47 +60,33 @@ impl Rings for Server {
     fn poll(&self, cqs: &CqTable, is_polling: bool) {
         let visitor = if is_polling { Visitor::Polling } else { Visitor::Passing };
         let served = self.try_serve(cqs, visitor);
-        if served.requests == 0 || served.has_ack || served.requests > 1 {
-            self.settle(cqs);
-        }
         if served.has_ack {
+            self.settle(cqs);
             self.try_serve(cqs, visitor);
+        } else if served.requests != 1 {
+            self.try_settle(cqs);
         }
     }
 
     #[inline]
     fn settle(&self, cqs: &CqTable) {
-        if self.has_outgoing.load(Acquire)
-            && let Some(mut outgoing) = self.outgoing.try_lock()
-        {
-            outgoing.polls = outgoing.polls.wrapping_add(1);
-            let checks = outgoing.polls.is_multiple_of(POLLS_PER_CHECK);
-            self.list_opened(&mut outgoing);
-            for pair in &outgoing.pairs {
-                if (pair.is_awaited.load(Relaxed) || checks && pair.is_busy.load(Relaxed))
-                    && let Some(mut outbound) = pair.outbound.try_lock()
-                {
-                    match &outbound.ring {
-                        Some(_) if checks => _ = outbound.attend(&cqs.process, pair, Patience::Polling),
-                        Some(ring) if !ring.pieces.is_empty() => outbound.listen(&cqs.process, pair),
-                        _ => {}
-                    }
-                    pair.tell_senders(outbound);
-                }
-            }
-        }
+        self.for_each_outbound(
+            |pair, outbound| outbound.listen(&cqs.process, pair, Ring::unannounced),
+            |pair| pair.is_awaited.load(Relaxed),
+        );
     }
 
     fn finish(&self, cqs: &CqTable, takes_back: bool) {
         let is_last = cqs.process.arena.live.presence.server() == shm::Server::Nobody;
         for _ in 0..shm::RING_SLOTS {
-            self.for_each_outbound(
-                |pair, outbound| match takes_back {
-                    true if pair.is_awaited.load(Relaxed) => _ = outbound.attend(&cqs.process, pair, Patience::None),
-                    _ => outbound.listen(&cqs.process, pair),
-                },
-                |pair| pair.is_awaited.load(Relaxed),
-            );
+            if takes_back {
+                self.for_each_outbound(
+                    |pair, outbound| _ = outbound.attend(&cqs.process, pair, Patience::None),
+                    |pair| pair.is_awaited.load(Relaxed),
+                );
+            } else {
+                self.settle(cqs);
+            }
             if !self.may_have_requests(cqs) {
                 return;
             }
@@ -142,6 +128,30 @@ impl Server {
             let mut opened = self.opened.lock();
             self.has_opened.store(false, Relaxed);
             outgoing.pairs.append(&mut opened);
+        }
+    }
+
+    /// Completes the requests that have been announced as served, unless another thread is at that.
+    #[inline]
+    fn try_settle(&self, cqs: &CqTable) {
+        if self.has_outgoing.load(Acquire)
+            && let Some(mut outgoing) = self.outgoing.try_lock()
+        {
+            outgoing.polls = outgoing.polls.wrapping_add(1);
+            let checks = outgoing.polls.is_multiple_of(POLLS_PER_CHECK);
+            self.list_opened(&mut outgoing);
+            for pair in &outgoing.pairs {
+                if (pair.is_awaited.load(Relaxed) || checks && pair.is_busy.load(Relaxed))
+                    && let Some(mut outbound) = pair.outbound.try_lock()
+                {
+                    match &outbound.ring {
+                        Some(_) if checks => _ = outbound.attend(&cqs.process, pair, Patience::Polling),
+                        Some(ring) if !ring.pieces.is_empty() => outbound.listen(&cqs.process, pair, Ring::announced),
+                        _ => {}
+                    }
+                    pair.tell_senders(outbound);
+                }
+            }
         }
     }
 
@@ -219,14 +229,6 @@ impl Server {
         served
     }
 
-    /// Sends the ACKs that waited for a reply to carry them, as the reply goes another way.
-    #[inline]
-    pub(super) fn announce(&self) {
-        if self.has_incoming.load(Relaxed) {
-            self.incoming.try_lock().iter_mut().flat_map(|incoming| &mut incoming.rings).for_each(Inbound::announce);
-        }
-    }
-
     #[cold]
     fn scan(&self, incoming: &mut Incoming, cqs: &CqTable) {
         let (process, rings) = (&cqs.process, &mut incoming.rings);
@@ -246,8 +248,7 @@ impl Server {
     pub fn catch_up(&self, cqs: &CqTable) {
         if self.may_have_requests(cqs) {
             let mut incoming = self.incoming.lock();
-            let has_more = |served: Served| served.requests != 0 || served.has_ack;
-            _ = (0..shm::RING_SLOTS).take_while(|_| has_more(self.serve(&mut incoming, cqs, Visitor::Passing))).count();
+            _ = (0..shm::RING_SLOTS).take_while(|_| self.serve(&mut incoming, cqs, Visitor::Locked).requests != 0).count();
         }
     }
 

@@ -41,8 +41,8 @@ impl Outbound {
     }
 
     fn look(&mut self, process: &Process, pair: &Pair, patience: Patience) -> Option<u64> {
-        let (peer, announced) = (&pair.peer, self.ring.as_ref()?.area.ring.announced());
         self.take_ack(process, pair);
+        let (peer, announced) = (&pair.peer, self.ring.as_ref()?.area.ring.announced());
         self.settle(process, announced.next);
         let (ring, now) = (self.ring.as_mut().filter(|ring| !ring.pieces.is_empty())?, clock());
         let since = match ring.stalled {
