@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 /// The longest list of ranges that one copy takes.
 pub const MAX_PIECES: usize = 33;
 
+const READ_ONLY: u64 = 1 << 32;
+
 /// Bytes that can be read, and written unless they came from [`Span::source`].
 ///
 /// Like a `&[Cell<u8>]`, it may be copied and written through because it stays on its thread and never lends its bytes.
@@ -16,8 +18,8 @@ pub const MAX_PIECES: usize = 33;
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     address: usize,
-    length: u32,
-    writable: bool,
+    /// With [`READ_ONLY`]. As two whole words, a span stays in registers.
+    length: u64,
     borrows: PhantomData<&'a [Cell<u8>]>,
 }
 
@@ -26,21 +28,25 @@ impl<'a> Span<'a> {
     /// For `'a`, the range may be read and written behind Rust's back: no reference covers it. It is under 4 GiB.
     #[inline(always)]
     pub unsafe fn new(address: usize, length: usize) -> Self {
-        Self { address, length: length as u32, writable: true, borrows: PhantomData }
+        Self { address, length: u64::from(length as u32), borrows: PhantomData }
     }
 
     #[inline(always)]
     pub fn source(bytes: &'a [u8]) -> Self {
-        Self { address: bytes.as_ptr() as usize, length: bytes.len() as u32, writable: false, borrows: PhantomData }
+        Self {
+            address: bytes.as_ptr() as usize,
+            length: u64::from(bytes.len() as u32) | READ_ONLY,
+            borrows: PhantomData,
+        }
     }
 
     #[inline(always)]
     pub fn sink(bytes: &'a mut [u8]) -> Self {
-        Self { address: bytes.as_mut_ptr() as usize, length: bytes.len() as u32, writable: true, borrows: PhantomData }
+        Self { address: bytes.as_mut_ptr() as usize, length: u64::from(bytes.len() as u32), borrows: PhantomData }
     }
 
     pub fn of_word(word: &'a AtomicU64) -> Self {
-        Self { address: word.as_ptr() as usize, length: 8, writable: false, borrows: PhantomData }
+        Self { address: word.as_ptr() as usize, length: 8 | READ_ONLY, borrows: PhantomData }
     }
 
     #[inline(always)]
@@ -50,25 +56,25 @@ impl<'a> Span<'a> {
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.length as usize
+        self.length as u32 as usize
     }
 
     #[inline(always)]
     pub fn is_empty(self) -> bool {
-        self.length == 0
+        self.len() == 0
     }
 
     /// The first `length` bytes, or as many as there are, and the rest.
     #[inline(always)]
     pub fn split(self, length: usize) -> (Self, Self) {
         let length = length.min(self.len());
-        let rest = Self { address: self.address + length, length: self.length - length as u32, ..self };
-        (Self { length: length as u32, ..self }, rest)
+        let rest = Self { address: self.address + length, length: self.length - length as u64, ..self };
+        (Self { length: self.length & READ_ONLY | length as u64, ..self }, rest)
     }
 
     #[inline(always)]
     pub(crate) fn writable_address(self) -> usize {
-        assert!(self.writable, "a source was used as a sink");
+        assert!(self.length & READ_ONLY == 0, "a source was used as a sink");
         self.address
     }
 
@@ -127,7 +133,7 @@ impl<'a> Span<'a> {
     pub fn update_word(self, change: impl Fn(u64) -> u64) -> Option<u64> {
         let word = self.writable_address() as *mut u64;
         // SAFETY: the span is valid, and checked to be one aligned word.
-        let word = (self.length == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })?;
+        let word = (self.len() == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })?;
         word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |old| Some(change(old))).ok()
     }
 }
@@ -217,6 +223,10 @@ fn copy_lists<S: Stores>(stores: S, from: &[Span<'_>], to: &[Span<'_>]) -> Resul
 #[inline(always)]
 fn copy_piece<S: Stores>(stores: S, from: Span<'_>, to: Span<'_>) -> Result<(), S::Error> {
     let length = from.len().min(to.len());
+    if length == 8 && to.address.is_multiple_of(8) {
+        fence(Ordering::Release);
+        return to.split(8).0.fill_with(stores, from.split(8).0);
+    }
     let body = length.saturating_sub(last_word_length(to.address + length));
     let ((from_body, from_tail), (to_body, to_tail)) = (from.split(body), to.split(body));
     if body != 0 {

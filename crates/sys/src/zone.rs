@@ -40,6 +40,8 @@ pub struct Zone {
     generation: Generation,
     /// The address of each window, or zero.
     windows: Box<[AtomicUsize]>,
+    /// Repeats the first, where nearly all that is used lies.
+    first_window: AtomicUsize,
 }
 
 /// The index of the window that holds this offset, and the power of two of its size.
@@ -74,6 +76,7 @@ impl Zone {
             is_read_only,
             generation: Generation::current(),
             windows,
+            first_window: AtomicUsize::new(0),
         })
     }
 
@@ -106,7 +109,21 @@ impl Zone {
     /// Takes the zone as an array, whose elements are a power of two apart.
     #[inline(always)]
     pub fn element<T: Shared>(&self, index: usize) -> Option<&T> {
-        view(self.words(index.checked_mul(size_of::<T>().next_power_of_two())?)?, 0, 1)?.first()
+        let (stride, first) = (size_of::<T>().next_power_of_two(), self.first_window.load(Acquire));
+        if index < WINDOW_UNIT / stride && first != 0 {
+            // SAFETY: the window is whole, aligned, and mapped for as long as `self` lives. Any bytes are a valid `T`.
+            return Some(unsafe { &*((first + index * stride) as *const T) });
+        }
+        self.later_element(index, stride)
+    }
+
+    #[inline(never)]
+    fn later_element<T: Shared>(&self, index: usize, stride: usize) -> Option<&T> {
+        let element = view(self.words(index.checked_mul(stride)?)?, 0, 1)?.first();
+        if self.bytes >= WINDOW_UNIT && self.first_window.load(Relaxed) == 0 {
+            self.first_window.store(self.windows[0].load(Acquire), Release);
+        }
+        element
     }
 
     /// Maps one value by itself, for as long as the result lives. The offset is a multiple of [`WINDOW_UNIT`].

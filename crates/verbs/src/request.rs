@@ -170,9 +170,19 @@ pub struct SendRequest {
 }
 
 impl Payload<'_> {
-    #[inline]
+    /// For a call that is seldom made. It is built anew there, so the original can stay in registers.
+    #[inline(always)]
+    pub fn copied(self) -> Self {
+        match self {
+            Self::Gather(list) => Self::Gather(&list[..]),
+            Self::Inline(bytes) => Self::Inline(&bytes[..]),
+        }
+    }
+
+    #[inline(always)]
     pub fn length(self) -> u64 {
         match self {
+            Self::Gather([only]) => only.length.into(),
             Self::Gather(list) => list.iter().map(|sge| u64::from(sge.length)).sum(),
             Self::Inline(bytes) => bytes.len() as u64,
         }

@@ -96,7 +96,8 @@ unsafe fn bytes_of<'a>(sge: &Sge) -> Result<&'a [u8], Error> {
     input_list(sge.address as *const u8, sge.length as usize, "an inline entry's addr")
 }
 
-#[inline(always)]
+/// Inside the list's loop it would spend half its time moving values between turns of that.
+#[inline(never)]
 unsafe fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) -> Result<(), Error> {
     let request = request(wr, pair)?;
     let list = match request.operation {

@@ -14,7 +14,7 @@ const PAUSE_NANOS: u64 = 1000;
 const STREAM: u32 = 4;
 const SKIPS: u32 = 32;
 /// A batch this large takes longer to hand out than the pause.
-const LARGE_BATCH: usize = 32;
+const LARGE_BATCH: usize = 16;
 
 #[repr(align(128))]
 struct Count(AtomicU32);

@@ -28,6 +28,7 @@ use crate::error::Result;
 
 #[derive(Default)]
 #[expect(clippy::large_enum_variant, reason = "the fastest link is reached without following a pointer")]
+#[repr(u8)]
 pub enum Link {
     /// Before RTR.
     #[default]
@@ -151,14 +152,16 @@ impl Link {
     /// The link inside all wrappers.
     #[inline(always)]
     pub fn innermost(&mut self) -> &mut Self {
-        let mut link = self;
-        loop {
-            link = match link {
-                Self::Capture(wrapper) => &mut wrapper.inner,
-                Self::Inject(wrapper) => &mut wrapper.inner,
-                Self::Check(wrapper) => &mut wrapper.inner,
-                _ => return link,
-            };
+        if matches!(self, Self::Capture(_) | Self::Inject(_) | Self::Check(_)) { self.unwrapped() } else { self }
+    }
+
+    #[inline(never)]
+    fn unwrapped(&mut self) -> &mut Self {
+        match self {
+            Self::Capture(wrapper) => wrapper.inner.innermost(),
+            Self::Inject(wrapper) => wrapper.inner.innermost(),
+            Self::Check(wrapper) => wrapper.inner.innermost(),
+            _ => self,
         }
     }
 
@@ -207,7 +210,7 @@ impl Link {
     ) -> Result<Status, Failure> {
         match self {
             Self::Shm(link) if request.operation.opcode().is_message() => link.submit(queue, request, payload, attempt),
-            _ => self.submit_elsewhere(queue, request, payload, attempt),
+            _ => self.submit_elsewhere(queue, request, payload.copied(), Attempt { ..attempt }),
         }
     }
 

@@ -50,12 +50,24 @@ impl QpInfo {
     /// Checks a request's own side. Unless the posting call is still running, the caller holds a hazard.
     #[inline(always)]
     pub fn gather<'a>(&self, operation: &Operation, payload: Payload<'a>) -> Result<Gather<'a>, Failure> {
-        let local = Gather::new(&self.process, self.domain, operation, payload)?;
-        if self.transport == Transport::Ud && local.length > self.port().mtu().bytes() {
+        let mut local = Gather::default();
+        self.gather_into(&mut local, operation, payload).map(|()| local)
+    }
+
+    /// The same, behind the header that `local` may hold.
+    #[inline(always)]
+    pub fn gather_into<'a>(
+        &self,
+        local: &mut Gather<'a>,
+        operation: &Operation,
+        payload: Payload<'a>,
+    ) -> Result<(), Failure> {
+        local.add(&self.process, self.domain, operation, payload)?;
+        if self.transport == Transport::Ud && payload.length() > self.port().mtu().bytes().into() {
             let (most, limit) = (self.port().mtu().bytes(), "a datagram is one packet of the port's active_mtu");
-            return Err(Failure::TooLong { length: local.length.into(), most, limit });
+            return Err(Failure::TooLong { length: payload.length(), most, limit });
         }
-        Ok(local)
+        Ok(())
     }
 
     #[inline(always)]
@@ -133,7 +145,11 @@ impl Queued {
         }
         self.length_moved = request.operation.length_moved(payload.length() as u32);
         match payload {
-            Payload::Gather(&[only]) => self.payload = Stored::One(only),
+            // Assigning the whole would copy it from the stack, which waits for the store to the peer's cache line.
+            Payload::Gather(&[only]) => match &mut self.payload {
+                Stored::One(entry) => *entry = only,
+                other => *other = Stored::One(only),
+            },
             Payload::Gather(list) => self.payload = Stored::Gather(SmallVec::from_slice(list)),
             Payload::Inline(bytes) if bytes.len() > SHORT_INLINE => self.payload = Stored::LongInline(bytes.into()),
             Payload::Inline(bytes) => {

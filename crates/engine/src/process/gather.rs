@@ -19,9 +19,12 @@ pub struct Spans<'a> {
 impl<'a> Spans<'a> {
     #[inline(always)]
     fn push(&mut self, span: Span<'a>) {
-        if self.few.try_push(span).is_err() {
-            self.many.extend(self.few.iter().skip(self.many.len()).chain([&span]));
-        }
+        if self.few.is_full() { self.push_further(span) } else { self.few.push(span) }
+    }
+
+    #[inline(never)]
+    fn push_further(&mut self, span: Span<'a>) {
+        self.many.extend(self.few.iter().skip(self.many.len()).chain([&span]));
     }
 }
 
@@ -43,11 +46,24 @@ pub struct Gather<'a> {
 }
 
 impl<'a> Gather<'a> {
-    /// Checks a request's scatter list against the keys of `domain`.
+    pub fn inline(bytes: &'a [u8]) -> Self {
+        let mut local = Self::default();
+        local.push(Span::source(bytes));
+        local
+    }
+
+    /// Adds a request's scatter list, after checking it against the keys of `domain`. It is filled where it lies, as a
+    /// move would wait for the stores before it.
     #[inline(always)]
-    pub fn new(process: &Process, domain: u32, operation: &Operation, payload: Payload<'a>) -> Result<Self, Failure> {
+    pub fn add(
+        &mut self,
+        process: &Process,
+        domain: u32,
+        operation: &Operation,
+        payload: Payload<'a>,
+    ) -> Result<(), Failure> {
         let needs = if operation.fills_local_memory() { Access::LOCAL_WRITE } else { Access::empty() };
-        let (mut local, most) = (Self::default(), process.settings.limits.message);
+        let (local, most) = (self, process.settings.limits.message);
         match payload {
             Payload::Inline(bytes) => local.push(Span::source(bytes)),
             Payload::Gather(list) => {
@@ -57,7 +73,9 @@ impl<'a> Gather<'a> {
                     }
                     let (span, on_demand) =
                         process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;
-                    local.on_demand = on_demand.then_some(sge.lkey).or(local.on_demand);
+                    if on_demand {
+                        local.on_demand = Some(sge.lkey);
+                    }
                     local.push(span);
                 }
             }
@@ -65,19 +83,12 @@ impl<'a> Gather<'a> {
         match operation {
             Operation::Atomic(..) if local.length < 8 => Err(Failure::AtomicLength(local.length)),
             Operation::AtomicWrite(_) if local.length != 8 => Err(Failure::AtomicLength(local.length)),
-            _ => Ok(local),
+            _ => Ok(()),
         }
     }
 
-    /// The same bytes, after a header.
-    pub fn behind(&self, header: Span<'a>) -> Self {
-        let mut whole = Self { on_demand: self.on_demand, ..Self::default() };
-        [header].iter().chain(&*self.spans).for_each(|&span| whole.push(span));
-        whole
-    }
-
-    #[inline]
-    fn push(&mut self, span: Span<'a>) {
+    #[inline(always)]
+    pub fn push(&mut self, span: Span<'a>) {
         self.spans.push(span);
         self.length += span.len() as u32;
     }
@@ -98,7 +109,7 @@ impl<'a> Gather<'a> {
     }
 
     /// Copies between `other` and as many of these bytes, from `offset` on. [`Direction::ToPeer`] writes these.
-    #[inline]
+    #[inline(always)]
     pub fn copy_part(
         &self,
         process: &Process,
@@ -110,6 +121,21 @@ impl<'a> Gather<'a> {
             let part = only.split(offset as usize).1;
             let (from, to) = if direction == Direction::ToPeer { (other, part) } else { (part, other) };
             sys::copy(&[from], &[to]);
+            return Ok(());
+        }
+        self.copy_pieces(process, offset, direction, other)
+    }
+
+    #[inline(never)]
+    fn copy_pieces(
+        &self,
+        process: &Process,
+        offset: u32,
+        direction: Direction,
+        other: Span<'_>,
+    ) -> Result<(), Failure> {
+        if let (None, 0, Direction::FromPeer) = (self.on_demand, offset, direction) {
+            sys::copy(&self.spans, &[other]);
             return Ok(());
         }
         let parts = self.part(offset, other.len());

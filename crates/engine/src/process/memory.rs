@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use shm::{KeyUser, Resolved};
 use sys::{Direction, Extent, PeerMemory, Revocable, Revoked, Span, Unpoisoned};
 use verbs::{Access, KeyFault, NakReason, Sge};
+use wire::Lkey;
 
 use super::{Peer, Process, own_memory_file};
 
@@ -104,7 +105,7 @@ impl<'a> From<Range<'a>> for Ranges<'a> {
 
 impl<'a> Ranges<'a> {
     #[inline(always)]
-    fn new(owner: &'a Peer) -> Self {
+    pub fn new(owner: &'a Peer) -> Self {
         Self { owner, extents: Extents::default(), on_demand: false, needs_owner: false, guard: 0 }
     }
 
@@ -121,6 +122,31 @@ impl<'a> Ranges<'a> {
         self.needs_owner |= range.entry.access.contains(Access::LOST_PAGES) && !self.owner.is_own();
         self.extents.push(range.extent);
         self.on_demand |= range.is_on_demand();
+    }
+
+    /// Adds where the `length` bytes go that start `skip` bytes into a receive's scatter list. Returns the last key used.
+    #[inline(always)]
+    pub fn scatter(
+        &mut self,
+        domain: u32,
+        list: impl Iterator<Item = Sge>,
+        skip: u32,
+        length: u32,
+    ) -> Result<Lkey, NakReason> {
+        let (owner, user) = (self.owner, KeyUser { domain, responder: None });
+        let (mut to_skip, mut left, mut room, mut lkey) = (skip, length, 0_u32, Lkey::default());
+        for sge in list {
+            let skipped = sge.length.min(to_skip);
+            let used = (sge.length - skipped).min(left);
+            (to_skip, left, room) = (to_skip - skipped, left - used, room.saturating_add(sge.length));
+            if used != 0 {
+                let address = sge.address.wrapping_add(skipped.into());
+                let range = owner.resolve(sge.lkey.0, user, address, used, Access::LOCAL_WRITE);
+                self.push(range.map_err(|fault| NakReason::ReceiveKey(sge.lkey, fault))?);
+                lkey = sge.lkey;
+            }
+        }
+        if left == 0 { Ok(lkey) } else { Err(NakReason::TooLong { length: skip.saturating_add(length), room }) }
     }
 
     #[inline(always)]
@@ -217,39 +243,18 @@ impl Peer {
     ) -> Result<Range<'_>, KeyFault> {
         let guard = self.arena.published.guard.load(SeqCst);
         let resolved = self.arena.resolve(key, user, address, length.into(), needs)?;
-        if resolved.entry.access.contains(Access::LOST_PAGES) && self.is_own() && !self.is_whole(&resolved) {
+        if resolved.entry.access.contains(Access::LOST_PAGES)
+            && self.is_own()
+            && !self.is_whole(resolved.entry.region_slot(), resolved.extent)
+        {
             return Err(KeyFault::Unmapped);
         }
         Ok(Range { owner: self, resolved, guard })
     }
 
     #[cold]
-    fn is_whole(&self, resolved: &Resolved) -> bool {
-        self.pins.locked().get(&resolved.entry.region_slot()).is_some_and(|pin| pin.is_whole(resolved.extent))
-    }
-
-    /// Where the `length` bytes go that start `skip` bytes into a receive's scatter list.
-    #[inline(always)]
-    pub fn scatter(
-        &self,
-        domain: u32,
-        list: impl Iterator<Item = Sge>,
-        skip: u32,
-        length: u32,
-    ) -> Result<Ranges<'_>, NakReason> {
-        let (mut ranges, user) = (Ranges::new(self), KeyUser { domain, responder: None });
-        let (mut to_skip, mut left, mut room) = (skip, length, 0_u32);
-        for sge in list {
-            let skipped = sge.length.min(to_skip);
-            let used = (sge.length - skipped).min(left);
-            (to_skip, left, room) = (to_skip - skipped, left - used, room.saturating_add(sge.length));
-            if used != 0 {
-                let address = sge.address.wrapping_add(skipped.into());
-                let range = self.resolve(sge.lkey.0, user, address, used, Access::LOCAL_WRITE);
-                ranges.push(range.map_err(|fault| NakReason::ReceiveKey(sge.lkey, fault))?);
-            }
-        }
-        if left == 0 { Ok(ranges) } else { Err(NakReason::TooLong { length: skip.saturating_add(length), room }) }
+    fn is_whole(&self, region: usize, extent: Extent) -> bool {
+        self.pins.locked().get(&region).is_some_and(|pin| pin.is_whole(extent))
     }
 
     /// Whether this process can copy to its memory, as far as it knows.

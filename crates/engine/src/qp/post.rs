@@ -96,29 +96,31 @@ impl Poster<'_> {
         let is_next =
             sq.attributes.state == QpState::Rts && sq.link.is_direct() && sq.link.pending() == sq.backlog.len();
         let (link, mut locked) = sq.split(&qp.info);
-        let outcome = if is_next { Some(link.submit(&mut locked, request, payload, Attempt::FIRST)) } else { None };
-        if let Some(Ok(Status::Done(length))) = outcome {
-            qp.complete(sq, request.summary(), WcStatus::Success, length);
+        if !is_next {
+            self.hold_back(request, payload.copied(), None);
             return Ok(());
         }
-        sq.backlog.add().set(request, payload);
-        match outcome {
-            Some(Ok(Status::Pending)) => self.has_queued |= sq.link.has_news(),
-            _ => self.hold_back(outcome),
+        match link.submit(&mut locked, request, payload, Attempt::FIRST) {
+            Ok(Status::Done(length)) => qp.complete(sq, request.summary(), WcStatus::Success, length),
+            Ok(Status::Pending) => {
+                sq.backlog.add().set(request, payload);
+                self.has_queued |= sq.link.has_news();
+            }
+            Ok(Status::Blocked(blocked)) => self.hold_back(request, payload.copied(), Some(Ok(blocked))),
+            Err(failure) => self.hold_back(request, payload.copied(), Some(Err(failure))),
         }
         Ok(())
     }
 
-    /// The backlog's newest request has not gone to the link, which may have said why.
+    /// Keeps a request that has not gone to the link, which may have said why.
     #[inline(never)]
-    fn hold_back(&mut self, outcome: Option<Result<Status, Failure>>) {
+    fn hold_back(&mut self, request: &SendRequest, payload: Payload<'_>, outcome: Option<Result<Blocked, Failure>>) {
         let (qp, sq) = (self.qp, &mut *self.sq);
+        sq.backlog.add().set(request, payload);
         match (sq.attributes.state, outcome, sq.backlog.len()) {
             (QpState::Err | QpState::Sqe, ..) => qp.flush_sends(sq),
             (_, Some(Err(failure)), 1) => qp.fail_first(sq, failure),
-            (_, Some(Ok(Status::Blocked(blocked))), 1) if !matches!(blocked, Blocked::Fenced) => {
-                qp.wait(sq, blocked, Trigger::Post)
-            }
+            (_, Some(Ok(blocked)), 1) if !matches!(blocked, Blocked::Fenced) => qp.wait(sq, blocked, Trigger::Post),
             (state, ..) => {
                 qp.notify(sq, Notice::Queued);
                 sq.held += usize::from(state == QpState::Sqd);

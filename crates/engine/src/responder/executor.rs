@@ -8,7 +8,7 @@ use sys::{Direction, Span};
 use verbs::{
     Access, CompletionFlags, Failure, ImmOrInvalidate, KeyFault, NakReason, NoResponse, Operation, Remote, Sge,
 };
-use wire::{Lkey, Qpn, WcStatus};
+use wire::{Qpn, WcStatus};
 
 use super::Responder;
 use crate::process::{MemoryFault, Range, Ranges};
@@ -97,16 +97,16 @@ impl<'a> Fragment<'a> {
 pub fn place(
     memory: &mut impl Memory,
     responder: &Responder<'_>,
-    buffers: Buffers<impl Iterator<Item = Sge> + Clone>,
+    buffers: Buffers<impl Iterator<Item = Sge>>,
     Fragment { bytes, offset, length }: Fragment<'_>,
 ) -> Result<(), Unserved> {
     let (remote, needs, direction) = match buffers {
         Buffers::Written(remote) => (remote, Access::REMOTE_WRITE, Direction::ToPeer),
         Buffers::Read(remote) => (remote, Access::REMOTE_READ, Direction::FromPeer),
-        Buffers::Receive(domain, mut list) => {
-            let mut ranges = responder.scatter(domain, list.clone(), offset, length)?;
-            let unmapped =
-                || NakReason::ReceiveKey(list.next().map_or(Lkey::default(), |sge| sge.lkey), KeyFault::Unmapped);
+        Buffers::Receive(domain, list) => {
+            let mut ranges = Ranges::new(responder.host());
+            let lkey = responder.scatter(&mut ranges, domain, list, offset, length)?;
+            let unmapped = || NakReason::ReceiveKey(lkey, KeyFault::Unmapped);
             return memory.copy(&mut ranges, Direction::ToPeer, bytes).map_err(|error| error.blaming(unmapped));
         }
     };

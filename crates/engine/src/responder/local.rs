@@ -180,7 +180,8 @@ impl<'a> LocalResponder<'a> {
     /// Checks that a whole message fits the receive in hand, which otherwise completes with an error.
     pub fn check_room(&mut self, length: u32) -> Result<(), NakReason> {
         let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
-        let fits = self.aimed()?.scatter(*domain, list.iter().copied(), 0, length).map(drop);
+        let aimed = self.aimed()?;
+        let fits = aimed.scatter(&mut Ranges::new(aimed.host()), *domain, list.iter().copied(), 0, length).map(drop);
         fits.inspect_err(|&reason| self.fail_receive(reason.into()))
     }
 

@@ -16,7 +16,7 @@ pub use request::{Claim, Request, Site, execute};
 use shm::{KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
 use verbs::limits::MAX_QP;
 use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
-use wire::{Gid, Mtu, Psn, Qpn, Rkey};
+use wire::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
 
 use crate::process::{Peer, Range, Ranges};
 
@@ -58,6 +58,7 @@ impl<'a> Responder<'a> {
     }
 
     /// Aims an XRC request at the shared receive queue with this number, which must be one of `host`'s.
+    #[inline(always)]
     pub fn with_srq(self, number: u32, host: Option<&'a Peer>) -> Result<Self, NakReason> {
         let (index, domain) = (srq_index(number), self.record.xrc_domain.load(Relaxed));
         let host = host.filter(|host| host.id.number() == process_of(Qpn::new(number)));
@@ -215,16 +216,17 @@ impl<'a> Responder<'a> {
         is_claimed
     }
 
-    /// Where `length` bytes go that start `skip` bytes into a receive with this domain and scatter list.
+    /// Adds to `ranges` where `length` bytes go that start `skip` bytes into a receive with this domain and scatter list.
     #[inline(always)]
     pub fn scatter(
         &self,
+        ranges: &mut Ranges<'_>,
         domain: u32,
         list: impl Iterator<Item = Sge>,
         skip: u32,
         length: u32,
-    ) -> Result<Ranges<'a>, NakReason> {
-        self.host().scatter(domain, list, skip, length).map_err(|reason| match reason {
+    ) -> Result<Lkey, NakReason> {
+        ranges.scatter(domain, list, skip, length).map_err(|reason| match reason {
             NakReason::TooLong { length, room } if self.record.transport() == Transport::Ud => {
                 NakReason::DatagramTooLong { length, room }
             }
@@ -234,12 +236,14 @@ impl<'a> Responder<'a> {
 
     /// Whether a write with immediate data that is refused for this reason has used up a receive. The immediate data comes
     /// with the last packet and the key with the first, so only a write of one packet has got that far.
+    #[inline(always)]
     pub fn spends_receive(&self, reason: NakReason, length: u32) -> bool {
         let is_one_packet = length <= self.record.mtu().bytes();
         matches!(reason, NakReason::Key(..)) && is_one_packet && self.record.transport().is_reliable()
     }
 
     /// The key comes with a message's last packet, so a bad one is refused only once the receive has been used.
+    #[inline(always)]
     pub fn check_invalidate(&self, rkey: Rkey) -> Result<(), NakReason> {
         self.host().arena.check_invalidate(rkey, self.domain(), self.qpn).map_err(|fault| NakReason::Key(rkey, fault))
     }
@@ -251,6 +255,7 @@ impl<'a> Responder<'a> {
     }
 
     /// Puts it in the error state, and leaves its owner the reason.
+    #[inline(always)]
     pub fn refuse(&self, requester: Qpn, reason: NakReason) {
         self.peer.arena.refuse(self.qpn, requester, reason);
     }

@@ -130,7 +130,7 @@ fn claim<'a, 'r>(site: &mut impl Site<'a>, sequence: &mut Sequence<'r>, is_first
         match sequence.set(site, sequence.seen.with_receive(epoch, receive.position)) {
             Ok(true) => {}
             failed => {
-                give_back(responder, &Claim { receives, receive, epoch });
+                give_back(*responder, Claim { receives, receive, epoch });
                 return Err(failed.err().unwrap_or(Unserved::Busy));
             }
         }
@@ -139,9 +139,9 @@ fn claim<'a, 'r>(site: &mut impl Site<'a>, sequence: &mut Sequence<'r>, is_first
 }
 
 #[cold]
-fn give_back(responder: &Responder<'_>, Claim { receives, receive, epoch }: &Claim<'_>) {
+fn give_back(responder: Responder<'_>, Claim { receives, receive, epoch }: Claim<'_>) {
     let arena = &responder.host().arena;
-    if receives.epoch() == *epoch && !receives.unclaim(receive) {
+    if receives.epoch() == epoch && !receives.unclaim(&receive) {
         arena.signal(&arena.live.queues_to_rebuild, responder.queue());
     }
 }
@@ -182,17 +182,21 @@ pub fn execute<'a>(
             )?;
             return if is_last { sequence.commit(site).map(|()| 0) } else { Ok(0) };
         }
-        _ => return execute_rare(site, sequence, **operation, *word),
+        _ => return execute_rare(site, *responder, *next_psn, **operation, *word),
     };
     let claim = match (claim(site, sequence, is_first), refusal) {
         (Err(Unserved::NoReceive | Unserved::Memory(MemoryFault::Denied)), Some(reason)) => return Err(reason.into()),
         (claimed, _) => claimed?,
     };
-    let (domain, list) = (claim.receives.domain(), claim.receive.list());
-    let is_unfit = || responder.scatter(domain, list.clone(), 0, message.length).err();
+    let (domain, receive) = (claim.receives.domain(), claim.receive);
+    let is_unfit =
+        || responder.scatter(&mut Ranges::new(responder.host()), domain, receive.list(), 0, message.length).err();
     let placed = match if checks_whole && written.is_none() { is_unfit() } else { refusal } {
         Some(reason) => Err(reason.into()),
-        None => place(site, responder, written.map_or(Buffers::Receive(domain, list), Buffers::Written), fragment),
+        None => match written {
+            Some(remote) => place(site, responder, Buffers::at(remote, Direction::ToPeer), fragment),
+            None => place(site, responder, Buffers::Receive(domain, receive.list()), fragment),
+        },
     };
     match placed {
         Ok(()) if !is_last => Ok(0),
@@ -202,7 +206,7 @@ pub fn execute<'a>(
         }
         Err(unserved) => {
             // A connection keeps its receive for the next try.
-            next_psn.is_none().then(|| give_back(responder, &claim));
+            next_psn.is_none().then(|| give_back(*responder, Claim { ..claim }));
             Err(unserved)
         }
     }
@@ -212,11 +216,13 @@ pub fn execute<'a>(
 #[inline(never)]
 fn execute_rare<'a, S: Site<'a>>(
     site: &mut S,
-    sequence: &mut Sequence<'_>,
+    responder: Responder<'_>,
+    next_psn: Option<Psn>,
     operation: Operation,
     word: u64,
 ) -> Result<u64, Unserved> {
-    let (responder, Some((remote, needs))) = (sequence.responder, operation.remote()) else { return Ok(0) };
+    let (responder, Some((remote, needs))) = (&responder, operation.remote()) else { return Ok(0) };
+    let sequence = &mut Sequence { responder, seen: responder.live.expected(), next_psn };
     if let Operation::Flush { length, .. } = operation {
         // Every earlier write is in the target's memory already, which is all that a flush asks.
         responder.open(remote, length.unwrap_or(1), needs)?;

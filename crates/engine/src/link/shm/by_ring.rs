@@ -27,6 +27,9 @@ use crate::responder::Responder;
 /// For how many nanoseconds a post waits for room in a ring that does not move and cannot be taken back.
 const LONGEST_WAIT: u64 = 10 * TIMEOUT;
 
+/// The pair's lock, or else what [`ShmLink::push`] is to return.
+type Relocked<'p> = Result<LockGuard<'p, Outbound>, Option<Status>>;
+
 /// A queue pair's place among a pair's senders.
 pub struct Member {
     pub pair: Arc<Pair>,
@@ -178,27 +181,18 @@ impl ShmLink {
         {
             outbound.senders[*index].sinks.push_back(SmallVec::from_slice(list));
         }
-        loop {
-            let Outbound { ring: Some(ring), senders, .. } = &mut *outbound else { return Ok(None) };
-            let offset = self.offset;
-            (entry.length, entry.data.offset) = ((total - offset).min(FRAGMENT), offset);
-            if ring.push(
-                (pair, senders),
-                &mut entry,
-                terms,
-                #[inline(always)]
-                |room| local.copy_part(process, offset, Direction::FromPeer, room),
-            )? {
-                self.offset += entry.length;
-                if self.offset == total {
-                    break;
-                }
-                continue;
-            }
-            match self.wait_for_room(qp, (pair, *index), outbound) {
+        let is_whole = self.offset == 0 && total <= FRAGMENT;
+        if !is_whole || !push_fragment(&mut outbound, (process, pair), (&mut entry, terms), (local, 0))? {
+            let mut offset = self.offset;
+            let pushed = self.push_in_fragments(qp, (pair, outbound), (Entry { ..entry }, terms), (local, &mut offset));
+            self.offset = offset;
+            match pushed? {
                 Ok(relocked) => outbound = relocked,
                 Err(status) => return Ok(status),
             }
+        }
+        if terms.is_signalled || is_answered {
+            self.server.is_awaited.store(true, Relaxed);
         }
         (self.offset, self.is_behind_answer, self.has_sink, self.was_returned) = (0, is_answered, false, false);
         if let Urge::Droppable(_) = urge {
@@ -211,14 +205,38 @@ impl ShmLink {
         Ok(Some(Status::Pending))
     }
 
-    /// Serves the other direction meanwhile, as the peer may be waiting for room too. Fails with what [`Self::push`] returns.
+    /// Hands over a request from `offset` on, as there is room.
+    #[inline(never)]
+    fn push_in_fragments<'p>(
+        &self,
+        qp: &QpInfo,
+        (pair, mut outbound): (&'p Pair, LockGuard<'p, Outbound>),
+        (mut entry, terms): (Entry, Terms),
+        (local, offset): (&Gather<'_>, &mut u32),
+    ) -> Result<Relocked<'p>, Failure> {
+        loop {
+            if push_fragment(&mut outbound, (&qp.process, pair), (&mut entry, terms), (local, *offset))? {
+                *offset += entry.length;
+                if *offset == entry.data.total {
+                    return Ok(Ok(outbound));
+                }
+            } else {
+                match self.wait_for_room(qp, (pair, terms.sender), outbound) {
+                    Ok(relocked) => outbound = relocked,
+                    failed => return Ok(failed),
+                }
+            }
+        }
+    }
+
+    /// Serves the other direction meanwhile, as the peer may be waiting for room too.
     #[inline(never)]
     fn wait_for_room<'p>(
         &self,
         qp: &QpInfo,
         (pair, index): (&'p Pair, usize),
         mut outbound: LockGuard<'p, Outbound>,
-    ) -> Result<LockGuard<'p, Outbound>, Option<Status>> {
+    ) -> Relocked<'p> {
         let first = outbound.ring.as_ref().map(|ring| ring.first);
         loop {
             let waited = outbound.attend(&qp.process, pair, Patience::Polling);
@@ -297,6 +315,7 @@ impl ShmLink {
     #[inline(never)]
     pub(super) fn fence(&self) {
         self.member.iter().for_each(|Member { pair, index }| pair.outbound.lock().fence(pair, *index));
+        self.server.is_awaited.store(true, Relaxed);
     }
 
     /// Takes back what the target has not served yet. Returns how soon to look again.
@@ -319,6 +338,25 @@ impl ShmLink {
         (self.member, self.checked, self.pending, self.served, self.offset) = (None, None, 0, 0, 0);
         (self.was_returned, self.has_sink) = (false, false);
     }
+}
+
+/// `Ok(false)` if there is no room.
+#[inline(always)]
+fn push_fragment(
+    Outbound { ring, senders, .. }: &mut Outbound,
+    (process, pair): (&Process, &Pair),
+    (entry, terms): (&mut Entry, Terms),
+    (local, offset): (&Gather<'_>, u32),
+) -> Result<bool, Failure> {
+    let Some(ring) = ring else { return Ok(false) };
+    (entry.length, entry.data.offset) = ((entry.data.total - offset).min(FRAGMENT), offset);
+    ring.push(
+        (pair, senders),
+        entry,
+        terms,
+        #[inline(always)]
+        |room| local.copy_part(process, offset, Direction::FromPeer, room),
+    )
 }
 
 /// For a request that was pushed into an empty ring, or to a target that only passes by. Takes it back at once if the

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use shm::{Hazard, KeyScope, process_of};
 use sys::Backoff;
 use verbs::limits::MAX_MESSAGE;
-use verbs::{ImmOrInvalidate, NakReason, Operation, Payload, Remote};
+use verbs::{ImmOrInvalidate, NakReason, Operation, Remote};
 use wire::{Qpn, Rkey};
 
 use super::direct::Direct;
@@ -99,7 +99,7 @@ impl Forwarder<'_> {
         loop {
             let responder = qp.responder().with_srq(self.srq, Some(self.host).filter(|host| host.is_alive()))?;
             let bytes = self.collected.get(..(message.length - offset) as usize).unwrap_or_default();
-            let local = Gather::new(&qp.process, 0, &operation, Payload::Inline(bytes)).unwrap_or_default();
+            let local = Gather::inline(bytes);
             let outcome = Direct::new((qp, &responder), &local, Attempt::ONLY, &mut None).run(&request, offset);
             drop(local);
             match outcome {

@@ -15,7 +15,7 @@ use crate::process::{Peer, Process};
 use crate::responder::Unserved;
 
 /// A turn ends after this many requests or bytes, so that the requester soon hears of room.
-const TURN_REQUESTS: usize = 64;
+const TURN_REQUESTS: usize = 32;
 const TURN_BYTES: usize = 64 << 10;
 /// How many slots ahead a stream is fetched, and how much payload at the start of a turn.
 const SLOTS_AHEAD: u32 = 16;
@@ -105,17 +105,9 @@ impl Inbound {
             self.was_busy = false;
             return false;
         };
-        if let Some(pair) = &self.pair {
-            // The peer spins on the slot that a reply would fill. Taking its cache line away lasts about as long as the
-            // turn and the program's own work, so it begins now.
-            if let address @ 1.. = pair.reply_slot.load(Relaxed) {
-                sys::prefetch_address_for_write(address);
-                pair.reply_slot.store(0, Relaxed);
-            }
-            if passes_on(pair, ack_of(slot), visitor) {
-                served.has_ack = true;
-                return false;
-            }
+        if self.pair.as_ref().is_some_and(|pair| passes_on(pair, ack_of(slot), visitor)) {
+            served.has_ack = true;
+            return false;
         }
         self.is_stream |= std::mem::replace(&mut self.was_busy, true);
         self.take_turn(cqs, visitor, served)
@@ -141,7 +133,7 @@ impl Inbound {
             && bytes < TURN_BYTES
             && let Some(slot) = turn.next()
         {
-            let Some((entry, payload)) = Entry::read(area, slot) else {
+            let Some((entry, _)) = Entry::read(area, slot) else {
                 is_declined = true;
                 break;
             };
@@ -162,7 +154,7 @@ impl Inbound {
             }
             let is_last = entry.data.offset.wrapping_add(entry.length) == entry.data.total;
             most = (most + usize::from(!is_last)).min(TURN_REQUESTS);
-            match serving.serve(&turn, &entry, payload) {
+            match serving.serve(&turn, slot) {
                 Ok(()) => {}
                 Err(_) if entry.flags.contains(Flags::DROPPABLE) => {}
                 Err(unserved) => {
@@ -188,8 +180,16 @@ impl Inbound {
         } else {
             drop(turn)
         }
-        // The program may answer as soon as it sees a completion.
-        self.pair.iter().for_each(|pair| pair.ack_to_send.store(position, Release));
+        if let Some(pair) = &self.pair {
+            // The program may answer as soon as it sees a completion.
+            pair.ack_to_send.store(position, Release);
+            // The peer spins on the slot that a reply would fill. Taking its cache line away lasts about as long as the
+            // program needs to reply. Any sooner, and the peer would have it back by then.
+            if let address @ 1.. = pair.reply_slot.load(Relaxed) {
+                sys::prefetch_address_for_write(address);
+                pair.reply_slot.store(0, Relaxed);
+            }
+        }
         serving.finish();
         drop(serving);
         drop((hazard, queues));
@@ -198,7 +198,8 @@ impl Inbound {
             (self.owes_ack, self.fruitless_turns) = (true, 0);
         }
         // The ACK for a lone message waits for the next poll, as the program's reply would otherwise wait for its cache line.
-        let is_urgent = visitor != Visitor::Polling || requests != 1 || is_awaited || !sleepers.is_empty() || is_declined;
+        let is_urgent =
+            visitor != Visitor::Polling || requests != 1 || is_awaited || !sleepers.is_empty() || is_declined;
         if is_urgent && std::mem::take(&mut self.owes_ack) {
             area.ring.announce();
         }
@@ -214,7 +215,6 @@ impl Inbound {
         }
         requests != 0
     }
-
 }
 
 /// Gives our end of the other ring an ACK. Returns whether the visitor should tell our queue pairs before it goes on.

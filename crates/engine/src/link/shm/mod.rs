@@ -29,6 +29,7 @@ pub use server::Server;
 use shm::{QpRecord, process_of};
 use sys::{Direction, Part, Span};
 use verbs::{Attributes, Destination, Failure, Payload, Reach, SendRequest, Transport};
+use wire::Mtu;
 
 use super::{Attempt, Event, Locked, Notice, QpInfo, Status, Trigger};
 use crate::process::{Gather, Mapped, Peer, Process};
@@ -72,11 +73,12 @@ fn with_bytes<T>(
     action: impl FnOnce(&Gather<'_>) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let grh;
-    let mut local = qp.gather(&request.operation, payload)?;
+    let mut local = Gather::default();
     if let Destination::Datagram { address, .. } = &request.destination {
-        grh = address.grh(local.length as usize);
-        local = local.behind(Span::source(&grh));
+        grh = address.grh(payload.length().min(Mtu::Bytes4096.bytes().into()) as usize);
+        local.push(Span::source(&grh));
     }
+    qp.gather_into(&mut local, &request.operation, payload)?;
     action(&local)
 }
 
@@ -150,15 +152,16 @@ impl ShmLink {
             let pushed = with_bytes(
                 qp,
                 request,
-                payload,
+                payload.copied(),
                 #[inline(always)]
-                |local| self.push(queue, request, (payload, local), Urge::Preferred),
+                |local| self.push(queue, request, (payload.copied(), local), Urge::Preferred),
             );
-            if let Some(status) = pushed? {
-                return Ok(status);
+            // Whatever has gone wrong does so again below, where it is explained.
+            if let Ok(Some(Status::Pending)) = pushed {
+                return Ok(Status::Pending);
             }
         }
-        self.submit_by_kernel(queue, request, payload, attempt)
+        self.submit_by_kernel(queue, request, payload.copied(), Attempt { ..attempt })
     }
 
     #[inline(always)]

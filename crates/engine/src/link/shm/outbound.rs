@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
-use shm::{Progress, ProcessId, RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
+use shm::{ProcessId, Progress, RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
 use sys::{Direction, Segment, Span};
 use verbs::{Failure, KeyFault, NakReason, Operation};
 use wire::Psn;
@@ -13,7 +13,7 @@ use super::pair::Pair;
 use super::routing::Routing;
 use super::senders::{Senders, Setback};
 use crate::fifo::Fifo;
-use crate::process::{Peer, Process};
+use crate::process::{Peer, Process, Ranges};
 
 /// How far ahead a stream fetches slots and payload: about as much as passes during one trip between distant cores.
 const AHEAD: u32 = 8;
@@ -35,6 +35,7 @@ pub struct Outbound {
     /// Each ring starts well past the last one's end, so that a late ACK of that means nothing for this.
     last_tail: u32,
     pub last_ack: u32,
+    last_seen: u32,
     /// The server lists this pair, and its progress thread will look at it within a tick.
     pub is_listed: bool,
     pub is_ticking: bool,
@@ -160,6 +161,12 @@ impl Outbound {
         pair.is_awaited.store(awaited != 0 || self.senders.have_news(), Relaxed);
     }
 
+    /// Whether no slot has been freed since the last call.
+    #[inline]
+    pub fn stands_still(&mut self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| std::mem::replace(&mut self.last_seen, ring.first) == ring.first)
+    }
+
     /// Frees the slots that the peer's last request has acknowledged. Returns whether that was news.
     #[inline(always)]
     pub fn take_ack(&mut self, process: &Process, pair: &Pair) -> bool {
@@ -251,8 +258,7 @@ impl OpenRing {
         };
         // The target's processor reads ahead, and takes lines that were ready. They are asked for again.
         if !is_lone {
-            sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD)));
-            sys::prefetch_for_write(ring.slot(tail.wrapping_add(AHEAD / 2)));
+            (1..=AHEAD).for_each(|step| sys::prefetch_for_write(ring.slot(tail.wrapping_add(step))));
             if flags.contains(Flags::HAS_DATA) && answer == Answer::None {
                 self.area.data.prefetch(start as usize, BYTES_AHEAD, true);
             }
@@ -325,10 +331,9 @@ impl OpenRing {
         };
         let (true, Some(list), Some(bytes)) = (sender.takes_answers(), sender.sinks.front(), bytes) else { return };
         let _hazard = process.own_hazard(position);
-        let failure = match process.own.scatter(sender.domain, list.iter().copied(), piece.offset, piece.length) {
-            Ok(sink) => {
-                sink.copy_own(process, Direction::ToPeer, bytes).err().map(|fault| Failure::Key(list[0].lkey, fault))
-            }
+        let mut sink = Ranges::new(&process.own);
+        let failure = match sink.scatter(sender.domain, list.iter().copied(), piece.offset, piece.length) {
+            Ok(lkey) => sink.copy_own(process, Direction::ToPeer, bytes).err().map(|fault| Failure::Key(lkey, fault)),
             Err(NakReason::ReceiveKey(lkey, fault)) => Some(Failure::Key(lkey, fault)),
             Err(_) => Some(Failure::Key(Default::default(), KeyFault::Unknown)),
         };

@@ -2,7 +2,7 @@
 //! otherwise the progress thread.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,12 +34,15 @@ const POLLS_PER_CHECK: u32 = 32;
 pub struct Server {
     incoming: Lock<Incoming>,
     /// It is held while queue pairs are told of their requests, so it comes before their locks.
-    outgoing: Lock<Outgoing>,
+    outgoing: Lock<Vec<Arc<Pair>>>,
     /// Pairs whose ring has been opened, on their way into `outgoing`.
     opened: Lock<Vec<Arc<Pair>>>,
     has_incoming: AtomicBool,
     has_outgoing: AtomicBool,
     has_opened: AtomicBool,
+    /// Two hints, which spare most polls the lock: some pair may be awaited, and how many polls there have been.
+    pub(super) is_awaited: AtomicBool,
+    polls: AtomicU32,
     pairs: Mutex<HashMap<ProcessId, Arc<Pair>>>,
 }
 
@@ -47,12 +50,6 @@ pub struct Server {
 struct Incoming {
     rings: Vec<Inbound>,
     pace: Pace,
-}
-
-#[derive(Default)]
-struct Outgoing {
-    pairs: Vec<Arc<Pair>>,
-    polls: u32,
 }
 
 impl Rings for Server {
@@ -123,33 +120,38 @@ impl Server {
     }
 
     #[inline(always)]
-    fn list_opened(&self, outgoing: &mut Outgoing) {
+    fn list_opened(&self, outgoing: &mut Vec<Arc<Pair>>) {
         if self.has_opened.load(Acquire) {
             let mut opened = self.opened.lock();
             self.has_opened.store(false, Relaxed);
-            outgoing.pairs.append(&mut opened);
+            outgoing.append(&mut opened);
         }
     }
 
     /// Completes the requests that have been announced as served, unless another thread is at that.
     #[inline]
     fn try_settle(&self, cqs: &CqTable) {
-        if self.has_outgoing.load(Acquire)
+        let polls = self.polls.load(Relaxed).wrapping_add(1);
+        self.polls.store(polls, Relaxed);
+        let checks = polls.is_multiple_of(POLLS_PER_CHECK);
+        if (self.is_awaited.load(Relaxed) || checks && self.has_outgoing.load(Acquire))
             && let Some(mut outgoing) = self.outgoing.try_lock()
         {
-            outgoing.polls = outgoing.polls.wrapping_add(1);
-            let checks = outgoing.polls.is_multiple_of(POLLS_PER_CHECK);
             self.list_opened(&mut outgoing);
-            for pair in &outgoing.pairs {
+            self.is_awaited.store(false, Relaxed);
+            for pair in &*outgoing {
                 if (pair.is_awaited.load(Relaxed) || checks && pair.is_busy.load(Relaxed))
                     && let Some(mut outbound) = pair.outbound.try_lock()
                 {
-                    match &outbound.ring {
-                        Some(_) if checks => _ = outbound.attend(&cqs.process, pair, Patience::Polling),
-                        Some(ring) if !ring.pieces.is_empty() => outbound.listen(&cqs.process, pair, Ring::announced),
-                        _ => {}
+                    if checks && outbound.stands_still() {
+                        outbound.attend(&cqs.process, pair, Patience::Polling);
+                    } else if pair.is_awaited.load(Relaxed) {
+                        outbound.listen(&cqs.process, pair, Ring::announced);
                     }
                     pair.tell_senders(outbound);
+                }
+                if pair.is_awaited.load(Relaxed) {
+                    self.is_awaited.store(true, Relaxed);
                 }
             }
         }
@@ -160,7 +162,7 @@ impl Server {
         if self.has_outgoing.load(Acquire) {
             let mut outgoing = self.outgoing.lock();
             self.list_opened(&mut outgoing);
-            for pair in outgoing.pairs.iter().filter(|pair| is_wanted(pair)) {
+            for pair in outgoing.iter().filter(|pair| is_wanted(pair)) {
                 let mut outbound = pair.outbound.lock();
                 action(pair, &mut outbound);
                 pair.tell_senders(outbound);
@@ -189,13 +191,13 @@ impl Server {
         self.for_each_outbound(look, |_| true);
         if self.has_outgoing.load(Acquire) {
             let mut outgoing = self.outgoing.lock();
-            outgoing.pairs.retain(|pair| {
+            outgoing.retain(|pair| {
                 let mut outbound = pair.outbound.lock();
                 outbound.is_listed = outbound.ring.is_some() || outbound.is_ticking;
                 outbound.is_listed
             });
             let opened = self.opened.lock();
-            self.has_outgoing.store(!outgoing.pairs.is_empty() || !opened.is_empty(), Release);
+            self.has_outgoing.store(!outgoing.is_empty() || !opened.is_empty(), Release);
         }
         soonest
     }
@@ -248,7 +250,9 @@ impl Server {
     pub fn catch_up(&self, cqs: &CqTable) {
         if self.may_have_requests(cqs) {
             let mut incoming = self.incoming.lock();
-            _ = (0..shm::RING_SLOTS).take_while(|_| self.serve(&mut incoming, cqs, Visitor::Locked).requests != 0).count();
+            _ = (0..shm::RING_SLOTS)
+                .take_while(|_| self.serve(&mut incoming, cqs, Visitor::Locked).requests != 0)
+                .count();
         }
     }
 
@@ -300,7 +304,7 @@ impl Server {
         self.incoming.lock().rings.clear();
         let mut outgoing = self.outgoing.lock();
         self.list_opened(&mut outgoing);
-        outgoing.pairs.drain(..).for_each(|pair| pair.outbound.lock().close());
+        outgoing.drain(..).for_each(|pair| pair.outbound.lock().close());
         self.pairs.locked().clear();
     }
 }

@@ -67,8 +67,9 @@ impl<'a> Serving<'a> {
     }
 
     /// Serves the turn's next request. One that would get no response is left to the requester, which finds the reason.
-    #[inline(always)]
-    pub fn serve(&mut self, turn: &shm::Turn<'a>, entry: &Entry, bytes: Span<'_>) -> Result<(), Unserved> {
+    #[inline(never)]
+    pub fn serve(&mut self, turn: &shm::Turn<'a>, slot: &'a Slot) -> Result<(), Unserved> {
+        let (entry, bytes) = Entry::read(self.area, slot).ok_or(Unserved::Busy)?;
         let (process, from, data) = (self.process, number_of(self.requester.number(), entry.from), &entry.data);
         (self.position, self.placed) = (turn.position(), turn.placed());
         let other;
