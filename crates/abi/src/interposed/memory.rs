@@ -44,8 +44,13 @@ interpose! {
     fn sbrk(change: isize) -> Pointer = |call| {
         if change >= 0 { call() } else { system_call!(SYS_brk, call, pages::program_break().wrapping_add_signed(change)) }
     };
-    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize
-        = |call| pages::around(number, &[a, b, c, d, e], call);
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize = |call| {
+        // UCX and libfabric patch the entries of the other functions, and then make the calls through this one.
+        if number == libc::SYS_munmap {
+            SAW_MUNMAP.store(true, Relaxed);
+        }
+        pages::around(number, &[a, b, c, d, e], call)
+    };
     fn malloc_trim(pad: usize) -> c_int = |call| pages::around_trim(call);
     fn realloc(block: Pointer, size: usize) -> Pointer = |call| {
         // SAFETY: the block is null or the program's allocator's.

@@ -258,7 +258,9 @@ impl OpenRing {
         };
         // The target's processor reads ahead, and takes lines that were ready. They are asked for again.
         if !is_lone {
-            (1..=AHEAD).for_each(|step| sys::prefetch_for_write(ring.slot(tail.wrapping_add(step))));
+            for step in 1..AHEAD + 1 {
+                sys::prefetch_for_write(ring.slot(tail.wrapping_add(step)));
+            }
             if flags.contains(Flags::HAS_DATA) && answer == Answer::None {
                 self.area.data.prefetch(start as usize, BYTES_AHEAD, true);
             }
