@@ -73,7 +73,7 @@ pub struct Receives<'a> {
     pub record: &'a QueueRecord,
     pub live: &'a QueueLive,
     words: &'a [AtomicU64],
-    stride: usize,
+    stride: u32,
     /// Only the owner touches these flags.
     busy: &'a [AtomicU8],
 }
@@ -89,7 +89,7 @@ impl<'a> Receives<'a> {
     /// `words` begins with the ring, and `busy` has a flag for each of its slots.
     #[inline(always)]
     pub fn new(record: &'a QueueRecord, live: &'a QueueLive, words: &'a [AtomicU64], busy: &'a [AtomicU8]) -> Self {
-        Self { record, live, words, stride: Self::stride(record.max_sge.load(Relaxed).into()), busy }
+        Self { record, live, words, stride: Self::stride(record.max_sge.load(Relaxed).into()) as u32, busy }
     }
 
     #[inline(always)]
@@ -135,8 +135,8 @@ impl<'a> Receives<'a> {
 
     #[inline(always)]
     pub fn at(&self, position: u32) -> Receive<'a> {
-        let slot = position & self.mask();
-        Receive { words: &self.words[slot as usize * self.stride..][..self.stride], position, slot }
+        let (slot, stride) = (position & self.mask(), self.stride as usize);
+        Receive { words: &self.words[slot as usize * stride..][..stride], position, slot }
     }
 
     #[inline(always)]

@@ -9,12 +9,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use sys::clock;
 
 /// A few trips of a cache line between distant cores.
-const PAUSE_NANOS: u64 = 1000;
+const PAUSE_NANOS: u64 = 1200;
+/// The pause is longer by the time that the sender needs for one more message.
+const BYTES_PER_NANO: usize = 4;
 /// This many batches in a row, with no send between them, are a stream.
 const STREAM: u32 = 4;
 const SKIPS: u32 = 32;
-/// A batch this large takes longer to hand out than the pause.
-const LARGE_BATCH: usize = 16;
+/// A batch of this many requests or bytes takes longer to hand out than the pause.
+const LARGE_BATCH: (usize, usize) = (24, 32 << 10);
 
 #[repr(align(128))]
 struct Count(AtomicU32);
@@ -46,8 +48,8 @@ impl Pace {
         let batches = unanswered().load(Relaxed);
         unanswered().store(batches.saturating_add(1), Relaxed);
         self.skips = if self.has_paused && requests == 1 { SKIPS } else { self.skips.saturating_sub(1) };
-        self.has_paused = batches >= STREAM && requests + bytes / 256 < LARGE_BATCH && self.skips == 0;
-        self.not_before = self.has_paused.then(|| clock() + PAUSE_NANOS);
+        self.has_paused = batches >= STREAM && requests < LARGE_BATCH.0 && bytes < LARGE_BATCH.1 && self.skips == 0;
+        self.not_before = self.has_paused.then(|| clock() + PAUSE_NANOS + (bytes / requests / BYTES_PER_NANO) as u64);
     }
 
     /// It waits, as returning empty-handed would hide a completion that is there.

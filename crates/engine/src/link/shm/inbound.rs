@@ -16,7 +16,7 @@ use crate::responder::Unserved;
 
 /// A turn ends after this many requests or bytes, so that the requester soon hears of room.
 const TURN_REQUESTS: usize = 32;
-const TURN_BYTES: usize = 64 << 10;
+const TURN_BYTES: usize = 128 << 10;
 /// How many slots ahead a stream is fetched, and how much payload at the start of a turn.
 const SLOTS_AHEAD: u32 = 16;
 const FETCHED_IN_TURN: u32 = 4 << 10;

@@ -261,7 +261,7 @@ impl OpenRing {
             for step in 1..AHEAD + 1 {
                 sys::prefetch_for_write(ring.slot(tail.wrapping_add(step)));
             }
-            if flags.contains(Flags::HAS_DATA) && answer == Answer::None {
+            if flags.contains(Flags::HAS_DATA) && answer == Answer::None && length as usize <= 4 * BYTES_AHEAD {
                 self.area.data.prefetch(start as usize, BYTES_AHEAD, true);
             }
         }

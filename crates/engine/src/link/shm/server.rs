@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use shm::{ProcessId, Ring};
-use sys::{Lock, Unpoisoned, clock};
+use smallvec::SmallVec;
+use sys::{Lock, LockGuard, Unpoisoned, clock};
 
 use super::inbound::{Inbound, Served, Visitor};
 use super::outbound::Outbound;
@@ -101,6 +102,28 @@ impl Rings for Server {
     }
 }
 
+/// Returns how soon to look again, or `None` if the ring has been closed.
+fn tick_pair(process: &Process, pair: &Pair, mut outbound: LockGuard<'_, Outbound>, now: u64) -> Option<Duration> {
+    outbound.attend(process, pair, Patience::Ticking);
+    if outbound.senders.tick() || outbound.senders.have_news() {
+        outbound.routing.last_request = now;
+    }
+    let idle = now.saturating_sub(outbound.routing.last_request);
+    outbound.is_ticking &= idle < TICKING;
+    let pause = if outbound.is_ticking {
+        Some(TICK)
+    } else if idle < IDLE && pair.peer.is_alive() {
+        Some(Duration::from_nanos(IDLE - idle))
+    } else {
+        outbound.routing.stop();
+        outbound.close();
+        outbound.is_listed = false;
+        None
+    };
+    pair.tell_senders(outbound);
+    pause
+}
+
 impl Server {
     pub fn pair(&self, peer: &Arc<Peer>) -> Arc<Pair> {
         self.pairs.locked().entry(peer.id).or_insert_with(|| Arc::new(Pair::new(peer.clone()))).clone()
@@ -171,35 +194,22 @@ impl Server {
     }
 
     /// The progress thread's look at the rings that this process fills. Returns how soon it should come back.
+    ///
+    /// It waits for no lock. It may have taken the holder's core, and polls would find the ones that it holds taken.
     pub fn tick(&self, process: &Process) -> Option<Duration> {
-        let (now, mut soonest) = (clock(), None::<Duration>);
-        let look = |pair: &Pair, outbound: &mut Outbound| {
-            outbound.attend(process, pair, Patience::Ticking);
-            if outbound.senders.tick() || outbound.senders.have_news() {
-                outbound.routing.last_request = now;
-            }
-            let idle = now.saturating_sub(outbound.routing.last_request);
-            outbound.is_ticking &= idle < TICKING;
-            if !outbound.is_ticking && (idle >= IDLE || !pair.peer.is_alive()) {
-                outbound.routing.stop();
-                outbound.close();
-            } else {
-                let pause = if outbound.is_ticking { TICK } else { Duration::from_nanos(IDLE - idle) };
-                soonest = Some(soonest.map_or(pause, |soonest| soonest.min(pause)));
-            }
-        };
-        self.for_each_outbound(look, |_| true);
-        if self.has_outgoing.load(Acquire) {
-            let mut outgoing = self.outgoing.lock();
-            outgoing.retain(|pair| {
-                let mut outbound = pair.outbound.lock();
-                outbound.is_listed = outbound.ring.is_some() || outbound.is_ticking;
-                outbound.is_listed
-            });
+        self.has_outgoing.load(Acquire).then_some(())?;
+        let Some(mut outgoing) = self.outgoing.try_lock() else { return Some(TICK) };
+        self.list_opened(&mut outgoing);
+        let (now, mut pauses) = (clock(), SmallVec::<[Duration; 8]>::new());
+        outgoing.retain(|pair| {
+            let pause = pair.outbound.try_lock().map_or(Some(TICK), |outbound| tick_pair(process, pair, outbound, now));
+            pause.inspect(|&pause| pauses.push(pause)).is_some()
+        });
+        if outgoing.is_empty() {
             let opened = self.opened.lock();
-            self.has_outgoing.store(!outgoing.is_empty() || !opened.is_empty(), Release);
+            self.has_outgoing.store(!opened.is_empty(), Release);
         }
-        soonest
+        pauses.into_iter().min()
     }
 
     #[inline(always)]
