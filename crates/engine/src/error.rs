@@ -9,8 +9,7 @@ use verbs::limits::GID_TABLE_LENGTH;
 use verbs::{Access, KeyFault, QpState, Transport};
 use wire::Gid;
 
-use crate::description::BadDevice;
-use crate::faults::BadFault;
+use crate::faults::{BadFault, Injected};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -71,10 +70,10 @@ pub enum Error {
     Setting { variable: &'static str, value: String, expected: &'static str },
     #[error("in the fault spec, {0}")]
     BadFault(#[from] BadFault),
+    #[error("{0}")]
+    BadDevice(String),
     #[error(transparent)]
-    BadDevice(#[from] BadDevice),
-    #[error("call {turn} fails as --fault asked: {}", io::Error::from_raw_os_error(*errno))]
-    Injected { turn: u64, errno: i32 },
+    Injected(#[from] Injected),
     #[error("the device has failed, by an injected fault: close it and open it again")]
     DeviceFailed,
     #[error("the device {0} has been removed by an injected fault")]
@@ -157,7 +156,7 @@ impl Error {
             Self::Overrun(_) => Errno::OVERFLOW,
             Self::NoXrcDomain => Errno::AGAIN,
             Self::Forked => Errno::ACCESS,
-            Self::Injected { errno, .. } | Self::FromOwner { errno, .. } => return *errno,
+            Self::Injected(Injected { errno, .. }) | Self::FromOwner { errno, .. } => return *errno,
             Self::DeviceFailed => Errno::IO,
             Self::PortDown => Errno::NETDOWN,
             Self::Join(error) => error.errno(),

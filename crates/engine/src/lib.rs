@@ -6,19 +6,17 @@
 //!
 //! No two modules depend on each other. `docs/architecture.md` has the layers.
 
-mod capture_file;
+mod capture;
 pub mod check;
 pub mod cm;
 mod context_state;
 mod cq;
-mod description;
 mod device;
 mod error;
 mod event_fd;
 mod events;
 mod faults;
 mod fifo;
-mod injector;
 mod link;
 mod mr;
 mod poll_owner;
@@ -34,13 +32,11 @@ pub mod status;
 
 pub use agent::{Fabric, Launch, XrcOpening, subnet};
 pub use cq::{Channel, CompletionQueue, CqOptions};
-pub use description::{BadDevice, DeviceSpec, LinkKind};
 pub use device::{Adapter, Context, cm_channel, cm_channel_on, device_status, is_present};
 pub use error::{Error, Result};
 pub use event_fd::EventFd;
 pub use events::{AsyncEvent, EventSource};
-pub use faults::{BadFault, Faults, Period, errno_name};
-pub use injector::Injector;
+pub use faults::{BadFault, Faults, Injected, Injector, Period, errno_name};
 pub use mr::{AddressHandle, Advice, DeviceMemory, Domain, Memory, OwnedRegion, Region, Window, WindowType, XrcDomain};
 pub use port::{GidEntry, Port};
 pub use process::Node;
@@ -48,7 +44,7 @@ pub use qp::{Poster, QueuePair, Queues};
 pub use registry::UseCount;
 pub use report::{note, report};
 pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
-pub use settings::{Settings, is_set};
+pub use settings::{BadDevice, DeviceSpec, LinkKind, Settings, is_set};
 pub use shm::{Arming, LEAST_FILE_BYTES as SHARED_FILE_BYTES};
 pub use sys::clock;
 pub use verbs::*;

@@ -81,7 +81,7 @@ pub unsafe fn call<C: Copy + 'static>(
 /// Decodes the arguments now, because the call may free or change them, and decides whether to inject a fault.
 fn before_call(name: &'static str, arguments: &[Argument<'_>]) -> (Option<String>, engine::Result<()>) {
     let Config { traces, injector } = config();
-    let injected = injector.call(name);
+    let injected = injector.call(name).map_err(engine::Error::from);
     if injected.is_err() {
         set_bad_wr(arguments);
     }

@@ -94,7 +94,7 @@ impl Endpoint {
         let call = state.admit(self.key, transfer, (kind | SEND, name), payload.bytes())?;
         let header = Header { kind: Kind::Message, tag, data: transfer.data, ..Header::default() };
         let connection = &mut state.connections[call.connection];
-        // Fast path: the message fits one frame, which can be posted at once.
+        // A message of one frame is not queued if nothing waits before it.
         if payload.bytes() <= MAX_EAGER
             && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE | FENCE) == 0
             && connection.is_clear()

@@ -235,7 +235,7 @@ impl Device {
     /// Counts a call that stands for this one of C, and fails if a fault is due.
     #[inline]
     pub(crate) fn inject(&self, call: &str) -> Result<()> {
-        self.0.injector.as_ref().map_or(Ok(()), |injector| Ok(injector.call(call)?))
+        self.0.injector.as_ref().map_or(Ok(()), |injector| Ok(injector.call(call).map_err(engine::Error::from)?))
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

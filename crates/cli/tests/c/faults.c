@@ -129,7 +129,7 @@ static void expect_port(struct end *e, enum ibv_event_type event, enum ibv_port_
     EQUAL(port.state, state);
 }
 
-/* Enough requests for the library to take its fast paths from now on. */
+/* Enough requests for the library to use a ring from now on. */
 static void warm_up(struct end *e)
 {
     for (int i = 0; i < 3 && initiator; i++)

@@ -41,7 +41,7 @@ static void chain(struct options options)
 }
 
 CASE(a_chain_runs_in_order_and_reports_only_signalled_requests) { chain(WITH()); }
-/* Each write overlaps the one before, and the last has a bad key. The first request enables the fast path. */
+/* Each write overlaps the one before, and the last has a bad key. */
 CASE(chained_writes_land_in_order_up_to_a_bad_one)
 {
     enum { WRITES = 40, STEP = 61, LENGTH = 100 };

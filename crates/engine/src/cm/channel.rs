@@ -13,9 +13,9 @@ use wire::cm::CmEventType;
 use super::manager::Manager;
 use super::ports::Ports;
 use super::{Id, Parameters};
-use crate::description::LinkKind;
 use crate::event_fd::EventFd;
 use crate::events::UnackedEvents;
+use crate::settings::LinkKind;
 
 /// The devices stay open for as long as a channel or an id has one of these.
 pub(super) type KeepOpen = Arc<dyn Send + Sync>;

@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::route::{find_route, or_loopback};
-use crate::description::LinkKind;
 use crate::link::Links;
 use crate::port::Port;
 use crate::process::Process;
+use crate::settings::LinkKind;
 
 /// A port of one of this process's devices.
 #[derive(Clone)]

@@ -16,9 +16,9 @@ use super::entry::Phase;
 use super::manager::Manager;
 use super::route::{find_route, scope_of, with_scopes};
 use super::{Detail, Error, Result};
-use crate::description::LinkKind;
 use crate::error::{Error as VerbsError, NOT_ON_IWARP};
 use crate::report::report;
+use crate::settings::LinkKind;
 
 /// The pause between two attempts is a part of the time waited so far, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);

@@ -10,11 +10,11 @@ use wire::cm::CmEventType;
 use super::entry::{Entry, Pending};
 use super::iwarp::Sockets;
 use super::{Detail, Error, Result};
-use crate::description::LinkKind;
 use crate::event_fd::EventFd;
-use crate::injector::Injector;
+use crate::faults::Injector;
 use crate::process::Process;
 use crate::report::report;
+use crate::settings::LinkKind;
 
 pub(super) struct Query {
     pub call: Call,

@@ -17,7 +17,7 @@ use crate::cq::{Channel, CompletionQueue, CqOptions};
 use crate::error::{Error, Result};
 use crate::event_fd::EventFd;
 use crate::events::{AsyncEvent, EventQueue};
-use crate::injector::Injector;
+use crate::faults::Injector;
 use crate::mr::{DeviceMemory, Domain, XrcDomain};
 use crate::port::Port;
 use crate::process::{Node, Process};

@@ -33,7 +33,7 @@ use crate::qp::QpTable;
 use crate::registry::Registry;
 use crate::rq::SharedReceiveQueue;
 use crate::settings::Settings;
-use crate::{capture_file, cm};
+use crate::{capture, cm};
 
 struct Device {
     tables: Arc<Tables>,
@@ -104,8 +104,8 @@ impl Device {
             shm::Arena::create().map_err(Error::system("make shared memory (see ulimit -v and -f)"))?;
         let (counters, counters_file) =
             Segment::create("softfabric-tally").map_err(Error::system("make shared memory"))?;
-        let capture = capture_file::own_file()?;
-        let shared = capture.as_ref().map(|file| capture_file::share(file.try_clone()?)).transpose();
+        let capture = capture::own_file()?;
+        let shared = capture.as_ref().map(|file| capture::share(file.try_clone()?)).transpose();
         let shared = shared.map_err(Error::system("open the capture file"))?;
         let own =
             Peer::own(reservation.id, arena, shared, settings).map(Arc::new).map_err(Error::system("map memory"))?;
@@ -222,7 +222,7 @@ mod tests {
         let faulty = Settings { faults: "ibv_alloc_pd@2=ENOMEM".parse().unwrap(), ..sound.clone() };
         let outcomes = |settings| {
             let context = Context::open(settings).unwrap();
-            [(); 3].map(|()| context.injector().unwrap().call("ibv_alloc_pd").map_err(|error| error.errno()))
+            [(); 3].map(|()| context.injector().unwrap().call("ibv_alloc_pd").map_err(|error| error.errno))
         };
         assert_eq!(
             [outcomes(&sound), outcomes(&faulty), outcomes(&sound)],

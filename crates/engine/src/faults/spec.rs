@@ -9,7 +9,6 @@ use wire::cm::RejectReason;
 use wire::{Code, WcStatus};
 
 use super::schedule::{Period, Schedule};
-use crate::description::{BadDevice, DeviceSpec};
 
 const FORMS: &str = "\
 The forms are:
@@ -138,15 +137,9 @@ impl Faults {
         own
     }
 
-    pub fn check_targets(&self, devices: &[DeviceSpec]) -> Result<(), BadDevice> {
-        let exists =
-            |name: &str, port: Option<u8>| devices.iter().any(|it| it.name == name && port.unwrap_or(1) <= it.ports);
-        let Some((name, port, _)) = self.targeted.iter().find(|(name, port, _)| !exists(name, *port)) else {
-            return Ok(());
-        };
-        let all = devices.iter().flat_map(|it| (1..=it.ports).map(|port| format!("{}:{port}", it.name)));
-        let name = port.map_or(name.clone(), |port| format!("{name}:{port}"));
-        Err(BadDevice::NoTarget { name, all: Vec::from_iter(all).join(", ") })
+    /// The devices that it names, each with the port if it names one.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = (&str, Option<u8>)> {
+        self.targeted.iter().map(|(name, port, _)| (&**name, *port))
     }
 
     pub(crate) fn touch_requests(&self) -> bool {

@@ -17,7 +17,7 @@ use wire::roce::Flow;
 use super::roce::PacketSink;
 use super::{Attempt, Blocked, Link, Locked, Notice, QpInfo, Queued, Status, Trigger};
 use crate::faults::Faults;
-use crate::injector::Injector;
+use crate::faults::Injector;
 
 /// What one lost packet adds to a reliable request.
 const RECOVERY: Duration = Duration::from_millis(1);

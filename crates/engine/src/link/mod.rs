@@ -27,7 +27,6 @@ use wire::Psn;
 use crate::error::Result;
 
 #[derive(Default)]
-#[expect(clippy::large_enum_variant, reason = "the fastest link is reached without following a pointer")]
 #[repr(u8)]
 pub enum Link {
     /// Before RTR.

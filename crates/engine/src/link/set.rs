@@ -8,12 +8,12 @@ use verbs::{Attributes, Reach, Transport};
 use super::datagram::Datagrams;
 use super::shm::{Server, ShmLink};
 use super::{Auditor, Link, Owners, QpInfo, capture, check, inject, iwarp, roce};
-use crate::description::LinkKind;
 use crate::error::{Error, Result};
-use crate::injector::Injector;
+use crate::faults::Injector;
 use crate::poll_owner::PollOwner;
 use crate::process::Process;
 use crate::report::report;
+use crate::settings::LinkKind;
 
 pub struct Links {
     pub process: Arc<Process>,

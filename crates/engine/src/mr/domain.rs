@@ -10,11 +10,11 @@ use verbs::{Address, AddressAttributes};
 
 use super::MrTable;
 use crate::context_state::ContextState;
-use crate::description::LinkKind;
 use crate::error::{Error, NOT_ON_IWARP, Result};
 use crate::process::Process;
 use crate::registry::UseCount;
 use crate::report::report;
+use crate::settings::LinkKind;
 
 pub struct Domain {
     pub(crate) context: Arc<ContextState>,

@@ -22,8 +22,8 @@ use wire::mad::attributes::FIRST_MULTICAST_LID;
 use wire::roce::UDP_PORT;
 use wire::{Gid, Mtu};
 
-use crate::description::LinkKind;
 use crate::error::{Error, Result};
+use crate::settings::LinkKind;
 use crate::settings::Settings;
 
 /// For a host with no hardware address. The first byte marks it as locally administered.

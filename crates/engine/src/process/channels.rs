@@ -25,11 +25,13 @@ pub struct Channels {
     borrowed: Lock<Borrowed>,
 }
 
+/// The slot of a queue that uses a channel, and its descriptor unless the kernel would not share that.
+type Fetched = (usize, Option<Arc<EventFd>>);
+
 #[derive(Default)]
 struct Borrowed {
-    /// By process and serial number, with the slot of a queue that uses the channel. `None` where the kernel would not
-    /// share the descriptor.
-    channels: HashMap<(ProcessId, u32), (usize, Option<Arc<EventFd>>)>,
+    /// By process and serial number.
+    channels: HashMap<(ProcessId, u32), Fetched>,
     misses: u32,
     /// How many there were after the last sweep.
     swept: usize,
@@ -38,7 +40,7 @@ struct Borrowed {
 impl Borrowed {
     #[cold]
     fn fetch(&mut self, owner: &Peer, slot: usize, record: &CqRecord) -> Option<Arc<EventFd>> {
-        if self.misses % MISSES_PER_SWEEP != 0 {
+        if !self.misses.is_multiple_of(MISSES_PER_SWEEP) {
             self.misses += 1;
             return None;
         }

@@ -105,7 +105,7 @@ impl Peer {
         };
         let pid = Pid::from_raw(published.pid.load(Relaxed) as i32).filter(|_| !settings.proc_mem_only);
         let cross_memory = pid.map(PeerMemory::CrossMemory).filter(is_the_peer);
-        let capture = credentials.capture.map(crate::capture_file::share).transpose()?;
+        let capture = credentials.capture.map(crate::capture::share).transpose()?;
         let peer = Self { capture, ..Self::new(arena, cross_memory) };
         if peer.cross_memory.is_none() && credentials.memory.is_some() {
             peer.memory_file.get_or_init(|| credentials.memory.map(|file| PeerMemory::File(file.into())));

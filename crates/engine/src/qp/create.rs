@@ -14,7 +14,6 @@ use super::send::SendQueue;
 use super::{QpTable, QueuePair};
 use crate::context_state::ContextState;
 use crate::cq::{CompletionQueue, CqTable};
-use crate::description::LinkKind;
 use crate::error::{Error, NOT_ON_IWARP, Result};
 use crate::events::EventSource;
 use crate::link::QpInfo;
@@ -22,6 +21,7 @@ use crate::mr::{Domain, MrTable, XrcDomain};
 use crate::port::Port;
 use crate::registry::UseCount;
 use crate::rq::{ReceiveQueue, SharedReceiveQueue};
+use crate::settings::LinkKind;
 
 /// Cards give about this much inline room to a queue pair that asks for none, and programs have come to count on it.
 const LEAST_INLINE: u32 = 64;

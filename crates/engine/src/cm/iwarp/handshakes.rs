@@ -20,6 +20,7 @@ use wire::cm::{self, CmEventType, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
 use super::{Dial, Sockets, Stage};
+use crate::capture::stream::tapped;
 use crate::cm::entry::Phase;
 use crate::cm::manager::Manager;
 use crate::cm::table::Table;
@@ -27,7 +28,6 @@ use crate::cm::{Detail, Parameters};
 use crate::error::Error;
 use crate::error::Result;
 use crate::event_fd::EventFd;
-use crate::link::capture::stream::tapped;
 use crate::report::report;
 
 /// No id has this number.

@@ -1,10 +1,9 @@
 //! The wrapper for `--capture`, which records a request between queue pairs of one host as the RoCE packets that would
-//! have carried it. `packets` records those that RoCE really sends, and `stream` iWARP's TCP.
+//! have carried it. `packets` records those that RoCE really sends.
 //!
 //! The target takes no part in a request, so the initiator writes to the target's file as well as to its own.
 
 pub(super) mod packets;
-pub mod stream;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +19,7 @@ use wire::{Gid, Psn};
 use super::roce::{datagram_header, service_of};
 use super::target::work;
 use super::{Attempt, Blocked, Event, Link, Locked, QpInfo, Status, multicast};
-use crate::capture_file::report_once;
+use crate::capture::report_once;
 
 /// A request is written once, however often it has to be tried.
 pub struct Capture {

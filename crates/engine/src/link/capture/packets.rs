@@ -9,7 +9,7 @@ use wire::Qpn;
 use wire::pcapng::Carrier;
 use wire::roce::Flow;
 
-use crate::capture_file::report_once;
+use crate::capture::report_once;
 use crate::link::roce::{PacketSink, Path};
 
 struct Recorded {

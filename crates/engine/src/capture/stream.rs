@@ -13,7 +13,7 @@ use wire::iwarp::fpdu_bytes;
 use wire::pcapng::{Carrier, MAX_PAYLOAD};
 use wire::roce::Flow;
 
-use crate::capture_file::report_once;
+use crate::capture::report_once;
 
 const FIN: u8 = 1;
 const SYN: u8 = 1 << 1;

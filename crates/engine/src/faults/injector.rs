@@ -10,8 +10,7 @@ use sys::Unpoisoned;
 use wire::cm::RejectReason;
 use wire::{Qpn, WcStatus};
 
-use crate::error::{Error, Result};
-use crate::faults::{Faults, Rule, call_named};
+use super::{Faults, Rule, call_named};
 
 /// A set of faults, and how far each has counted.
 #[derive(Default)]
@@ -43,10 +42,10 @@ impl Injector {
     }
 
     /// Counts a call of the verb that has this name in C, and fails if its turn has come.
-    pub fn call(&self, name: &str) -> Result<()> {
+    pub fn call(&self, name: &str) -> Result<(), Injected> {
         let Some(name) = self.fails_calls().then(|| call_named(name)).flatten() else { return Ok(()) };
         let rules = self.faults.calls.iter().filter(|(call, _)| *call == name).map(|(_, rule)| rule);
-        self.next(name, rules).map_or(Ok(()), |(turn, errno)| Err(Error::Injected { turn, errno }))
+        self.next(name, rules).map_or(Ok(()), |(turn, errno)| Err(Injected { turn, errno }))
     }
 
     pub(crate) fn next_request(&self) -> Option<(u64, WcStatus)> {
@@ -70,4 +69,12 @@ impl Injector {
     pub(crate) fn rng(&self, qpn: Qpn) -> fastrand::Rng {
         fastrand::Rng::with_seed(fastrand::Rng::with_seed(self.faults.seed).u64(..) ^ slot_of(qpn) as u64).fork()
     }
+}
+
+/// A call's turn to fail has come.
+#[derive(Debug, thiserror::Error)]
+#[error("call {turn} fails as --fault asked: {}", std::io::Error::from_raw_os_error(*errno))]
+pub struct Injected {
+    turn: u64,
+    pub errno: i32,
 }

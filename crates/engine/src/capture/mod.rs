@@ -1,6 +1,8 @@
 //! The file of `run --capture`. `link::capture` writes this process's packets to it, and the agent those of the
 //! connection manager.
 
+pub mod stream;
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;

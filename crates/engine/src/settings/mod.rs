@@ -1,5 +1,7 @@
 //! How a process joins its fabric. `softfabric run` passes its flags in these variables.
 
+mod description;
+
 use std::env;
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
@@ -11,7 +13,7 @@ use rustix::thread::CapabilitySet;
 use verbs::card::Card;
 use verbs::limits::{Limits, MAX_DEVICES};
 
-use crate::description::{BadDevice, DeviceSpec, LinkKind};
+pub use self::description::{BadDevice, DeviceSpec, LinkKind};
 use crate::error::{Error, Result};
 use crate::faults::Faults;
 
@@ -154,7 +156,22 @@ impl Settings {
     }
 }
 
+impl From<BadDevice> for Error {
+    fn from(error: BadDevice) -> Self {
+        Self::BadDevice(error.to_string())
+    }
+}
+
 impl Faults {
+    pub fn check_targets(&self, devices: &[DeviceSpec]) -> Result<(), BadDevice> {
+        let exists =
+            |name: &str, port: Option<u8>| devices.iter().any(|it| it.name == name && port.unwrap_or(1) <= it.ports);
+        let Some((name, port)) = self.targets().find(|&(name, port)| !exists(name, port)) else { return Ok(()) };
+        let all = devices.iter().flat_map(|it| (1..=it.ports).map(|port| format!("{}:{port}", it.name)));
+        let name = port.map_or(name.to_owned(), |port| format!("{name}:{port}"));
+        Err(BadDevice::NoTarget { name, all: Vec::from_iter(all).join(", ") })
+    }
+
     pub fn from_environment() -> Result<Self> {
         static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);
         let spec = text_of("SOFTFABRIC_FAULT");
