@@ -14,7 +14,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shm::{MAX_PROCESSES, ProcessId};
 
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
-const PROTOCOL_VERSION: u32 = 8;
+const PROTOCOL_VERSION: u32 = 9;
 
 const REMOVAL: &str = "gone";
 

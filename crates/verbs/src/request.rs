@@ -174,8 +174,8 @@ impl Payload<'_> {
     #[inline(always)]
     pub fn copied(self) -> Self {
         match self {
-            Self::Gather(list) => Self::Gather(list),
-            Self::Inline(bytes) => Self::Inline(bytes),
+            Self::Gather(list) => Self::Gather(std::hint::black_box(list)),
+            Self::Inline(bytes) => Self::Inline(std::hint::black_box(bytes)),
         }
     }
 

@@ -22,15 +22,15 @@ pub struct Producer<'a> {
 impl CompletionQueue {
     #[inline(always)]
     pub(crate) fn producer(&self, of_receives: bool) -> Producer<'_> {
-        let (timestamp, mut inner) = (if self.options.timestamps { clock() } else { 0 }, self.inner.lock());
+        let timestamp = if self.options.timestamps { clock() } else { 0 };
+        let mut producer =
+            Producer { cq: self, inner: self.inner.lock(), timestamp, is_solicited: false, is_unused: true };
         if of_receives {
-            // What the same requester has left in its lane is older.
-            self.collect(&mut inner);
-            self.live.holds_unpolled.value.store(1, Relaxed);
+            producer.expect_receive();
         }
         // From here on a poll waits for the lock, as the program may see a later request's bytes and expect these by then.
         self.is_empty.store(false, Relaxed);
-        Producer { cq: self, inner, timestamp, is_solicited: false, is_unused: true }
+        producer
     }
 
     #[inline(always)]
@@ -59,6 +59,14 @@ impl CompletionQueue {
 }
 
 impl Producer<'_> {
+    /// Comes before each receive's completion, since what the same requester has left in its lane is older.
+    #[inline(always)]
+    pub fn expect_receive(&mut self) {
+        self.cq.collect(&mut self.inner);
+        self.cq.live.holds_unpolled.value.store(1, Relaxed);
+        self.cq.is_empty.store(false, Relaxed);
+    }
+
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, solicited: bool) {
         if !self.inner.overrun {

@@ -10,7 +10,7 @@ mod network;
 mod presence;
 mod progress;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Barrier, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use agent::subnet::{MadPort, SubnetError};
@@ -121,8 +121,14 @@ impl Device {
             Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent, siblings)?), watcher.clone())?);
         progress.serve(tables.clone());
         let (its_tables, its_agent) = (tables.clone(), agent.clone());
-        let control =
-            sys::spawn_thread("softfabric-ctl", move || its_tables.serve_notices(&its_agent, notices, watcher));
+        let has_started = Arc::new(Barrier::new(2));
+        let started = has_started.clone();
+        let control = sys::spawn_thread("softfabric-ctl", move || {
+            started.wait();
+            its_tables.serve_notices(&its_agent, notices, watcher)
+        });
+        // A thread allocates as it starts, and the C library aborts if the program has used up its memory by then.
+        control.iter().for_each(|_| _ = has_started.wait());
         Ok(Self {
             tables,
             agent,

@@ -173,7 +173,7 @@ impl Link {
     /// Refuses at posting time what it has no message for.
     #[inline(always)]
     pub fn check_request(&mut self, operation: &Operation, payload: Payload<'_>) -> Result<()> {
-        if let Self::Iwarp(_) = self.innermost() { iwarp::check_request(operation, payload) } else { Ok(()) }
+        if let Self::Iwarp(_) = self.innermost() { iwarp::check_request(operation, payload.copied()) } else { Ok(()) }
     }
 
     /// How many of the backlog's requests it has.
@@ -209,7 +209,7 @@ impl Link {
     ) -> Result<Status, Failure> {
         match self {
             Self::Shm(link) if request.operation.opcode().is_message() => link.submit(queue, request, payload, attempt),
-            _ => self.submit_elsewhere(queue, request, payload.copied(), Attempt { ..attempt }),
+            _ => self.submit_elsewhere(queue, request, payload.copied(), attempt),
         }
     }
 

@@ -173,8 +173,12 @@ impl Inbound {
             served.has_answers |= is_answered;
         }
         let (position, peer) = (turn.position(), self.pair.as_ref().map(|pair| &*pair.peer));
-        // Once the turn is over, a requester that polls may raise the event itself, and arm the queue for a later one.
-        let early = peer.zip(sleepers.first()).and_then(|(peer, &first)| Disarmed::of(process, peer, first));
+        // Once the turn is over, the requester may raise the event itself, and arm the queue for a later one. If it arms
+        // the queue during the turn, it waits for the end.
+        let mut owed = Vec::new();
+        if let Some(peer) = peer.filter(|_| !sleepers.is_empty()) {
+            owed.extend(sleepers.iter().filter_map(|&queue_pair| Disarmed::of(process, peer, queue_pair)));
+        }
         if is_declined {
             turn.decline()
         } else {
@@ -203,12 +207,9 @@ impl Inbound {
         if is_urgent && std::mem::take(&mut self.owes_ack) {
             area.ring.announce();
         }
-        if let Some(peer) = peer.filter(|_| !sleepers.is_empty() || is_declined) {
-            // Either we see a queue armed, or the thread that arms it sees the turn's end.
+        if let Some(peer) = peer.filter(|_| !owed.is_empty() || is_declined) {
+            owed.into_iter().for_each(|disarmed| disarmed.raise(process, peer));
             fence(SeqCst);
-            let rest = sleepers.iter().skip(early.iter().count());
-            let late = rest.filter_map(|&queue_pair| Disarmed::of(process, peer, queue_pair));
-            early.into_iter().chain(late).for_each(|disarmed| disarmed.raise(process, peer));
             if is_declined && peer.arena.live.presence.server() == shm::Server::Nobody {
                 peer.arena.live.doorbell.ring();
             }

@@ -152,16 +152,16 @@ impl ShmLink {
             let pushed = with_bytes(
                 qp,
                 request,
-                payload.copied(),
+                payload,
                 #[inline(always)]
-                |local| self.push(queue, request, (payload.copied(), local), Urge::Preferred),
+                |local| self.push(queue, request, (payload, local), Urge::Preferred),
             );
             // Whatever has gone wrong does so again below, where it is explained.
             if let Ok(Some(Status::Pending)) = pushed {
                 return Ok(Status::Pending);
             }
         }
-        self.submit_by_kernel(queue, request, payload.copied(), Attempt { ..attempt })
+        self.submit_by_kernel(queue, request, payload.copied(), attempt)
     }
 
     #[inline(always)]

@@ -38,23 +38,23 @@ impl Pair {
     #[inline]
     pub fn tell_senders(&self, outbound: LockGuard<'_, Outbound>) {
         let ack = outbound.last_ack;
-        if outbound.senders.have_news() {
-            self.tell_news(outbound);
+        if !outbound.senders.have_news() || self.tell_news(outbound) {
+            self.ack_told.store(ack, Release);
         }
-        self.ack_told.store(ack, Release);
     }
 
+    /// Returns whether all could be told. The pair counts as awaited until then, so that no reply passes their completions.
     #[inline]
-    fn tell_news(&self, mut outbound: LockGuard<'_, Outbound>) {
-        let mut told = SmallVec::<[(usize, Arc<dyn Owner>, bool); 4]>::new();
-        outbound.senders.take_news(|index, owner, is_idle| told.push((index, owner, is_idle)));
-        outbound.publish_hints(self);
+    fn tell_news(&self, mut outbound: LockGuard<'_, Outbound>) -> bool {
+        let mut untold = SmallVec::<[(usize, Arc<dyn Owner>, bool); 4]>::new();
+        outbound.senders.take_news(|index, owner, is_idle| untold.push((index, owner, is_idle)));
         drop(outbound);
-        for (index, owner, is_idle) in &told {
-            if !owner.try_advance(*is_idle) {
-                self.outbound.lock().senders.give_news(*index);
-                self.is_awaited.store(true, Relaxed);
-            }
-        }
+        untold.retain(|(_, owner, is_idle)| !owner.try_advance(*is_idle));
+        let mut outbound = self.outbound.lock();
+        untold.iter().for_each(|(index, ..)| outbound.senders.give_news(*index));
+        outbound.publish_hints(self);
+        // The last reference to a queue pair may be among them, and dropping that takes the lock.
+        drop(outbound);
+        untold.is_empty()
     }
 }

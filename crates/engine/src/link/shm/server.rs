@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shm::{ProcessId, Ring};
+use shm::{ProcessId, Progress, Ring};
 use smallvec::SmallVec;
 use sys::{Lock, LockGuard, Unpoisoned, clock};
 
@@ -14,7 +14,7 @@ use super::inbound::{Inbound, Served, Visitor};
 use super::outbound::Outbound;
 use super::pair::Pair;
 use super::routing::IDLE;
-use super::take_back::Patience;
+use super::take_back::{Patience, TIMEOUT};
 use crate::cq::pacing::Pace;
 use crate::cq::{CqTable, Rings};
 use crate::process::{Peer, Process};
@@ -77,14 +77,12 @@ impl Rings for Server {
     fn finish(&self, cqs: &CqTable, takes_back: bool) {
         let is_last = cqs.process.arena.live.presence.server() == shm::Server::Nobody;
         for _ in 0..shm::RING_SLOTS {
-            if takes_back {
-                self.for_each_outbound(
-                    |pair, outbound| _ = outbound.attend(&cqs.process, pair, Patience::None),
-                    |pair| pair.is_awaited.load(Relaxed),
-                );
-            } else {
-                self.settle(cqs);
-            }
+            let hear = |pair: &Pair, outbound: &mut Outbound| {
+                outbound.listen(&cqs.process, pair, after_turn);
+                (takes_back && pair.is_awaited.load(Relaxed))
+                    .then(|| outbound.attend(&cqs.process, pair, Patience::None));
+            };
+            self.for_each_outbound(hear, |pair| pair.is_awaited.load(Relaxed));
             if !self.may_have_requests(cqs) {
                 return;
             }
@@ -100,6 +98,17 @@ impl Rings for Server {
     fn are_in_use(&self) -> bool {
         self.has_incoming.load(Relaxed) || self.has_outgoing.load(Relaxed)
     }
+}
+
+/// How far the target has got once its present turn is over, which may have looked at our queues before they were armed.
+/// One that is slower than this leaves its completions to the next tick.
+fn after_turn(ring: &Ring) -> Progress {
+    let (first, mut deadline) = (ring.unannounced(), None);
+    let mut latest = first;
+    while latest.is_in_turn && latest == first && clock() < *deadline.get_or_insert_with(|| clock() + TIMEOUT) {
+        latest = ring.unannounced();
+    }
+    latest
 }
 
 /// Returns how soon to look again, or `None` if the ring has been closed.
