@@ -110,6 +110,10 @@ pub enum Error {
     NeedsLocalWrite(Access),
     #[error("{}", describe_range(.0))]
     Range(RangeFault),
+    #[error("the GPU memory cannot be served: {0}")]
+    Gpu(sys::cuda::Error),
+    #[error("the range is a mapping of a GPU's, and only the memory of CUDA 12 or later can be registered")]
+    OtherGpu,
     #[error("scatter entry {index}: {fault}")]
     Advice { index: usize, fault: KeyFault },
 
@@ -135,7 +139,9 @@ pub enum Error {
 fn describe_range(fault: &RangeFault) -> String {
     match fault {
         RangeFault::Unmapped(address) => format!("nothing is mapped at {address:#x}: check the address and length"),
-        RangeFault::Unreadable(address) => format!("the page at {address:#x} is not readable"),
+        RangeFault::Unreadable(address) => {
+            format!("the page at {address:#x} is not readable, nor is it GPU memory of CUDA 12 or later")
+        }
         RangeFault::ReadOnly(address) => {
             format!("the page at {address:#x} is read-only: leave out IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND")
         }
@@ -167,7 +173,7 @@ impl Error {
             | Self::Source(_, error)
             | Self::NoRoute(_, _, error)
             | Self::Range(RangeFault::Unknown(error)) => Errno::from_io_error(error).unwrap_or(Errno::IO),
-            Self::Range(_) | Self::Advice { .. } => Errno::FAULT,
+            Self::Range(_) | Self::Advice { .. } | Self::Gpu(_) | Self::OtherGpu => Errno::FAULT,
             Self::NoSuchGid { index, .. } if (0..GID_TABLE_LENGTH as i64).contains(index) => Errno::NODATA,
             _ => Errno::INVAL,
         };

@@ -37,7 +37,9 @@ pub use error::{Error, Result};
 pub use event_fd::EventFd;
 pub use events::{AsyncEvent, EventSource};
 pub use faults::{BadFault, Faults, Injected, Injector, Period, errno_name};
-pub use mr::{AddressHandle, Advice, DeviceMemory, Domain, Memory, OwnedRegion, Region, Window, WindowType, XrcDomain};
+pub use mr::{
+    AddressHandle, Advice, DeviceMemory, Domain, Exportable, Memory, OwnedRegion, Region, Window, WindowType, XrcDomain,
+};
 pub use port::{GidEntry, Port};
 pub use process::Node;
 pub use qp::{Poster, QueuePair, Queues};

@@ -71,7 +71,10 @@ pub unsafe fn may_be_device_path(path: *const c_char) -> bool {
         let rest = &unsafe { CStr::from_ptr(path) }.to_bytes()[CLASSES.len()..];
         rest.len() <= 1 || rest.windows(INFINIBAND.len()).any(|part| part == INFINIBAND)
     };
-    !path.is_null() && ((starts_with(CLASSES) && is_about_us()) || starts_with("/dev/infiniband"))
+    !path.is_null()
+        && ((starts_with(CLASSES) && is_about_us())
+            || starts_with("/dev/infiniband")
+            || crate::sysfs::PEER_MEMORY.into_iter().any(starts_with))
 }
 
 /// The path that `dlopen` should open instead of `path`, if that names a library which this one replaces.

@@ -72,6 +72,8 @@ sys::shared_structs! {
         pub guard: AtomicU64,
         /// Whether it serves rings with [`sys::Revocable`] stores that a stop cannot slip past.
         pub has_revocable_turns: AtomicU32,
+        /// Whether it has ever registered GPU memory, into which long copies are much cheaper than short ones.
+        pub has_gpu_memory: AtomicU32,
         /// How many tiers of the key table have been used.
         pub key_tiers: AtomicU32,
         /// Its adapter on a subnet. Zero on the other links.

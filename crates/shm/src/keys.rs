@@ -120,7 +120,7 @@ impl Arena {
     ) -> Result<Resolved, KeyFault> {
         let (mut entry, version) = self.entry(key, user)?;
         if entry.is_window() {
-            entry.access |= self.key_record(entry.region_slot())?.access() & (Access::MAY_FAULT | Access::LOST_PAGES);
+            entry.access |= self.key_record(entry.region_slot())?.access() & Access::KIND;
         }
         if !entry.access.contains(needs) {
             return Err(KeyFault::Access(needs - entry.access));

@@ -172,11 +172,11 @@ impl Connection {
 
     /// Fills the buffer from the start of a range of the peer's. On iWARP it must not be a chain.
     pub fn read(&mut self, buffer: Buffer, from: Remote) -> Result<Pending<'_, Buffer>> {
-        let is_iwarp = self.device.is_iwarp();
+        let needs_opening = self.device.reads_need_remote_write();
         let (buffer, (from, sink)) = self.admit(buffer, |buffer| {
             Ok((
                 from.for_access(buffer.total_len())?,
-                is_iwarp.then(|| buffer.open_to_peer().map(Box::new)).transpose()?,
+                needs_opening.then(|| buffer.open_to_peer().map(Box::new)).transpose()?,
             ))
         })?;
         let id = self.queues.post(PostedSend::Read { sink, buffer }, Operation::Read(from), Destination::Connected)?;

@@ -238,8 +238,8 @@ impl Device {
         self.0.injector.as_ref().map_or(Ok(()), |injector| Ok(injector.call(call).map_err(engine::Error::from)?))
     }
 
-    pub(crate) fn is_iwarp(&self) -> bool {
-        self.0.settings.link == LinkKind::Iwarp
+    pub(crate) fn reads_need_remote_write(&self) -> bool {
+        self.0.settings.access_for_reading().contains(engine::Access::REMOTE_WRITE)
     }
 }
 

@@ -4,6 +4,7 @@ mod arch;
 mod c_thread;
 mod clock;
 mod credentials;
+pub mod cuda;
 mod descriptor;
 mod doorbell;
 mod fork;

@@ -44,6 +44,8 @@ pub struct Inspection {
     pub is_shared: bool,
     /// Part of it is a file that anybody may truncate, after which touching it raises SIGBUS.
     pub may_shrink: bool,
+    /// Part of it is a mapping of a GPU's driver, to which the kernel does not copy.
+    pub is_of_gpu: bool,
 }
 
 /// The kernel's `procmap_query`.
@@ -82,6 +84,8 @@ const SHARED: u64 = 8;
 const PROCMAP_QUERY: u32 = 0xc068_6611;
 /// How the kernel starts the name of a System V shared memory segment.
 const SYSTEM_V_PREFIX: &[u8] = b"/SYSV";
+
+const GPU_FILES: [&[u8]; 3] = [b"/dev/nvidia", b"/dev/dri/", b"/dev/kfd"];
 
 /// Finds the area that holds `address`, and puts its file's path in `name`. From Linux 6.11 on, an ioctl looks it up.
 /// Older kernels can only list every area.
@@ -204,6 +208,7 @@ fn inspect(
             return Err(RangeFault::ReadOnly(address));
         }
         found.is_shared &= area.flags & SHARED != 0;
+        found.is_of_gpu |= GPU_FILES.iter().any(|its| name.starts_with(its));
         // Anonymous and System V shared memory keep their size, and a program does not outlive its own code.
         let keeps_size =
             [&b"/dev/zero"[..], SYSTEM_V_PREFIX, b"/anon_hugepage"].iter().any(|its| name.starts_with(its));
@@ -275,14 +280,19 @@ impl FileWindow {
             OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK,
             Mode::empty(),
         )?;
-        let status = Some(rustix::fs::fstat(&file)?).filter(is_the_file).ok_or(io::ErrorKind::NotFound)?;
+        Some(rustix::fs::fstat(&file)?).filter(is_the_file).ok_or(io::ErrorKind::NotFound)?;
+        Self::of(file.as_fd(), backing.offset, length, true)
+    }
+
+    pub fn of(file: BorrowedFd<'_>, offset: u64, length: u64, writes: bool) -> io::Result<Self> {
         // The block size is the page size of a file on hugetlbfs.
-        let page = (status.st_blksize as usize).max(rustix::param::page_size());
-        let skew = backing.offset as usize % page;
-        let size = (skew + length as usize).next_multiple_of(page);
-        let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, backing.offset - skew as u64);
+        let page = (rustix::fs::fstat(file)?.st_blksize as usize).max(rustix::param::page_size());
+        let skew = offset as usize % page;
+        let size = (length as usize).checked_add(skew).and_then(|size| size.checked_next_multiple_of(page));
+        let (size, start) = (size.ok_or(rustix::io::Errno::NOMEM)?, offset - skew as u64);
+        let access = if writes { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, offset)? };
+        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, start)? };
         Ok(Self { base: base as usize, size, skew })
     }
 

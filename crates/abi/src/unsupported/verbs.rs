@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use crate::failure::Error;
-use crate::guard::{OrErrno, OrMinusOne, OrNull, Void};
+use crate::guard::{OrErrno, OrNull, Void};
 
 refuse! {
     Error::Needs("a kernel driver, which can share one context among processes");
@@ -17,10 +17,6 @@ refuse! {
     Error::Needs("a card that does DMA");
     "IBVERBS_1.15" OrNull<c_void>: ibv_alloc_dmah;
     "IBVERBS_1.15" OrErrno: ibv_dealloc_dmah;
-    "IBVERBS_1.16" OrMinusOne: ibv_dm_export_dmabuf_fd;
-    "IBVERBS_1.17" OrNull<c_void>: ibv_alloc_buf, ibv_reg_buf_mr;
-    "IBVERBS_1.17" Void: ibv_free_buf;
-    "IBVERBS_1.18" OrMinusOne: ibv_export_buf_dmabuf_fd;
 }
 
 refuse! {
@@ -34,6 +30,5 @@ refuse! {
 refuse! {
     Error::Silent(libc::EOPNOTSUPP);
     "IBVERBS_1.10" OrErrno: ibv_query_ece, ibv_set_ece;
-    "IBVERBS_1.12" OrNull<c_void>: ibv_reg_dmabuf_mr;
     "IBVERBS_1.18" OrErrno: _ibv_query_comp_cntr_caps;
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ctypes::*;
 use engine::{Access, Advice, DeviceMemory, Memory, Region, Window, WindowType};
 
+use super::dma_buf::{check_in_buffer, register_dma_buf};
 use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNull, export, operations};
@@ -16,6 +17,9 @@ const CHANGE_PD: c_int = 1 << 1;
 const CHANGE_ACCESS: c_int = 1 << 2;
 const INIT_IOVA: u64 = 1;
 const INIT_ADDR: u64 = 1 << 1;
+const INIT_FD: u64 = 1 << 2;
+const INIT_FD_OFFSET: u64 = 1 << 3;
+const INIT_BUF: u64 = 1 << 5;
 const ADVISE_FLUSH: u64 = 1;
 
 objects! {
@@ -34,7 +38,7 @@ unsafe fn memory(address: *mut c_void, length: usize) -> Memory {
     memory.unwatched()
 }
 
-unsafe fn hand_out_region(
+pub(super) unsafe fn hand_out_region(
     pd: *mut ibv_pd,
     addr: *mut c_void,
     length: usize,
@@ -46,7 +50,7 @@ unsafe fn hand_out_region(
     Ok(hand_out(ibv_mr { context, pd, addr, length, handle: rkey, lkey, rkey }, region))
 }
 
-unsafe fn register(
+pub(super) unsafe fn register(
     pd: *mut ibv_pd,
     address: *mut c_void,
     length: usize,
@@ -73,9 +77,13 @@ export! {
 
     "IBVERBS_1.15" fn ibv_reg_mr_ex(pd: *mut ibv_pd, attr: *mut ibv_mr_init_attr) -> OrNull<ibv_mr> {
         let attr = input(attr, "mr_init_attr")?;
-        only_bits(attr.comp_mask, INIT_IOVA | INIT_ADDR, "regions of dma-buf memory or with DMA handles")?;
-        if attr.comp_mask & INIT_ADDR == 0 {
-            return Err(engine::Error::Rule("comp_mask needs IBV_REG_MR_MASK_ADDR").into());
+        only_bits(attr.comp_mask, INIT_IOVA | INIT_ADDR | INIT_FD | INIT_FD_OFFSET | INIT_BUF, "regions with DMA handles")?;
+        if attr.comp_mask == INIT_FD | INIT_FD_OFFSET | INIT_IOVA {
+            return register_dma_buf(pd, attr.fd, (attr.fd_offset, attr.length, attr.iova), attr.access as u32);
+        } else if attr.comp_mask & (INIT_ADDR | INIT_FD | INIT_FD_OFFSET) != INIT_ADDR {
+            return Err(engine::Error::Rule("comp_mask needs either IBV_REG_MR_MASK_ADDR, or all of _FD, _FD_OFFSET and _IOVA").into());
+        } else if attr.comp_mask & INIT_BUF != 0 {
+            check_in_buffer(pd, attr.buf.cast(), attr.addr, attr.length)?;
         }
         register(pd, attr.addr, attr.length, if attr.comp_mask & INIT_IOVA == 0 { attr.addr as u64 } else { attr.iova }, attr.access as u32)
     }

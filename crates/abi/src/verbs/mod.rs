@@ -5,6 +5,7 @@ mod channel;
 mod context;
 mod cq;
 mod cq_ex;
+mod dma_buf;
 mod domain;
 mod handle;
 mod memory;

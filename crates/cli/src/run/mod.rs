@@ -110,6 +110,8 @@ impl Error {
     }
 }
 
+const NCCL_GIN_BY_PROXY: &str = "2";
+
 /// Unpacks the library, and gives the variables that bring it into a program.
 pub fn variables(mut options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
     let (devices, described) =
@@ -122,6 +124,8 @@ pub fn variables(mut options: Flags) -> Result<Vec<(&'static str, OsString)>, Er
         ("LD_LIBRARY_PATH", search_lists::library_path(&inherited("LD_LIBRARY_PATH"), &directory)),
         ("FI_PROVIDER_PATH", search_lists::provider_path(&inherited("FI_PROVIDER_PATH"), &directory)),
         ("ASAN_OPTIONS", search_lists::sanitizer_options(&inherited("ASAN_OPTIONS"))),
+        // NCCL's other way to start requests from a GPU needs Mellanox's driver, and 2.28 crashes if left to find that out.
+        ("NCCL_GIN_TYPE", env::var_os("NCCL_GIN_TYPE").unwrap_or(NCCL_GIN_BY_PROXY.into())),
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_LINK", options.link.into()),

@@ -45,7 +45,7 @@ static void destroy_with_channel(Id *id)
 }
 
 /* The target listens on a fresh port, as the last one may still be in TCP's TIME_WAIT. */
-static Id *connect_both(Id **listener)
+static Id *connect_through(Id **listener)
 {
     struct sockaddr_in server = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     Id *id = new_id(RDMA_PS_TCP);
@@ -88,7 +88,7 @@ static void cycle(int number)
     struct ibv_context *context = open_device();
     struct rdma_event_channel *spare = rdma_create_event_channel();
     CHECK(spare);
-    Id *listener = NULL, *id = connect_both(&listener);
+    Id *listener = NULL, *id = connect_through(&listener);
     exchange(id, number % 10 ? SMALL : LARGE, number);
     OK(rdma_disconnect(id));
     rdma_destroy_qp(expect(id, EVENT(DISCONNECTED)));

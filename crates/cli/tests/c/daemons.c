@@ -26,14 +26,6 @@ static void connect_and_send(void)
     OK(rdma_destroy_id(listener));
 }
 
-/* The target listens. Returns this process's end. */
-static Id *connect_both(void)
-{
-    Id *listener = initiator ? NULL : listening(RDMA_PS_TCP);
-    meet();
-    return expect(initiator ? connecting(RDMA_PS_TCP) : accepted(listener), EVENT(ESTABLISHED));
-}
-
 /* The initiator writes LENGTH bytes into the target's `memory`. */
 static void write_to_target(Id *id, char *memory)
 {

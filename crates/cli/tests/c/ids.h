@@ -137,6 +137,14 @@ static inline Id *accepted(Id *listener)
     return id;
 }
 
+/* After `split`. The target listens. Returns this process's end. */
+static inline Id *connect_both(void)
+{
+    Id *listener = initiator ? NULL : listening(RDMA_PS_TCP);
+    meet();
+    return expect(initiator ? connecting(RDMA_PS_TCP) : accepted(listener), EVENT(ESTABLISHED));
+}
+
 static inline void carry_a_message(Id *from, Id *to)
 {
     char sent[8] = "message", received[8] = "";

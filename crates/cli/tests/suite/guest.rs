@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::process::Command;
 
-use crate::c_programs::{assert_lists_all, check_case};
+use crate::c_programs::check_case;
 use crate::harness::Link::{self, *};
 use crate::harness::{Fabric, Process, compile, is_root};
 
@@ -54,11 +54,12 @@ macro_rules! programs {
 
             #[test]
             fn every_case_is_listed() {
-                assert_lists_all(stringify!($program), &[$(stringify!($case)),+]);
+                crate::c_programs::assert_lists_all(stringify!($program), &[$(stringify!($case)),+]);
             }
         }
     )+};
 }
+pub(crate) use programs;
 
 programs! {
     daemons {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use sys::{Scratch, Span};
+use sys::Span;
 
+use super::Exportable;
 use crate::context_state::ContextState;
 use crate::error::{Error, Result};
 use crate::registry::{Quota, UseCount};
@@ -17,7 +18,7 @@ pub struct DeviceMemory {
     pub(crate) context: Arc<ContextState>,
     quota: Arc<Quota>,
     pub(crate) users: UseCount,
-    bytes: Scratch,
+    pub bytes: Exportable,
 }
 
 impl DeviceMemory {
@@ -27,12 +28,9 @@ impl DeviceMemory {
         length: usize,
         log_alignment: u32,
     ) -> Result<Arc<Self>> {
-        if length == 0 {
-            return Err(Error::invalid("the length", 0, "at least 1"));
-        }
         Error::at_most("the length", length as u64, quota.most as u64, "max_dm_size")?;
         Error::at_most("log_align_req", log_alignment, MAX_LOG_ALIGNMENT, "a page")?;
-        let bytes = Scratch::new(length).map_err(Error::system("map memory"))?;
+        let bytes = Exportable::new(length)?;
         quota.take(length)?;
         Ok(Arc::new(Self { context: context.clone(), quota: quota.clone(), users: UseCount::default(), bytes }))
     }

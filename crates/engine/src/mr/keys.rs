@@ -27,6 +27,8 @@ pub struct RegionState {
     pub locked: super::locked::LockedPages,
     pub site: Option<Arc<Site>>,
     pub memory: Option<Arc<DeviceMemory>>,
+    /// Our mapping of a dma-buf.
+    pub mapping: Option<sys::FileWindow>,
     /// The key slots of windows that were bound to it. Peers may since have invalidated some.
     pub windows: Vec<usize>,
 }
@@ -140,9 +142,14 @@ impl MrTable {
         self.process.wait_for_requests(concerns, complain);
     }
 
+    pub(super) fn forget_pages(&self, key: Rkey) {
+        self.process.own.pins.locked().remove(&key_slot(key.0));
+        self.process.own.gpu_blocks.locked().remove(&key_slot(key.0));
+    }
+
     pub fn release_key(&self, key: Rkey) {
         self.withdraw_key(key);
-        self.process.own.pins.locked().remove(&key_slot(key.0));
+        self.forget_pages(key);
         let mut keys = self.keys.locked();
         keys.unbind(key_slot(key.0));
         let Some(taken) = keys.taken.remove(&key_slot(key.0)) else { return };

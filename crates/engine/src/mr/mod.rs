@@ -1,6 +1,7 @@
 //! Protection domains and registered memory: regions and windows, and the keys that name them.
 
 mod device_memory;
+mod dma_buf;
 mod domain;
 mod keys;
 mod locked;
@@ -10,6 +11,7 @@ mod window;
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use device_memory::DeviceMemory;
+pub use dma_buf::Exportable;
 pub use domain::{AddressHandle, Domain, XrcDomain};
 pub use region::{Advice, Memory, OwnedRegion, Region};
 pub use window::{Window, WindowType};

@@ -2,15 +2,19 @@
 //! are then followed (`sys::pins`).
 
 use std::ops::Deref;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shm::{Arena, Block, KeyKind, MrEntry, key_slot, lkey_of};
+use sys::cuda::Blocks;
 use sys::pins::Pin;
-use sys::{Extent, Scratch, Unpoisoned};
+use sys::{Extent, FileWindow, Inspection, RangeFault, Scratch, Unpoisoned};
 use verbs::limits::{MAX_MESSAGE, OnDemand};
 use verbs::{Access, KeyFault, Sge};
 use wire::{Lkey, Rkey};
 
+use super::dma_buf::Attachment;
 use super::keys::{KeyUse, RegionState};
 use super::locked::LockedPages;
 use super::{DeviceMemory, Domain, MrTable};
@@ -73,18 +77,43 @@ struct Checked {
     /// Present if its pages are to be followed, and says whether they are shared.
     is_shared: Option<bool>,
     locked: LockedPages,
+    gpu_blocks: Option<Arc<Blocks>>,
+    mapping: Option<FileWindow>,
 }
 
 impl Checked {
     /// Memory of our own, which stays.
     fn own(memory: Extent, access: Access) -> Self {
-        Self { memory, start: 0, access, backing: None, is_shared: None, locked: LockedPages::default() }
+        let (backing, is_shared, locked, gpu_blocks, mapping) = Default::default();
+        Self { memory, start: 0, access, backing, is_shared, locked, gpu_blocks, mapping }
+    }
+
+    /// `None` unless the memory is a GPU driver's, given what its mappings say.
+    fn of_gpu(
+        Memory { extent: memory, is_watched }: Memory,
+        access: Access,
+        found: &Result<Inspection, RangeFault>,
+    ) -> Result<Option<Self>> {
+        if matches!(found, Ok(Inspection { is_of_gpu: false, .. })) {
+            return Ok(None);
+        }
+        match Blocks::find(memory).map_err(Error::Gpu)? {
+            Some(blocks) if blocks.is_host && found.is_ok() && is_watched => {
+                Ok(Some(Self { is_shared: Some(true), ..Self::own(memory, access | Access::OWNER_ONLY) }))
+            }
+            Some(blocks) => {
+                let access = access | Access::MAY_FAULT | Access::OWNER_ONLY | Access::ON_GPU;
+                Ok(Some(Self { gpu_blocks: Some(Arc::new(blocks)), ..Self::own(memory, access) }))
+            }
+            None if found.is_ok() => Err(Error::OtherGpu),
+            None => Ok(None),
+        }
     }
 
     /// Requests will call its first byte `start`. It `is_counted` if its pages count as locked already.
     fn new(
         table: &MrTable,
-        Memory { extent: memory, is_watched }: Memory,
+        whole @ Memory { extent: memory, is_watched }: Memory,
         start: u64,
         access: Access,
         is_counted: bool,
@@ -103,17 +132,24 @@ impl Checked {
                 settings.limits.on_demand == OnDemand::Implicit || memory.length != u64::MAX,
                 "implicit on-demand paging",
             )?;
+            if !is_watched {
+                return Ok(Self { start, ..Self::own(memory, access | Access::MAY_FAULT) });
+            }
+        }
+        let found = table.mappings.inspect(memory, writes);
+        if let Some(on_gpu) = Self::of_gpu(whole, access, &found)? {
+            return Ok(Self { start, ..on_gpu });
+        } else if access.contains(Access::ON_DEMAND) {
             // While all of it stays mapped, the processor pages it in as well as the kernel would.
-            let is_followed = is_watched && table.auditor.is_none();
-            let found = is_followed.then(|| table.mappings.inspect(memory, writes).ok()).flatten();
-            let is_shared = found.filter(|found| !found.may_shrink).map(|found| found.is_shared);
+            let is_followed = table.auditor.is_none();
+            let is_shared = found.ok().filter(|found| is_followed && !found.may_shrink).map(|found| found.is_shared);
             let access = if is_shared.is_some() { access } else { access | Access::MAY_FAULT };
             return Ok(Self { start, is_shared, ..Self::own(memory, access) });
         }
         Error::at_most("the length", memory.length, settings.limits.mr_size, "max_mr_size")
             .map_err(|error| settings.blame_card(error))?;
         let locked = if is_counted { LockedPages::default() } else { LockedPages::new(settings, memory)? };
-        let found = table.mappings.inspect(memory, writes).map_err(Error::Range)?;
+        let found = found.map_err(Error::Range)?;
         let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
         let describe = |backing| {
             table
@@ -123,7 +159,7 @@ impl Checked {
         };
         let (access, backing) =
             (if may_fault { access | Access::MAY_FAULT } else { access }, found.backing.map(describe).transpose()?);
-        Ok(Self { memory, start, access, backing, is_shared: Some(found.is_shared), locked })
+        Ok(Self { start, backing, is_shared: Some(found.is_shared), locked, ..Self::own(memory, access) })
     }
 
     fn publish(&self, table: &MrTable, rkey: Rkey, kind: KeyKind, domain: u32) -> MrEntry {
@@ -137,6 +173,10 @@ impl Checked {
             memory,
             backing: self.backing.as_ref().map_or(0, |block| block.offset),
         };
+        if let Some(blocks) = &self.gpu_blocks {
+            own.gpu_blocks.locked().insert(key_slot(rkey.0), blocks.clone());
+            own.arena.published.has_gpu_memory.store(1, Relaxed);
+        }
         table.record(rkey).iter().for_each(|record| record.publish(&entry));
         let pin = self.is_shared.map(|is_shared| Pin::new(memory, is_shared, own.clone(), rkey.0));
         own.pins.locked().extend(pin.map(|pin| (key_slot(rkey.0), pin)));
@@ -149,6 +189,34 @@ impl Region {
     pub fn new(domain: &Arc<Domain>, memory: Memory, start: u64, access: Access) -> Result<Self> {
         domain.context.check_works()?;
         Self::register(domain, KeyKind::Region, Checked::new(&domain.table, memory, start, access, false)?, None)
+    }
+
+    /// `length` bytes of a dma-buf from `offset` on, whose first requests name as `iova`. The descriptor may then be closed.
+    pub fn of_dma_buf(
+        domain: &Arc<Domain>,
+        file: BorrowedFd<'_>,
+        (offset, length, iova): (u64, u64, u64),
+        access: Access,
+    ) -> Result<Self> {
+        domain.context.check_works()?;
+        check_access(access)?;
+        let checked = |address, access| {
+            let memory = Memory { extent: Extent { address, length }, is_watched: true };
+            Checked::new(&domain.table, memory, iova, access - Access::ON_DEMAND, true)
+        };
+        let writes = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+        let checked = match Attachment::new(file, (offset, length, iova), writes)? {
+            Attachment::AtIova => checked(iova, access)?,
+            Attachment::Mapped { window, is_file: true } => {
+                let checked = checked(window.address(), access)?;
+                Checked { mapping: Some(window), ..checked }
+            }
+            Attachment::Mapped { window, is_file: false } => {
+                let own = Checked::own(Extent { address: window.address(), length }, access | Access::OWNER_ONLY);
+                Checked { start: iova, mapping: Some(window), ..own }
+            }
+        };
+        Self::register(domain, KeyKind::Region, checked, None)
     }
 
     pub fn on_device_memory(
@@ -195,6 +263,7 @@ impl Region {
                 locked: std::mem::take(&mut checked.locked),
                 site,
                 memory: on,
+                mapping: checked.mapping.take(),
                 windows: Vec::new(),
             })
         });
@@ -214,8 +283,10 @@ impl Region {
     fn unbound_entry(&self) -> Result<(MrEntry, bool)> {
         let mut keys = self.table.keys.locked();
         let state = keys.region(key_slot(self.rkey.0)).ok_or(Error::Rule("the region's context has been closed"))?;
-        let (windows, outcome) =
-            (state.windows.clone(), (state.entry, state.memory.is_none() && state.entry.kind == KeyKind::Region));
+        let (windows, outcome) = (
+            state.windows.clone(),
+            (state.entry, state.memory.is_none() && state.mapping.is_none() && state.entry.kind == KeyKind::Region),
+        );
         let count = windows.iter().filter(|&&slot| !self.table.process.arena.live.revoked.contains(slot)).count();
         if count != 0 {
             return Err(Error::InUse { what: "region", count, users: "bound windows" });
@@ -235,9 +306,9 @@ impl Region {
         let is_same = memory.is_none();
         let (memory, start) = memory.map_or(same, |memory| (memory, memory.extent.address));
         let mut checked =
-            Checked::new(&self.table, memory, start, access.unwrap_or(old.access - Access::MAY_FAULT), is_same)?;
+            Checked::new(&self.table, memory, start, access.unwrap_or(old.access - Access::KIND), is_same)?;
         self.table.withdraw_key(self.rkey);
-        self.table.process.own.pins.locked().remove(&key_slot(self.rkey.0));
+        self.table.forget_pages(self.rkey);
         if let Some(taken) = self.table.keys.locked().taken.get_mut(&key_slot(self.rkey.0))
             && let KeyUse::Region(state) = &mut taken.usage
         {

@@ -41,8 +41,9 @@ impl<'a> std::ops::Deref for Spans<'a> {
 pub struct Gather<'a> {
     pub spans: Spans<'a>,
     pub length: u32,
-    /// The key of an entry that is paged on demand.
+    /// The key of an entry that the processor must not touch: it is paged on demand, or lies on a GPU.
     pub on_demand: Option<Lkey>,
+    pub is_on_gpu: bool,
 }
 
 impl<'a> Gather<'a> {
@@ -71,10 +72,11 @@ impl<'a> Gather<'a> {
                     if sge.length > most - local.length {
                         return Err(Failure::TooLong { length: payload.length(), most, limit: "max_msg_sz" });
                     }
-                    let (span, on_demand) =
+                    let (span, kind) =
                         process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;
-                    if on_demand {
+                    if kind.contains(Access::MAY_FAULT) {
                         local.on_demand = Some(sge.lkey);
+                        local.is_on_gpu |= kind.contains(Access::ON_GPU);
                     }
                     local.push(span);
                 }
@@ -142,12 +144,22 @@ impl<'a> Gather<'a> {
         match (self.on_demand, direction) {
             (None, Direction::ToPeer) => sys::copy(&[other], &parts),
             (None, Direction::FromPeer) => sys::copy(&parts, &[other]),
-            (Some(lkey), _) => {
-                let copied = Ranges::of_spans(process, &parts).copy_own(process, direction, other);
-                copied.map_err(|fault| Failure::Key(lkey, fault))?;
-            }
+            (Some(_), _) => self.copy_spans(process, &parts, direction, other)?,
         }
         Ok(())
+    }
+
+    /// Has the kernel or the GPU's driver copy between `other` and spans that are a part of these bytes.
+    pub fn copy_spans(
+        &self,
+        process: &Process,
+        spans: &[Span<'_>],
+        direction: Direction,
+        other: Span<'_>,
+    ) -> Result<(), Failure> {
+        let kind = if self.is_on_gpu { Access::MAY_FAULT | Access::ON_GPU } else { Access::MAY_FAULT };
+        let copied = Ranges::of_spans(process, spans, kind).copy_own(process, direction, other);
+        copied.map_err(|fault| Failure::Key(self.on_demand.unwrap_or_default(), fault))
     }
 
     pub fn to_vec(&self, process: &Process, offset: u32, length: u32) -> Result<Vec<u8>, Failure> {

@@ -54,10 +54,8 @@ impl std::ops::Deref for Range<'_> {
 pub struct Ranges<'a> {
     owner: &'a Peer,
     extents: Extents,
-    /// Pages may be missing on either side of a copy, so only the kernel may make it.
-    pub on_demand: bool,
-    /// A region has lost pages, and only its own process knows which.
-    needs_owner: bool,
+    /// The flags of [`Access::KIND`] that any of them has. With `MAY_FAULT`, pages may be missing on either side of a copy.
+    pub kind: Access,
     guard: u64,
 }
 
@@ -106,22 +104,32 @@ impl<'a> From<Range<'a>> for Ranges<'a> {
 impl<'a> Ranges<'a> {
     #[inline(always)]
     pub fn new(owner: &'a Peer) -> Self {
-        Self { owner, extents: Extents::default(), on_demand: false, needs_owner: false, guard: 0 }
+        Self { owner, extents: Extents::default(), kind: Access::empty(), guard: 0 }
     }
 
-    /// Spans of this process, for the kernel to copy.
-    pub(super) fn of_spans(process: &'a Process, spans: &[Span<'_>]) -> Self {
-        let mut ranges = Self { on_demand: true, ..Self::new(&process.own) };
-        spans.iter().for_each(|&span| ranges.extents.push(span.into()));
+    /// Spans of this process, which are of this kind.
+    pub(super) fn of_spans(process: &'a Process, spans: &[Span<'_>], kind: Access) -> Self {
+        Self { kind, ..Self::for_kernel(process, spans.iter().map(|&span| span.into())) }
+    }
+
+    /// Registered ranges of this process, for the kernel to copy.
+    pub(super) fn for_kernel(process: &'a Process, extents: impl IntoIterator<Item = Extent>) -> Self {
+        let mut ranges = Self { kind: Access::MAY_FAULT, ..Self::new(&process.own) };
+        extents.into_iter().for_each(|extent| ranges.extents.push(extent));
         ranges
+    }
+
+    /// Whether they are another process's, and out of the kernel's reach. Only it knows which pages a region has lost.
+    #[inline(always)]
+    pub fn need_owner(&self) -> bool {
+        self.kind.intersects(Access::LOST_PAGES | Access::OWNER_ONLY) && !self.owner.is_own()
     }
 
     #[inline(always)]
     fn push(&mut self, range: Range<'_>) {
         self.guard = if self.extents.is_empty() { range.guard } else { self.guard };
-        self.needs_owner |= range.entry.access.contains(Access::LOST_PAGES) && !self.owner.is_own();
         self.extents.push(range.extent);
-        self.on_demand |= range.is_on_demand();
+        self.kind |= range.entry.access & Access::KIND;
     }
 
     /// Adds where the `length` bytes go that start `skip` bytes into a receive's scatter list. Returns the last key used.
@@ -175,7 +183,9 @@ impl<'a> Ranges<'a> {
     pub fn transfer(&self, process: &Process, direction: Direction, local: &[Span<'_>]) -> Result<(), MemoryFault> {
         match (&self.extents[..], direction) {
             ([], _) => {}
-            _ if self.on_demand || !self.owner.is_own() => return self.transfer_by_kernel(process, direction, local),
+            _ if self.kind.contains(Access::MAY_FAULT) || !self.owner.is_own() => {
+                return self.transfer_indirectly(process, direction, local);
+            }
             (&[only], Direction::ToPeer) => sys::copy(local, &[own_span(only)]),
             (&[only], Direction::FromPeer) => sys::copy(&[own_span(only)], local),
             (_, Direction::ToPeer) => sys::copy(local, &self.extents().map(own_span).collect::<Vec<_>>()),
@@ -190,16 +200,20 @@ impl<'a> Ranges<'a> {
         self.transfer(process, direction, &[other]).map_err(|_| KeyFault::Unmapped)
     }
 
+    /// Has the kernel or the GPU's driver make the copy.
     #[inline(never)]
-    fn transfer_by_kernel(
+    fn transfer_indirectly(
         &self,
         process: &Process,
         direction: Direction,
         local: &[Span<'_>],
     ) -> Result<(), MemoryFault> {
         let (owner, guard) = (self.owner, (!self.owner.is_own()).then_some(self.guard));
-        if self.needs_owner {
+        if self.need_owner() {
             return Err(MemoryFault::Denied);
+        } else if self.kind.contains(Access::ON_GPU) {
+            // SAFETY: the ranges are registered, and this process's.
+            return unsafe { super::gpu::transfer(process, &self.extents, direction, local) };
         } else if let Some(memory) = owner.usable_cross_memory() {
             // SAFETY: the ranges are registered.
             let outcome = unsafe { memory.transfer(guard, direction, local, &self.extents) };
@@ -222,12 +236,12 @@ impl<'a> Ranges<'a> {
 }
 
 impl Process {
-    /// The bytes of any scatter entry, and whether they are paged on demand.
+    /// The bytes of any scatter entry, and their flags of [`Access::KIND`].
     #[inline(always)]
-    pub fn span(&self, sge: &Sge, domain: u32, needs: Access) -> Result<(Span<'static>, bool), KeyFault> {
+    pub fn span(&self, sge: &Sge, domain: u32, needs: Access) -> Result<(Span<'static>, Access), KeyFault> {
         let user = KeyUser { domain, responder: None };
         let resolved = self.own.resolve(sge.lkey.0, user, sge.address, sge.length, needs)?;
-        Ok((own_span(resolved.extent), resolved.is_on_demand()))
+        Ok((own_span(resolved.extent), resolved.entry.access & Access::KIND))
     }
 }
 
@@ -243,7 +257,7 @@ impl Peer {
     ) -> Result<Range<'_>, KeyFault> {
         let guard = self.arena.published.guard.load(SeqCst);
         let resolved = self.arena.resolve(key, user, address, length.into(), needs)?;
-        if resolved.entry.access.contains(Access::LOST_PAGES)
+        if resolved.entry.access.intersects(Access::LOST_PAGES | Access::ON_GPU)
             && self.is_own()
             && !self.is_whole(resolved.entry.region_slot(), resolved.extent)
         {
@@ -254,7 +268,11 @@ impl Peer {
 
     #[cold]
     fn is_whole(&self, region: usize, extent: Extent) -> bool {
-        self.pins.locked().get(&region).is_some_and(|pin| pin.is_whole(extent))
+        let blocks = self.gpu_blocks.locked().get(&region).cloned();
+        match blocks {
+            Some(blocks) => blocks.is_whole(extent),
+            None => self.pins.locked().get(&region).is_some_and(|pin| pin.is_whole(extent)),
+        }
     }
 
     /// Whether this process can copy to its memory, as far as it knows.

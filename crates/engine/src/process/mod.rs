@@ -2,6 +2,7 @@
 
 mod channels;
 mod gather;
+mod gpu;
 mod memory;
 mod node;
 mod peer;

@@ -36,9 +36,10 @@ pub struct Peer {
     pub shares_xrc_domain: AtomicBool,
     /// Fetched only when needed, as it costs a descriptor.
     pub(super) memory_file: OnceLock<Option<PeerMemory>>,
-    /// These two are only for this process itself. The pins are by key slot.
+    /// These three are only for this process itself. The pins and blocks are by key slot.
     pub(super) guard: Mutex<Option<Guard>>,
     pub pins: Mutex<HashMap<usize, Pin>>,
+    pub gpu_blocks: Mutex<HashMap<usize, Arc<sys::cuda::Blocks>>>,
     mapped: Mutex<HashMap<usize, Arc<Mapped>>>,
 }
 
@@ -127,6 +128,7 @@ impl Peer {
             memory_file: OnceLock::new(),
             guard: Mutex::default(),
             pins: Mutex::default(),
+            gpu_blocks: Mutex::default(),
             mapped: Mutex::default(),
         }
     }

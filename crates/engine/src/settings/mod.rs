@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
 use rustix::thread::CapabilitySet;
+use verbs::Access;
 use verbs::card::Card;
 use verbs::limits::{Limits, MAX_DEVICES};
 
@@ -54,6 +55,16 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// What the buffer of a read must allow. On iWARP the response is placed as a peer's write is.
+    pub fn access_for_reading(&self) -> Access {
+        if self.link == LinkKind::Iwarp { Access::LOCAL_WRITE | Access::REMOTE_WRITE } else { Access::LOCAL_WRITE }
+    }
+
+    /// Whether a write that has completed has reached its target. On iWARP it has only left.
+    pub fn completes_on_arrival(&self) -> bool {
+        self.link != LinkKind::Iwarp
+    }
+
     /// Those of the first device.
     pub fn from_environment() -> Result<Self> {
         Ok(Self::of_each_device()?.swap_remove(0))

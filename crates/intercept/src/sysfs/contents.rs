@@ -16,6 +16,12 @@ pub enum Entry {
 
 /// Stands for `/sys/class` when that is listed.
 pub const LISTING: &str = "classes";
+/// UCX and NCCL take these to mean that GPU memory can be registered. So they exist for a process in which it can, and
+/// for no other, whatever modules the machine has.
+pub const PEER_MEMORY: [&str; 3] =
+    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem", "/sys/kernel/mm/memory_peers"];
+/// Where in a tree those lie.
+pub const WITH_GPU: &str = "gpu";
 const STATES: [&str; 5] = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE"];
 const PHYSICAL_STATES: [&str; 6] = ["<unknown>", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp"];
 
@@ -124,6 +130,11 @@ pub fn contents(devices: &[Device]) -> BTreeMap<String, Entry> {
     entries.insert("sys/class/infiniband".into(), Entry::Directory);
     entries.insert("sys/class/infiniband_verbs/abi_version".into(), Entry::Line("6".into()));
     entries.extend(has_mads.then(|| ("sys/class/infiniband_mad/abi_version".into(), Entry::Line("5".into()))));
+    for (name, text) in [("version", env!("CARGO_PKG_VERSION")), ("initstate", "live")] {
+        entries.insert(format!("{WITH_GPU}{}/{name}", PEER_MEMORY[0]), Entry::Line(text.into()));
+    }
+    entries
+        .insert(format!("{WITH_GPU}{}/nv_mem/version", PEER_MEMORY[2]), Entry::Line(env!("CARGO_PKG_VERSION").into()));
     let mut link = |path: String, target: &str| _ = entries.insert(path, Entry::Link(target.into()));
     link("dev/infiniband/rdma_cm".into(), "/dev/null");
     let classes = std::fs::read_dir("/sys/class/.").into_iter().flatten().flatten();

@@ -6,4 +6,5 @@
 mod contents;
 mod tree;
 
+pub(crate) use contents::PEER_MEMORY;
 pub use tree::redirect;

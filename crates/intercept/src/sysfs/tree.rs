@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use sys::PerProcess;
 
-use super::contents::{Entry, LISTING, changing, contents};
+use super::contents::{Entry, LISTING, PEER_MEMORY, WITH_GPU, changing, contents};
 use crate::{Describe, Device};
 
 /// A program that reads many files in a row has the device described only this often.
@@ -41,7 +41,10 @@ fn place_of(path: &[u8], lists: bool) -> Option<&[u8]> {
 
 /// The path to use instead of `path`, if that is one of the device's.
 pub fn redirect(path: &[u8], lists: bool, describe: Describe) -> engine::Result<Option<Vec<u8>>> {
-    let Some(place) = place_of(path, lists) else { return Ok(None) };
+    let is_of_gpu = PEER_MEMORY.iter().any(|module| path.starts_with(module.as_bytes()));
+    let in_tree =
+        is_of_gpu.then(|| [if sys::cuda::is_loaded() { WITH_GPU } else { "absent" }.as_bytes(), path].concat());
+    let Some(place) = in_tree.as_deref().or_else(|| place_of(path, lists)) else { return Ok(None) };
     static ROOT: PerProcess<Mutex<Option<(PathBuf, Instant)>>> = PerProcess::new();
     let cached = || ROOT.get().lock().unwrap_or_else(PoisonError::into_inner);
     let known = cached().clone().filter(|(root, _)| is_readable(root));

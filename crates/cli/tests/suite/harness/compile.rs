@@ -18,7 +18,7 @@ pub struct Recipe {
 
 const VERBS: Recipe = Recipe {
     compiler: "cc",
-    files: &["runner.c", "rig.c", "runner.h", "rig.h", "ids.h"],
+    files: &["runner.c", "rig.c", "runner.h", "rig.h", "ids.h", "kinds.h", "gpu.h", "cuda_driver.h"],
     libraries: &["-lrdmacm", "-libumad", "-libverbs", "-lrt"],
     package: "libibverbs-dev",
 };

@@ -27,6 +27,9 @@ use crate::responder::Responder;
 /// For how many nanoseconds a post waits for room in a ring that does not move and cannot be taken back.
 const LONGEST_WAIT: u64 = 10 * TIMEOUT;
 
+/// Where the kernel must copy our side anyway, it copies a request above this length straight to the target.
+const LONGEST_BY_KERNEL: u32 = 8 << 10;
+
 /// The pair's lock, or else what [`ShmLink::push`] is to return.
 type Relocked<'p> = Result<LockGuard<'p, Outbound>, Option<Status>>;
 
@@ -149,6 +152,9 @@ impl ShmLink {
             (request.operation.fills_local_memory(), request.operation.length_moved(local.length));
         // One that could depend on an answer waits for that to have landed.
         if self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE)) {
+            return Ok(None);
+        } else if local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.is_on_gpu && urge == Urge::Preferred
+        {
             return Ok(None);
         }
         let (mut entry, psn) = (entry_of(queue, request, total, urge), queue.attributes.send_psn);
@@ -349,7 +355,9 @@ fn push_fragment(
     (local, offset): (&Gather<'_>, u32),
 ) -> Result<bool, Failure> {
     let Some(ring) = ring else { return Ok(false) };
-    (entry.length, entry.data.offset) = ((entry.data.total - offset).min(FRAGMENT), offset);
+    let left = entry.data.total - offset;
+    (entry.length, entry.data.offset) =
+        (if left <= FRAGMENT { left } else { left.min(ring.longest_fragment(local.is_on_gpu)) }, offset);
     ring.push(
         (pair, senders),
         entry,

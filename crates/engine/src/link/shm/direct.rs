@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shm::{CqLive, CqRecord, Held, LaneWriter, Place, RecvCompletion};
 use sys::{Direction, LockGuard, Span, clock};
-use verbs::{Failure, KeyFault, NoResponse};
+use verbs::{Access, Failure, KeyFault, NoResponse};
 
 use crate::link::{Attempt, QpInfo};
 use crate::process::{Gather, Mapped, MemoryFault, Process, Range, Ranges};
@@ -114,6 +114,22 @@ impl<'a> Direct<'a> {
         lane.waited().load(Relaxed).saturating_add(own).min(PATIENCE)
     }
 
+    /// Neither the kernel nor a GPU's driver can reach both sides, so the bytes rest in between.
+    #[inline(never)]
+    fn copy_through_host(&self, ranges: &Ranges<'_>, direction: Direction, bytes: &[Span<'_>]) -> Result<(), Unserved> {
+        let (process, length) = (self.process(), bytes.iter().map(|span| span.len()).sum());
+        let mut resting = Vec::new();
+        resting.try_reserve_exact(length).or(Err(NoResponse::NoMemory))?;
+        resting.resize(length, 0);
+        let between = Span::sink(&mut resting);
+        let ours = |direction| self.local.copy_spans(process, bytes, direction, between).map_err(Unserved::Failed);
+        let theirs = || ranges.transfer(process, direction, &[between]).map_err(Unserved::Memory);
+        match direction {
+            Direction::ToPeer => ours(Direction::FromPeer).and_then(|()| theirs()),
+            Direction::FromPeer => theirs().and_then(|()| ours(Direction::ToPeer)),
+        }
+    }
+
     /// Whether the checks that the request has passed still hold. This is asked once its keys have been resolved, as a copy
     /// that was resolved after a change is no longer revoked by it.
     #[inline(always)]
@@ -127,7 +143,12 @@ impl Memory for Direct<'_> {
     fn copy(&mut self, ranges: &mut Ranges<'_>, direction: Direction, bytes: &[Span<'_>]) -> Result<(), Unserved> {
         self.check_unchanged()?;
         self.used_kernel = true;
-        ranges.on_demand |= self.local.on_demand.is_some();
+        if self.local.on_demand.is_some() {
+            if (self.local.is_on_gpu || ranges.kind.contains(Access::ON_GPU)) && !ranges.need_owner() {
+                return self.copy_through_host(ranges, direction, bytes);
+            }
+            ranges.kind |= Access::MAY_FAULT;
+        }
         ranges.transfer(self.process(), direction, bytes).map_err(|fault| match fault {
             // The kernel does not say on which side a page was missing.
             MemoryFault::Unmapped if self.local.lacks_pages(direction == Direction::FromPeer) => {

@@ -109,7 +109,7 @@ impl Entry {
         };
         let kind = code << 6 | u64::from(self.flags.bits());
         slot.words[0].store(
-            u64::from(self.psn.get()) << 40 | kind << 30 | (self.to as u64) << 16 | u64::from(self.length),
+            u64::from(self.psn.get()) << 40 | kind << 30 | (self.to as u64) << 16 | u64::from(self.length as u16),
             Relaxed,
         );
         slot.words[1].store(pair(extra, remote.rkey.0), Relaxed);
@@ -118,8 +118,13 @@ impl Entry {
             let Data { start, offset, total, selector, responder, routing, service_level } = self.data;
             slot.payload[0].store(pair(start, offset), Relaxed);
             slot.payload[1].store(pair(total, selector), Relaxed);
-            slot.payload[2]
-                .store(pair(responder.get(), u32::from(routing.bits()) << 8 | u32::from(service_level)), Relaxed);
+            slot.payload[2].store(
+                pair(
+                    responder.get(),
+                    self.length & !0xffff | u32::from(routing.bits()) << 8 | u32::from(service_level),
+                ),
+                Relaxed,
+            );
         }
         let transport = match self.transport {
             Transport::Rc => 0,
@@ -134,11 +139,12 @@ impl Entry {
     #[inline(always)]
     pub fn read<'a>(area: &'a RingArea, slot: &'a Slot) -> Option<(Self, Span<'a>)> {
         let (header, [first, keys, address]) = (slot.header(), slot.words.each_ref().map(|word| word.load(Relaxed)));
-        let (flags, length, (extra, rkey)) =
+        let (flags, mut length, (extra, rkey)) =
             (Flags::from_bits_truncate((first >> 30) as u8), u32::from(first as u16), halves(keys));
         let data = if flags.contains(Flags::HAS_DATA) {
             let [(start, offset), (total, selector), (responder, route)] =
                 [0, 1, 2].map(|index| halves(slot.payload[index].load(Relaxed)));
+            length |= route & !0xffff;
             let routing = CompletionFlags::from_bits_truncate((route >> 8) as u8);
             Data { start, offset, total, selector, responder: Qpn::new(responder), routing, service_level: route as u8 }
         } else {

@@ -8,7 +8,7 @@ use sys::{Direction, Segment, Span};
 use verbs::{Failure, KeyFault, NakReason, Operation};
 use wire::Psn;
 
-use super::entry::{ANSWER, Entry, FETCHED_WHILE_IDLE, Flags, room};
+use super::entry::{ANSWER, Entry, FETCHED_WHILE_IDLE, FRAGMENT, Flags, room};
 use super::pair::Pair;
 use super::routing::Routing;
 use super::senders::{Senders, Setback};
@@ -230,6 +230,13 @@ impl OpenRing {
         self.first.wrapping_add(self.pieces.len() as u32)
     }
 
+    /// Each copy by a GPU has a high fixed cost, so those are as long as lets both processes work at once.
+    #[inline(always)]
+    pub fn longest_fragment(&self, is_from_gpu: bool) -> u32 {
+        let is_for_gpu = is_from_gpu || self.host.arena.published.has_gpu_memory.load(Relaxed) != 0;
+        if is_for_gpu { self.data_bytes / 2 } else { FRAGMENT }
+    }
+
     /// Adds one slot, whose payload `fill` writes. `Ok(false)` if there is no room.
     #[inline(always)]
     pub fn push(
@@ -298,7 +305,7 @@ impl OpenRing {
         entry.ack = pair.ack_to_send.load(Acquire);
         ring.publish(tail, entry.write(ring.slot(tail), room));
         if is_lone && length > FETCHED_WHILE_IDLE && ends_request && offset == 0 && answer == Answer::None {
-            self.area.data.prefetch(piece.next_start() as usize, length as usize, true);
+            self.area.data.prefetch(piece.next_start() as usize, length.min(FRAGMENT) as usize, true);
         }
         Ok(true)
     }

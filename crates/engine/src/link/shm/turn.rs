@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use shm::{Held, ProcessId, RecvCompletion, RingArea, Slot, number_of, process_of};
 use sys::{Direction, Revocable, Span};
-use verbs::{Operation, Transport};
+use verbs::{Access, Operation, Transport};
 use wire::Qpn;
 
 use super::entry::{ANSWER, Entry, Flags, operand};
@@ -168,7 +168,11 @@ impl Memory for Serving<'_> {
         match (direction, bytes) {
             // A ring that has been revoked is never used again, so a late answer does no harm.
             (Direction::FromPeer, _) => ranges.transfer(self.process, direction, bytes).map_err(Unserved::Memory),
-            (_, &[bytes]) if ranges.on_demand => self.fill_by_kernel(ranges, bytes),
+            // Nobody else can reach a GPU's memory, so nobody could have finished this request or passed it meanwhile.
+            _ if ranges.kind.contains(Access::ON_GPU) => {
+                ranges.transfer(self.process, direction, bytes).map_err(Unserved::Memory)
+            }
+            (_, &[bytes]) if ranges.kind.contains(Access::MAY_FAULT) => self.fill_by_kernel(ranges, bytes),
             _ => Ok(ranges.fill_own(self.stores(), bytes)?),
         }
     }
@@ -184,9 +188,12 @@ impl<'a> Site<'a> for Serving<'a> {
     #[inline(always)]
     fn prepare_completion(&mut self, responder: &Responder<'_>, is_sequenced: bool) -> Result<(), Unserved> {
         let slot = responder.cq();
-        if self.producer.as_ref().is_none_or(|&(open, _)| open != slot) {
-            self.finish();
-            self.producer = Some((slot, self.cqs.get(slot).ok_or(Unserved::Busy)?.producer(true)));
+        match &mut self.producer {
+            Some((open, producer)) if *open == slot => producer.expect_receive(),
+            _ => {
+                self.finish();
+                self.producer = Some((slot, self.cqs.get(slot).ok_or(Unserved::Busy)?.producer(true)));
+            }
         }
         if !is_sequenced {
             // Nobody could go on with a datagram's receive, so from here on it is ours to finish, however late.
@@ -220,11 +227,14 @@ impl<'a> Site<'a> for Serving<'a> {
         commit: impl FnOnce(&mut Self) -> Result<(), Unserved>,
     ) -> Result<(), Unserved> {
         let pending = &self.area.atomic;
+        // Nobody else could make the store.
+        let is_ours_to_finish = word.kind.contains(Access::OWNER_ONLY);
         self.slot().payload[ANSWER].store(old, Relaxed);
         pending.address.store(word.extents().next().unwrap_or_default().address, Relaxed);
         pending.value.store(new, Relaxed);
         pending.position.store(pending_mark(self.position), Release);
         commit(self)?;
+        self.is_committed |= is_ours_to_finish;
         let written =
             if old == new { Ok(()) } else { self.copy(word, Direction::ToPeer, &[Span::of_word(&pending.value)]) };
         if let Err(Unserved::Memory(MemoryFault::Revoked)) = written {
