@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use engine::{Access, LinkKind, Remote};
+use engine::{Access, Remote};
 use smallvec::SmallVec;
 use wire::Rkey;
 
@@ -137,15 +137,13 @@ impl State {
         let (operation, mut works) = (&mut self.operations[operation], Works::new());
         let (connection, mut extents) = (&mut self.connections[operation.connection], remote.iter().copied());
         let mut extent = Extent { address: 0, length: 0, key: 0 };
-        let access = match (is_read, self.device.settings.link) {
-            (false, _) => Access::empty(),
-            // On iWARP a read response is placed like an RDMA write, so its buffer needs remote write access.
-            (true, LinkKind::Iwarp) => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
-            (true, _) => Access::LOCAL_WRITE,
-        };
+        let access = if is_read { self.device.settings.access_for_reading() } else { Access::empty() };
         for mut rest in local.pieces().iter().copied() {
             let mut lkey = self.device.implicit_lkey();
-            if access.contains(Access::REMOTE_WRITE) || !connection.is_local && rest.len() >= WORTH_REGISTERING {
+            if access.contains(Access::REMOTE_WRITE)
+                || rest.is_on_gpu()
+                || !connection.is_local && rest.len() >= WORTH_REGISTERING
+            {
                 let key = connection.register_buffer(&self.device, rest, access)?;
                 lkey = key.lkey();
                 operation.regions.push(key);

@@ -1,6 +1,6 @@
 //! The transmitting side: sends, RMA and atomics, each as an operation made of steps on a connection.
 
-use engine::{LinkKind, Remote};
+use engine::Remote;
 use smallvec::smallvec;
 use wire::Rkey;
 
@@ -145,7 +145,7 @@ impl Endpoint {
         // A write completes when the peer has acknowledged it. On iWARP it completes once sent, so delivery needs an
         // answer.
         let wants_proof = !is_read && call.flags & (DELIVERY_COMPLETE | MATCH_COMPLETE) != 0;
-        let is_answered = wants_proof && (transfer.data.is_some() || state.device.settings.link == LinkKind::Iwarp);
+        let is_answered = wants_proof && (transfer.data.is_some() || !state.device.settings.completes_on_arrival());
         state.transmit(call, is_answered, |state, operation| {
             let places = if looks_up { &with_indexes(&extents) } else { &extents };
             let mut works = if !is_read && (call.flags & INJECT != 0 || local.bytes() <= SHORT) {

@@ -22,6 +22,7 @@ mod iwarp;
 mod libfabric_cases;
 mod libfabric_clients;
 mod loading;
+mod memory_kinds;
 mod monitoring;
 mod network;
 mod orders;
