@@ -93,7 +93,10 @@ fn driver() -> Option<&'static Driver> {
         // SAFETY: this loads nothing. The handle is never closed, so the functions stay.
         let found = unsafe {
             let library = libc::dlopen(NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            Driver::find(Some(library).filter(|library| !library.is_null())?)
+            let found = if library.is_null() { None } else { Driver::find(library) };
+            // The program must not find a message of ours.
+            libc::dlerror();
+            found
         }?;
         Some(FOUND.get_or_init(|| found))
     })
