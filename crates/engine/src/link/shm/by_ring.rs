@@ -151,10 +151,10 @@ impl ShmLink {
         let (is_answered, total) =
             (request.operation.fills_local_memory(), request.operation.length_moved(local.length));
         // One that could depend on an answer waits for that to have landed.
-        if self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE)) {
-            return Ok(None);
-        } else if local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.is_on_gpu && urge == Urge::Preferred
-        {
+        let is_fenced =
+            self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE));
+        let suits_kernel = local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.is_on_gpu;
+        if is_fenced || suits_kernel && urge == Urge::Preferred {
             return Ok(None);
         }
         let (mut entry, psn) = (entry_of(queue, request, total, urge), queue.attributes.send_psn);
