@@ -14,7 +14,7 @@ python3 -c 'import torch; assert torch.cuda.is_available(); print(torch.cuda.get
 build() {
     local rig=$root/crates/cli/tests/c
     cc -std=gnu11 -D_GNU_SOURCE -O2 -pthread -I"$rig" -o "$work/program" "$1" "$rig/runner.c" "$rig/$2" "${@:3}" ||
-        { echo "this needs the headers: apt install libibverbs-dev librdmacm-dev libfabric-dev" >&2 && exit 1; }
+        { echo "this needs the headers: apt install libibverbs-dev librdmacm-dev" >&2 && exit 1; }
 }
 
 # ranks MODE [VARIABLE=VALUE...]: their output goes to $work/0 and $work/1. A host id each makes NCCL use its network.

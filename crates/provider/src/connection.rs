@@ -349,9 +349,8 @@ impl Connection {
     pub fn register_buffer(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<OwnedRegion> {
         // For a local peer the kernel checks the pages as it copies, so an on-demand region saves checking the mappings
         // here.
-        let is_lazy = self.is_local && !buffer.is_on_gpu();
-        access.set(Access::ON_DEMAND, is_lazy);
-        let memory = if is_lazy { buffer.memory().unwatched() } else { buffer.memory() };
+        access.set(Access::ON_DEMAND, self.is_local);
+        let memory = if self.is_local { buffer.memory().unwatched() } else { buffer.memory() };
         Ok(match self.spare_regions.pop() {
             Some(key) => key.change(None, Some(memory), Some(access)).map(|()| key),
             None => OwnedRegion::new(&device.domain, memory, buffer.address() as u64, access),

@@ -206,7 +206,6 @@ impl Endpoint {
         let (kind, state) = (terms.kind()?, &mut *domain.lock());
         Error::room_for("endpoints in one domain", state.endpoints.len() + 1, MAX_OBJECTS)?;
         let contexts = role.context_slots(terms)?;
-        crate::memory::expect_memory_of(terms);
         if !state.region_mode.is_settled && state.remote_regions.is_empty() && terms.caps & (RMA | ATOMIC) != 0 {
             state.region_mode = RegionMode::of(terms);
         }

@@ -28,7 +28,6 @@ constants! {
         PEEK = 1 << 19,
         TRIGGER = 1 << 20,
         FENCE = 1 << 21,
-        HMEM = 1 << 47,
         COMPLETION = 1 << 24,
         EVENT = 1 << 24,
         INJECT = 1 << 25,

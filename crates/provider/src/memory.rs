@@ -1,22 +1,15 @@
 //! The memory that the provider touches: the program's buffers, and its own slots for frames. All its `unsafe` is here.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
 use arrayvec::ArrayVec;
-use engine::{Access, Memory, OwnedRegion, Sge, report};
-use sys::{Direction, Lock, PerProcess, Scratch, Span};
+use engine::{Access, Memory, OwnedRegion, Sge};
+use sys::{Lock, PerProcess, Scratch, Span};
 use wire::Lkey;
 
 use crate::limits::{MAX_MESSAGE, MAX_PIECES};
 use crate::{Error, Result};
-
-/// Set once an endpoint has `FI_HMEM`. From then on, the GPU's driver is asked about each buffer.
-static MAY_BE_ON_GPU: AtomicBool = AtomicBool::new(false);
-
-pub(crate) fn expect_memory_of(terms: &crate::Terms) {
-    MAY_BE_ON_GPU.fetch_or(terms.has_gpu_memory(), Relaxed);
-}
 
 /// A range of the program's memory that it has handed to an operation or a region.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,39 +45,7 @@ impl Buffer {
     }
 
     #[inline(always)]
-    pub(crate) fn is_on_gpu(self) -> bool {
-        MAY_BE_ON_GPU.load(Relaxed) && sys::cuda::is_on_gpu(self.address as u64)
-    }
-
-    /// Copies as much as both have. [`Direction::ToPeer`] writes the buffer.
-    #[inline(always)]
-    fn copy(self, direction: Direction, other: Span<'_>) {
-        match direction {
-            _ if self.is_on_gpu() => self.copy_by_driver(direction, other.split(self.length).0),
-            Direction::ToPeer => self.span().fill(other),
-            Direction::FromPeer => other.fill(self.span()),
-        }
-    }
-
-    /// [`Buffers::push`] has checked the range, so this fails only if the program has freed it or the GPU has failed.
-    #[inline(never)]
-    fn copy_by_driver(self, direction: Direction, other: Span<'_>) {
-        // SAFETY: by the promise of `new`.
-        if let Some(Err(error)) = unsafe { sys::cuda::copy(self.address as u64, direction, other) } {
-            report("libfabric", format_args!("a copy at {:#x} on the GPU failed: {error}", self.address));
-        }
-    }
-
-    #[cold]
-    fn check_on_gpu(self) -> Result<()> {
-        let extent = sys::Extent { address: self.address as u64, length: self.length as u64 };
-        let blocks = sys::cuda::Blocks::find(extent).map_err(engine::Error::Gpu)?;
-        let is_whole = blocks.is_some_and(|blocks| blocks.is_whole(extent));
-        if is_whole { Ok(()) } else { Err(Error::rule("a buffer runs past the end of its GPU memory")) }
-    }
-
-    #[inline(always)]
-    fn span(self) -> Span<'static> {
+    pub(crate) fn span(self) -> Span<'static> {
         // SAFETY: by the promise of `new`, and no message reaches 4 GiB.
         unsafe { Span::new(self.address, self.length.min(MAX_MESSAGE)) }
     }
@@ -110,7 +71,7 @@ impl Buffer {
                 word.fetch_update(AcqRel, Acquire, change).unwrap_or_else(|old| old).to_le().into()
             }};
         }
-        match if self.is_on_gpu() { 0 } else { self.length } {
+        match self.length {
             1 => exchange!(AtomicU8, u8),
             2 if self.address.is_multiple_of(2) => exchange!(AtomicU16, u16),
             4 if self.address.is_multiple_of(4) => exchange!(AtomicU32, u32),
@@ -119,9 +80,9 @@ impl Buffer {
                 // Not the domain's lock, as two domains may have registered the same element.
                 static WIDE_ELEMENTS: PerProcess<Lock<()>> = PerProcess::new();
                 let (_alone, mut old) = (WIDE_ELEMENTS.get().lock(), [0; 16]);
-                self.copy(Direction::FromPeer, Span::sink(&mut old));
+                Span::sink(&mut old).fill(self.span());
                 let old = u128::from_le_bytes(old);
-                change(old).inspect(|new| self.copy(Direction::ToPeer, Span::source(&new.to_le_bytes())));
+                change(old).inspect(|new| self.span().fill(Span::source(&new.to_le_bytes())));
                 old
             }
         }
@@ -148,8 +109,6 @@ impl Buffers {
             return Ok(());
         } else if piece.address == 0 || piece.address.checked_add(piece.length).is_none() {
             return Err(Error::rule("a buffer is NULL, or runs past the end of the address space"));
-        } else if piece.is_on_gpu() {
-            piece.check_on_gpu()?;
         }
         self.length = self.length.saturating_add(piece.length);
         self.pieces.try_push(piece).map_err(|_| Error::rule("the operation has more buffers than iov_limit"))
@@ -184,7 +143,7 @@ impl Buffers {
     pub(crate) fn fill(&self, bytes: &[u8]) {
         let mut from = Span::source(bytes);
         for piece in &self.pieces {
-            piece.copy(Direction::ToPeer, from);
+            piece.span().fill(from);
             from = from.split(piece.length).1;
         }
     }
@@ -193,7 +152,7 @@ impl Buffers {
     pub(crate) fn copy_to(&self, bytes: &mut [u8]) {
         let mut to = Span::sink(bytes);
         for piece in &self.pieces {
-            piece.copy(Direction::FromPeer, to);
+            to.fill(piece.span());
             to = to.split(piece.length).1;
         }
     }

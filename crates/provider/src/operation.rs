@@ -140,10 +140,7 @@ impl State {
         let access = if is_read { self.device.settings.access_for_reading() } else { Access::empty() };
         for mut rest in local.pieces().iter().copied() {
             let mut lkey = self.device.implicit_lkey();
-            if access.contains(Access::REMOTE_WRITE)
-                || rest.is_on_gpu()
-                || !connection.is_local && rest.len() >= WORTH_REGISTERING
-            {
+            if access.contains(Access::REMOTE_WRITE) || !connection.is_local && rest.len() >= WORTH_REGISTERING {
                 let key = connection.register_buffer(&self.device, rest, access)?;
                 lkey = key.lkey();
                 operation.regions.push(key);

@@ -83,8 +83,8 @@ pub(crate) fn own_address(settings: &Settings, ipv6: bool) -> IpAddr {
 }
 
 impl Terms {
-    pub const TRANSMIT_CAPS: u64 = MSG | TAGGED | RMA | ATOMIC | SEND | READ | WRITE | FENCE | NAMED_RX_CTX | HMEM;
-    pub const RECEIVE_CAPS: u64 = PRIMARY | RECV | REMOTE_READ | REMOTE_WRITE | MULTI_RECV | SOURCE | RMA_EVENT | HMEM;
+    pub const TRANSMIT_CAPS: u64 = MSG | TAGGED | RMA | ATOMIC | SEND | READ | WRITE | FENCE | NAMED_RX_CTX;
+    pub const RECEIVE_CAPS: u64 = PRIMARY | RECV | REMOTE_READ | REMOTE_WRITE | MULTI_RECV | SOURCE | RMA_EVENT;
     pub const DOMAIN_CAPS: u64 = LOCAL_COMM | REMOTE_COMM;
     /// A write may pass a read, as on a card. Nothing waits for an earlier long message, which its receiver reads.
     pub const ORDER: u64 = ORDER_SAS
@@ -99,10 +99,6 @@ impl Terms {
         | ORDER_ATOMIC_RAW
         | ORDER_ATOMIC_WAR
         | ORDER_ATOMIC_WAW;
-
-    pub fn has_gpu_memory(&self) -> bool {
-        self.caps & HMEM != 0
-    }
 
     /// For a program that gives no hints at all.
     pub fn anything() -> Self {
@@ -125,8 +121,7 @@ impl Terms {
             EP_DGRAM => (RMA | ATOMIC | MEMORY_DIRECTIONS | RMA_EVENT, MAX_CONTEXTS),
             _ => (0, MAX_CONTEXTS),
         };
-        let on_request = if self.caps & HMEM != 0 && sys::cuda::is_loaded() { ON_REQUEST | HMEM } else { ON_REQUEST };
-        let possible = (PRIMARY | MESSAGE_DIRECTIONS | MEMORY_DIRECTIONS | SECONDARY | on_request) & !lacking;
+        let possible = (PRIMARY | MESSAGE_DIRECTIONS | MEMORY_DIRECTIONS | SECONDARY | ON_REQUEST) & !lacking;
         for (name, unmet) in [
             ("caps", self.caps & !possible),
             ("msg_order", self.order & !Self::ORDER),

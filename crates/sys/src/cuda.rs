@@ -107,12 +107,6 @@ pub fn is_loaded() -> bool {
     driver().is_some()
 }
 
-/// Whether only the driver may touch this address.
-#[inline(never)]
-pub fn is_on_gpu(address: u64) -> bool {
-    with_enough_stack(|| driver()?.describe(address)).is_some_and(|pointer| !pointer.is_host)
-}
-
 /// What the driver knows of an address.
 struct Pointer {
     /// Zero for memory that the program has mapped itself, with `cuMemMap`.

@@ -66,9 +66,6 @@ absent! {
     fi_endpoint2: "flags on an endpoint";
 }
 
-const HMEM_CUDA: u32 = 1;
-const HMEM_DEVICE_ONLY: u64 = 1 << 46;
-
 unsafe fn register(domain: *mut fid, attributes: &fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> Result<(), Error> {
     provider::Error::only_flags(flags, 0)?;
     let [piece] = input_list(attributes.mr_iov, attributes.iov_count, "iov")? else {
@@ -109,12 +106,8 @@ operations! {
         register(domain, &fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..Default::default() }, flags, mr)
     }
 
-    /// Without `FI_HMEM`, the fields after the context mean nothing. With it, an address tells its own kind of memory.
+    /// Without `FI_HMEM` and authorization keys, the fields after the context mean nothing.
     fn fi_mr_regattr(domain: *mut fid, attributes: *const fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> Status {
-        let (attributes, has_gpu_memory) = (input(attributes, "attr")?, inner(domain.cast::<fid_domain>())?.terms.has_gpu_memory());
-        if has_gpu_memory && attributes.iface > HMEM_CUDA {
-            return Err(engine::Error::Unsupported("the memory of devices other than CUDA's").into());
-        }
-        register(domain, attributes, if has_gpu_memory { flags & !HMEM_DEVICE_ONLY } else { flags }, mr)
+        register(domain, input(attributes, "attr")?, flags, mr)
     }
 }

@@ -3,9 +3,9 @@
 use crate::c_programs::check_case;
 use crate::harness::{Fabric, Process, Recipe, Side};
 
-pub const LIBFABRIC: Recipe = Recipe {
+const LIBFABRIC: Recipe = Recipe {
     compiler: "cc",
-    files: &["runner.c", "fabric_rig.c", "runner.h", "fabric_rig.h", "cuda_driver.h"],
+    files: &["runner.c", "fabric_rig.c", "runner.h", "fabric_rig.h"],
     libraries: &["-lfabric"],
     package: "libfabric-dev",
 };

@@ -1,12 +1,11 @@
-//! Runs `dma_buf.c`, and `gpu.c` and `fabric_gpu.c` on a stand-in for the CUDA driver.
+//! Runs `dma_buf.c`, and `gpu.c` on a stand-in for the CUDA driver.
 
 use std::fs;
 
 use crate::c_programs::check_case;
 use crate::guest::programs;
 use crate::harness::Link::{self, *};
-use crate::harness::{Fabric, Recipe, Side};
-use crate::libfabric_cases::LIBFABRIC;
+use crate::harness::{Fabric, Recipe};
 
 const STAND_IN: Recipe = Recipe { compiler: "cc", files: &[], libraries: &["-shared", "-fPIC"], package: "gcc" };
 
@@ -18,14 +17,6 @@ fn with_stand_in(link: Link) -> Fabric {
 
 fn run(link: Link, program: &str, case: &str) {
     check_case(&with_stand_in(link).start_case(&[], program, case).succeed());
-}
-
-#[test]
-fn the_providers_transfers_reach_gpu_memory() {
-    for fabric in Link::ALL.map(with_stand_in) {
-        let words = [&fabric.install(&LIBFABRIC.build("fabric_gpu")), "messages_rma_and_atomics_reach_gpu_memory"];
-        check_case(&fabric.start_on(Side::Server, &[], &words).succeed());
-    }
 }
 
 programs! {
