@@ -330,6 +330,16 @@ CASE(registering_works_in_a_chroot)
     write_to_target(connect_both(), memory);
 }
 
+/* It takes root: an ordinary user may lock 8 MiB, which is less than the program's libraries and our threads' stacks. */
+CASE(mlockall_makes_little_of_our_memory_resident)
+{
+    OK(mlockall(MCL_CURRENT | MCL_FUTURE));
+    long locked = status_bytes("VmLck");
+    connect_and_send();
+    CHECK(locked > 0 && status_bytes("VmLck") > locked);
+    CHECK(status_bytes("VmHWM") < 256 << 20);
+}
+
 /* As a container's process 1 does, it adopts every orphan. */
 CASE(a_subreaper_can_wait_for_all_its_children)
 {

@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -180,34 +179,6 @@ CASE(a_completed_send_is_in_place_and_never_lands_again)
     if (!initiator)
         RECEIVED(e, IBV_WC_SUCCESS);
     check_blank(e->buffer, LENGTH);
-}
-
-static void send_to_self(void)
-{
-    struct end *e = open_end(WITH());
-    bring_up(e);
-    receive(e, LENGTH, LENGTH);
-    perform(e, IBV_WR_SEND, 0, LENGTH);
-    RECEIVED(e, IBV_WC_SUCCESS);
-}
-
-/* Only a privileged process may lock that much, and for the others `mlockall` itself fails. */
-CASE(mlockall_makes_little_of_our_memory_resident)
-{
-    struct rlimit lockable;
-    OK(getrlimit(RLIMIT_MEMLOCK, &lockable));
-    int flags = lockable.rlim_cur >= 256 << 20 ? MCL_CURRENT | MCL_FUTURE : MCL_CURRENT;
-    CHECK(!mlockall(flags) || errno == ENOMEM || errno == EPERM);
-    send_to_self();
-    struct rusage used;
-    OK(getrusage(RUSAGE_SELF, &used));
-    CHECK(used.ru_maxrss < 256 << 10);
-}
-
-CASE(an_address_space_of_1_gib_is_enough)
-{
-    OK(setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}));
-    send_to_self();
 }
 
 /* The kernel keeps peers out of an undumpable process, so long requests reach it in fragments. */

@@ -158,6 +158,12 @@ CASE(a_file_size_limit_of_100_mib_is_enough)
     carry_everything(connected_pair(WITH(.size = ROOM)));
 }
 
+CASE(an_address_space_of_1_gib_is_enough)
+{
+    limit(RLIMIT_AS, 1 << 30);
+    carry_everything(connected_pair(WITH(.size = ROOM)));
+}
+
 /* Goes on for over a second, so that a timer of the library's that watches the agent would fire. */
 static void keep_carrying(struct end *e)
 {

@@ -228,6 +228,7 @@ programs! {
         connecting_and_sending_need_no_address_space,
         creating_a_queue_without_memory_is_enomem_and_works_again_later,
         a_file_size_limit_of_100_mib_is_enough,
+        an_address_space_of_1_gib_is_enough,
         a_connection_works_quietly_while_the_agent_is_stopped,
         a_connection_works_quietly_after_the_agent_is_killed,
     }

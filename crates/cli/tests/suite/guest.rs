@@ -75,6 +75,7 @@ programs! {
         everything_opens_after_setuid: as_root Link::ALL,
         a_server_that_drops_privileges_keeps_its_fabric: as_root Link::ALL,
         registering_works_in_a_chroot: as_root Link::ALL,
+        mlockall_makes_little_of_our_memory_resident: as_root Link::ALL,
         a_subreaper_can_wait_for_all_its_children: as_user [OneHost],
         a_subreaper_does_not_wait_for_the_agent_that_its_child_started: as_user [OneHost],
         an_adopted_agent_ends_when_a_system_call_waits_for_it: as_user [OneHost],
@@ -89,8 +90,6 @@ programs! {
         a_read_puts_nothing_in_a_lost_page: however_memory_is_reached Link::WITHOUT_CM,
         the_other_pages_of_a_region_go_on_working_and_new_ones_can_be_registered: however_memory_is_reached Link::WITHOUT_CM,
         a_completed_send_is_in_place_and_never_lands_again: however_memory_is_reached Link::WITHOUT_CM,
-        mlockall_makes_little_of_our_memory_resident: as_root_if_possible [OneHost],
-        an_address_space_of_1_gib_is_enough: as_user [OneHost],
         a_write_that_loses_its_later_pages_fails_in_its_turn_at_an_undumpable_target: as_user [OneHost],
     }
     waiting {
