@@ -110,6 +110,12 @@ pub enum Error {
     NeedsLocalWrite(Access),
     #[error("{}", describe_range(.0))]
     Range(RangeFault),
+    #[error(
+        "the range is a shared mapping of {}, and since Linux 6.5 the pages of a file on a disk cannot be pinned for \
+         writing: put the file in /dev/shm, or register with IBV_ACCESS_ON_DEMAND",
+        .0.display()
+    )]
+    FileOnDisk(std::path::PathBuf),
     #[error("the GPU memory cannot be served: {0}")]
     Gpu(sys::cuda::Error),
     #[error("the range is a mapping of a GPU's, and only the memory of CUDA 12 or later can be registered")]
@@ -145,6 +151,12 @@ fn describe_range(fault: &RangeFault) -> String {
         RangeFault::ReadOnly(address) => {
             format!("the page at {address:#x} is read-only: leave out IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND")
         }
+        RangeFault::NoPage(address) => format!(
+            "no page can be had at {address:#x}: it lies past the end of its file, its file system is full, or it is a device's"
+        ),
+        RangeFault::NoMemory => {
+            "the range's pages do not fit into memory: register a sparse range with IBV_ACCESS_ON_DEMAND".into()
+        }
         RangeFault::Unknown(error) => format!("cannot check the range in /proc/self/maps: {error}"),
     }
 }
@@ -155,7 +167,7 @@ impl Error {
             Self::Unsupported(_) | Self::Lacks(_) => Errno::OPNOTSUPP,
             Self::UnderCard(_, cause) => return cause.errno(),
             Self::LockedMemory { most: 0, .. } | Self::ControlledQkey(_) => Errno::PERM,
-            Self::LockedMemory { .. } | Self::NoMemory => Errno::NOMEM,
+            Self::LockedMemory { .. } | Self::NoMemory | Self::Range(RangeFault::NoMemory) => Errno::NOMEM,
             Self::DeviceRemoved(_) => Errno::NODEV,
             Self::Exhausted { .. } | Self::SendQueueFull(_) | Self::ReceiveQueueFull(_) => Errno::NOMEM,
             Self::InUse { .. } => Errno::BUSY,
@@ -173,7 +185,7 @@ impl Error {
             | Self::Source(_, error)
             | Self::NoRoute(_, _, error)
             | Self::Range(RangeFault::Unknown(error)) => Errno::from_io_error(error).unwrap_or(Errno::IO),
-            Self::Range(_) | Self::Advice { .. } | Self::Gpu(_) | Self::OtherGpu => Errno::FAULT,
+            Self::Range(_) | Self::FileOnDisk(_) | Self::Advice { .. } | Self::Gpu(_) | Self::OtherGpu => Errno::FAULT,
             Self::NoSuchGid { index, .. } if (0..GID_TABLE_LENGTH as i64).contains(index) => Errno::NODATA,
             _ => Errno::INVAL,
         };

@@ -32,11 +32,6 @@ impl NextSymbol {
         if known.is_null() { self.find() } else { known }
     }
 
-    #[inline]
-    pub fn is_found(&self) -> bool {
-        !self.address.load(Relaxed).is_null()
-    }
-
     #[cold]
     fn find(&self) -> *mut c_void {
         let in_scope = |scope: *mut c_void| {

@@ -4,7 +4,7 @@
 //! hazards that concern it. One of the two sees the other, so nothing is used after it has been withdrawn. A hazard is one
 //! word that names its process, and those of a dead process are ignored.
 
-use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{Ordering::*, compiler_fence};
 
 use crate::sync::{AtomicU64, Backoff, fence, shared_structs};
 use crate::{HAZARD_SLOTS, ProcessId, SharedSet, key_slot};
@@ -39,12 +39,23 @@ shared_structs! {
     #[repr(align(128))]
     struct Line {
         word: AtomicU64,
+        /// The tag of the holder's thread, from before it reads any record until after it has used them. Otherwise zero.
+        thread: AtomicU64,
     }
 }
 
 /// A hazard as the owner reads it.
 #[derive(Clone, Copy)]
 pub struct HazardValue(u64);
+
+/// A request that has been under way for a while.
+pub struct Holder {
+    pub process: ProcessId,
+    /// The tag of its thread, or zero if that is not using any record at the moment.
+    pub thread: usize,
+    /// The same for as long as it is the same request. Never zero.
+    pub request: u64,
+}
 
 impl HazardValue {
     pub fn process(self) -> ProcessId {
@@ -65,7 +76,7 @@ impl HazardValue {
     }
 }
 
-pub struct Hazard<'a>(&'a AtomicU64);
+pub struct Hazard<'a>(&'a Line);
 
 impl Hazard<'_> {
     /// For a hazard that concerns no queue.
@@ -75,7 +86,8 @@ impl Hazard<'_> {
 impl Drop for Hazard<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.store(0, Release);
+        self.0.thread.store(0, Release);
+        self.0.word.store(0, Release);
     }
 }
 
@@ -85,8 +97,10 @@ impl Hazards {
     #[inline(always)]
     pub fn enter(&self, me: ProcessId, queue: usize, keys: KeyScope, serial: u32) -> Option<Hazard<'_>> {
         let names = u64::from(me.bits()) | (queue as u64) << QUEUE_SHIFT;
-        let (hazard, usual) =
-            (names | keys.0 << KEY_SHIFT | u64::from(serial) << SERIAL_SHIFT, me.number() * 4 + queue % 4);
+        let hazard = names | keys.0 << KEY_SHIFT | u64::from(serial) << SERIAL_SHIFT;
+        // The tags of threads lie a stack and a guard page apart.
+        let usual =
+            me.number() * 4 + if queue == Hazard::NO_QUEUE { (sys::thread_tag() >> 12) % 16 } else { queue % 4 };
         match self.try_enter(usual, hazard) {
             None => self.enter_elsewhere(usual, hazard),
             entered => entered,
@@ -103,22 +117,27 @@ impl Hazards {
         if !self.ever_used.contains(index % HAZARD_SLOTS) {
             self.ever_used.insert(index % HAZARD_SLOTS);
         }
-        let word = &self.lines[index % HAZARD_SLOTS].word;
-        if word.compare_exchange(0, hazard, SeqCst, Relaxed).is_ok() { Some(Hazard(word)) } else { None }
+        let line = &self.lines[index % HAZARD_SLOTS];
+        line.word.compare_exchange(0, hazard, SeqCst, Relaxed).ok()?;
+        line.thread.store(sys::thread_tag() as u64, Relaxed);
+        compiler_fence(SeqCst);
+        Some(Hazard(line))
     }
 
-    fn current(&self) -> impl Iterator<Item = (&AtomicU64, HazardValue)> {
+    fn current(&self) -> impl Iterator<Item = (&Line, HazardValue)> {
         fence(SeqCst);
-        let lines = self.ever_used.iter().map(|index| &self.lines[index].word);
-        lines.map(|line| (line, HazardValue(line.load(Acquire)))).filter(|(_, seen)| seen.0 != 0)
+        let lines = self.ever_used.iter().map(|index| &self.lines[index]);
+        lines.map(|line| (line, HazardValue(line.word.load(Acquire)))).filter(|(_, seen)| seen.0 != 0)
     }
 
     /// Waits for the requests now under way that `concerns` picks. About one that is slow, `keep_waiting` is asked again
     /// and again.
-    pub fn wait(&self, concerns: impl Fn(HazardValue) -> bool, mut keep_waiting: impl FnMut(ProcessId) -> bool) {
+    pub fn wait(&self, concerns: impl Fn(HazardValue) -> bool, mut keep_waiting: impl FnMut(Holder) -> bool) {
         for (line, seen) in self.current().filter(|(_, seen)| concerns(*seen)) {
             let mut backoff = Backoff::default();
-            while line.load(Acquire) == seen.0 && (!backoff.is_long() || keep_waiting(seen.process())) {
+            let holder =
+                || Holder { process: seen.process(), thread: line.thread.load(Acquire) as usize, request: seen.0 };
+            while line.word.load(Acquire) == seen.0 && (!backoff.is_long() || keep_waiting(holder())) {
                 backoff.wait();
             }
         }
@@ -131,7 +150,7 @@ impl Hazards {
     /// Removes the hazards of processes that have ended, and returns them.
     pub fn sweep(&self, has_ended: impl Fn(ProcessId) -> bool) -> Vec<HazardValue> {
         let dead = self.current().filter(|(_, seen)| has_ended(seen.process()));
-        dead.filter(|(line, seen)| line.compare_exchange(seen.0, 0, Relaxed, Relaxed).is_ok())
+        dead.filter(|(line, seen)| line.word.compare_exchange(seen.0, 0, Relaxed, Relaxed).is_ok())
             .map(|(_, seen)| seen)
             .collect()
     }

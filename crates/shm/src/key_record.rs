@@ -114,9 +114,9 @@ impl KeyRecord {
         self.version.fetch_or(1, SeqCst);
     }
 
-    /// Adds flags that say how its memory may be touched. It stays valid meanwhile.
-    pub fn restrict(&self, flags: Access) {
-        self.access.fetch_or(flags.bits(), SeqCst);
+    /// Changes the flags that say how its memory may be touched. It stays valid meanwhile.
+    pub fn set_access(&self, access: Access) {
+        self.access.store(access.bits(), SeqCst);
     }
 
     #[inline(always)]

@@ -34,7 +34,7 @@ mod sync {
 pub use arena::{Arena, LEAST_FILE_BYTES, is_connected};
 pub use attachments::Attachment;
 pub use completions::{Arming, CqLive, CqRecord};
-pub use hazards::{Hazard, HazardValue, KeyScope};
+pub use hazards::{Hazard, HazardValue, Holder, KeyScope};
 pub use heap::{Block, Heap};
 pub use key_record::{KEY_SLOTS, KeyKind, KeyRecord, MrEntry, key_slot, lkey_of, random_rkey, rkey_of};
 pub use keys::{KeyUser, Resolved};

@@ -1,19 +1,23 @@
 //! What the engine needs from the kernel and the processor, behind safe interfaces.
 
 mod arch;
+mod blocked;
 mod c_thread;
 mod clock;
 mod credentials;
 pub mod cuda;
 mod descriptor;
 mod doorbell;
+mod file_window;
 mod fork;
 mod life;
 mod lock;
+mod mapped_files;
 mod mappings;
 mod modules;
 pub mod network;
 mod orphans;
+mod patch;
 mod peer_memory;
 pub mod pins;
 mod probe;
@@ -30,7 +34,8 @@ pub mod udp;
 mod valgrind;
 mod zone;
 
-pub use arch::{prefetch_address_for_write, thread_tag};
+pub use arch::{prefetch_address_for_write, system_call, thread_tag};
+pub use blocked::Blocked;
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
 pub use credentials::peer_user;
@@ -39,13 +44,17 @@ pub use descriptor::{
     with_own_descriptors,
 };
 pub use doorbell::Doorbell;
+pub use file_window::{FileWindow, Scratch};
 pub use fork::{Generation, PerProcess, at_exit, exit_at_once, on_exit};
 pub use life::LifeSign;
 pub use lock::{Backoff, Lock, LockGuard, Unpoisoned};
-pub use mappings::{Backing, FileWindow, Inspection, Mappings, RangeFault, Scratch, prefault, segment_at};
+pub use mapped_files::note_mapped_file;
+pub use mappings::{Backing, FileId, Inspection, Mappings, RangeFault, SharedPart, keeps_files_in_memory};
 pub use modules::module_at;
 pub use orphans::{AGENT_NAME, adopts_orphans, has_only_agents_as_children, waits_only_for_agents};
+pub use patch::redirect;
 pub use peer_memory::{Direction, Extent, Guard, PeerMemory, is_stopped, process_state};
+pub use probe::{fault_in, is_mapped, prefault};
 pub use revocable::{Revocable, Revoked, are_stores_revocable};
 pub use rustix::param::page_size;
 pub use shared::{

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::blocked::{self, Blocked};
+
 /// Off the data path, locks are the standard library's. A panic is caught at the C boundary and the program goes on, so
 /// poisoning is ignored.
 pub trait Unpoisoned<T> {
@@ -15,7 +17,10 @@ pub trait Unpoisoned<T> {
 
 impl<T> Unpoisoned<T> for Mutex<T> {
     fn locked(&self) -> MutexGuard<'_, T> {
-        self.lock().unwrap_or_else(PoisonError::into_inner)
+        self.try_lock().ok().unwrap_or_else(|| {
+            let _blocked = blocked::on(Blocked::ByLock);
+            self.lock().unwrap_or_else(PoisonError::into_inner)
+        })
     }
 }
 
@@ -90,7 +95,7 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wait(&self) -> LockGuard<'_, T> {
-        let mut backoff = Backoff::default();
+        let (mut backoff, _blocked) = (Backoff::default(), blocked::on(Blocked::ByLock));
         loop {
             backoff.wait();
             if !self.held.load(Relaxed)

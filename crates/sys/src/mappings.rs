@@ -1,27 +1,31 @@
-//! Looks up how a range of this process's memory is mapped, and maps the files that back a peer's regions.
+//! Looks up how a range of this process's memory is mapped.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::ptr;
+use std::path::{Path, PathBuf};
 
 use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
-use rustix::fs::{FileType, Mode, OFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::fs::StatFs;
 
+use crate::mapped_files::likely_descriptor;
 use crate::probe::probe_range;
-use crate::{Extent, ParentOnly, Span};
+use crate::{Extent, ParentOnly};
 
-/// Why a range cannot be registered. Each names the first address at fault.
+/// Why a range cannot be registered. An address is the first at fault.
 #[derive(Debug)]
 pub enum RangeFault {
     Unmapped(u64),
     Unreadable(u64),
     ReadOnly(u64),
+    /// It is mapped, but no page can be had there.
+    NoPage(u64),
+    /// The pages do not fit into the machine's memory.
+    NoMemory,
     /// `/proc/self/maps` could not be read.
     Unknown(io::Error),
 }
@@ -36,12 +40,43 @@ pub struct Backing {
     pub offset: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+impl FileId {
+    /// No file system has device zero.
+    pub fn of_segment(id: i32) -> Self {
+        Self { device: 0, inode: id as u64 }
+    }
+
+    pub(crate) fn is_segment(self) -> bool {
+        self.device == 0
+    }
+}
+
+/// A shared mapping, whose pages belong to a file or to a System V segment.
+#[derive(Debug)]
+pub struct SharedPart {
+    pub range: Range<u64>,
+    /// Where the file's first byte would lie.
+    pub origin: u64,
+    pub file: FileId,
+}
+
 /// What lies behind a range.
 #[derive(Debug, Default)]
 pub struct Inspection {
     /// Present if peers can map it too.
     pub backing: Option<Backing>,
-    pub is_shared: bool,
+    /// In the order of their addresses.
+    pub shared: Vec<SharedPart>,
+    /// Part of it may be written and not read.
+    pub is_write_only: bool,
+    /// A shared part's file, if its pages are written back to a disk.
+    pub on_disk: Option<PathBuf>,
     /// Part of it is a file that anybody may truncate, after which touching it raises SIGBUS.
     pub may_shrink: bool,
     /// Part of it is a mapping of a GPU's driver, to which the kernel does not copy.
@@ -198,22 +233,31 @@ fn inspect(
 ) -> Result<Inspection, RangeFault> {
     let end = range.address.checked_add(range.length).ok_or(RangeFault::Unmapped(range.address))?;
     let (mut address, mut name) = (range.address, Vec::new());
-    let mut found = Inspection { is_shared: true, ..Inspection::default() };
+    let mut found = Inspection::default();
     while address < end {
         let area = area_at(address, &mut name).map_err(RangeFault::Unknown)?.ok_or(RangeFault::Unmapped(address))?;
-        if area.flags & READABLE == 0 {
+        if area.flags & (READABLE | if write { WRITABLE } else { 0 }) == 0 {
             return Err(RangeFault::Unreadable(address));
-        }
-        if write && area.flags & WRITABLE == 0 {
+        } else if write && area.flags & WRITABLE == 0 {
             return Err(RangeFault::ReadOnly(address));
         }
-        found.is_shared &= area.flags & SHARED != 0;
+        let file = match name.starts_with(SYSTEM_V_PREFIX) {
+            true => FileId::of_segment(area.inode as i32),
+            false => FileId { device: rustix::fs::makedev(area.major, area.minor), inode: area.inode },
+        };
+        let (is_shared, origin) = (area.flags & SHARED != 0, area.start.wrapping_sub(area.offset));
+        found.shared.extend(is_shared.then_some(SharedPart { range: area.start..area.end, origin, file }));
+        found.is_write_only |= area.flags & READABLE == 0;
         found.is_of_gpu |= GPU_FILES.iter().any(|its| name.starts_with(its));
         // Anonymous and System V shared memory keep their size, and a program does not outlive its own code.
         let keeps_size =
             [&b"/dev/zero"[..], SYSTEM_V_PREFIX, b"/anon_hugepage"].iter().any(|its| name.starts_with(its));
         if area.inode != 0 && !keeps_size && crate::module_at(address as usize).is_none() {
-            let sealed = name.starts_with(b"/memfd:").then(|| find_sealed(area, address)).flatten();
+            let (is_memfd, path) = (name.starts_with(b"/memfd:"), Path::new(OsStr::from_bytes(&name)));
+            if is_shared && write && !is_memfd && is_on_disk(path) {
+                found.on_disk = Some(path.to_owned());
+            }
+            let sealed = is_memfd.then(|| find_sealed(file, address.wrapping_sub(origin))).flatten();
             found.may_shrink |= sealed.is_none();
             let is_whole = address == range.address && area.end >= end;
             found.backing = sealed.filter(|_| is_whole && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE);
@@ -223,143 +267,31 @@ fn inspect(
     Ok(found)
 }
 
-/// Finds the area's file among the program's descriptors, if it is sealed against shrinking.
-fn find_sealed(area: Area, address: u64) -> Option<Backing> {
-    let device = rustix::fs::makedev(area.major, area.minor);
-    let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).ok()?;
-    let is_the_file =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| (file.dev(), file.ino()) == (device, area.inode));
-    let path = entries.flatten().map(|entry| entry.path()).find(is_the_file)?;
+/// Whether it is tmpfs, ramfs or hugetlbfs. Those write nothing back, and never give an inode's number to another file.
+pub fn keeps_files_in_memory(system: &StatFs) -> bool {
+    [0x0102_1994, 0x8584_58f6, 0x9584_58f6].contains(&(system.f_type as u32))
+}
+
+/// The file may have been deleted, so its directory is asked.
+fn is_on_disk(file: &Path) -> bool {
+    let system = file.parent().and_then(|directory| rustix::fs::statfs(directory).ok());
+    system.is_some_and(|system| !keeps_files_in_memory(&system))
+}
+
+/// A memfd, if the descriptor through which it was mapped is still open and it is sealed against shrinking.
+fn find_sealed(file @ FileId { device, inode }: FileId, offset: u64) -> Option<Backing> {
+    let descriptor = likely_descriptor(file);
+    let path = PathBuf::from(format!("/proc/{}/fd/{descriptor}", std::process::id()));
+    rustix::fs::stat(&path).ok().filter(|found| (found.st_dev, found.st_ino) == (device, inode))?;
     // SAFETY: the call only reads the seals, and fails if the program has closed the descriptor meanwhile.
-    let seals = unsafe { libc::fcntl(path.file_name()?.to_str()?.parse().ok()?, libc::F_GET_SEALS) };
-    let offset = area.offset + (address - area.start);
-    (seals != -1 && seals & libc::F_SEAL_SHRINK != 0).then_some(Backing { path, device, inode: area.inode, offset })
-}
-
-/// The id of the System V segment that starts at this address, which is its mapping's inode.
-pub fn segment_at(address: u64) -> Option<i32> {
-    let (maps, mut name) = (File::open(MAPS).ok()?, Vec::new());
-    let area = area_at(&maps, address, &mut name).ok()??;
-    (area.start == address && name.starts_with(SYSTEM_V_PREFIX)).then_some(area.inode as i32)
-}
-
-/// Faults a range in ahead of its use.
-pub fn prefault(range: impl Into<Extent>, write: bool) -> io::Result<()> {
-    let range: Extent = range.into();
-    let skew = range.address as usize % rustix::param::page_size();
-    let advice = if write { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
-    // SAFETY: populating changes no byte.
-    Ok(unsafe { rustix::mm::madvise((range.address as usize - skew) as *mut _, range.length as usize + skew, advice) }?)
-}
-
-/// Our own mapping of the file behind a peer's region.
-pub struct FileWindow {
-    base: usize,
-    size: usize,
-    skew: usize,
-}
-
-impl FileWindow {
-    pub fn open(backing: &Backing, length: u64) -> io::Result<Self> {
-        // The program may hold a lock on the same file.
-        crate::with_own_descriptors(None, || Self::map(backing, length))?
-    }
-
-    fn map(backing: &Backing, length: u64) -> io::Result<Self> {
-        let is_the_file = |file: &rustix::fs::Stat| {
-            FileType::from_raw_mode(file.st_mode).is_file()
-                && (file.st_dev, file.st_ino) == (backing.device, backing.inode)
-                && backing.offset.checked_add(length).is_some_and(|end| end <= file.st_size as u64)
-        };
-        // Check before opening too: the path may now name a device, and opening a device can have side effects.
-        if !is_the_file(&rustix::fs::stat(&backing.path)?) {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        let file = rustix::fs::open(
-            &backing.path,
-            OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK,
-            Mode::empty(),
-        )?;
-        Some(rustix::fs::fstat(&file)?).filter(is_the_file).ok_or(io::ErrorKind::NotFound)?;
-        Self::of(file.as_fd(), backing.offset, length, true)
-    }
-
-    pub fn of(file: BorrowedFd<'_>, offset: u64, length: u64, writes: bool) -> io::Result<Self> {
-        // The block size is the page size of a file on hugetlbfs.
-        let page = (rustix::fs::fstat(file)?.st_blksize as usize).max(rustix::param::page_size());
-        let skew = offset as usize % page;
-        let size = (length as usize).checked_add(skew).and_then(|size| size.checked_next_multiple_of(page));
-        let (size, start) = (size.ok_or(rustix::io::Errno::NOMEM)?, offset - skew as u64);
-        let access = if writes { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, start)? };
-        Ok(Self { base: base as usize, size, skew })
-    }
-
-    /// Maps a new anonymous file, which peers can open for as long as the descriptor lives.
-    pub fn create(size: usize) -> io::Result<(Self, OwnedFd)> {
-        let (file, access) = (crate::shared::sealed_file("exposed", size)?, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, &file, 0)? };
-        Ok((Self { base: base as usize, size, skew: 0 }, file))
-    }
-
-    pub fn address(&self) -> u64 {
-        (self.base + self.skew) as u64
-    }
-
-    #[inline]
-    pub fn span(&self, offset: u64, length: u32) -> Option<Span<'_>> {
-        let start = self.skew.checked_add(offset as usize)?;
-        // SAFETY: checked to lie in the mapping, to which no reference exists.
-        (start.checked_add(length as usize)? <= self.size)
-            .then(|| unsafe { Span::new(self.base + start, length as usize) })
-    }
-}
-
-impl Drop for FileWindow {
-    fn drop(&mut self) {
-        // SAFETY: no span outlives `self`.
-        let _ = unsafe { rustix::mm::munmap(self.base as *mut _, self.size) };
-    }
-}
-
-/// Zeroed private memory that only spans reach. Pages cost nothing until written.
-pub struct Scratch(FileWindow);
-
-impl Scratch {
-    pub fn new(size: usize) -> io::Result<Self> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), size, access, flags)? };
-        Ok(Self(FileWindow { base: base as usize, size, skew: 0 }))
-    }
-
-    /// At this address if it is free, and not inherited by `fork`.
-    pub(crate) fn near(address: u64, size: usize) -> io::Result<Self> {
-        // SAFETY: without `MAP_FIXED` the address is a hint, so nothing is replaced.
-        let base = unsafe {
-            rustix::mm::mmap_anonymous(address as _, size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?
-        };
-        let scratch = Self(FileWindow { base: base as usize, size, skew: 0 });
-        // SAFETY: the range is the new mapping.
-        Ok(unsafe { rustix::mm::madvise(base, size, Advice::LinuxDontFork) }.map(|()| scratch)?)
-    }
-
-    pub fn extent(&self) -> Extent {
-        Extent { address: self.0.base as u64, length: self.0.size as u64 }
-    }
-
-    pub fn span(&self, offset: u64, length: u32) -> Option<Span<'_>> {
-        self.0.span(offset, length)
-    }
+    let seals = unsafe { libc::fcntl(descriptor, libc::F_GET_SEALS) };
+    (seals != -1 && seals & libc::F_SEAL_SHRINK != 0).then_some(Backing { path, device, inode, offset })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Segment;
-    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+    use crate::{FileWindow, Span};
 
     #[test]
     fn the_listing_and_the_query_agree() {
@@ -397,10 +329,11 @@ mod tests {
 
     #[test]
     fn a_nameless_file_is_found_through_its_descriptor() {
-        let (segment, _file) = Segment::<[AtomicU8; 8192]>::create("test").unwrap();
-        let range = Extent { address: segment[5000].as_ptr() as u64, length: 10 };
+        let ((memory, _file), mut byte) = (FileWindow::create(8192).unwrap(), [0]);
+        let range = Extent { address: memory.address() + 5000, length: 10 };
         let window = FileWindow::open(&Mappings::open().inspect(range, true).unwrap().backing.unwrap(), 10).unwrap();
-        crate::copy(&[Span::source(&[9])], &[window.span(1, 1).unwrap()]);
-        assert_eq!(segment[5001].load(Relaxed), 9);
+        window.span(1, 1).unwrap().fill(Span::source(&[9]));
+        Span::sink(&mut byte).fill(memory.span(5001, 1).unwrap());
+        assert_eq!(byte, [9]);
     }
 }

@@ -78,6 +78,11 @@ impl Guard {
     pub fn address(&self) -> u64 {
         self.0.extent().address
     }
+
+    /// False in a child that has its own copy of the memory, however it was forked.
+    pub(crate) fn is_here(&self) -> bool {
+        crate::is_mapped(self.0.extent())
+    }
 }
 
 /// The letter for the state of the process or thread that has this directory under `/proc`.

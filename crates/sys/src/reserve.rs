@@ -10,6 +10,8 @@ use std::{io, ptr};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 
+use crate::blocked::{self, Blocked};
+
 const PIECE_BYTES: usize = 2 << 20;
 /// The address of each piece, or zero.
 static PIECES: [AtomicUsize; 32] = [const { AtomicUsize::new(0) }; 32];
@@ -72,6 +74,7 @@ pub struct Allocator;
 
 #[inline(always)]
 fn persist(allocate: impl Fn() -> *mut u8) -> *mut u8 {
+    let _blocked = blocked::on(Blocked::ByLock);
     loop {
         let block = allocate();
         if !block.is_null() || !draw() {
@@ -98,6 +101,7 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let _blocked = blocked::on(Blocked::ByLock);
         // SAFETY: as above.
         unsafe { System.dealloc(block, layout) }
     }

@@ -42,7 +42,7 @@ pub enum KeyFault {
     #[error("only a bound window of type 2 can be invalidated")]
     NotInvalidatable,
     #[error(
-        "the memory behind the key is no longer mapped, or no longer writable: it was freed, unmapped, replaced or protected after it was registered"
+        "the memory behind the key is no longer there: it was freed, unmapped or replaced after it was registered, or is shared and has been protected"
     )]
     Unmapped,
     #[error("the key's record cannot be mapped: the address space is full (ulimit -v)")]

@@ -93,14 +93,18 @@ impl Access {
 
     /// No flag of verbs: touching the memory may fault, so only the kernel does.
     pub const MAY_FAULT: Self = Self::from_bits_retain(1 << 31);
-    /// No flag of verbs: some of the region's pages are gone, and only its own process knows which.
+    /// No flag of verbs: some of the region's pages may be gone, and only its own process knows which.
     pub const LOST_PAGES: Self = Self::from_bits_retain(1 << 30);
     /// No flag of verbs: the kernel cannot copy to the memory, so only its own process reaches it.
     pub const OWNER_ONLY: Self = Self::from_bits_retain(1 << 29);
     /// No flag of verbs: only the GPU's driver touches the memory. It comes with `MAY_FAULT` and `OWNER_ONLY`.
     pub const ON_GPU: Self = Self::from_bits_retain(1 << 28);
+    /// No flag of verbs: the program has protected pages, so only `/proc/self/mem` reaches them. It comes with the same two.
+    pub const PROTECTED: Self = Self::from_bits_retain(1 << 27);
+    /// Memory that can only be copied to and from ordinary memory of its own process.
+    pub const STAGED: Self = Self::ON_GPU.union(Self::PROTECTED);
     /// What kind of memory a region has, which its windows share.
-    pub const KIND: Self = Self::MAY_FAULT.union(Self::LOST_PAGES).union(Self::OWNER_ONLY).union(Self::ON_GPU);
+    pub const KIND: Self = Self::MAY_FAULT.union(Self::LOST_PAGES).union(Self::OWNER_ONLY).union(Self::STAGED);
 
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)

@@ -1,88 +1,152 @@
-//! The C library's calls that can take pages away from a region. `intercept::pages` works out which.
+//! Brings the C library's calls that can take pages away to `intercept::pages`.
+//!
+//! Exporting their names would miss the C library's own calls, and would hide its functions from UCX, libfabric and Open
+//! MPI, which put jumps at their entries. So we put jumps there too. Theirs may come first, or later replace ours, and
+//! they then make the calls through `syscall`, which is interposed.
 
-use std::ffi::{c_int, c_long, c_void};
-use std::sync::LazyLock;
+use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
-use intercept::pages::{self, Allocator};
-use libc::off_t;
+use intercept::pages;
 
-type Pointer = *mut c_void;
+type Munmap = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
 
-/// Has `pages` look at a call by its number and arguments.
-macro_rules! system_call {
-    ($number:ident, $call:ident $(, $argument:expr)*) => {
-        pages::around(libc::$number, &[$($argument as usize),*], || $call() as isize) as _
-    };
+unsafe extern "C" {
+    /// The program break, which each library that replaces `brk` keeps up to date.
+    static mut __curbrk: usize;
 }
 
-static SAW_MUNMAP: AtomicBool = AtomicBool::new(false);
-static IS_FINDING_FREE: AtomicBool = AtomicBool::new(false);
+/// Set by a `munmap` of nothing, by which we find out whether calls come here.
+static SAW_PROBE: AtomicBool = AtomicBool::new(false);
 
-// The variadic `mremap` and `syscall` get their integers where these signatures do, on x86-64 and on ARM.
+/// Makes a call, and gives its result as the C library does.
+#[inline]
+unsafe fn make(number: c_long, arguments: [usize; 6]) -> isize {
+    if number == libc::SYS_munmap && arguments[1] == 0 {
+        SAW_PROBE.store(true, Relaxed);
+    }
+    let result = pages::system_call(number, arguments);
+    if pages::is_error(result) {
+        sys::set_errno(-result as c_int);
+        return -1;
+    }
+    result
+}
+
+// A variadic function gets its integers where these signatures do, on x86-64 and on ARM. A thread may be cancelled in any
+// of them, so they unwind.
 interpose! {
-    extern "C":
-    fn munmap(address: Pointer, length: usize) -> c_int = |call| {
-        SAW_MUNMAP.store(true, Relaxed);
-        system_call!(SYS_munmap, call, address, length)
-    };
-    fn mmap(address: Pointer, length: usize, access: c_int, flags: c_int, fd: c_int, offset: off_t) -> Pointer
-        = |call| system_call!(SYS_mmap, call, address, length, access, flags);
-    fn mmap64(address: Pointer, length: usize, access: c_int, flags: c_int, fd: c_int, offset: off_t) -> Pointer
-        = |call| system_call!(SYS_mmap, call, address, length, access, flags);
-    fn mremap(address: Pointer, old: usize, new: usize, flags: c_int, to: Pointer) -> Pointer
-        = |call| system_call!(SYS_mremap, call, address, old, new, flags, to);
-    fn madvise(address: Pointer, length: usize, advice: c_int) -> c_int
-        = |call| system_call!(SYS_madvise, call, address, length, advice);
-    fn mprotect(address: Pointer, length: usize, access: c_int) -> c_int
-        = |call| system_call!(SYS_mprotect, call, address, length, access);
-    fn pkey_mprotect(address: Pointer, length: usize, access: c_int, key: c_int) -> c_int
-        = |call| system_call!(SYS_pkey_mprotect, call, address, length);
-    fn shmat(id: c_int, address: Pointer, flags: c_int) -> Pointer = |call| system_call!(SYS_shmat, call, id, address, flags);
-    fn shmdt(address: Pointer) -> c_int = |call| system_call!(SYS_shmdt, call, address);
-    fn brk(end: Pointer) -> c_int = |call| system_call!(SYS_brk, call, end);
-    fn sbrk(change: isize) -> Pointer = |call| {
-        if change >= 0 { call() } else { system_call!(SYS_brk, call, pages::program_break().wrapping_add_signed(change)) }
-    };
+    extern "C-unwind":
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize = |call| {
-        // UCX and libfabric patch the entries of the other functions, and then make the calls through this one.
-        if number == libc::SYS_munmap {
-            SAW_MUNMAP.store(true, Relaxed);
-        }
-        pages::around(number, &[a, b, c, d, e], call)
-    };
-    fn malloc_trim(pad: usize) -> c_int = |call| pages::around_trim(call);
-    fn realloc(block: Pointer, size: usize) -> Pointer = |call| {
-        // SAFETY: the block is null or the program's allocator's.
-        if sys::pins::are_in_use() { unsafe { allocator().around_realloc(block, size, call) } } else { call() }
-    };
-    fn free(block: Pointer) -> () = |call| {
-        // Looking `free` up may itself free a message of the loader's, which is then left.
-        if !next::free.is_found() {
-            if IS_FINDING_FREE.swap(true, Relaxed) {
-                return;
-            }
-            next::free.get();
-        }
-        // SAFETY: as above.
-        if sys::pins::are_in_use() { unsafe { allocator().around_free(block, call) } } else { call() }
+        if pages::may_take_pages(number) { make(number, [a, b, c, d, e, f]) } else { call() }
     };
 }
 
-fn allocator() -> Allocator {
-    Allocator::with_free(next::free.get())
+/// Stands in for a function that only makes its system call. The kernel ignores the arguments that it does not have.
+unsafe extern "C-unwind" fn plain<const NUMBER: c_long>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> isize {
+    make(NUMBER, [a, b, c, d, e, f])
 }
 
-/// Whether the program's calls come here. They do not if the library was opened with `dlopen`, and not preloaded.
+unsafe extern "C-unwind" fn mremap(address: usize, old: usize, new: usize, flags: c_int, to: usize) -> isize {
+    let to = if flags & (libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP) == 0 { 0 } else { to };
+    make(libc::SYS_mremap, [address, old, new, flags as usize, to, 0])
+}
+
+unsafe extern "C-unwind" fn pkey_mprotect(address: usize, length: usize, access: c_int, key: c_int) -> isize {
+    let number = if key == -1 { libc::SYS_mprotect } else { libc::SYS_pkey_mprotect };
+    make(number, [address, length, access as usize, key as usize, 0, 0])
+}
+
+unsafe extern "C-unwind" fn brk(end: usize) -> c_int {
+    __curbrk = make(libc::SYS_brk, [end, 0, 0, 0, 0, 0]) as usize;
+    if __curbrk < end {
+        sys::set_errno(libc::ENOMEM);
+        return -1;
+    }
+    0
+}
+
+/// The allocator trims its heap through this. It goes on to whatever is at `brk`, as UCX's makes its call unseen.
+unsafe extern "C-unwind" fn sbrk(change: isize) -> isize {
+    if __curbrk == 0 {
+        brk(0);
+    }
+    let before = __curbrk;
+    let Some(end) = before.checked_add_signed(change) else {
+        sys::set_errno(libc::ENOMEM);
+        return -1;
+    };
+    let mut has_failed = false;
+    if change != 0 {
+        pages::moving_break(before, end, || {
+            has_failed = libc::brk(end as *mut c_void) != 0;
+            __curbrk
+        });
+    }
+    if has_failed { -1 } else { before as isize }
+}
+
+/// Whether a call of `probe`'s comes here.
+fn arrives(probe: impl FnOnce()) -> bool {
+    let errno = std::io::Error::last_os_error().raw_os_error();
+    SAW_PROBE.store(false, Relaxed);
+    probe();
+    sys::set_errno(errno.unwrap_or(0));
+    SAW_PROBE.load(Relaxed)
+}
+
+/// The C library's own definition of a function, whoever hides it.
+fn in_c_library(name: &CStr) -> *mut c_void {
+    // SAFETY: the names are C strings, and the C library is loaded and stays.
+    unsafe { libc::dlsym(libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), name.as_ptr()) }
+}
+
+/// Puts the jumps in place, if this library came with the program. One that `dlopen` brings would meet running threads,
+/// and Valgrind goes on running the code that it has translated. Returns the C library's `munmap`.
+pub(super) fn hook() -> Option<Munmap> {
+    static MUNMAP: OnceLock<Option<Munmap>> = OnceLock::new();
+    // SAFETY: that is the signature of `syscall`, the kernel refuses an empty range, and each stand-in fits its entry.
+    *MUNMAP.get_or_init(|| unsafe {
+        type Syscall = unsafe extern "C" fn(c_long, ...) -> c_long;
+        let syscall = std::mem::transmute::<*mut c_void, Syscall>(libc::dlsym(libc::RTLD_DEFAULT, c"syscall".as_ptr()));
+        if sys::is_under_valgrind() || !arrives(|| _ = syscall(libc::SYS_munmap, 0_usize, 0_usize)) {
+            return None;
+        }
+        let stand_ins: [(&CStr, *const ()); 11] = [
+            (c"mmap", plain::<{ libc::SYS_mmap }> as _),
+            (c"munmap", plain::<{ libc::SYS_munmap }> as _),
+            (c"madvise", plain::<{ libc::SYS_madvise }> as _),
+            (c"mprotect", plain::<{ libc::SYS_mprotect }> as _),
+            (c"shmat", plain::<{ libc::SYS_shmat }> as _),
+            (c"shmdt", plain::<{ libc::SYS_shmdt }> as _),
+            (c"remap_file_pages", plain::<{ libc::SYS_remap_file_pages }> as _),
+            (c"mremap", mremap as _),
+            (c"pkey_mprotect", pkey_mprotect as _),
+            (c"brk", brk as _),
+            (c"sbrk", sbrk as _),
+        ];
+        let pairs = stand_ins.map(|(name, stand_in)| (in_c_library(name).addr(), stand_in.addr()));
+        sys::redirect(&pairs).ok()?;
+        Some(std::mem::transmute::<*mut c_void, Munmap>(in_c_library(c"munmap")))
+    })
+}
+
+/// Whether both the program's calls and the C library's own come here. It does not wait for the loader's lock.
 pub(crate) fn is_effective() -> bool {
     static IS_EFFECTIVE: LazyLock<bool> = LazyLock::new(|| {
-        SAW_MUNMAP.store(false, Relaxed);
-        // SAFETY: that is the signature of `munmap`, which refuses an empty range.
-        unsafe {
-            let found = libc::dlsym(libc::RTLD_DEFAULT, c"munmap".as_ptr());
-            std::mem::transmute::<Pointer, unsafe extern "C" fn(usize, usize) -> c_int>(found)(0, 0);
-        }
-        SAW_MUNMAP.load(Relaxed)
+        // SAFETY: `munmap` refuses an empty range.
+        hook().is_some_and(|own| {
+            [own, libc::munmap].into_iter().all(|munmap| arrives(|| _ = unsafe { munmap(ptr::null_mut(), 0) }))
+        })
     });
     *IS_EFFECTIVE
 }

@@ -1,5 +1,5 @@
 //! The C library functions that this library interposes. Each calls the C library's own, at most with another path or
-//! netlink family, or after saying which memory is about to go. A wait passes over an adopted agent.
+//! netlink family. A wait passes over an adopted agent, and `memory` follows the calls that take pages away.
 
 macro_rules! c_name {
     ($text:expr) => {
@@ -59,6 +59,7 @@ static ON_LOAD: extern "C" fn() = {
         glob::find_all();
         netlink::find_all();
         memory::find_all();
+        memory::hook();
         wait::find_all();
         // SAFETY: it takes no argument. A name that was not found must not show in the program's next call.
         unsafe { libc::dlerror() };

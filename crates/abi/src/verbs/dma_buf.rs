@@ -81,10 +81,6 @@ export! {
     }
 
     "IBVERBS_1.17" fn ibv_free_buf(buf: *mut Buffer) -> Void {
-        destroy(buf, |memory| {
-            let whole = memory.extent();
-            sys::pins::note(whole.address as usize..(whole.address + whole.length) as usize, sys::pins::Change::Unmapped);
-            Ok(())
-        })
+        destroy(buf, |_| Ok(()))
     }
 }

@@ -30,7 +30,7 @@ objects! {
 
 unsafe fn memory(address: *mut c_void, length: usize) -> Memory {
     // SAFETY: to register memory is to promise just this.
-    let memory = unsafe { Memory::new(address as u64, length as u64) };
+    let memory = unsafe { Memory::new(address as u64, length as u64) }.pinned();
     #[cfg(not(test))]
     if crate::interposed::memory::is_effective() {
         return memory;

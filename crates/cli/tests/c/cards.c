@@ -1,4 +1,5 @@
 /* What a card and its Linux refuse. The harness gives each case its `--card`, or none where $PLAIN is set. */
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -62,6 +63,16 @@ CASE(regions_count_against_the_limit_of_locked_memory)
     ONLY_BY_DEFAULT(ibv_reg_mr(pd, memory + page - 1, 2, 0), ENOMEM, "needs a higher `ulimit -l`, or CAP_IPC_LOCK");
     OK(ibv_dereg_mr(first));
     CHECK(ibv_reg_mr(pd, memory, 8 * page, 0));
+}
+
+CASE(a_file_on_a_disk_cannot_be_registered_for_writing)
+{
+    struct ibv_pd *pd = ibv_alloc_pd(open_device());
+    int file = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
+    OK(ftruncate(file, 1));
+    void *memory = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    CHECK(ibv_reg_mr(pd, memory, 1, IBV_ACCESS_REMOTE_READ));
+    ONLY_BY_DEFAULT(ibv_reg_mr(pd, memory, 1, IBV_ACCESS_LOCAL_WRITE), EFAULT, "put the file in /dev/shm");
 }
 
 CASE(a_controlled_qkey_needs_privilege)

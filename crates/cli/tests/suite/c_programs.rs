@@ -93,6 +93,14 @@ programs! {
         a_thread_that_waits_for_events_can_be_cancelled,
         a_pending_cancellation_waits_until_a_control_call_has_returned,
     }
+    hooks {
+        a_signals_handler_may_change_a_region_whatever_it_interrupts,
+        a_childs_unmap_counts_only_if_it_shares_the_memory,
+        a_thread_may_be_cancelled_in_a_call_on_a_region,
+        the_calls_keep_their_results_and_errno,
+        an_unmap_waits_for_a_copy_that_has_stalled,
+        a_peer_that_reads_during_a_replacement_never_gets_the_new_page,
+    }
     failures {
         a_wrong_queue_pair_number_exceeds_the_retries,
         a_wrong_gid_exceeds_the_retries,

@@ -20,6 +20,7 @@ cases! {
     queues_keep_to_the_limits,
     there_are_no_atomics,
     regions_count_against_the_limit_of_locked_memory,
+    a_file_on_a_disk_cannot_be_registered_for_writing,
     a_controlled_qkey_needs_privilege,
 }
 

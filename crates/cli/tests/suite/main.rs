@@ -17,6 +17,7 @@ mod explain;
 mod faults;
 mod guest;
 mod harness;
+mod hooks;
 mod infiniband;
 mod iwarp;
 mod libfabric_cases;

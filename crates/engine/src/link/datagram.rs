@@ -45,7 +45,7 @@ impl Datagrams {
             if self.shm.pending() != 0 {
                 return Ok(Status::Blocked(Blocked::Fenced));
             }
-            let _hazard = attempt.is_queued.then(|| process.own_hazard(0));
+            let _hazard = process.hazard_for(payload, 0);
             let local = qp.gather(&request.operation, payload)?;
             let header = roce::datagram_header(qp, request, (*qpn, *qkey), queue.attributes);
             roce::send_datagram(endpoint, qp, address, &header, &local)?;

@@ -45,8 +45,6 @@ pub enum Link {
 /// The circumstances in which a request is submitted.
 #[derive(Clone, Copy)]
 pub struct Attempt {
-    /// The call that posted it may have returned, so the program may be deregistering its memory.
-    pub is_queued: bool,
     /// If it has to wait, the peer should wake the progress thread.
     pub wants_waking: bool,
     pub waited: Duration,
@@ -69,8 +67,7 @@ pub enum Delivery {
 impl Attempt {
     /// For a datagram that is not tried again, and so waits for nothing.
     pub const ONLY: Self = Self { waited: Duration::MAX, ..Self::FIRST };
-    pub const FIRST: Self =
-        Self { is_queued: false, wants_waking: false, waited: Duration::ZERO, delivery: Delivery::Whole };
+    pub const FIRST: Self = Self { wants_waking: false, waited: Duration::ZERO, delivery: Delivery::Whole };
 
     /// Whether the queue pair would wait for it.
     #[inline(always)]

@@ -3,6 +3,8 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::FileType;
+use sys::cuda::Blocks;
+use sys::pins::{self, Change, Scope};
 use sys::{Extent, FileWindow, ParentOnly, Span};
 
 use crate::error::{Error, Result};
@@ -15,6 +17,13 @@ pub struct Exportable {
     window: FileWindow,
     file: ParentOnly,
     length: u64,
+}
+
+impl Drop for Exportable {
+    fn drop(&mut self) {
+        let range = self.window.address()..self.window.address() + self.length;
+        pins::holding(Scope::Range(range.clone()), |hold| hold.record(range, Change::Unmapped));
+    }
 }
 
 impl Exportable {
@@ -45,7 +54,7 @@ pub(super) enum Attachment {
     /// Through our own mapping. The kernel does not copy to one of a true dma-buf, whose pages are its driver's.
     Mapped { window: FileWindow, is_file: bool },
     /// It is GPU memory, which cannot be mapped and does not say where it lies. Its iova is its pointer.
-    AtIova,
+    AtIova(Blocks),
 }
 
 impl Attachment {
@@ -68,8 +77,8 @@ impl Attachment {
                 "the dma-buf's size",
             )?;
         }
-        if is_dma_buf && sys::cuda::Blocks::find(Extent { address: iova, length }).map_err(Error::Gpu)?.is_some() {
-            return Ok(Self::AtIova);
+        if is_dma_buf && let Some(blocks) = Blocks::find(Extent { address: iova, length }).map_err(Error::Gpu)? {
+            return Ok(Self::AtIova(blocks));
         }
         match FileWindow::of(file, offset, length, writes) {
             Ok(window) => Ok(Self::Mapped { window, is_file }),

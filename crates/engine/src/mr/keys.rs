@@ -143,7 +143,9 @@ impl MrTable {
     }
 
     pub(super) fn forget_pages(&self, key: Rkey) {
-        self.process.own.pins.locked().remove(&key_slot(key.0));
+        // Dropping it may wait, so that comes after the lock.
+        let pin = self.process.own.pins.locked().remove(&key_slot(key.0));
+        drop(pin);
         self.process.own.gpu_blocks.locked().remove(&key_slot(key.0));
     }
 

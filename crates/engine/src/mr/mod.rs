@@ -1,5 +1,6 @@
 //! Protection domains and registered memory: regions and windows, and the keys that name them.
 
+mod checked;
 mod device_memory;
 mod dma_buf;
 mod domain;
@@ -10,10 +11,11 @@ mod window;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub use checked::Memory;
 pub use device_memory::DeviceMemory;
 pub use dma_buf::Exportable;
 pub use domain::{AddressHandle, Domain, XrcDomain};
-pub use region::{Advice, Memory, OwnedRegion, Region};
+pub use region::{Advice, OwnedRegion, Region};
 pub use window::{Window, WindowType};
 
 use crate::check::Auditor;

@@ -1,47 +1,20 @@
-//! Memory regions. No page is touched: a region is a range of addresses, checked once against the mappings, whose pages
-//! are then followed (`sys::pins`).
+//! Memory regions: their keys, from registration until they end.
 
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use shm::{Arena, Block, KeyKind, MrEntry, key_slot, lkey_of};
-use sys::cuda::Blocks;
-use sys::pins::Pin;
-use sys::{Extent, FileWindow, Inspection, RangeFault, Scratch, Unpoisoned};
-use verbs::limits::{MAX_MESSAGE, OnDemand};
+use shm::{KeyKind, MrEntry, key_slot, lkey_of};
+use sys::{Scratch, Unpoisoned};
+use verbs::limits::MAX_MESSAGE;
 use verbs::{Access, KeyFault, Sge};
 use wire::{Lkey, Rkey};
 
-use super::dma_buf::Attachment;
+use super::checked::{Checked, Memory, check_access};
 use super::keys::{KeyUse, RegionState};
-use super::locked::LockedPages;
 use super::{DeviceMemory, Domain, MrTable};
 use crate::check::Site;
 use crate::error::{Error, Result};
-
-/// Memory that a program gives over to requests, its peers' included.
-#[derive(Clone, Copy, Debug)]
-pub struct Memory {
-    extent: Extent,
-    is_watched: bool,
-}
-
-impl Memory {
-    /// # Safety
-    /// Until its region is deregistered, the range may be read and written at any time, as far as the region's access
-    /// flags allow. Unless it is paged on demand or [`Self::unwatched`], its pages stay while requests name it, or
-    /// [`sys::pins`] is told first.
-    pub unsafe fn new(address: u64, length: u64) -> Self {
-        Self { extent: Extent { address, length }, is_watched: true }
-    }
-
-    /// Its pages may go unseen, so only the kernel will touch them.
-    pub fn unwatched(self) -> Self {
-        Self { is_watched: false, ..self }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -56,134 +29,6 @@ pub struct Region {
     rkey: Rkey,
 }
 
-fn check_access(access: Access) -> Result<()> {
-    let changes = access & (Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-    if !changes.is_empty() && !access.contains(Access::LOCAL_WRITE) {
-        Err(Error::NeedsLocalWrite(changes))
-    } else if access.contains(Access::FLUSH_PERSISTENT) {
-        Err(Error::Unsupported("persistent memory"))
-    } else {
-        Ok(())
-    }
-}
-
-/// A range that may be registered.
-struct Checked {
-    memory: Extent,
-    start: u64,
-    access: Access,
-    /// The description of its file, if peers could map that.
-    backing: Option<Block>,
-    /// Present if its pages are to be followed, and says whether they are shared.
-    is_shared: Option<bool>,
-    locked: LockedPages,
-    gpu_blocks: Option<Arc<Blocks>>,
-    mapping: Option<FileWindow>,
-}
-
-impl Checked {
-    /// Memory of our own, which stays.
-    fn own(memory: Extent, access: Access) -> Self {
-        let (backing, is_shared, locked, gpu_blocks, mapping) = Default::default();
-        Self { memory, start: 0, access, backing, is_shared, locked, gpu_blocks, mapping }
-    }
-
-    /// `None` unless the memory is a GPU driver's, given what its mappings say.
-    fn of_gpu(
-        Memory { extent: memory, is_watched }: Memory,
-        access: Access,
-        found: &Result<Inspection, RangeFault>,
-    ) -> Result<Option<Self>> {
-        if matches!(found, Ok(Inspection { is_of_gpu: false, .. })) {
-            return Ok(None);
-        }
-        match Blocks::find(memory).map_err(Error::Gpu)? {
-            Some(blocks) if blocks.is_host && found.is_ok() && is_watched => {
-                Ok(Some(Self { is_shared: Some(true), ..Self::own(memory, access | Access::OWNER_ONLY) }))
-            }
-            Some(blocks) => {
-                let access = access | Access::MAY_FAULT | Access::OWNER_ONLY | Access::ON_GPU;
-                Ok(Some(Self { gpu_blocks: Some(Arc::new(blocks)), ..Self::own(memory, access) }))
-            }
-            None if found.is_ok() => Err(Error::OtherGpu),
-            None => Ok(None),
-        }
-    }
-
-    /// Requests will call its first byte `start`. It `is_counted` if its pages count as locked already.
-    fn new(
-        table: &MrTable,
-        whole @ Memory { extent: memory, is_watched }: Memory,
-        start: u64,
-        access: Access,
-        is_counted: bool,
-    ) -> Result<Self> {
-        check_access(access)?;
-        let (start, settings) = (if access.contains(Access::ZERO_BASED) { 0 } else { start }, &table.process.settings);
-        // As in Linux, a region that may get windows counts as writable.
-        let writes = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-        if memory.length == 0 {
-            return Err(Error::invalid("the length", 0, "at least 1"));
-        } else if memory.address.max(start).checked_add(memory.length).is_none() {
-            return Err(Error::Rule("the range runs past the end of the address space"));
-        } else if access.contains(Access::ON_DEMAND) {
-            settings.require(settings.limits.on_demand != OnDemand::None, "on-demand paging")?;
-            settings.require(
-                settings.limits.on_demand == OnDemand::Implicit || memory.length != u64::MAX,
-                "implicit on-demand paging",
-            )?;
-            if !is_watched {
-                return Ok(Self { start, ..Self::own(memory, access | Access::MAY_FAULT) });
-            }
-        }
-        let found = table.mappings.inspect(memory, writes);
-        if let Some(on_gpu) = Self::of_gpu(whole, access, &found)? {
-            return Ok(Self { start, ..on_gpu });
-        } else if access.contains(Access::ON_DEMAND) {
-            // While all of it stays mapped, the processor pages it in as well as the kernel would.
-            let is_followed = table.auditor.is_none();
-            let is_shared = found.ok().filter(|found| is_followed && !found.may_shrink).map(|found| found.is_shared);
-            let access = if is_shared.is_some() { access } else { access | Access::MAY_FAULT };
-            return Ok(Self { start, is_shared, ..Self::own(memory, access) });
-        }
-        Error::at_most("the length", memory.length, settings.limits.mr_size, "max_mr_size")
-            .map_err(|error| settings.blame_card(error))?;
-        let locked = if is_counted { LockedPages::default() } else { LockedPages::new(settings, memory)? };
-        let found = found.map_err(Error::Range)?;
-        let may_fault = found.may_shrink || !is_watched || table.auditor.is_some();
-        let describe = |backing| {
-            table
-                .process
-                .allocate(Arena::BACKING_BYTES)
-                .inspect(|block| table.process.arena.describe_backing(block, &backing))
-        };
-        let (access, backing) =
-            (if may_fault { access | Access::MAY_FAULT } else { access }, found.backing.map(describe).transpose()?);
-        Ok(Self { start, backing, is_shared: Some(found.is_shared), locked, ..Self::own(memory, access) })
-    }
-
-    fn publish(&self, table: &MrTable, rkey: Rkey, kind: KeyKind, domain: u32) -> MrEntry {
-        let (&Self { memory, start, access, .. }, own) = (self, &table.process.own);
-        let entry = MrEntry {
-            rkey,
-            kind,
-            domain,
-            access,
-            start,
-            memory,
-            backing: self.backing.as_ref().map_or(0, |block| block.offset),
-        };
-        if let Some(blocks) = &self.gpu_blocks {
-            own.gpu_blocks.locked().insert(key_slot(rkey.0), blocks.clone());
-            own.arena.published.has_gpu_memory.store(1, Relaxed);
-        }
-        table.record(rkey).iter().for_each(|record| record.publish(&entry));
-        let pin = self.is_shared.map(|is_shared| Pin::new(memory, is_shared, own.clone(), rkey.0));
-        own.pins.locked().extend(pin.map(|pin| (key_slot(rkey.0), pin)));
-        entry
-    }
-}
-
 impl Region {
     /// Requests name the first byte as `start`, or as zero if the access is zero-based.
     pub fn new(domain: &Arc<Domain>, memory: Memory, start: u64, access: Access) -> Result<Self> {
@@ -191,31 +36,16 @@ impl Region {
         Self::register(domain, KeyKind::Region, Checked::new(&domain.table, memory, start, access, false)?, None)
     }
 
-    /// `length` bytes of a dma-buf from `offset` on, whose first requests name as `iova`. The descriptor may then be closed.
+    /// `place` is an offset into a dma-buf, a length, and the iova by which requests name the first byte. The descriptor
+    /// may then be closed.
     pub fn of_dma_buf(
         domain: &Arc<Domain>,
         file: BorrowedFd<'_>,
-        (offset, length, iova): (u64, u64, u64),
+        place: (u64, u64, u64),
         access: Access,
     ) -> Result<Self> {
         domain.context.check_works()?;
-        check_access(access)?;
-        let checked = |address, access| {
-            let memory = Memory { extent: Extent { address, length }, is_watched: true };
-            Checked::new(&domain.table, memory, iova, access - Access::ON_DEMAND, true)
-        };
-        let writes = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-        let checked = match Attachment::new(file, (offset, length, iova), writes)? {
-            Attachment::AtIova => checked(iova, access)?,
-            Attachment::Mapped { window, is_file: true } => {
-                let checked = checked(window.address(), access)?;
-                Checked { mapping: Some(window), ..checked }
-            }
-            Attachment::Mapped { window, is_file: false } => {
-                let own = Checked::own(Extent { address: window.address(), length }, access | Access::OWNER_ONLY);
-                Checked { start: iova, mapping: Some(window), ..own }
-            }
-        };
+        let checked = Checked::of_dma_buf(&domain.table, file, place, access)?;
         Self::register(domain, KeyKind::Region, checked, None)
     }
 
@@ -300,9 +130,8 @@ impl Region {
         let (old, true) = self.unbound_entry()? else {
             return Err(Error::Rule("only a region of ordinary memory can be changed"));
         };
-        let was_watched =
-            self.table.record(self.rkey).is_some_and(|record| !record.access().contains(Access::MAY_FAULT));
-        let same = (Memory { extent: old.memory, is_watched: was_watched }, old.start);
+        let is_watched = self.table.process.own.pins.locked().contains_key(&key_slot(self.rkey.0));
+        let same = (Memory { extent: old.memory, is_watched, is_pinned: false }, old.start);
         let is_same = memory.is_none();
         let (memory, start) = memory.map_or(same, |memory| (memory, memory.extent.address));
         let mut checked =

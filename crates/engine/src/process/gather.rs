@@ -43,7 +43,8 @@ pub struct Gather<'a> {
     pub length: u32,
     /// The key of an entry that the processor must not touch: it is paged on demand, or lies on a GPU.
     pub on_demand: Option<Lkey>,
-    pub is_on_gpu: bool,
+    /// The flags of [`Access::STAGED`] that any entry has.
+    pub staged: Access,
 }
 
 impl<'a> Gather<'a> {
@@ -76,7 +77,7 @@ impl<'a> Gather<'a> {
                         process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;
                     if kind.contains(Access::MAY_FAULT) {
                         local.on_demand = Some(sge.lkey);
-                        local.is_on_gpu |= kind.contains(Access::ON_GPU);
+                        local.staged |= kind & Access::STAGED;
                     }
                     local.push(span);
                 }
@@ -157,8 +158,8 @@ impl<'a> Gather<'a> {
         direction: Direction,
         other: Span<'_>,
     ) -> Result<(), Failure> {
-        let kind = if self.is_on_gpu { Access::MAY_FAULT | Access::ON_GPU } else { Access::MAY_FAULT };
-        let copied = Ranges::of_spans(process, spans, kind).copy_own(process, direction, other);
+        let copied =
+            Ranges::of_spans(process, spans, Access::MAY_FAULT | self.staged).copy_own(process, direction, other);
         copied.map_err(|fault| Failure::Key(self.on_demand.unwrap_or_default(), fault))
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::*;
 
 use rustix::io::Errno;
 use shm::{KeyUser, Resolved};
-use sys::{Direction, Extent, PeerMemory, Revocable, Revoked, Span, Unpoisoned};
+use sys::{Direction, Extent, PeerMemory, Revocable, Revoked, Span};
 use verbs::{Access, KeyFault, NakReason, Sge};
 use wire::Lkey;
 
@@ -214,7 +214,7 @@ impl<'a> Ranges<'a> {
         } else if self.kind.contains(Access::ON_GPU) {
             // SAFETY: the ranges are registered, and this process's.
             return unsafe { super::gpu::transfer(process, &self.extents, direction, local) };
-        } else if let Some(memory) = owner.usable_cross_memory() {
+        } else if let Some(memory) = owner.usable_cross_memory().filter(|_| !self.kind.contains(Access::PROTECTED)) {
             // SAFETY: the ranges are registered.
             let outcome = unsafe { memory.transfer(guard, direction, local, &self.extents) };
             match outcome.map_err(|error| owner.classify(&error, self.guard)) {
@@ -257,22 +257,12 @@ impl Peer {
     ) -> Result<Range<'_>, KeyFault> {
         let guard = self.arena.published.guard.load(SeqCst);
         let resolved = self.arena.resolve(key, user, address, length.into(), needs)?;
-        if resolved.entry.access.intersects(Access::LOST_PAGES | Access::ON_GPU)
-            && self.is_own()
-            && !self.is_whole(resolved.entry.region_slot(), resolved.extent)
-        {
-            return Err(KeyFault::Unmapped);
+        let mut range = Range { owner: self, resolved, guard };
+        if resolved.entry.access.intersects(Access::LOST_PAGES | Access::ON_GPU) && self.is_own() {
+            range.resolved.entry.access =
+                self.access_if_whole(resolved.entry.region_slot(), resolved.entry.access, resolved.extent)?;
         }
-        Ok(Range { owner: self, resolved, guard })
-    }
-
-    #[cold]
-    fn is_whole(&self, region: usize, extent: Extent) -> bool {
-        let blocks = self.gpu_blocks.locked().get(&region).cloned();
-        match blocks {
-            Some(blocks) => blocks.is_whole(extent),
-            None => self.pins.locked().get(&region).is_some_and(|pin| pin.is_whole(extent)),
-        }
+        Ok(range)
     }
 
     /// Whether this process can copy to its memory, as far as it knows.

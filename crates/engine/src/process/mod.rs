@@ -5,6 +5,7 @@ mod gather;
 mod gpu;
 mod memory;
 mod node;
+mod pages;
 mod peer;
 mod presence;
 mod withdrawal;
@@ -21,7 +22,7 @@ pub use peer::{Mapped, Peer, own_memory_file};
 use shm::{Arena, Block, Hazard, Heap, KeyScope, LockOwner, ProcessId};
 use sys::reserve::Reserve;
 use sys::{Backoff, Generation, Lock, Segment, Unpoisoned};
-use verbs::{Address, AddressAttributes};
+use verbs::{Address, AddressAttributes, Payload};
 use wire::Gid;
 
 use crate::error::{Error, Result};
@@ -203,6 +204,12 @@ impl Process {
                 None => backoff.wait(),
             }
         }
+    }
+
+    /// The same for a request's own bytes, if they lie in regions.
+    #[inline(always)]
+    pub fn hazard_for(&self, payload: Payload<'_>, serial: u32) -> Option<Hazard<'_>> {
+        if matches!(payload, Payload::Gather(_)) { Some(self.own_hazard(serial)) } else { None }
     }
 
     /// Wakes the processes whose requests wait on this one. Their timers do for one that it has not met, as asking the

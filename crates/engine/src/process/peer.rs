@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use agent::{Capture, Credentials};
@@ -36,9 +36,11 @@ pub struct Peer {
     pub shares_xrc_domain: AtomicBool,
     /// Fetched only when needed, as it costs a descriptor.
     pub(super) memory_file: OnceLock<Option<PeerMemory>>,
-    /// These three are only for this process itself. The pins and blocks are by key slot.
+    /// These four are only for this process itself. The pins and blocks are by key slot.
     pub(super) guard: Mutex<Option<Guard>>,
-    pub pins: Mutex<HashMap<usize, Pin>>,
+    /// The last request that was still under way when a call that took pages away stopped waiting for it.
+    pub(super) abandoned: AtomicU64,
+    pub pins: Mutex<HashMap<usize, Arc<Pin>>>,
     pub gpu_blocks: Mutex<HashMap<usize, Arc<sys::cuda::Blocks>>>,
     mapped: Mutex<HashMap<usize, Arc<Mapped>>>,
 }
@@ -127,6 +129,7 @@ impl Peer {
             shares_xrc_domain: AtomicBool::new(false),
             memory_file: OnceLock::new(),
             guard: Mutex::default(),
+            abandoned: AtomicU64::new(0),
             pins: Mutex::default(),
             gpu_blocks: Mutex::default(),
             mapped: Mutex::default(),

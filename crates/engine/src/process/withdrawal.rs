@@ -3,16 +3,13 @@
 use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
-use shm::{HazardValue, LockOwner, ProcessId, key_slot};
-use sys::{Guard, Unpoisoned, pins};
-use verbs::Access;
+use shm::{HazardValue, Holder, LockOwner, ProcessId};
+use sys::{Guard, Unpoisoned};
 
 use super::{Peer, Process};
 
 /// A peer that has been in one request for this long counts as stopped, even if the kernel does not say so.
-const LONGEST_REQUEST: Duration = Duration::from_secs(1);
-/// How long a call that takes pages away waits for a copy that has begun.
-const LONGEST_COPY: Duration = Duration::from_millis(100);
+pub(super) const LONGEST_REQUEST: Duration = Duration::from_secs(1);
 
 impl Process {
     /// Waits for the requests under way that `concerns` picks, and revokes those of a stopped peer.
@@ -21,13 +18,11 @@ impl Process {
     /// otherwise returns false.
     pub fn stop_requests(&self, patient: bool, concerns: impl Fn(HazardValue) -> bool) -> bool {
         let (mut since, mut is_revoked, mut is_complete) = (None, false, true);
-        self.arena.live.hazards.wait(concerns, |holder| {
-            let is_stopped = |peer: &Peer| matches!(sys::process_state(peer.pid), Some('T' | 't'));
+        self.arena.live.hazards.wait(concerns, |Holder { process: holder, .. }| {
             let is_late = since.get_or_insert_with(Instant::now).elapsed() > LONGEST_REQUEST;
             if self.is_gone(holder) {
                 false
-            } else if holder == self.id || !is_late && !self.peer(holder.number()).is_some_and(|peer| is_stopped(&peer))
-            {
+            } else if holder == self.id || !is_late && self.stopped(holder).is_none() {
                 true
             } else if !is_revoked {
                 // It must be seen stopped once more, as it may have begun its copy before this.
@@ -67,7 +62,7 @@ impl Process {
     /// Waits for those requests however long they take. `complain` is called once, after a second, with the peer's pid.
     pub fn wait_for_requests(&self, concerns: impl Fn(HazardValue) -> bool, complain: impl FnOnce(u32)) {
         let (mut since, mut complain) = (None, Some(complain));
-        self.arena.live.hazards.wait(concerns, |holder| {
+        self.arena.live.hazards.wait(concerns, |Holder { process: holder, .. }| {
             if since.get_or_insert_with(Instant::now).elapsed() > LONGEST_REQUEST {
                 complain
                     .take()
@@ -87,29 +82,11 @@ impl Peer {
     }
 
     /// Gives this process a new guard. A peer's copy that has yet to begin then fails, and the peer checks it again.
+    /// It waits for no lock, as a signal's handler may call it, and returns false if it must be tried again.
     pub(super) fn revoke(&self) -> bool {
-        let mut current = self.guard.locked();
-        let Ok(fresh) = Guard::new() else { return false };
+        let (Ok(mut current), Ok(fresh)) = (self.guard.try_lock(), Guard::new()) else { return false };
         self.arena.published.guard.store(fresh.address(), SeqCst);
         *current = Some(fresh);
         true
-    }
-}
-
-impl pins::Owner for Peer {
-    fn restrict(&self, key: u32, has_lost: bool) {
-        if let Ok(record) = self.arena.key_record(key_slot(key)) {
-            // A region that is paged on demand follows its addresses to whatever is mapped there next.
-            let has_lost = has_lost && !record.access().contains(Access::ON_DEMAND);
-            record.restrict(if has_lost { Access::MAY_FAULT | Access::LOST_PAGES } else { Access::MAY_FAULT });
-        }
-    }
-
-    fn wait_for_copies(&self) {
-        let mut since = None;
-        self.arena.live.hazards.wait(
-            |_| true,
-            |_| since.get_or_insert_with(|| (self.revoke(), Instant::now())).1.elapsed() < LONGEST_COPY,
-        );
     }
 }

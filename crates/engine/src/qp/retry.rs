@@ -100,7 +100,7 @@ impl SendQueue {
                 is_time.then(|| now - waiting.since)?
             }
         };
-        Some(Attempt { is_queued: true, wants_waking, waited, ..Attempt::FIRST })
+        Some(Attempt { wants_waking, waited, ..Attempt::FIRST })
     }
 }
 

@@ -173,3 +173,57 @@ pub unsafe fn system_call_unless(
     }
     .map(|()| result as isize)
 }
+
+/// Returns the kernel's own answer, in which an error is its negated number. It leaves errno alone.
+///
+/// # Safety
+/// The call is safe with these arguments.
+#[inline(always)]
+pub unsafe fn system_call(number: i64, arguments: [usize; 6]) -> isize {
+    let result: usize;
+    // SAFETY: the caller vouches for the call.
+    unsafe {
+        asm!(
+            "svc 0",
+            in("x8") number, inout("x0") arguments[0] => result, in("x1") arguments[1], in("x2") arguments[2],
+            in("x3") arguments[3], in("x4") arguments[4], in("x5") arguments[5],
+            options(nostack),
+        );
+    }
+    result as isize
+}
+
+pub const LONGEST_JUMP: usize = 20;
+
+/// Makes a function jump to `to`, unless it begins with a jump or a breakpoint already. The jump is one instruction where
+/// that reaches, as a thread may be in the system call that follows it.
+///
+/// # Safety
+/// [`LONGEST_JUMP`] bytes at `entry` are writable, and are the function's or its padding.
+pub unsafe fn write_jump(entry: usize, to: usize) {
+    const BTI_C: u32 = 0xd503_245f;
+    const LDR_X16: u32 = 0x5800_0050;
+    const BR_X16: u32 = 0xd61f_0200;
+    // SAFETY: the caller vouches for the bytes. Each word is flushed to where instructions are fetched from.
+    unsafe {
+        let at = (entry as *mut u32).add(usize::from(*(entry as *const u32) == BTI_C));
+        // `b`, `brk`, a load from a literal, and the `movz` with a shift by which others begin to build an address.
+        let others = [
+            (0xfc00_0000, 0x1400_0000),
+            (0xffe0_0000, 0xd420_0000),
+            (0xff00_0000, 0x5800_0000),
+            (0xffe0_0000, 0xd2e0_0000),
+        ];
+        if others.iter().any(|&(mask, bits)| *at & mask == bits) {
+            return;
+        }
+        let distance = to.wrapping_sub(at.addr()) as isize / 4;
+        let (near, far) =
+            ([0x1400_0000 | distance as u32 & 0x03ff_ffff], [LDR_X16, BR_X16, to as u32, (to >> 32) as u32]);
+        let code = if (-1 << 25..1 << 25).contains(&distance) { &near[..] } else { &far };
+        for (index, &word) in code.iter().enumerate().rev() {
+            at.add(index).write_volatile(word);
+            asm!("dc cvau, {0}", "dsb ish", "ic ivau, {0}", "dsb ish", "isb", in(reg) at.add(index), options(nostack));
+        }
+    }
+}

@@ -170,3 +170,50 @@ pub unsafe fn system_call_unless(
     }
     .map(|()| result)
 }
+
+/// Returns the kernel's own answer, in which an error is its negated number. It leaves errno alone.
+///
+/// # Safety
+/// The call is safe with these arguments.
+#[inline(always)]
+pub unsafe fn system_call(number: i64, arguments: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the caller vouches for the call.
+    unsafe {
+        asm!(
+            "syscall",
+            inout("rax") number as isize => result, in("rdi") arguments[0], in("rsi") arguments[1], in("rdx") arguments[2],
+            in("r10") arguments[3], in("r8") arguments[4], in("r9") arguments[5], out("rcx") _, out("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
+
+pub const LONGEST_JUMP: usize = 16;
+
+/// Makes a function jump to `to`, unless it begins with a jump or a breakpoint already. The jump has 5 bytes where that
+/// reaches, as a thread may be in the system call that follows them.
+///
+/// # Safety
+/// [`LONGEST_JUMP`] bytes at `entry` are writable, and are the function's or its padding.
+pub unsafe fn write_jump(entry: usize, to: usize) {
+    const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        let at = entry + if *(entry as *const [u8; 4]) == ENDBR64 { ENDBR64.len() } else { 0 };
+        let mut code = *(at as *const [u8; 8]);
+        if matches!(code, [0xe9 | 0xcc, ..] | [0xff, 0x25, ..] | [0x48, 0xb8, ..] | [0x49, 0xbb, ..]) {
+            return;
+        } else if let Ok(distance) = i32::try_from(to.wrapping_sub(at + 5) as isize) {
+            code[0] = 0xe9;
+            code[1..5].copy_from_slice(&distance.to_le_bytes());
+        } else {
+            // `mov rax, to` and `jmp rax`.
+            let [a, b, c, d, e, f, g, h] = to.to_le_bytes();
+            ((at + 8) as *mut [u8; 4]).write([g, h, 0xff, 0xe0]);
+            code = [0x48, 0xb8, a, b, c, d, e, f];
+        }
+        (at as *mut u64).write_unaligned(u64::from_le_bytes(code));
+    }
+}

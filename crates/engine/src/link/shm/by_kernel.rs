@@ -198,9 +198,7 @@ impl ShmLink {
             return Ok(Status::Blocked(blocked));
         }
         let (qp, psn) = (queue.qp, queue.attributes.send_psn);
-        // Deregistration must wait for anything that writes our memory, and for what the program cannot know is running.
-        let _hazard =
-            (attempt.is_queued || request.operation.fills_local_memory()).then(|| qp.process.own_hazard(psn.get()));
+        let _hazard = qp.process.hazard_for(payload, psn.get());
         with_bytes(qp, request, payload, |local| {
             let transfer = Transfer { qp, request, local, attempt };
             let (length, packets, to) = match request.destination {

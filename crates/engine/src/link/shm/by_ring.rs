@@ -153,7 +153,7 @@ impl ShmLink {
         // One that could depend on an answer waits for that to have landed.
         let is_fenced =
             self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE));
-        let suits_kernel = local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.is_on_gpu;
+        let suits_kernel = local.on_demand.is_some() && total > LONGEST_BY_KERNEL && local.staged.is_empty();
         if is_fenced || suits_kernel && urge == Urge::Preferred {
             return Ok(None);
         }
@@ -356,8 +356,14 @@ fn push_fragment(
 ) -> Result<bool, Failure> {
     let Some(ring) = ring else { return Ok(false) };
     let left = entry.data.total - offset;
-    (entry.length, entry.data.offset) =
-        (if left <= FRAGMENT { left } else { left.min(ring.longest_fragment(local.is_on_gpu)) }, offset);
+    (entry.length, entry.data.offset) = (
+        if left <= FRAGMENT {
+            left
+        } else {
+            left.min(ring.longest_fragment(local.staged.contains(verbs::Access::ON_GPU)))
+        },
+        offset,
+    );
     ring.push(
         (pair, senders),
         entry,

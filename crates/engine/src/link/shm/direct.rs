@@ -144,7 +144,7 @@ impl Memory for Direct<'_> {
         self.check_unchanged()?;
         self.used_kernel = true;
         if self.local.on_demand.is_some() {
-            if (self.local.is_on_gpu || ranges.kind.contains(Access::ON_GPU)) && !ranges.need_owner() {
+            if (self.local.staged | ranges.kind).intersects(Access::STAGED) && !ranges.need_owner() {
                 return self.copy_through_host(ranges, direction, bytes);
             }
             ranges.kind |= Access::MAY_FAULT;

@@ -147,8 +147,7 @@ impl ShmLink {
     ) -> Result<Status, Failure> {
         let qp = queue.qp;
         if self.suits_ring(qp, request, attempt) {
-            // Deregistration must wait for what the program cannot know is running.
-            let _hazard = attempt.is_queued.then(|| qp.process.own_hazard(queue.attributes.send_psn.get()));
+            let _hazard = qp.process.hazard_for(payload, queue.attributes.send_psn.get());
             let pushed = with_bytes(
                 qp,
                 request,

@@ -168,8 +168,8 @@ impl Memory for Serving<'_> {
         match (direction, bytes) {
             // A ring that has been revoked is never used again, so a late answer does no harm.
             (Direction::FromPeer, _) => ranges.transfer(self.process, direction, bytes).map_err(Unserved::Memory),
-            // Nobody else can reach a GPU's memory, so nobody could have finished this request or passed it meanwhile.
-            _ if ranges.kind.contains(Access::ON_GPU) => {
+            // Nobody else can reach such memory, so nobody could have finished this request or passed it meanwhile.
+            _ if ranges.kind.intersects(Access::STAGED) => {
                 ranges.transfer(self.process, direction, bytes).map_err(Unserved::Memory)
             }
             (_, &[bytes]) if ranges.kind.contains(Access::MAY_FAULT) => self.fill_by_kernel(ranges, bytes),
