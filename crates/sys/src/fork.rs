@@ -46,7 +46,14 @@ impl Generation {
 }
 
 /// A static value that starts afresh in a forked child, where the parent's may be locked by a thread that is gone.
-pub struct PerProcess<T>(AtomicPtr<(Generation, T)>);
+pub struct PerProcess<T>(AtomicPtr<Value<T>>);
+
+struct Value<T> {
+    generation: Generation,
+    value: T,
+    /// Keeps a leak checker from reporting the parent's.
+    _inherited: *mut Self,
+}
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     #[expect(clippy::new_without_default, reason = "only statics make sense")]
@@ -57,7 +64,7 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     /// The value if this process has made one. It never allocates, so a signal's handler may call it.
     pub fn peek(&self) -> Option<&'static T> {
         // SAFETY: the pointer is null or comes from a leaked box.
-        let (generation, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        let Value { generation, value, .. } = unsafe { self.0.load(Acquire).as_ref() }?;
         generation.is_current().then_some(value)
     }
 
@@ -66,9 +73,13 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
             let seen = self.0.load(Acquire);
             // SAFETY: the pointer is null or comes from a leaked box.
             match unsafe { seen.as_ref() } {
-                Some((generation, value)) if generation.is_current() => return value,
+                Some(Value { generation, value, .. }) if generation.is_current() => return value,
                 _ => {
-                    let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+                    let fresh = Box::into_raw(Box::new(Value {
+                        generation: Generation::current(),
+                        value: T::default(),
+                        _inherited: seen,
+                    }));
                     let _ = self.0.compare_exchange(seen, fresh, AcqRel, Relaxed);
                 }
             }

@@ -101,10 +101,13 @@ impl Access {
     pub const ON_GPU: Self = Self::from_bits_retain(1 << 28);
     /// No flag of verbs: the program has protected pages, so only `/proc/self/mem` reaches them. It comes with the same two.
     pub const PROTECTED: Self = Self::from_bits_retain(1 << 27);
+    /// No flag of verbs: the program may protect pages unseen, so a copy that faults is tried again as if it had.
+    pub const UNWATCHED: Self = Self::from_bits_retain(1 << 26);
     /// Memory that can only be copied to and from ordinary memory of its own process.
     pub const STAGED: Self = Self::ON_GPU.union(Self::PROTECTED);
     /// What kind of memory a region has, which its windows share.
-    pub const KIND: Self = Self::MAY_FAULT.union(Self::LOST_PAGES).union(Self::OWNER_ONLY).union(Self::STAGED);
+    pub const KIND: Self =
+        Self::MAY_FAULT.union(Self::LOST_PAGES).union(Self::OWNER_ONLY).union(Self::STAGED).union(Self::UNWATCHED);
 
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)

@@ -232,30 +232,35 @@ static void make_refused_calls(uint8_t *memory)
 
 static void *write_only(void) { return mmap(NULL, SIZE, PROT_WRITE, PRIVATE, -1, 0); }
 
-static const struct keep {
+struct keep {
     const char *name;
     void *(*make)(void);
     void (*change)(uint8_t *);
-} keeps[] = {
+};
+
+static const struct keep protections[] = {
     {"PROT_READ", mapped, make_read_only},
     {"PROT_NONE", mapped, forbid},
     {"mprotect and back", mapped, forbid_and_allow},
+    {"mprotect of memory that was only writable", write_only, make_read_only},
+};
+
+static const struct keep other_keeps[] = {
     {"MADV_FREE", mapped, advise_free},
     {"calls that were refused", mapped, make_refused_calls},
     {"mremap that grows", mapped, grow},
     {"madvise on shared memory", attached, discard},
     {"the same mapping over it", of_a_file, map_the_file_over},
     {"munmap and the same mapping", of_a_file, map_the_file_again},
-    {"mprotect of memory that was only writable", write_only, make_read_only},
 };
 
 enum { WRITTEN = MIDDLE, READ = MIDDLE + 128, DELIVERED = MIDDLE + 256, WORD = MIDDLE + 384 };
 
 /* Both sides make each change, and then bytes move by every kind of request. */
-CASE(calls_that_take_no_page_leave_a_region_working)
+static void keep_pages(const struct keep *keeps, size_t count)
 {
     split();
-    for (size_t round = 0; round < 2 * COUNT(keeps); round++) {
+    for (size_t round = 0; round < 2 * count; round++) {
         const struct keep *keep = &keeps[round / 2];
         doing("after %s%s", keep->name, round % 2 ? ", under steady traffic" : "");
         uint8_t *memory = keep->make();
@@ -285,6 +290,9 @@ CASE(calls_that_take_no_page_leave_a_region_working)
         close_end(e);
     }
 }
+
+CASE(protecting_private_pages_leaves_a_region_working) { keep_pages(protections, COUNT(protections)); }
+CASE(calls_that_take_no_page_leave_a_region_working) { keep_pages(other_keeps, COUNT(other_keeps)); }
 
 static size_t present_pages(void *memory)
 {

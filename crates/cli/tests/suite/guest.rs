@@ -88,6 +88,7 @@ programs! {
         a_receive_reaches_no_lost_page: however_memory_is_reached Link::WITHOUT_CM,
         a_send_takes_nothing_from_a_lost_page: however_memory_is_reached Link::WITHOUT_CM,
         a_read_puts_nothing_in_a_lost_page: however_memory_is_reached Link::WITHOUT_CM,
+        protecting_private_pages_leaves_a_region_working: however_memory_is_reached Link::WITHOUT_CM,
         calls_that_take_no_page_leave_a_region_working: however_memory_is_reached Link::WITHOUT_CM,
         registering_faults_pages_in_unless_it_is_on_demand: as_user [OneHost],
         registering_fails_where_pages_cannot_be_had: as_user [OneHost],

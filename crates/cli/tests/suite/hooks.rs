@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::c_programs::check_case;
-use crate::harness::{Fabric, compile};
+use crate::harness::{Fabric, compile, require};
 
 fn library(name: &str, package: &str) -> String {
     let path = format!("/usr/lib/{}-linux-gnu/{name}", std::env::consts::ARCH);
@@ -62,4 +62,19 @@ fn libfabric_and_we_both_see_a_block_go_under_each_of_its_monitors() {
         let fabric = Fabric::new().with_variable("FI_MR_CACHE_MONITOR", monitor);
         run(&fabric, "$LD_PRELOAD libc.so.6", "neighbours", "beside_libfabric");
     }
+}
+
+#[test]
+fn protected_pages_work_under_address_sanitizer() {
+    let preload = format!("$LD_PRELOAD {}", library("libasan.so.8", "libasan8"));
+    run(&Fabric::new(), &preload, "pages", "protecting_private_pages_leaves_a_region_working");
+}
+
+/// No call is seen there.
+#[test]
+fn protected_pages_work_under_valgrind() {
+    require("valgrind", "valgrind");
+    let fabric = Fabric::new();
+    let (program, case) = (fabric.install(&compile("pages")), "protecting_private_pages_leaves_a_region_working");
+    check_case(&fabric.start(&["valgrind", "-q", "--tool=none", &program, case]).succeed());
 }

@@ -154,6 +154,7 @@ impl Checked {
             block.inspect(|block| table.process.arena.describe_backing(block, &backing))
         };
         let named = if is_plain(&found) { named } else { named.with(Access::MAY_FAULT) };
+        let named = if is_watched { named } else { named.with(Access::UNWATCHED) };
         let backing = found.backing.take().map(describe).transpose()?;
         Ok(Self { backing, followed: is_watched.then_some(found), locked, ..named })
     }

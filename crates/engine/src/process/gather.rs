@@ -41,10 +41,10 @@ impl<'a> std::ops::Deref for Spans<'a> {
 pub struct Gather<'a> {
     pub spans: Spans<'a>,
     pub length: u32,
-    /// The key of an entry that the processor must not touch: it is paged on demand, or lies on a GPU.
+    /// The key of an entry that the processor must not touch, as it may fault.
     pub on_demand: Option<Lkey>,
-    /// The flags of [`Access::STAGED`] that any entry has.
-    pub staged: Access,
+    /// The flags of [`Access::KIND`] that any such entry has.
+    pub kind: Access,
 }
 
 impl<'a> Gather<'a> {
@@ -77,7 +77,7 @@ impl<'a> Gather<'a> {
                         process.span(sge, domain, needs).map_err(|fault| Failure::Key(sge.lkey, fault))?;
                     if kind.contains(Access::MAY_FAULT) {
                         local.on_demand = Some(sge.lkey);
-                        local.staged |= kind & Access::STAGED;
+                        local.kind |= kind;
                     }
                     local.push(span);
                 }
@@ -159,7 +159,7 @@ impl<'a> Gather<'a> {
         other: Span<'_>,
     ) -> Result<(), Failure> {
         let copied =
-            Ranges::of_spans(process, spans, Access::MAY_FAULT | self.staged).copy_own(process, direction, other);
+            Ranges::of_spans(process, spans, Access::MAY_FAULT | self.kind).copy_own(process, direction, other);
         copied.map_err(|fault| Failure::Key(self.on_demand.unwrap_or_default(), fault))
     }
 

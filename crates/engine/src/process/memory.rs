@@ -219,6 +219,8 @@ impl<'a> Ranges<'a> {
             let outcome = unsafe { memory.transfer(guard, direction, local, &self.extents) };
             match outcome.map_err(|error| owner.classify(&error, self.guard)) {
                 Err(MemoryFault::Denied) => owner.cross_memory_denied.store(true, Relaxed),
+                Err(MemoryFault::Unmapped)
+                    if self.kind.contains(Access::UNWATCHED) && owner.memory_file(process).is_some() => {}
                 outcome => return outcome,
             }
         }

@@ -8,7 +8,8 @@ use shm::{Ring, Server as Presence, process_of, slot_of};
 use smallvec::SmallVec;
 use sys::{Direction, LockGuard, clock};
 use verbs::{
-    Destination, Failure, ImmOrInvalidate, NoResponse, Operation, Payload, Reach, SendFlags, SendRequest, Transport,
+    Access, Destination, Failure, ImmOrInvalidate, NoResponse, Operation, Payload, Reach, SendFlags, SendRequest,
+    Transport,
 };
 use wire::Qpn;
 
@@ -153,7 +154,8 @@ impl ShmLink {
         // One that could depend on an answer waits for that to have landed.
         let is_fenced =
             self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE));
-        let suits_kernel = local.on_demand.is_some() && total > LONGEST_BY_KERNEL && local.staged.is_empty();
+        let suits_kernel =
+            local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.kind.intersects(Access::STAGED);
         if is_fenced || suits_kernel && urge == Urge::Preferred {
             return Ok(None);
         }
@@ -357,11 +359,7 @@ fn push_fragment(
     let Some(ring) = ring else { return Ok(false) };
     let left = entry.data.total - offset;
     (entry.length, entry.data.offset) = (
-        if left <= FRAGMENT {
-            left
-        } else {
-            left.min(ring.longest_fragment(local.staged.contains(verbs::Access::ON_GPU)))
-        },
+        if left <= FRAGMENT { left } else { left.min(ring.longest_fragment(local.kind.contains(Access::ON_GPU))) },
         offset,
     );
     ring.push(

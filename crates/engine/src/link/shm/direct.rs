@@ -144,18 +144,21 @@ impl Memory for Direct<'_> {
         self.check_unchanged()?;
         self.used_kernel = true;
         if self.local.on_demand.is_some() {
-            if (self.local.staged | ranges.kind).intersects(Access::STAGED) && !ranges.need_owner() {
+            if (self.local.kind | ranges.kind).intersects(Access::STAGED) && !ranges.need_owner() {
                 return self.copy_through_host(ranges, direction, bytes);
             }
             ranges.kind |= Access::MAY_FAULT;
         }
-        ranges.transfer(self.process(), direction, bytes).map_err(|fault| match fault {
+        match ranges.transfer(self.process(), direction, bytes) {
             // The kernel does not say on which side a page was missing.
-            MemoryFault::Unmapped if self.local.lacks_pages(direction == Direction::FromPeer) => {
-                Unserved::Failed(Failure::Key(self.local.on_demand.unwrap_or_default(), KeyFault::Unmapped))
+            Err(MemoryFault::Unmapped) if self.local.lacks_pages(direction == Direction::FromPeer) => {
+                if self.local.kind.contains(Access::UNWATCHED) {
+                    return self.copy_through_host(ranges, direction, bytes);
+                }
+                Err(Unserved::Failed(Failure::Key(self.local.on_demand.unwrap_or_default(), KeyFault::Unmapped)))
             }
-            fault => Unserved::Memory(fault),
-        })
+            outcome => outcome.map_err(Unserved::Memory),
+        }
     }
 
     #[inline(always)]

@@ -172,7 +172,12 @@ impl Memory for Serving<'_> {
             _ if ranges.kind.intersects(Access::STAGED) => {
                 ranges.transfer(self.process, direction, bytes).map_err(Unserved::Memory)
             }
-            (_, &[bytes]) if ranges.kind.contains(Access::MAY_FAULT) => self.fill_by_kernel(ranges, bytes),
+            (_, &[bytes]) if ranges.kind.contains(Access::MAY_FAULT) => match self.fill_by_kernel(ranges, bytes) {
+                Err(Unserved::Memory(MemoryFault::Unmapped)) if ranges.kind.contains(Access::UNWATCHED) => {
+                    ranges.transfer(self.process, direction, &[bytes]).map_err(Unserved::Memory)
+                }
+                outcome => outcome,
+            },
             _ => Ok(ranges.fill_own(self.stores(), bytes)?),
         }
     }
