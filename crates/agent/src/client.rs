@@ -6,14 +6,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use sys::{Backoff, Descriptor, ParentOnly, Segment, Unpoisoned};
+use sys::{Backoff, Descriptor, JoinHandle, ParentOnly, Segment, Unpoisoned};
 
 use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::requests::{NO_ANSWER, Requests};
@@ -121,7 +120,15 @@ impl Reservation {
         let membership =
             Membership { id, fabric, launch, device, devices, credentials, captures, thread: Mutex::default(), holder };
         let (session, notices) = membership.connect(false)?;
-        Ok((Client { membership, session: Mutex::new(session), has_left: AtomicBool::new(false) }, notices))
+        Ok((
+            Client {
+                membership,
+                session: Mutex::new(session),
+                has_left: AtomicBool::new(false),
+                leaving: Condvar::new(),
+            },
+            notices,
+        ))
     }
 }
 
@@ -134,7 +141,7 @@ struct Membership {
     credentials: Vec<ParentOnly>,
     captures: bool,
     /// The agent's, if this member started it as a thread.
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<JoinHandle>>,
     holder: ParentOnly,
 }
 
@@ -246,6 +253,8 @@ pub struct Client {
     membership: Membership,
     session: Mutex<Session>,
     has_left: AtomicBool,
+    /// Ends the pause between attempts to rejoin.
+    leaving: Condvar,
 }
 
 impl Client {
@@ -262,6 +271,7 @@ impl Client {
     pub fn leave(&self) {
         self.has_left.store(true, SeqCst);
         let (session, thread) = (self.session(), self.membership.thread.locked().take());
+        self.leaving.notify_all();
         let is_alone = || {
             let (Reply::Summary(summary), _) = session.requests.ask(&Request::Summary, &[]).ok()? else { return None };
             (summary.members.len() == 1).then_some(())
@@ -274,7 +284,7 @@ impl Client {
         while thread.as_ref().is_some_and(|thread| !thread.is_finished()) && Instant::now() < deadline {
             backoff.wait();
         }
-        drop(thread.filter(JoinHandle::is_finished).map(JoinHandle::join));
+        thread.filter(JoinHandle::is_finished).map(JoinHandle::join);
     }
 
     /// The state of its device when it joined.
@@ -375,8 +385,7 @@ impl Notices {
                 (*current, *self) = (Session { resources, xrc_domains, ..session }, notices);
                 return Some((Notice::Rejoined, None));
             }
-            drop(current);
-            std::thread::park_timeout(Duration::from_secs(1));
+            drop(client.leaving.wait_timeout(current, Duration::from_secs(1)));
         }
     }
 }

@@ -8,11 +8,10 @@ use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use sys::{Backoff, PerProcess, Unpoisoned};
+use sys::{Backoff, JoinHandle, PerProcess, Unpoisoned};
 
 use crate::error::{Error, Result};
 use crate::event_fd::EventFd;
@@ -53,7 +52,7 @@ pub trait Source: Send + Sync {
 pub struct PollOwner {
     /// Set once the link is open. Our thread keeps both until it is stopped.
     link: OnceLock<(Weak<dyn Source>, Weak<EventFd>)>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<JoinHandle>>,
     is_stopped: AtomicBool,
     is_flush_due: AtomicBool,
     mode: AtomicU8,
@@ -105,7 +104,7 @@ impl PollOwner {
     pub fn stop(&self) {
         self.is_stopped.store(true, SeqCst);
         self.wake();
-        drop(self.thread.locked().take().map(JoinHandle::join));
+        self.thread.locked().take().map(JoinHandle::join);
     }
 
     pub fn wake(&self) {

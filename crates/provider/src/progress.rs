@@ -6,11 +6,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use engine::{EventFd, cm};
 use rustix::event::{PollFd, PollFlags};
+use sys::JoinHandle;
 
 use crate::Result;
 use crate::domain::Shared;
@@ -20,10 +20,10 @@ const MAX_INTERVAL: Duration = Duration::from_millis(8);
 
 /// A background thread that belongs to an object, and is joined when the program closes that object.
 #[derive(Default)]
-pub struct Thread(Mutex<Option<JoinHandle<()>>>);
+pub struct Thread(Mutex<Option<JoinHandle>>);
 
 impl Thread {
-    fn handle(&self) -> MutexGuard<'_, Option<JoinHandle<()>>> {
+    fn handle(&self) -> MutexGuard<'_, Option<JoinHandle>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -25,16 +25,11 @@ pub fn read_count(fd: RawFd) -> Result<()> {
 }
 
 /// Sleeps on a list that stays with its thread. No borrow of it is held meanwhile, as the thread may be cancelled.
-pub fn sleep_on(
-    list: &'static std::thread::LocalKey<std::cell::RefCell<Vec<pollfd>>>,
-    milliseconds: c_int,
-) -> Result<()> {
-    let (fds, count) = list
-        .try_with(|list| {
-            let mut list = list.borrow_mut();
-            (list.as_mut_ptr(), list.len())
-        })
-        .map_err(|_| Errno::NOMEM)?;
+pub fn sleep_on(list: sys::PerThread<Vec<pollfd>>, milliseconds: c_int) -> Result<()> {
+    let (fds, count) = list.with(|list| {
+        let mut list = list.borrow_mut();
+        (list.as_mut_ptr(), list.len())
+    });
     // SAFETY: only this thread reaches the list, and a signal's handler runs only after the kernel has finished with it.
     checked(unsafe { poll(fds, count as _, milliseconds) }.into())
 }

@@ -47,7 +47,7 @@ pub fn poll_with(
         }
         if will_sleep {
             eventfds.extend(eventfd);
-            return Sleep::poll(eventfds, &others, call.left_of(timeout)).map(Step::Sleep);
+            return Ok(Step::Sleep(Sleep::poll(eventfds, &others, call.left_of(timeout))));
         }
         will_sleep = call.has_polled_enough(&mut idle_since);
     }

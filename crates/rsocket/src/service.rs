@@ -5,13 +5,12 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
 
 use engine::cm::{Channel, Event};
 use engine::{Context, Domain, EventFd, LinkKind, Settings};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use sys::{Descriptor, PerProcess, Unpoisoned};
+use sys::{Descriptor, JoinHandle, PerProcess, Unpoisoned};
 use wire::cm::CmEventType;
 
 use crate::Result;
@@ -34,7 +33,7 @@ pub struct Service {
     pub events: Channel,
     shared: Arc<Shared>,
     next_token: AtomicUsize,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle>,
 }
 
 struct Shared {
@@ -128,11 +127,8 @@ impl Shared {
 impl Drop for Service {
     fn drop(&mut self) {
         self.shared.stop.add(1);
-        // The thread itself may have held the last socket.
-        let is_other = |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-        if let Some(thread) = self.thread.take().filter(|thread| is_other(thread) && !self.shared.stop.is_lost()) {
-            let _ = thread.join();
-        }
+        // The thread itself may have held the last socket, and then it runs on.
+        self.thread.take().filter(|_| !self.shared.stop.is_lost()).map(JoinHandle::join);
         // Every socket holds the service, so the domain is unused by now.
         let _ = self.domain.destroy();
     }

@@ -5,7 +5,6 @@
 //! wakes the followers, so that one takes over. What a thread has joined is kept with the thread, and so is undone if it is
 //! cancelled.
 
-use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -53,13 +52,13 @@ impl Sleep {
         Self(How::Read(eventfd))
     }
 
-    pub(crate) fn poll(mut eventfds: Vec<RawFd>, others: &[pollfd], timeout: Option<Duration>) -> Result<Self> {
+    pub(crate) fn poll(mut eventfds: Vec<RawFd>, others: &[pollfd], timeout: Option<Duration>) -> Self {
         eventfds.sort_unstable();
         eventfds.dedup();
         let ours = eventfds.iter().map(|&fd| pollfd { fd, events: libc::POLLIN, revents: 0 });
-        POLLED.try_with(|list| list.replace(ours.chain(others.iter().copied()).collect())).map_err(|_| Errno::NOMEM)?;
+        POLLED.with(|list| list.replace(ours.chain(others.iter().copied()).collect()));
         let milliseconds = timeout.map_or(-1, |left| left.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX));
-        Ok(Self(How::Poll { eventfds: eventfds.len(), milliseconds }))
+        Self(How::Poll { eventfds: eventfds.len(), milliseconds })
     }
 
     /// Sleeps. This is a cancellation point, and owns nothing that needs dropping.
@@ -67,8 +66,8 @@ impl Sleep {
         match self.0 {
             How::Read(fd) => kernel::read_count(fd),
             How::Poll { eventfds, milliseconds } => {
-                kernel::sleep_on(&POLLED, milliseconds)?;
-                let entry = |index| POLLED.with_borrow(|list| list.get(index).copied());
+                kernel::sleep_on(POLLED, milliseconds)?;
+                let entry = |index| POLLED.with(|list| list.borrow().get(index).copied());
                 let mut signalled = (0..eventfds).filter_map(entry).filter(|entry| entry.revents != 0);
                 signalled.try_for_each(|entry| kernel::read_count(entry.fd))
             }
@@ -112,14 +111,17 @@ impl Call {
     /// Must follow the last attempt.
     pub fn finish(&mut self) {
         if std::mem::take(&mut self.has_joined) {
-            let _ = THREAD.try_with(|thread| thread.borrow_mut().leave_all());
+            THREAD.with(|thread| thread.borrow_mut().as_mut().map(Thread::leave_all));
         }
     }
 }
 
+sys::per_thread! {
+    static THREAD: Option<Thread> = None;
+    static POLLED: Vec<pollfd> = Vec::new();
+}
+
 thread_local! {
-    static THREAD: RefCell<Thread> = RefCell::new(Thread::new());
-    static POLLED: RefCell<Vec<pollfd>> = const { RefCell::new(Vec::new()) };
     static IDENTITY: u8 = const { 0 };
 }
 
@@ -193,7 +195,7 @@ impl Sleepers {
             threads.followers.push((me, eventfd.clone()));
             Ok(thread.eventfd.insert(eventfd).as_fd().as_raw_fd())
         };
-        THREAD.try_with(|thread| join(&mut thread.borrow_mut())).map_err(|_| Errno::NOMEM)?
+        THREAD.with(|thread| join(thread.borrow_mut().get_or_insert_with(Thread::new)))
     }
 
     fn leave(&self) {

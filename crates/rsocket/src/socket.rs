@@ -178,7 +178,7 @@ impl Socket {
             if will_sleep {
                 let eventfd = self.sleepers.join(call)?;
                 return Ok(Step::Sleep(if left.is_some() {
-                    Sleep::poll(vec![eventfd], &[], left)?
+                    Sleep::poll(vec![eventfd], &[], left)
                 } else {
                     Sleep::read(eventfd)
                 }));

@@ -242,7 +242,7 @@ impl Poller {
 /// `action` must use no [`Descriptor`], and must close what it opens. Fails where the kernel gives no such table.
 pub fn with_own_descriptors<T: Send>(kept: Option<BorrowedFd<'_>>, action: impl FnOnce() -> T + Send) -> io::Result<T> {
     let kept = kept.map(|fd| fd.as_raw_fd() as u32);
-    crate::threads::run_on_new_thread(move || {
+    crate::pthread::run_on_new_thread(move || {
         let close_range = |first: u32, last: u32| {
             // SAFETY: the flag gives this thread a table of its own first, in which nothing has an owner.
             unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) == 0 }

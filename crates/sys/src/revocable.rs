@@ -30,12 +30,18 @@ fn rseq_offset() -> Option<isize> {
     static OFFSET: OnceLock<Option<isize>> = OnceLock::new();
     fn variable<T: Copy>(name: &CStr) -> Option<T> {
         // SAFETY: both names are constants of the C library's, of the types that `sys/rseq.h` gives.
-        unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).cast::<T>().as_ref().copied() }
+        unsafe {
+            let found = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            // The program must not find a message of ours.
+            libc::dlerror();
+            found.cast::<T>().as_ref().copied()
+        }
     }
     *OFFSET.get_or_init(|| variable::<u32>(c"__rseq_size").filter(|&size| size != 0).and(variable(c"__rseq_offset")))
 }
 
-/// Whether a stopped thread of this process is sure to see the flag. The first call takes the loader's lock.
+/// Whether a stopped thread of this process is sure to see the flag. The first call, which is made at load, takes the
+/// loader's lock.
 pub fn are_stores_revocable() -> bool {
     rseq_offset().is_some()
 }

@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
-use crate::threads::{is_real_time, shared_cores, without_signals};
+use crate::pthread::without_signals;
+use crate::threads::{is_real_time, shared_cores};
 
 struct SpawnRequest {
     /// The result of `posix_spawn`. It is not passed as the child's exit status, because a tool such as Valgrind may

@@ -1,7 +1,7 @@
 //! Lends a larger stack to a thread of the program's that has little left. The smallest has 12 KiB, and opening the device,
 //! resolving a name or writing a backtrace takes several times that.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
@@ -45,21 +45,21 @@ pub fn with_enough_stack<T>(action: impl FnOnce() -> T) -> T {
 /// This is not generic, because hundreds of calls use it.
 #[inline(never)]
 fn run(action: &mut dyn FnMut()) {
-    thread_local! {
-        static SPARE: Cell<Option<Scratch>> = const { Cell::new(None) };
+    crate::per_thread! {
+        static SPARE: Option<Scratch> = None;
     }
     extern "C" fn enter(action: &mut &mut dyn FnMut()) {
         action();
     }
     // On any other stack, a lent one among them, the difference is far larger.
     let is_short = (&raw const action).addr().wrapping_sub(stack_limit()) < ENOUGH;
-    let lend = || SPARE.try_with(Cell::take).ok().flatten().or_else(new_stack);
+    let lend = || SPARE.with(RefCell::take).or_else(new_stack);
     let Some(lent) = is_short.then(lend).flatten() else { return action() };
     let mut outcome = Ok(());
     let mut caught: &mut dyn FnMut() = &mut || outcome = catch_unwind(AssertUnwindSafe(&mut *action));
     // SAFETY: nothing else uses the mapping, and it outlasts the call. No panic leaves `caught`.
     unsafe { call_on_stack(&mut caught, enter, lent.extent().address as usize + LENT) };
-    let _ = SPARE.try_with(|spare| spare.set(Some(lent)));
+    SPARE.with(|spare| spare.replace(Some(lent)));
     outcome.unwrap_or_else(|panic| resume_unwind(panic));
 }
 

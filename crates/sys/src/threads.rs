@@ -3,18 +3,15 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::unix::thread::JoinHandleExt;
 use std::ptr;
-use std::sync::{Mutex, OnceLock};
-use std::thread::{Builder, JoinHandle};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 use rustix::fs::{Mode, OFlags};
 
-use crate::{Descriptor, PerProcess, Unpoisoned};
+use crate::{Descriptor, JoinHandle, PerProcess, Unpoisoned};
 
 /// How often the watcher looks for the program's threads.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -44,6 +41,8 @@ static CONSTRUCTOR: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     FIRST_CORES.get_or_init(own_cores);
     enlist_main_thread();
+    // The lookup takes the loader's lock, which a later caller could not wait for while it holds a lock of ours.
+    crate::are_stores_revocable();
 }
 
 fn enlist_main_thread() {
@@ -121,19 +120,6 @@ impl Drop for Running {
     }
 }
 
-/// Runs `action` with every signal blocked, so that what it starts inherits that mask.
-pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let result = action();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        result
-    }
-}
-
 fn own_cores() -> libc::cpu_set_t {
     // SAFETY: zeroes are an empty set, and the kernel writes no more than its size.
     unsafe {
@@ -161,20 +147,38 @@ pub(crate) fn is_real_time() -> bool {
 /// The caller holds the census and `body` begins by taking it, so the thread cannot end before it has been set up. It
 /// cannot set itself up, as it might never run behind a real-time caller.
 fn start<T: Send + 'static>(name: &str, body: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
-    let thread = without_signals(|| Builder::new().name(name.to_owned()).spawn(body))?;
+    let thread = crate::pthread::spawn(name, body)?;
     // SAFETY: the thread lives, and zeroes are the parameters of the ordinary policy. A refusal changes nothing.
     unsafe {
-        libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of::<libc::cpu_set_t>(), &shared_cores());
+        libc::pthread_setaffinity_np(thread.id(), size_of::<libc::cpu_set_t>(), &shared_cores());
         if is_real_time() {
-            libc::pthread_setschedparam(thread.as_pthread_t(), libc::SCHED_OTHER, &std::mem::zeroed());
+            libc::pthread_setschedparam(thread.id(), libc::SCHED_OTHER, &std::mem::zeroed());
         }
     }
     Ok(thread)
 }
 
-pub fn spawn_thread<T: Send + 'static>(
+/// Held by a new thread while it gets ready. Dropping it lets the caller of [`spawn_thread_and_wait`] go on.
+pub struct Starting(Arc<OnceLock<()>>);
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        let _ = self.0.set(());
+    }
+}
+
+/// Starts a thread, and returns once it runs. `body` must not need the loader's lock: see `pthread.rs`.
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle> {
+    spawn_thread_and_wait(name, |starting| {
+        drop(starting);
+        body();
+    })
+}
+
+/// As [`spawn_thread`], but returns only once `body` has dropped its argument.
+pub fn spawn_thread_and_wait<T: Send + 'static>(
     name: &str,
-    body: impl FnOnce() -> T + Send + 'static,
+    body: impl FnOnce(Starting) -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     // A forked child has a main thread of its own.
     enlist_main_thread();
@@ -184,28 +188,23 @@ pub fn spawn_thread<T: Send + 'static>(
         let status = rustix::fs::open("/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
         census.status = status.and_then(Descriptor::new).ok();
     }
+    let is_ready = Arc::new(OnceLock::new());
+    let starting = Starting(is_ready.clone());
     let thread = start(name, move || {
         let _running = Running::new();
-        body()
+        // A thread's first allocation makes its heap, for which the program may leave no address space later.
+        drop(std::hint::black_box(Box::new(0_u8)));
+        body(starting)
     });
     census.starting += usize::from(thread.is_ok());
     census.close_if_empty();
     census.start_watcher_if_needed();
-    thread
+    drop(census);
+    thread.inspect(|_| _ = is_ready.wait())
 }
 
 /// A signal's handler may ask.
 #[inline]
 pub(crate) fn has_started_any() -> bool {
     HAS_STARTED_ANY.peek().is_some()
-}
-
-/// Waits for `body`, which therefore needs no place in the census.
-pub(crate) fn run_on_new_thread<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
-    crate::uncancellable(|| {
-        std::thread::scope(|scope| {
-            let thread = without_signals(|| Builder::new().name("softfabric-open".into()).spawn_scoped(scope, body))?;
-            thread.join().map_err(|_| io::ErrorKind::Other.into())
-        })
-    })
 }

@@ -1,6 +1,7 @@
 #include "runner.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/filter.h>
@@ -46,6 +47,16 @@ void fail_at(const char *file, int line, const char *format, ...)
     dprintf(2, "FAILED in the %s at %s:%d: %s (errno %d) %s\n", initiator ? "initiator" : "target", basename(file),
             line, message, last_errno, activity);
     _exit(1);
+}
+
+/* The C library's takes the loader's lock, so any case that makes softfabric call it could deadlock in a constructor. */
+int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library)
+{
+    Dl_info caller;
+    if (dladdr(library, &caller) && strstr(caller.dli_fname, "/libsoftfabric"))
+        FAIL("softfabric has used a thread-local with a destructor");
+    typeof(__cxa_thread_atexit_impl) *next = dlsym(RTLD_NEXT, "__cxa_thread_atexit_impl");
+    return next(destructor, object, library);
 }
 
 double now(void)

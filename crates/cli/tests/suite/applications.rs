@@ -1,6 +1,6 @@
 //! UCX and Open MPI over it, unmodified, and the Rust API as a peer of C programs.
 
-use crate::harness::{Fabric, Process, Side, eventually, require};
+use crate::harness::{Fabric, Link, Process, Side, eventually, require};
 
 const LAYOUTS: [&[Side]; 2] = [&[Side::Server], &Side::BOTH];
 const OVER_UCX: &str =
@@ -121,6 +121,12 @@ fn open_mpi_is_right_in_steady_traffic_over_ucx() {
     let fabric = Fabric::new();
     let counts = counted(&fabric, &[Side::Server], || drop(fabric.run_steady_mpi(OVER_UCX)));
     assert!(counts[0][0] >= 20_000, "{counts:?}");
+}
+
+/// It loads each transport that it has, and on InfiniBand one of them opens the device from a constructor.
+#[test]
+fn open_mpi_is_right_with_no_options_on_every_link() {
+    Link::ALL.into_iter().for_each(|link| drop(link.fabric().run_mpi("")));
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod check;
 mod clients;
 mod closing;
 mod cm_clients;
+mod constructors;
 mod devices;
 mod edges;
 mod env_command;

@@ -10,8 +10,7 @@ mod network;
 mod presence;
 mod progress;
 
-use std::sync::{Arc, Barrier, Mutex, Weak};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex, Weak};
 
 use agent::subnet::{MadPort, SubnetError};
 use agent::{Client, Credentials, Reservation};
@@ -19,7 +18,7 @@ pub use context::Context;
 pub use presence::{device_status, is_present};
 use progress::ProgressThread;
 use sys::network::Watcher;
-use sys::{Segment, Unpoisoned};
+use sys::{JoinHandle, Segment, Unpoisoned};
 use wire::AsyncEventType;
 
 use crate::context_state::ContextState;
@@ -39,7 +38,7 @@ struct Device {
     tables: Arc<Tables>,
     agent: Arc<Client>,
     progress: Option<ProgressThread>,
-    control: Option<JoinHandle<()>>,
+    control: Option<JoinHandle>,
 }
 
 /// All that a device has, which its threads work on.
@@ -121,14 +120,8 @@ impl Device {
             Arc::new(Tables::new(Arc::new(Process::new(settings, own, counters, &agent, siblings)?), watcher.clone())?);
         progress.serve(tables.clone());
         let (its_tables, its_agent) = (tables.clone(), agent.clone());
-        let has_started = Arc::new(Barrier::new(2));
-        let started = has_started.clone();
-        let control = sys::spawn_thread("softfabric-ctl", move || {
-            started.wait();
-            its_tables.serve_notices(&its_agent, notices, watcher)
-        });
-        // A thread allocates as it starts, and the C library aborts if the program has used up its memory by then.
-        control.iter().for_each(|_| _ = has_started.wait());
+        let control =
+            sys::spawn_thread("softfabric-ctl", move || its_tables.serve_notices(&its_agent, notices, watcher));
         Ok(Self {
             tables,
             agent,
@@ -155,7 +148,7 @@ impl Drop for Device {
             qps.links.close();
             drop(threads.0);
             self.agent.leave();
-            threads.1.inspect(|control| control.thread().unpark()).map(JoinHandle::join);
+            threads.1.map(JoinHandle::join);
             qps.stop_timers();
             qps.links.server.close();
             process.retain_peers(|_| false);

@@ -3,12 +3,11 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{self, Sender, TryRecvError};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use sys::JoinHandle;
 use verbs::limits::MAX_QP;
 
 use super::Tables;
@@ -17,42 +16,56 @@ use crate::process::Peer;
 /// Dropping it ends the thread.
 pub struct ProgressThread {
     own: Arc<Peer>,
-    tables: Option<Sender<Arc<Tables>>>,
+    orders: Arc<Orders>,
     thread: Option<JoinHandle<io::Result<()>>>,
+}
+
+#[derive(Default)]
+struct Orders {
+    /// What to work on, or `None` if the device has failed to open.
+    tables: OnceLock<Option<Arc<Tables>>>,
+    is_stopped: AtomicBool,
+}
+
+impl Orders {
+    fn follow(&self) {
+        let Some(tables) = self.tables.wait() else { return };
+        while !self.is_stopped.load(SeqCst) {
+            // The sign of life must outlast a bug.
+            let timeout = catch_unwind(AssertUnwindSafe(|| tables.progress())).unwrap_or(Some(Duration::from_secs(1)));
+            if timeout != Some(Duration::ZERO) {
+                tables.process.arena.live.doorbell.wait(timeout);
+            }
+        }
+    }
 }
 
 impl ProgressThread {
     /// Returns once the thread holds the process's sign of life.
     pub fn start(own: Arc<Peer>) -> io::Result<Self> {
-        let ((sender, receiver), (started, has_started)) = (mpsc::channel::<Arc<Tables>>(), mpsc::channel());
-        let its_own = own.clone();
-        let run = move || {
-            let _ = started.send(());
-            let Ok(tables) = receiver.recv() else { return };
-            while matches!(receiver.try_recv(), Err(TryRecvError::Empty)) {
-                // The sign of life must outlast a bug.
-                let timeout =
-                    catch_unwind(AssertUnwindSafe(|| tables.progress())).unwrap_or(Some(Duration::from_secs(1)));
-                if timeout != Some(Duration::ZERO) {
-                    tables.process.arena.live.doorbell.wait(timeout);
-                }
-            }
-        };
-        let thread = sys::spawn_thread("softfabric", move || its_own.arena.published.life.hold(run))?;
-        match has_started.recv() {
-            Ok(()) => Ok(Self { own, tables: Some(sender), thread: Some(thread) }),
-            Err(_) => Err(thread.join().ok().and_then(Result::err).unwrap_or(io::ErrorKind::Other.into())),
+        let orders = Arc::new(Orders::default());
+        let (its_own, its_orders) = (own.clone(), orders.clone());
+        let thread = sys::spawn_thread_and_wait("softfabric", move |starting| {
+            its_own.arena.published.life.hold(|| {
+                drop(starting);
+                its_orders.follow();
+            })
+        })?;
+        if !own.arena.published.life.is_alive() {
+            return Err(thread.join().and_then(Result::err).unwrap_or(io::ErrorKind::Other.into()));
         }
+        Ok(Self { own, orders, thread: Some(thread) })
     }
 
     pub fn serve(&self, tables: Arc<Tables>) {
-        self.tables.as_ref().map(|sender| sender.send(tables));
+        self.orders.tables.get_or_init(|| Some(tables));
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        self.tables = None;
+        self.orders.tables.get_or_init(|| None);
+        self.orders.is_stopped.store(true, SeqCst);
         self.own.arena.live.doorbell.ring_loudly();
         self.thread.take().map(JoinHandle::join);
     }

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use agent::subnet::{NodeName, PortAddress};
-use arc_swap::ArcSwap;
 use share::{Share, guid_at, link_local_at, loopback_at};
 pub use state::GidEntry;
 use state::{Plan, Scope, State, path_mtu_within, primary_of};
+use sys::Latest;
 use sys::network::{Interface, Network};
 use sys::udp::Route;
 use verbs::limits::{Limits, MAX_DEVICES, MAX_PORTS};
@@ -38,7 +38,7 @@ pub struct Port {
     pub limits: Limits,
     plan: Plan,
     /// Read without a lock, so that a forked child may query the port too.
-    state: ArcSwap<State>,
+    state: Latest<State>,
     /// The MTU's code, apart from the state because every post reads it.
     mtu: AtomicU32,
     /// On InfiniBand, the adapter's name and its one GID. The state then serves only the connection manager.
@@ -92,7 +92,7 @@ impl Port {
             let gid = PortAddress { guid: name.guid(), lid: 0 }.gid();
             (name, GidEntry { gid, interface: String::new(), interface_index: 0 })
         });
-        let (state, mtu) = (ArcSwap::from_pointee(state), mtu.min(limits.active_mtu).code().into());
+        let (state, mtu) = (Latest::new(Arc::new(state)), mtu.min(limits.active_mtu).code().into());
         Self { number, link, guid, limits, plan, state, mtu, adapter }
     }
 
@@ -124,7 +124,7 @@ impl Port {
 
     /// Reads the host's network again. Only one thread at a time may call it.
     pub(crate) fn refresh(&self) -> io::Result<Changes> {
-        let old = self.state.load_full();
+        let old = self.state.load().clone();
         let new = Arc::new(old.next(Network::read()?, &self.plan));
         self.state.store(new.clone());
         let gids = self.adapter.is_none() && old.gids != new.gids;
@@ -145,7 +145,7 @@ impl Port {
 
     /// Takes on what another port of the same settings shows.
     pub(crate) fn copy_from(&self, other: &Self) {
-        self.state.store(other.state.load_full());
+        self.state.store(other.state.load().clone());
         self.mtu.store(other.mtu.load(Relaxed), Relaxed);
     }
 

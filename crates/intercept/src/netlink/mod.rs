@@ -48,7 +48,7 @@ pub fn answer(socket: BorrowedFd<'_>, sent: &[u8], describe: Describe) -> io::Re
         // The socket is full. The thread ends when the program has read the rest, or has closed the socket.
         let kernel = sys::Descriptor::from(kernel);
         let send_rest =
-            move || answers.try_for_each(|answer| net::sendto(&kernel, &answer, SendFlags::empty(), &to).map(drop));
+            move || _ = answers.try_for_each(|answer| net::sendto(&kernel, &answer, SendFlags::empty(), &to).map(drop));
         sys::spawn_thread("softfabric-nl", send_rest)?;
     }
     Ok(())

@@ -29,7 +29,7 @@ pub fn compile(name: &str) -> PathBuf {
 }
 
 impl Recipe {
-    /// Returns the program built from `tests/c/NAME.c`. Its name on disk changes with its sources.
+    /// Returns the program built from `tests/c/NAME.c`. Its name on disk changes with its sources and libraries.
     pub fn build(&self, name: &str) -> PathBuf {
         require("cc", "gcc");
         require(self.compiler, self.package);
@@ -37,6 +37,7 @@ impl Recipe {
         let sources: Vec<_> = [&*own].iter().chain(self.files).map(|file| directory.join(file)).collect();
         let mut hash = DefaultHasher::new();
         sources.iter().for_each(|source| hash.write(&fs::read(source).unwrap()));
+        self.libraries.iter().for_each(|flag| hash.write(flag.as_bytes()));
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{:016x}", hash.finish()));
 
         let lock = File::create(program.with_file_name(format!("{name}.lock"))).unwrap();

@@ -10,7 +10,9 @@ const MPI: Recipe = Recipe { compiler: "mpicc", files: &[], libraries: &[], pack
 /// Stands in for ssh. The test user cannot enter another host, so it leaves the command for a process that waits there.
 const LAUNCHER: &str =
     r#"shift; echo "$@" >daemon.part; mv daemon.part daemon; while [ -d /proc/$PPID ]; do sleep 0.1; done"#;
-const FAR_SIDE: &str = "until [ -e daemon ]; do sleep 0.02; done; mkdir far; export TMPDIR=$PWD/far; . ./daemon";
+/// The hosts have one name and one `/dev/shm`, where the files of their ranks would collide.
+const FAR_SIDE: &str = "until [ -e daemon ]; do sleep 0.02; done; mkdir far
+                        export TMPDIR=$PWD/far OMPI_MCA_btl_vader_backing_directory=$PWD/far; . ./daemon";
 
 impl Fabric {
     /// `options` go to `mpirun`, and choose the transport. On two hosts, each gets two ranks. Every rank must succeed quietly.

@@ -9,7 +9,6 @@ mod handshakes;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agent::cm::Handle;
@@ -23,7 +22,7 @@ pub(super) struct Sockets {
     registry: Registry,
     /// Tells the thread of a deadline that is sooner than those it knows.
     waker: crate::event_fd::EventFd,
-    thread: JoinHandle<()>,
+    thread: sys::JoinHandle,
     stages: HashMap<Handle, Stage>,
     /// Entries outlast their reasons, so each is checked against its stage when it is due.
     deadlines: BTreeSet<(Instant, u64)>,

@@ -3,7 +3,7 @@
 //! A long payload goes from the program's memory straight to the kernel. What the kernel does not take is copied, so
 //! that nothing here refers to a region between calls, and what follows a CRC is what it was computed over.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use rustix::io::Errno;
 use sys::Span;
@@ -14,9 +14,9 @@ use wire::iwarp::{Crc, Header};
 const BATCH_BYTES: usize = 240 << 10;
 const BATCH_SPANS: usize = 64;
 
-thread_local! {
+sys::per_thread! {
     /// Lent to each batch, so that an idle connection holds no buffer.
-    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static SPARE: Vec<u8> = Vec::new();
 }
 
 /// What a socket had no room for.
@@ -56,7 +56,7 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     #[inline]
     pub fn new() -> Self {
-        Self { staged: SPARE.try_with(Cell::take).unwrap_or_default(), borrowed: Vec::new(), borrowed_bytes: 0 }
+        Self { staged: SPARE.with(RefCell::take), borrowed: Vec::new(), borrowed_bytes: 0 }
     }
 
     pub fn is_full(&self) -> bool {
@@ -127,6 +127,6 @@ impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
         self.staged.clear();
-        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.staged)));
+        SPARE.with(|spare| spare.replace(std::mem::take(&mut self.staged)));
     }
 }

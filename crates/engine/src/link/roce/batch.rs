@@ -14,8 +14,8 @@ use wire::roce::{Flow, Header, cnp};
 use super::Endpoint;
 use crate::report::report;
 
-thread_local! {
-    static SPARE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+sys::per_thread! {
+    static SPARE: Vec<u8> = Vec::new();
 }
 
 /// The way to one peer.
@@ -104,7 +104,7 @@ impl<'a> Batch<'a> {
         self.send();
         self.each = each;
         if self.bytes.is_empty() {
-            self.bytes = SPARE.try_with(RefCell::take).unwrap_or_default();
+            self.bytes = SPARE.with(RefCell::take);
             self.bytes.resize(MAX_RUN_BYTES, 0);
         }
     }
@@ -154,7 +154,7 @@ impl Drop for Batch<'_> {
     fn drop(&mut self) {
         self.send();
         if !self.bytes.is_empty() {
-            let _ = SPARE.try_with(|spare| spare.replace(std::mem::take(&mut self.bytes)));
+            SPARE.with(|spare| spare.replace(std::mem::take(&mut self.bytes)));
         }
     }
 }
