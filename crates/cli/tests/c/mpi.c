@@ -1,6 +1,7 @@
 /* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host.
- * With any argument, it also makes one-sided calls and floods its neighbour. With `without-any-source` as the second,
- * every receive names its sender. */
+ * With any argument, it also makes one-sided calls, floods its neighbour, and sends from buffers that it frees at once.
+ * With `without-any-source` as the second, every receive names its sender. With `without-windows`, no call is one-sided. */
+#include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -184,6 +185,38 @@ static void flood(void)
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
+/* Addresses recur with new pages behind them, which a registration cache must notice. */
+static void from_fresh_buffers(void)
+{
+    static const int counts[] = {3000, 25000, 40000, 300000, 1100000};
+    static int salt;
+    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+        for (int round = 0, count = counts[i]; round < 8; round++, salt++) {
+            int *sent = malloc(count * sizeof *sent), *received = malloc(count * sizeof *received);
+            CHECK(sent && received);
+            fill(sent, count, rank, salt);
+            MPI_Sendrecv(sent, count, MPI_INT, right, 9, received, count, MPI_INT, left, 9, MPI_COMM_WORLD,
+                         MPI_STATUS_IGNORE);
+            check(received, count, left, salt);
+            free(received);
+            free(sent);
+        }
+    }
+}
+
+/* glibc raises its thresholds at the first large `free`, unless they are set. */
+static void under_each_policy_of_malloc(void)
+{
+    from_fresh_buffers();
+    /* Each large buffer is a mapping of its own. */
+    CHECK(mallopt(M_MMAP_THRESHOLD, 128 << 10) && mallopt(M_TRIM_THRESHOLD, 128 << 10));
+    malloc_trim(0);
+    from_fresh_buffers();
+    /* Each grows the heap, and its `free` trims the heap again. */
+    CHECK(mallopt(M_MMAP_THRESHOLD, 32 << 20));
+    from_fresh_buffers();
+}
+
 int main(int argc, char **argv)
 {
     static const int counts[] = {0, 1, 7, 1000, 1024, 1025, 5000, 100000};
@@ -192,7 +225,8 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     left = (rank + ranks - 1) % ranks;
     right = (rank + 1) % ranks;
-    if (argc > 2 && !strcmp(argv[2], "without-any-source"))
+    const char *omission = argc > 2 ? argv[2] : "";
+    if (!strcmp(omission, "without-any-source"))
         ring_source = left;
     out = calloc(MOST + 1, sizeof *out);
     in = calloc(MOST + 1, sizeof *in);
@@ -209,8 +243,11 @@ int main(int argc, char **argv)
     unexpected(3000);
     cancelled();
     if (argc > 1) {
-        one_sided(1);
-        one_sided(5000);
+        under_each_policy_of_malloc();
+        if (strcmp(omission, "without-windows")) {
+            one_sided(1);
+            one_sided(5000);
+        }
         flood();
     }
 
