@@ -1,8 +1,10 @@
 /* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host.
  * With any argument, it also makes one-sided calls, floods its neighbour, and sends from buffers that it frees at once.
- * With `without-any-source` as the second, every receive names its sender. With `without-windows`, no call is one-sided. */
+ * Further arguments leave things out. With `without-any-source` every receive names its sender, with `without-windows` no
+ * call is one-sided, and with `without-trimming` the heap never shrinks. */
 #include <malloc.h>
 #include <mpi.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -205,16 +207,26 @@ static void from_fresh_buffers(void)
 }
 
 /* glibc raises its thresholds at the first large `free`, unless they are set. */
-static void under_each_policy_of_malloc(void)
+static void under_each_policy_of_malloc(bool trims)
 {
     from_fresh_buffers();
     /* Each large buffer is a mapping of its own. */
-    CHECK(mallopt(M_MMAP_THRESHOLD, 128 << 10) && mallopt(M_TRIM_THRESHOLD, 128 << 10));
-    malloc_trim(0);
+    CHECK(mallopt(M_MMAP_THRESHOLD, 128 << 10));
+    if (trims) {
+        CHECK(mallopt(M_TRIM_THRESHOLD, 128 << 10));
+        malloc_trim(0);
+    }
     from_fresh_buffers();
-    /* Each grows the heap, and its `free` trims the heap again. */
+    /* Each grows the heap, and its `free` may trim the heap again. */
     CHECK(mallopt(M_MMAP_THRESHOLD, 32 << 20));
     from_fresh_buffers();
+}
+
+static bool has(char **arguments, const char *wanted)
+{
+    while (*arguments && strcmp(*arguments, wanted))
+        arguments++;
+    return *arguments;
 }
 
 int main(int argc, char **argv)
@@ -225,9 +237,10 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     left = (rank + ranks - 1) % ranks;
     right = (rank + 1) % ranks;
-    const char *omission = argc > 2 ? argv[2] : "";
-    if (!strcmp(omission, "without-any-source"))
+    if (has(argv, "without-any-source"))
         ring_source = left;
+    bool trims = !has(argv, "without-trimming");
+    CHECK(trims || mallopt(M_TRIM_THRESHOLD, -1));
     out = calloc(MOST + 1, sizeof *out);
     in = calloc(MOST + 1, sizeof *in);
     CHECK(out && in && ranks == 4);
@@ -243,8 +256,8 @@ int main(int argc, char **argv)
     unexpected(3000);
     cancelled();
     if (argc > 1) {
-        under_each_policy_of_malloc();
-        if (strcmp(omission, "without-windows")) {
+        under_each_policy_of_malloc(trims);
+        if (!has(argv, "without-windows")) {
             one_sided(1);
             one_sided(5000);
         }
