@@ -38,7 +38,7 @@ pub mod udp;
 mod valgrind;
 mod zone;
 
-pub use arch::{prefetch_address_for_write, system_call, thread_tag};
+pub use arch::{first_opcode, prefetch_address_for_write, system_call, thread_tag};
 pub use blocked::Blocked;
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_int, c_long, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 use intercept::pages;
@@ -18,6 +18,15 @@ unsafe extern "C" {
     static mut __curbrk: usize;
 }
 
+/// Entries of the C library's.
+struct Hooks {
+    munmap: Munmap,
+    brk: usize,
+    sbrk: usize,
+}
+
+/// `None` inside if there are no jumps of ours.
+static HOOKS: OnceLock<Option<Hooks>> = OnceLock::new();
 /// Set by a `munmap` of nothing, by which we find out whether calls come here.
 static SAW_PROBE: AtomicBool = AtomicBool::new(false);
 
@@ -40,7 +49,10 @@ unsafe fn make(number: c_long, arguments: [usize; 6]) -> isize {
 interpose! {
     extern "C-unwind":
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize = |call| {
-        if pages::may_take_pages(number) { make(number, [a, b, c, d, e, f]) } else { call() }
+        if number == libc::SYS_brk && went_round_brk(a) {
+            through_brk(a);
+            __curbrk as isize
+        } else if pages::may_take_pages(number) { make(number, [a, b, c, d, e, f]) } else { call() }
     };
 }
 
@@ -75,6 +87,26 @@ unsafe extern "C-unwind" fn brk(end: usize) -> c_int {
     0
 }
 
+/// The tag of the thread that is in [`through_brk`]. Allocators move the break under a lock.
+static IN_BRK: AtomicUsize = AtomicUsize::new(0);
+
+/// Calls whatever is at the C library's `brk`.
+unsafe fn through_brk(end: usize) -> c_int {
+    IN_BRK.store(sys::thread_tag(), Relaxed);
+    let result = libc::brk(end as *mut c_void);
+    IN_BRK.store(0, Relaxed);
+    result
+}
+
+/// Whether a call that trims the heap may have missed the hook on `brk`, as `sbrk` has a jump of another library's. That is so
+/// where UCX and libfabric meet. The latter's cache would keep a region whose pages are gone, and its next request would fail.
+unsafe fn went_round_brk(end: usize) -> bool {
+    let hides_brk = |hooks: &Hooks| sys::first_opcode(hooks.brk) != sys::first_opcode(hooks.sbrk);
+    (1..__curbrk).contains(&end)
+        && IN_BRK.load(Relaxed) != sys::thread_tag()
+        && HOOKS.get().and_then(Option::as_ref).is_some_and(hides_brk)
+}
+
 /// The allocator trims its heap through this. It goes on to whatever is at `brk`, as UCX's makes its call unseen.
 unsafe extern "C-unwind" fn sbrk(change: isize) -> isize {
     if __curbrk == 0 {
@@ -88,7 +120,7 @@ unsafe extern "C-unwind" fn sbrk(change: isize) -> isize {
     let mut has_failed = false;
     if change != 0 {
         pages::moving_break(before, end, || {
-            has_failed = libc::brk(end as *mut c_void) != 0;
+            has_failed = through_brk(end) != 0;
             __curbrk
         });
     }
@@ -111,11 +143,10 @@ fn in_c_library(name: &CStr) -> *mut c_void {
 }
 
 /// Puts the jumps in place, if this library came with the program. One that `dlopen` brings would meet running threads,
-/// and Valgrind goes on running the code that it has translated. Returns the C library's `munmap`.
-pub(super) fn hook() -> Option<Munmap> {
-    static MUNMAP: OnceLock<Option<Munmap>> = OnceLock::new();
+/// and Valgrind goes on running the code that it has translated.
+pub(super) fn hook() {
     // SAFETY: that is the signature of `syscall`, the kernel refuses an empty range, and each stand-in fits its entry.
-    *MUNMAP.get_or_init(|| unsafe {
+    HOOKS.get_or_init(|| unsafe {
         type Syscall = unsafe extern "C" fn(c_long, ...) -> c_long;
         let syscall = std::mem::transmute::<*mut c_void, Syscall>(libc::dlsym(libc::RTLD_DEFAULT, c"syscall".as_ptr()));
         if sys::is_under_valgrind() || !arrives(|| _ = syscall(libc::SYS_munmap, 0_usize, 0_usize)) {
@@ -136,16 +167,18 @@ pub(super) fn hook() -> Option<Munmap> {
         ];
         let pairs = stand_ins.map(|(name, stand_in)| (in_c_library(name).addr(), stand_in.addr()));
         sys::redirect(&pairs).ok()?;
-        Some(std::mem::transmute::<*mut c_void, Munmap>(in_c_library(c"munmap")))
-    })
+        let [_, (munmap, _), .., (brk, _), (sbrk, _)] = pairs;
+        Some(Hooks { munmap: std::mem::transmute::<usize, Munmap>(munmap), brk, sbrk })
+    });
 }
 
 /// Whether both the program's calls and the C library's own come here. It does not wait for the loader's lock.
 pub(crate) fn is_effective() -> bool {
     static IS_EFFECTIVE: LazyLock<bool> = LazyLock::new(|| {
+        hook();
         // SAFETY: `munmap` refuses an empty range.
-        hook().is_some_and(|own| {
-            [own, libc::munmap].into_iter().all(|munmap| arrives(|| _ = unsafe { munmap(ptr::null_mut(), 0) }))
+        HOOKS.get().and_then(Option::as_ref).is_some_and(|hooks| {
+            [hooks.munmap, libc::munmap].into_iter().all(|munmap| arrives(|| _ = unsafe { munmap(ptr::null_mut(), 0) }))
         })
     });
     *IS_EFFECTIVE

@@ -1,7 +1,7 @@
 /* Point-to-point and collective calls, with every result checked. A rank that finds all right names its host.
  * With any argument, it also makes one-sided calls, floods its neighbour, and sends from buffers that it frees at once.
  * Further arguments leave things out. With `without-any-source` every receive names its sender, with `without-windows` no
- * call is one-sided, and with `without-trimming` the heap never shrinks. */
+ * call is one-sided. */
 #include <malloc.h>
 #include <mpi.h>
 #include <stdbool.h>
@@ -207,15 +207,13 @@ static void from_fresh_buffers(void)
 }
 
 /* glibc raises its thresholds at the first large `free`, unless they are set. */
-static void under_each_policy_of_malloc(bool trims)
+static void under_each_policy_of_malloc(void)
 {
     from_fresh_buffers();
     /* Each large buffer is a mapping of its own. */
     CHECK(mallopt(M_MMAP_THRESHOLD, 128 << 10));
-    if (trims) {
-        CHECK(mallopt(M_TRIM_THRESHOLD, 128 << 10));
-        malloc_trim(0);
-    }
+    CHECK(mallopt(M_TRIM_THRESHOLD, 128 << 10));
+    malloc_trim(0);
     from_fresh_buffers();
     /* Each grows the heap, and its `free` may trim the heap again. */
     CHECK(mallopt(M_MMAP_THRESHOLD, 32 << 20));
@@ -239,8 +237,6 @@ int main(int argc, char **argv)
     right = (rank + 1) % ranks;
     if (has(argv, "without-any-source"))
         ring_source = left;
-    bool trims = !has(argv, "without-trimming");
-    CHECK(trims || mallopt(M_TRIM_THRESHOLD, -1));
     out = calloc(MOST + 1, sizeof *out);
     in = calloc(MOST + 1, sizeof *in);
     CHECK(out && in && ranks == 4);
@@ -256,7 +252,7 @@ int main(int argc, char **argv)
     unexpected(3000);
     cancelled();
     if (argc > 1) {
-        under_each_policy_of_malloc(trims);
+        under_each_policy_of_malloc();
         if (!has(argv, "without-windows")) {
             one_sided(1);
             one_sided(5000);

@@ -195,18 +195,33 @@ pub unsafe fn system_call(number: i64, arguments: [usize; 6]) -> isize {
 
 pub const LONGEST_JUMP: usize = 20;
 
+/// A function's first instruction, after its landing pad.
+unsafe fn first_instruction(entry: usize) -> *mut u32 {
+    const BTI_C: u32 = 0xd503_245f;
+    // SAFETY: the caller's function has more than one instruction.
+    unsafe { (entry as *mut u32).add(usize::from(*(entry as *const u32) == BTI_C)) }
+}
+
+/// The bits that say what kind of instruction a function begins with.
+///
+/// # Safety
+/// It is a function's entry.
+pub unsafe fn first_opcode(entry: usize) -> u8 {
+    // SAFETY: passed on.
+    (unsafe { first_instruction(entry).read_volatile() } >> 26) as u8
+}
+
 /// Makes a function jump to `to`, unless it begins with a jump or a breakpoint already. The jump is one instruction where
 /// that reaches, as a thread may be in the system call that follows it.
 ///
 /// # Safety
 /// [`LONGEST_JUMP`] bytes at `entry` are writable, and are the function's or its padding.
 pub unsafe fn write_jump(entry: usize, to: usize) {
-    const BTI_C: u32 = 0xd503_245f;
     const LDR_X16: u32 = 0x5800_0050;
     const BR_X16: u32 = 0xd61f_0200;
     // SAFETY: the caller vouches for the bytes. Each word is flushed to where instructions are fetched from.
     unsafe {
-        let at = (entry as *mut u32).add(usize::from(*(entry as *const u32) == BTI_C));
+        let at = first_instruction(entry);
         // `b`, `brk`, a load from a literal, and the `movz` with a shift by which others begin to build an address.
         let others = [
             (0xfc00_0000, 0x1400_0000),

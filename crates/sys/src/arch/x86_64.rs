@@ -192,16 +192,31 @@ pub unsafe fn system_call(number: i64, arguments: [usize; 6]) -> isize {
 
 pub const LONGEST_JUMP: usize = 16;
 
+/// A function's first instruction, after its landing pad.
+unsafe fn first_instruction(entry: usize) -> usize {
+    const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+    // SAFETY: the caller's function has that many bytes.
+    entry + if unsafe { *(entry as *const [u8; 4]) } == ENDBR64 { ENDBR64.len() } else { 0 }
+}
+
+/// The byte that says what kind of instruction a function begins with.
+///
+/// # Safety
+/// It is a function's entry.
+pub unsafe fn first_opcode(entry: usize) -> u8 {
+    // SAFETY: passed on.
+    unsafe { (first_instruction(entry) as *const u8).read_volatile() }
+}
+
 /// Makes a function jump to `to`, unless it begins with a jump or a breakpoint already. The jump has 5 bytes where that
 /// reaches, as a thread may be in the system call that follows them.
 ///
 /// # Safety
 /// [`LONGEST_JUMP`] bytes at `entry` are writable, and are the function's or its padding.
 pub unsafe fn write_jump(entry: usize, to: usize) {
-    const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
     // SAFETY: the caller vouches for the bytes.
     unsafe {
-        let at = entry + if *(entry as *const [u8; 4]) == ENDBR64 { ENDBR64.len() } else { 0 };
+        let at = first_instruction(entry);
         let mut code = *(at as *const [u8; 8]);
         if matches!(code, [0xe9 | 0xcc, ..] | [0xff, 0x25, ..] | [0x48, 0xb8, ..] | [0x49, 0xbb, ..]) {
             return;
