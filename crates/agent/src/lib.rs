@@ -17,6 +17,7 @@ mod qp1;
 mod requests;
 mod server;
 mod socket;
+mod stopped;
 pub mod subnet;
 mod xrc;
 

@@ -107,6 +107,10 @@ impl SharedPort {
         Ok(self.sockets[self.lent[&process]].as_fd())
     }
 
+    pub fn lent_to(&self, process: usize) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets[*self.lent.get(&process)?].unverified())
+    }
+
     pub fn take_back(&mut self, process: usize) {
         if self.lent.remove(&process).is_some() {
             // If this fails, its packets just go on to a socket that nobody reads.

@@ -12,11 +12,13 @@ use wire::{Gid, Psn, Qpn};
 
 const QP1: Qpn = Qpn::new(1);
 const QKEY: u32 = 0x8001_0000;
+const MAX_SOCKETS: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Qp1 {
     batch: ReceiveBatch,
-    send_sockets: HashMap<Gid, SendSocket>,
+    /// By source, and by the process that a packet is for, as a receiver's kernel steers one socket's packets together.
+    send_sockets: HashMap<(Gid, usize), SendSocket>,
     psn: Psn,
 }
 
@@ -55,18 +57,22 @@ impl Qp1 {
     }
 
     pub fn send_packet(&mut self, (source, destination): (Gid, Gid), header: &Header, payload: &[u8]) {
-        if !self.send_sockets.contains_key(&source) {
+        let key = (source, shm::process_of(header.destination));
+        if !self.send_sockets.contains_key(&key) {
+            if self.send_sockets.len() == MAX_SOCKETS {
+                self.send_sockets.clear();
+            }
             let opened = SendSocket::new(source.ip(), interface_of(source.ip()));
-            self.send_sockets.extend(opened.map(|send_socket| (source, send_socket)));
+            self.send_sockets.extend(opened.map(|send_socket| (key, send_socket)));
         }
-        let Some(send_socket) = self.send_sockets.get(&source) else { return };
+        let Some(send_socket) = self.send_sockets.get(&key) else { return };
         let (mut packet, destination) =
             (vec![0; header.packet_bytes(payload.len())], SocketAddr::new(destination.ip(), UDP_PORT));
         header.emit(payload.len(), &mut packet).copy_from_slice(payload);
         Flow { source: send_socket.address, destination }.seal(0, &mut packet);
         if send_socket.send(destination, IpFields::default(), &packet, packet.len()).is_err() {
             // The address may have moved to another interface, so the next packet gets a new socket.
-            self.send_sockets.remove(&source);
+            self.send_sockets.remove(&key);
         }
     }
 }

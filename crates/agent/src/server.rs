@@ -26,6 +26,8 @@ use crate::{
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
+/// Plus its process's number, the token of a socket that has been lent.
+const LENT: usize = WIRE.0 - MAX_PROCESSES;
 /// Limits the packets handled at a time, so that a flood does not keep the agent from serving its processes.
 const BATCHES_PER_TURN: usize = 16;
 /// Limits the status requests that one process has not read, so that watching a stopped process does not fill its
@@ -76,6 +78,7 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
         by_number: HashMap::new(),
         last_token: 0,
         wire: None,
+        looks: Default::default(),
         fabric_state,
         fabric_state_file: fabric_state_file.into(),
         ended: (0, Counters::default()),
@@ -93,7 +96,9 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
             return Ok(());
         }
         while !events.iter().any(|event| event.token() == LISTENER) && !agent.is_done() {
-            let deadline = agent.cm.poll_timeout().into_iter().chain(agent.subnet.poll_timeout(Instant::now())).min();
+            let deadlines =
+                [agent.cm.poll_timeout(), agent.subnet.poll_timeout(Instant::now()), agent.looks.poll_timeout()];
+            let deadline = deadlines.into_iter().flatten().min();
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let parent = agent.parent_as_last_member();
             let timeout = timeout.into_iter().chain(parent.map(|_| LOOK_AT_PARENT)).min();
@@ -107,6 +112,7 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
             }
             agent.cm.handle_timeout(Instant::now());
             agent.subnet.handle_timeout(Instant::now());
+            agent.answer_for_stopped();
             agent.flush_cm_output();
         }
         events.clear();
@@ -124,6 +130,7 @@ struct Agent {
     subnet: subnet::Manager,
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
+    looks: crate::stopped::Looks,
     fabric_state: Arc<Segment<FabricState>>,
     fabric_state_file: Descriptor,
     /// How many members have left, and the sum of their counters.
@@ -275,9 +282,30 @@ impl Agent {
         }
     }
 
+    /// Starts or stops listening for the packets that a process gets.
+    fn watch_lent(&self, process: usize, is_watched: bool) {
+        let Some(socket) = self.wire.as_ref().and_then(|(port, _)| port.lent_to(process)) else { return };
+        let _ = match is_watched {
+            true => self.watch(socket, Token(LENT + process), Interest::READABLE),
+            false => self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd())),
+        };
+    }
+
+    fn answer_for_stopped(&mut self) {
+        let Self { wire: Some((_, qp1)), looks, connections, by_number, .. } = self else { return };
+        let running = looks.handle_timeout(Instant::now(), qp1, |process| {
+            let member = connections.get(by_number.get(&process)?)?.member.as_ref()?;
+            sys::is_stopped(member.identity.pid).then_some(&*member.counters.0)
+        });
+        running.into_iter().for_each(|process| self.watch_lent(process, true));
+    }
+
     fn handle_ready(&mut self, token: Token) {
         if token == WIRE {
             return self.handle_packets();
+        } else if let Some(process) = token.0.checked_sub(LENT) {
+            self.watch_lent(process, false);
+            return self.looks.note_packets(Instant::now(), process);
         }
         while let Some(connection) = self.connections.get_mut(&token) {
             connection.member.iter_mut().for_each(|member| member.flush(self.poll.registry()));
@@ -346,10 +374,12 @@ impl Agent {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
                 let number = self.number_of(token)?;
                 self.cm.admit_other_hosts(number);
-                return match self.open_port(address).and_then(|port| port.lend(number)) {
+                let sent = match self.open_port(address).and_then(|port| port.lend(number)) {
                     Ok(lent) => socket::send(requests, &Reply::Port(Ok(())), &[lent]),
                     Err(error) => socket::send(requests, &Reply::Port(Err(error)), &[]),
                 };
+                self.watch_lent(number, true);
+                return sent;
             }
             Request::GetPeer(number) => match self.member(number) {
                 Some(Member { credentials, capture, .. }) => {
@@ -454,11 +484,12 @@ impl Agent {
         self.by_number.remove(&id.number());
         self.xrc_domains.handle_leave(id.number());
         self.fabric_state.multicast.remove(id.number());
+        self.watch_lent(id.number(), false);
         if let Some((port, qp1)) = &mut self.wire {
             port.take_back(id.number());
             // These go before the disconnect requests, after which the peers would flush what the ACKs complete.
             let owed = counters.0.owed_acks[..counters.0.used_slots()].iter().filter_map(OwedAck::read);
-            owed.for_each(|(source, destination, ack)| qp1.send_packet((source, destination), &ack, &[]));
+            owed.filter(|ack| ack.is_owed).for_each(|ack| qp1.send_packet(ack.ends, &ack.header, &[]));
         }
         self.cm.handle_leave(Instant::now(), id.number());
         self.record(capture.as_ref());

@@ -1,17 +1,18 @@
 //! Decides who does a network link's work: a thread of the program's that polls a CQ, or else a thread of ours.
 //!
 //! Ours would only compete with a program that polls, so it then stands by, and looks in once a [`TICK`]. It does the work
-//! whenever the program may be asleep, or may be waiting for a write by looking at its memory.
+//! whenever the program may be asleep, and for a while after the program has left a write waiting, as one does that
+//! watches its memory for it.
 
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use sys::{Backoff, JoinHandle, PerProcess, Unpoisoned};
+use sys::{JoinHandle, PerProcess, Unpoisoned};
 
 use crate::error::{Error, Result};
 use crate::event_fd::EventFd;
@@ -24,8 +25,10 @@ const LOOKS_BEFORE_LONG: u32 = 8;
 const LINGER: Duration = Duration::from_millis(20);
 /// This many empty polls in a tick are a program that spins, not one that looks before it sleeps.
 const SPINNING: u32 = 32;
-/// How long `exit` waits for the last acknowledgements to leave.
-const EXIT_TIME: Duration = Duration::from_millis(250);
+/// So is a poll within this many nanoseconds of our look, as each may take long while data flows.
+const RECENT: u64 = 100_000;
+/// For how long our thread then does the work. It doubles each time, and halves for each longest that passes without one.
+const WARY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(1280));
 
 const IDLE: u8 = 0;
 const SERVING: u8 = 1;
@@ -41,9 +44,6 @@ pub trait Source: Send + Sync {
     /// Handles what has arrived and what is due. Returns whether anything had arrived.
     fn serve(&self, wait_for_turn: bool) -> bool;
 
-    /// Sends what was kept back for a reply to carry.
-    fn flush_acks(&self);
-
     /// Waits until the packets that another thread is handling have been acknowledged.
     fn wait_for_acks(&self);
 }
@@ -54,29 +54,34 @@ pub struct PollOwner {
     link: OnceLock<(Weak<dyn Source>, Weak<EventFd>)>,
     thread: Mutex<Option<JoinHandle>>,
     is_stopped: AtomicBool,
-    is_flush_due: AtomicBool,
     mode: AtomicU8,
     /// Since the thread last looked.
     polls: AtomicU32,
     active: AtomicBool,
-    one_sided: AtomicBool,
+    has_write: AtomicBool,
+    /// When the last poll ended. During one it lies in the future.
+    polled_at: AtomicU64,
 }
 
 static OWNERS: PerProcess<Mutex<Vec<Weak<PollOwner>>>> = PerProcess::new();
 
-/// A program may exit right after its last message, which a card would have acknowledged by then.
-///
-/// `exit` may be called by a signal's handler, on a thread that holds any of our locks or the allocator's. So our thread
-/// sends the acknowledgements, and this one waits only for a while.
+/// A program may also exit as soon as it sees a write in its memory. This may run in a signal's handler, so it frees nothing.
 extern "C" fn before_exit() {
-    let (deadline, mut backoff) = (Instant::now() + EXIT_TIME, Backoff::default());
     let Some(Ok(owners)) = OWNERS.peek().map(Mutex::try_lock) else { return };
-    for owner in owners.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new) {
-        owner.is_flush_due.store(!owner.is_idle() && !owner.is_stopped.load(SeqCst), SeqCst);
-        owner.wake();
-        while owner.is_flush_due.load(SeqCst) && Instant::now() < deadline {
-            backoff.wait();
-        }
+    owners.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new).for_each(|owner| owner.note_completions());
+}
+
+/// Whether the program can be left to place writes.
+struct Wariness {
+    span: Duration,
+    until: Instant,
+}
+
+impl Wariness {
+    fn note_neglect(&mut self, now: Instant) {
+        let halvings = (now.saturating_duration_since(self.until).as_millis() / WARY.1.as_millis()).min(8) as u32;
+        self.span = (self.span * 2 / (1 << halvings)).clamp(WARY.0, WARY.1);
+        self.until = now + self.span;
     }
 }
 
@@ -127,10 +132,12 @@ impl PollOwner {
         if is_polling {
             self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
         }
+        self.polled_at.store(u64::MAX, Relaxed);
         let source = self.link.get().and_then(|(source, _)| source.upgrade());
         if source.is_some_and(|source| sys::with_enough_stack(|| source.serve(false))) {
             self.note_activity();
         }
+        self.polled_at.store(sys::clock(), Relaxed);
     }
 
     /// A poll has taken completions. The program may end once it sees them, and an agent that ends with it cannot send the
@@ -154,8 +161,8 @@ impl PollOwner {
     }
 
     #[inline]
-    pub fn note_one_sided(&self) {
-        self.one_sided.store(true, Relaxed);
+    pub fn note_write(&self) {
+        self.has_write.store(true, Relaxed);
     }
 
     /// The program has armed a CQ, and may be about to sleep.
@@ -167,14 +174,9 @@ impl PollOwner {
     }
 
     fn run(&self, source: &dyn Source, waker: &EventFd) {
-        let (mut decided_at, mut active_at, mut one_sided_at) = (Instant::now(), Instant::now(), None);
-        let mut looks_at_spinning = 0_u32;
+        let (mut decided_at, mut active_at) = (Instant::now(), Instant::now());
+        let (mut looks_at_spinning, mut wariness) = (0_u32, Wariness { span: Duration::ZERO, until: decided_at });
         while !self.is_stopped.load(SeqCst) && !waker.is_lost() {
-            if self.is_flush_due.load(SeqCst) {
-                // A poll that was interrupted may keep its turn for good, and `serve` would wait for it.
-                source.flush_acks();
-                self.is_flush_due.store(false, SeqCst);
-            }
             // A stream is taken without going back to sleep between its batches.
             if !self.program_polls() && source.serve(true) {
                 self.active.store(true, SeqCst);
@@ -185,11 +187,9 @@ impl PollOwner {
             let now = Instant::now();
             if now - decided_at >= TICK || self.is_idle() {
                 decided_at = now;
-                if self.one_sided.swap(false, Relaxed) {
-                    one_sided_at = Some(now);
-                }
-                let spins =
-                    self.polls.swap(0, Relaxed) >= SPINNING && one_sided_at.is_none_or(|then| now - then > LINGER);
+                let polls = self.polls.swap(0, Relaxed);
+                let is_near = sys::clock().saturating_sub(self.polled_at.load(Relaxed)) < RECENT;
+                let spins = (polls >= SPINNING || polls != 0 && is_near) && now >= wariness.until;
                 looks_at_spinning = if spins { looks_at_spinning.saturating_add(1) } else { 0 };
                 let busy = if spins { STANDING_BY } else { SERVING };
                 // The mode goes first, so that activity after our look at the flag finds us idle and wakes us.
@@ -199,6 +199,13 @@ impl PollOwner {
                     let _ = self.mode.compare_exchange(IDLE, busy, SeqCst, SeqCst);
                 }
                 if before == STANDING_BY && !self.program_polls() {
+                    self.has_write.store(false, Relaxed);
+                    if source.serve(true) {
+                        self.note_activity();
+                    }
+                    if self.has_write.load(Relaxed) {
+                        wariness.note_neglect(now);
+                    }
                     continue;
                 }
             }

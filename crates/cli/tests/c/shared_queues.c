@@ -193,6 +193,28 @@ CASE(one_xrc_receiver_serves_the_queues_of_two_processes)
     expect_from_srq(e, SLOT);
 }
 
+CASE(a_message_is_refused_as_soon_as_it_outgrows_a_forwarded_receive)
+{
+    enum { LONG = 64 << 20 };
+    int file = fileno(tmpfile());
+    split();
+    struct end *e = open_end(WITH(.type = initiator ? IBV_QPT_XRC_SEND : IBV_QPT_RC, .size = 4 * SLOT + LONG));
+    struct ibv_xrcd *xrcd = open_domain(e, file);
+    uint32_t number = add_xrc_srq(e, xrcd);
+    tell(&number, 4);
+    hear(&number, 4);
+    if (initiator) {
+        add_receiver(e, xrcd);
+        long before = status_bytes("VmHWM");
+        EQUAL(send_to_srq(e, number, LONG), IBV_WC_REM_INV_REQ_ERR);
+        CHECK(status_bytes("VmHWM") - before < LONG / 4);
+    } else {
+        EQUAL(next_completion(e, e->recv_cq).status, IBV_WC_LOC_LEN_ERR);
+    }
+    meet();
+    stderr_names("room for");
+}
+
 CASE(an_xrc_request_reaches_the_memory_and_the_receives_of_the_queues_process)
 {
     int file = fileno(tmpfile());

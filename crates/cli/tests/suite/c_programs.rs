@@ -247,6 +247,7 @@ programs! {
         an_unpolled_cq_holds_up_no_receive_of_another,
         a_sender_killed_under_load_loses_no_receive,
         one_xrc_receiver_serves_the_queues_of_two_processes,
+        a_message_is_refused_as_soon_as_it_outgrows_a_forwarded_receive,
         an_xrc_request_reaches_the_memory_and_the_receives_of_the_queues_process,
         another_process_opens_an_xrc_receiver_connects_it_and_keeps_it_alive,
         a_queue_of_another_xrc_domain_is_out_of_reach,

@@ -42,6 +42,10 @@ cases! {
         a_write_completes_though_its_target_exits_at_once_and_the_agent_does_not_run,
         one_long_read_needs_one_responder_resource,
         a_uc_send_invalidates_a_window;
+    crowds: the_first_run_that_the_kernel_refuses_is_sent_packet_by_packet,
+        five_thousand_busy_connections_share_a_usual_socket_buffer,
+        five_thousand_busy_connections_share_a_slow_and_lossy_cable,
+        requests_wait_for_a_target_that_is_stopped;
     routes: an_absent_neighbour_fails_at_the_timeout,
         resolving_returns_at_once_and_ends_when_the_neighbour_is_known,
         the_route_decides_the_source_and_the_path_mtu,
@@ -63,6 +67,13 @@ cases! {
 }
 
 #[test]
+fn each_of_64_processes_gets_its_own_datagrams() {
+    let fabric = Fabric::on_two_hosts();
+    fabric.hosts().merge_on_receipt();
+    run_case(&fabric, &[], "crowds", "each_of_64_processes_gets_its_own_datagrams");
+}
+
+#[test]
 fn a_peer_on_the_same_host_adds_its_facts_to_a_failure_on_the_wire() {
     let fabric = Link::Roce.fabric();
     for case in [
@@ -80,6 +91,7 @@ fn an_xrc_receiver_passes_packets_on_to_the_queues_of_other_processes() {
             "one_xrc_receiver_serves_the_queues_of_two_processes",
             "an_xrc_request_reaches_the_memory_and_the_receives_of_the_queues_process",
             "another_process_opens_an_xrc_receiver_connects_it_and_keeps_it_alive",
+            "a_message_is_refused_as_soon_as_it_outgrows_a_forwarded_receive",
             "a_queue_of_another_xrc_domain_is_out_of_reach",
         ] {
             check_case(&make_fabric().start_case(&[], "shared_queues", case).succeed());

@@ -81,9 +81,9 @@ impl transport::Target for Target<'_> {
     }
 
     fn claim_receive(&mut self) -> Result<bool, transport::NakReason> {
-        let claimed = match &self.forwarder {
+        let claimed = match &mut self.forwarder {
             None => self.local.claim(),
-            Some(forwarder) => self.local.aimed().map(|responder| forwarder.has_receive(&responder)),
+            Some(forwarder) => self.local.aimed().map(|responder| forwarder.begin(&responder)),
         };
         self.note(claimed)
     }
@@ -92,7 +92,7 @@ impl transport::Target for Target<'_> {
     fn place(&mut self, offset: u32, bytes: &[u8]) -> Result<(), transport::NakReason> {
         let placed = match &mut self.forwarder {
             None => self.local.place(offset, sys::Span::source(bytes)),
-            Some(forwarder) => forwarder.collect(offset, bytes),
+            Some(forwarder) => forwarder.collect(self.peer, offset, bytes),
         };
         self.note(placed)
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use agent::subnet::{NodeName, PortAddress};
-use share::{Share, guid_at, link_local_at, loopback_at};
+use share::{Share, guid_at, link_local_at, loopback_at, mac_of};
 pub use state::GidEntry;
 use state::{Plan, Scope, State, path_mtu_within, primary_of};
 use sys::Latest;
@@ -84,6 +84,7 @@ impl Port {
         let on_host = empty.usable(&network, scope);
         let primary = primary_of(&on_host).and_then(|entry| network.interface(entry.interface_index));
         let mac = primary.map(|interface| interface.mac).filter(|mac| *mac != [0; 6]).unwrap_or(DEFAULT_MAC);
+        let mac = if let Scope::Address(ip) = scope { mac_of(ip) } else { mac };
         let share = settings.map_or(Share::WHOLE, |settings| Share::of(settings, number, &network, &on_host));
         let (guid, plan) = (guid_at(mac, share.place), Plan { scope, share, mac, table_length: limits.gids });
         let state = empty.next(network, &plan);

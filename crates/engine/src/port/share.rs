@@ -75,6 +75,19 @@ pub fn loopback_at(place: u8) -> IpAddr {
     Ipv4Addr::new(127, 0, 0, place + 1).into()
 }
 
+/// Stands for the hardware address of a fabric that has an address of its own, and so is a host of its own. It is marked as
+/// locally administered, and holds all of an IPv4 address.
+pub fn mac_of(ip: IpAddr) -> [u8; 6] {
+    let mut mac = [0x06, 0, 0, 0, 0, 0];
+    let octets = wire::Gid::from(ip).0;
+    octets
+        .iter()
+        .rev()
+        .enumerate()
+        .for_each(|(index, octet)| mac[5 - index % 5] ^= if ip.is_ipv4() && index > 3 { 0 } else { *octet });
+    mac
+}
+
 /// The host's hardware address as an EUI-64, in whose filler each further port counts down.
 pub fn guid_at(mac: [u8; 6], place: u8) -> [u8; 8] {
     [mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe - place, mac[3], mac[4], mac[5]]

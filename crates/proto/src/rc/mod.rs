@@ -3,6 +3,7 @@
 //! A queue pair has a [`Requester`] and a [`Responder`]. Give a packet to the first if its opcode's kind
 //! `is_response`, else to the second. Both count packets in 64 bits, so that only [`unwrap_psn`] knows that PSNs wrap.
 
+mod budget;
 mod outcome;
 mod requester;
 mod responder;
@@ -10,9 +11,11 @@ mod responses;
 mod timers;
 mod window;
 
+pub use budget::{Budget, Share};
 pub use outcome::{Completion, Delivery, Failure, RequestId};
 pub use requester::{Requester, RequesterConfig};
 pub use responder::{AckNeed, Responder, ResponderConfig, Response};
+pub use responses::stopped_nak;
 pub use timers::ACK_TIMEOUT_FLOOR;
 use wire::Psn;
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use wire::Psn;
 
+use super::budget::Account;
 use super::timers::{Expiry, Timers};
 use super::window::Window;
 use super::{Completion, Failure, RequestId, first_sequence};
@@ -67,6 +68,7 @@ pub struct Requester {
     /// The window has held packets back, so it is worth growing.
     pub(super) window_full: bool,
     pub(super) timers: Timers,
+    pub(super) account: Account,
     probe: Probe,
     pub(super) rnr_until: Option<Instant>,
     pub(super) retries: u8,
@@ -91,6 +93,7 @@ impl Requester {
             window: Window::new(config.route.mtu),
             window_full: false,
             timers: Timers::new(config.timeout),
+            account: Account { paid: first, ..Account::default() },
             probe: Probe::None,
             rnr_until: None,
             retries: 0,
@@ -132,9 +135,14 @@ impl Requester {
         if work.fence && self.awaited.front().is_some_and(|piece| piece.start < start) {
             return None;
         }
+        let allowed = self.account.allowance.map_or(u32::MAX, |more| more + (self.account.paid - self.next) as u32);
+        if allowed == 0 {
+            self.account.is_held_back = true;
+            return None;
+        }
         let room = self.window.packets().saturating_sub((self.next - self.acknowledged) as u32);
         let expects_response = work.expects_response();
-        let span = if expects_response { self.claim_piece(end, room)? } else { limit.min(room) };
+        let span = if expects_response { self.claim_piece(end, room, allowed)? } else { limit.min(room).min(allowed) };
         if span == 0 {
             self.window_full = true;
             return None;
@@ -143,8 +151,10 @@ impl Requester {
         let first = self.next;
         let mut run = Run::of_work(self.config.route, &work, (first - start) as u32, first, span)?;
         self.next += u64::from(if expects_response { span } else { run.packets });
+        let is_last_for_now = self.pay() || self.account.is_contended && self.next == self.posted;
         // The last packet of a retransmission also sets AckReq, so that recovery does not wait for a probe.
-        run.ack_request_last = expects_response || self.next == end && work.signalled || self.next == self.sent;
+        run.ack_request_last =
+            expects_response || self.next == end && work.signalled || self.next == self.sent || is_last_for_now;
         run.ack_request_mask = self.window.ack_request_mask();
         let periodic = Some(first | u64::from(run.ack_request_mask)).filter(|&sequence| sequence < self.next);
         let needs_ack =
@@ -155,6 +165,20 @@ impl Requester {
         self.sent = self.sent.max(self.next);
         self.timers.sent(now, needs_ack);
         Some((request, run))
+    }
+
+    /// Charges the budget for what has just gone. Returns whether that has used up the allowance.
+    fn pay(&mut self) -> bool {
+        let Account { paid, allowance, .. } = &mut self.account;
+        *allowance = allowance.map(|left| left.saturating_sub(self.next.saturating_sub(*paid) as u32));
+        *paid = self.next.max(*paid);
+        *allowance == Some(0) && self.next == *paid
+    }
+
+    /// The packets that count against the budget. Those to a peer that does not answer must not hold up the others.
+    pub(super) fn in_flight(&self, now: Instant) -> u32 {
+        let counts = self.failure.is_none() && !self.timers.is_stalled(now);
+        if counts { (self.account.paid - self.acknowledged) as u32 } else { 0 }
     }
 
     /// Every request completes, signalled or not, in the order of posting.
@@ -180,9 +204,13 @@ impl Requester {
     /// peer.
     pub fn handle_timeout(&mut self, now: Instant) {
         self.rnr_until.take_if(|until| *until <= now);
-        match self.timers.expire(now, self.ack_requested > self.acknowledged) {
+        let (is_ack_due, has_probed) = (self.ack_requested > self.acknowledged, self.timers.has_probed());
+        match self.timers.expire(now, is_ack_due) {
             None => {}
-            Some(Expiry::Probe) => self.probe = Probe::Due,
+            Some(Expiry::Probe) => {
+                self.account.losses += u32::from(is_ack_due && !has_probed);
+                self.probe = Probe::Due;
+            }
             Some(Expiry::Timeout) if self.retries >= self.config.retry_cnt => {
                 self.fail_oldest(Failure::RetryExceeded { retries: self.retries });
             }
@@ -245,6 +273,7 @@ impl Requester {
 
     /// Sends everything unacknowledged again after a loss. Only a timeout spends one of the program's retries.
     pub(super) fn go_back(&mut self) {
+        self.account.losses += 1;
         self.window.shrink(self.acknowledged, self.sent);
         self.rewind();
     }
@@ -263,7 +292,7 @@ impl Requester {
     }
 
     /// How many responses to ask for next: zero if the window is full, `None` if the peer's resources are.
-    fn claim_piece(&mut self, end: u64, room: u32) -> Option<u32> {
+    fn claim_piece(&mut self, end: u64, room: u32, allowed: u32) -> Option<u32> {
         let (window, slots) = (self.window.packets(), self.config.max_rd_atomic.max(1));
         let known = self.awaited.iter().find(|piece| piece.contains(&self.next)).map(|piece| piece.end);
         if known.is_none() && self.awaited.len() >= self.most_pieces() {
@@ -271,7 +300,7 @@ impl Requester {
         }
         // Several pieces to a window keep responses coming while the next request travels, and keep bursts short.
         let most = (window / u32::from(slots.min(4))).min(MAX_READ_PIECE_BYTES / self.config.route.mtu.bytes());
-        let piece = self.next..known.unwrap_or(end.min(self.next + u64::from(most)));
+        let piece = self.next..known.unwrap_or(end.min(self.next + u64::from(most.min(allowed))));
         let span = (piece.end - piece.start) as u32;
         // A retransmitted piece may fill a shrunken window alone. Allow the next piece too, because only its response
         // can reveal that the end of the first was lost.
@@ -297,6 +326,7 @@ impl Requester {
         run.ack_request_last = true;
         self.probe = Probe::Sent { end, sent: self.next };
         (self.ack_requested, self.next) = (self.ack_requested.max(end), self.next.max(end));
+        self.pay();
         Some((request, run))
     }
 }

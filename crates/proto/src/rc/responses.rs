@@ -1,23 +1,37 @@
 //! The requester's receiving half: ACKs, NAKs and the responses to reads and atomics.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use verbs::Operation;
-use wire::roce::{Kind, Nak, Packet, Syndrome};
+use wire::roce::{Aeth, Header, Kind, Nak, Packet, Syndrome};
 
 use super::{Delivery, Failure, Requester, unwrap_psn};
 
 const RNR_FOR_EVER: u8 = 7;
+
+/// The longest that an RNR NAK can ask for, which is 655 ms.
+const LONGEST_RNR_TIMER: u8 = 0;
+/// A requester that is told of a stopped peer waits this long for the next word.
+const STOPPED_WAIT: Duration = Duration::from_millis(250);
+
+/// Turns a responder's latest ACK into the word that its process is stopped. Any requester waits for an RNR NAK. The
+/// solicited bit means nothing in a response, and tells ours that this one spends no retry.
+pub fn stopped_nak(ack: Header) -> Header {
+    let aeth = Aeth::new(Syndrome::Rnr(LONGEST_RNR_TIMER), ack.aeth.msn());
+    Header { aeth, psn: ack.psn.plus(1), solicited: true, ..ack }
+}
 
 impl Requester {
     /// Handles a packet from the peer's responder. Duplicates and packets outside the outstanding range are ignored.
     pub fn handle_response(&mut self, now: Instant, packet: &Packet) -> Option<Delivery> {
         let header = &packet.header;
         let sequence = unwrap_psn(header.psn, self.acknowledged);
-        if self.failure.is_some()
-            || header.service != self.config.route.service
-            || !(self.acknowledged..self.sent).contains(&sequence)
-        {
+        if self.failure.is_some() || header.service != self.config.route.service {
+            return None;
+        } else if header.solicited && header.aeth.syndrome() == Syndrome::Rnr(LONGEST_RNR_TIMER) {
+            (self.acknowledged < self.sent).then(|| self.pause_until(now + STOPPED_WAIT));
+            return None;
+        } else if !(self.acknowledged..self.sent).contains(&sequence) {
             return None;
         }
         match header.opcode.kind() {
@@ -58,11 +72,15 @@ impl Requester {
             }
             self.rnr_retries += 1;
         }
-        self.retries = 0;
-        self.rnr_until = Some(now + wire::rnr_delay(timer));
+        self.pause_until(now + wire::rnr_delay(timer));
+    }
+
+    /// The responder drops everything after an RNR NAK, so the window shrinks as for a loss.
+    fn pause_until(&mut self, until: Instant) {
+        (self.retries, self.rnr_until, self.account.paid) = (0, Some(until), self.acknowledged);
         self.timers.stop();
-        // The responder drops everything after an RNR NAK, so treat it as a loss and shrink the window.
-        self.go_back();
+        self.window.shrink(self.acknowledged, self.sent);
+        self.rewind();
     }
 
     fn handle_data(&mut self, now: Instant, sequence: u64, packet: &Packet) -> Option<Delivery> {
@@ -112,10 +130,11 @@ impl Requester {
         if self.window_full {
             self.window.grow((to - self.acknowledged) as u32);
         }
-        (self.acknowledged, self.next) = (to, self.next.max(to));
+        self.account.delivered = self.account.delivered.saturating_add((to - self.acknowledged) as u32);
+        (self.acknowledged, self.next, self.account.paid) = (to, self.next.max(to), self.account.paid.max(to));
         (self.retries, self.rnr_retries, self.rnr_until, self.gap_detected_at) = (0, 0, None, None);
         self.timers.progressed(now, to);
-        if to == self.sent {
+        if to == self.account.paid {
             self.timers.stop();
         }
     }

@@ -25,12 +25,27 @@ pub(super) struct Timers {
     timed: Option<(u64, Instant)>,
     doublings: u8,
     probed: bool,
+    /// The wait before a probe, until a round trip has been measured.
+    first_delay: Duration,
+    /// Since when the peer has owed an answer.
+    silent_since: Option<Instant>,
 }
 
 impl Timers {
     pub fn new(timeout_code: u8) -> Self {
         let timeout = wire::ack_timeout(timeout_code).map(|timeout| timeout.max(ACK_TIMEOUT_FLOOR));
-        Self { timeout, timeout_at: None, probe_at: None, round_trip: None, timed: None, doublings: 0, probed: false }
+        let (timeout_at, probe_at, round_trip, timed, doublings, probed, silent_since) = Default::default();
+        Self {
+            timeout,
+            timeout_at,
+            probe_at,
+            round_trip,
+            timed,
+            doublings,
+            probed,
+            first_delay: INITIAL_PROBE_DELAY,
+            silent_since,
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -40,6 +55,7 @@ impl Timers {
     /// Packets went out. `needs_ack` is one of them that the peer must answer.
     pub fn sent(&mut self, now: Instant, needs_ack: Option<u64>) {
         if self.probe_at.is_none() {
+            self.silent_since = Some(now);
             self.restart(now);
         } else if needs_ack.is_some() && self.timed.is_none() {
             self.arm_probe(now);
@@ -60,7 +76,7 @@ impl Timers {
             // After a probe the longer wait stays, or a round trip that has grown could never be measured.
             self.doublings = self.doublings.saturating_sub(1);
         }
-        self.probed = false;
+        (self.probed, self.silent_since) = (false, Some(now));
         self.restart(now);
     }
 
@@ -71,7 +87,32 @@ impl Timers {
     }
 
     pub fn stop(&mut self) {
-        (self.timeout_at, self.probe_at, self.timed) = (None, None, None);
+        (self.timeout_at, self.probe_at, self.timed, self.silent_since) = (None, None, None, None);
+    }
+
+    pub fn has_probed(&self) -> bool {
+        self.probed
+    }
+
+    /// Whether the peer has been silent for so long that no packet of ours can still be on its way.
+    pub fn is_stalled(&self, now: Instant) -> bool {
+        self.silent_since.is_some_and(|since| now - since > ACK_TIMEOUT_FLOOR.max(4 * self.undoubled_delay()))
+    }
+
+    pub fn suggest_probe_delay(&mut self, delay: Duration) {
+        if self.probe_at.is_none() && self.round_trip.is_none() {
+            (self.first_delay, self.doublings) = (delay.min(ACK_TIMEOUT_FLOOR), 0);
+        }
+    }
+
+    fn undoubled_delay(&self) -> Duration {
+        self.round_trip
+            .map_or(self.first_delay, |(mean, deviation)| mean + mean.max(4 * deviation))
+            .max(MIN_PROBE_DELAY)
+    }
+
+    pub fn probe_delay(&self) -> Duration {
+        self.undoubled_delay() * (1 << self.doublings)
     }
 
     /// `ack_requested` says whether the peer is obliged to acknowledge. If it is not, the lack of an ACK does not lengthen the
@@ -96,7 +137,6 @@ impl Timers {
     }
 
     fn arm_probe(&mut self, now: Instant) {
-        let wait = self.round_trip.map_or(INITIAL_PROBE_DELAY, |(mean, deviation)| mean + mean.max(4 * deviation));
-        self.probe_at = Some(now + wait.max(MIN_PROBE_DELAY) * (1 << self.doublings));
+        self.probe_at = Some(now + self.probe_delay());
     }
 }

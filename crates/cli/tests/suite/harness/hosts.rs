@@ -108,6 +108,15 @@ impl Hosts {
             .for_each(|side| drop(self.administer(side, &format!("ip link set {} gso_max_segs 1", Self::CABLE))));
     }
 
+    /// Has the server's interface hold packets back to merge those of one flow, as a card's driver does.
+    pub fn merge_on_receipt(&self) {
+        require("ethtool", "ethtool");
+        let cable = Self::CABLE;
+        self.administer(Side::Client, &format!("ethtool -K {cable} tso off"));
+        let wait = format!("mount -t sysfs none /sys && echo 50000 >/sys/class/net/{cable}/gro_flush_timeout");
+        self.administer(Side::Server, &format!("ethtool -K {cable} gro on; unshare --mount sh -c '{wait}'"));
+    }
+
     /// Drops this share of the RoCE packets in each direction.
     pub fn lose(&self, percent: u32) {
         require("nft", "nftables");

@@ -159,7 +159,7 @@ impl Connection {
         }
     }
 
-    /// TCP would go on regardless.
+    /// A fault has taken the port down. TCP does not notice that, so the connection is ended here.
     pub fn lose_port(&mut self) {
         self.end(CloseReason::Lost(Errno::NETDOWN).into());
     }
@@ -240,12 +240,8 @@ impl Connection {
             failure: None,
         };
         self.deframer.feed(bytes, |segment| {
-            let is_one_sided = match segment.header.message {
-                Message::Write(_) => !segment.payload.is_empty(),
-                message => matches!(message, Message::ReadRequest { .. } | Message::AtomicRequest { .. }),
-            };
-            if is_one_sided {
-                self.endpoint.poll_owner.note_one_sided();
+            if matches!(segment.header.message, Message::Write(_)) && !segment.payload.is_empty() {
+                self.endpoint.poll_owner.note_write();
             }
             self.stream.handle_segment(segment, &mut host).map_err(|fault| {
                 let reason = match fault {

@@ -181,7 +181,5 @@ impl Source for Endpoint {
     }
 
     /// TCP acknowledges by itself.
-    fn flush_acks(&self) {}
-
     fn wait_for_acks(&self) {}
 }

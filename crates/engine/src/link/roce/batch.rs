@@ -12,6 +12,7 @@ use wire::Qpn;
 use wire::roce::{Flow, Header, cnp};
 
 use super::Endpoint;
+use super::outlets::Outlet;
 use crate::report::report;
 
 sys::per_thread! {
@@ -22,7 +23,7 @@ sys::per_thread! {
 pub struct Path {
     pub endpoint: Arc<Endpoint>,
     pub(super) port: Arc<crate::port::Port>,
-    pub(super) send_socket: Arc<SendSocket>,
+    pub(super) outlet: Arc<Outlet>,
     pub to: SocketAddr,
     pub(super) fields: IpFields,
     /// If present, packets go through it one by one.
@@ -43,7 +44,7 @@ impl PacketSink for (Arc<SendSocket>, IpFields) {
 impl Path {
     pub fn wrap(&mut self, wrapper: impl FnOnce(Box<dyn PacketSink>) -> Box<dyn PacketSink>) {
         self.sink =
-            Some(wrapper(self.sink.take().unwrap_or_else(|| Box::new((self.send_socket.clone(), self.fields)))));
+            Some(wrapper(self.sink.take().unwrap_or_else(|| Box::new((self.outlet.socket.clone(), self.fields)))));
     }
 
     /// Tells the peer's queue pair that its packets have met congestion. If this one is lost, the next mark brings another.
@@ -51,14 +52,25 @@ impl Path {
         let mut packet = cnp::emit(peer);
         self.flow().seal(0, &mut packet);
         let _ = match &self.sink {
-            None => self.send_socket.send(self.to, self.fields, &packet, packet.len()),
+            None => self.outlet.socket.send(self.to, self.fields, &packet, packet.len()),
             Some(sink) => sink.send(self.flow(), &packet),
         };
     }
 
-    fn flow(&self) -> Flow {
-        Flow { source: self.send_socket.address, destination: self.to }
+    fn send_singly(&self, sink: &dyn PacketSink, run: &mut [u8], each: usize) -> io::Result<()> {
+        run.chunks_mut(each).try_for_each(|packet| {
+            self.flow().seal(0, packet);
+            sink.send(self.flow(), packet)
+        })
     }
+
+    fn flow(&self) -> Flow {
+        Flow { source: self.outlet.socket.address, destination: self.to }
+    }
+}
+
+fn refuses_runs(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT))
 }
 
 /// Sends what is left in it when dropped. A packet that the kernel refuses counts as lost.
@@ -114,18 +126,19 @@ impl<'a> Batch<'a> {
         if count == 0 || self.path.endpoint.process.arena.is_port_down(self.path.port.number) {
             return;
         }
-        let sent = match &self.path.sink {
-            None => self.path.send_socket.send(self.path.to, self.path.fields, &self.bytes[..used], self.each),
-            Some(sink) => self.bytes[..used].chunks_mut(self.each).try_for_each(|packet| {
-                self.path.flow().seal(0, packet);
-                sink.send(self.path.flow(), packet)
-            }),
+        let (path, run, each) = (self.path, &mut self.bytes[..used], self.each);
+        let sent = match &path.sink {
+            None => match path.outlet.socket.send(path.to, path.fields, run, each) {
+                Err(error) if count > 1 && refuses_runs(&error) => {
+                    path.endpoint.kernel_segments.store(false, Relaxed);
+                    path.send_singly(&(path.outlet.socket.clone(), path.fields), run, each)
+                }
+                sent => sent,
+            },
+            Some(sink) => path.send_singly(&**sink, run, each),
         };
         let Err(error) = sent else { return };
         match Errno::from_io_error(&error) {
-            Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if count > 1 => {
-                self.path.endpoint.kernel_segments.store(false, Relaxed)
-            }
             // A full queue, a signal or a firewall: the same as a loss further on.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::INTR | Errno::PERM) => {}
             // The interface is down, which the port's event has said.
@@ -142,7 +155,7 @@ impl<'a> Batch<'a> {
                 "wire",
                 format_args!(
                     "cannot send from {} to {}: {error}",
-                    self.path.send_socket.address.ip(),
+                    self.path.outlet.socket.address.ip(),
                     self.path.to.ip()
                 ),
             ),

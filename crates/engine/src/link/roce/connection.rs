@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use agent::OwedAck;
 use proto::message::{Route, Run};
-use proto::rc::{self, AckNeed, Delivery, RequestId, Requester, RequesterConfig, Responder, ResponderConfig};
+use proto::rc::{self, AckNeed, Delivery, RequestId, Requester, RequesterConfig, Responder, ResponderConfig, Share};
 use proto::uc;
 use shm::slot_of;
 use sys::udp::MAX_RUN_DATAGRAMS;
@@ -37,6 +37,7 @@ pub struct Connection {
     pub path: Path,
     route: Route,
     machines: Machines,
+    share: Share,
     receiving: Receiving,
     /// The backlog's first request, and how many from there the requester has.
     front: RequestId,
@@ -105,12 +106,13 @@ impl Connection {
             },
         };
         let path = endpoint.path(&attributes.address, attributes.peer, service != Service::Uc)?;
-        owed_ack(qp).connect((path.send_socket.address.ip(), path.to.ip()), service, route.peer);
+        owed_ack(qp).connect((path.outlet.socket.address.ip(), path.to.ip()), &route, rq_psn);
         Ok(Self {
             burst: Burst::default(),
             path,
             route,
             machines,
+            share: Share::default(),
             receiving: Receiving::default(),
             front: RequestId(0),
             pending: 0,
@@ -332,8 +334,8 @@ impl Connection {
         self.owes_ack = false;
     }
 
-    pub(super) fn stop_delaying_ack(&mut self) {
-        self.ack_delay.forbid();
+    pub(super) fn take_turn(&mut self) {
+        self.share.take_turn();
     }
 
     pub fn flush(&mut self, queue: &Locked<'_>, trigger: Trigger) -> Option<Duration> {
@@ -400,6 +402,8 @@ impl Connection {
                 Err(violation) => (refused, self.has_refused) = (Some(target.explain(violation)), true),
             }
         }
+        let outlet = &self.path.outlet;
+        requester.iter_mut().for_each(|requester| outlet.budget.lock().allow(now, &mut self.share, requester));
         while let Some(requester) = requester.as_mut()
             && let Some((request, run)) = requester.poll_run(now, RUN)
         {
@@ -413,6 +417,12 @@ impl Connection {
                 // Its packets count as lost. It fails when they are due again, after those before it have had their turn.
                 Err(_) => break,
             }
+        }
+        if requester
+            .as_ref()
+            .is_some_and(|requester| outlet.budget.lock().settle(now, &mut self.share, requester, qp.qpn))
+        {
+            self.path.endpoint.note_crowded(outlet);
         }
         let alone = batch.is_empty();
         let hold = self.ack_delay.decide(alone && responder.ack_need() == AckNeed::Asked, now);
@@ -467,7 +477,9 @@ impl Connection {
                 let Ok(()) = Batch::new(&self.path).push::<Infallible>(&ack, 0, |_| Ok(()));
             }
         }
-        owed_ack(qp).clear();
+        owed_ack(qp).disconnect();
+        self.path.outlet.budget.lock().leave(&mut self.share);
+        self.path.endpoint.poll_owner.note_activity();
         qp.local_responder(0, &mut self.receiving.claimed).abandon_receive();
     }
 }

@@ -1,6 +1,5 @@
 //! This process's share of UDP port 4791: its socket, the packets that come in on it, and its queue pairs' timers.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use shm::process_of;
-use sys::udp::{self, DatagramInfo, IpFields, ReceiveBatch, SendSocket};
+use sys::udp::{self, DatagramInfo, IpFields, ReceiveBatch};
 use sys::{Backoff, Lock, ParentOnly};
 use verbs::limits::PKEY;
 use verbs::{Address, NakReason, NoResponse};
@@ -16,6 +15,7 @@ use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT, cnp};
 use wire::{Gid, Qpn};
 
 use super::datagram::receive_datagram;
+use super::outlets::{Outlet, Outlets};
 use super::{Connection, Path};
 use crate::error::{Error, Result};
 use crate::link::capture::packets;
@@ -24,15 +24,9 @@ use crate::poll_owner::{PollOwner, Source};
 use crate::process::Process;
 use crate::report::report;
 
-/// A receiver's kernel merges packets from one source port and steers them together, so packets for different processes
-/// leave by different sockets, as far as this many go.
-const OUTLETS_PER_ADDRESS: usize = 8;
 const NEVER: u64 = u64::MAX;
 /// A poll waits no longer than this for another thread's batch, as a debugger may have stopped that thread.
 const LONGEST_BATCH: Duration = Duration::from_millis(100);
-
-/// The source address, its interface, and which of their sockets.
-type SendSocketKey = (IpAddr, u32, usize);
 
 /// Why a packet was not taken.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -45,6 +39,10 @@ pub enum Discard {
     Pkey(u16),
     #[error("there is no such queue pair")]
     NoQp,
+    #[error(
+        "it is for another process, and the kernel has merged it with ours, as its sender gave both one source port"
+    )]
+    OtherProcess,
     #[error("the queue pair {0}")]
     NoResponse(#[from] NoResponse),
     #[error("the queue pair's peer is on this host: give --wire to both sides or to neither")]
@@ -76,7 +74,9 @@ pub struct Endpoint {
     socket: Lock<Option<Arc<ParentOnly>>>,
     /// Held by the one thread that is receiving.
     batch: Lock<ReceiveBatch>,
-    send_sockets: Lock<HashMap<SendSocketKey, Arc<SendSocket>>>,
+    outlets: Lock<Outlets>,
+    /// Those at which connections wait for their turn.
+    crowded: Lock<Vec<Arc<Outlet>>>,
     timed: Lock<Vec<Qpn>>,
     /// No timer runs out before this many nanoseconds from `epoch`.
     soonest: AtomicU64,
@@ -97,7 +97,8 @@ impl Endpoint {
             kernel_segments: AtomicBool::new(true),
             socket: Lock::new(Some(socket)),
             batch: Lock::default(),
-            send_sockets: Lock::default(),
+            outlets: Lock::default(),
+            crowded: Lock::default(),
             timed: Lock::default(),
             soonest: AtomicU64::new(NEVER),
             epoch: Instant::now(),
@@ -147,23 +148,13 @@ impl Endpoint {
         let port = self.process.port(address.attributes.port).clone();
         let ((source, interface), destination) = (port.source_for_wire(address), address.attributes.destination.ip());
         let fields = IpFields::new(address.attributes.traffic_class, address.attributes.flow_label, is_ecn_capable);
-        let key = (source, interface, process_of(to) % OUTLETS_PER_ADDRESS);
-        let mut send_sockets = self.send_sockets.lock();
-        let send_socket = match send_sockets.get(&key) {
-            Some(send_socket) => send_socket.clone(),
-            None => {
-                // Addresses come and go, and the sockets of those that have gone must not pile up.
-                send_sockets.retain(|&(ip, ..), _| self.process.is_local(ip.into()));
-                let send_socket =
-                    SendSocket::new(source, interface).map_err(|error| Error::Source(source.into(), error))?;
-                send_sockets.entry(key).or_insert(Arc::new(send_socket)).clone()
-            }
-        };
-        drop(send_sockets);
+        let is_own = |ip: IpAddr| self.process.is_local(ip.into());
+        let outlet = self.outlets.lock().find((source, interface), (destination, process_of(to)), is_own);
+        let outlet = outlet.map_err(|error| Error::Source(source.into(), error))?;
         let mut path = Path {
             endpoint: self.clone(),
             port,
-            send_socket,
+            outlet,
             to: SocketAddr::new(destination, UDP_PORT),
             fields,
             sink: None,
@@ -204,6 +195,24 @@ impl Endpoint {
         if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
             std::iter::from_fn(|| self.delayed_acks.lock().pop())
                 .for_each(|qpn| self.with_connection(qpn, Connection::release_ack));
+        }
+    }
+
+    pub(super) fn note_crowded(&self, outlet: &Arc<Outlet>) {
+        let mut crowded = self.crowded.lock();
+        if !crowded.iter().any(|known| Arc::ptr_eq(known, outlet)) {
+            crowded.push(outlet.clone());
+        }
+    }
+
+    fn give_turns(&self) {
+        let crowded = std::mem::take(&mut *self.crowded.lock());
+        for outlet in crowded {
+            std::iter::from_fn(|| outlet.budget.lock().next_turn())
+                .for_each(|qpn| self.with_connection(qpn, Connection::take_turn));
+            if outlet.budget.lock().has_waiting() {
+                self.note_crowded(&outlet);
+            }
         }
     }
 
@@ -271,13 +280,13 @@ impl Endpoint {
         }
         self.handle_cnps(batch);
         let mut packets = batch.datagrams().filter_map(|(arrived, datagram)| self.check(arrived, datagram)).peekable();
+        // A socket may begin with packets for the process that had it before, but later ones have been merged with ours.
+        let mut has_own = false;
         while let Some(first) = packets.next() {
             let qpn = first.packet.header.destination;
-            if !matches!(
-                first.packet.header.opcode.kind(),
-                Kind::Send | Kind::Ack | Kind::ReadResponse | Kind::AtomicAck
-            ) {
-                self.poll_owner.note_one_sided();
+            has_own |= process_of(qpn) == self.process.id.number();
+            if first.packet.header.opcode.kind() == Kind::Write {
+                self.poll_owner.note_write();
             }
             if qpn == Qpn::MULTICAST {
                 for owner in self.process.arena.members(first.to.into()).filter_map(|member| self.owner(member)) {
@@ -287,7 +296,8 @@ impl Endpoint {
                 let rest = std::iter::from_fn(|| packets.next_if(|next| next.packet.header.destination == qpn));
                 self.deliver(&*owner, &first, rest);
             } else {
-                self.discard(first.from, Some(qpn), Discard::NoQp);
+                let is_merged = has_own && process_of(qpn) != self.process.id.number();
+                self.discard(first.from, Some(qpn), if is_merged { Discard::OtherProcess } else { Discard::NoQp });
             }
         }
     }
@@ -346,6 +356,7 @@ impl Source for Endpoint {
             self.dispatches.store(begun + 1, Release);
         }
         self.run_timers();
+        self.give_turns();
         received
     }
 
@@ -355,12 +366,5 @@ impl Source for Endpoint {
         while self.dispatches.load(Acquire) == seen && Instant::now() < deadline {
             backoff.wait();
         }
-    }
-
-    fn flush_acks(&self) {
-        self.release_delayed_acks();
-        // The ACK of a write waits on a timer.
-        let timed = self.timed.lock().clone();
-        timed.into_iter().for_each(|qpn| self.with_connection(qpn, Connection::stop_delaying_ack));
     }
 }

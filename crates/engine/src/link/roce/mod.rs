@@ -7,6 +7,7 @@ mod connection;
 mod datagram;
 mod endpoint;
 mod far_end;
+mod outlets;
 
 pub use batch::{PacketSink, Path};
 pub use connection::{Connection, service_of};

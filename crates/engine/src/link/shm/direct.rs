@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shm::{CqLive, CqRecord, Held, LaneWriter, Place, RecvCompletion};
 use sys::{Direction, LockGuard, Span, clock};
-use verbs::{Access, Failure, KeyFault, NoResponse};
+use verbs::{Access, Failure, KeyFault, NakReason, NoResponse};
 
 use crate::link::{Attempt, QpInfo};
 use crate::process::{Gather, Mapped, MemoryFault, Process, Range, Ranges};
@@ -27,6 +27,8 @@ pub struct Direct<'a> {
     pub last_mapped: &'a mut Option<Arc<Mapped>>,
     /// Whether a ring would have spared a system call.
     pub used_kernel: bool,
+    /// If present, the request moves nothing and fails its receive so.
+    pub refusal: Option<NakReason>,
     /// The queue in whose lane a slot is kept for the completion.
     reserved: Option<(&'a CqRecord, &'a CqLive)>,
 }
@@ -39,7 +41,7 @@ impl<'a> Direct<'a> {
         attempt: Attempt,
         last_mapped: &'a mut Option<Arc<Mapped>>,
     ) -> Self {
-        Self { qp, responder, local, attempt, last_mapped, used_kernel: false, reserved: None }
+        Self { qp, responder, local, attempt, last_mapped, used_kernel: false, refusal: None, reserved: None }
     }
 
     #[inline(always)]
@@ -142,6 +144,7 @@ impl Memory for Direct<'_> {
     #[inline]
     fn copy(&mut self, ranges: &mut Ranges<'_>, direction: Direction, bytes: &[Span<'_>]) -> Result<(), Unserved> {
         self.check_unchanged()?;
+        self.refusal.map_or(Ok(()), Err)?;
         self.used_kernel = true;
         if self.local.on_demand.is_some() {
             if (self.local.kind | ranges.kind).intersects(Access::STAGED) && !ranges.need_owner() {

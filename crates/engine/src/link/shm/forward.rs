@@ -2,6 +2,7 @@
 //!
 //! The packets reach the process of the receiving queue pair, which then does what a requester on this host would. A message is
 //! collected first and delivered whole, so that no receive of the other process stays claimed while packets are awaited.
+//! No more is collected than the next receive has room for.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +26,14 @@ const PATIENCE: Duration = Duration::from_millis(200);
 #[derive(Default)]
 pub struct Forwarding {
     host: Option<Arc<Peer>>,
-    collected: Vec<u8>,
+    collected: Collected,
+}
+
+#[derive(Default)]
+struct Collected {
+    bytes: Vec<u8>,
+    /// Of the receive that the message is likely to get.
+    room: u32,
 }
 
 /// Keeps the queue and the regions of the other process from being freed while it lives.
@@ -33,7 +41,7 @@ pub struct Forwarder<'a> {
     qp: &'a QpInfo,
     pub host: &'a Peer,
     srq: u32,
-    collected: &'a mut Vec<u8>,
+    collected: &'a mut Collected,
     hazard: Option<Hazard<'a>>,
 }
 
@@ -70,23 +78,50 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Whether a message that begins now may expect a receive. One is taken to be there while the queue is rebuilt.
-    pub fn has_receive(&self, responder: &Responder<'_>) -> bool {
-        self.host.arena.open_receives(responder.queue()).is_none_or(|receives| receives.peek().is_some())
+    /// Of the queue's next receive. One of any size is taken to be there while the queue is rebuilt.
+    fn room(&self, responder: &Responder<'_>) -> Option<u32> {
+        self.host.arena.open_receives(responder.queue()).map_or(Some(MAX_MESSAGE), |receives| {
+            Some(receives.peek()?.list().map(|sge| sge.length).fold(0, u32::saturating_add).min(MAX_MESSAGE))
+        })
     }
 
-    pub fn collect(&mut self, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
+    /// Returns whether a message that begins now may expect a receive.
+    pub fn begin(&mut self, responder: &Responder<'_>) -> bool {
+        self.room(responder).map(|room| self.collected.room = room).is_some()
+    }
+
+    pub fn collect(&mut self, source: Qpn, offset: u32, bytes: &[u8]) -> Result<(), NakReason> {
         let length = offset.saturating_add(bytes.len() as u32);
-        self.collected.truncate(offset as usize);
-        if length > MAX_MESSAGE || self.collected.try_reserve(bytes.len()).is_err() {
+        if length > self.collected.room {
+            // Another sender may have taken that receive, and the next may be longer.
+            let responder = self.qp.responder().with_srq(self.srq, Some(self.host))?;
+            let room = self.room(&responder).unwrap_or(0).max(self.collected.room);
+            if length > room {
+                let refusal = NakReason::TooLong { length, room };
+                return self.execute(Message::new(source, length), Some(refusal)).and(Err(refusal));
+            }
+            self.collected.room = room;
+        }
+        self.collected.bytes.truncate(offset as usize);
+        if self.collected.bytes.try_reserve(bytes.len()).is_err() {
             return Err(NakReason::PacketLength { length: bytes.len() as u32, mtu: self.qp.responder().record.mtu() });
         }
-        self.collected.extend_from_slice(bytes);
+        self.collected.bytes.extend_from_slice(bytes);
         Ok(())
     }
 
     /// Completes a receive with what was collected or, for a write, with its length. False if there is none to be had.
     pub fn deliver(&mut self, message: Message) -> Result<bool, NakReason> {
+        let delivered = self.execute(message, None);
+        if delivered != Ok(false) {
+            // One long message must not keep its memory for the life of the connection.
+            self.collected.bytes.clear();
+            self.collected.bytes.shrink_to(64 << 10);
+        }
+        delivered
+    }
+
+    fn execute(&mut self, message: Message, refusal: Option<NakReason>) -> Result<bool, NakReason> {
         let (qp, since, mut backoff) = (self.qp, Instant::now(), Backoff::default());
         // A write's bytes are in place, so what is left of it is its end.
         let (operation, offset) = match message.extra {
@@ -98,9 +133,12 @@ impl Forwarder<'_> {
         let request = Request { operation: &operation, message, word: 0, next_psn: None };
         loop {
             let responder = qp.responder().with_srq(self.srq, Some(self.host).filter(|host| host.is_alive()))?;
-            let bytes = self.collected.get(..(message.length - offset) as usize).unwrap_or_default();
+            let bytes = self.collected.bytes.get(..(message.length - offset) as usize).unwrap_or_default();
             let local = Gather::inline(bytes);
-            let outcome = Direct::new((qp, &responder), &local, Attempt::ONLY, &mut None).run(&request, offset);
+            let unmapped = &mut None;
+            let mut direct = Direct::new((qp, &responder), &local, Attempt::ONLY, unmapped);
+            direct.refusal = refusal;
+            let outcome = direct.run(&request, offset);
             drop(local);
             match outcome {
                 Ok(_) => break,
@@ -115,9 +153,6 @@ impl Forwarder<'_> {
             self.renew_hazard();
         }
         self.host.arena.live.poller.ring_if_asleep();
-        // One long message must not keep its memory for the life of the connection.
-        self.collected.clear();
-        self.collected.shrink_to(64 << 10);
         Ok(true)
     }
 }
