@@ -9,6 +9,7 @@ from pathlib import Path
 
 from . import (
     bandwidth,
+    clusters,
     connections,
     libraries,
     one_host,
@@ -28,7 +29,7 @@ from .sampling import take_samples
 GROUPS = (
     *(one_host.GROUP, small_sends.GROUP, bandwidth.GROUP, shapes.GROUP, sleepers.GROUP),
     *(libraries.UCX, libraries.PROVIDER, libraries.MPI),
-    *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, scale.GROUP, rust_api.GROUP),
+    *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, two_hosts.MPI, clusters.GROUP, scale.GROUP, rust_api.GROUP),
 )
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
@@ -76,7 +77,8 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory(prefix="softfabric-compare-") as scratch:
         mpi = options.mpi and options.mpi.resolve()
-        launcher = Launcher(options.softfabric.resolve(), (options.cpus[0], options.cpus[1]), Path(scratch), mpi=mpi)
+        binary = options.softfabric.resolve()
+        launcher = Launcher(binary, (options.cpus[0], options.cpus[1]), Path(scratch), cluster=binary, mpi=mpi)
         baseline = options.baseline and replace(launcher, softfabric=options.baseline.resolve(), fabric="baseline")
         print(report.method(launcher.cpus, options.rounds, options.seconds))
         try:

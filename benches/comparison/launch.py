@@ -30,13 +30,6 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _is_listening(pid: int, port: int) -> bool:
-    """Reads the kernel's table, because these servers would take a probing connection for their client."""
-    tables = (table for table in (Path(f"/proc/{pid}/net/tcp"), Path(f"/proc/{pid}/net/tcp6")) if table.exists())
-    sockets = (line.split() for table in tables for line in table.read_text().splitlines())
-    return any(columns[1].endswith(f":{port:04X}") and columns[3] == "0A" for columns in sockets)
-
-
 @dataclass(frozen=True)
 class _Running:
     command: Sequence[str]
@@ -58,6 +51,8 @@ class _Running:
 @dataclass(frozen=True)
 class Cable:
     loss_percent: int = 0
+    # RDMA's. Up to 1,024 the Ethernet MTU is 1,500, and above that 9,000.
+    mtu: int = 1024
 
 
 @dataclass(frozen=True)
@@ -75,6 +70,8 @@ class Launcher:
     softfabric: Path
     cpus: tuple[int, int]
     scratch: Path
+    # The binary that makes hosts, also for a baseline.
+    cluster: Path
     hosts: Hosts = field(default_factory=Hosts)
     # Each binary needs a fabric of its own, or it could meet an agent that the other has left running.
     fabric: str = "compare"
@@ -103,32 +100,38 @@ class Launcher:
             yield
 
     def alone(self, command: Sequence[str]) -> str:
-        with self._start(command, set(self.cpus)) as program:
+        """Runs it on the server's host."""
+        with self._start(command, set(self.cpus), self.hosts.server_prefix) as program:
             return program.output()
+
+    def _has_tcp_listener(self, port: int) -> bool:
+        """Reads the kernel's table, because these servers would take a probing connection for their client."""
+        sockets = (line.split() for line in self.alone(["sh", "-c", "cat /proc/net/tcp*"]).splitlines())
+        return any(columns[1].endswith(f":{port:04X}") and columns[3] == "0A" for columns in sockets)
 
     def _has_rdma_listener(self, port: int) -> bool:
         status = [str(self.softfabric), "status", "--json", "--fabric", f"{self.fabric}-{os.getpid()}"]
-        return f':{port}"' in self.alone([*self.hosts.server_prefix, *status])
+        return f':{port}"' in self.alone(status)
 
     def pair(
         self, server_command: Sequence[str], client_command: Sequence[str], port: int, *, is_rdma_port: bool = False
     ) -> str:
         """Returns the client's output."""
-        with self._start([*self.hosts.server_prefix, *server_command], {self.cpus[0]}) as server:
+        with self._start(server_command, {self.cpus[0]}, self.hosts.server_prefix) as server:
             deadline = time.monotonic() + TIMEOUT_SECONDS
-            while not (self._has_rdma_listener(port) if is_rdma_port else _is_listening(server.process.pid, port)):
+            while not (self._has_rdma_listener(port) if is_rdma_port else self._has_tcp_listener(port)):
                 if server.process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{shlex.join(server_command)} did not listen:\n{server.output()}")
                 time.sleep(0.005)
-            with self._start([*self.hosts.client_prefix, *client_command], {self.cpus[1]}) as client:
+            with self._start(client_command, {self.cpus[1]}, self.hosts.client_prefix) as client:
                 output = client.output()
             server.output()
         return output
 
     @contextmanager
-    def _start(self, command: Sequence[str], cpus: set[int]) -> Iterator[_Running]:
+    def _start(self, command: Sequence[str], cpus: set[int], on_host: Sequence[str] = ()) -> Iterator[_Running]:
         with tempfile.NamedTemporaryFile(dir=self.scratch) as log:
-            pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
+            pinned = [*on_host, "taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
             process = subprocess.Popen(pinned, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.scratch)
             try:
                 yield _Running(command, process, Path(log.name))

@@ -40,10 +40,12 @@ PROVIDER = Group(
 ping_pongs = {
     over: Row(f"MPI ping-pong over {over}", SMALL, Unit.MICROSECONDS, mpi(over, "latency"), 2, is_ours=over != "sm")
     for over in MPI_TRANSPORTS
+    if over != "TCP"
 }
 streams = {
     over: Row(f"MPI stream over {over}", STREAMED, Unit.BANDWIDTH, mpi(over, "stream"), is_ours=over != "sm")
     for over in MPI_TRANSPORTS
+    if over != "TCP"
 }
 
 MPI = Group(

@@ -10,6 +10,7 @@ from .launch import Launcher
 
 class Unit(Enum):
     MICROSECONDS = "µs"
+    SECONDS = "s"
     MESSAGE_RATE = "M messages/s"
     BANDWIDTH = "GB/s"
     # The probe of such a row returns bytes, not seconds.
@@ -30,6 +31,8 @@ class Unit(Enum):
         match self:
             case Unit.MICROSECONDS:
                 return seconds * 1e6
+            case Unit.SECONDS:
+                return seconds
             case Unit.MESSAGE_RATE:
                 return 1e-6 / seconds
             case Unit.BANDWIDTH:

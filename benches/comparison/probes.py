@@ -7,9 +7,9 @@ import re
 from contextlib import ExitStack
 from dataclasses import replace
 
+from .hosts import two_hosts
 from .launch import BenchError, Cable, Launcher, free_port, require
 from .model import Probe
-from .namespaces import two_hosts
 
 _OVER_OFI = "--mca pml cm --mca mtl ofi --mca btl self --mca mtl_ofi_provider_include"
 # The options of mpirun that choose each transport.
@@ -19,7 +19,10 @@ MPI_TRANSPORTS = {
     "softfabric": f"{_OVER_OFI} softfabric",
     # Open MPI 4 knows its shared memory only as vader, and 5 still takes that name.
     "sm": "--mca pml ob1 --mca btl self,vader",
+    "TCP": "--mca pml ob1 --mca btl self,tcp",
 }
+# The transports that are not softfabric.
+MPI_PEERS = ("sm", "TCP")
 
 
 def _last_figures(output: str, columns: int) -> list[float]:
@@ -119,9 +122,13 @@ def mpi(transport: str, kind: str) -> Probe:
         program = launcher.build("mpi", *libraries, compiler=["env", "OMPI_CC=cc", f"{directory}mpicc"])
         # UCX 1.22 otherwise probes with an invalid key, which fails the queue pair.
         settings = ["UCX_TLS=rc_v,ud_v,self", "UCX_FENCE_MODE=weak"]
-        prefix = [] if transport == "sm" else ["env", *settings, *launcher.under_softfabric()]
+        prefix = [] if transport in MPI_PEERS else ["env", *settings, *launcher.under_softfabric()]
         rank = [*prefix, str(program), kind, str(iterations), str(size)]
-        first, second = (["-n", "1", "taskset", "--cpu-list", str(cpu), *rank] for cpu in launcher.cpus)
+        places = [["--host", host] if launcher.hosts.interface else [] for host in ("host1", "host2")]
+        first, second = (
+            [*place, "-n", "1", "taskset", "--cpu-list", str(cpu), *rank]
+            for place, cpu in zip(places, launcher.cpus, strict=True)
+        )
         # Ranks that seem to outnumber the cores would otherwise yield in every poll.
         common = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0"
         options = f"{common} {MPI_TRANSPORTS[transport]}".split()
@@ -171,7 +178,7 @@ def across(cable: Cable, inner: Probe) -> Probe:
     """Runs a probe with its server and its client on two hosts."""
 
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
-        with two_hosts(cable) as hosts:
+        with two_hosts(launcher, cable) as hosts:
             return inner(replace(launcher, hosts=hosts), iterations, size)
 
     return probe

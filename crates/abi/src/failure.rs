@@ -74,10 +74,12 @@ impl Error {
 
 /// Writes the line that says why `call` failed, unless a correct program may meet that failure.
 pub fn report(call: &'static str, error: &Error) {
-    use engine::Error::{AboveLimit, InUse, NoXrcDomain, XrcDomainExists};
+    use engine::Error::{AboveLimit, InUse, NoXrcDomain, ReceiveQueueFull, XrcDomainExists};
     match error {
         // No attribute gives the inline limit, so libraries search for it with a dozen failing calls.
         Error::Engine(AboveLimit { what: "max_inline_data", .. })
+        // libfabric posts receives until one is refused.
+        | Error::Engine(ReceiveQueueFull(_))
         // A peer may withdraw its request at any moment.
         | Error::Cm(engine::cm::Error::NothingToReject)
         // Programs such as fio free these in the wrong order on their way out, which on a card costs them nothing.

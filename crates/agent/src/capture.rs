@@ -1,7 +1,7 @@
 //! A capture file, which a process shares with the agent and with its peers on this host: they make packets for it too.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::SystemTime;
 
@@ -9,6 +9,8 @@ use rustix::io::Errno;
 use wire::Gid;
 use wire::pcapng::{self, Carrier};
 use wire::roce::{Flow, Header, UDP_PORT};
+
+use crate::cluster;
 
 /// The first of the ports that RoCE senders use.
 const SOURCE_PORT: u16 = 0xc000;
@@ -18,12 +20,21 @@ pub struct Capture {
     file: sys::Descriptor,
     /// Equal for two captures that share their file.
     pub identity: (u64, u64),
+    is_of_cluster: bool,
 }
 
 impl Capture {
     pub fn new(file: OwnedFd) -> io::Result<Self> {
         let found = rustix::fs::fstat(&file)?;
-        Ok(Self { file: sys::Descriptor::new(file)?, identity: (found.st_dev, found.st_ino) })
+        let identity = (found.st_dev, found.st_ino);
+        let is_of_cluster =
+            rustix::fs::stat(cluster::path(cluster::CAPTURE)).is_ok_and(|its| (its.st_dev, its.st_ino) == identity);
+        Ok(Self { file: sys::Descriptor::new(file)?, identity, is_of_cluster })
+    }
+
+    /// Whether the host with this address writes what it sends to the same file.
+    pub fn is_shared_with(&self, ip: IpAddr) -> bool {
+        self.is_of_cluster && verbs::Host::with_address(ip).is_some()
     }
 
     /// One write for each packet, so that writers do not mix, and a killed one leaves nothing in a buffer.

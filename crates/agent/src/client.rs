@@ -176,7 +176,7 @@ impl Membership {
     }
 
     fn try_connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
-        let address = self.fabric.address("agent")?;
+        let address = self.fabric.agent_address()?;
         let requests = ParentOnly::from(socket::new()?);
         set_socket_timeout(&requests, Timeout::Send, Some(CONNECT_TIME)).map_err(io::Error::from)?;
         let connect = || retry_on_intr(|| rustix::net::connect(&requests, &address)).map_err(io::Error::from);
@@ -204,6 +204,7 @@ impl Membership {
         let join = Request::Join {
             id: self.id,
             fabric: self.fabric.to_string(),
+            host: self.fabric.host(),
             is_rejoining,
             identity,
             captures: self.captures,
@@ -273,7 +274,11 @@ impl Client {
         let (session, thread) = (self.session(), self.membership.thread.locked().take());
         self.leaving.notify_all();
         let is_alone = || {
-            let (Reply::Summary(summary), _) = session.requests.ask(&Request::Summary, &[]).ok()? else { return None };
+            let (Reply::Summary(summary), _) =
+                session.requests.ask(&Request::Summary(self.membership.fabric.host()), &[]).ok()?
+            else {
+                return None;
+            };
             (summary.members.len() == 1).then_some(())
         };
         let thread = thread.filter(|_| is_alone().is_some());

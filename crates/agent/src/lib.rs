@@ -5,9 +5,12 @@
 
 mod capture;
 mod client;
+pub mod cluster;
 pub mod cm;
 mod counters;
+mod hosts;
 mod identity;
+mod member;
 mod monitor;
 mod outage;
 mod owed_ack;
@@ -31,6 +34,6 @@ pub use owed_ack::OwedAck;
 pub use port::{PortError, probe_port};
 pub use protocol::{FabricState, Notice};
 pub use requests::{NO_ANSWER, Wait};
-pub use server::serve_standard_input;
+pub use server::{raise_descriptor_limit, serve_standard_input};
 use shm::{MAX_PROCESSES, ProcessId, QP_SLOT_BITS};
 pub use xrc::XrcOpening;

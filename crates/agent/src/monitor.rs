@@ -30,6 +30,8 @@ pub enum Command {
     SharedQp,
     RemoveDevice,
     ReturnDevice,
+    /// A fault has changed which hosts of a subnet reach each other.
+    CheckPaths,
 }
 
 impl Command {
@@ -78,7 +80,7 @@ pub struct Monitor(OwnedFd, Fabric);
 impl Monitor {
     /// `None` if the fabric has no agent.
     pub fn connect(fabric: &Fabric) -> Result<Option<Self>, JoinError> {
-        let (agent, address) = (socket::new()?, fabric.address("agent")?);
+        let (agent, address) = (socket::new()?, fabric.agent_address()?);
         for timeout in [Timeout::Send, Timeout::Recv] {
             set_socket_timeout(&agent, timeout, Some(TIMEOUT)).map_err(io::Error::from)?;
         }
@@ -96,7 +98,7 @@ impl Monitor {
     }
 
     pub fn summary(&self) -> io::Result<Summary> {
-        match self.ask(&Request::Summary) {
+        match self.ask(&Request::Summary(self.1.host())) {
             Ok((Reply::Summary(summary), _)) => Ok(summary),
             // The agent was exiting, so the fabric has no processes.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
@@ -135,6 +137,10 @@ impl Monitor {
 
     /// Changes the state in which processes that join from now on find this device, or else all devices.
     pub fn record_fault(&self, device: Option<&str>, command: Command) -> io::Result<()> {
-        socket::send(&self.0, &Request::RecordFault(self.1.to_string(), device.map(Into::into), command), &[])
+        socket::send(
+            &self.0,
+            &Request::RecordFault(self.1.to_string(), self.1.host(), device.map(Into::into), command),
+            &[],
+        )
     }
 }

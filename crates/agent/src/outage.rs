@@ -20,7 +20,7 @@ impl Outage {
             Command::PortDown(port) => self.ports_down |= bits(port),
             Command::PortUp(port) => self.ports_down &= !bits(port),
             Command::RemoveDevice | Command::ReturnDevice => self.is_removed = command == Command::RemoveDevice,
-            Command::Describe | Command::SharedQp | Command::FailQp(_) | Command::FailDevice => {}
+            Command::Describe | Command::SharedQp | Command::FailQp(_) | Command::FailDevice | Command::CheckPaths => {}
         }
     }
 

@@ -1,5 +1,5 @@
-//! The ACK that a connection on the wire owes its peer. A card sends it whatever becomes of the program, so the agent
-//! sends it for a process that ends first, or is stopped.
+//! The ACK that a connection on the wire owes its peer. A card sends it whatever becomes of the program, so it lies
+//! in shared memory. A process that exits sends it from there, and the agent does for one that is killed or stopped.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use proto::message::Route;
 use wire::roce::{Aeth, Header, Opcode, Service, Syndrome};
 use wire::{Gid, Psn, Qpn};
+
+use crate::SharedCounters;
 
 const IS_OWED: u64 = 1 << 63;
 const IS_CONNECTED: u64 = 1 << 62;
@@ -68,7 +70,13 @@ impl OwedAck {
     }
 }
 
-pub(crate) struct LatestAck {
+impl SharedCounters {
+    pub fn owed(&self) -> impl Iterator<Item = LatestAck> {
+        self.owed_acks[..self.used_slots()].iter().filter_map(OwedAck::read).filter(|ack| ack.is_owed)
+    }
+}
+
+pub struct LatestAck {
     /// The source and the destination.
     pub ends: (Gid, Gid),
     pub header: Header,

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 use shm::SharedSet;
+use verbs::Host;
 
 use crate::{Command, Identity, MAX_PROCESSES, PortError, ProcessId, Summary, cm, subnet};
 
@@ -14,6 +15,7 @@ pub(crate) enum Request {
     Join {
         id: ProcessId,
         fabric: String,
+        host: Host,
         /// The process was a member under an earlier agent, and will now restore its ports and connections.
         is_rejoining: bool,
         identity: Identity,
@@ -30,12 +32,12 @@ pub(crate) enum Request {
     CloseXrcDomain(u64),
 
     /// This and the following requests come from a [`crate::Monitor`]. They name a process by its number.
-    Summary,
+    Summary(Host),
     ProcessInfo(usize),
     /// Comes with the socket for the process's answer. The agent does not reply to this or to [`Request::RecordFault`].
     Command(usize, Command),
-    /// Names the fabric and perhaps a device.
-    RecordFault(String, Option<String>, Command),
+    /// Names the fabric, the host and perhaps a device.
+    RecordFault(String, Host, Option<String>, Command),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -9,20 +9,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Registry, Token};
+use mio::{Events, Interest, Token};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Pid, Resource, Rlimit};
 use sys::{Descriptor, ParentOnly, Poller, Segment};
+use verbs::Host;
 use wire::{Gid, Psn};
 
+use crate::cluster::{Resident, Serves};
+use crate::hosts::{HostTables, Hosts};
+use crate::member::Member;
 use crate::port::SharedPort;
 use crate::protocol::{FabricState, Notice, Reply, Request};
 use crate::qp1::{self, Qp1};
-use crate::{
-    Capture, Command, Counters, Fabric, Identity, MAX_PROCESSES, OwedAck, PortError, ProcessId, SharedCounters,
-    Summary, cm, socket, subnet,
-};
+use crate::{Capture, Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, Summary, socket, subnet};
 
 const LISTENER: Token = Token(0);
 const WIRE: Token = Token(usize::MAX);
@@ -30,9 +31,6 @@ const WIRE: Token = Token(usize::MAX);
 const LENT: usize = WIRE.0 - MAX_PROCESSES;
 /// Limits the packets handled at a time, so that a flood does not keep the agent from serving its processes.
 const BATCHES_PER_TURN: usize = 16;
-/// Limits the status requests that one process has not read, so that watching a stopped process does not fill its
-/// socket.
-const MAX_UNREAD: u32 = 16;
 const SPARE_DESCRIPTORS: usize = 4;
 /// How often an agent that serves only the process that has adopted it looks whether that one waits for its end.
 const LOOK_AT_PARENT: Duration = Duration::from_millis(250);
@@ -55,7 +53,7 @@ fn descriptors_for(members: usize) -> u64 {
     8 * members as u64
 }
 
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
@@ -64,16 +62,29 @@ fn descriptor_limit() -> u64 {
     rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// With the file by which processes map it.
+pub(crate) fn new_fabric_state() -> io::Result<(Arc<Segment<FabricState>>, OwnedFd)> {
+    Segment::create("softfabric-board").map(|(state, file)| (Arc::new(state), file))
+}
+
 /// Serves the processes of `user` until the last member has left and other hosts have answered its disconnect requests.
 pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
-    let (fabric_state, fabric_state_file) = Segment::<FabricState>::create("softfabric-board")?;
-    let fabric_state = Arc::new(fabric_state);
+    serve_as(listener, user, new_fabric_state()?, None)
+}
+
+/// A resident never ends.
+pub(crate) fn serve_as(
+    listener: impl AsFd,
+    user: u32,
+    (fabric_state, fabric_state_file): (Arc<Segment<FabricState>>, OwnedFd),
+    resident: Option<Resident>,
+) -> io::Result<()> {
+    let hosts = Hosts::new(&fabric_state, resident);
     let mut agent = Agent {
-        cm: cm::Manager::new(fabric_state.clone()),
-        subnet: subnet::Manager::new(fabric_state.clone()),
+        subnet: subnet::Manager::new(fabric_state.clone(), hosts.subnet().map_or(&[], |(_, nodes)| nodes)),
+        hosts,
         poll: Poller::new()?,
         user,
-        xrc_domains: Default::default(),
         connections: HashMap::new(),
         by_number: HashMap::new(),
         last_token: 0,
@@ -81,13 +92,15 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
         looks: Default::default(),
         fabric_state,
         fabric_state_file: fabric_state_file.into(),
-        ended: (0, Counters::default()),
-        devices: Default::default(),
         removal_mark: None,
         recorded_psn: Psn::new(0),
     };
     rustix::io::ioctl_fionbio(&listener, true)?;
     agent.watch(&listener, LISTENER, Interest::READABLE)?;
+    if let Some(Resident { serves: Serves::Host { has_roce: true, .. }, .. }) = agent.hosts.resident {
+        // The first process that needs the port tries again, and says what is wrong.
+        let _ = agent.open_port(None);
+    }
     let mut events = Events::with_capacity(256);
     loop {
         // The starter connects before it starts us, so there is someone to accept the first time.
@@ -96,9 +109,8 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
             return Ok(());
         }
         while !events.iter().any(|event| event.token() == LISTENER) && !agent.is_done() {
-            let deadlines =
-                [agent.cm.poll_timeout(), agent.subnet.poll_timeout(Instant::now()), agent.looks.poll_timeout()];
-            let deadline = deadlines.into_iter().flatten().min();
+            let deadlines = [agent.subnet.poll_timeout(Instant::now()), agent.looks.poll_timeout()];
+            let deadline = agent.hosts.managers().map(|cm| cm.poll_timeout()).chain(deadlines).flatten().min();
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let parent = agent.parent_as_last_member();
             let timeout = timeout.into_iter().chain(parent.map(|_| LOOK_AT_PARENT)).min();
@@ -110,7 +122,7 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
             if events.is_empty() && parent.is_some_and(sys::waits_only_for_agents) {
                 return Ok(());
             }
-            agent.cm.handle_timeout(Instant::now());
+            agent.hosts.managers().for_each(|cm| cm.handle_timeout(Instant::now()));
             agent.subnet.handle_timeout(Instant::now());
             agent.answer_for_stopped();
             agent.flush_cm_output();
@@ -122,21 +134,16 @@ pub(crate) fn serve(listener: impl AsFd, user: u32) -> io::Result<()> {
 struct Agent {
     poll: Poller,
     user: u32,
-    xrc_domains: crate::xrc::Domains,
     connections: HashMap<Token, Connection>,
     by_number: HashMap<usize, Token>,
     last_token: usize,
-    cm: cm::Manager,
+    hosts: Hosts,
     subnet: subnet::Manager,
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
     looks: crate::stopped::Looks,
     fabric_state: Arc<Segment<FabricState>>,
     fabric_state_file: Descriptor,
-    /// How many members have left, and the sum of their counters.
-    ended: (u64, Counters),
-    /// Its totals are of the members that have left.
-    devices: crate::Devices,
     removal_mark: Option<ParentOnly>,
     recorded_psn: Psn,
 }
@@ -146,51 +153,11 @@ struct Connection {
     member: Option<Member>,
 }
 
-struct Member {
-    id: ProcessId,
-    notices: ParentOnly,
-    unsent: VecDeque<Notice>,
-    /// The arena, and the memory file if there is one.
-    credentials: Vec<Descriptor>,
-    capture: Option<Capture>,
-    identity: Identity,
-    counters: (Segment<SharedCounters>, Descriptor),
-}
-
-impl Member {
-    /// The socket is watched only while it is full, or the reading of each notice would wake the agent.
-    fn notify(&mut self, registry: &Registry, token: Token, notice: Notice) {
-        if self.unsent.is_empty() {
-            if socket::send(&self.notices, &notice, &[]).is_ok() {
-                return;
-            }
-            let _ = registry.register(&mut SourceFd(&self.notices.as_fd().as_raw_fd()), token, Interest::WRITABLE);
-        }
-        self.unsent.push_back(notice);
-    }
-
-    /// A command that cannot be sent at once is dropped. Its sender then sees end-of-file on `answers`.
-    fn forward_command(&self, command: Command, answers: OwnedFd) {
-        let unread = &self.counters.0.unread;
-        if command != Command::Describe || unread.load(Relaxed) < MAX_UNREAD {
-            unread.fetch_add(1, Relaxed);
-            let _ = socket::send(&self.notices, &Notice::Command(command), &[answers.as_fd()]);
-        }
-    }
-
-    fn flush(&mut self, registry: &Registry) {
-        while self.unsent.front().is_some_and(|notice| socket::send(&self.notices, notice, &[]).is_ok()) {
-            self.unsent.pop_front();
-            if self.unsent.is_empty() {
-                let _ = registry.deregister(&mut SourceFd(&self.notices.as_fd().as_raw_fd()));
-            }
-        }
-    }
-}
-
 impl Agent {
     fn is_done(&mut self) -> bool {
-        self.connections.is_empty() && !(self.wire.is_some() && self.cm.is_disconnecting(Instant::now()))
+        self.connections.is_empty()
+            && self.hosts.resident.is_none()
+            && !(self.wire.is_some() && self.hosts.managers().any(|cm| cm.is_disconnecting(Instant::now())))
     }
 
     fn parent_as_last_member(&self) -> Option<Pid> {
@@ -203,13 +170,14 @@ impl Agent {
         self.connections.values().filter_map(|connection| connection.member.as_ref())
     }
 
-    fn summary(&self) -> Summary {
-        let (ended, past) = self.ended;
-        let totals = self.members().fold(past, |sum, member| sum + member.counters.0.total());
-        let mut devices = self.devices.clone();
-        self.members().for_each(|member| devices.count(&member.identity.device, member.counters.0.total()));
+    fn summary(&self, host: Host) -> Summary {
+        let (HostTables { ended: (ended, past), devices, .. }, members) =
+            (&self.hosts[host], || self.members().filter(|member| member.host == host));
+        let (ended, past, mut devices) = (*ended, *past, devices.clone());
+        let totals = members().fold(past, |sum, member| sum + member.counters.0.total());
+        members().for_each(|member| devices.count(&member.identity.device, member.counters.0.total()));
         Summary {
-            members: self.by_number.keys().map(|&number| number as u16).collect(),
+            members: members().map(|member| member.id.number() as u16).collect(),
             ended,
             past,
             totals,
@@ -221,7 +189,8 @@ impl Agent {
     /// Writes the connection manager's MADs to each capture file. `leaving` is the file of a process that has just left,
     /// which still gets the MADs that closed its connections.
     fn record(&mut self, leaving: Option<&Capture>) {
-        for (from, to, mad) in self.cm.captured.as_mut().map(std::mem::take).unwrap_or_default() {
+        let captured = self.hosts.managers().filter_map(|cm| cm.captured.as_mut()).flat_map(std::mem::take);
+        for (from, to, mad) in Vec::from_iter(captured) {
             self.recorded_psn = self.recorded_psn.plus(1);
             let all = self.members().filter_map(|member| member.capture.as_ref()).chain(leaving);
             for capture in all.map(|capture| (capture.identity, capture)).collect::<HashMap<_, _>>().values() {
@@ -269,7 +238,8 @@ impl Agent {
     }
 
     fn handle_packets(&mut self) {
-        let Self { wire: Some((port, qp1)), cm, fabric_state, poll, .. } = self else { return };
+        let Self { wire: Some((port, qp1)), hosts, fabric_state, poll, .. } = self else { return };
+        let cm = &mut hosts[Host::default()].cm;
         let mut take = |mad: Option<(Gid, Gid, &[u8])>| {
             if mad.is_none_or(|(source, local, mad)| cm.handle_inbound(Instant::now(), source, local, mad).is_err()) {
                 fabric_state.discarded.fetch_add(1, Relaxed);
@@ -328,52 +298,63 @@ impl Agent {
     }
 
     fn flush_cm_output(&mut self) {
+        // Delivering a MAD to another host raises events, so that comes first. The wire's leave after the events.
+        let outbound = Vec::from_iter(std::iter::from_fn(|| self.hosts.poll_outbound(Instant::now())));
         self.record(None);
-        while let Some(((number, handle), event)) = self.cm.poll_event() {
+        while let Some(((number, handle), event)) = { self.hosts.managers().find_map(|cm| cm.poll_event()) } {
             if let Some(&token) = self.by_number.get(&number)
                 && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
             {
                 member.notify(self.poll.registry(), token, Notice::Cm(handle, event));
             }
         }
-        while let Some(transmit) = self.cm.poll_outbound() {
+        for transmit in outbound {
             self.wire.iter_mut().for_each(|(_, qp1)| qp1.send(&transmit));
         }
     }
 
     fn handle_request(&mut self, token: Token, request: Request, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let host = match request {
+            Request::Join { host, .. } | Request::Summary(host) | Request::RecordFault(_, host, ..) => host,
+            _ => self.connections[&token].member.as_ref().map(|member| member.host).unwrap_or_default(),
+        };
+        if !self.hosts.has(host) {
+            return Err(Errno::PROTO.into());
+        }
         let (reply, descriptors) = match request {
             Request::Cm(handle, call) => {
-                let member = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?;
-                self.cm.handle_call(Instant::now(), (member.id.number(), handle), call);
+                self.hosts.handle_call(Instant::now(), host, (self.number_of(token)?, handle), call);
                 return Ok(());
             }
-            Request::Subnet(subnet::Call::Attach(_, None)) if !self.cm.is_ready(Instant::now()) => {
+            Request::Subnet(subnet::Call::Attach(_, None)) if !self.hosts[host].cm.is_ready(Instant::now()) => {
                 (Reply::Subnet(Ok(subnet::Answer::NotYet)), Vec::new())
             }
             Request::Subnet(call) => {
                 let number = self.number_of(token)?;
-                let listener = |space, address| self.cm.listener(space, address);
+                let listener = |space, address: std::net::SocketAddr| {
+                    self.hosts[self.hosts.with_address(address.ip()).unwrap_or(host)].cm.listener(space, address)
+                };
                 (
                     Reply::Subnet(self.subnet.handle_call(Instant::now(), number, (call, descriptors.pop()), listener)),
                     Vec::new(),
                 )
             }
-            Request::Join { id, fabric, is_rejoining, identity, captures } => {
+            Request::Join { id, fabric, is_rejoining, identity, captures, .. } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
                 // Some must stay free, to serve the members and to tell the next process why it is refused.
                 let spare = (0..SPARE_DESCRIPTORS).map(|_| rustix::io::fcntl_dupfd_cloexec(&self.fabric_state_file, 3));
                 drop(spare.collect::<Result<Vec<_>, _>>()?);
                 let capture = descriptors.pop_if(|_| captures).map(Capture::new).transpose()?;
-                let outage = self.devices.entry(&identity.device).outage;
-                self.add_member(token, (id, identity), descriptors, capture)?;
-                self.cm.handle_join(fabric, id.number(), is_rejoining);
+                let outage = self.hosts[host].devices.entry(&identity.device).outage;
+                self.add_member(token, (id, host, identity), descriptors, capture)?;
+                self.hosts[host].cm.handle_join(fabric, id.number(), is_rejoining);
+                self.hosts.handle_join(host, id.number());
                 (Reply::Joined(outage), vec![self.fabric_state_file.as_fd()])
             }
             Request::BorrowPort(address) => {
                 let requests = self.connections[&token].requests.as_fd().try_clone_to_owned()?;
                 let number = self.number_of(token)?;
-                self.cm.admit_other_hosts(number);
+                self.hosts[host].cm.admit_other_hosts(number);
                 let sent = match self.open_port(address).and_then(|port| port.lend(number)) {
                     Ok(lent) => socket::send(requests, &Reply::Port(Ok(())), &[lent]),
                     Err(error) => socket::send(requests, &Reply::Port(Err(error)), &[]),
@@ -386,7 +367,7 @@ impl Agent {
                     // Its memory file goes only to a process that it has connected a queue pair to, or shares an XRC domain with.
                     let asker = self.connections[&token].member.as_ref().ok_or(Errno::PROTO)?.id;
                     let is_entitled = shm::is_connected(credentials[0].as_fd(), asker)
-                        || self.xrc_domains.is_any_shared([asker.number(), number]);
+                        || self.hosts[host].xrc_domains.is_any_shared([asker.number(), number]);
                     let shown = if is_entitled { credentials.len() } else { 1 };
                     let descriptors =
                         credentials[..shown].iter().map(AsFd::as_fd).chain(capture.iter().map(AsFd::as_fd));
@@ -395,13 +376,15 @@ impl Agent {
                 None => (Reply::NoSuchProcess, Vec::new()),
             },
             Request::OpenXrcDomain(domain, opening) => {
-                (Reply::Done(self.xrc_domains.open(self.number_of(token)?, domain, opening)), Vec::new())
+                let number = self.number_of(token)?;
+                (Reply::Done(self.hosts[host].xrc_domains.open(number, domain, opening)), Vec::new())
             }
             Request::CloseXrcDomain(domain) => {
-                self.xrc_domains.close(self.number_of(token)?, domain);
+                let number = self.number_of(token)?;
+                self.hosts[host].xrc_domains.close(number, domain);
                 (Reply::Done(true), Vec::new())
             }
-            Request::Summary => (Reply::Summary(self.summary()), Vec::new()),
+            Request::Summary(_) => (Reply::Summary(self.summary(host)), Vec::new()),
             Request::ProcessInfo(number) => match self.member(number) {
                 Some(Member { identity, counters, credentials, .. }) => {
                     (Reply::ProcessInfo(identity.clone()), vec![counters.1.as_fd(), credentials[0].as_fd()])
@@ -416,10 +399,10 @@ impl Agent {
                     .for_each(|(member, answers)| member.forward_command(command, answers));
                 return Ok(());
             }
-            Request::RecordFault(fabric, device, command) => {
-                self.devices.apply(device.as_deref(), command);
+            Request::RecordFault(fabric, _, device, command) => {
+                self.hosts[host].devices.apply(device.as_deref(), command);
                 let mark = || Some(fabric.parse::<Fabric>().ok()?.mark_removal().ok()?.into());
-                let has_removal = self.devices.outages().any(|outage| outage.is_removed);
+                let has_removal = self.hosts[host].devices.outages().any(|outage| outage.is_removed);
                 self.removal_mark = has_removal.then(|| self.removal_mark.take().or_else(mark)).flatten();
                 return Ok(());
             }
@@ -438,7 +421,7 @@ impl Agent {
     fn add_member(
         &mut self,
         token: Token,
-        (id, identity): (ProcessId, Identity),
+        (id, host, identity): (ProcessId, Host, Identity),
         mut credentials: Vec<OwnedFd>,
         capture: Option<Capture>,
     ) -> io::Result<()> {
@@ -454,7 +437,7 @@ impl Agent {
         let (notices, counters) = (credentials.remove(0), credentials.remove(0));
         let counters = (Segment::open(counters.as_fd(), 0)?, counters.into());
         if capture.is_some() {
-            self.cm.captured.get_or_insert_default();
+            self.hosts.managers().for_each(|cm| _ = cm.captured.get_or_insert_default());
         }
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
@@ -462,6 +445,7 @@ impl Agent {
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member {
                 id,
+                host,
                 notices: notices.into(),
                 unsent: VecDeque::new(),
                 credentials: credentials.into_iter().map(Descriptor::from).collect(),
@@ -474,27 +458,27 @@ impl Agent {
     }
 
     fn remove_connection(&mut self, token: Token) {
-        let Some(Member { id, counters, capture, identity, .. }) =
+        let Some(Member { id, host, counters, capture, identity, .. }) =
             self.connections.remove(&token).and_then(|connection| connection.member)
         else {
             return;
         };
-        self.ended = (self.ended.0 + 1, self.ended.1 + counters.0.total());
-        self.devices.count(&identity.device, counters.0.total());
+        let ended = &mut self.hosts[host].ended;
+        *ended = (ended.0 + 1, ended.1 + counters.0.total());
+        self.hosts[host].devices.count(&identity.device, counters.0.total());
         self.by_number.remove(&id.number());
-        self.xrc_domains.handle_leave(id.number());
+        self.hosts[host].xrc_domains.handle_leave(id.number());
         self.fabric_state.multicast.remove(id.number());
         self.watch_lent(id.number(), false);
         if let Some((port, qp1)) = &mut self.wire {
             port.take_back(id.number());
             // These go before the disconnect requests, after which the peers would flush what the ACKs complete.
-            let owed = counters.0.owed_acks[..counters.0.used_slots()].iter().filter_map(OwedAck::read);
-            owed.filter(|ack| ack.is_owed).for_each(|ack| qp1.send_packet(ack.ends, &ack.header, &[]));
+            counters.0.owed().for_each(|ack| qp1.send_packet(ack.ends, &ack.header, &[]));
         }
-        self.cm.handle_leave(Instant::now(), id.number());
+        self.hosts[host].cm.handle_leave(Instant::now(), id.number());
         self.record(capture.as_ref());
         if capture.is_some() && self.members().all(|member| member.capture.is_none()) {
-            self.cm.captured = None;
+            self.hosts.managers().for_each(|cm| cm.captured = None);
         }
         self.subnet.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {

@@ -139,9 +139,26 @@ fn mtu() -> Finding {
         Mtu::Bytes4096 => Finding(fact, Verdict::Good),
         _ => Finding(
             format!("{fact}, so a larger path_mtu or datagram fails"),
-            Verdict::Lack(format!("where the network carries jumbo frames, sudo ip link set {interface} mtu 9000")),
+            Verdict::Lack(format!(
+                "give `run` --mtu 4096 on one host, or where the network carries jumbo frames, sudo ip link set {interface} mtu 9000"
+            )),
         ),
     }
+}
+
+/// Makes one, as each of its steps may be what is refused.
+fn cluster() -> Finding {
+    let made = std::env::current_exe().and_then(|own| {
+        let fabric = format!("doctor-{}", std::process::id());
+        Command::new(&own).args(["cluster", "-n", "1", "--fabric", &fabric, "--", "true"]).output()
+    });
+    let failure = match made {
+        Ok(output) if output.status.success() => return Finding("namespaces can be made".into(), Verdict::Good),
+        Ok(output) => String::from_utf8_lossy(&output.stderr).trim_start_matches("softfabric: cluster: ").to_owned(),
+        Err(error) => error.to_string(),
+    };
+    let fix = crate::cluster::ADVICE.replace('\n', "\n      ");
+    Finding(failure.lines().next().unwrap_or_default().into(), Verdict::Lack(fix))
 }
 
 /// The report, and whether programs can run.
@@ -152,6 +169,7 @@ pub fn run(FabricOption { fabric }: &FabricOption) -> (String, bool) {
         ("UDP port 4791", roce_port(fabric)),
         ("socket buffers", socket_buffers()),
         ("RoCE MTU", mtu()),
+        ("cluster", cluster()),
     ];
     let describe = |(subject, Finding(fact, verdict)): &(&str, Finding)| match verdict {
         Verdict::Good => format!("ok    {subject}: {fact}\n"),

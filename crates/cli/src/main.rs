@@ -5,6 +5,7 @@
 
 mod bench;
 mod cards;
+mod cluster;
 mod doctor;
 mod explain;
 mod fault;
@@ -32,6 +33,10 @@ struct Arguments {
 enum Command {
     /// Run a program with softfabric in place of the RDMA libraries
     Run(run::Options),
+    /// Run a program on several hosts that exist only for it
+    Cluster(cluster::Options),
+    /// Run a program on one host of a cluster
+    On(cluster::on::Options),
     /// Print the variables that `run` sets, for a shell, an IDE or mpirun
     Env(run::print::Options),
     /// Show a fabric's processes, queue pairs, listeners, regions and counters
@@ -40,7 +45,7 @@ enum Command {
     Top(status::top::Options),
     /// Keep a current copy of the device's /sys in a directory, for programs that go round the C library
     Sysfs(sysfs::Options),
-    /// Break a running fabric: a port, a queue pair or a device
+    /// Break a running fabric: a port, a queue pair, a device, a host or the network
     Fault(fault::Options),
     /// List the real cards whose limits --card can apply
     Cards(cards::Options),
@@ -64,7 +69,12 @@ enum Command {
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
+    if cluster::ssh::is_called() {
+        std::process::exit(cluster::ssh::run());
+    }
     let status = match Arguments::parse().command {
+        Command::Cluster(options) => fail("cluster", cluster::run(options)),
+        Command::On(options) => fail("on", cluster::on::run(options)),
         Command::Run(options) => {
             let Err(error) = run::run(options);
             eprintln!("softfabric: {error}");
@@ -102,6 +112,12 @@ fn print(command: &str, outcome: Result<impl AsRef<[u8]>, impl Display>) -> i32 
             1
         }
     }
+}
+
+/// For a command that ends as its program does.
+fn fail(command: &str, Err(error): Result<std::convert::Infallible, impl Display>) -> i32 {
+    eprintln!("softfabric: {command}: {error}");
+    run::OWN_FAILURE
 }
 
 fn write_out(text: &[u8]) -> i32 {

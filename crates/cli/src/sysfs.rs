@@ -1,21 +1,24 @@
 //! `softfabric sysfs`: keeps a directory that stands for `/sys` with the device in it.
-//!
-//! The library knows what `/sys` shows. So the command starts itself again under the library, and copies from there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::symlink;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{fs, io};
+
+use engine::{Adapter, Settings};
+use intercept::Device;
+use intercept::sysfs::{Entry, own_entries};
 
 use crate::run;
 
-const INTERVAL: Duration = Duration::from_millis(250);
+/// The two directories of `/sys` in which devices have entries.
+pub const SHARED_DIRECTORIES: [&str; 2] = ["class", "devices"];
+pub const INTERVAL: Duration = Duration::from_millis(250);
 /// The file by which the command knows a directory of its own, in which it may remove what is out of date.
 const MARKER: &str = ".softfabric";
-/// Set in the process that has the library.
-const COPYING: &str = "SOFTFABRIC_SYSFS_COPYING";
+/// A file that changes is written under this name and renamed, so that no reader sees half of it.
+const DRAFT: &str = ".draft";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,6 +37,8 @@ pub struct Options {
 pub enum Error {
     #[error(transparent)]
     Run(#[from] run::Error),
+    #[error(transparent)]
+    Engine(#[from] engine::Error),
     #[error("{} holds other files: give a new or empty directory", .0.display())]
     NotOurs(PathBuf),
     #[error("cannot write {}: {}", .0.display(), .1)]
@@ -41,12 +46,14 @@ pub enum Error {
 }
 
 pub fn run(options: Options) -> Result<(), Error> {
-    if env::var_os(COPYING).is_none() {
-        let program = env::current_exe().map_err(run::Error::OwnPath)?;
-        let mut command = std::process::Command::new(&program);
-        let cause = command.args(env::args_os().skip(1)).envs(run::variables(options.flags)?).env(COPYING, "1").exec();
-        return Err(run::Error::Exec { program: program.into(), cause }.into());
-    }
+    // SAFETY: this process has one thread.
+    unsafe { run::export(run::variables(options.flags)?) };
+    let with_adapter =
+        |settings: Settings| Ok((settings.node.as_ref().map(|_| Adapter::open(&settings)).transpose()?, settings));
+    let all: Vec<_> = Settings::of_each_device()?.into_iter().map(with_adapter).collect::<engine::Result<_>>()?;
+    let describe = |(adapter, settings): &(Option<Adapter>, Settings)| {
+        Device::of(settings, adapter.as_ref().map(|it| (it.node.address.lid, it.traffic())))
+    };
     let root = &options.directory;
     let failed = |cause| Error::Write(root.clone(), cause);
     fs::create_dir_all(root).map_err(failed)?;
@@ -55,7 +62,9 @@ pub fn run(options: Options) -> Result<(), Error> {
     }
     fs::write(root.join(MARKER), "").map_err(failed)?;
     loop {
-        copy_sys(root).map_err(failed)?;
+        link_the_rest(root)
+            .and_then(|()| write_devices(root, &Vec::from_iter(all.iter().filter_map(describe))))
+            .map_err(failed)?;
         if options.once {
             return Ok(());
         }
@@ -63,53 +72,59 @@ pub fn run(options: Options) -> Result<(), Error> {
     }
 }
 
-fn names(directory: &Path) -> io::Result<BTreeSet<PathBuf>> {
+pub fn names(directory: &Path) -> io::Result<BTreeSet<PathBuf>> {
     fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().into())).collect()
 }
 
-/// Everything but the device is a link into the real `/sys`.
-fn copy_sys(root: &Path) -> io::Result<()> {
-    let draft = root.join(".draft");
-    let link_all = |directory: &str, is_copied: &dyn Fn(&str) -> bool| {
+/// Whether an entry of [`SHARED_DIRECTORIES`] is one that we write. A real card's classes are hidden.
+pub fn is_ours(name: &Path) -> bool {
+    ["infiniband", "softfabric"].iter().any(|start| name.to_string_lossy().starts_with(start))
+}
+
+/// Everything but the devices is a link into the real `/sys`.
+fn link_the_rest(root: &Path) -> io::Result<()> {
+    for directory in [""].into_iter().chain(SHARED_DIRECTORIES) {
         let (from, to) = (Path::new("/sys").join(directory), root.join(directory));
         make_directory(&to)?;
         let all = if from.exists() { names(&from)? } else { BTreeSet::new() };
-        let mut linked = all.into_iter().filter(|name| !is_copied(&name.to_string_lossy()));
-        linked.try_for_each(|name| put_link(&from.join(&name), &to.join(&name), &draft))
-    };
-    link_all("", &|name| matches!(name, "class" | "devices"))?;
-    link_all("class", &|name| name.starts_with("infiniband"))?;
-    link_all("devices", &|_| false)?;
-    // The library's tree is a directory of ordinary files, which lies above this one.
-    let tree = fs::canonicalize("/sys/class/infiniband/../..")?;
-    let further = (1..engine::limits::MAX_DEVICES).map(|index| format!("devices/softfabric.{index}"));
-    let own = ["devices/softfabric", "class/infiniband", "class/infiniband_verbs", "class/infiniband_mad"];
-    for part in further.chain(own.map(String::from)) {
-        if tree.join(&part).exists() {
-            copy(&tree.join(&part), &root.join(&part), &draft)
-        } else {
-            remove(&root.join(&part))
-        }?;
+        let is_shared = |name: &Path| directory.is_empty() && SHARED_DIRECTORIES.iter().any(|shared| name == *shared);
+        let mut linked = all.into_iter().filter(|name| !is_ours(name) && !is_shared(name));
+        linked.try_for_each(|name| put_link(&from.join(&name), &to.join(&name), &root.join(DRAFT)))?;
     }
     Ok(())
 }
 
-/// Makes `to` like `from`. A file that changes is written as `draft` and renamed, so that no reader sees half of it.
-fn copy(from: &Path, to: &Path, draft: &Path) -> io::Result<()> {
-    let kind = fs::symlink_metadata(from)?.file_type();
-    if kind.is_symlink() {
-        put_link(&fs::read_link(from)?, to, draft)
-    } else if kind.is_dir() {
-        make_directory(to)?;
-        let wanted = names(from)?;
-        names(to)?.difference(&wanted).try_for_each(|stale| remove(&to.join(stale)))?;
-        wanted.iter().try_for_each(|name| copy(&from.join(name), &to.join(name), draft))
-    } else {
-        let bytes = fs::read(from)?;
-        if fs::read(to).is_ok_and(|old| old == bytes) {
-            return Ok(());
+/// Brings our entries in the [`SHARED_DIRECTORIES`] of `root` up to date.
+pub fn write_devices(root: &Path, devices: &[Device]) -> io::Result<()> {
+    let (wanted, draft) = (own_entries(devices), root.join(DRAFT));
+    for directory in SHARED_DIRECTORIES.map(Path::new) {
+        let mut ours = names(&root.join(directory))?.into_iter().filter(|name| is_ours(name));
+        ours.try_for_each(|name| remove_stale(root, &directory.join(name), &wanted))?;
+    }
+    // A class leads to a device only once all of that is there.
+    for (path, entry) in wanted.iter().rev().map(|(path, entry)| (root.join(path), entry)) {
+        let make_parent = || path.parent().map_or(Ok(()), fs::create_dir_all);
+        match entry {
+            Entry::Directory => fs::create_dir_all(&path)?,
+            Entry::Link(target) => make_parent().and_then(|()| put_link(target.as_ref(), &path, &draft))?,
+            Entry::Line(text) if fs::read_to_string(&path).is_ok_and(|old| old.strip_suffix('\n') == Some(text)) => {}
+            Entry::Line(text) => {
+                make_parent().and_then(|()| remove(&draft))?;
+                fs::write(&draft, format!("{text}\n")).and_then(|()| fs::rename(&draft, &path))?;
+            }
         }
-        remove(draft).and_then(|()| fs::write(draft, bytes)).and_then(|()| fs::rename(draft, to))
+    }
+    Ok(())
+}
+
+/// What stays has the kind that is wanted, so nothing is later written through a link.
+fn remove_stale(root: &Path, path: &Path, wanted: &BTreeMap<PathBuf, Entry>) -> io::Result<()> {
+    let (place, first) = (root.join(path), wanted.range(path.to_owned()..).next());
+    let is_directory = |(its, entry): (&PathBuf, &Entry)| its != path || matches!(entry, Entry::Directory);
+    match (first.filter(|(its, _)| its.starts_with(path)).map(is_directory), fs::symlink_metadata(&place)?.is_dir()) {
+        (Some(true), true) => names(&place)?.iter().try_for_each(|name| remove_stale(root, &path.join(name), wanted)),
+        (Some(false), false) => Ok(()),
+        _ => remove(&place),
     }
 }
 

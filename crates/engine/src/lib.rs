@@ -29,6 +29,7 @@ mod responder;
 mod rq;
 mod settings;
 pub mod status;
+pub mod tally;
 
 pub use agent::{Fabric, Launch, XrcOpening, subnet};
 pub use cq::{Channel, CompletionQueue, CqOptions};

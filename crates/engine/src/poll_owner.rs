@@ -44,8 +44,11 @@ pub trait Source: Send + Sync {
     /// Handles what has arrived and what is due. Returns whether anything had arrived.
     fn serve(&self, wait_for_turn: bool) -> bool;
 
-    /// Waits until the packets that another thread is handling have been acknowledged.
-    fn wait_for_acks(&self);
+    /// Waits until the packets that another thread is handling have been acknowledged. TCP needs neither this nor the next.
+    fn wait_for_acks(&self) {}
+
+    /// It may run in a signal's handler, so it neither allocates nor waits for a lock.
+    fn send_owed_acks(&self) {}
 }
 
 #[derive(Default)]
@@ -65,10 +68,17 @@ pub struct PollOwner {
 
 static OWNERS: PerProcess<Mutex<Vec<Weak<PollOwner>>>> = PerProcess::new();
 
-/// A program may also exit as soon as it sees a write in its memory. This may run in a signal's handler, so it frees nothing.
+/// The agent may end with the program, as in a container. This may run in a signal's handler, so it frees nothing.
 extern "C" fn before_exit() {
     let Some(Ok(owners)) = OWNERS.peek().map(Mutex::try_lock) else { return };
-    owners.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new).for_each(|owner| owner.note_completions());
+    for owner in owners.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new) {
+        owner
+            .link
+            .get()
+            .and_then(|(source, _)| source.upgrade())
+            .map(ManuallyDrop::new)
+            .inspect(|source| source.send_owed_acks());
+    }
 }
 
 /// Whether the program can be left to place writes.

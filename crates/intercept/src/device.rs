@@ -2,7 +2,9 @@
 
 use ctypes::ibv_port_attr;
 use engine::status::Counters;
-use engine::{Fabric, GidEntry, LinkKind};
+use engine::{Fabric, GidEntry, LinkKind, Settings};
+
+use crate::{SPEED_IN_100_MBPS, port_attributes};
 
 pub struct Device {
     pub fabric: Fabric,
@@ -32,6 +34,30 @@ pub struct Port {
 pub type Describe = fn() -> engine::Result<Vec<Device>>;
 
 impl Device {
+    /// `None` while a fault has removed it. On InfiniBand, `adapter` is its LID and its [`Self::traffic`].
+    pub fn of(settings: &Settings, adapter: Option<(u16, [u64; 4])>) -> Option<Self> {
+        let (ports, status, (lid, traffic)) =
+            (engine::Port::all(settings), engine::device_status(settings), adapter.unzip());
+        let describe_port = |port: &engine::Port| Port {
+            number: port.number,
+            attributes: port_attributes(port, lid, status.outage.is_port_down(port.number)),
+            gids: port.table(),
+            interface: port.gid(1).ok().map(|entry| (entry.interface, entry.interface_index)),
+        };
+        (!status.outage.is_removed).then(|| Self {
+            name: settings.name().into(),
+            index: settings.index,
+            link: settings.link,
+            guid: ports[0].guid,
+            node_description: settings.node.as_ref().map_or("softfabric".to_owned(), |name| name.description()),
+            ports: ports.iter().map(|port| describe_port(port)).collect(),
+            gigabits_per_second: SPEED_IN_100_MBPS / 10,
+            totals: status.totals,
+            traffic,
+            fabric: settings.fabric.clone(),
+        })
+    }
+
     /// The standard counters that are counted. As on any card, data is counted in words of four bytes.
     pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {
         const NAMES: [&str; 4] = ["port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets"];

@@ -82,6 +82,8 @@ sys::shared_structs! {
         /// A bit for each port. After setting one, the owner changes the version of each of that port's queue pairs.
         pub ports_down: AtomicU32,
         pub lacks_atomics: AtomicU32,
+        /// Where `run --require-rdma` counts its traffic, or zero.
+        pub tally: AtomicU64,
         /// By number, the id of each process that it has connected a queue pair to.
         pub connected: [AtomicU32; MAX_PROCESSES],
         pub other_gids: [OtherGids; MAX_PORTS],

@@ -42,7 +42,7 @@ pub use arch::{first_opcode, prefetch_address_for_write, system_call, thread_tag
 pub use blocked::Blocked;
 pub use c_thread::{DeferredCancellation, set_errno, uncancellable};
 pub use clock::clock;
-pub use credentials::peer_user;
+pub use credentials::{peer_credentials, peer_user};
 pub use descriptor::{
     Descriptor, ParentOnly, Poller, above_standard_streams, avoiding_standard_streams, trust_descriptors,
     with_own_descriptors,

@@ -1,9 +1,12 @@
 //! The interfaces, addresses, routes and neighbours of the calling thread's network namespace, through rtnetlink.
 
+mod configure;
+
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+pub use configure::{Configuration, End};
 use netlink_packet_core::{
     DefaultNla, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
     NLMSG_NOOP, NetlinkBuffer, NetlinkHeader, NlaBuffer, NlasIterator, parse_ip, parse_u32,
@@ -38,17 +41,24 @@ struct IfInfoMsg {
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct IfAddrMsg {
-    unused: [u8; 4],
+    family: u8,
+    prefix_bits: u8,
+    unused: [u8; 2],
     index: u32,
 }
 
-#[derive(FromBytes, Immutable, IntoBytes)]
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct RtMsg {
     family: u8,
     destination_bits: u8,
     source_bits: u8,
-    unused: [u8; 9],
+    type_of_service: u8,
+    table: u8,
+    protocol: u8,
+    scope: u8,
+    kind: u8,
+    flags: u32,
 }
 
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
@@ -69,6 +79,8 @@ pub struct Interface {
     pub mac: [u8; 6],
     pub is_up: bool,
     pub has_carrier: bool,
+    /// The kernel has acted on the carrier, so packets flow.
+    pub is_running: bool,
     pub is_loopback: bool,
     /// Whether a next hop must answer ARP or neighbour discovery before packets reach it.
     pub resolves_neighbours: bool,
@@ -131,6 +143,7 @@ fn parse_interface(payload: &[u8]) -> Option<Interface> {
         index,
         is_up: flags & libc::IFF_UP != 0,
         has_carrier: flags & libc::IFF_LOWER_UP != 0,
+        is_running: flags & libc::IFF_RUNNING != 0,
         is_loopback: flags & libc::IFF_LOOPBACK != 0,
         resolves_neighbours: flags & (libc::IFF_LOOPBACK | libc::IFF_NOARP | libc::IFF_POINTOPOINT) == 0,
         ..Interface::default()
@@ -188,7 +201,7 @@ impl NextHop {
     pub fn towards(source: IpAddr, destination: IpAddr, scope: Option<u32>) -> io::Result<Self> {
         let bits = if destination.is_ipv4() { 32 } else { 128 };
         let header =
-            RtMsg { family: family_of(destination), destination_bits: bits, source_bits: bits, unused: [0; 9] };
+            RtMsg { family: family_of(destination), destination_bits: bits, source_bits: bits, ..RtMsg::default() };
         let mut attributes =
             vec![address_attribute(libc::RTA_DST, destination), address_attribute(libc::RTA_SRC, source)];
         attributes.extend(scope.map(|index| DefaultNla::new(libc::RTA_OIF, index.to_ne_bytes().into())));

@@ -196,6 +196,8 @@ pub enum NoResponse {
     Stopped(u32),
     #[error("is out of reach: there is no memory for a way to it (see ulimit -v and -f)")]
     NoMemory,
+    #[error("is out of reach: {0}")]
+    Cut(crate::Cut),
     #[error("never got it: --fault lost a packet on every try")]
     Lost,
 }

@@ -5,6 +5,7 @@ mod attributes;
 pub mod card;
 mod failure;
 mod flags;
+mod hosts;
 pub mod limits;
 pub mod opcodes;
 mod request;
@@ -14,6 +15,7 @@ pub use address::{Address, AddressAttributes, GRH_LENGTH, Reach};
 pub use attributes::{Attributes, Capacity, Modification, QpOptions};
 pub use failure::{BindFault, Failure, FlushCause, KeyFault, NakReason, NoResponse, RemoteQp};
 pub use flags::{Access, CompletionFlags, Mask, SendFlags};
+pub use hosts::{BadHostName, Cut, Host, MAX_HOSTS};
 pub use request::*;
 pub use transitions::{QpState, Transport};
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use ctypes::*;
 use engine::subnet::SubnetError;
 use engine::{Adapter, LinkKind, Port, Settings};
+use intercept::{SPEED_IN_100_MBPS, port_attributes};
 use sys::{PerProcess, Unpoisoned};
 
 use crate::failure::Error;
@@ -44,7 +45,8 @@ pub(crate) fn adapter_of(settings: &Settings) -> engine::Result<Option<Arc<Adapt
 fn describe_port(settings: &Settings, number: u8) -> Result<umad_port, Error> {
     let (port, node) = (&Port::new(settings, number), adapter_of(settings)?.map(|adapter| adapter.node));
     let is_down = engine::device_status(settings).outage.is_port_down(number);
-    let (attributes, gid) = (port_attributes(port, node.as_ref(), is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
+    let (attributes, gid) =
+        (port_attributes(port, node.map(|node| node.address.lid), is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
     Ok(umad_port {
         ca_name: c_text(settings.name()),
         portnum: number.into(),

@@ -6,26 +6,12 @@ use std::mem::offset_of;
 use ctypes::*;
 use engine::limits::PKEY;
 use engine::{LinkKind, Port};
+use intercept::{SPEED_IN_100_MBPS, port_attributes};
 
 use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
 
-const DOWN: u32 = 1;
-const ACTIVE: u32 = 4;
-const POLLING: u8 = 2;
-const LINK_UP: u8 = 5;
-const INFINIBAND: u8 = 1;
-/// About a second, as a power of two of 4.096 µs.
-const SUBNET_TIMEOUT: u8 = 18;
-const ETHERNET: u8 = 2;
-/// CM_SUP and IP_BASED_GIDS.
-const CAPABILITIES: u32 = 1 << 16 | 1 << 26;
-const GRH_REQUIRED: u8 = 1;
-/// Four lanes of 25 Gb/s: about what one core copies.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
-pub(crate) const SPEED_IN_100_MBPS: u64 = 1000;
 /// What Linux shows on iWARP too.
 const GID_IB: u32 = 0;
 const GID_ROCE_V2: u32 = 2;
@@ -39,34 +25,10 @@ unsafe fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_a
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
     let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down(number));
-    Ok(ibv_port_attr { bad_pkey_cntr, qkey_viol_cntr, ..port_attributes(port, inherited(context)?.node(), is_down) })
-}
-
-pub(crate) fn port_attributes(port: &Port, node: Option<&engine::Node>, is_down: bool) -> ibv_port_attr {
-    let ethernet = ibv_port_attr {
-        state: if is_down { DOWN } else { ACTIVE },
-        max_mtu: port.limits.max_mtu.code(),
-        active_mtu: port.mtu().code(),
-        gid_tbl_len: port.limits.gids as c_int,
-        port_cap_flags: CAPABILITIES,
-        max_msg_sz: port.limits.message,
-        pkey_tbl_len: 1,
-        max_vl_num: 1,
-        active_width: WIDTH_4X,
-        active_speed: SPEED_EDR,
-        phys_state: if is_down { POLLING } else { LINK_UP },
-        link_layer: ETHERNET,
-        flags: if port.link == LinkKind::Iwarp { 0 } else { GRH_REQUIRED },
-        ..Default::default()
-    };
-    node.map_or(ethernet, |node| ibv_port_attr {
-        lid: node.address.lid,
-        sm_lid: engine::subnet::SM_LID,
-        subnet_timeout: SUBNET_TIMEOUT,
-        port_cap_flags: engine::subnet::ADAPTER_CAPABILITIES,
-        link_layer: INFINIBAND,
-        flags: 0,
-        ..ethernet
+    Ok(ibv_port_attr {
+        bad_pkey_cntr,
+        qkey_viol_cntr,
+        ..port_attributes(port, inherited(context)?.node().map(|node| node.address.lid), is_down)
     })
 }
 

@@ -61,6 +61,8 @@ pub struct Manager {
     /// The source addresses of the MADs that we have sent. A MAD from one of them has been captured already, when it
     /// was sent.
     sources: HashSet<Gid>,
+    /// The other hosts write what they send to the same file.
+    is_in_cluster: bool,
 }
 
 impl Manager {
@@ -83,7 +85,14 @@ impl Manager {
             outbound: VecDeque::new(),
             captured: None,
             sources: HashSet::new(),
+            is_in_cluster: false,
         }
+    }
+
+    /// A cluster's agent is older than its processes, so there is nothing to recover.
+    pub fn settle_in_cluster(&mut self) {
+        (self.recovery, self.is_in_cluster) = (None, true);
+        self.fabric_state.leases.open();
     }
 
     pub fn poll_event(&mut self) -> Option<(Owner, CmEvent)> {
@@ -101,7 +110,9 @@ impl Manager {
         if !self.is_ready(now) {
             return Ok(());
         }
-        if let Some(captured) = self.captured.as_mut().filter(|_| !self.sources.contains(&source)) {
+        if let Some(captured) =
+            self.captured.as_mut().filter(|_| !self.is_in_cluster && !self.sources.contains(&source))
+        {
             captured.push((source, local, mad.to_vec()));
         }
         self.arrived_at = Some(local);

@@ -15,7 +15,7 @@ use wire::mad::{Field, MAD_BYTES, MadHeader, SaStatus, class, method, sa};
 
 use super::mad_router::MadRouter;
 use super::mailbox::Mailbox;
-use super::{Answer, Call, SubnetError};
+use super::{Answer, Call, NodeName, SubnetError};
 use crate::FabricState;
 
 struct Process {
@@ -30,8 +30,11 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    pub fn new(fabric_state: Arc<Segment<FabricState>>) -> Self {
-        Self { mad_router: MadRouter::new(fabric_state), processes: HashMap::new() }
+    /// The subnet starts with these adapters, which get their LIDs in order.
+    pub fn new(fabric_state: Arc<Segment<FabricState>>, nodes: &[NodeName]) -> Self {
+        let mut mad_router = MadRouter::new(fabric_state);
+        nodes.iter().for_each(|name| _ = mad_router.topology.attach(name.clone(), None));
+        Self { mad_router, processes: HashMap::new() }
     }
 
     /// `holder` finds the process that has bound an address.

@@ -20,5 +20,6 @@ pub use client::MadPort;
 pub(crate) use client::Resources;
 pub(crate) use manager::Manager;
 pub use sma::{ADAPTER_CAPABILITIES, VENDOR_ID};
+pub(crate) use topology::FIRST_ADAPTER;
 pub use topology::SM_LID;
 pub use traffic::Traffic;

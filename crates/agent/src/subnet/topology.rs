@@ -10,7 +10,7 @@ use super::{NodeName, PortAddress, SubnetError, VENDOR_ID};
 
 /// The root switch, whose port 0 runs the subnet manager.
 pub const SM_LID: u16 = 1;
-const FIRST_ADAPTER: u16 = 2;
+pub(crate) const FIRST_ADAPTER: u16 = 2;
 const PER_SWITCH: u16 = 200;
 pub(super) const MAX_ADAPTERS: u16 = 4000;
 /// Leaf `n`, counted from 1, has this LID plus `n`.

@@ -1,15 +1,12 @@
 //! The flags of `run` and `env` that say which devices a program sees.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 
 use engine::limits::MAX_DEVICES;
 use engine::{DeviceSpec, LinkKind};
 
-use super::Error;
+use super::{Error, Variable};
 use crate::cards;
-
-type Variable = (&'static str, OsString);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices")]
@@ -25,6 +22,10 @@ pub struct Devices {
     /// Keep to the limits of a real card: a name from `softfabric cards`, or a file with the output of `ibv_devinfo -v`
     #[arg(long, value_name = "CARD", env = "SOFTFABRIC_CARD")]
     card: Option<String>,
+
+    /// Give every port this active MTU, whatever its network interface has
+    #[arg(long, value_name = "BYTES", env = "SOFTFABRIC_MTU", value_parser = ["256", "512", "1024", "2048", "4096"])]
+    pub mtu: Option<String>,
 }
 
 impl Devices {
@@ -51,6 +52,7 @@ impl Devices {
         let described = Vec::from_iter(devices.iter().map(DeviceSpec::to_string)).join(";");
         let mut variables = Vec::from_iter((!is_default).then(|| ("SOFTFABRIC_DEVICE", described.into())));
         variables.extend(card.map(|_| ("SOFTFABRIC_CARD", shared.unwrap_or_default().into())));
+        variables.extend(self.mtu.map(|mtu| ("SOFTFABRIC_MTU", mtu.into())));
         Ok((devices, variables))
     }
 }

@@ -60,6 +60,13 @@ impl Findings {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
 
+    /// A cluster's processes may not look at its first one's descriptors, so they append to a file with a name.
+    pub fn move_to_cluster(&mut self) -> io::Result<PathBuf> {
+        let path = agent::cluster::path(FINDINGS_FILE);
+        self.file = File::create_new(&path)?;
+        Ok(path)
+    }
+
     /// Returns the exit status for a program that has succeeded.
     pub fn conclude(mut self, has_succeeded: bool) -> i32 {
         let (mut bytes, mut lines, mut status) = (Vec::new(), String::new(), 0);

@@ -1,13 +1,16 @@
 //! `softfabric run`: points the loader at the drop-in library, then becomes the program.
 
-mod capture;
+pub mod capture;
 mod devices;
 mod findings;
 mod library;
 pub mod print;
+mod program;
+mod requirement;
 mod search_lists;
-mod supervisor;
+pub mod supervisor;
 mod tools;
+pub mod verdict;
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsString};
@@ -15,37 +18,42 @@ use std::os::unix::ffi::OsStrExt;
 use std::{env, io, ptr};
 
 use clap::builder::PossibleValue;
+use engine::DeviceSpec;
 pub use supervisor::die_of;
+
+/// The exit status when the command itself fails, as `env` has it.
+pub const OWN_FAILURE: i32 = 125;
+
+pub type Variable = (&'static str, OsString);
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     flags: Flags,
 
-    /// Check as with --check, and write the findings to this file as JSON
-    #[arg(long, value_name = "FILE", help_heading = "Debugging", group = "checking")]
-    check_report: Option<std::path::PathBuf>,
+    #[command(flatten)]
+    verdict: verdict::Options,
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-// What `run`, `env` and `sysfs` share.
+// What `run`, `cluster`, `env` and `sysfs` share.
 #[derive(clap::Args)]
 pub struct Flags {
     /// Programs of one user see each other only on the same fabric
     #[arg(long, value_name = "NAME", env = "SOFTFABRIC_FABRIC", default_value = "default")]
-    fabric: agent::Fabric,
+    pub fabric: agent::Fabric,
 
     /// The kind of device that the program sees. Both sides need the same
     #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", ignore_case = true)]
     #[arg(value_parser = [PossibleValue::new("roce"), PossibleValue::new("iwarp"), PossibleValue::new("ib").alias("infiniband")])]
-    link: String,
+    pub link: String,
 
     /// On InfiniBand, the adapter that the program runs on. Each name is one node of the subnet
     #[arg(long, value_name = "NAME", env = "SOFTFABRIC_NODE", default_value = "host")]
-    node: agent::subnet::NodeName,
+    pub node: agent::subnet::NodeName,
 
     /// On iWARP, the newest revision of MPA to speak. With 1, the active side must send first
     #[arg(long, value_name = "N", env = "SOFTFABRIC_MPA_REVISION", default_value = "2", value_parser = ["1", "2"])]
@@ -53,15 +61,15 @@ pub struct Flags {
 
     /// Do not explain refused calls and failed completions on stderr
     #[arg(long, short)]
-    quiet: bool,
+    pub quiet: bool,
 
     /// Never open a network port: reach programs on this host only
     #[arg(long, conflicts_with = "wire")]
-    local_only: bool,
+    pub local_only: bool,
 
     /// Give the fabric this one address of the host, so that several fabrics can reach the network and each other
     #[arg(long, value_name = "IP", conflicts_with = "local_only")]
-    address: Option<std::net::IpAddr>,
+    pub address: Option<std::net::IpAddr>,
 
     /// Speak RoCE v2 even to programs on this host. Both sides need it
     #[arg(long)]
@@ -73,10 +81,10 @@ pub struct Flags {
     peer_memory: String,
 
     #[command(flatten)]
-    devices: devices::Devices,
+    pub devices: devices::Devices,
 
     #[command(flatten)]
-    tools: tools::Tools,
+    pub tools: tools::Tools,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -93,6 +101,8 @@ pub enum Error {
     Capture { file: std::path::PathBuf, cause: io::Error },
     #[error("cannot write the report to {}: {cause}", file.display())]
     Report { file: std::path::PathBuf, cause: io::Error },
+    #[error("the fault {0:?} is for the hosts of `softfabric cluster`")]
+    NeedsCluster(String),
     #[error("cannot start a process for the program: {0}")]
     Fork(io::Error),
     #[error("cannot run {}: {cause}", program.display())]
@@ -105,7 +115,7 @@ impl Error {
         match self {
             Self::Exec { cause, .. } if cause.kind() == io::ErrorKind::NotFound => 127,
             Self::Exec { .. } => 126,
-            _ => 125,
+            _ => OWN_FAILURE,
         }
     }
 }
@@ -113,10 +123,16 @@ impl Error {
 const NCCL_GIN_BY_PROXY: &str = "2";
 
 /// Unpacks the library, and gives the variables that bring it into a program.
-pub fn variables(mut options: Flags) -> Result<Vec<(&'static str, OsString)>, Error> {
+pub fn variables(options: Flags) -> Result<Vec<Variable>, Error> {
+    let (devices, variables) = prepare(options)?;
+    devices.iter().try_for_each(DeviceSpec::check_interfaces)?;
+    Ok(variables)
+}
+
+/// The same, with the devices, for a host whose interfaces may not exist yet.
+pub fn prepare(mut options: Flags) -> Result<(Vec<DeviceSpec>, Vec<Variable>), Error> {
     let (devices, described) =
         options.devices.prepare(engine::LinkKind::named(&options.link).unwrap_or_default(), options.quiet)?;
-    devices.iter().try_for_each(engine::DeviceSpec::check_interfaces)?;
     let (tools, directory) = (options.tools.prepare(&devices, options.quiet)?, library::unpack()?);
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [
@@ -140,25 +156,32 @@ pub fn variables(mut options: Flags) -> Result<Vec<(&'static str, OsString)>, Er
     ];
     let switched_on = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "1".into()));
     let address = options.address.map(|ip| ("SOFTFABRIC_ADDRESS", ip.to_string().into()));
-    Ok(settings.into_iter().chain(address).chain(switched_on).chain(described).chain(tools).collect())
+    Ok((devices, settings.into_iter().chain(address).chain(switched_on).chain(described).chain(tools).collect()))
+}
+
+/// # Safety
+/// The process must have one thread.
+pub unsafe fn export(variables: impl IntoIterator<Item = Variable>) {
+    // SAFETY: passed on.
+    variables.into_iter().for_each(|(name, value)| unsafe { env::set_var(name, value) });
 }
 
 pub fn run(mut options: Options) -> Result<Infallible, Error> {
-    let Flags { tools, quiet, .. } = &mut options.flags;
-    tools.check |= options.check_report.is_some();
-    let (capture, is_seed_random) = (tools.capture.clone(), tools.seed.is_none());
-    let seed = tools.choose_seed(*quiet);
-    let findings = tools
-        .check
-        .then(|| findings::Findings::new(options.check_report, seed, is_seed_random && !*quiet))
-        .transpose()?;
-    let path = findings.as_ref().map(|findings| ("SOFTFABRIC_FINDINGS", findings.path().into()));
-    for (name, value) in variables(options.flags)?.into_iter().chain(path) {
-        // SAFETY: this process has one thread.
-        unsafe { env::set_var(name, value) };
+    let verdict = options.verdict.prepare(&mut options.flags)?;
+    let (capture, is_quiet) =
+        (options.flags.tools.capture.clone(), options.flags.quiet || engine::is_set("SOFTFABRIC_QUIET"));
+    let count = verdict.least_bytes.map(|_| requirement::Count::new()).transpose().map_err(Error::Fork)?;
+    let path = verdict.findings.as_ref().map(|findings| ("SOFTFABRIC_FINDINGS", findings.path().into()));
+    let variables =
+        variables(options.flags)?.into_iter().chain(path).chain(count.iter().map(requirement::Count::variable));
+    // SAFETY: this process has one thread.
+    unsafe { export(variables) };
+    if let Some(reason) = program::blindness(&options.command[0]).filter(|_| !is_quiet) {
+        eprintln!("softfabric: {} {reason}", options.command[0].display());
     }
-    if findings.is_some() || rustix::process::getpid().is_init() {
-        supervisor::fork(findings).map_err(Error::Fork)?;
+    if verdict.findings.is_some() || count.is_some() || rustix::process::getpid().is_init() {
+        supervisor::fork(|status| verdict.conclude(status, count.map_or(0, requirement::Count::finish)))
+            .map_err(Error::Fork)?;
     }
     let capture = capture.as_deref().map(capture::start).transpose()?;
     let Err(cause) = exec(&options.command);

@@ -1,68 +1,119 @@
-//! `run` stays as the program's parent in two cases. With `--check`, a finding in any process must fail the whole run.
-//! And process 1 adopts every orphan, the agent among them, so a program in that place would never see its last child end.
+//! The command stays as the parent of a cluster, and as its program's in two cases. With `--check` or `--require-rdma`, it
+//! judges the run when that has ended. And process 1 adopts every orphan, the agent among them, so a program in that place
+//! would never see its last child end.
 //!
 //! Both stay in one process group, so signals from the terminal reach both. Other signals are forwarded to the program.
 //! If a signal kills the program, the supervisor dies of the same one.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::{io, ptr};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, Rlimit, Signal};
-
-use super::findings::Findings;
 
 /// These act on the supervisor itself, so that a shell sees its job stop and go on.
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 
-/// Returns in the child, which is to become the program. The process must have one thread.
-pub fn fork(findings: Option<Findings>) -> io::Result<()> {
-    let (parent, mut awaited, mut before) = (rustix::process::getpid(), MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: there is one thread, and each set is written before it is read.
-    unsafe {
-        libc::sigfillset(awaited.as_mut_ptr());
-        JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
-        libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
-        // While SIGCHLD is ignored, the kernel discards a child's exit status.
-        let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        match libc::fork() {
-            ..0 => return Err(io::Error::last_os_error()),
-            0 => {}
-            child => supervise(child, awaited.assume_init_ref(), findings),
-        }
-        libc::signal(libc::SIGCHLD, on_child);
-        libc::sigprocmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-    }
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    if rustix::process::getppid() == Some(parent) { Ok(()) } else { die_of(libc::SIGKILL) }
+/// While this lasts, a thread and those that it starts take signals only by [`Self::next`].
+#[derive(Clone, Copy)]
+pub struct Signals {
+    awaited: libc::sigset_t,
+    before: libc::sigset_t,
+    on_child: libc::sighandler_t,
 }
 
-fn supervise(child: libc::pid_t, awaited: &libc::sigset_t, findings: Option<Findings>) -> ! {
-    let mut status = 0;
-    // SAFETY: the pointers are to locals, zeroes are a valid `siginfo_t`, and the child's id is ours until it is reaped.
-    unsafe {
+pub struct Caught {
+    pub signal: c_int,
+    /// The process that sent it, or zero for one of an outer PID namespace. `None` if the terminal or the kernel did.
+    pub sender: Option<libc::pid_t>,
+}
+
+impl Signals {
+    pub fn block() -> Self {
+        let (mut awaited, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
+        // SAFETY: each set is written before it is read.
+        unsafe {
+            libc::sigfillset(awaited.as_mut_ptr());
+            JOB_CONTROL.into_iter().for_each(|signal| _ = libc::sigdelset(awaited.as_mut_ptr(), signal));
+            libc::sigprocmask(libc::SIG_BLOCK, awaited.as_ptr(), before.as_mut_ptr());
+            // While SIGCHLD is ignored, the kernel discards a child's exit status.
+            let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            Self { awaited: awaited.assume_init(), before: before.assume_init(), on_child }
+        }
+    }
+
+    /// It may be called between `fork` and `exec`.
+    pub fn restore(&self) {
+        // SAFETY: both values came from the same calls.
+        unsafe {
+            libc::signal(libc::SIGCHLD, self.on_child);
+            libc::sigprocmask(libc::SIG_SETMASK, &self.before, ptr::null_mut());
+        }
+    }
+
+    pub fn next(&self) -> Caught {
         loop {
-            match libc::waitpid(-1, &mut status, libc::WNOHANG) {
-                ended if ended == child => break,
-                // An adopted orphan. One SIGCHLD may stand for several.
-                1.. => continue,
-                _ => {}
-            }
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            let signal = libc::sigwaitinfo(awaited, &mut info);
-            // What the terminal sent, or the program itself sent to its group, has reached the program already.
-            let is_ours_alone =
-                info.si_code <= 0 && info.si_pid() != child || matches!(signal, libc::SIGHUP | libc::SIGALRM);
-            if signal > 0 && is_ours_alone {
-                libc::kill(child, signal);
+            // SAFETY: zeroes are a valid `siginfo_t`, and one that a process has sent holds that one's id.
+            unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                if let signal @ 1.. = libc::sigwaitinfo(&self.awaited, &mut info) {
+                    return Caught { signal, sender: (info.si_code <= 0).then(|| info.si_pid()) };
+                }
             }
         }
     }
-    let status_of_success = findings.map_or(0, |findings| findings.conclude(status == 0));
-    match libc::WEXITSTATUS(status) {
-        _ if libc::WIFSIGNALED(status) => die_of(libc::WTERMSIG(status)),
-        0 => std::process::exit(status_of_success),
-        own => std::process::exit(own),
+}
+
+/// Sends any signal, where rustix knows only those with names. A negative `process` stands for a group.
+pub fn kill(process: libc::pid_t, signal: c_int) {
+    // SAFETY: it has no precondition.
+    unsafe { libc::kill(process, signal) };
+}
+
+/// A child that has ended, and how.
+pub fn reap() -> Option<(libc::pid_t, ExitStatus)> {
+    let (pid, status) = rustix::process::wait(rustix::process::WaitOptions::NOHANG).ok()??;
+    Some((pid.as_raw_nonzero().get(), ExitStatus::from_raw(status.as_raw())))
+}
+
+/// Returns in the child. The parent ends as `conclude` says, once the child has. The process must have one thread.
+pub fn fork(conclude: impl FnOnce(ExitStatus) -> ExitStatus) -> io::Result<()> {
+    let (signals, (parent_watch, parent_end)) = (Signals::block(), io::pipe()?);
+    // SAFETY: there is one thread.
+    match unsafe { libc::fork() } {
+        ..0 => return Err(io::Error::last_os_error()),
+        0 => drop(parent_end),
+        child => end_as(conclude(supervise(child, &signals))),
+    }
+    signals.restore();
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // The parent may have died before that call, and from another PID namespace only its pipe shows it.
+    let has_died =
+        rustix::event::poll(&mut [PollFd::new(&parent_watch, PollFlags::IN)], Some(&Timespec::default()))? != 0;
+    if has_died { die_of(libc::SIGKILL) } else { Ok(()) }
+}
+
+fn supervise(child: libc::pid_t, signals: &Signals) -> ExitStatus {
+    loop {
+        // The others are adopted orphans. One SIGCHLD may stand for several.
+        if let Some((_, status)) = std::iter::from_fn(reap).find(|&(ended, _)| ended == child) {
+            return status;
+        }
+        // What the terminal sent, or the program itself sent to its group, has reached the program already.
+        let Caught { signal, sender } = signals.next();
+        if sender.is_some_and(|sender| sender != child) || matches!(signal, libc::SIGHUP | libc::SIGALRM) {
+            kill(child, signal);
+        }
+    }
+}
+
+pub fn end_as(status: ExitStatus) -> ! {
+    match status.signal() {
+        Some(signal) => die_of(signal),
+        None => std::process::exit(status.code().unwrap_or(super::OWN_FAILURE)),
     }
 }
 

@@ -1,6 +1,5 @@
 //! The flags of `run` and `env` that watch a program or break things for it.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use engine::Faults;
@@ -28,9 +27,10 @@ pub struct Tools {
     allow: Vec<String>,
 
     /// Inject a fault, such as loss=1%, delay=5ms, bandwidth=1Gbit, ibv_reg_mr@3=ENOMEM, request@3=RETRY_EXC_ERR,
-    /// connect@1=28 or soft1/port-down@2s..5s. May be repeated
+    /// connect@1=28 or soft1/port-down@2s..5s. A cluster also takes the words of `softfabric fault`, as in
+    /// 'crash@2s host2'. May be repeated
     #[arg(long, value_name = "SPEC", env = "SOFTFABRIC_FAULT", value_parser = spec)]
-    fault: Vec<String>,
+    pub fault: Vec<String>,
 
     /// Repeat the random decisions of an earlier run
     #[arg(long, value_name = "N", env = "SOFTFABRIC_SEED")]
@@ -38,7 +38,11 @@ pub struct Tools {
 }
 
 fn spec(text: &str) -> Result<String, engine::BadFault> {
-    Some(text).filter(|text| !text.is_empty()).map(str::parse::<Faults>).transpose().map(|_| text.to_owned())
+    Some(text)
+        .filter(|text| !text.is_empty() && !crate::fault::is_for_cluster(text))
+        .map(str::parse::<Faults>)
+        .transpose()
+        .map(|_| text.to_owned())
 }
 
 impl Tools {
@@ -60,11 +64,7 @@ impl Tools {
     }
 
     /// Returns the variables that turn the tools on.
-    pub fn prepare(
-        &mut self,
-        devices: &[engine::DeviceSpec],
-        quiet: bool,
-    ) -> Result<Vec<(&'static str, OsString)>, Error> {
+    pub fn prepare(&mut self, devices: &[engine::DeviceSpec], quiet: bool) -> Result<Vec<super::Variable>, Error> {
         let mut variables = Vec::new();
         if let Some(file) = &self.capture {
             // The program may change its directory.
@@ -73,6 +73,9 @@ impl Tools {
                 "SOFTFABRIC_CAPTURE",
                 path.map_err(|cause| Error::Capture { file: file.clone(), cause })?.into(),
             ));
+        }
+        if let Some(fault) = self.fault.iter().find(|text| crate::fault::is_for_cluster(text)) {
+            return Err(Error::NeedsCluster(fault.clone()));
         }
         let faults = self.faults();
         faults.parse().iter().try_for_each(|faults: &Faults| faults.check_targets(devices))?;

@@ -8,8 +8,11 @@ use std::fmt::Write;
 use display::{bytes, depth, device_label, peer, plural, ports_down, text};
 use engine::status::{Counters, Depth, FabricStatus, Observer, ProcessStatus};
 
+use crate::cluster::{self, Cluster};
+
 /// The most queue pairs, completion queues and regions listed for one process. The JSON has them all.
 const MAX_ROWS: usize = 32;
+const MAX_COLUMNS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct FabricOption {
@@ -28,8 +31,19 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(options: &Options) -> Result<String, engine::Error> {
-    let status = Observer::new(&options.choice.fabric)?.status()?;
+/// The processes of this machine, and those of the fabric's cluster.
+fn survey(fabric: &agent::Fabric) -> Result<FabricStatus, cluster::Error> {
+    let cluster = Cluster::find(fabric)?;
+    let mut status = FabricStatus { fabric: fabric.to_string(), ..FabricStatus::default() };
+    if !cluster.as_ref().is_some_and(Cluster::is_around_us) {
+        status = Observer::new(fabric)?.status()?;
+    }
+    status.merge(cluster.map(|cluster| cluster.status()).transpose()?.unwrap_or_default());
+    Ok(status)
+}
+
+pub fn run(options: &Options) -> Result<String, cluster::Error> {
+    let status = survey(&options.choice.fabric)?;
     Ok(if options.json { json(&status) } else { report(&status) })
 }
 
@@ -55,12 +69,14 @@ fn traffic(counters: Counters) -> String {
 }
 
 fn report(status: &FabricStatus) -> String {
-    let FabricStatus { fabric, totals, ended_processes, processes } = status;
-    if processes.is_empty() && *ended_processes == 0 {
+    let FabricStatus { fabric, totals, ended_processes, processes, hosts } = status;
+    if processes.is_empty() && *ended_processes == 0 && hosts.is_empty() {
         return format!("Nothing runs on fabric {fabric}.\n");
     }
     let running = processes.chunk_by(|one, next| one.pid == next.pid).count();
     let mut out = format!("fabric {fabric}: {running} running, {ended_processes} ended; {}\n", traffic(*totals));
+    let matrix = display::matrix(hosts, MAX_COLUMNS, |from, to| hosts[from].bytes_sent[to] as f64);
+    out.extend((!matrix.is_empty()).then(|| format!("\n{}\n", matrix.join("\n"))));
     processes
         .iter()
         .try_for_each(|process| describe(process, device_label(status, process), &mut out))

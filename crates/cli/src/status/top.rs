@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use engine::status::{Counters, FabricStatus, Observer, ProcessStatus, QpStatus};
+use engine::status::{Counters, FabricStatus, ProcessStatus, QpStatus};
 use ratatui::Frame;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
@@ -14,7 +14,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Sparkline};
 
 use super::FabricOption;
-use super::display::{bytes, depth, device_label, number, peer, plural, ports_down, text};
+use super::display::{bytes, depth, device_label, matrix, number, peer, plural, ports_down, text};
 
 /// Samples that are kept: enough for a wide terminal.
 const HISTORY: usize = 400;
@@ -54,7 +54,10 @@ enum Subject {
     Fabric,
     /// With its device.
     Process(u32, String),
-    Qp(u32),
+    /// With its process, as the hosts of a cluster number theirs alike.
+    Qp(u32, u32),
+    /// What one host sends to another.
+    Hosts(usize, usize),
 }
 
 #[derive(Default)]
@@ -104,17 +107,21 @@ impl Series {
 impl View {
     fn sample(&mut self, fabric: &agent::Fabric) {
         // A new observer each time, so that the agent can exit and the next one is found.
-        match Observer::new(fabric).and_then(|observer| observer.status()) {
+        match super::survey(fabric) {
             Ok(status) => (self.status, self.trouble) = (status, None),
             Err(error) => return self.trouble = Some(error.to_string()),
         }
         let elapsed = self.sampled_at.replace(Instant::now()).map(|then| then.elapsed().as_secs_f64());
         let mut earlier = std::mem::take(&mut self.series);
         let processes = self.status.processes.iter().flat_map(|process| {
-            let qps = process.resources.queue_pairs.iter().map(|qp| (Subject::Qp(qp.qpn), qp.counters));
+            let qps = process.resources.queue_pairs.iter().map(|qp| (Subject::Qp(process.pid, qp.qpn), qp.counters));
             qps.chain([(Subject::Process(process.pid, process.device.clone()), process.counters)])
         });
-        for (subject, counters) in processes.chain([(Subject::Fabric, self.status.totals)]) {
+        let pairs = self.status.hosts.iter().enumerate().flat_map(|(from, host)| {
+            let sent = host.bytes_sent.iter().enumerate().filter(|&(_, &bytes)| bytes != 0);
+            sent.map(move |(to, &bytes)| (Subject::Hosts(from, to), Counters { bytes, ..Counters::default() }))
+        });
+        for (subject, counters) in processes.chain(pairs).chain([(Subject::Fabric, self.status.totals)]) {
             let mut series = earlier.remove(&subject).unwrap_or_default();
             let change = counters - std::mem::replace(&mut series.last, counters);
             if let Some(seconds) = elapsed {
@@ -130,7 +137,7 @@ impl View {
         self.series.get(&subject).map_or(String::new(), |series| series.columns(width))
     }
 
-    fn qp_lines(&self, qp: &QpStatus, width: usize) -> impl Iterator<Item = Line<'static>> + use<> {
+    fn qp_lines(&self, pid: u32, qp: &QpStatus, width: usize) -> impl Iterator<Item = Line<'static>> + use<> {
         let (send, receive) = (depth(qp.send_queue), depth(qp.receive_queue));
         let peer = qp.peer_pid.map(|pid| format!("pid {pid}")).or(qp.peer_address.as_deref().map(text)).or(peer(qp));
         let row = format!(
@@ -139,7 +146,7 @@ impl View {
             text(&qp.transport),
             text(&qp.state),
             peer.unwrap_or_default(),
-            self.columns(Subject::Qp(qp.qpn), width)
+            self.columns(Subject::Qp(pid, qp.qpn), width)
         );
         let waiting = qp.waiting.as_ref().map(|why| format!("   waiting: {}", text(why)).yellow().into());
         [if qp.state == "ERR" { row.red().into() } else { row.into() }].into_iter().chain(waiting)
@@ -164,15 +171,18 @@ impl View {
                 .into(),
         ];
         lines.extend(resources.last_error.iter().map(|error| format!(" {}", text(error)).red().into()));
-        lines.extend(resources.queue_pairs.iter().flat_map(|qp| self.qp_lines(qp, width)));
+        lines.extend(resources.queue_pairs.iter().flat_map(|qp| self.qp_lines(process.pid, qp, width)));
         lines
     }
 
     fn draw(&mut self, frame: &mut Frame<'_>, fabric: &agent::Fabric) {
-        let [title, chart, heading, body, footer] = Layout::vertical(
-            [1, 3, 1, 0, 1].map(|rows| if rows == 0 { Constraint::Fill(1) } else { Constraint::Length(rows) }),
-        )
-        .areas(frame.area());
+        let rate = |from, to| self.series.get(&Subject::Hosts(from, to)).map_or(0.0, Series::rate);
+        let matrix = matrix(&self.status.hosts, usize::from(frame.area().width).saturating_sub(30) / 9, rate);
+        let heights = [1, 3, (matrix.len() as u16).min(frame.area().height / 2), 1].map(Constraint::Length);
+        let [title, chart, hosts, heading, body, footer] =
+            Layout::vertical(heights.into_iter().chain([Constraint::Fill(1), Constraint::Length(1)]))
+                .areas(frame.area());
+        frame.render_widget(Paragraph::new(matrix.join("\n")), hosts);
         let (width, FabricStatus { totals, processes, .. }) = (usize::from(body.width), &self.status);
         let idle = Series::default();
         let all = self.series.get(&Subject::Fabric).unwrap_or(&idle);

@@ -1,4 +1,4 @@
-/* The device follows the host's network. Each case starts as the administrator of the host that has 10.77.0.2 on `cable`. */
+/* The device follows the host's network. Each case starts as the administrator of the host that has 10.77.0.2 on `eth0`. */
 #include <arpa/inet.h>
 #include <linux/if_ether.h>
 #include <signal.h>
@@ -53,12 +53,12 @@ static void expect_port_event(struct end *e, enum ibv_event_type type)
 CASE(addresses_come_and_go_and_no_entry_moves)
 {
     struct end *e = open_end(WITH());
-    RUN("ip address add 10.78.0.1/24 dev cable");
+    RUN("ip address add 10.78.0.1/24 dev eth0");
     expect_port_event(e, IBV_EVENT_GID_CHANGE);
     EQUAL(index_of(e, "10.78.0.1"), 3);
-    RUN("ip address add 10.79.0.1/24 dev cable");
+    RUN("ip address add 10.79.0.1/24 dev eth0");
     expect_port_event(e, IBV_EVENT_GID_CHANGE);
-    RUN("ip address del 10.78.0.1/24 dev cable");
+    RUN("ip address del 10.78.0.1/24 dev eth0");
     expect_port_event(e, IBV_EVENT_GID_CHANGE);
     EQUAL(index_of(e, "10.78.0.1"), -1);
     EQUAL(index_of(e, "10.79.0.1"), 4);
@@ -70,7 +70,7 @@ CASE(addresses_come_and_go_and_no_entry_moves)
 
 CASE(the_table_holds_256_addresses)
 {
-    RUN("for n in $(seq 254); do echo address add 10.78.0.$n/24 dev cable; done | ip -batch -");
+    RUN("for n in $(seq 254); do echo address add 10.78.0.$n/24 dev eth0; done | ip -batch -");
     struct end *e = open_end(WITH());
     static struct ibv_gid_entry entries[300];
     EQUAL(port_of(e).gid_tbl_len, 256);
@@ -84,7 +84,7 @@ CASE(only_a_host_without_other_addresses_has_loopback_gids)
     EQUAL(index_of(e, "127.0.0.1"), -1);
     EQUAL(index_of_gid(e, (union ibv_gid){.raw = {[15] = 1}}), -1);
     close_end(e);
-    RUN("ip link del cable");
+    RUN("ip link del eth0");
     e = open_end(WITH());
     EQUAL(index_of(e, "127.0.0.1"), 1);
     EQUAL(port_of(e).state, IBV_PORT_ACTIVE);
@@ -93,15 +93,15 @@ CASE(only_a_host_without_other_addresses_has_loopback_gids)
 CASE(the_port_follows_its_interfaces_state_and_mtu)
 {
     struct end *e = open_end(WITH());
-    RUN("ip link set cable down");
+    RUN("ip link set eth0 down");
     expect_port_event(e, IBV_EVENT_PORT_ERR);
     EQUAL(port_of(e).state, IBV_PORT_DOWN);
     EQUAL(index_of(e, "10.77.0.2"), 1);
-    RUN("ip link set cable up");
+    RUN("ip link set eth0 up");
     expect_port_event(e, IBV_EVENT_PORT_ACTIVE);
     EQUAL(port_of(e).state, IBV_PORT_ACTIVE);
     EQUAL(port_of(e).active_mtu, IBV_MTU_1024);
-    RUN("ip link set cable mtu 9000");
+    RUN("ip link set eth0 mtu 9000");
     WAIT_UNTIL(port_of(e).active_mtu == IBV_MTU_4096);
 }
 
@@ -111,7 +111,7 @@ CASE(local_only_outlasts_the_network)
     bring_up(e);
     CHECK(index_of(e, "127.0.0.1") > 1);
     /* The new address shows when the library has seen the loss before it. */
-    RUN("ip link del cable; ip address add 10.78.0.1/32 dev lo");
+    RUN("ip link del eth0; ip address add 10.78.0.1/32 dev lo");
     expect_port_event(e, IBV_EVENT_GID_CHANGE);
     CHECK(index_of(e, "10.78.0.1") > 1);
     EQUAL(index_of(e, "10.77.0.2"), 1);

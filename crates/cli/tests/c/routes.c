@@ -31,7 +31,7 @@ CASE(resolving_returns_at_once_and_ends_when_the_neighbour_is_known)
     OK(rdma_resolve_addr(abandoned, NULL, address("10.77.0.8", PORT), 60000));
     CHECK(!is_readable(id->channel, 0));
     OK(rdma_destroy_id(abandoned));
-    RUN("ip neighbour replace 10.77.0.9 lladdr 02:00:00:00:00:09 dev cable");
+    RUN("ip neighbour replace 10.77.0.9 lladdr 02:00:00:00:00:09 dev eth0");
     CHECK(expect(id, EVENT(ADDR_RESOLVED))->verbs);
 }
 
@@ -59,6 +59,6 @@ CASE(a_link_local_destination_is_reached_through_its_scope)
 CASE(an_id_hears_that_its_interface_has_a_new_hardware_address)
 {
     Id *id = listening_at(RDMA_PS_TCP, "10.77.0.2", 0);
-    RUN("ip link set cable address 02:00:00:00:00:42");
+    RUN("ip link set eth0 address 02:00:00:00:00:42");
     expect(id, EVENT(ADDR_CHANGE));
 }

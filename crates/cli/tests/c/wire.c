@@ -159,8 +159,9 @@ CASE(traffic_resumes_after_the_agents_are_killed)
     for (int round = 0; round < 3; round++) {
         perform(e, IBV_WR_RDMA_WRITE, 0, 5000);
         meet();
-        /* Only this host's processes show its sockets, and the agent is the one that is not this program. */
-        OK(system("kill -9 $(ss -uanp 'sport = :4791' | grep -o -- '-agen\",pid=[0-9]*' | cut -d= -f2 | sort -u)"));
+        /* Only this host's processes show its sockets, and the agent is the one that is not this program.
+         * Traffic may have gone on through the last one's socket, before the next has opened the port. */
+        WAIT_UNTIL(!system("kill -9 2>/dev/null $(ss -uanp 'sport = :4791' | grep -o -- '-agen\",pid=[0-9]*' | cut -d= -f2 | sort -u)"));
         meet();
         perform(e, IBV_WR_RDMA_READ, 0, 5000);
     }

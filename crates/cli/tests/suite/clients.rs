@@ -1,6 +1,6 @@
 //! Debian's verbs programs, unmodified.
 
-use crate::harness::{Fabric, Finished, eventually, require};
+use crate::harness::{Fabric, Finished, Process, eventually, require};
 
 #[test]
 fn ibv_devices_lists_one_device() {
@@ -51,6 +51,34 @@ pub fn check_xsrq_pingpong(fabric: &Fabric, line: &str) {
 /// The client must print a row of figures for each size.
 pub fn check_perftest(fabric: &Fabric, line: &str) {
     let [_, client] = run_pair(fabric, line, "perftest");
+    check_figures(&client, line);
+}
+
+/// perftest opens this file for XRC, and another user's run may have left it. In a cluster it can be covered.
+fn check_perftest_on_xrc(client_host: &str, line: &str) {
+    require("ib_send_bw", "perftest");
+    let script = format!(
+        ": >domain; for host in host1 host2; do
+             [ ! -e /tmp/xrc_domain ] || softfabric on --admin $host -- mount --bind domain /tmp/xrc_domain
+         done
+         {line} >/dev/null & until ss -ltn | grep -q :18515; do sleep 0.02; done
+         softfabric on {client_host} -- {line} host1; wait $!"
+    );
+    check_figures(
+        &Process::start(&mut Fabric::new().cluster("--mtu 1024", &["sh", "-ec", &script])).succeed_quietly(),
+        line,
+    );
+}
+
+#[test]
+fn perftest_runs_on_xrc() {
+    for program in ["ib_send_lat -n 200", "ib_send_bw", "ib_write_bw", "ib_read_bw"] {
+        check_perftest_on_xrc("host1", &format!("{program} -F -c XRC"));
+    }
+    check_perftest_on_xrc("host2", "ib_send_bw -F -c XRC -n 200");
+}
+
+fn check_figures(client: &Finished, line: &str) {
     let figures = |row: &str| row.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>().ok();
     let rows: Vec<_> = client.stdout.lines().filter_map(figures).filter(|row| row.len() >= 5).collect();
     let sizes = if line.contains(" -a") { 23 } else { 1 };
@@ -93,7 +121,6 @@ pairs! {
     send_lat_runs_on_events: "ib_send_lat -e -n 200",
     send_lat_runs_on_uc: "ib_send_lat -c UC -n 200",
     send_lat_runs_on_ud: "ib_send_lat -c UD -n 200",
-    send_lat_runs_on_xrc: "ib_send_lat -c XRC -n 200",
     send_lat_runs_with_an_srq: "ib_send_lat --use-srq -n 200",
     send_bw_runs: "ib_send_bw",
     send_bw_runs_at_all_sizes: "ib_send_bw -a -n 100",
@@ -103,7 +130,6 @@ pairs! {
     // UC and UD drop what finds no receive, and the server waits for every message: send no more than it posts at first.
     send_bw_runs_on_uc: "ib_send_bw -c UC -n 500",
     send_bw_runs_on_ud: "ib_send_bw -c UD -s 1024 -n 500",
-    send_bw_runs_on_xrc: "ib_send_bw -c XRC",
     send_bw_runs_with_an_srq: "ib_send_bw --use-srq",
     send_bw_runs_with_on_demand_paging: "ib_send_bw --odp",
     write_lat_runs: "ib_write_lat -n 200",
@@ -115,7 +141,6 @@ pairs! {
     write_bw_runs_on_eight_queue_pairs: "ib_write_bw -q 8 -n 1000",
     write_bw_runs_with_chained_requests: "ib_write_bw -l 20 -s 100 -n 2000 -Q 20",
     write_bw_runs_on_uc: "ib_write_bw -c UC",
-    write_bw_runs_on_xrc: "ib_write_bw -c XRC",
     write_bw_runs_with_on_demand_paging: "ib_write_bw --odp",
     read_lat_runs: "ib_read_lat",
     read_lat_runs_at_all_sizes: "ib_read_lat -a -n 20",
@@ -125,7 +150,6 @@ pairs! {
     read_bw_runs_both_ways: "ib_read_bw -b",
     read_bw_runs_on_eight_queue_pairs: "ib_read_bw -q 8",
     read_bw_runs_on_events: "ib_read_bw -e",
-    read_bw_runs_on_xrc: "ib_read_bw -c XRC",
     read_bw_runs_with_on_demand_paging: "ib_read_bw --odp",
     atomic_lat_runs: "ib_atomic_lat",
     atomic_lat_runs_compare_and_swap: "ib_atomic_lat -A CMP_AND_SWAP",

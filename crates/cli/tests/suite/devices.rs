@@ -55,9 +55,9 @@ fn each_device_has_its_own_name_link_ports_and_card_in_every_tool() {
 #[test]
 fn a_device_has_the_addresses_of_its_interface_and_carries_the_connections_to_them() {
     let fabric =
-        Fabric::on_two_hosts().with_variable("SOFTFABRIC_DEVICE", "name=inner,interface=lo;name=outer,interface=cable");
+        Fabric::on_two_hosts().with_variable("SOFTFABRIC_DEVICE", "name=inner,interface=lo;name=outer,interface=eth0");
     let script = "cat /sys/class/infiniband/outer/ports/1/gid_attrs/ndevs/1";
-    assert_eq!(fabric.start(&["sh", "-c", script]).succeed().stdout.trim(), Hosts::CABLE);
+    assert_eq!(fabric.start(&["sh", "-c", script]).succeed().stdout.trim(), Hosts::INTERFACE);
     let server = fabric.start(&["rping", "-s", "-S", "3000"]);
     assert!(eventually(|| fabric.status().to_string().contains(":7174") || server.has_ended()), "{server}");
     let _client = fabric.start_on(Side::Client, &[], &["rping", "-c", "-V", "-a", Side::Server.ipv4(), "-S", "3000"]);

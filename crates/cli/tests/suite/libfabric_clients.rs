@@ -92,7 +92,7 @@ fn open_mpi_is_right_on_one_host() {
 
 #[test]
 fn open_mpi_is_right_on_two_hosts() {
-    Fabric::on_two_hosts().run_mpi(OVER_OFI);
+    Fabric::new().run_mpi_in_cluster(2, "--mtu 1024", &format!("-n 4 {OVER_OFI} {{}}"));
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn rdma_shows_the_device_its_link_and_the_system() {
         let guid = shell(&fabric, "cat /sys/class/infiniband/soft0/node_guid");
         assert_eq!([&device["ifname"], &device["node_guid"], &port["state"]], ["soft0", guid.trim(), "ACTIVE"]);
         assert_eq!(device["node_type"], if protocol == "iw" { "rnic" } else { "ca" });
-        assert_eq!(port["netdev"].as_str(), (link != Link::InfiniBand).then_some(Hosts::CABLE));
+        assert_eq!(port["netdev"].as_str(), (link != Link::InfiniBand).then_some(Hosts::INTERFACE));
         assert_eq!(port["lid"].is_u64(), link == Link::InfiniBand);
         assert!(shell(&fabric, "rdma system").contains("netns shared"));
     }
@@ -93,7 +93,7 @@ fn a_program_that_keeps_running_sees_a_new_address() {
         read -r gid <$file; case $gid in *0a4d:0063) exit;; esac; done; echo absent; done";
     let watcher = fabric.start(&["sh", "-c", script]);
     assert!(eventually(|| !watcher.stdout().is_empty()));
-    fabric.hosts().administer(Side::Server, &format!("ip address add 10.77.0.99/24 dev {}", Hosts::CABLE));
+    fabric.hosts().administer(Side::Server, &format!("ip address add 10.77.0.99/24 dev {}", Hosts::INTERFACE));
     watcher.succeed();
 }
 
@@ -102,7 +102,7 @@ fn the_device_is_found_from_its_class_its_interface_and_the_c_librarys_other_cal
     let fabric = Fabric::on_two_hosts();
     let script = format!(
         "ls /sys/class | grep -x -e infiniband -e net; ls /sys/class/net/{}/device/infiniband; stat -f /dev/infiniband >/dev/null",
-        Hosts::CABLE
+        Hosts::INTERFACE
     );
     assert_eq!(shell(&fabric, &script), "infiniband\nnet\nsoft0\n");
     crate::c_programs::check_case(

@@ -42,14 +42,14 @@ fn rping_runs_on_every_loopback_address_of_a_host_with_a_network() {
 #[test]
 fn rping_runs_over_link_local_ipv6() {
     let fabric = Fabric::on_two_hosts();
-    fabric.hosts().administer(Side::Server, "ip address add fe80::1/64 dev cable nodad");
-    rping(&fabric, "-a fe80::1%cable");
+    fabric.hosts().administer(Side::Server, "ip address add fe80::1/64 dev eth0 nodad");
+    rping(&fabric, "-a fe80::1%eth0");
 }
 
 #[test]
 fn two_users_with_an_address_each_reach_another_host_and_each_other() {
     let (fabric, addresses) = (Fabric::on_two_hosts(), [Side::Server.ipv4(), "10.77.0.3"]);
-    fabric.hosts().administer(Side::Server, &format!("ip address add {}/24 dev cable", addresses[1]));
+    fabric.hosts().administer(Side::Server, &format!("ip address add {}/24 dev eth0", addresses[1]));
     // Where the test cannot change user, the two are only two fabrics.
     let as_user = |which: usize, arguments: String| {
         let mut command =

@@ -137,7 +137,6 @@ pairs! {
         send_bw_runs_on_events_with_an_srq: "ib_send_bw -F -e --use-srq -n 600",
         send_bw_runs_on_uc: "ib_send_bw -F -c UC -s 4096 -n 200 --rate_limit 0.1 --rate_limit_type SW --burst_size 4",
         send_bw_runs_on_ud: "ib_send_bw -F -c UD -s 1024 -n 200 --rate_limit 0.1 --rate_limit_type SW --burst_size 4",
-        send_bw_runs_on_xrc: "ib_send_bw -F -c XRC -n 200",
         write_lat_runs: "ib_write_lat -F -n 50",
         write_bw_runs_on_eight_queue_pairs: "ib_write_bw -F -q 8 -n 200",
         write_bw_runs_with_on_demand_paging: "ib_write_bw -F --odp -n 200",

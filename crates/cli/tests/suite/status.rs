@@ -137,11 +137,11 @@ fn doctor_names_each_lack_with_its_fix() {
     let doctor = |words: &[&str]| fabric.tool(&[&["doctor"], words].concat()).succeed().stdout;
     let report = doctor(&[]);
     for fact in
-        ["ok    cross-memory attach", "ok    UDP port 4791: free", "socket buffers", "MTU: 1024 on cable", "mtu 9000"]
+        ["ok    cross-memory attach", "ok    UDP port 4791: free", "socket buffers", "MTU: 1024 on eth0", "mtu 9000"]
     {
         assert!(report.contains(fact), "no {fact:?} in:\n{report}");
     }
-    fabric.hosts().administer(Side::Server, "ip link set cable mtu 9000");
+    fabric.hosts().administer(Side::Server, "ip link set eth0 mtu 9000");
     let _owner = fabric.rping_server(&["--wire"]);
     let report = doctor(&[]);
     assert!(

@@ -16,7 +16,7 @@ fn each_host_shows_its_own_interface_and_addresses() {
     for (side, last) in [(Side::Server, 1), (Side::Client, 2)] {
         let script =
             format!("ls device/net; cat {DEVICE}/ports/1/gid_attrs/ndevs/1 ports/1/gid_attrs/types/1 ports/1/gids/1");
-        let expected = format!("{0}\n{0}\nRoCE v2\n0000:0000:0000:0000:0000:ffff:0a4d:000{last}\n", Hosts::CABLE);
+        let expected = format!("{0}\n{0}\nRoCE v2\n0000:0000:0000:0000:0000:ffff:0a4d:000{last}\n", Hosts::INTERFACE);
         assert_eq!(shell(&fabric, side, &script), expected);
     }
 }
@@ -41,7 +41,7 @@ fn the_files_agree_with_verbs_on_each_link() {
 fn listings_tests_and_python_find_the_device_and_nothing_else_changes() {
     let fabric = Fabric::new();
     let script = "ls -l /dev/infiniband /sys/class/infiniband_verbs/ >/dev/null; test -c /dev/infiniband/uverbs0 -a -w /dev/infiniband/rdma_cm
-        find /sys/class/infiniband -maxdepth 2 -name fw_ver
+        find -L /sys/class/infiniband -maxdepth 2 -name fw_ver
         /usr/bin/python3 -c 'import glob; print(*glob.glob(\"/sys/class/infiniband/*/ports/*\"))'
         test ! -e /sys/class/infiniband/other -a ! -e /sys/class/infinibandage -a -d /sys/class/net";
     assert_eq!(shell(&fabric, Side::Server, script), format!("{DEVICE}/fw_ver\n{DEVICE}/ports/1\n"));

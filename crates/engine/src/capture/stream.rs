@@ -41,7 +41,7 @@ struct Half {
 
 /// Has `capture` record a socket that has just begun to connect, or has just been accepted.
 pub fn tapped(socket: Socket, capture: Option<&Arc<Capture>>, peer: SocketAddr, is_active: bool) -> Socket {
-    let tap = capture.and_then(|capture| {
+    let tap = capture.filter(|capture| is_active || !capture.is_shared_with(peer.ip())).and_then(|capture| {
         let ends = if is_active { [socket.address().ok()?, peer] } else { [peer, socket.address().ok()?] };
         // Where both ends record in one file, the first to take this name writes for both.
         let mut hasher = DefaultHasher::new();

@@ -17,7 +17,7 @@ use wire::Lkey;
 
 /// The exit status after a finding. ThreadSanitizer has the same.
 pub const EXIT_STATUS: i32 = 66;
-/// The name of the anonymous file in which `run` collects the findings of all its processes.
+/// The name of the file in which `run` or `cluster` collects the findings of all its processes.
 pub const FINDINGS_FILE: &str = "softfabric-findings";
 /// Further findings of a process are counted and not shown.
 const MAX_SHOWN: usize = 50;
@@ -104,10 +104,12 @@ impl Finding {
         std::iter::from_fn(next).collect()
     }
 
-    /// The path leads through `run`'s process id, which may since have become another's.
     fn tell_run(&self) -> Option<()> {
         let path = env::var_os("SOFTFABRIC_FINDINGS")?;
-        fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(FINDINGS_FILE)?;
+        // Outside a cluster the path leads through `run`'s process id, which may since have become another's.
+        if path != agent::cluster::path(FINDINGS_FILE) {
+            fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(FINDINGS_FILE)?;
+        }
         fs::File::options().append(true).open(path).ok()?.write_all(&postcard::to_allocvec(self).ok()?).ok()
     }
 

@@ -152,7 +152,7 @@ impl Manager {
             } else if process.settings.local_only && !to.is_loopback() {
                 return Err(Error::NoWire(to, VerbsError::LocalOnly));
             }
-        } else if !to.is_multicast() && !process.stays_here(to.into()) {
+        } else if !to.is_multicast() && !process.stays_here(to.into()) && !process.settings.fabric.spans_hosts() {
             local.links.open_roce().map_err(|error| Error::NoWire(to, error))?;
         }
         let bound = Some(source.ip().to_canonical()).filter(|ip| !ip.is_unspecified());

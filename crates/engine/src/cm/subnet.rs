@@ -1,6 +1,6 @@
 //! What an id asks of subnet administration on InfiniBand: its path, and its multicast groups.
 //!
-//! All nodes share the host's IP addresses, so an address stands for the node on which something listens at it.
+//! The nodes of a host share its IP addresses, so an address stands for the node on which something listens at it.
 
 use std::net::IpAddr;
 use std::sync::Arc;

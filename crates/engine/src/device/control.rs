@@ -99,6 +99,7 @@ impl Tables {
                 let qp = self.qps.pairs.by_number(qpn);
                 found = qp.is_some_and(|qp| qp.fail_on_demand(Some(AsyncEventType::QpFatal)));
             }
+            Command::CheckPaths => self.qps.pairs.all().iter().for_each(|qp| qp.lose_port()),
             Command::SharedQp => return self.qps.serve_handle(answers.into()),
             _ => self.inject(command, "`softfabric fault`"),
         }

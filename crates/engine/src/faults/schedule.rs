@@ -13,8 +13,8 @@ pub struct Period {
 
 impl Period {
     /// The fault and its undoing, each with its time.
-    pub fn steps(self, fault: Command) -> impl Iterator<Item = (Duration, Command)> {
-        [(self.from, fault)].into_iter().chain(self.until.zip(fault.undoing()))
+    pub fn steps<T>(self, fault: T, undoing: Option<T>) -> impl Iterator<Item = (Duration, T)> {
+        [(self.from, fault)].into_iter().chain(self.until.zip(undoing))
     }
 }
 
@@ -28,7 +28,7 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn add(&mut self, period: Period, fault: Command) {
-        self.steps.extend(period.steps(fault));
+        self.steps.extend(period.steps(fault, fault.undoing()));
         self.steps.sort_by_key(|&(time, _)| time);
     }
 

@@ -211,27 +211,30 @@ fn delay(text: &str) -> Result<Duration, Slip<'_>> {
 
 /// `None` if it is another kind of fault.
 fn outage(text: &str, port: Option<u8>) -> Result<Option<(Command, Period)>, Slip<'_>> {
-    let (name, times) = text.split_once('@').map_or((text, None), |(name, times)| (name, Some(times)));
-    let command = match name {
-        "port-down" => Command::PortDown(port),
-        "device-remove" => Command::RemoveDevice,
-        "device-fatal" => Command::FailDevice,
+    let command = match text.split('@').next() {
+        Some("port-down") => Command::PortDown(port),
+        Some("device-remove") => Command::RemoveDevice,
+        Some("device-fatal") => Command::FailDevice,
         _ => return Ok(None),
     };
-    let Some(times) = times else { return Ok(Some((command, Period::default()))) };
+    Ok(Some((command, period(text, command.undoing().is_some())?)))
+}
+
+fn period(text: &str, may_end: bool) -> Result<Period, Slip<'_>> {
+    let Some((name, times)) = text.split_once('@') else { return Ok(Period::default()) };
     let (from, until) = times.split_once("..").unwrap_or((times, ""));
     let period = Period { from: delay(from)?, until: (!until.is_empty()).then(|| delay(until)).transpose()? };
     match period.until {
-        Some(_) if command.undoing().is_none() => Err(Slip(until, format!("no end, as {name} happens once"))),
+        Some(_) if !may_end => Err(Slip(until, format!("no end, as {name} happens once"))),
         Some(end) if end <= period.from => Err(Slip(until, format!("a time after {from}"))),
-        _ => Ok(Some((command, period))),
+        _ => Ok(period),
     }
 }
 
 impl Period {
-    /// Reads a fault such as `port-down@2s..5s`. `None` if it is another kind.
-    pub fn with_fault(spec: &str, port: Option<u8>) -> Result<Option<(Command, Self)>, BadFault> {
-        outage(spec, port).map_err(|slip| BadFault::new(spec, slip))
+    /// Reads the times of a fault such as `port-down@2s..5s`.
+    pub fn of(spec: &str, may_end: bool) -> Result<Self, BadFault> {
+        period(spec, may_end).map_err(|slip| BadFault::new(spec, slip))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sys::Direction;
 use verbs::{Destination, Failure, Payload, Reach, SendRequest};
 
 use super::shm::ShmLink;
@@ -16,6 +17,23 @@ pub struct Datagrams {
 
 impl Datagrams {
     pub fn submit(
+        &mut self,
+        queue: &mut Locked<'_>,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        attempt: Attempt,
+    ) -> Result<Status, Failure> {
+        let status = self.send(queue, request, payload, attempt)?;
+        if let (Some(cluster), Destination::Datagram { address, .. }, Status::Done(_) | Status::Pending) =
+            (&queue.qp.process.cluster, &request.destination, &status)
+        {
+            cluster.count(cluster.host_at(address), Direction::ToPeer, payload.length() as u32);
+        }
+        Ok(status)
+    }
+
+    #[inline(always)]
+    fn send(
         &mut self,
         queue: &mut Locked<'_>,
         request: &SendRequest,

@@ -309,4 +309,12 @@ impl Link {
             _ => None,
         }
     }
+
+    pub fn peer_ip(&mut self) -> Option<std::net::IpAddr> {
+        match self.innermost() {
+            Self::Roce(connection) => Some(connection.path.to.ip()),
+            Self::Iwarp(Some(connection)) => Some(connection.made.peer.ip()),
+            _ => None,
+        }
+    }
 }

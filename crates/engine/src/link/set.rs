@@ -106,7 +106,7 @@ impl Links {
     pub fn open_roce(&self) -> Result<Arc<roce::Endpoint>> {
         match &mut *self.roce.locked() {
             Some(endpoint) => Ok(endpoint.clone()),
-            None if self.process.settings.local_only => Err(Error::LocalOnly),
+            None if self.process.settings.local_only || self.process.node.is_some() => Err(Error::LocalOnly),
             empty => Ok(empty.insert(roce::Endpoint::open(self)?).clone()),
         }
     }

@@ -122,7 +122,7 @@ impl Checked {
         if is_on_demand && !is_watched {
             return Ok(named.with(Access::MAY_FAULT));
         }
-        let found = table.mappings.inspect(extent, writes(access));
+        let found = sys::with_enough_stack(|| table.mappings.inspect(extent, writes(access)));
         if !matches!(found, Ok(Inspection { is_of_gpu: false, .. })) {
             match Blocks::find(extent).map_err(Error::Gpu)? {
                 Some(blocks) if blocks.is_host && found.is_ok() && is_watched => {

@@ -86,14 +86,17 @@ impl Port {
         let mac = primary.map(|interface| interface.mac).filter(|mac| *mac != [0; 6]).unwrap_or(DEFAULT_MAC);
         let mac = if let Scope::Address(ip) = scope { mac_of(ip) } else { mac };
         let share = settings.map_or(Share::WHOLE, |settings| Share::of(settings, number, &network, &on_host));
-        let (guid, plan) = (guid_at(mac, share.place), Plan { scope, share, mac, table_length: limits.gids });
+        let (guid, plan) = (
+            guid_at(mac, share.place),
+            Plan { scope, share, mac, table_length: limits.gids, mtu: settings.and_then(|it| it.mtu) },
+        );
         let state = empty.next(network, &plan);
         let (guid, mtu) = node.as_ref().map_or((guid, state.mtu()), |name| (name.guid().to_be_bytes(), Mtu::Bytes4096));
         let adapter = node.map(|name| {
             let gid = PortAddress { guid: name.guid(), lid: 0 }.gid();
             (name, GidEntry { gid, interface: String::new(), interface_index: 0 })
         });
-        let (state, mtu) = (Latest::new(Arc::new(state)), mtu.min(limits.active_mtu).code().into());
+        let (state, mtu) = (Latest::new(Arc::new(state)), plan.mtu.unwrap_or(mtu.min(limits.active_mtu)).code().into());
         Self { number, link, guid, limits, plan, state, mtu, adapter }
     }
 
@@ -132,7 +135,7 @@ impl Port {
         if self.plan.scope == Scope::LocalOnly {
             return Ok(Changes { gids, ..Changes::default() });
         }
-        self.mtu.store(new.mtu().min(self.limits.active_mtu).code(), Relaxed);
+        self.mtu.store(self.plan.mtu.unwrap_or(new.mtu().min(self.limits.active_mtu)).code(), Relaxed);
         let has_new_hardware = |entry: &&GidEntry| {
             let [before, after] = [&old, &new].map(|state| state.network.interface(entry.interface_index));
             before.zip(after).is_some_and(|(before, after)| before.mac != after.mac)

@@ -48,6 +48,8 @@ pub struct Plan {
     /// The host's, from which the ports' GUIDs derive.
     pub mac: [u8; 6],
     pub table_length: usize,
+    /// The active MTU, if it is not to follow the interface.
+    pub mtu: Option<Mtu>,
 }
 
 #[derive(Debug, Default)]
@@ -103,7 +105,7 @@ impl State {
     }
 
     /// The state after a change to the network. No entry moves while its address lasts.
-    pub fn next(&self, network: Network, &Plan { scope, ref share, mac, table_length }: &Plan) -> Self {
+    pub fn next(&self, network: Network, &Plan { scope, ref share, mac, table_length, .. }: &Plan) -> Self {
         let mut on_host = self.usable(&network, scope);
         let mut addresses = Vec::from_iter(on_host.iter().filter(|entry| share.has(entry)).cloned());
         if scope == Scope::Host && addresses.iter().any(|entry| !entry.gid.ip().is_loopback()) {

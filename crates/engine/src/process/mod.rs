@@ -1,6 +1,7 @@
 //! This process as a member of a fabric: its arena, its connection to the agent, and the peers that it has met.
 
 mod channels;
+mod cluster;
 mod gather;
 mod gpu;
 mod memory;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
 
 use agent::{Client, FabricState, SharedCounters};
+pub use cluster::Cluster;
 pub use gather::Gather;
 pub use memory::{MemoryFault, Range, Ranges};
 pub use node::Node;
@@ -41,6 +43,9 @@ pub struct Process {
     siblings: Siblings,
     /// Present on InfiniBand.
     pub node: Option<Node>,
+    pub cluster: Option<Cluster>,
+    /// A cluster or `--require-rdma` wants to know what its requests move.
+    pub is_tallied: bool,
     /// This process as its own peer.
     pub own: Arc<Peer>,
     pub arena: Arc<Arena>,
@@ -78,6 +83,8 @@ impl Process {
             ports,
             siblings: siblings.clone(),
             node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
+            cluster: settings.host.and_then(Cluster::open),
+            is_tallied: settings.host.is_some() || own.tally.is_some(),
             arena: own.arena.clone(),
             counters: Arc::new(counters),
             is_recording: AtomicBool::new(own.capture.is_some()),

@@ -11,11 +11,12 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use shm::{Arena, ProcessId, Resolved, key_slot};
 use sys::pins::Pin;
-use sys::{FileWindow, Guard, Lock, PeerMemory, Span, Unpoisoned};
+use sys::{FileWindow, Guard, Lock, PeerMemory, Segment, Span, Unpoisoned};
 use wire::Rkey;
 
 use super::Process;
 use crate::settings::Settings;
+use crate::tally::Tally;
 
 /// Mappings of one peer's regions that are kept at once.
 const MAX_MAPPED: usize = 1024;
@@ -28,6 +29,7 @@ pub struct Peer {
     pub lane_writer: Lock<()>,
     /// Where its traffic is recorded.
     pub capture: Option<Arc<Capture>>,
+    pub tally: Option<Segment<Tally>>,
     is_own: bool,
     cross_memory: Option<PeerMemory>,
     /// A seccomp filter may come at any time.
@@ -86,6 +88,7 @@ impl Peer {
         published.cookie.store(fastrand::u64(..) ^ sys::clock(), Relaxed);
         published.cookie_address.store(published.cookie.as_ptr() as u64, Relaxed);
         published.has_revocable_turns.store(sys::are_stores_revocable().into(), Relaxed);
+        published.tally.store(Tally::inherited_locator(), Relaxed);
         let guard = Guard::new()?;
         published.guard.store(guard.address(), Relaxed);
         Ok(Self {
@@ -120,6 +123,7 @@ impl Peer {
         Self {
             id: ProcessId::from_bits(arena.published.id.load(Relaxed)),
             pid: arena.published.pid.load(Relaxed),
+            tally: Tally::open(arena.published.tally.load(Relaxed)),
             arena: Arc::new(arena),
             lane_writer: Lock::default(),
             capture: None,
@@ -139,6 +143,14 @@ impl Peer {
     #[inline]
     pub fn is_alive(&self) -> bool {
         self.arena.published.life.is_alive()
+    }
+
+    /// A request has moved this many bytes to or from its memory.
+    #[inline(always)]
+    pub fn count_served(&self, bytes: u32) {
+        if let Some(tally) = &self.tally {
+            tally.served.fetch_add(bytes.into(), Relaxed);
+        }
     }
 
     #[inline]

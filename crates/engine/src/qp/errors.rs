@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
 
 use shm::{Signals, process_of};
-use verbs::{Failure, FlushCause, KeyFault, NakReason, QpState, RemoteQp, SendFlags};
+use verbs::{Cut, Failure, FlushCause, KeyFault, NakReason, NoResponse, QpState, RemoteQp, SendFlags};
 use wire::{AsyncEventType, Code, Lkey, Rkey};
 
 use super::QueuePair;
@@ -60,9 +60,19 @@ impl QueuePair {
         self.advance(sq, Trigger::Link);
     }
 
+    /// The fault of a cluster's that lies between it and its peer.
+    fn cut(&self, sq: &mut SendQueue) -> Option<Cut> {
+        let cluster = self.info.process.cluster.as_ref()?;
+        cluster.cut_with(sq.peer_host(cluster))
+    }
+
     /// Ends the backlog's first request with an error, and flushes what follows it.
     #[cold]
     pub(super) fn fail_first(&self, sq: &mut SendQueue, failure: Failure) {
+        let failure = match (failure, self.cut(sq)) {
+            (Failure::NoAnswer(peer, _), Some(cut)) => Failure::NoAnswer(peer, NoResponse::Cut(cut)),
+            _ => failure,
+        };
         let status = failure.status();
         if let Some(first) = sq.backlog.front() {
             let length = first.payload().length();
@@ -185,7 +195,8 @@ impl QueuePair {
         let (event, status) =
             (refused.map_or(AsyncEventType::QpFatal, NakReason::event), refused.and_then(NakReason::receive_status));
         refused.into_iter().for_each(|reason| self.notify(sq, Notice::Refused(reason)));
-        self.note_error(sq, status.map_or(event.name(), Code::name), text);
+        let cause = self.cut(sq).filter(|_| refused.is_none()).map_or(String::new(), |cut| format!(": {cut}"));
+        self.note_error(sq, status.map_or(event.name(), Code::name), format_args!("{text}{cause}"));
         self.enter_error(sq, if refused.is_some() { FlushCause::Refused } else { FlushCause::Disconnected });
         if status.is_none() {
             self.events.raise(event);

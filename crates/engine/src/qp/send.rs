@@ -4,13 +4,15 @@
 use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
-use verbs::{Attributes, Completion, FlushCause, Opcode, SendFlags};
+use sys::Direction;
+use verbs::{Attributes, Completion, FlushCause, Host, Opcode, SendFlags, Transport};
 use wire::{AsyncEventType, Mtu, WcStatus};
 
 use super::QueuePair;
 use super::retry::{Retriers, Waiting};
 use crate::fifo::Fifo;
 use crate::link::{Blocked, Event, Link, Locked, Notice, QpInfo, Queued, Status, Trigger};
+use crate::process::Cluster;
 
 const DRAIN_TIME: Duration = Duration::from_millis(10);
 
@@ -55,6 +57,11 @@ impl SendQueue {
     /// How many of the backlog's requests may run.
     pub fn released(&self) -> usize {
         self.backlog.len() - self.held
+    }
+
+    pub fn peer_host(&mut self, cluster: &Cluster) -> Host {
+        let on_wire = self.link.peer_ip().map(|ip| cluster.host_with_address(ip));
+        on_wire.unwrap_or_else(|| cluster.host_at(&self.attributes.address))
     }
 
     pub fn last_error(&self) -> Option<String> {
@@ -203,9 +210,23 @@ impl QueuePair {
         if status == WcStatus::Success && opcode.is_message() {
             self.info.counters.messages.add(1);
             self.info.counters.bytes.add(length.into());
+            if self.info.process.is_tallied {
+                self.tally(sq, opcode, length);
+            }
         }
         if status != WcStatus::Success || self.info.is_signalled(flags) {
             self.report_end(id, opcode, status, length, sq.ended);
+        }
+    }
+
+    /// A datagram's link counts it for the cluster, as only that knows where it goes.
+    #[inline(never)]
+    fn tally(&self, sq: &mut SendQueue, opcode: Opcode, length: u32) {
+        let process = &self.info.process;
+        process.own.tally.iter().for_each(|tally| _ = tally.requested.fetch_add(length.into(), Relaxed));
+        if let Some(cluster) = process.cluster.as_ref().filter(|_| self.transport != Transport::Ud) {
+            let direction = if opcode == Opcode::Read { Direction::FromPeer } else { Direction::ToPeer };
+            cluster.count(sq.peer_host(cluster), direction, length);
         }
     }
 

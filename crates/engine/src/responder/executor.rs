@@ -107,7 +107,9 @@ pub fn place(
             let mut ranges = Ranges::new(responder.host());
             let lkey = responder.scatter(&mut ranges, domain, list, offset, length)?;
             let unmapped = || NakReason::ReceiveKey(lkey, KeyFault::Unmapped);
-            return memory.copy(&mut ranges, Direction::ToPeer, bytes).map_err(|error| error.blaming(unmapped));
+            memory.copy(&mut ranges, Direction::ToPeer, bytes).map_err(|error| error.blaming(unmapped))?;
+            responder.host().count_served(length);
+            return Ok(());
         }
     };
     let Some(range) = responder.open(remote.plus(offset), length, needs)? else { return Ok(()) };
@@ -116,6 +118,7 @@ pub fn place(
         (Some(span), Direction::FromPeer) => sys::copy(&[span], bytes),
         (None, _) => memory.copy(&mut Ranges::from(range), direction, bytes).map_err(|error| error.at(remote))?,
     }
+    responder.host().count_served(length);
     Ok(())
 }
 
@@ -212,6 +215,7 @@ pub fn update<'l, M: Memory>(
 ) -> Result<u64, Unserved> {
     let range = responder.open_word(remote, needs)?;
     let held = lock(memory, range.extent.address)?;
+    responder.host().count_served(8);
     if let Some(old) = memory.mapped(&range)?.and_then(|span| span.update_word(&change)) {
         return Ok(old);
     }

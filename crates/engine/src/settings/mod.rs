@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use agent::subnet::NodeName;
 use agent::{Fabric, Launch};
 use rustix::thread::CapabilitySet;
-use verbs::Access;
 use verbs::card::Card;
 use verbs::limits::{Limits, MAX_DEVICES};
+use verbs::{Access, Host};
+use wire::Mtu;
 
 pub use self::description::{BadDevice, DeviceSpec, LinkKind};
 use crate::error::{Error, Result};
@@ -37,11 +38,15 @@ pub struct Settings {
     pub limits: Limits,
     /// The name of the card that the limits are from. With one, Linux's own limits apply too.
     pub card: Option<Arc<str>>,
+    /// The ports' active MTU, if it is not to follow their interfaces.
+    pub mtu: Option<Mtu>,
     pub fabric: Fabric,
+    /// Present in a cluster.
+    pub host: Option<Host>,
     pub launch: Launch,
     /// Reach peers' memory through `/proc/PID/mem` alone.
     pub proc_mem_only: bool,
-    /// Never open the wire.
+    /// No other host is in reach.
     pub local_only: bool,
     /// RoCE: the one address of the host that the fabric has, if it is not to have them all.
     pub address: Option<IpAddr>,
@@ -97,11 +102,15 @@ impl Settings {
         for variable in SWITCHES {
             switch(variable)?;
         }
-        // A subnet has no way to other hosts.
-        let host = || parse::<NodeName>("SOFTFABRIC_NODE", NAME, |name| name.parse().ok());
-        let node = (link == LinkKind::InfiniBand).then(host).transpose()?.map(|host| host.with_device(&device.name));
+        // A subnet has no wire. The hosts of a cluster share it through memory.
+        let name = || parse::<NodeName>("SOFTFABRIC_NODE", NAME, |name| name.parse().ok());
+        let node = (link == LinkKind::InfiniBand).then(name).transpose()?.map(|name| name.with_device(&device.name));
         let has_wire = node.is_none();
-        let local_only = !has_wire || is_set("SOFTFABRIC_LOCAL_ONLY");
+        let fabric: Fabric = parse("SOFTFABRIC_FABRIC", NAME, |name| name.parse().ok())?;
+        let host =
+            text_of("SOFTFABRIC_HOST").parse().ok().filter(|_| text_of("SOFTFABRIC_CLUSTER") == fabric.to_string());
+        let fabric = host.filter(|_| !has_wire).into_iter().fold(fabric, Fabric::on_subnet_from);
+        let local_only = !has_wire && !fabric.spans_hosts() || is_set("SOFTFABRIC_LOCAL_ONLY");
         let address = parse("SOFTFABRIC_ADDRESS", "one unicast IP address that is not link-local IPv6", |text| {
             let ip = text.parse::<IpAddr>().ok()?.to_canonical();
             let needs_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
@@ -111,7 +120,10 @@ impl Settings {
         if address.is_some() && (devices.len() > 1 || device.ports > 1 || !device.interfaces.is_empty()) {
             return Err(BadDevice::OneAddress.into());
         }
+        let mtu = |text: &str| Mtu::ALL.into_iter().find(|mtu| text.parse() == Ok(mtu.bytes())).map(Some);
         Ok(Self {
+            mtu: parse("SOFTFABRIC_MTU", "256, 512, 1024, 2048 or 4096", mtu)?,
+            host,
             devices: devices.clone(),
             index,
             link,
@@ -125,7 +137,7 @@ impl Settings {
                 .map_or(MPA_TIMEOUT, |millis| Duration::from_millis(millis.into())),
             local_only,
             always_wire: has_wire && is_set("SOFTFABRIC_WIRE"),
-            fabric: parse("SOFTFABRIC_FABRIC", NAME, |name| name.parse().ok())?,
+            fabric,
             launch: env::var_os("SOFTFABRIC_AGENT")
                 .filter(|path| !path.is_empty())
                 .map_or(Launch::Thread, |path| Launch::Program(path.into())),

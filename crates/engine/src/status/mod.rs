@@ -2,28 +2,56 @@
 
 mod observer;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
 use agent::SharedCounters;
+use agent::cluster::HostState;
 pub use agent::{Command, Counters, DeviceStatus};
 pub use observer::{Observer, Outcome, Target};
 use serde::{Deserialize, Serialize};
 use shm::{Arena, ProcessId, number_of};
 use verbs::{QpState, Transport};
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FabricStatus {
     pub fabric: String,
     /// Of every process since the agent started, the ended ones included.
     pub totals: Counters,
     pub ended_processes: u64,
     pub processes: Vec<ProcessStatus>,
+    /// Those of its cluster, if it has one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<HostStatus>,
+}
+
+impl FabricStatus {
+    pub fn merge(&mut self, other: Self) {
+        self.totals = self.totals + other.totals;
+        self.ended_processes += other.ended_processes;
+        self.processes.extend(other.processes);
+        self.hosts.extend(other.hosts);
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HostStatus {
+    pub name: String,
+    pub state: HostState,
+    /// Its IPv4 address on each rail.
+    pub addresses: Vec<IpAddr>,
+    /// The hosts to which a partition has cut its way.
+    pub cut_off_from: Vec<String>,
+    /// The bytes that have gone from its memory to each host, in the order of the hosts.
+    pub bytes_sent: Vec<u64>,
 }
 
 /// A process with several devices open has one of these for each.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ProcessStatus {
+    /// Present in a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     pub pid: u32,
     pub name: String,
     pub device: String,

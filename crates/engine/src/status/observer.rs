@@ -86,7 +86,15 @@ impl Observer {
                     },
                 };
                 pids.insert(number, pid);
-                processes.push(ProcessStatus { pid, name, device, answers, counters: counters.total(), resources });
+                processes.push(ProcessStatus {
+                    host: None,
+                    pid,
+                    name,
+                    device,
+                    answers,
+                    counters: counters.total(),
+                    resources,
+                });
             }
             processes.sort_by_key(|process| (process.pid, process.device.clone()));
             let port = Port::of_host();
@@ -112,6 +120,11 @@ impl Observer {
     pub fn device(&self, name: &str) -> Result<DeviceStatus> {
         let summary = self.monitor.as_ref().map(Monitor::summary).transpose().map_err(JoinError::from)?;
         Ok(summary.unwrap_or_default().devices.get(name))
+    }
+
+    pub fn has_processes(&self) -> Result<bool> {
+        let summary = self.monitor.as_ref().map(Monitor::summary).transpose().map_err(JoinError::from)?;
+        Ok(summary.is_some_and(|summary| !summary.members.is_empty()))
     }
 
     /// Whether this fabric holds the RoCE port.

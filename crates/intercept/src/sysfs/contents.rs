@@ -1,6 +1,7 @@
 //! What the tree holds: the answers of `ibv_query_device` and `ibv_query_port`, formatted as Linux formats them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use engine::LinkKind;
 use engine::limits::PKEY;
@@ -34,8 +35,13 @@ fn numbered(number: usize, names: &[&str]) -> String {
     format!("{number}: {}", names.get(number).unwrap_or(&"<unknown>"))
 }
 
+/// What `device` leads to. hwloc shows only a device for which that is a link.
+fn parent(device: &Device) -> String {
+    if device.index == 0 { "softfabric".into() } else { format!("softfabric.{}", device.index) }
+}
+
 fn directory(device: &Device) -> String {
-    format!("sys/class/infiniband/{}", device.name)
+    format!("sys/devices/{}/infiniband/{}", parent(device), device.name)
 }
 
 /// The files that change while a device stays the same one, each with its path relative to the root directory.
@@ -94,33 +100,41 @@ fn of_device(device: &Device) -> Vec<(String, Entry)> {
     ];
     let files = files.into_iter().chain(device.ports.iter().flat_map(|port| of_port(device, port)));
     let mut entries: Vec<_> = files.map(|(file, text)| (format!("{directory}/{file}"), Entry::Line(text))).collect();
-    // What `device` leads to. hwloc shows only a device for which that is a link.
-    let parent = if *index == 0 { "devices/softfabric".into() } else { format!("devices/softfabric.{index}") };
+    let (parent, is_infiniband) = (parent(device), device.link == LinkKind::InfiniBand);
     let (uverbs, umad) = (format!("infiniband_verbs/uverbs{index}"), format!("infiniband_mad/umad{index}"));
-    let mut line = |path: String, text: &str| entries.push((format!("sys/{path}"), Entry::Line(text.into())));
-    line(format!("class/{uverbs}/abi_version"), "1");
-    line(format!("class/{uverbs}/ibdev"), name);
-    if device.link == LinkKind::InfiniBand {
-        line(format!("class/{umad}/ibdev"), name);
-        line(format!("class/{umad}/port"), "1");
+    let mut line =
+        |path: String, text: &str| entries.push((format!("sys/devices/{parent}/{path}"), Entry::Line(text.into())));
+    line(format!("{uverbs}/abi_version"), "1");
+    line(format!("{uverbs}/ibdev"), name);
+    if is_infiniband {
+        line(format!("{umad}/ibdev"), name);
+        line(format!("{umad}/port"), "1");
     }
     // The device belongs to no NUMA node.
-    line(format!("{parent}/numa_node"), "-1");
+    line("numa_node".into(), "-1");
 
     let mut link = |path: String, target: &str| entries.push((path, Entry::Link(target.into())));
-    for class in [format!("infiniband/{name}"), uverbs] {
-        link(format!("sys/class/{class}/device"), &format!("../../../{parent}"));
-        link(format!("sys/{parent}/{class}"), &format!("../../../class/{class}"));
+    for member in [format!("infiniband/{name}"), uverbs].into_iter().chain(is_infiniband.then_some(umad)) {
+        link(format!("sys/class/{member}"), &format!("../../devices/{parent}/{member}"));
+        link(format!("sys/devices/{parent}/{member}/device"), &format!("../../../{parent}"));
     }
     for (interface, _) in device.ports.iter().filter_map(|port| port.interface.as_ref()) {
-        link(format!("sys/{parent}/net/{interface}"), &format!("/sys/class/net/{interface}"));
-        link(format!("sys/class/net/{interface}/device"), &format!("../../../{parent}"));
+        link(format!("sys/devices/{parent}/net/{interface}"), &format!("/sys/class/net/{interface}"));
+        link(format!("sys/class/net/{interface}/device"), &format!("../../../devices/{parent}"));
     }
     // Programs check that these are character devices which they may open. Only the libraries would use them.
-    for kind in ["uverbs"].into_iter().chain((device.link == LinkKind::InfiniBand).then_some("umad")) {
+    for kind in ["uverbs"].into_iter().chain(is_infiniband.then_some("umad")) {
         link(format!("dev/infiniband/{kind}{index}"), "/dev/null");
     }
     entries
+}
+
+/// All that lies in the devices' own directories and classes, by its path from `/sys`.
+pub fn own_entries(devices: &[Device]) -> BTreeMap<PathBuf, Entry> {
+    let current = devices.iter().flat_map(changing).map(|(path, text)| (path, Entry::Line(text)));
+    let within =
+        |path: &str| path.strip_prefix("sys/").filter(|path| !path.starts_with("class/net/")).map(PathBuf::from);
+    contents(devices).into_iter().chain(current).filter_map(|(path, entry)| Some((within(&path)?, entry))).collect()
 }
 
 /// Every other file, and the links. Where ports share an interface, the first has the link from it.

@@ -7,4 +7,5 @@ mod contents;
 mod tree;
 
 pub(crate) use contents::PEER_MEMORY;
+pub use contents::{Entry, own_entries};
 pub use tree::redirect;

@@ -16,34 +16,38 @@ pub(super) enum Expiry {
 
 #[derive(Debug)]
 pub(super) struct Timers {
-    timeout: Option<Duration>,
+    timeout_code: u8,
     timeout_at: Option<Instant>,
     probe_at: Option<Instant>,
-    /// The smoothed round trip and its mean deviation.
-    round_trip: Option<(Duration, Duration)>,
+    /// The smoothed round trip and its mean deviation, in microseconds.
+    round_trip: Option<(u32, u32)>,
     /// A packet whose answer is being timed.
     timed: Option<(u64, Instant)>,
     doublings: u8,
     probed: bool,
-    /// The wait before a probe, until a round trip has been measured.
-    first_delay: Duration,
+    /// The microseconds before a probe, until a round trip has been measured.
+    first_delay: u32,
     /// Since when the peer has owed an answer.
     silent_since: Option<Instant>,
 }
 
+/// Eight times the result still fits.
+fn microseconds(time: Duration) -> u32 {
+    time.as_micros().min((u32::MAX / 8).into()) as u32
+}
+
 impl Timers {
     pub fn new(timeout_code: u8) -> Self {
-        let timeout = wire::ack_timeout(timeout_code).map(|timeout| timeout.max(ACK_TIMEOUT_FLOOR));
         let (timeout_at, probe_at, round_trip, timed, doublings, probed, silent_since) = Default::default();
         Self {
-            timeout,
+            timeout_code,
             timeout_at,
             probe_at,
             round_trip,
             timed,
             doublings,
             probed,
-            first_delay: INITIAL_PROBE_DELAY,
+            first_delay: microseconds(INITIAL_PROBE_DELAY),
             silent_since,
         }
     }
@@ -66,7 +70,7 @@ impl Timers {
     /// Everything below `acknowledged` has arrived.
     pub fn progressed(&mut self, now: Instant, acknowledged: u64) {
         if let Some((_, since)) = self.timed.take_if(|&mut (sequence, _)| sequence < acknowledged) {
-            let sample = now.saturating_duration_since(since);
+            let sample = microseconds(now.saturating_duration_since(since));
             self.round_trip = Some(match self.round_trip {
                 None => (sample, sample / 2),
                 Some((mean, deviation)) => ((7 * mean + sample) / 8, (3 * deviation + mean.abs_diff(sample)) / 4),
@@ -101,14 +105,13 @@ impl Timers {
 
     pub fn suggest_probe_delay(&mut self, delay: Duration) {
         if self.probe_at.is_none() && self.round_trip.is_none() {
-            (self.first_delay, self.doublings) = (delay.min(ACK_TIMEOUT_FLOOR), 0);
+            (self.first_delay, self.doublings) = (microseconds(delay.min(ACK_TIMEOUT_FLOOR)), 0);
         }
     }
 
     fn undoubled_delay(&self) -> Duration {
-        self.round_trip
-            .map_or(self.first_delay, |(mean, deviation)| mean + mean.max(4 * deviation))
-            .max(MIN_PROBE_DELAY)
+        let delay = self.round_trip.map_or(self.first_delay, |(mean, deviation)| mean + mean.max(4 * deviation));
+        Duration::from_micros(delay.into()).max(MIN_PROBE_DELAY)
     }
 
     pub fn probe_delay(&self) -> Duration {
@@ -132,7 +135,7 @@ impl Timers {
     }
 
     fn restart(&mut self, now: Instant) {
-        self.timeout_at = self.timeout.map(|timeout| now + timeout);
+        self.timeout_at = wire::ack_timeout(self.timeout_code).map(|timeout| now + timeout.max(ACK_TIMEOUT_FLOOR));
         self.arm_probe(now);
     }
 

@@ -1,10 +1,13 @@
-//! Two hosts on one machine: network namespaces joined by a veth pair. They end with the processes that hold them.
-//!
-//! An ordinary user gets them inside a user namespace, where the kernel allows that.
+//! Two hosts of a `softfabric cluster`. Programs enter only their networks, so that tests can see and signal them.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+
+use rustix::process::{Gid, Uid};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::{Process, eventually, is_root, require};
 
@@ -27,63 +30,81 @@ impl Side {
 }
 
 pub struct Hosts {
-    holders: [Process; 2],
+    _cluster: Process,
+    /// A process of each host.
+    residents: [u32; 2],
 }
 
-fn hold(mut command: Command) -> Process {
-    let holder = Process::start(command.args(["--net", "sleep", "infinity"]));
-    let sleeps = || fs::read_to_string(format!("/proc/{}/comm", holder.id())).is_ok_and(|name| name == "sleep\n");
-    assert!(
-        eventually(|| sleeps() || holder.has_ended()) && sleeps(),
-        "this test needs root or user namespaces: {holder}"
-    );
-    holder
+/// The children of all of a process's threads.
+pub fn children_of(pid: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.split_whitespace().map(|child| child.parse().unwrap()).collect()
 }
 
-fn enter(holder: &Process, options: &[&str]) -> Command {
-    let mut command = Command::new("nsenter");
-    command.arg(format!("--target={}", holder.id())).arg("--net").args(options);
-    command.args((!is_root()).then_some(["--user", "--preserve-credentials"]).iter().flatten());
-    command
+/// Has a program that is not root keep its power over the hosts across `exec`.
+fn keep_capabilities() -> rustix::io::Result<()> {
+    let kept = [CapabilitySet::NET_ADMIN, CapabilitySet::NET_RAW, CapabilitySet::SYS_ADMIN];
+    thread::set_capabilities(
+        None,
+        CapabilitySets { inheritable: kept.into_iter().collect(), ..thread::capabilities(None)? },
+    )?;
+    kept.into_iter().try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))
 }
 
 impl Hosts {
     /// The interface of either host.
-    pub const CABLE: &str = "cable";
+    pub const INTERFACE: &str = "eth0";
 
+    /// On iWARP the cluster leaves the RoCE port to the tests' own fabrics.
     pub fn new() -> Self {
         require("ip", "iproute2");
-        let mut first = Command::new("unshare");
-        first.args((!is_root()).then_some("--map-root-user"));
-        let server = hold(first);
-        let mut second = enter(&server, &[]);
-        second.arg("unshare");
-        let hosts = Self { holders: [server, hold(second)] };
-        let (cable, far_end) = (Self::CABLE, hosts.holders[1].id());
-        hosts.administer(Side::Server, &format!("ip link add {cable} type veth peer name {cable} netns {far_end}"));
-        for side in Side::BOTH {
-            let (ipv4, ipv6) = (side.ipv4(), side.ipv6());
-            // Addresses are usable at once only without duplicate detection.
-            hosts.administer(
-                side,
-                &format!(
-                    "echo 0 >/proc/sys/net/ipv6/conf/{cable}/accept_dad; ip link set lo up; ip address add {ipv4}/24 dev {cable}
-                     ip address add {ipv6}/64 dev {cable} nodad; ip link set {cable} up; ip route add default dev {cable}"
-                ),
-            );
-        }
-        for side in Side::BOTH {
-            assert!(eventually(|| hosts.administer(side, &format!("ip address show {cable}")).contains("fe80::")));
-        }
-        hosts
+        let mut command = Command::new(env!("CARGO_BIN_EXE_softfabric"));
+        command.env_clear().env("PATH", "/usr/bin:/bin").env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+        let cluster = Process::start(
+            command.args("cluster --fabric tests --link iwarp --mtu 1024 --each sleep infinity".split(' ')),
+        );
+        let resident = |side: Side| {
+            let is_there = |pid: &u32| {
+                let variables =
+                    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()).into_owned();
+                variables.contains(&format!("SOFTFABRIC_HOST_INDEX={}\0", side as usize))
+            };
+            children_of(cluster.id()).into_iter().flat_map(children_of).find(is_there)
+        };
+        // A process shows no variables in the middle of an `exec`.
+        let residents = Side::BOTH.map(|side| {
+            let mut found = None;
+            let _ = eventually(|| {
+                found = resident(side);
+                found.is_some() || cluster.has_ended()
+            });
+            found.unwrap_or_else(|| panic!("{cluster}"))
+        });
+        Self { _cluster: cluster, residents }
     }
 
     /// A command that runs on one host as its administrator, or as `user` where this process may change user.
     pub fn command(&self, side: Side, user: Option<u32>, program: impl AsRef<Path>) -> Command {
-        let identity = user.filter(|_| is_root()).map(|id| [format!("--setuid={id}"), format!("--setgid={id}")]);
-        let mut command =
-            enter(&self.holders[side as usize], &identity.iter().flatten().map(String::as_str).collect::<Vec<_>>());
-        command.arg(program.as_ref());
+        let open = |kind| File::open(format!("/proc/{}/ns/{kind}", self.residents[side as usize])).unwrap();
+        let (users, network, mut command) = (open("user"), open("net"), Command::new(program.as_ref()));
+        let enter = move || {
+            // This fails for a cluster of root's, which has no user namespace.
+            let _ = thread::move_into_link_name_space(users.as_fd(), None);
+            thread::move_into_link_name_space(network.as_fd(), None)?;
+            match (is_root(), user) {
+                (true, Some(id)) => {
+                    thread::set_thread_groups(&[])?;
+                    thread::set_thread_gid(Gid::from_raw(id))?;
+                    thread::set_thread_uid(Uid::from_raw(id))?;
+                }
+                (false, None) => keep_capabilities()?,
+                _ => {}
+            }
+            Ok(())
+        };
+        // SAFETY: `enter` only makes system calls.
+        unsafe { command.pre_exec(enter) };
         command
     }
 
@@ -98,20 +119,20 @@ impl Hosts {
 
     /// The path by which a process can move itself to a host.
     pub fn namespace(&self, side: Side) -> String {
-        format!("/proc/{}/ns/net", self.holders[side as usize].id())
+        format!("/proc/{}/ns/net", self.residents[side as usize])
     }
 
     /// Has the cable carry single packets, as a real one does, in place of the kernel's batches.
     pub fn split_batches(&self) {
         Side::BOTH
             .into_iter()
-            .for_each(|side| drop(self.administer(side, &format!("ip link set {} gso_max_segs 1", Self::CABLE))));
+            .for_each(|side| drop(self.administer(side, &format!("ip link set {} gso_max_segs 1", Self::INTERFACE))));
     }
 
     /// Has the server's interface hold packets back to merge those of one flow, as a card's driver does.
     pub fn merge_on_receipt(&self) {
         require("ethtool", "ethtool");
-        let cable = Self::CABLE;
+        let cable = Self::INTERFACE;
         self.administer(Side::Client, &format!("ethtool -K {cable} tso off"));
         let wait = format!("mount -t sysfs none /sys && echo 50000 >/sys/class/net/{cable}/gro_flush_timeout");
         self.administer(Side::Server, &format!("ethtool -K {cable} gro on; unshare --mount sh -c '{wait}'"));
@@ -150,7 +171,7 @@ impl Hosts {
         require("dumpcap", "tshark");
         self.split_batches();
         // Through standard output, as dumpcap drops the privilege to write in another user's directory.
-        let script = format!("exec dumpcap -q -B 64 -i {} -w - >{}", Self::CABLE, file.display());
+        let script = format!("exec dumpcap -q -B 64 -i {} -w - >{}", Self::INTERFACE, file.display());
         let capture = Capture {
             hosts: self,
             file: file.to_owned(),

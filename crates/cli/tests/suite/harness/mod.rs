@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use compile::{Recipe, compile};
-pub use hosts::{Hosts, Side};
+pub use hosts::{Hosts, Side, children_of};
 pub use link::Link;
 pub use process::{Finished, Process};
 
@@ -135,6 +135,13 @@ impl Fabric {
     pub fn command_on(&self, side: Side, flags: &[&str], words: &[&str]) -> Command {
         let mut command = self.plain_on(side, self.binary());
         command.arg("run").args(flags).arg("--").args(words);
+        command
+    }
+
+    /// `softfabric cluster FLAGS -- WORDS`.
+    pub fn cluster(&self, flags: &str, words: &[&str]) -> Command {
+        let mut command = self.plain(self.binary());
+        command.arg("cluster").args(flags.split_whitespace()).arg("--").args(words);
         command
     }
 

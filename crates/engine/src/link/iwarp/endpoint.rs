@@ -179,7 +179,4 @@ impl Source for Endpoint {
             None => self.serve_ready(&mut receiver),
         }
     }
-
-    /// TCP acknowledges by itself.
-    fn wait_for_acks(&self) {}
 }

@@ -273,7 +273,8 @@ impl Endpoint {
         if self.process.ports.iter().all(|port| self.process.arena.is_port_down(port.number)) {
             return;
         } else if let Some(file) = &self.process.own.capture {
-            for (arrived, datagram) in batch.datagrams() {
+            let is_unrecorded = |from: IpAddr| !file.is_shared_with(from) || self.process.is_local(from.into());
+            for (arrived, datagram) in batch.datagrams().filter(|(arrived, _)| is_unrecorded(arrived.from.ip())) {
                 let flow = Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
                 packets::record(file, flow, datagram);
             }
@@ -289,7 +290,15 @@ impl Endpoint {
                 self.poll_owner.note_write();
             }
             if qpn == Qpn::MULTICAST {
-                for owner in self.process.arena.members(first.to.into()).filter_map(|member| self.owner(member)) {
+                // A cluster's partitions cut only what is sent to one host.
+                let is_heard = self.process.cluster.as_ref().is_none_or(|cluster| cluster.hears(first.from));
+                for owner in self
+                    .process
+                    .arena
+                    .members(first.to.into())
+                    .filter(|_| is_heard)
+                    .filter_map(|member| self.owner(member))
+                {
                     self.deliver(&*owner, &first, std::iter::empty());
                 }
             } else if let Some(owner) = self.owner(qpn) {
@@ -358,6 +367,21 @@ impl Source for Endpoint {
         self.run_timers();
         self.give_turns();
         received
+    }
+
+    fn send_owed_acks(&self) {
+        let Some(outlets) = (0..1000).find_map(|_| self.outlets.try_lock()) else { return };
+        for ack in self.process.counters.owed() {
+            let (destination, mut room) = (SocketAddr::new(ack.ends.1.ip(), UDP_PORT), [0; 32]);
+            if let Some(socket) =
+                outlets.in_use(ack.ends.0.ip(), (destination.ip(), process_of(ack.header.destination)))
+            {
+                let packet = &mut room[..ack.header.packet_bytes(0)];
+                ack.header.emit(0, packet);
+                Flow { source: socket.address, destination }.seal(0, packet);
+                let _ = socket.send(destination, IpFields::default(), packet, packet.len());
+            }
+        }
     }
 
     fn wait_for_acks(&self) {

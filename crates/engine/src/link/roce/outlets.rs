@@ -50,6 +50,13 @@ struct Source {
 pub struct Outlets(HashMap<(IpAddr, u32), Source>);
 
 impl Outlets {
+    /// The socket that packets from this address to that process already leave by.
+    pub fn in_use(&self, from: IpAddr, (host, process): (IpAddr, usize)) -> Option<&SendSocket> {
+        let entries =
+            self.0.iter().filter(|((ip, _), _)| *ip == from).filter_map(|(_, source)| source.hosts.get(&host));
+        entries.flatten().find(|entry| entry.process == process).map(|entry| &*entry.outlet.socket)
+    }
+
     /// `is_own` says whether the host still has a source address.
     pub fn find(
         &mut self,

@@ -290,6 +290,7 @@ impl ShmLink {
             return Err(NoResponse::OtherHost(attributes.address.attributes.destination).into());
         }
         Failure::check_port_mtu(local.length, attributes.mtu, port_mtu).map_err(Unserved::Failed)?;
+        process.check_path(attributes.address.lid, qp.transport)?;
         let peer = reach(&mut self.target, process, process_of(attributes.peer), false)?;
         let responder = Responder::new(peer, attributes.peer).ok_or(NoResponse::NoMemory)?;
         responder.check_address(&attributes.address)?;
@@ -351,6 +352,7 @@ impl ShmLink {
         let (qp, way) = (transfer.qp, (address, queue.attributes.qkey_for(qkey)));
         match address.reach {
             Reach::ThisHost => {
+                qp.process.check_path(address.lid, Transport::Ud)?;
                 let peer = reach(&mut self.target, &qp.process, process_of(qpn), true)?;
                 if let Some(responder) = Responder::new(peer, qpn).filter(|_| self.may_prefer_ring) {
                     Self::note_checked(&mut self.checked, peer, &responder);
@@ -362,7 +364,9 @@ impl ShmLink {
             Reach::Multicast => {
                 // Trying again would double it for the others, so it waits for no member.
                 let transfer = Transfer { attempt: Attempt::ONLY, ..*transfer };
-                for peer in multicast::listeners(&qp.process) {
+                let lid_of = |peer: &Peer| peer.arena.published.lid.load(Relaxed) as u16;
+                let is_in_reach = |peer: &Arc<Peer>| qp.process.check_path(lid_of(peer), Transport::Ud).is_ok();
+                for peer in multicast::listeners(&qp.process).into_iter().filter(is_in_reach) {
                     let members = peer.arena.members(address.attributes.destination);
                     for member in members.filter(|&member| member != qp.qpn || !qp.options.block_own_multicast) {
                         match transfer.deliver_datagram(&peer, member, way) {

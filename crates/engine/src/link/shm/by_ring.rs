@@ -126,6 +126,7 @@ impl ShmLink {
                 let host = &member.pair.peer;
                 address.reach == Reach::ThisHost
                     && process_of(*qpn) == host.id.number()
+                    && qp.process.check_path(address.lid, qp.transport).is_ok()
                     && Responder::new(host, *qpn).is_some_and(|responder| responder.check_address(address).is_ok())
             }
         };
