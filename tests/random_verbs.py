@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the same random verbs calls on softfabric and on Linux's Soft-RoCE, and fails on a difference not listed here.
+"""Makes the same random calls of verbs and rdma_cm here and on Linux's Soft-RoCE, and fails on an unlisted difference.
 
 DRIVER controls a machine with Soft-RoCE, as for tests/kernel-peer. That machine must be able to run a program that is
 compiled on this one. docs/compatibility.md explains each listed difference.
@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 LINKS = {"one host": [], "RoCE": ["--wire"], "InfiniBand": ["--link", "ib"]}
-# How long a trial gives the device for what no completion announces. Seeds that differ run again with the next.
+# How long a trial gives the device for what no completion announces. Trials that differ run again with the next.
 SETTLE_MICROSECONDS = [3_000, 30_000, 300_000]
 # A command line for the other machine must stay short.
 CHUNK = 60_000
@@ -44,7 +44,7 @@ class Difference(NamedTuple):
 
 WHAT_FOLLOWS = "sends states receives events source target buffers"
 LOCAL_KEY = "unknown_lkey|local_region"
-KNOWN = [
+KNOWN_IN_VERBS = [
     Difference("no event for a refused request", "", " responder=QP_(ACCESS|REQ)_ERR", ""),
     Difference("no event for the last WQE", " srq", " responder=QP_LAST_WQE_REACHED", ""),
     Difference("no flush after a failed bind", "window_", "MW_BIND_ERR", "MW_BIND_ERR", "receives"),
@@ -69,6 +69,21 @@ KNOWN = [
     # InfiniBand needs no GRH, and its GID table has one entry.
     Difference("not an Ethernet port", "InfiniBand (create_ah no_grh|query_tables.*empty)", "", "", "*"),
 ]
+ENDS = "client_events server_events client_qp server_qp"
+UNCONNECTED = "TCP client (bound|address_|route_).*init_qp_attr RT"
+KNOWN_IN_RDMA_CM = [
+    Difference("timeout of a path", "", "timeout=17", "timeout=(15|19)"),
+    Difference("refused answer", "then (accept|establish)", "result: EINVAL", "result: EINVAL", ENDS),
+    Difference("disconnect before ESTABLISHED", "TCP server (accepted|replied).*then disconnect", "", "", ENDS),
+    Difference("end of a failed reply", "TCP .* accepted", "CONNECT_ERROR", r"CONNECT_ERROR\(status=-1,", ENDS),
+    Difference("attributes for another state", "init_qp_attr ERR", "result: EINVAL", "result: ok mask=[37]", "result"),
+    Difference("attributes for another state", UNCONNECTED, "result: EINVAL", "result: ok mask=39 ", "result"),
+    Difference("attributes for another state", "UDP.*init_qp_attr RT", "result: ok", "result: ok mask=71 ", "result"),
+    # There the subnet's path record gives the timeout and the MTU, and a path needs no GRH.
+    Difference("not an Ethernet port", "InfiniBand.*timeout_before_route=24", "timeout=17", "timeout=24"),
+    Difference("not an Ethernet port", "InfiniBand", "path=5,0,0,0", r"path=3,1,64,\d+"),
+]
+KNOWN = {"verbs": KNOWN_IN_VERBS, "rdma_cm": KNOWN_IN_RDMA_CM}
 
 
 def parse(output: str) -> Trials:
@@ -80,20 +95,24 @@ def parse(output: str) -> Trials:
     return trials
 
 
-def explain(link: str, ours: dict[str, str], theirs: dict[str, str]) -> set[str] | None:
+def explain(listed: list[Difference], link: str, ours: dict[str, str], theirs: dict[str, str]) -> set[str] | None:
     """The names of the known differences between two runs of a trial, or None if they do not account for all."""
     names, fields = set(), ours.keys() | theirs.keys()
     texts = [" | ".join(trial.values()) for trial in (ours, theirs)]
     pairs = {field: (ours.get(field, ""), theirs.get(field, "")) for field in fields}
-    for known in KNOWN:
+    for known in listed:
         subjects = f"{link} {ours['what']}", *texts
         if not all(map(re.search, (known.trials, known.ours, known.theirs), subjects)):
             continue
         for field, (left, right) in pairs.items():
-            excused = known.fields == "*" or field in known.fields.split()
-            if left != right and (excused or (not known.fields and re.search(known.ours, left))):
+            if left == right:
+                continue
+            if known.fields == "*" or field in known.fields.split():
+                pairs[field] = (right, right)
                 names.add(known.name)
-                pairs[field] = (right, right) if excused else (re.sub(known.ours, known.theirs, left), right)
+            elif not known.fields and re.search(known.ours, left) and (found := re.search(known.theirs, right)):
+                pairs[field] = (re.sub(known.ours, found.group(), left), right)
+                names.add(known.name)
     return names if all(left == right for left, right in pairs.values()) else None
 
 
@@ -111,21 +130,20 @@ def install(driver: str, program: Path) -> None:
     run(driver, "guest", "cd /tmp; base64 -d random_verbs.text | gunzip >random_verbs; chmod +x random_verbs")
 
 
-def compare(seeds: Iterable[int], on_theirs: Callable[..., str], on_ours: Callable[..., str]) -> bool:
-    left = {link: sorted(seeds) for link in LINKS}
+def compare(subject: str, seeds: range, on_theirs: Callable[..., str], on_ours: Callable[..., str]) -> bool:
+    left = {link: list(map(str, seeds)) for link in LINKS}
     explained: dict[tuple[str, str], set[str]] = {}
     for settle in SETTLE_MICROSECONDS:
-        theirs = parse(on_theirs(str(settle), *map(str, sorted(set().union(*left.values())))))
+        theirs = parse(on_theirs(subject, str(settle), *sorted(set().union(*left.values()))))
         unexplained = []
-        for link, its_seeds in left.items():
-            ours = parse(on_ours(link, str(settle), *map(str, its_seeds))) if its_seeds else {}
+        for link, trials in left.items():
+            ours = parse(on_ours(link, subject, str(settle), *trials)) if trials else {}
             for number, trial in ours.items():
-                if (names := explain(link, trial, theirs[number])) is None:
+                if (names := explain(KNOWN[subject], link, trial, theirs[number])) is None:
                     unexplained.append((link, number, trial, theirs[number]))
                 else:
                     explained[link, number] = names
-        unexplained = [row for row in unexplained if row[:2] not in explained]
-        left = {link: sorted({int(row[1].split(".")[0]) for row in unexplained if row[0] == link}) for link in LINKS}
+        left = {link: [row[1] for row in unexplained if row[0] == link] for link in LINKS}
         if not unexplained:
             break
         print(f"{len(unexplained)} trials differ after {settle} µs", flush=True)
@@ -134,7 +152,8 @@ def compare(seeds: Iterable[int], on_theirs: Callable[..., str], on_ours: Callab
     for link, number, *sides in unexplained:
         print(f"DIFFERENT on {link}: {number}", *(" | ".join(side.values()) for side in sides), sep="\n    ")
     same = sum(not names for names in explained.values())
-    print(f"{same} trials the same, {len(explained) - same} with listed differences, {len(unexplained)} with others")
+    listed = len(explained) - same
+    print(f"{subject}: {same} trials the same, {listed} with listed differences, {len(unexplained)} with others")
     return not unexplained
 
 
@@ -143,12 +162,14 @@ def main() -> int:
     parser.add_argument("driver", metavar="DRIVER")
     parser.add_argument("--first", type=int, default=1, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1000, help="how many")
+    parser.add_argument("--only", choices=KNOWN, help="compare one library's calls")
     arguments = parser.parse_args()
     driver, softfabric = arguments.driver, os.environ.get("SOFTFABRIC", ROOT / "target/release/softfabric")
     with tempfile.TemporaryDirectory() as directory:
         program = Path(directory, "random_verbs")
         sources = (ROOT / "crates/cli/tests/c/random_verbs").glob("*.c")
-        run("cc", "-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Werror", "-s", "-o", program, *sources, "-libverbs")
+        options = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Werror", "-s", "-pthread"]
+        run("cc", *options, "-o", program, *sources, "-libverbs", "-lrdmacm")
 
         def on_theirs(*words: str) -> str:
             return run(driver, "guest", f"/tmp/random_verbs {' '.join(words)}")
@@ -160,7 +181,9 @@ def main() -> int:
         run(driver, "up", "rxe")
         try:
             install(driver, program)
-            return not compare(range(arguments.first, arguments.first + arguments.seeds), on_theirs, on_ours)
+            seeds = range(arguments.first, arguments.first + arguments.seeds)
+            subjects = [arguments.only] if arguments.only else KNOWN
+            return sum(not compare(subject, seeds, on_theirs, on_ours) for subject in subjects)
         finally:
             run(driver, "down")
 

@@ -66,7 +66,7 @@ pub enum Notice {
     Left(ProcessId),
     /// The agent ended and another took its place. Notices may have been lost, and the [`FabricState`] is a new one.
     Rejoined,
-    Cm(cm::Handle, cm::CmEvent),
+    Cm(cm::Handle, cm::CmNotice),
     /// Comes with the socket to answer on.
     Command(Command),
 }

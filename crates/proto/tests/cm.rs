@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use softfabric_proto::cm::{Cm, Error, Event, State, Transmit};
+use softfabric_proto::cm::{Cm, Error, Event, MAX_LINGERING, Request, State, Transmit};
 use wire::cm::*;
 use wire::{Gid, Mtu, Psn, Qpn};
 
@@ -54,30 +54,46 @@ enum Fault {
     Late(Duration),
 }
 
+#[derive(Clone, Debug, PartialEq)]
+enum Heard<'a> {
+    Request(&'a Request),
+    Event(Event),
+}
+
+fn padded(data: &[u8], length: usize) -> Vec<u8> {
+    [data, &vec![0; length - data.len()]].concat()
+}
+
 struct Net {
     now: Instant,
     hosts: [Cm; 2],
     flying: BTreeMap<(Instant, usize), Transmit>,
     sent: usize,
     fault: Option<(usize, Fault)>,
+    requests: [Vec<Request>; 2],
     log: [Vec<Event>; 2],
 }
 
 impl Net {
     fn new(fault: Option<(usize, Fault)>) -> Self {
         let hosts = [Cm::new(u32::MAX - 1), Cm::new(77)];
-        Self { now: Instant::now(), hosts, flying: BTreeMap::new(), sent: 0, fault, log: Default::default() }
+        let (flying, requests, log) = Default::default();
+        Self { now: Instant::now(), hosts, flying, sent: 0, fault, requests, log }
     }
 
-    /// Runs for `limit`, with `program` answering each event.
-    fn run(&mut self, limit: Duration, mut program: impl FnMut(&mut Cm, Instant, CommId, Event)) {
+    /// Runs for `limit`, with `program` answering each request and event.
+    fn run(&mut self, limit: Duration, mut program: impl FnMut(&mut Cm, Instant, CommId, &Heard)) {
         let end = self.now + limit;
         loop {
-            for (host, log) in self.hosts.iter_mut().zip(&mut self.log) {
+            for ((host, requests), log) in self.hosts.iter_mut().zip(&mut self.requests).zip(&mut self.log) {
                 host.handle_timeout(self.now);
+                while let Some((id, request)) = host.poll_request() {
+                    requests.push(request);
+                    program(host, self.now, id, &Heard::Request(&request));
+                }
                 while let Some((id, event)) = host.poll_event() {
-                    log.push(event);
-                    program(host, self.now, id, event);
+                    log.push(event.clone());
+                    program(host, self.now, id, &Heard::Event(event));
                 }
                 while let Some(transmit) = host.poll_transmit() {
                     let delays = match self.fault.filter(|&(index, _)| index == self.sent) {
@@ -109,14 +125,16 @@ impl Net {
 const LONG: Duration = Duration::from_secs(600);
 
 /// Accepts everything, and lets go of what has ended.
-fn willing(cm: &mut Cm, now: Instant, id: CommId, event: Event) {
-    match event {
-        Event::Request(req) => cm.accept(now, id, endpoint(req.endpoint.qpn.get()), b"welcome").unwrap(),
-        Event::Reply { .. } => cm.establish(id).unwrap(),
-        Event::Lookup { .. } => cm.accept_lookup(now, id, Qpn::new(5), 6, b"here").unwrap(),
-        Event::Disconnected => cm.disconnect(now, id).unwrap(),
-        Event::TimewaitExit | Event::Rejected { .. } | Event::Unreachable => cm.release(now, id),
-        _ => {}
+fn willing(cm: &mut Cm, now: Instant, id: CommId, heard: &Heard) {
+    match heard {
+        Heard::Request(Request::Connection(req)) => {
+            cm.accept(now, id, endpoint(req.endpoint.qpn.get()), b"welcome").unwrap()
+        }
+        Heard::Request(Request::Lookup { .. }) => cm.accept_lookup(now, id, Qpn::new(5), 6, b"here").unwrap(),
+        Heard::Event(Event::Reply { .. }) => cm.establish(id).unwrap(),
+        Heard::Event(Event::Disconnected) => cm.disconnect(now, id).unwrap(),
+        Heard::Event(Event::TimewaitExit | Event::Rejected { .. } | Event::Unreachable) => cm.release(now, id),
+        Heard::Event(_) => {}
     }
 }
 
@@ -143,15 +161,17 @@ fn a_connection_opens_and_closes_once_whatever_happens_to_one_message() {
         net.hosts[0].connect(net.now, req(1));
         net.run(LONG, |cm, now, id, event| {
             willing(cm, now, id, event);
-            if matches!(event, Event::Reply { .. }) && active_closes || event == Event::Established && passive_closes {
+            let Heard::Event(event) = event else { return };
+            if matches!(event, Event::Reply { .. }) && active_closes || *event == Event::Established && passive_closes {
                 cm.disconnect(now, id).unwrap();
             }
         });
         // It comes if the harmed message was the DREQ or the DREP.
         net.log.iter_mut().for_each(|log| log.retain(|event| *event != Event::DisconnectUnanswered));
-        let reply = Event::Reply { endpoint: endpoint(1), private: PrivateData::new(b"welcome").unwrap() };
+        let reply = Event::Reply { endpoint: endpoint(1), private: padded(b"welcome", limit::REP) };
         assert_eq!(net.log[0], [reply, Event::Disconnected, Event::TimewaitExit], "{:?}", net.fault);
-        let passive = [Event::Request(req(1)), Event::Established, Event::Disconnected, Event::TimewaitExit];
+        assert_eq!(net.requests[1], [Request::Connection(req(1))], "{:?}", net.fault);
+        let passive = [Event::Established, Event::Disconnected, Event::TimewaitExit];
         assert_eq!(net.log[1], passive, "{:?}", net.fault);
         assert!(net.hosts.iter().all(Cm::is_empty));
     }
@@ -165,8 +185,8 @@ fn a_rejection_is_decided_and_heard_once_whatever_happens_to_one_message() {
             let _ = cm.reject(now, id, RejectReason::InvalidServiceId, b"no");
             cm.release(now, id);
         });
-        assert_eq!(net.log[0], [Event::Rejected { reason: 8, private: PrivateData::new(b"no").unwrap() }]);
-        assert_eq!(net.log[1].len(), 1);
+        assert_eq!(net.log[0], [Event::Rejected { reason: 8, private: padded(b"no", limit::REJ) }]);
+        assert_eq!((net.requests[1].len(), net.log[1].len()), (1, 0));
         assert!(net.hosts.iter().all(Cm::is_empty));
     }
 }
@@ -176,9 +196,9 @@ fn a_lookup_is_answered_once_whatever_happens_to_one_message() {
     for mut net in faulty_nets() {
         net.hosts[0].lookup(net.now, GIDS[0], GIDS[1], SERVICE, PrivateData::EMPTY);
         net.run(LONG, willing);
-        let private = PrivateData::new(b"here").unwrap();
+        let private = padded(b"here", limit::SIDR_REP);
         assert_eq!(net.log[0], [Event::LookupReply { status: 0, qpn: Qpn::new(5), qkey: 6, private }]);
-        assert_eq!(net.log[1].len(), 1);
+        assert_eq!((net.requests[1].len(), net.log[1].len()), (1, 0));
     }
 }
 
@@ -195,21 +215,21 @@ fn a_slow_program_is_waited_for_but_not_for_ever() {
 
 #[test]
 fn releasing_an_id_in_any_state_tells_the_peer_at_once() {
-    type When = fn(&Event) -> bool;
+    type When = fn(&Heard) -> bool;
     let cases: [(When, usize, Option<u16>); 3] = [
-        (|event| matches!(event, Event::Request(_)), 0, Some(28)),
-        (|event| matches!(event, Event::Reply { .. }), 1, Some(28)),
-        (|event| *event == Event::Established, 0, None),
+        (|event| matches!(event, Heard::Request(_)), 0, Some(28)),
+        (|event| matches!(event, Heard::Event(Event::Reply { .. })), 1, Some(28)),
+        (|event| *event == Heard::Event(Event::Established), 0, None),
     ];
     for (when, survivor, reason) in cases {
         let mut net = Net::new(None);
         net.hosts[0].connect(net.now, req(1));
         net.run(
             Duration::ZERO,
-            |cm, now, id, event| if when(&event) { cm.release(now, id) } else { willing(cm, now, id, event) },
+            |cm, now, id, event| if when(event) { cm.release(now, id) } else { willing(cm, now, id, event) },
         );
         let expected =
-            reason.map_or(Event::Disconnected, |reason| Event::Rejected { reason, private: PrivateData::EMPTY });
+            reason.map_or(Event::Disconnected, |reason| Event::Rejected { reason, private: vec![0; limit::REJ] });
         assert_eq!(net.log[survivor].last(), Some(&expected));
     }
     let mut net = Net::new(None);
@@ -230,7 +250,7 @@ fn a_disconnect_that_the_peers_program_never_answers_times_out() {
     assert_eq!(net.log[0][1..], [Event::DisconnectUnanswered]);
     net.run(LONG, |_, _, _, _| ());
     assert_eq!(net.log[0][2..], [Event::DisconnectTimedOut, Event::TimewaitExit]);
-    assert_eq!(net.log[1][2..], [Event::Disconnected]);
+    assert_eq!(net.log[1][1..], [Event::Disconnected]);
 }
 
 #[test]
@@ -242,7 +262,7 @@ fn a_restarted_peer_that_reuses_a_queue_pair_number_ends_the_stale_connection() 
     net.hosts[0].connect(net.now, req(1));
     net.run(LONG, willing);
     assert_eq!(reasons(&net.log[0]), [10]);
-    assert_eq!(net.log[1][2..], [Event::Disconnected, Event::TimewaitExit]);
+    assert_eq!(net.log[1][1..], [Event::Disconnected, Event::TimewaitExit]);
 }
 
 #[test]
@@ -250,7 +270,7 @@ fn notify_stands_in_for_a_lost_rtu_and_too_much_private_data_changes_nothing() {
     let mut net = Net::new(Some((2, Fault::Lost)));
     net.hosts[0].connect(net.now, req(1));
     net.run(Duration::ZERO, |cm, now, id, event| {
-        if let Event::Request(_) = event {
+        if let Heard::Request(_) = event {
             let refused = cm.accept(now, id, endpoint(1), &[0; 197]);
             assert_eq!(refused, Err(Error::PrivateData(TooLong { length: 197, limit: 196 })));
         }
@@ -271,7 +291,19 @@ fn one_manager_holds_both_ends_of_ten_thousand_connections() {
         net.hosts[0].connect(net.now, req);
     }
     net.run(LONG, willing);
-    assert_eq!(net.log[0].iter().filter(|&&event| event == Event::Established).count(), 10_000);
+    assert_eq!(net.log[0].iter().filter(|&event| *event == Event::Established).count(), 10_000);
+}
+
+#[test]
+fn refused_requests_are_remembered_up_to_a_limit() {
+    let (mut net, count) = (Net::new(None), MAX_LINGERING + 100);
+    for qpn in 0..count {
+        net.hosts[0].connect(net.now, req(qpn as u32));
+    }
+    net.run(Duration::ZERO, |cm, now, id, _| cm.release(now, id));
+    assert_eq!((reasons(&net.log[0]).len(), net.hosts[1].len()), (count, MAX_LINGERING));
+    net.run(LONG, willing);
+    assert!(net.hosts.iter().all(Cm::is_empty));
 }
 
 #[test]

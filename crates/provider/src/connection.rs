@@ -351,10 +351,10 @@ impl Connection {
         // here.
         access.set(Access::ON_DEMAND, self.is_local);
         let memory = if self.is_local { buffer.memory().unwatched() } else { buffer.memory() };
-        Ok(match self.spare_regions.pop() {
+        Ok(sys::with_enough_stack(|| match self.spare_regions.pop() {
             Some(key) => key.change(None, Some(memory), Some(access)).map(|()| key),
             None => OwnedRegion::new(&device.domain, memory, buffer.address() as u64, access),
-        }?)
+        })?)
     }
 
     /// Revokes the peer's access to a region, and keeps the region for another buffer.

@@ -149,8 +149,8 @@ impl PassiveEndpoint {
     pub fn listen(self: &Arc<Self>) -> Result<()> {
         let listener = &mut *self.listener();
         listener.events.as_ref().ok_or(Error::NoEventQueue)?;
-        self.id(listener)?.listen(listener.backlog)?;
         if !self.thread.has_started() {
+            self.id(listener)?.listen(listener.backlog)?;
             let endpoint = self.clone();
             self.thread.start(&[&self.closed, &self.channel.fd], move || endpoint.run_once())?;
         }

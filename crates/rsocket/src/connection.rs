@@ -307,6 +307,10 @@ impl Connection {
         self.can_post_data() && self.sent != self.send_limit && !self.targets.is_empty()
     }
 
+    pub fn unread_bytes(&self) -> usize {
+        self.incoming.used
+    }
+
     pub fn has_data(&self) -> bool {
         self.incoming.used != 0
     }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 
-use libc::pollfd;
+use libc::{epoll_event, pollfd};
 use rustix::io::{Errno, Result};
 
 // These are cancellation points, and cancellation unwinds.
@@ -40,6 +40,22 @@ pub fn poll_now(fds: &mut [pollfd]) -> Result<()> {
     checked(unsafe {
         libc::syscall(libc::SYS_ppoll, fds.as_mut_ptr(), fds.len(), &raw mut no_time, ptr::null::<u8>(), 0)
     })
+}
+
+/// This and the next are raw system calls, because librspreload turns the C library's back into calls of ours.
+pub fn epoll_control(epoll: BorrowedFd<'_>, operation: c_int, fd: RawFd, event: Option<epoll_event>) -> Result<()> {
+    let event = event.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the event is valid or null, and the kernel checks the descriptors.
+    checked(unsafe { libc::syscall(libc::SYS_epoll_ctl, epoll.as_raw_fd(), operation, fd, event) })
+}
+
+/// Returns how many events there were.
+pub fn epoll_take(epoll: BorrowedFd<'_>, room: &mut [epoll_event]) -> Result<usize> {
+    let (events, most) = (room.as_mut_ptr(), room.len().min(c_int::MAX as usize / size_of::<epoll_event>()));
+    // SAFETY: the kernel writes no more than `most` events, and there is no signal mask.
+    let count =
+        unsafe { libc::syscall(libc::SYS_epoll_pwait, epoll.as_raw_fd(), events, most, 0, ptr::null::<u8>(), 0) };
+    checked(count).map(|()| count as usize)
 }
 
 pub fn set_option(socket: BorrowedFd<'_>, level: c_int, name: c_int, value: &[u8]) -> Result<()> {

@@ -74,11 +74,6 @@ impl Options {
         }
     }
 
-    /// Those of a socket that this one accepts. As on Linux, it blocks even if its listener does not.
-    pub fn inherited(&self) -> Self {
-        Self { status_flags: 0, descriptor_flags: 0, ..self.clone() }
-    }
-
     pub fn is_nonblocking(&self) -> bool {
         self.status_flags & O_NONBLOCK != 0
     }

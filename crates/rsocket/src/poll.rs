@@ -11,15 +11,17 @@ use crate::{Call, Result, Sleep, Step, kernel, table};
 
 /// As `poll`.
 pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, call: &mut Call) -> Result<Step<usize>> {
-    poll_with(fds, None, timeout, call)
+    poll_with(fds, None, timeout, call, |_, _| true)
 }
 
-/// A sleep also ends when `eventfd` is signalled.
+/// A sleep also ends when `eventfd` is signalled. `is_news` is given each rsocket's index and its count of changes, and says
+/// whether to report what holds for it.
 pub fn poll_with(
     fds: &mut [pollfd],
     eventfd: Option<RawFd>,
     timeout: Option<Duration>,
     call: &mut Call,
+    mut is_news: impl FnMut(usize, u64) -> bool,
 ) -> Result<Step<usize>> {
     let sockets: SmallVec<[_; 8]> = fds.iter().map(|entry| table::socket(entry.fd).ok()).collect();
     let others = fds.iter().zip(&sockets).filter(|(_, socket)| socket.is_none()).map(|(entry, _)| *entry);
@@ -30,13 +32,14 @@ pub fn poll_with(
             kernel::poll_now(&mut others)?;
         }
         let (mut answers, mut eventfds) = (others.iter(), Vec::new());
-        for (entry, socket) in fds.iter_mut().zip(&sockets) {
+        for (index, (entry, socket)) in fds.iter_mut().zip(&sockets).enumerate() {
             let Some(socket) = socket else {
                 entry.revents = answers.next().map_or(0, |answer| answer.revents);
                 continue;
             };
             let inner = socket.refresh(will_sleep);
-            entry.revents = with_synonyms(inner.readiness()) & (entry.events | POLLERR | POLLHUP | POLLNVAL);
+            let readiness = if is_news(index, socket.sleepers.changes()) { inner.readiness() } else { 0 };
+            entry.revents = with_synonyms(readiness) & (entry.events | POLLERR | POLLHUP | POLLNVAL);
             if will_sleep {
                 eventfds.push(socket.sleepers.join(call)?);
             }

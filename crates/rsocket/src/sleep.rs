@@ -6,7 +6,7 @@
 //! cancelled.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -160,6 +160,7 @@ pub struct Sleepers {
     /// The eventfd's.
     pub number: RawFd,
     has_any: AtomicBool,
+    changes: AtomicU64,
     threads: Mutex<Threads>,
 }
 
@@ -172,7 +173,17 @@ struct Threads {
 impl Sleepers {
     pub fn new(eventfd: Arc<EventFd>) -> Arc<Self> {
         let number = eventfd.as_fd().as_raw_fd();
-        Arc::new(Self { eventfd, number, has_any: AtomicBool::new(false), threads: Mutex::default() })
+        let (has_any, changes, threads) = Default::default();
+        Arc::new(Self { eventfd, number, has_any, changes, threads })
+    }
+
+    /// Counts what an edge-triggered epoll reports: an arrival, new room, or a change of state.
+    pub fn count_change(&self) {
+        self.changes.fetch_add(1, Relaxed);
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
     }
 
     /// Returns the eventfd that this thread must sleep on.

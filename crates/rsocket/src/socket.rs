@@ -81,6 +81,15 @@ impl Inner {
         }
     }
 
+    /// How many bytes or datagrams wait to be read.
+    fn input(&mut self) -> usize {
+        match &mut self.kind {
+            Kind::Stream(stream) => stream.established().map_or(0, |connection| connection.unread_bytes()),
+            Kind::Datagram(datagram) => datagram.arrived.len(),
+            Kind::Closed => 0,
+        }
+    }
+
     pub fn readiness(&self) -> i16 {
         match &self.kind {
             Kind::Stream(stream) => stream.readiness(),
@@ -144,7 +153,11 @@ impl Socket {
     /// Locks the socket and acts on its completions. With `arm`, the next one will wake the leading sleeper.
     pub(crate) fn refresh(&self, arm: bool) -> MutexGuard<'_, Inner> {
         let mut inner = self.lock();
+        let (readiness, input) = (inner.readiness(), inner.input());
         if inner.progress(arm) {
+            if inner.readiness() & !readiness != 0 || inner.input() > input {
+                self.sleepers.count_change();
+            }
             self.sleepers.wake();
         }
         inner
@@ -247,8 +260,7 @@ impl Socket {
                 self.ensure_bound(datagram, &inner.options)?;
                 return datagram.connect(address).map(Step::Done);
             }
-            inner.stream()?.start_connect(address)?;
-            if inner.options.is_nonblocking() {
+            if inner.stream()?.start_connect(address)? && inner.options.is_nonblocking() {
                 return Err(Errno::INPROGRESS.into());
             }
         }
@@ -291,6 +303,7 @@ impl Socket {
         self.await_acceptance()?;
         let mut inner = self.refresh(false);
         inner.stream()?.established().ok_or(Errno::NOTCONN)?.shut_down(how != libc::SHUT_WR, how != libc::SHUT_RD)?;
+        self.sleepers.count_change();
         self.sleepers.wake();
         drop(inner);
         self.wait_for(|inner| Ok(inner.stream()?.established().is_none_or(|connection| connection.is_flushed())))
@@ -334,7 +347,8 @@ impl Socket {
     fn take_request(&self, inner: &mut Inner, mut event: Event) -> Result<()> {
         // Dropping the stream refuses the request.
         let kind = Kind::Stream(Box::new(Stream::with_id(event.id.clone())));
-        let options = inner.options.inherited();
+        // As in librdmacm, and unlike a socket of the kernel's, it inherits `O_NONBLOCK` too.
+        let options = inner.options.clone();
         let (sizes, peer) = (options.sizes, greeting_of(&event).ok_or(Errno::PROTO)?);
         let State::Listening(accepted) = &mut inner.stream()?.state else { return Ok(()) };
         if accepted.len() < MAX_UNACCEPTED {
@@ -355,12 +369,14 @@ impl Served for Socket {
         } else if let Kind::Stream(stream) = &mut inner.kind {
             stream.handle_event(&self.service, &self.channel, inner.options.sizes, event);
         }
+        self.sleepers.count_change();
         self.sleepers.wake();
     }
 
     fn handle_input(&self) {
         if let Kind::Datagram(datagram) = &mut self.lock().kind {
             datagram.handle_input(&self.service);
+            self.sleepers.count_change();
             self.sleepers.wake();
         }
     }

@@ -65,18 +65,15 @@ impl<A> Stream<A> {
         Ok(())
     }
 
-    pub fn start_connect(&mut self, address: SocketAddr) -> Result<()> {
-        let errno = match self.state {
-            State::Unconnected => {
-                self.id.resolve_address(None, address)?;
-                self.state = State::Connecting;
-                return Ok(());
-            }
-            State::Connecting => Errno::ALREADY,
-            State::Failed => self.error.take().unwrap_or(Errno::CONNABORTED),
-            State::Listening(_) | State::Accepting(_) | State::Connected => Errno::ISCONN,
-        };
-        Err(errno.into())
+    /// Returns whether this call began the attempt. As in librdmacm, a later call only asks how that has gone.
+    pub fn start_connect(&mut self, address: SocketAddr) -> Result<bool> {
+        match self.state {
+            State::Unconnected => self.id.resolve_address(None, address)?,
+            State::Listening(_) => return Err(Errno::INVAL.into()),
+            _ => return Ok(false),
+        }
+        self.state = State::Connecting;
+        Ok(true)
     }
 
     /// Makes the queue pair, and asks for a connection or answers the request of `peer`.

@@ -8,6 +8,7 @@ mod credentials;
 pub mod cuda;
 mod descriptor;
 mod doorbell;
+pub mod epoll;
 mod file_window;
 mod fork;
 mod latest;

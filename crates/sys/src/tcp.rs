@@ -6,8 +6,6 @@ use std::time::Duration;
 use std::{io, mem};
 
 use arrayvec::ArrayVec;
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
@@ -127,18 +125,6 @@ impl Socket {
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
         let length = unless_blocked(net::recv(self, &mut *buffer, RecvFlags::empty()))?;
         Ok(length.map(|(length, _)| &buffer[..length]).inspect(|bytes| self.show(false, bytes)))
-    }
-
-    /// Sets what a poll reports of it. Events are edge-triggered, and this also reports what is ready already.
-    pub fn watch(&self, registry: &Registry, token: u64, interest: Interest) -> Result<()> {
-        let (source, token) = (&mut SourceFd(&self.as_fd().as_raw_fd()), Token(token as usize));
-        let watched =
-            registry.reregister(source, token, interest).or_else(|_| registry.register(source, token, interest));
-        watched.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
-    }
-
-    pub fn unwatch(&self, registry: &Registry) {
-        let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
     }
 
     /// Ends the stream after what has been sent.

@@ -21,7 +21,7 @@ impl Address {
     /// `None` for NULL, and for a structure that the program left zeroed.
     pub unsafe fn read_optional(address: *const sockaddr) -> Result<Option<Self>, Error> {
         match ip::read_optional(address) {
-            Err(Error::Family(libc::AF_IB)) => Self::read(address, "addr").map(Some),
+            Err(Error::Family(_)) => Self::read(address, "addr").map(Some),
             other => Ok(other?.map(Self::Ip)),
         }
     }
@@ -29,6 +29,10 @@ impl Address {
     pub unsafe fn read(address: *const sockaddr, name: &'static str) -> Result<Self, Error> {
         match ip::read(address, name) {
             Err(Error::Family(libc::AF_IB)) => {}
+            // librdmacm answers with EINVAL, where a socket has EAFNOSUPPORT.
+            Err(Error::Family(other)) => {
+                return Err(engine::Error::invalid("sa_family", other as u32, "AF_INET, AF_INET6 or AF_IB").into());
+            }
             other => return other.map(Self::Ip),
         }
         // SAFETY: by the crate's pointer rules it is as long as its family says. Any bytes are a GID.

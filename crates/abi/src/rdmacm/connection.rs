@@ -6,7 +6,7 @@ use ctypes::*;
 use engine::Transport;
 use engine::cm::Parameters;
 use libc::sockaddr;
-use wire::cm::{Ece, RejectReason};
+use wire::cm::{Ece, PortSpace, RejectReason};
 use wire::{AsyncEventType, Code, Qpn};
 
 use super::address::Address;
@@ -19,9 +19,15 @@ use crate::verbs::*;
 const JOIN_HAS_ADDRESS_AND_FLAGS: u32 = 0b11;
 const JOIN_SEND_ONLY: u32 = 1;
 
-unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<&'a [u8]> {
-    let Ok(param) = input(param, "conn_param") else { return Parameters::generous() };
-    Parameters {
+unsafe fn parameters<'a>(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> Result<Parameters<&'a [u8]>, Error> {
+    let Ok(param) = input(param, "conn_param") else {
+        let shown = input(id, "id")?;
+        if shown.qp.is_null() && shown.ps == PortSpace::Tcp as u32 {
+            return Err(engine::Error::Rule("the id has no queue pair, so conn_param must name one in qp_num").into());
+        }
+        return Ok(Parameters::generous());
+    };
+    Ok(Parameters {
         private: private(param.private_data, param.private_data_len),
         responder_resources: param.responder_resources,
         initiator_depth: param.initiator_depth,
@@ -30,7 +36,7 @@ unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<&'a [u8]> 
         rnr_retry: param.rnr_retry_count,
         srq: param.srq != 0,
         qpn: Qpn::new(param.qp_num),
-    }
+    })
 }
 
 /// Programs pass NULL with a length, which counts as none.
@@ -60,12 +66,12 @@ unsafe fn join(
 
 export! {
     "RDMACM_1.0" fn rdma_connect(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> OrMinusOne {
-        inner(id)?.id.connect(parameters(conn_param), Driven::of(id)?.as_ref().map(Driven::erased))?;
+        inner(id)?.id.connect(parameters(id, conn_param)?, Driven::of(id)?.as_ref().map(Driven::erased))?;
         complete(id)
     }
 
     "RDMACM_1.0" fn rdma_accept(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> OrMinusOne {
-        inner(id)?.id.accept(parameters(conn_param), Driven::of(id)?.as_ref().map(Driven::erased))?;
+        inner(id)?.id.accept(parameters(id, conn_param)?, Driven::of(id)?.as_ref().map(Driven::erased))?;
         if input(id, "id")?.qp_type == Transport::Ud as u32 { Ok(()) } else { complete(id) }
     }
 

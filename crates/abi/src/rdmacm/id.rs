@@ -1,6 +1,7 @@
 //! Ids: their making, addresses, options and end.
 
 use std::ffi::{c_int, c_void};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ptr;
 use std::sync::Mutex;
 
@@ -73,7 +74,8 @@ pub(super) unsafe fn create_incoming(listener: *mut rdma_cm_id, id: cm::Id) -> R
     let rdma_cm_id { channel, context, ps, .. } = *input(listener, "listen_id")?;
     let pointer = wrap(rdma_cm_id { channel, context, ps, ..Default::default() }, id, false)?;
     show_addresses(pointer)
-        .and_then(|()| show_path(pointer))
+        // A lookup comes with no path.
+        .and_then(|()| if input(pointer, "id")?.qp_type == Transport::Ud as u32 { Ok(()) } else { show_path(pointer) })
         .map(|()| pointer)
         .inspect_err(|_| drop(destroy(pointer, |_| Ok(()))))
 }
@@ -83,7 +85,13 @@ pub(super) unsafe fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     let (route, shown) = (inner(id)?.id.route()?, output(id, "id")?);
     let ends = match route.ib_addresses {
         Some(ends) => ends.map(|end| end.map(Address::Ib)),
-        None => [route.source, route.destination].map(|end| end.map(Address::Ip)),
+        None => {
+            // Until it has a destination, that is the wildcard of its own family.
+            let any = |own: SocketAddr| {
+                if own.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() }
+            };
+            [route.source, route.destination.or(route.source.map(any))].map(|end| end.map(Address::Ip))
+        }
     };
     [shown.route.addr.src_storage, shown.route.addr.dst_storage] = ends.map(|end| Address::stored(end).0);
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
@@ -170,13 +178,21 @@ pub(super) unsafe fn resolve_address(
 ) -> Result<(), Error> {
     // Linux takes the number as unsigned.
     let timeout = std::time::Duration::from_millis(timeout_ms.cast_unsigned().into());
-    let resolver = &inner(id)?.id;
-    match (Address::read_optional(from)?, Address::read(to, "dst_addr")?) {
-        (None, Address::Ip(to)) => resolver.resolve_address_within(None, to, timeout)?,
-        (Some(Address::Ip(from)), Address::Ip(to)) => resolver.resolve_address_within(Some(from), to, timeout)?,
-        (None, Address::Ib(to)) => resolver.resolve_ib(None, to, timeout)?,
-        (Some(Address::Ib(from)), Address::Ib(to)) => resolver.resolve_ib(Some(from), to, timeout)?,
-        _ => return Err(engine::Error::Rule("src_addr and dst_addr must both be AF_IB, or neither").into()),
+    let (resolver, to) = (&inner(id)?.id, Address::read(to, "dst_addr")?);
+    let from = (!from.is_null()).then(|| Address::read(from, "src_addr")).transpose()?;
+    // The program may read the destination as soon as the call returns. By then another thread may be handling the event,
+    // so it is written first.
+    let before = std::mem::replace(&mut output(id, "id")?.route.addr.dst_storage, Address::stored(Some(to)).0);
+    let outcome = match (from, to) {
+        (None, Address::Ip(to)) => resolver.resolve_address_within(None, to, timeout),
+        (Some(Address::Ip(from)), Address::Ip(to)) => resolver.resolve_address_within(Some(from), to, timeout),
+        (None, Address::Ib(to)) => resolver.resolve_ib(None, to, timeout),
+        (Some(Address::Ib(from)), Address::Ib(to)) => resolver.resolve_ib(Some(from), to, timeout),
+        _ => Err(engine::Error::Rule("src_addr and dst_addr must both be AF_IB, or neither").into()),
+    };
+    if let Err(error) = outcome {
+        output(id, "id")?.route.addr.dst_storage = before;
+        return Err(error.into());
     }
     complete(id)
 }
@@ -261,7 +277,10 @@ export! {
         resolve_address(id, src_addr, dst_addr, timeout_ms)
     }
 
-    "RDMACM_1.0" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> OrMinusOne {
+    "RDMACM_1.0" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> OrMinusOne {
+        if timeout_ms == 0 {
+            return Err(engine::Error::invalid("timeout_ms", 0_u32, "a time above zero").into());
+        }
         resolve_route(id)
     }
 

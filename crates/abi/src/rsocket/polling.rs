@@ -40,10 +40,7 @@ export! {
     "RDMACM_1.5" fn repoll_wait(epfd: c_int, events: *mut epoll_event, maxevents: c_int, timeout: c_int) -> c_int {
         blocking("repoll_wait", |call| {
             let room = array(events, usize::try_from(maxevents).ok().filter(|&most| most != 0).ok_or(INVALID)?)?;
-            Ok(rsocket::epoll(epfd)?.wait(room.len(), milliseconds(timeout), call)?.map(|ready| {
-                room[..ready.len()].copy_from_slice(&ready);
-                ready.len()
-            }))
+            Ok(rsocket::epoll(epfd)?.wait(room, milliseconds(timeout), call)?)
         }) as c_int
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use proto::cm::Record;
+use proto::cm::{Event, Record};
 use serde::{Deserialize, Serialize};
 use wire::Qpn;
 use wire::cm::{Endpoint, Path, PortSpace, RejectReason, Transport};
@@ -62,7 +62,7 @@ pub struct ConnectRequest {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// The agent answers this, [`Call::Listen`], [`Call::Unbind`] and [`Call::Ping`] with [`CmEvent::Answer`].
+    /// The agent answers this, [`Call::Listen`], [`Call::Unbind`] and [`Call::Ping`] with [`CmNotice::Answer`].
     Bind(Binding),
     Listen(Service),
     Unbind,
@@ -109,33 +109,11 @@ pub enum PortError {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CmEvent {
+pub enum CmNotice {
     /// The port that the call concerned.
     Answer(Result<u16, PortError>),
     /// Comes under the handle of a new id.
-    Request {
-        listener: Handle,
-        connect_request: Box<ConnectRequest>,
-    },
-    Reply {
-        endpoint: Endpoint,
-        private: Vec<u8>,
-        record: Record,
-    },
-    Established(Record),
-    Rejected {
-        reason: u16,
-        private: Vec<u8>,
-    },
-    Unreachable,
-    Disconnected,
-    DisconnectUnanswered,
-    DisconnectTimedOut,
-    TimewaitExit,
-    LookupReply {
-        status: u8,
-        qpn: Qpn,
-        qkey: u32,
-        private: Vec<u8>,
-    },
+    Request { listener: Handle, connect_request: Box<ConnectRequest> },
+    /// A reply and the establishment come with what a new agent would need to take the connection over.
+    Event(Event, Option<Record>),
 }

@@ -102,6 +102,92 @@ CASE(depths_are_negotiated_and_retry_counts_have_three_bits)
     stderr_names("responder_resources");
 }
 
+static struct ibv_qp_attr attributes_of(Id *id)
+{
+    struct ibv_qp_attr attr;
+    OK(ibv_query_qp(id->qp, &attr, ~0, &(struct ibv_qp_init_attr){0}));
+    return attr;
+}
+
+static void set_options(Id *id, uint8_t type_of_service, uint8_t timeout)
+{
+    OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &type_of_service, 1));
+    OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
+}
+
+CASE(options_reach_the_peer_only_if_set_before_the_route)
+{
+    Id *listener = listening(RDMA_PS_TCP);
+    for (int is_set_early = 0; is_set_early < 2; is_set_early++) {
+        Id *client = new_id(RDMA_PS_TCP);
+        OK(rdma_resolve_addr(client, NULL, address("127.0.0.1", PORT), 1000));
+        if (is_set_early)
+            set_options(client, 32, 24);
+        OK(rdma_resolve_route(expect(client, EVENT(ADDR_RESOLVED)), 1000));
+        set_options(expect(client, EVENT(ROUTE_RESOLVED)), 104, 11);
+        OK(rdma_connect(with_qp(client), NULL));
+        Id *server = accepted(listener);
+        struct ibv_qp_attr own = attributes_of(expect(client, EVENT(ESTABLISHED)));
+        struct ibv_qp_attr peers = attributes_of(expect(server, EVENT(ESTABLISHED)));
+        EQUAL(own.timeout, 11);
+        EQUAL(peers.timeout, is_set_early ? 24 : 17);
+        EQUAL(own.ah_attr.grh.traffic_class, is_set_early ? 32 : 0);
+        EQUAL(peers.ah_attr.grh.traffic_class, is_set_early ? 32 : 0);
+    }
+}
+
+CASE(the_destination_shows_before_it_is_resolved)
+{
+    Id *id = new_id(RDMA_PS_TCP);
+    OK(rdma_bind_addr(id, address("::1", 0)));
+    EQUAL(rdma_get_peer_addr(id)->sa_family, AF_INET6);
+    OK(rdma_resolve_addr(id, NULL, address("::1", PORT), 1000));
+    EQUAL(ntohs(rdma_get_dst_port(id)), PORT);
+    FAILS(rdma_resolve_addr(id, NULL, address("::1", PORT + 1), 1000), EINVAL);
+    EQUAL(ntohs(rdma_get_dst_port(id)), PORT);
+    stderr_names("rdma_resolve_addr");
+}
+
+CASE(calls_that_linux_refuses_are_refused)
+{
+    Id *listener = listening(RDMA_PS_TCP), *client = new_id(RDMA_PS_TCP);
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT};
+    int mask;
+    FAILS(rdma_listen(listener, 0), EINVAL);
+    FAILS(rdma_bind_addr(listener, address("192.0.2.77", 0)), EINVAL);
+    FAILS(rdma_init_qp_attr(client, &attr, &mask), EINVAL);
+    FAILS(rdma_resolve_addr(client, &(struct sockaddr){0}, address("127.0.0.1", PORT), 1000), EINVAL);
+    OK(rdma_resolve_addr(client, NULL, address("127.0.0.1", PORT), 1000));
+    FAILS(rdma_resolve_route(expect(client, EVENT(ADDR_RESOLVED)), 0), EINVAL);
+    OK(rdma_resolve_route(client, 1000));
+    FAILS(rdma_connect(expect(client, EVENT(ROUTE_RESOLVED)), NULL), EINVAL);
+    OK(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 77}));
+    Id *server = expect(listener, EVENT(CONNECT_REQUEST));
+    FAILS(rdma_accept(server, NULL), EINVAL);
+    OK(rdma_accept(server, &(struct rdma_conn_param){.qp_num = 78}));
+    OK(rdma_establish(expect(client, EVENT(CONNECT_RESPONSE))));
+    OK(rdma_disconnect(expect(server, EVENT(ESTABLISHED))));
+    FAILS(rdma_establish(expect(client, EVENT(DISCONNECTED))), EINVAL);
+    FAILS(rdma_init_qp_attr(client, &attr, &mask), EINVAL);
+    stderr_names("conn_param must name one");
+}
+
+CASE(a_withdrawn_request_has_no_event_and_cannot_be_accepted)
+{
+    Id *listener = listening(RDMA_PS_TCP);
+    for (int rejects = 0; rejects < 2; rejects++) {
+        Id *client = routed(RDMA_PS_TCP);
+        OK(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 77 + rejects}));
+        Id *server = with_qp(expect(listener, EVENT(CONNECT_REQUEST)));
+        OK(rejects ? rdma_reject(client, NULL, 0) : rdma_destroy_id(client));
+        /* The agent answers in order, so a finished bind shows that the withdrawal has arrived. */
+        OK(rdma_bind_addr(new_id(RDMA_PS_UDP), address("127.0.0.1", PORT + rejects)));
+        CHECK(!is_readable(listener->channel, 0));
+        FAILS(rdma_accept(server, NULL), EINVAL);
+    }
+    stderr_names("its sender has given up");
+}
+
 CASE(the_handshake_carries_a_programs_vendor_options)
 {
     Id *listener = listening(RDMA_PS_TCP), *client = routed(RDMA_PS_TCP);
@@ -159,7 +245,7 @@ CASE(each_family_of_calls_replaces_a_stale_errno)
     FAILS(rdma_get_cm_event(id->channel, &event), EAGAIN);
     FAILS(rdma_ack_cm_event(NULL), EINVAL);
     FAILS(rdma_bind_addr(id, address("192.0.2.77", 0)), EADDRNOTAVAIL);
-    FAILS(rdma_bind_addr(id, &(struct sockaddr){AF_UNIX}), EAFNOSUPPORT);
+    FAILS(rdma_bind_addr(id, &(struct sockaddr){AF_UNIX}), EINVAL);
     FAILS(rdma_resolve_route(id, 1000), EINVAL);
     FAILS(rdma_connect(id, NULL), EINVAL);
     FAILS(rdma_accept(id, NULL), EINVAL);
@@ -209,6 +295,26 @@ CASE(requests_beyond_the_backlog_wait_and_end_with_their_listener)
     for (int i = 0; i < 4; i++)
         expect_status(clients[i], i < 2 ? EVENT(ESTABLISHED) : EVENT(REJECTED), i < 2 ? 0 : 28);
     stderr_names("destroyed the id");
+}
+
+CASE(a_request_beyond_all_that_may_wait_is_rejected)
+{
+    enum { HELD = 1 + 16384 };
+    Id *listener = listening_at(RDMA_PS_TCP, "127.0.0.1", 1), *client;
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    struct sockaddr *to = address("127.0.0.1", PORT);
+    for (int i = 0; i <= HELD; i++) {
+        OK(rdma_create_id(channel, &client, NULL, RDMA_PS_TCP));
+        OK(rdma_resolve_addr(client, NULL, to, 1000));
+        OK(rdma_resolve_route(expect(client, EVENT(ADDR_RESOLVED)), 1000));
+        OK(rdma_connect(expect(client, EVENT(ROUTE_RESOLVED)), &(struct rdma_conn_param){.qp_num = 100 + i}));
+    }
+    struct rdma_cm_event *event = take(client, EVENT(REJECTED));
+    CHECK(event->id == client && event->status == 3);
+    for (int i = 0; i < HELD; i++)
+        expect(listener, EVENT(CONNECT_REQUEST));
+    CHECK(!is_readable(listener->channel, 0));
+    stderr_names("16384 wait beyond the backlog");
 }
 
 CASE(an_event_moves_with_its_id_and_ends_with_it)

@@ -1,5 +1,6 @@
 /* iWARP: the device, its connection manager, its rules, and peers that misbehave. Each case has a host to itself. */
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "ids.h"
@@ -275,6 +276,31 @@ CASE(silent_and_rubbish_peers_are_dropped_and_block_nobody)
     carry_a_message(server, client);
     stderr_names("does not speak iWARP");
     stderr_names("no MPA frame within 1.5s");
+}
+
+CASE(waiting_requests_take_at_most_half_of_the_descriptors)
+{
+    enum { LIMIT = 128, HELD = 1 + LIMIT / 2, SURPLUS = 2 * LIMIT };
+    split();
+    if (!initiator) {
+        OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}));
+        Id *listener = listening_at(RDMA_PS_TCP, "127.0.0.1", 1);
+        meet();
+        meet();
+        for (int i = 0; i < HELD; i++)
+            expect(listener, EVENT(CONNECT_REQUEST));
+        CHECK(!is_readable(listener->channel, 0));
+        stderr_names("64 wait beyond the backlog");
+        return;
+    }
+    meet();
+    for (int i = 0; i < HELD + SURPLUS; i++) {
+        int fd = tcp_client();
+        SAY(fd, "MPA ID Req Frame\x40\1\0\0");
+        if (i >= HELD)
+            HEAR(fd, "MPA ID Rep Frame\x60");
+    }
+    meet();
 }
 
 CASE(a_silent_server_is_unreachable)

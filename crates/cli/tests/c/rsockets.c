@@ -1,4 +1,4 @@
-/* rsockets, held to what the same calls do on the kernel's sockets. */
+/* rsockets, held to what the same calls do on the kernel's sockets or, where that differs, in librdmacm. */
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -146,6 +146,7 @@ CASE(a_socket_that_does_not_block_reports_by_poll)
     CHECK(await(refused, POLLOUT) & POLLERR);
     EQUAL(get(refused, SOL_SOCKET, SO_ERROR), ECONNREFUSED);
     EQUAL(get(refused, SOL_SOCKET, SO_ERROR), 0);
+    FAILS(rconnect(refused, ANY(&address), sizeof address), ENOTCONN);
     if (getenv("SOFTFABRIC_LINK") && !strcmp(getenv("SOFTFABRIC_LINK"), "iwarp"))
         stderr_names("nobody listens");
 
@@ -156,8 +157,12 @@ CASE(a_socket_that_does_not_block_reports_by_poll)
     CHECK(rfcntl(client, F_GETFL) & O_NONBLOCK);
     FAILS(rconnect(client, ANY(&address), sizeof address), EINPROGRESS);
     EQUAL(await(client, POLLOUT), POLLOUT);
+    OK(rconnect(client, ANY(&address), sizeof address));
+    FAILS(rconnect(listener, ANY(&address), sizeof address), EINVAL);
     EQUAL(await(listener, POLLIN), POLLIN);
     server = raccept(listener, NULL, NULL);
+    FAILS(rread(server, &(char){0}, 1), EAGAIN);
+    OK(rfcntl(server, F_SETFL, 0));
 
     static char bytes[1 << 20];
     ssize_t sent = rwrite(client, bytes, sizeof bytes);
@@ -166,20 +171,22 @@ CASE(a_socket_that_does_not_block_reports_by_poll)
     EQUAL(await(client, POLLOUT), POLLOUT);
 }
 
+/* Debian's header lacks these. */
+#define repoll_create ((int (*)(int))dlsym(RTLD_DEFAULT, "repoll_create"))
+#define repoll_ctl ((int (*)(int, int, int, struct epoll_event *))dlsym(RTLD_DEFAULT, "repoll_ctl"))
+#define repoll_wait ((int (*)(int, struct epoll_event *, int, int))dlsym(RTLD_DEFAULT, "repoll_wait"))
+
 CASE(select_and_epoll_mix_rsockets_with_other_descriptors)
 {
-    int (*create)(int) = dlsym(RTLD_DEFAULT, "repoll_create");
-    int (*control)(int, int, int, struct epoll_event *) = dlsym(RTLD_DEFAULT, "repoll_ctl");
-    int (*wait)(int, struct epoll_event *, int, int) = dlsym(RTLD_DEFAULT, "repoll_wait");
-    int ends[2], epoll = create(0);
+    int ends[2], epoll = repoll_create(0);
     struct epoll_event events[2];
     fd_set readable;
     connect_pair();
     OK(pipe(ends));
-    OK(control(epoll, EPOLL_CTL_ADD, server, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.u64 = 7}}));
-    OK(control(epoll, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){EPOLLIN, {.u64 = 8}}));
-    FAILS(control(epoll, EPOLL_CTL_ADD, server, events), EEXIST);
-    EQUAL(wait(epoll, events, 2, 5), 0);
+    OK(repoll_ctl(epoll, EPOLL_CTL_ADD, server, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.u64 = 7}}));
+    OK(repoll_ctl(epoll, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){EPOLLIN, {.u64 = 8}}));
+    FAILS(repoll_ctl(epoll, EPOLL_CTL_ADD, server, events), EEXIST);
+    EQUAL(repoll_wait(epoll, events, 2, 5), 0);
 
     EQUAL(rwrite(client, "a", 1), 1);
     FD_ZERO(&readable);
@@ -187,15 +194,42 @@ CASE(select_and_epoll_mix_rsockets_with_other_descriptors)
     FD_SET(ends[0], &readable);
     EQUAL(rselect(FD_SETSIZE, &readable, NULL, NULL, NULL), 1);
     CHECK(FD_ISSET(server, &readable) && !FD_ISSET(ends[0], &readable));
-    EQUAL(wait(epoll, events, 2, -1), 1);
+    EQUAL(repoll_wait(epoll, events, 2, -1), 1);
     EQUAL(events[0].data.u64, 7);
 
     EQUAL(write(ends[1], "b", 1), 1);
     FD_SET(ends[0], &readable);
     EQUAL(rselect(FD_SETSIZE, &readable, NULL, NULL, NULL), 2);
-    EQUAL(wait(epoll, events, 2, -1), 1);
+    EQUAL(repoll_wait(epoll, events, 2, -1), 1);
     EQUAL(events[0].data.u64, 8);
     OK(rclose(epoll));
+}
+
+CASE(an_edge_triggered_member_is_reported_once_for_each_arrival)
+{
+    int ends[2], epoll = repoll_create(0);
+    struct epoll_event event;
+    connect_pair();
+    OK(pipe(ends));
+    for (int is_pipe = 0; is_pipe < 2; is_pipe++) {
+        int reader = is_pipe ? ends[0] : server;
+        struct epoll_event wanted = {EPOLLIN | EPOLLET, {.fd = reader}};
+        OK(repoll_ctl(epoll, EPOLL_CTL_ADD, reader, &wanted));
+        /* The data stays unread. Modifying the member counts as an arrival. */
+        for (int round = 0; round < 3; round++) {
+            if (round < 2)
+                EQUAL(is_pipe ? write(ends[1], "a", 1) : rwrite(client, "a", 1), 1);
+            else
+                OK(repoll_ctl(epoll, EPOLL_CTL_MOD, reader, &wanted));
+            EQUAL(repoll_wait(epoll, &event, 1, -1), 1);
+            CHECK(event.data.fd == reader && event.events == EPOLLIN);
+            EQUAL(repoll_wait(epoll, &event, 1, 5), 0);
+        }
+    }
+    /* Closing a descriptor takes it out, so its number can be added again. */
+    int number = ends[0];
+    EQUAL(dup2(ends[1], number), number);
+    OK(repoll_ctl(epoll, EPOLL_CTL_ADD, number, &(struct epoll_event){0}));
 }
 
 static volatile int alarms;

@@ -150,7 +150,7 @@ CASE(a_stopped_agent_delays_no_call_for_long)
     REFUSED(open_domain(file, O_CREAT), ETIMEDOUT);
     /* These are more than the agent's socket holds, and none may be lost. */
     for (size_t i = 0; i < COUNT(many); i++)
-        OK(rdma_connect(many[i], NULL));
+        OK(rdma_connect(many[i], &(struct rdma_conn_param){.qp_num = 100 + i}));
     meet();
     close(resume);
     for (size_t i = 0; i < COUNT(many); i++)

@@ -51,6 +51,7 @@ cases! {
     without_ready_to_receive_the_passive_side_waits_for_the_active,
     a_peer_that_closes_on_revision_2_is_asked_in_revision_1,
     silent_and_rubbish_peers_are_dropped_and_block_nobody,
+    waiting_requests_take_at_most_half_of_the_descriptors,
     a_silent_server_is_unreachable,
     a_bad_crc_places_nothing_and_is_answered_with_a_terminate,
     a_peer_that_leaves_with_data_on_the_way_gets_no_line,

@@ -1,6 +1,7 @@
-//! rsockets: the cases of `rsockets.c` on every link, librdmacm's own programs, and iperf3 over librspreload.
+//! rsockets: the cases of `rsockets.c` on every link, librdmacm's own programs, and iperf3 and Redis over librspreload.
 
 use std::fs;
+use std::path::PathBuf;
 
 use crate::c_programs::{assert_lists_all, check_case};
 use crate::harness::{Fabric, Finished, Link, Process, Side, eventually, require};
@@ -29,6 +30,7 @@ cases! {
     data_outlasts_a_shutdown_and_a_close: Link::ALL,
     a_socket_that_does_not_block_reports_by_poll: Link::ALL,
     select_and_epoll_mix_rsockets_with_other_descriptors: [Link::OneHost],
+    an_edge_triggered_member_is_reported_once_for_each_arrival: Link::ALL,
     a_blocked_read_obeys_signals_timeouts_and_cancellation: [Link::OneHost],
     a_direct_write_lands_before_the_next_message: Link::ALL,
     options_read_back_and_bad_arguments_are_refused: [Link::OneHost, Link::InfiniBand],
@@ -109,11 +111,64 @@ fn udpong_moves_from_udp_to_its_queue_pair() {
     server.assert_quiet();
 }
 
+fn debians_librspreload() -> String {
+    let library = format!("/usr/lib/{}-linux-gnu/rsocket/librspreload.so", std::env::consts::ARCH);
+    assert!(fs::exists(&library).unwrap(), "this test needs {library}: apt install librdmacm1");
+    library
+}
+
+/// Only the program gets the library, and not the command that starts it.
+fn start_preloaded(fabric: &Fabric, side: Side, library: &str, line: &str) -> Process {
+    let line = line.replace("SERVER", fabric.server_address());
+    let script = format!("LD_PRELOAD=\"$LD_PRELOAD:{library}\" exec {line}");
+    fabric.start_on(side, &[], &["sh", "-c", &script])
+}
+
+/// It calls `connect` again to learn whether the first call has ended. The server waits with epoll, which Debian's library
+/// does not take over, so socat stands in front of it.
+#[test]
+fn redis_cli_runs_over_debians_librspreload() {
+    require("redis-server", "redis-server");
+    require("redis-cli", "redis-tools");
+    require("socat", "socat");
+    let (fabric, library) = (Fabric::new(), debians_librspreload());
+    let server = Process::start(fabric.plain("redis-server").args(["--port", "0", "--unixsocket", "redis.socket"]));
+    assert!(eventually(|| fabric.home().join("redis.socket").exists()), "{server}");
+    for (command, answer) in [("set colour mauve", "OK\n"), ("get colour", "mauve\n")] {
+        let relay =
+            start_preloaded(&fabric, Side::Server, &library, "socat TCP4-LISTEN:7471 UNIX-CONNECT:redis.socket");
+        assert!(eventually(|| status(&fabric).contains(":7471") || relay.has_ended()), "{relay}");
+        let client = start_preloaded(&fabric, Side::Client, &library, &format!("redis-cli -p 7471 {command}"));
+        assert_eq!(succeed_quietly(client).stdout, answer);
+        relay.succeed_quietly();
+    }
+}
+
+/// The benchmark waits with epoll too. conda-forge's library does not take over `fcntl64`, which Debian's server uses.
+#[test]
+#[ignore = "needs REDIS_PREFIX: micromamba create -p PREFIX -c conda-forge 'rdma-core>=65' redis-server"]
+fn redis_and_its_benchmark_run_over_the_newest_librspreload() {
+    require("redis-benchmark", "redis-tools");
+    let prefix = PathBuf::from(std::env::var_os("REDIS_PREFIX").expect("this test needs REDIS_PREFIX"));
+    for fabric in fabrics() {
+        let [library, program] =
+            ["lib/rsocket/librspreload.so", "bin/redis-server"].map(|file| fabric.install(&prefix.join(file)));
+        let line = format!("{program} --bind SERVER --port 7471 --protected-mode no");
+        let server = start_preloaded(&fabric, Side::Server, &library, &line);
+        assert!(eventually(|| status(&fabric).contains(":7471") || server.has_ended()), "{server}");
+        let run = |line| succeed_quietly(start_preloaded(&fabric, Side::Client, &library, line)).stdout;
+        let results = run("redis-benchmark -h SERVER -p 7471 -c 20 -n 2000 -d 1000 -t set,get --csv");
+        assert!(results.contains("\"SET\"") && results.contains("\"GET\""), "{results}");
+        assert_eq!(run("redis-cli -h SERVER -p 7471 strlen key:__rand_int__"), "1000\n");
+        assert!(bytes_sent(&fabric) >= 2000 * 1000, "{}", status(&fabric));
+        server.assert_quiet();
+    }
+}
+
 #[test]
 fn iperf3_runs_over_librspreload_and_status_shows_its_bytes() {
     require("iperf3", "iperf3");
-    let library = format!("/usr/lib/{}-linux-gnu/rsocket/librspreload.so", std::env::consts::ARCH);
-    assert!(fs::exists(&library).unwrap(), "this test needs {library}: apt install librdmacm1");
+    let library = debians_librspreload();
     for fabric in fabrics() {
         let iperf3 = |side, flags: &[&str]| {
             let words = [&["iperf3", "-p", "7471"], flags].concat();

@@ -9,9 +9,9 @@ use agent::cm::Family;
 use wire::Gid;
 use wire::cm::{PortSpace, ServiceId};
 
+use super::backend::Backend;
 use super::entry::{Entry, Phase};
 use super::{Error, Id, Result};
-use crate::error::{Error as VerbsError, NOT_ON_IWARP};
 
 const PORT_BITS: u64 = 0xffff;
 
@@ -82,13 +82,11 @@ impl Id {
 
     /// Runs a call that binds the id if it is new. A new id that stays unbound may still take either family.
     fn with_ib_source(&self, source: IbAddress, call: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
-        if self.is_iwarp() {
-            return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
-        }
+        self.backend().check_af_ib()?;
         let space_before = self.with_entry(|entry| {
             let before = entry.space;
             if entry.phase == Phase::Idle {
-                entry.use_port(entry.ports.with_address(source.gid.ip(), Some(false)).clone());
+                entry.use_port(entry.ports.with_address(source.gid.ip(), Some(Backend::Agent)).clone());
                 let node_gid = entry.local.process().node.map(|node| node.address.gid().ip());
                 (entry.space, entry.family, entry.node_gid) = (source.space(before)?, Family::Ib, node_gid);
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use verbs::{Access, AddressAttributes, Mask, Modification, QpState, Transport};
 use wire::cm::Path;
 
-use super::entry::{Entry, Phase};
+use super::entry::{Entry, Phase, Reply};
 use super::{Id, Result};
 use crate::error::Error as VerbsError;
 use crate::port::Port;
@@ -62,9 +62,11 @@ impl Entry {
             QpState::Rts => Mask::SQ_PSN | Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC,
             _ => return Err(VerbsError::invalid("qp_state", state as u32, "INIT, RTR or RTS").into()),
         };
-        let access = match self.peer {
+        // Until the peer has spoken, the id's own request says whether it will serve reads.
+        let asked = (self.phase == Phase::Connecting).then_some(self.own.responder_resources);
+        let access = match self.peer.map(|peer| peer.initiator_depth).or(asked) {
             None => Access::empty(),
-            Some(peer) if peer.initiator_depth == 0 => Access::REMOTE_WRITE,
+            Some(0) => Access::REMOTE_WRITE,
             Some(_) => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
         };
         let peer = self.peer.unwrap_or_default();
@@ -79,7 +81,7 @@ impl Entry {
             peer: peer.qpn.get(),
             receive_psn: self.own.receive_psn.get(),
             send_psn: peer.receive_psn.get(),
-            timeout: self.ack_timeout,
+            timeout: self.options.ack_timeout.unwrap_or(self.ack_timeout),
             retry_count: self.retry_count,
             rnr_retry: peer.rnr_retry,
             initiator_depth: self.own.initiator_depth,
@@ -92,7 +94,17 @@ impl Entry {
 impl Id {
     /// For a program that changes its queue pair's state itself.
     pub fn qp_attributes(&self, state: QpState) -> Result<Modification> {
-        self.with_entry(|entry| entry.attributes(state))
+        self.with_entry(|entry| {
+            let has_ended =
+                matches!(entry.phase, Phase::Listening | Phase::Disconnecting | Phase::Timewait | Phase::Closed);
+            if entry.source_ip().is_none() {
+                return Err(VerbsError::Rule("the id has no device yet: bind it to an address, or resolve one").into());
+            } else if has_ended && entry.transport != Transport::Ud && entry.reply != Reply::Pending {
+                // A server that disconnects at once may overtake the reply, which must still lead to a connection.
+                return Err(entry.phase.instead_of(Phase::RouteResolved));
+            }
+            entry.attributes(state)
+        })
     }
 
     /// The way to a UD queue pair at the id's destination, whose number the caller has learnt by other means.

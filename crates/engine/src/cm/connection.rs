@@ -2,15 +2,14 @@
 
 use agent::cm::{Call, ConnectRequest, Family, Handshake};
 use verbs::Transport;
-use wire::cm::{self, CmEventType, CmTransport, Ece, Endpoint, RejectReason, SidrStatus, limit, reject_text};
+use wire::cm::{self, CmEventType, Ece, Endpoint, RejectReason, limit};
 use wire::{Code, Qpn};
 
 use super::attributes::shut_down;
-use super::entry::{Entry, Phase};
-use super::table::Table;
+use super::entry::{Entry, Phase, Reply};
 use super::{Connectable, Detail, Error, Event, Id, Result, UDP_QKEY};
 use crate::error::Error as VerbsError;
-use crate::report::{note, report};
+use crate::report::report;
 
 /// Larger retry counts are cut to their three bits' worth, as Linux does.
 const MAX_RETRIES: u8 = 7;
@@ -76,11 +75,8 @@ impl Parameters<&[u8]> {
 
 impl Id {
     fn private(entry: &Entry, data: &[u8], for_connections: usize, for_datagrams: usize) -> Result<Vec<u8>> {
-        let limit = match entry.transport {
-            _ if entry.local.is_iwarp() => proto::iwarp::negotiate::MAX_PRIVATE,
-            Transport::Ud => for_datagrams,
-            _ => for_connections,
-        };
+        let field = if entry.transport == Transport::Ud { for_datagrams } else { for_connections };
+        let limit = entry.backend().private_limit(field);
         if data.len() <= limit { Ok(data.to_vec()) } else { Err(Error::PrivateData { length: data.len(), limit }) }
     }
 
@@ -129,8 +125,7 @@ impl Id {
             let (family, space) = (entry.family, entry.peer_space);
             let is_local = entry.node_gid.is_some() || entry.local.process().stays_here(path.destination);
             let asked = Box::new(ConnectRequest { family, space, source, destination, handshake, private });
-            let transport = entry.transport;
-            if table.fail_if_injected(self.handle, transport) {
+            if table.fail_if_injected(self.handle) {
                 return Ok(());
             }
             let entry = table.entry(self.handle)?;
@@ -143,7 +138,7 @@ impl Id {
     /// Brings `qp` to RTS and answers the request.
     pub fn accept(&self, parameters: Parameters<&[u8]>, qp: Option<&dyn Connectable>) -> Result<()> {
         let (call, phase) = self.with_entry(|entry| {
-            entry.phase.require(&[Phase::Requested])?;
+            entry.require_unanswered()?;
             let private = Self::private(entry, parameters.private, limit::REP, limit::SIDR_REP)?;
             entry.own = parameters.endpoint(entry, qp)?;
             // A reply's options are in the terms of the vendor that the request named.
@@ -156,29 +151,40 @@ impl Id {
         if let Some(qp) = qp.filter(|_| phase == Phase::Accepted) {
             self.bring_up(qp)?;
         }
-        self.advance(Phase::Requested, phase, call)
+        // If the peer has given up meanwhile, no event tells the program.
+        if self.advance(Phase::Requested, phase, call)? { Ok(()) } else { Err(Error::Withdrawn) }
     }
 
-    /// Refuses a request, or the peer's reply.
+    /// Refuses a request or the peer's reply, or withdraws the id's own request.
     pub fn reject(&self, reason: RejectReason, private: &[u8]) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
             if entry.phase == Phase::Closed {
                 return Err(Error::NothingToReject);
             }
-            entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
+            let is_withdrawal = entry.phase == Phase::Connecting && entry.transport != Transport::Ud;
+            if !is_withdrawal {
+                entry.phase.require(&[Phase::Requested, Phase::Replied, Phase::Accepted])?;
+            }
             let private = Self::private(entry, private, limit::REJ, limit::SIDR_REP)?;
-            entry.phase = Phase::Closed;
-            table.call(self.handle, Call::Reject { reason, private });
+            (entry.phase, entry.reply) = (Phase::Closed, Reply::None);
+            table.call(self.handle, if is_withdrawal { Call::Release } else { Call::Reject { reason, private } });
             Ok(())
         })
     }
 
     /// Answers CONNECT_RESPONSE, once the program has readied its own queue pair.
     pub fn establish(&self) -> Result<()> {
-        self.with_entry(|entry| entry.phase.require(&[Phase::Replied, Phase::Timewait, Phase::Closed]))?;
+        self.with_entry(|entry| match entry.reply {
+            Reply::None => Err(entry.phase.instead_of(Phase::Replied)),
+            _ => Ok(()),
+        })?;
+        // If the peer has moved the id on, an event tells the program.
         self.advance(Phase::Replied, Phase::Established, Call::Establish)?;
-        self.with_entry(|entry| if entry.is_aborted { Err(Error::Aborted) } else { Ok(()) })
+        self.with_entry(|entry| match std::mem::replace(&mut entry.reply, Reply::None) {
+            Reply::Aborted => Err(Error::Aborted),
+            _ => Ok(()),
+        })
     }
 
     /// Says that data has reached the queue pair of an accepted request.
@@ -187,7 +193,7 @@ impl Id {
             Phase::Established => Err(Error::Established),
             phase => phase.require(&[Phase::Accepted]),
         })?;
-        self.advance(Phase::Accepted, Phase::Accepted, Call::Notify)
+        self.advance(Phase::Accepted, Phase::Accepted, Call::Notify).map(drop)
     }
 
     /// Flushes `qp` and tells the peer. Each side gets one DISCONNECTED, and this one only when the peer has
@@ -206,6 +212,9 @@ impl Id {
                     table.call(self.handle, Call::Disconnect);
                 }
                 Ok(is_event_due)
+            } else if entry.phase == Phase::Listening && entry.source_ip().is_some() {
+                // Linux lets a listener that has a device disconnect, to no effect.
+                Ok(false)
             } else {
                 Err(entry.phase.instead_of(Phase::Established))
             }
@@ -229,16 +238,17 @@ impl Id {
         })
     }
 
-    /// Does nothing if the agent has moved the id on from `from`, for an event then tells the program.
-    fn advance(&self, from: Phase, to: Phase, call: Call) -> Result<()> {
+    /// Returns false, having done nothing, if the peer has moved the id on from `from`.
+    fn advance(&self, from: Phase, to: Phase, call: Call) -> Result<bool> {
         let streaming = self.hand_stream_over()?;
         let outcome = self.with(|table| {
             let entry = table.entry(self.handle)?;
-            if entry.phase == from {
+            let is_in_time = entry.phase == from;
+            if is_in_time {
                 entry.phase = to;
                 table.call(self.handle, call);
             }
-            Ok(())
+            Ok(is_in_time)
         });
         streaming.inspect(crate::link::iwarp::start);
         outcome
@@ -249,7 +259,7 @@ impl Event {
     /// Does what the event means for the id's queue pair, which may change its kind, and says why a connection failed.
     /// For a request, set the new id's token first: its further events are held back until now.
     pub fn settle(&mut self, qp: Option<&dyn Connectable>) {
-        let (id, topic) = (self.id.clone(), self.kind.name());
+        let id = self.id.clone();
         match (self.kind, &self.detail, qp) {
             (CmEventType::ConnectRequest, ..) => id.manager.with(|table| table.hand_over(id.handle)),
             (CmEventType::ConnectResponse, _, Some(qp)) => match id.bring_up(qp).and_then(|()| id.establish()) {
@@ -264,57 +274,13 @@ impl Event {
                     self.fail(CmEventType::MulticastError, &error);
                 }
             }
-            // There the handshake writes the line, as it knows more than the status says.
-            (CmEventType::Rejected | CmEventType::Unreachable, ..) if id.is_iwarp() => _ = qp.map(shut_down),
-            (CmEventType::Rejected, ..) => {
-                let _ = qp.map(shut_down);
-                let line = format!("{}: {}", self.peer(), describe_reject(self.status));
-                if self.may_settle_crossing() { note(topic, line) } else { report(topic, line) }
-            }
-            (CmEventType::Unreachable, ..) => {
-                report(topic, format_args!("{}: {}", self.peer(), describe_unreachable(self.status)))
-            }
+            (CmEventType::Rejected | CmEventType::Unreachable, ..) => id.backend().settle_failure(self, qp),
             _ => {}
         }
-    }
-
-    /// Peers that all listen may connect to each other at once. One then rejects, and says why in the private data.
-    fn may_settle_crossing(&self) -> bool {
-        let is_explained = matches!(&self.detail, Detail::Connection(it) if it.private.iter().any(|&byte| byte != 0));
-        let listens_too = |table: &mut Table| {
-            let destination = table.entry(self.id.handle)?.destination;
-            let own_port = destination.filter(|to| table.process.is_local(to.ip().into())).map(|to| to.port());
-            Ok(table
-                .entries
-                .values()
-                .any(|it| it.phase == Phase::Listening && it.source.map(|at| at.port()) != own_port))
-        };
-        is_explained && self.id.with(listens_too).unwrap_or(false)
     }
 
     fn fail(&mut self, kind: CmEventType, error: &Error) {
         (self.kind, self.status) = (kind, -error.errno());
         report(kind.name(), error);
-    }
-
-    fn peer(&self) -> String {
-        self.id.route().ok().and_then(|route| route.destination).map(|peer| peer.to_string()).unwrap_or_default()
-    }
-}
-
-fn describe_reject(status: i32) -> String {
-    let text = reject_text(CmTransport::InfiniBand, status).to_string_lossy();
-    let meaning = RejectReason::from_number(status as u32).map_or("", Code::meaning);
-    format!("status {status} is a reject reason, not an errno: {text}. {meaning}")
-}
-
-fn describe_unreachable(status: i32) -> String {
-    match u32::try_from(status).ok().and_then(SidrStatus::from_number) {
-        Some(known) => format!("status {status}: {}. {}", known.label().to_string_lossy(), known.meaning()),
-        None if status == super::notices::AGENT_ENDED => {
-            "the agent ended during the handshake: connect again".to_owned()
-        }
-        None if status < 0 => "the peer's connection manager did not answer".to_owned(),
-        None => format!("the datagram service refused with the unknown status {status}"),
     }
 }

@@ -10,13 +10,14 @@ use verbs::Transport;
 use wire::cm::{CmEventType, Endpoint, Path, PortSpace};
 use wire::{Mtu, Psn};
 
+use super::backend::Backend;
 use super::groups::Membership;
 use super::ports::{Local, Ports};
 use super::{Detail, Error, Result};
 use crate::event_fd::EventFd;
 use crate::events::UnackedEvents;
 
-/// What Linux derives on RoCE: 0.5 s.
+/// What Linux derives on RoCE: 0.5 s. No path has less, as a peer here answers only when it is scheduled.
 const ACK_TIMEOUT: u8 = 17;
 const HOP_LIMIT: u8 = 64;
 
@@ -77,6 +78,25 @@ pub(super) enum PortOwner {
     Socket,
 }
 
+/// Where the peer's reply stands, which the active side must answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reply {
+    /// None has come, or it has been answered.
+    None,
+    Pending,
+    /// The handshake failed after it had come, so it must not become ESTABLISHED.
+    Aborted,
+}
+
+/// What the program has set. As on Linux, an option reaches the path, and so the peer, only if it is set before the route is
+/// resolved.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Options {
+    pub traffic_class: u8,
+    /// The id's own queue pair gets it whenever it was set.
+    pub ack_timeout: Option<u8>,
+}
+
 /// An event that the program has yet to take.
 pub(super) struct Pending {
     pub handle: Handle,
@@ -124,16 +144,15 @@ pub(super) struct Entry {
 
     /// Whether the agent holds a connection for it.
     pub has_connection: bool,
-    /// The handshake failed after the peer's reply had come, so the reply must not become ESTABLISHED.
-    pub is_aborted: bool,
+    pub reply: Reply,
     pub answers_disconnects: bool,
     pub record: Option<Record>,
+    pub options: Options,
+    /// This and the next three are the path's.
     pub mtu: Mtu,
     pub traffic_class: u8,
     pub flow_label: u32,
     pub ack_timeout: u8,
-    /// The program has set it, so no path record changes it.
-    pub keeps_ack_timeout: bool,
     pub subnet: Option<super::SubnetPath>,
     pub retry_count: u8,
     /// The depths are those in force, which the handshake may change.
@@ -168,14 +187,14 @@ impl Entry {
             ipv6_only: false,
             groups: Vec::new(),
             has_connection: false,
-            is_aborted: false,
+            reply: Reply::None,
             answers_disconnects: false,
             record: None,
+            options: Options::default(),
             mtu: port.mtu(),
             traffic_class: 0,
             flow_label: 0,
             ack_timeout: ACK_TIMEOUT,
-            keeps_ack_timeout: false,
             subnet: None,
             retry_count: 0,
             own: Endpoint { guid, receive_psn, ..Endpoint::default() },
@@ -186,6 +205,23 @@ impl Entry {
     pub fn use_port(&mut self, local: Local) {
         (self.own.guid, self.mtu) = (u64::from_be_bytes(local.process().ports[0].guid), local.port.mtu());
         self.local = local;
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.local.backend()
+    }
+
+    /// Gives the path that has just been resolved its traffic class and timeout.
+    pub fn fix_path(&mut self) {
+        // A path record's lifetime is for one way, and one more doubles it.
+        let wanted = self.subnet.map(|path| path.lifetime + 1).or(self.options.ack_timeout);
+        self.ack_timeout = wanted.unwrap_or_default().clamp(ACK_TIMEOUT, 31);
+        self.traffic_class = self.options.traffic_class;
+    }
+
+    pub fn require_unanswered(&self) -> Result<()> {
+        let has_ended = self.phase == Phase::Closed && self.listener.is_some();
+        if has_ended { Err(Error::Withdrawn) } else { self.phase.require(&[Phase::Requested]) }
     }
 
     pub fn require_family(&self, family: Family) -> Result<()> {
@@ -220,7 +256,7 @@ impl Entry {
     }
 
     pub fn group_path(&self, group: IpAddr) -> Option<Path> {
-        let Self { mtu, traffic_class, ack_timeout, .. } = *self;
+        let Self { mtu, options: Options { traffic_class, .. }, ack_timeout, .. } = *self;
         let (source, destination) = (self.source_ip()?.into(), group.into());
         Some(Path { source, destination, mtu, flow_label: 0, traffic_class, hop_limit: HOP_LIMIT, ack_timeout })
     }

@@ -21,6 +21,8 @@ pub enum Error {
     WrongPhase { is: &'static str, needed: &'static str },
     #[error("the request has been withdrawn or rejected already")]
     NothingToReject,
+    #[error("the request is over: its sender has given up or ended, or it has been answered already")]
+    Withdrawn,
     #[error("{length} bytes of private data exceed the limit of {limit} for this call and port space")]
     PrivateData { length: usize, limit: usize },
     #[error("{0} is not an address of this host")]
@@ -81,6 +83,7 @@ impl Error {
             Self::Established => Errno::ISCONN,
             Self::Destroyed
             | Self::NothingToReject
+            | Self::Withdrawn
             | Self::WrongPhase { .. }
             | Self::PrivateData { .. }
             | Self::MixedFamilies { .. } => Errno::INVAL,

@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent::cm::{Call, Family, Handle, PortError};
+use agent::cm::{Call, Family, Handle};
 use rustix::thread::CapabilitySet;
 use verbs::Transport;
 use wire::cm::{CmEventType, Path, PortSpace};
 
+use super::backend::Backend;
 use super::channel::KeepOpen;
 use super::entry::{Backlog, Entry, Phase, PortOwner};
 use super::manager::Manager;
@@ -80,8 +81,8 @@ impl Id {
         self.with_entry(|entry| Ok(entry.local.clone()))
     }
 
-    pub(super) fn is_iwarp(&self) -> bool {
-        self.local().is_ok_and(|local| local.is_iwarp())
+    pub(super) fn backend(&self) -> Backend {
+        Backend::of(self.port().link)
     }
 
     /// Gives an id that is not yet tied to a port the one with its address, or else the one towards its destination.
@@ -136,7 +137,7 @@ impl Id {
     pub fn set_option(&self, option: IdOption) -> Result<()> {
         self.with_entry(|entry| {
             match option {
-                IdOption::TrafficClass(class) => entry.traffic_class = class,
+                IdOption::TrafficClass(class) => entry.options.traffic_class = class,
                 IdOption::ReuseAddress(true) if entry.phase != Phase::Listening => entry.reuse = true,
                 IdOption::ReuseAddress(reuse) => entry.phase.require(&[Phase::Idle]).map(|()| entry.reuse = reuse)?,
                 IdOption::Ipv6Only(only) => {
@@ -148,7 +149,7 @@ impl Id {
                 }
                 IdOption::AckTimeout(timeout) => {
                     VerbsError::at_most("the ACK timeout", timeout, 31, "a 5-bit field")?;
-                    (entry.ack_timeout, entry.keeps_ack_timeout) = (timeout, true);
+                    entry.options.ack_timeout = Some(timeout);
                 }
             }
             Ok(())
@@ -158,7 +159,7 @@ impl Id {
             let entry = table.entry(self.handle)?;
             if let (Some(source), PortOwner::Agent, Phase::Bound) = (entry.source, entry.port_owner, entry.phase) {
                 let call = Call::RestorePort(entry.binding(source), None);
-                table.call(self.handle, call);
+                table.call_agent(self.handle, call);
             }
             Ok(())
         })
@@ -170,23 +171,15 @@ impl Id {
     }
 
     pub(super) fn bind_to(&self, address: SocketAddr) -> Result<()> {
-        self.check_local(address)?;
         self.with_entry(|entry| entry.phase.require(&[Phase::Idle]))?;
+        self.check_local(address)?;
         self.choose_port(address, None)?;
         if PRIVILEGED_PORTS.contains(&address.port())
             && self.local()?.process().settings.lacks(CapabilitySet::NET_BIND_SERVICE)
         {
             return Err(Error::PrivilegedPort(address.port()));
-        } else if self.is_iwarp() {
-            return self.bind_tcp(address);
         }
-        let binding = self.with_entry(|entry| entry.phase.require(&[Phase::Idle]).map(|()| entry.binding(address)))?;
-        let record = |table: &mut Table, port| {
-            if let Ok(entry) = table.entry(self.handle) {
-                entry.hold(address, port, PortOwner::Agent);
-            }
-        };
-        self.manager.ask(self.handle, Call::Bind(binding), record)?.map_err(|error| refusal(error, address))
+        self.backend().bind(self, address)
     }
 
     /// A `backlog` of zero stands for the most. An id that is not bound gets any port of the IPv4 wildcard.
@@ -195,42 +188,21 @@ impl Id {
             self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         // A request may overtake the answer, so the id listens first.
-        let (service, address) = self.with_entry(|entry| {
-            entry.phase.require(&[Phase::Bound, Phase::Listening])?;
+        let address = self.with_entry(|entry| {
+            entry.phase.require(&[Phase::Bound])?;
             let address = entry.source.filter(|_| matches!(entry.port_owner, PortOwner::Agent | PortOwner::Socket));
             let address = address.ok_or(VerbsError::Rule("the id has its port for connecting: listen on a new id"))?;
             let room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
-            entry.backlog.get_or_insert_with(|| Box::new(Backlog { room, ..Backlog::default() }));
+            entry.backlog = Some(Box::new(Backlog { room, ..Backlog::default() }));
             entry.phase = Phase::Listening;
-            Ok((entry.service(), address))
+            Ok(address)
         })?;
-        let undo = |error| {
-            self.with(|table| {
-                let entry = table.entry(self.handle)?;
+        self.backend().listen(self, address).or_else(|error| {
+            self.with_entry(|entry| {
                 (entry.phase, entry.backlog) = (Phase::Bound, None);
-                if entry.port_owner == PortOwner::Agent && table.has_socket(self.handle) {
-                    table.call(self.handle, Call::Release);
-                }
                 Err(error)
             })
-        };
-        if self.is_iwarp() {
-            return self.listen_tcp(address).or_else(undo);
-        }
-        let hears_iwarp_too = |entry: &mut Entry| {
-            let is_for_all =
-                entry.source_ip().is_none() && entry.family == Family::Ip && entry.transport == Transport::Rc;
-            Ok(is_for_all && entry.ports.on_iwarp().next().is_some())
-        };
-        if self.with_entry(hears_iwarp_too)? {
-            self.open_socket(address).and_then(|_| self.listen_tcp(address)).or_else(undo)?;
-        }
-        let (settings, ip) = (&self.manager.process.settings, address.ip().to_canonical());
-        if settings.always_wire || !ip.is_loopback() || settings.address == Some(ip) {
-            self.manager.open_wire_for(self.handle, address);
-        }
-        let answer = self.manager.ask(self.handle, Call::Listen(service), |_, _| ());
-        answer.and_then(|answer| answer.map_err(|error| refusal(error, address))).or_else(undo)
+        })
     }
 
     /// Ends at once in ADDR_RESOLVED or ADDR_ERROR, by the routing table alone. `source` counts only for an id that is not
@@ -268,10 +240,9 @@ impl Id {
             return Err(Error::MixedFamilies { from, to });
         }
         self.choose_port(source, Some(destination))?;
-        if phase == Phase::Bound && self.is_iwarp() {
-            self.open_socket(source)?;
-        } else if phase == Phase::Idle && (source.port() != 0 || self.is_iwarp() || !self.lease(source)?) {
-            self.bind_to(source)?;
+        match phase {
+            Phase::Idle => self.backend().bind_source(self, source)?,
+            _ => self.backend().keep_source(self, source)?,
         }
         let source = self.with_entry(|entry| {
             entry.phase = Phase::ResolvingAddress;
@@ -281,24 +252,13 @@ impl Id {
         Ok(())
     }
 
-    fn check_local(&self, address: SocketAddr) -> Result<()> {
+    pub(super) fn check_local(&self, address: SocketAddr) -> Result<()> {
         let ip = address.ip().to_canonical();
         let is_local = match self.with_entry(|entry| Ok(entry.node_gid))? {
             Some(own) => ip == own,
             None => self.manager.process.is_local(ip.into()),
         };
         if is_local || ip.is_unspecified() { Ok(()) } else { Err(Error::NotLocal(ip)) }
-    }
-
-    /// Returns whether it got an ephemeral port without the agent.
-    fn lease(&self, source: SocketAddr) -> Result<bool> {
-        self.check_local(source)?;
-        self.with(|table| {
-            let space = table.entry(self.handle)?.space;
-            let Some(port) = table.agent.lease(space) else { return Ok(false) };
-            table.entry(self.handle)?.hold(source, port, PortOwner::Lease);
-            Ok(true)
-        })
     }
 
     pub fn resolve_route(&self) -> Result<()> {
@@ -309,6 +269,7 @@ impl Id {
             let entry = table.entry(self.handle)?;
             entry.phase.require(&[Phase::AddressResolved])?;
             entry.phase = Phase::RouteResolved;
+            entry.fix_path();
             table.raise(self.handle, CmEventType::RouteResolved, 0, Detail::None);
             Ok(())
         })
@@ -316,10 +277,10 @@ impl Id {
 
     /// For a caller that is about to sleep until the id's next event, which a stopped agent would never send.
     pub fn check_agent(&self) -> Result<()> {
-        if self.is_iwarp() || self.with_entry(|entry| Ok(!entry.queued.is_empty()))? {
+        if self.with_entry(|entry| Ok(!entry.queued.is_empty()))? {
             return Ok(());
         }
-        self.manager.ask(self.handle, Call::Ping, |_, _| ()).map(drop)
+        self.backend().check_presence(self)
     }
 
     /// Queues an event that the connection manager itself makes nothing of.
@@ -380,9 +341,10 @@ impl Table {
     /// The id must have no events on a channel.
     pub(super) fn forget(&mut self, handle: Handle) -> Option<Entry> {
         let entry = self.entries.remove(&handle)?;
-        if entry.has_connection || entry.port_owner == PortOwner::Socket || self.has_socket(handle) {
-            self.call(handle, Call::Release);
+        if entry.has_connection {
+            entry.backend().call(self, handle, Call::Release);
         }
+        self.close_socket(handle);
         if let (Some(source), PortOwner::Lease) = (entry.source, entry.port_owner) {
             self.agent.end_lease(entry.space, source.port());
         }
@@ -392,12 +354,4 @@ impl Table {
 
 fn wildcard_like(address: SocketAddr) -> std::net::IpAddr {
     if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() }
-}
-
-fn refusal(error: PortError, address: SocketAddr) -> Error {
-    match error {
-        PortError::InUse => Error::InUse(address),
-        PortError::WildcardInUse => Error::WildcardInUse(address),
-        PortError::NoneFree => Error::NoPortFree,
-    }
 }

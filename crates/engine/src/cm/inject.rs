@@ -1,13 +1,9 @@
 //! Connection requests that an injected fault turns down.
 
-use agent::cm::Handle;
-use rustix::io::Errno;
-use verbs::Transport;
-use wire::cm::{CmEventType, RejectReason, SidrStatus};
+use agent::cm::{Event, Handle};
+use wire::cm::RejectReason;
 
-use super::entry::Phase;
 use super::table::Table;
-use super::{Detail, Parameters};
 use crate::error::Error;
 use crate::report::report;
 
@@ -20,23 +16,17 @@ impl Table {
     }
 
     /// Ends a request before it leaves, if a fault calls for that. Returns whether it did.
-    pub(super) fn fail_if_injected(&mut self, handle: Handle, transport: Transport) -> bool {
-        let Ok(local) = self.entry(handle).map(|entry| entry.local.clone()) else { return false };
-        let refusal = Detail::Connection(Parameters::default());
-        let (kind, status, detail) = if local.is_down() {
+    pub(super) fn fail_if_injected(&mut self, handle: Handle) -> bool {
+        let Some(entry) = self.entries.get(&handle) else { return false };
+        let event = if entry.local.is_down() {
             report("rdma_connect", Error::PortDown);
-            (CmEventType::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None)
+            Event::Unreachable
+        } else if let Some(reason) = self.injected_reject() {
+            entry.backend().rejection(entry.transport, reason)
         } else {
-            match self.injected_reject() {
-                None => return false,
-                Some(_) if transport == Transport::Ud => {
-                    (CmEventType::Unreachable, SidrStatus::Rejected as i32, Detail::None)
-                }
-                Some(_) if local.is_iwarp() => (CmEventType::Rejected, -Errno::CONNREFUSED.raw_os_error(), refusal),
-                Some(reason) => (CmEventType::Rejected, reason as i32, refusal),
-            }
+            return false;
         };
-        self.announce(handle, Phase::Closed, kind, status, detail);
+        self.apply(handle, event);
         true
     }
 }

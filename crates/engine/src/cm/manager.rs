@@ -177,7 +177,7 @@ impl Manager {
         }
         table.overdue.push(handle);
         if query.is_some_and(|query| matches!(query.call, Call::Bind(_))) {
-            table.call(handle, Call::Unbind);
+            table.call_agent(handle, Call::Unbind);
             table.overdue.push(handle);
         }
         Err(Error::NoAnswer)

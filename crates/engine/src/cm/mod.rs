@@ -1,11 +1,12 @@
 //! The RDMA connection manager as a program sees it: ids, event channels, and queue pairs' attributes.
 //!
 //! The ids of a process are entries of one table under one lock, which is never held across a call to a queue pair.
-//! The protocol runs in the agent. Calls reach it through `Table::call`, and its events come back through `notices`.
-//! On iWARP the same calls go to `iwarp` instead.
+//! The protocol runs in the id's `backend`, which is the agent or `iwarp`. Events from both come back through `notices`.
 
 mod af_ib;
 mod attributes;
+mod backend;
+mod by_agent;
 mod channel;
 mod connection;
 mod entry;

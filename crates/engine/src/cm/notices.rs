@@ -1,59 +1,25 @@
-//! Turns what the agent reports into events, and tells a new agent what this process holds.
+//! Turns what a back end reports into the program's events, and gives each request an id.
 
-use agent::cm::{Call, CmClient, CmEvent, ConnectRequest, Handle, Handshake};
+use agent::cm::{Call, ConnectRequest, Event, Handle, Handshake};
 use rustix::io::Errno;
 use verbs::Transport;
-use verbs::limits::MAX_QP;
 use wire::cm::{self, CmEventType, Endpoint, RejectReason};
 
-use super::entry::{Entry, Pending, Phase, PortOwner};
-use super::manager::Manager;
+use super::backend::Backend;
+use super::entry::{Entry, Pending, Phase, Reply};
 use super::route::with_scopes;
 use super::table::Table;
-use super::{Detail, Parameters};
+use super::{Detail, Parameters, iwarp};
 use crate::report::report;
-
-/// The status of UNREACHABLE for a handshake that was lost with the agent.
-pub(super) const AGENT_ENDED: i32 = -Errno::CONNRESET.raw_os_error();
-
-impl Manager {
-    pub fn handle(&self, handle: Handle, event: CmEvent) {
-        let is_answer = matches!(event, CmEvent::Answer(_));
-        self.with(|table| table.handle(handle, event));
-        if is_answer {
-            self.answered.notify_all();
-        }
-    }
-
-    /// Ports and established connections live on. A handshake fails, and a connection that was closing has closed.
-    pub fn move_to(&self, agent: CmClient) {
-        self.with(|table| {
-            table.agent = agent;
-            table.overdue.clear();
-            // On iWARP the agent holds nothing of an id's.
-            for handle in
-                Vec::from_iter(table.entries.iter().filter(|(_, it)| !it.local.is_iwarp()).map(|(&handle, _)| handle))
-            {
-                table.restore(handle);
-            }
-            table.agent.call(Handle::default(), Call::Restored);
-            for (&handle, query) in &mut table.queries {
-                query.answer = None;
-                table.agent.call(handle, query.call.clone());
-            }
-        });
-    }
-}
 
 impl Entry {
     /// Takes in the peer's half of the handshake, and returns it as the program is to see it.
-    pub(super) fn meet(&mut self, peer: Endpoint, private: Vec<u8>) -> Detail {
+    fn meet(&mut self, peer: Endpoint, retry_count: u8, private: Vec<u8>) -> Detail {
         let (responder_resources, initiator_depth) = (peer.initiator_depth, peer.responder_resources);
         self.own.responder_resources = responder_resources.min(self.local.port.limits.responder_resources);
         self.own.initiator_depth = initiator_depth.min(self.local.port.limits.initiator_depth);
         self.peer = Some(peer);
         let Endpoint { flow_control, rnr_retry, srq, qpn, .. } = peer;
-        let retry_count = self.retry_count;
         Detail::Connection(Parameters {
             private,
             responder_resources,
@@ -68,45 +34,39 @@ impl Entry {
 }
 
 impl Table {
-    fn handle(&mut self, handle: Handle, event: CmEvent) -> Option<()> {
+    pub(super) fn apply(&mut self, handle: Handle, event: Event) -> Option<()> {
         use CmEventType as Kind;
-        let (entry, event) = match event {
-            CmEvent::Answer(_) if self.overdue.contains(&handle) => {
-                let index = self.overdue.iter().position(|&known| known == handle)?;
-                self.overdue.swap_remove(index);
-                return None;
-            }
-            CmEvent::Answer(answer) => return self.queries.get_mut(&handle).map(|asked| asked.answer = Some(answer)),
-            CmEvent::Request { listener, connect_request: asked } => return self.admit(handle, listener, *asked),
-            event => (self.entries.get_mut(&handle)?, event),
-        };
+        let entry = self.entries.get_mut(&handle)?;
+        let refusal = |private| Detail::Connection(Parameters { private, ..Parameters::default() });
         let (phase, kind, status, detail) = match event {
-            CmEvent::Reply { endpoint, private, record } => {
-                entry.record = Some(record);
+            // The program has withdrawn its request.
+            Event::Reply { .. } if entry.phase == Phase::Closed => return None,
+            Event::Reply { endpoint, private } => {
+                entry.reply = Reply::Pending;
                 entry.aim_at(&self.agent, endpoint.qpn);
-                (Phase::Replied, Kind::ConnectResponse, 0, entry.meet(endpoint, private))
+                // A reply carries no retry count.
+                (Phase::Replied, Kind::ConnectResponse, 0, entry.meet(endpoint, 0, private))
             }
             // The program's reject crossed it.
-            CmEvent::Established(_) if entry.phase == Phase::Closed => return None,
-            CmEvent::Established(record) => {
-                entry.record = Some(record);
+            Event::Established if entry.phase == Phase::Closed => return None,
+            Event::Established => {
                 let phase = if entry.phase == Phase::Accepted { Phase::Established } else { entry.phase };
                 (phase, Kind::Established, 0, Detail::None)
             }
             // It crossed the RTU, and the program has been told that it is connected.
-            CmEvent::Rejected { .. } | CmEvent::Unreachable
+            Event::Rejected { .. } | Event::Unreachable
                 if matches!(entry.phase, Phase::Established | Phase::Disconnecting) =>
             {
                 self.close(handle);
                 return None;
             }
-            CmEvent::Rejected { reason, private } => {
-                let detail = Detail::Connection(Parameters { private, ..Parameters::default() });
-                (Phase::Closed, Kind::Rejected, reason.into(), detail)
+            Event::Rejected { reason, private } => (Phase::Closed, Kind::Rejected, reason.into(), refusal(private)),
+            Event::Failed { errno, private } => {
+                (Phase::Closed, iwarp::kind_of_failure(errno), -errno, refusal(private))
             }
-            CmEvent::Unreachable => (Phase::Closed, Kind::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None),
-            CmEvent::Disconnected => (Phase::Timewait, Kind::Disconnected, 0, Detail::None),
-            CmEvent::DisconnectUnanswered => {
+            Event::Unreachable => (Phase::Closed, Kind::Unreachable, -Errno::TIMEDOUT.raw_os_error(), Detail::None),
+            Event::Disconnected => (Phase::Timewait, Kind::Disconnected, 0, Detail::None),
+            Event::DisconnectUnanswered => {
                 let peer = entry.destination?;
                 report(
                     "rdma_disconnect",
@@ -114,52 +74,75 @@ impl Table {
                 );
                 return None;
             }
-            CmEvent::DisconnectTimedOut => {
+            Event::DisconnectTimedOut => {
                 (Phase::Timewait, Kind::Disconnected, -Errno::TIMEDOUT.raw_os_error(), Detail::None)
             }
-            CmEvent::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
-            CmEvent::LookupReply { status, qpn, qkey, private } => {
+            Event::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
+            Event::LookupReply { status, qpn, qkey, private } => {
                 let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
                 entry.aim_at(&self.agent, qpn);
                 let address = entry.address()?;
                 (Phase::Closed, kind, status.into(), Detail::Datagram { private, address, qpn, qkey })
             }
-            CmEvent::Answer(_) | CmEvent::Request { .. } => return None,
         };
-        entry.is_aborted |= entry.phase == Phase::Replied && phase == Phase::Closed;
-        let is_to_answer = entry.answers_disconnects && entry.phase == Phase::Established && phase == Phase::Timewait;
-        entry.phase = phase;
-        if is_to_answer {
-            self.call(handle, Call::Disconnect);
+        self.move_on(handle, phase, kind, status, detail)
+    }
+
+    pub(super) fn move_on(
+        &mut self,
+        handle: Handle,
+        phase: Phase,
+        kind: CmEventType,
+        status: i32,
+        detail: Detail,
+    ) -> Option<()> {
+        let entry = self.entries.get_mut(&handle)?;
+        match (std::mem::replace(&mut entry.phase, phase), phase) {
+            // As on Linux, a request has no events before it is accepted. `accept` fails instead.
+            (Phase::Requested, _) => return None,
+            (Phase::Replied, Phase::Closed) => entry.reply = Reply::Aborted,
+            (Phase::Established, Phase::Timewait) if entry.answers_disconnects => self.call(handle, Call::Disconnect),
+            _ => {}
         }
         self.raise(handle, kind, status, detail);
         Some(())
     }
 
     /// For a connection that the agent will say no more about.
-    fn close(&mut self, handle: Handle) {
-        self.handle(handle, CmEvent::Disconnected);
-        self.handle(handle, CmEvent::TimewaitExit);
+    pub(super) fn close(&mut self, handle: Handle) {
+        self.apply(handle, Event::Disconnected);
+        self.apply(handle, Event::TimewaitExit);
     }
 
-    pub(super) fn admit(&mut self, handle: Handle, listener: Handle, asked: ConnectRequest) -> Option<()> {
-        let (parent, is_iwarp) = (self.entries.get(&listener), self.has_socket(handle));
+    /// Gives a request an id and a place in its listener's backlog, or refuses it.
+    pub(super) fn admit(
+        &mut self,
+        backend: Backend,
+        handle: Handle,
+        listener: Handle,
+        asked: ConnectRequest,
+    ) -> Option<()> {
+        let parent = self.entries.get(&listener);
         let local = parent.map(|parent| match parent.source_ip().or(parent.node_gid) {
             Some(_) => parent.local.clone(),
-            None => parent.ports.with_address(asked.destination.ip(), Some(is_iwarp)).clone(),
+            None => parent.ports.with_address(asked.destination.ip(), Some(backend)).clone(),
         });
         let refusal = match parent.and_then(|parent| parent.backlog.as_ref()).zip(local.as_ref()) {
             None => Some(RejectReason::InvalidServiceId),
             Some((_, local)) if local.is_down() => Some(RejectReason::Timeout),
-            Some((backlog, _)) if backlog.waiting.len() >= MAX_QP => Some(RejectReason::NoResources),
-            Some((_, local)) => asked
-                .handshake
-                .filter(|asked| !is_iwarp && asked.path.mtu > local.port.mtu())
-                .map(|_| RejectReason::InvalidMtu),
+            Some((backlog, _)) if backlog.room == 0 && backlog.waiting.len() >= backend.most_waiting() => {
+                let (port, count) = (asked.destination.port(), backlog.waiting.len());
+                report(
+                    "rdma_listen",
+                    format_args!("a request for port {port} is refused, as {count} wait beyond the backlog already"),
+                );
+                Some(RejectReason::NoResources)
+            }
+            Some((_, local)) => (!backend.has_mtu_for(local, &asked)).then_some(RejectReason::InvalidMtu),
         };
         if let Some(reason) = refusal.or_else(|| self.injected_reject()) {
-            self.call(handle, Call::Reject { reason, private: Vec::new() });
-            self.call(handle, Call::Release);
+            backend.call(self, handle, Call::Reject { reason, private: Vec::new() });
+            backend.call(self, handle, Call::Release);
             return None;
         }
         let parent = self.entries.get_mut(&listener)?;
@@ -167,7 +150,8 @@ impl Table {
         entry.use_port(local?);
         (entry.family, entry.node_gid) = (parent.family, parent.node_gid);
         (entry.source, entry.destination) = with_scopes(&entry.local.port, asked.destination, asked.source);
-        (entry.phase, entry.has_connection, entry.traffic_class) = (Phase::Requested, true, parent.traffic_class);
+        (entry.phase, entry.has_connection) = (Phase::Requested, true);
+        entry.traffic_class = parent.options.traffic_class;
         (entry.listener, entry.withheld) = (Some(listener), Some(Vec::new()));
         let detail = match asked.handshake {
             Some(Handshake { transport, endpoint, path, retry_count }) => {
@@ -179,7 +163,7 @@ impl Table {
                 (entry.mtu, entry.flow_label, entry.traffic_class) = (path.mtu, path.flow_label, path.traffic_class);
                 (entry.ack_timeout, entry.retry_count) = (path.ack_timeout, retry_count);
                 entry.aim_at(&self.agent, endpoint.qpn);
-                entry.meet(endpoint, asked.private)
+                entry.meet(endpoint, retry_count, asked.private)
             }
             None => {
                 let (address, qpn, qkey) = Default::default();
@@ -221,31 +205,5 @@ impl Table {
         for event in entry.withheld.take().unwrap_or_default() {
             self.enqueue(handle, event);
         }
-    }
-
-    fn restore(&mut self, handle: Handle) -> Option<()> {
-        let entry = self.entries.get_mut(&handle)?;
-        match (entry.port_owner, entry.source) {
-            (PortOwner::Lease, Some(source)) => self.agent.renew(entry.space, source.port()),
-            (PortOwner::Agent, Some(source)) => {
-                let service = (entry.phase == Phase::Listening).then(|| entry.service());
-                self.agent.call(handle, Call::RestorePort(entry.binding(source), service));
-            }
-            _ => {}
-        }
-        match (entry.phase, entry.record) {
-            (Phase::Established, Some(record)) => {
-                let is_local = entry.node_gid.is_some() || self.process.is_local(record.peer);
-                self.call(handle, Call::RestoreConnection { record, is_local });
-            }
-            (Phase::Connecting | Phase::Replied | Phase::Requested | Phase::Accepted, _) => {
-                (entry.is_aborted, entry.phase) = (entry.phase == Phase::Replied, Phase::Closed);
-                self.raise(handle, CmEventType::Unreachable, AGENT_ENDED, Detail::None);
-            }
-            (Phase::Disconnecting, _) => self.close(handle),
-            (Phase::Timewait, _) => _ = self.handle(handle, CmEvent::TimewaitExit),
-            _ => {}
-        }
-        Some(())
     }
 }

@@ -3,11 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use super::backend::Backend;
 use super::route::{find_route, or_loopback};
 use crate::link::Links;
 use crate::port::Port;
 use crate::process::Process;
-use crate::settings::LinkKind;
 
 /// A port of one of this process's devices.
 #[derive(Clone)]
@@ -21,8 +21,8 @@ impl Local {
         &self.links.process
     }
 
-    pub fn is_iwarp(&self) -> bool {
-        self.port.link == LinkKind::Iwarp
+    pub fn backend(&self) -> Backend {
+        Backend::of(self.port.link)
     }
 
     /// Whether a fault has taken it down.
@@ -47,18 +47,18 @@ impl Ports {
         Self(devices.iter().flat_map(of_device).collect())
     }
 
-    pub fn on_iwarp(&self) -> impl Iterator<Item = &Local> {
-        self.0.iter().filter(|local| local.is_iwarp())
+    pub fn on(&self, backend: Backend) -> impl Iterator<Item = &Local> {
+        self.0.iter().filter(move |local| local.backend() == backend)
     }
 
     /// For an id that has no address yet. It is not on iWARP unless all are.
     pub fn first(&self) -> &Local {
-        self.0.iter().min_by_key(|local| local.is_iwarp()).unwrap_or(&self.0[0])
+        self.0.iter().min_by_key(|local| local.backend()).unwrap_or(&self.0[0])
     }
 
-    /// The port with this address, or else the first that is present. `is_iwarp` narrows the choice.
-    pub fn with_address(&self, ip: IpAddr, is_iwarp: Option<bool>) -> &Local {
-        let suited = self.0.iter().filter(|local| is_iwarp.is_none_or(|is_iwarp| is_iwarp == local.is_iwarp()));
+    /// The port with this address, or else the first that is present. `backend` narrows the choice.
+    pub fn with_address(&self, ip: IpAddr, backend: Option<Backend>) -> &Local {
+        let suited = self.0.iter().filter(|local| backend.is_none_or(|backend| backend == local.backend()));
         let rank =
             |local: &&Local| (self.0.len() > 1 && !local.has(ip.to_canonical()), local.process().arena.is_removed());
         suited.min_by_key(rank).unwrap_or(&self.0[0])

@@ -16,9 +16,8 @@ use super::entry::Phase;
 use super::manager::Manager;
 use super::route::{find_route, scope_of, with_scopes};
 use super::{Detail, Error, Result};
-use crate::error::{Error as VerbsError, NOT_ON_IWARP};
+use crate::error::Error as VerbsError;
 use crate::report::report;
-use crate::settings::LinkKind;
 
 /// The pause between two attempts is a part of the time waited so far, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
@@ -146,15 +145,8 @@ impl Manager {
         } else if let Some(own) = node_gid {
             // Whether a node has that GID is a question for the SA, which `resolve_route` asks.
             return Ok((own, port.mtu()));
-        } else if process.settings.link == LinkKind::Iwarp {
-            if to.is_multicast() {
-                return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
-            } else if process.settings.local_only && !to.is_loopback() {
-                return Err(Error::NoWire(to, VerbsError::LocalOnly));
-            }
-        } else if !to.is_multicast() && !process.stays_here(to.into()) && !process.settings.fabric.spans_hosts() {
-            local.links.open_roce().map_err(|error| Error::NoWire(to, error))?;
         }
+        local.backend().open_way_to(&local, to)?;
         let bound = Some(source.ip().to_canonical()).filter(|ip| !ip.is_unspecified());
         let (from, mtu) = find_route(port, bound, destination)?;
         if asks_neighbour && !to.is_multicast() && !port.is_local(to.into()) {

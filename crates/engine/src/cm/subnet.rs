@@ -75,17 +75,10 @@ impl Id {
         let [rate, lifetime] = [path::RATE, path::LIFETIME].map(|field| field.get(&record) as u8);
         self.with_entry(|entry| {
             entry.subnet = Some(SubnetPath { from: node.address, to, rate, lifetime });
-            if !entry.keeps_ack_timeout {
-                // There and back, and the time that an adapter may take to answer, rounded as Linux does.
-                entry.ack_timeout = (lifetime + 1).clamp(ADAPTER_DELAY + 1, 31);
-            }
             Ok(true)
         })
     }
 }
-
-/// 0.27 s, as a power of two of 4.096 µs: a peer here answers only when it is scheduled.
-const ADAPTER_DELAY: u8 = 16;
 
 /// A membership that the SA has granted. Dropping it leaves the group.
 pub(super) struct Join {

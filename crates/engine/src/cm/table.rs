@@ -13,8 +13,6 @@ use super::{Detail, Error, Result};
 use crate::event_fd::EventFd;
 use crate::faults::Injector;
 use crate::process::Process;
-use crate::report::report;
-use crate::settings::LinkKind;
 
 pub(super) struct Query {
     pub call: Call,
@@ -23,7 +21,6 @@ pub(super) struct Query {
 
 pub(super) struct Table {
     pub agent: CmClient,
-    pub link: LinkKind,
     pub process: Arc<Process>,
     pub injector: Arc<Injector>,
     /// Present on iWARP, once an id has been bound.
@@ -47,7 +44,6 @@ impl Table {
     pub fn new(process: &Arc<Process>, injector: &Arc<Injector>) -> crate::error::Result<Self> {
         Ok(Self {
             agent: process.agent()?.cm_client(),
-            link: process.settings.link,
             process: process.clone(),
             injector: injector.clone(),
             sockets: None,
@@ -70,10 +66,8 @@ impl Table {
     }
 
     pub fn call(&mut self, handle: Handle, call: Call) {
-        if self.link == LinkKind::Iwarp || self.has_socket(handle) {
-            self.call_tcp(handle, call);
-        } else if !self.agent.call(handle, call) {
-            report("agent", agent::NO_ANSWER);
+        if let Some(entry) = self.entries.get(&handle) {
+            entry.backend().call(self, handle, call);
         }
     }
 

@@ -33,7 +33,7 @@ impl Tables {
                 Notice::Cm(handle, event) => {
                     // A peer's last acknowledgements left before its disconnect, but that came through the agent and may
                     // have passed them. A program that heard of it first would flush requests that have succeeded.
-                    if matches!(event, agent::cm::CmEvent::Disconnected) {
+                    if matches!(event, agent::cm::CmNotice::Event(agent::cm::Event::Disconnected, _)) {
                         self.cm.links_of(handle).and_then(|links| links.roce()).inspect(|endpoint| endpoint.catch_up());
                     }
                     self.cm.handle(handle, event);

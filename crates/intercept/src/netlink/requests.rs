@@ -55,8 +55,8 @@ fn failed(error: engine::Error) -> Errno {
 
 /// The attributes of each message of the answer. A request that names no device or port is for each.
 pub fn serve(request: &Request<'_>, describe: Describe) -> Result<Vec<Attributes>, Errno> {
-    let (command, index) = (request.kind & ((1 << COMMAND_BITS) - 1), request.u32(DEV_INDEX));
-    if request.kind >> COMMAND_BITS != NLDEV {
+    let (command, index) = (request.kind() & ((1 << COMMAND_BITS) - 1), request.u32(DEV_INDEX));
+    if request.kind() >> COMMAND_BITS != NLDEV {
         return Err(Errno::OPNOTSUPP);
     } else if command == SYS_GET {
         // Every network namespace sees the devices, and a fork leaves registered memory with the parent.

@@ -124,6 +124,9 @@ impl Cm {
             State::SidrSent => self.bookkeeping.enter(connection, State::Closed),
             _ => {}
         }
+        if connection.state == State::Closed && connection.deadline.is_some() {
+            self.linger(id);
+        }
         self.remove_if_finished(id);
     }
 

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use wire::Gid;
-use wire::cm::{Body, CommId, DecodeError, Message, RejectReason, ServiceId, Subject};
+use wire::cm::{Body, CommId, DecodeError, Message, RejectReason, ServiceId, Subject, limit};
 
 use super::table::{Bookkeeping, Connection, coded_time, rej};
-use super::{Cm, Event, State, Transmit};
+use super::{Cm, Event, Request, State, Transmit};
 
 /// The time that an MRA asks for: 69 s.
 const SERVICE_TIMEOUT: u8 = 24;
@@ -49,8 +49,8 @@ impl Cm {
         {
             connection.peer_id = message.sender;
             self.bookkeeping.close_with_reply(now, connection, rej(Subject::Rep, RejectReason::StaleConnection));
-            let reason = RejectReason::StaleConnection as u16;
-            self.bookkeeping.report(connection, Event::Rejected { reason, private: wire::cm::PrivateData::EMPTY });
+            let (reason, private) = (RejectReason::StaleConnection as u16, vec![0; limit::REJ]);
+            self.bookkeeping.report(connection, Event::Rejected { reason, private });
             let _ = self.disconnect(now, stale);
             return None;
         }
@@ -75,12 +75,13 @@ impl Cm {
                 connection.adopt(&req);
                 connection.peer_qp = Some(key);
                 bookkeeping.by_peer_qp.insert(key, connection.id);
-                bookkeeping.report(connection, Event::Request(req));
+                bookkeeping.requests.push_back((connection.id, Request::Connection(req)));
                 None
             }
             Body::SidrReq { service, private } => {
                 let (connection, bookkeeping) = self.open_passive(State::SidrReceived, peer, local, service, message);
-                bookkeeping.report(connection, Event::Lookup { source: peer, destination: local, service, private });
+                let request = Request::Lookup { source: peer, destination: local, service, private };
+                bookkeeping.requests.push_back((connection.id, request));
                 None
             }
             Body::Rep { .. } => Some(rej(Subject::Rep, RejectReason::InvalidCommId)),
@@ -124,7 +125,7 @@ impl Bookkeeping {
                 (connection.peer_id, connection.peer_qp) = (message.sender, Some(key));
                 self.by_peer_qp.insert(key, connection.id);
                 self.enter(connection, RepReceived);
-                self.report(connection, Event::Reply { endpoint, private });
+                self.report(connection, Event::Reply { endpoint, private: private.0.into() });
             }
             (Body::Mra { subject: Subject::Req, service_timeout }, ReqSent)
             | (Body::Mra { subject: Subject::Rep, service_timeout }, RepSent) => {
@@ -132,7 +133,7 @@ impl Bookkeeping {
             }
             (Body::Rtu, RepSent) => self.establish_passive(connection),
             (Body::Rej { reason, private, .. }, ReqSent | ReqReceived | RepSent | RepReceived) => {
-                self.close(now, connection, Event::Rejected { reason, private });
+                self.close(now, connection, Event::Rejected { reason, private: private.0.into() });
             }
             (Body::Rej { .. }, Established | DreqSent) | (Body::Drep, DreqSent) => {
                 self.close(now, connection, Event::Disconnected);
@@ -152,7 +153,7 @@ impl Bookkeeping {
             }
             (Body::Dreq { .. }, Timewait | Closed) => return Some(Body::Drep),
             (Body::SidrRep { status, qpn, qkey, private, .. }, SidrSent) => {
-                self.close(now, connection, Event::LookupReply { status, qpn, qkey, private });
+                self.close(now, connection, Event::LookupReply { status, qpn, qkey, private: private.0.into() });
             }
             _ => {}
         }

@@ -1,8 +1,8 @@
 //! The InfiniBand connection manager: every connection of one host, on both the active and the passive side.
 //!
-//! It knows nothing of ports or queue pairs' states. After any call, drain [`Cm::poll_transmit`] and
-//! [`Cm::poll_event`], and call [`Cm::handle_timeout`] at [`Cm::poll_timeout`]. A MAD for this host goes straight back
-//! into [`Cm::handle_mad`]. Every id, whether returned by a call or announced by an event, lives until [`Cm::release`].
+//! It knows nothing of ports or queue pairs' states. After any call, drain [`Cm::poll_request`], [`Cm::poll_event`]
+//! and [`Cm::poll_transmit`], and call [`Cm::handle_timeout`] at [`Cm::poll_timeout`]. A MAD for this host goes straight
+//! back into [`Cm::handle_mad`]. Every id, whether a call returned it or a request brought it, lives until [`Cm::release`].
 
 mod calls;
 mod incoming;
@@ -12,6 +12,7 @@ mod table;
 use std::time::Duration;
 
 pub use record::Record;
+use serde::{Deserialize, Serialize};
 pub use table::Cm;
 use wire::cm::{CommId, Endpoint, PrivateData, Req, ServiceId, TooLong, limit};
 use wire::mad::Mad;
@@ -19,6 +20,9 @@ use wire::{Gid, Qpn};
 
 /// How long a closed connection stays in the timewait state.
 pub const TIMEWAIT: Duration = Duration::from_millis(500);
+/// How many released ids are kept to repeat their final answer. Beyond that the oldest is forgotten, so that requests which
+/// are refused cost no more memory however fast they come. If its answer was lost, its request counts as a new one.
+pub const MAX_LINGERING: usize = 32_768;
 
 /// A MAD for the caller to carry.
 #[derive(Clone, Debug)]
@@ -28,20 +32,33 @@ pub struct Transmit {
     pub mad: Mad,
 }
 
+/// What a new id asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Answer with [`Cm::accept`] or [`Cm::reject`].
+    Connection(Req),
+    /// A datagram service's address. Answer with [`Cm::accept_lookup`] or [`Cm::reject`].
+    Lookup { source: Gid, destination: Gid, service: ServiceId, private: PrivateData<{ limit::SIDR_REQ }> },
+}
+
+/// What happens to a connection or a lookup. It reaches the id's process as it is, and iWARP's handshakes raise it too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// A new id. Answer with [`Cm::accept`] or [`Cm::reject`].
-    Request(Req),
     /// The peer accepted. Ready the queue pair, then [`Cm::establish`]; or [`Cm::reject`].
     Reply {
         endpoint: Endpoint,
-        private: PrivateData<{ limit::REP }>,
+        private: Vec<u8>,
     },
     /// On the passive side only: the active side is established by its own call.
     Established,
     Rejected {
         reason: u16,
-        private: PrivateData<{ limit::REJ }>,
+        private: Vec<u8>,
+    },
+    /// On iWARP, which has no reject reasons, every handshake that fails ends in this.
+    Failed {
+        errno: i32,
+        private: Vec<u8>,
     },
     /// The handshake ran out of retries.
     Unreachable,
@@ -53,19 +70,12 @@ pub enum Event {
     DisconnectTimedOut,
     /// Comes [`TIMEWAIT`] after this side has finished disconnecting.
     TimewaitExit,
-    /// A new id that asks for a datagram service. Answer with [`Cm::accept_lookup`] or [`Cm::reject`].
-    Lookup {
-        source: Gid,
-        destination: Gid,
-        service: ServiceId,
-        private: PrivateData<{ limit::SIDR_REQ }>,
-    },
     /// `status` is the number of a [`wire::cm::SidrStatus`].
     LookupReply {
         status: u8,
         qpn: Qpn,
         qkey: u32,
-        private: PrivateData<{ limit::SIDR_REP }>,
+        private: Vec<u8>,
     },
 }
 

@@ -7,7 +7,7 @@ use wire::cm::{Body, CommId, Endpoint, Message, PrivateData, RejectReason, Req, 
 use wire::mad::Mad;
 use wire::{Gid, Qpn};
 
-use super::{Event, State, TIMEWAIT, Transmit};
+use super::{Event, MAX_LINGERING, Request, State, TIMEWAIT, Transmit};
 
 /// A peer's queue pair: host, device and number. The flag tells apart the two ends of a connection within one device,
 /// which programs that bring their own queue pairs may number alike.
@@ -70,6 +70,7 @@ pub(super) struct Bookkeeping {
     pub by_peer_qp: HashMap<QpKey, CommId>,
     timers: BTreeSet<(Instant, CommId)>,
     pub transmits: VecDeque<Transmit>,
+    pub requests: VecDeque<(CommId, Request)>,
     pub events: VecDeque<(CommId, Event)>,
 }
 
@@ -182,17 +183,28 @@ impl Bookkeeping {
 pub struct Cm {
     pub(super) connections: HashMap<CommId, Connection>,
     pub(super) bookkeeping: Bookkeeping,
+    /// The ids that were last released while closed, oldest first. Most have been forgotten since.
+    lingering: VecDeque<CommId>,
     last_id: u32,
 }
 
 impl Cm {
     /// Ids count up from `seed`. Make it random, so that peers do not take a restarted host's requests for duplicates.
     pub fn new(seed: u32) -> Self {
-        Self { connections: HashMap::new(), bookkeeping: Bookkeeping::default(), last_id: seed }
+        Self {
+            connections: HashMap::new(),
+            bookkeeping: Bookkeeping::default(),
+            lingering: VecDeque::new(),
+            last_id: seed,
+        }
     }
 
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.bookkeeping.transmits.pop_front()
+    }
+
+    pub fn poll_request(&mut self) -> Option<(CommId, Request)> {
+        self.bookkeeping.requests.pop_front()
     }
 
     pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
@@ -230,7 +242,11 @@ impl Cm {
         })
     }
 
-    /// Whether every id has been released and has finished with its peer.
+    /// How many ids have yet to be released or to finish with their peers.
+    pub fn len(&self) -> usize {
+        self.connections.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.connections.is_empty()
     }
@@ -279,6 +295,19 @@ impl Cm {
             released: false,
         };
         (self.connections.entry(id).or_insert(connection), &mut self.bookkeeping)
+    }
+
+    /// Counts a closed id that is kept only for its peer's sake.
+    pub(super) fn linger(&mut self, id: CommId) {
+        self.lingering.push_back(id);
+        if self.lingering.len() > MAX_LINGERING
+            && let Some(oldest) = self.lingering.pop_front()
+            && let Some(connection) = self.connections.get_mut(&oldest)
+            && connection.state == State::Closed
+        {
+            self.bookkeeping.enter(connection, State::Closed);
+            self.remove_if_finished(oldest);
+        }
     }
 
     /// Forgets a connection that neither the caller nor the peer needs.

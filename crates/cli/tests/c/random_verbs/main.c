@@ -1,8 +1,8 @@
 /*
- * Makes random verbs calls, valid and invalid, on the first device, and prints every result. A seed gives the same calls on
- * any device, and a trial starts from new objects, so the lines of two devices can be compared one by one.
+ * Makes random calls of verbs or of rdma_cm, valid and invalid, on the first device, and prints every result. A seed gives the
+ * same calls on any device, and a trial starts from new objects, so the lines of two devices can be compared one by one.
  *
- *   random_verbs SETTLE_MICROSECONDS SEED...
+ *   random_verbs verbs|rdma_cm SETTLE_MICROSECONDS SEED[.TRIAL]...
  */
 #include <fcntl.h>
 #include <unistd.h>
@@ -16,7 +16,7 @@ struct ibv_device_attr device;
 struct ibv_port_attr port;
 struct ibv_ah_attr loopback;
 static uint64_t generator;
-static unsigned settle_microseconds;
+unsigned settle_microseconds;
 
 void give_up(const char *what)
 {
@@ -90,17 +90,20 @@ static void open_device(void)
 
 int main(int argc, char **argv)
 {
-    NEED(argc > 2);
-    settle_microseconds = atoi(argv[1]);
+    NEED(argc > 3);
+    bool tries_ids = !strcmp(argv[1], "rdma_cm");
+    settle_microseconds = atoi(argv[2]);
     open_device();
-    for (char **seed = argv + 2; *seed; seed++) {
-        for (int trial = 0; trial < TRIALS; trial++) {
-            generator = (uint64_t)atoi(*seed) << 32 | trial;
-            printf("%s.%d", *seed, trial);
-            (trial % 2 ? try_calls : try_requests)();
+    for (char **word = argv + 3; *word; word++) {
+        int seed, first = 0, count = sscanf(*word, "%d.%d", &seed, &first) == 2 ? 1 : TRIALS;
+        for (int trial = first; trial < first + count; trial++) {
+            generator = (uint64_t)seed << 32 | trial;
+            printf("%d.%d", seed, trial);
+            (tries_ids ? try_ids : trial % 2 ? try_calls : try_requests)();
             putchar('\n');
         }
         fflush(stdout);
     }
+    wait_for_clearing();
     return 0;
 }

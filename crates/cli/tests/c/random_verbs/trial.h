@@ -25,6 +25,7 @@ extern struct ibv_device_attr device;
 extern struct ibv_port_attr port;
 /* Leads back to this port. */
 extern struct ibv_ah_attr loopback;
+extern unsigned settle_microseconds;
 
 __attribute__((noreturn)) void give_up(const char *what);
 uint32_t below(uint32_t limit);
@@ -42,3 +43,6 @@ void settle(void);
 
 void try_requests(void);
 void try_calls(void);
+void try_ids(void);
+/* Returns once the ids of all trials have been destroyed. */
+void wait_for_clearing(void);

@@ -5,22 +5,22 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use agent::cm::{Call, ConnectRequest, Handle};
-use mio::Interest;
+use agent::cm::{Call, ConnectRequest, Event, Family, Handle};
 use proto::iwarp::{Depths, negotiate};
 use rustix::io::Errno;
+use sys::epoll::Interest;
 use sys::tcp::Socket;
 use verbs::Transport;
-use wire::cm::{CmEventType, Endpoint};
+use wire::cm::Endpoint;
 
-use super::{Dial, Sockets, Stage};
-use crate::cm::entry::{Entry, Phase, PortOwner};
+use super::{Dial, Sockets, Stage, unsupported};
+use crate::cm::backend::Backend;
+use crate::cm::entry::{Entry, PortOwner};
 use crate::cm::manager::Manager;
 use crate::cm::route::or_loopback;
 use crate::cm::table::Table;
-use crate::cm::{Detail, Error, Id, Parameters, Result};
+use crate::cm::{Error, Id, Result};
 use crate::error::Error as VerbsError;
-use crate::error::NOT_ON_IWARP;
 use crate::link::Owner;
 use crate::link::iwarp::{self, Handover};
 
@@ -35,7 +35,7 @@ fn refusal(address: SocketAddr) -> impl Fn(Errno) -> Error {
 impl Id {
     pub(in crate::cm) fn bind_tcp(&self, address: SocketAddr) -> Result<()> {
         if self.with_entry(|entry| Ok(entry.transport))? != Transport::Rc {
-            return Err(VerbsError::Unsupported(NOT_ON_IWARP).into());
+            return Err(unsupported());
         }
         let port = self.open_socket(address)?;
         self.with_entry(|entry| {
@@ -73,12 +73,13 @@ impl Id {
     pub(in crate::cm) fn listen_tcp(&self, address: SocketAddr) -> Result<()> {
         self.with(|table| {
             let entry = table.entry(self.handle)?;
-            let traffic_class = entry.traffic_class;
+            let traffic_class = entry.options.traffic_class;
             let is_narrowed =
                 entry.is_iwarp_local_only() && address.ip().is_unspecified() && (address.is_ipv4() || !entry.ipv6_only);
-            let mut of_further_ports = Vec::from_iter(entry.ports.on_iwarp().flat_map(|local| local.port.ips()));
+            let mut of_further_ports =
+                Vec::from_iter(entry.ports.on(Backend::Iwarp).flat_map(|local| local.port.ips()));
             of_further_ports.retain(|&ip| is_narrowed && ip.is_ipv4() && ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
-            let Some(Sockets { stages, registry, .. }) = &mut table.sockets else { return Err(Error::Destroyed) };
+            let Some(Sockets { stages, epoll, .. }) = &mut table.sockets else { return Err(Error::Destroyed) };
             let Some(Stage::Bound(first, further)) = stages.get_mut(&self.handle) else { return Err(Error::Destroyed) };
             of_further_ports
                 .retain(|&ip| further.iter().all(|socket| socket.address().is_ok_and(|its| its.ip() != ip)));
@@ -88,10 +89,26 @@ impl Id {
             let listen = |socket: &Socket| {
                 socket.set_traffic_class(traffic_class)?;
                 socket.listen()?;
-                socket.watch(registry, self.handle.0, Interest::READABLE)
+                epoll.watch(socket, self.handle.0, Interest::Input)
             };
             further.iter().chain([&*first]).try_for_each(listen).map_err(refusal(address))
         })
+    }
+
+    /// Runs `listen`, which is the agent's. An id on the wildcard then hears the process's iWARP devices as well.
+    pub(in crate::cm) fn with_iwarp_listening_too(
+        &self,
+        address: SocketAddr,
+        listen: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let hears_iwarp = self.with_entry(|entry| {
+            let is_for_all =
+                entry.source_ip().is_none() && entry.family == Family::Ip && entry.transport == Transport::Rc;
+            Ok(is_for_all && entry.ports.on(Backend::Iwarp).next().is_some())
+        })?;
+        let opened =
+            if hears_iwarp { self.open_socket(address).and_then(|_| self.listen_tcp(address)) } else { Ok(()) };
+        opened.and_then(|()| listen()).inspect_err(|_| self.manager.with(|table| table.close_socket(self.handle)))
     }
 
     /// Gives the connection to the id's queue pair, if its handshake has reached that point. The queue pair must be
@@ -137,13 +154,18 @@ impl Manager {
 
 impl Entry {
     fn is_iwarp_local_only(&self) -> bool {
-        self.ports.on_iwarp().any(|local| local.process().settings.local_only)
+        self.ports.on(Backend::Iwarp).any(|local| local.process().settings.local_only)
     }
 }
 
 impl Table {
-    pub(in crate::cm) fn has_socket(&self, handle: Handle) -> bool {
+    fn has_socket(&self, handle: Handle) -> bool {
         self.sockets.as_ref().is_some_and(|sockets| sockets.stages.contains_key(&handle))
+    }
+
+    /// An id of either back end may have one.
+    pub(in crate::cm) fn close_socket(&mut self, handle: Handle) {
+        self.call_tcp(handle, Call::Release);
     }
 
     pub(in crate::cm) fn call_tcp(&mut self, handle: Handle, call: Call) -> Option<()> {
@@ -170,7 +192,7 @@ impl Table {
             (Call::Accept { endpoint, private }, Stage::Requested(socket, request)) => {
                 let _ = socket.send(&negotiate::accept(&request, newest, depths(endpoint), &private).0.encode());
                 sockets.stages.insert(handle, Stage::Open(Arc::downgrade(&socket)));
-                self.announce(handle, Phase::Established, CmEventType::Established, 0, Detail::None);
+                self.apply(handle, Event::Established);
             }
             (Call::Establish, Stage::Replied(socket, _)) => {
                 sockets.stages.insert(handle, Stage::Open(Arc::downgrade(&socket)));
@@ -181,26 +203,11 @@ impl Table {
             }
             (Call::Disconnect | Call::Release, Stage::Open(socket)) => {
                 socket.upgrade().inspect(|socket| socket.finish());
-                let detail = Detail::Connection(Parameters::default());
-                self.announce(handle, Phase::Timewait, CmEventType::Disconnected, 0, detail);
+                self.apply(handle, Event::Disconnected);
             }
             (Call::Reject { .. } | Call::Release, _) => {}
             (_, stage) => _ = sockets.stages.insert(handle, stage),
         }
         Some(())
-    }
-
-    pub(in crate::cm) fn announce(
-        &mut self,
-        handle: Handle,
-        phase: Phase,
-        kind: CmEventType,
-        status: i32,
-        detail: Detail,
-    ) {
-        if let Some(entry) = self.entries.get_mut(&handle) {
-            entry.phase = phase;
-            self.raise(handle, kind, status, detail);
-        }
     }
 }

@@ -2,36 +2,32 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agent::cm::{ConnectRequest, Handle, Handshake};
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Token};
+use agent::cm::{ConnectRequest, Event, Handle, Handshake};
 use proto::iwarp::Depths;
 use proto::iwarp::negotiate::{self, Mismatch};
 use rustix::io::Errno;
-use sys::Poller;
+use sys::epoll::{Epoll, Interest};
 use sys::tcp::Socket;
 use verbs::limits::MAX_RD_ATOMIC;
-use wire::cm::{self, CmEventType, Endpoint};
+use wire::cm::{self, Endpoint};
 use wire::iwarp::{Frame, FrameError, Role};
 
-use super::{Dial, Sockets, Stage};
+use super::{Dial, Sockets, Stage, kind_of_failure};
 use crate::capture::stream::tapped;
-use crate::cm::entry::Phase;
+use crate::cm::backend::Backend;
 use crate::cm::manager::Manager;
 use crate::cm::table::Table;
-use crate::cm::{Detail, Parameters};
 use crate::error::Error;
 use crate::error::Result;
 use crate::event_fd::EventFd;
 use crate::report::report;
 
 /// No id has this number.
-const WAKER: Token = Token(0);
+const WAKER: u64 = 0;
 /// Programs such as perftest tell their peer to connect just before they listen, so a refusal is final only after this.
 const GRACE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(10);
@@ -87,18 +83,13 @@ impl Sockets {
     /// The caller holds the table's lock until it has put the result there.
     pub(super) fn start(manager: &Arc<Manager>) -> Result<Self> {
         let waker = EventFd::new()?;
-        let make = |poll: Poller| {
-            poll.registry().register(&mut SourceFd(&waker.as_fd().as_raw_fd()), WAKER, Interest::READABLE)?;
-            Ok((poll.registry().try_clone()?, poll))
-        };
-        let (registry, mut poll) = Poller::new().and_then(make).map_err(Error::system("make an epoll descriptor"))?;
-        let (its_manager, mut events, mut timeout) = (manager.clone(), Events::with_capacity(64), None);
+        let epoll =
+            Epoll::new().and_then(|epoll| epoll.watch(&waker, WAKER, Interest::Input).map(|()| Arc::new(epoll)));
+        let epoll = epoll.map_err(Error::system("make an epoll descriptor"))?;
+        let (its_manager, its_epoll, mut events, mut timeout) = (manager.clone(), epoll.clone(), Vec::new(), None);
         let run = move || {
-            loop {
-                if poll.poll(&mut events, timeout).is_err_and(|error| error.kind() != io::ErrorKind::Interrupted) {
-                    return;
-                }
-                let ready = events.iter().map(|event| Handle(event.token().0 as u64));
+            while its_epoll.wait(&mut events, timeout).is_ok() {
+                let ready = events.iter().map(|event| Handle(event.token));
                 let serve = || its_manager.with(|table| table.sockets.is_some().then(|| table.serve(ready)));
                 let Some(next) = catch_unwind(AssertUnwindSafe(serve)).unwrap_or(Some(Some(PAUSE))) else { return };
                 timeout = next;
@@ -107,7 +98,7 @@ impl Sockets {
         let thread = sys::spawn_thread("softfabric-mpa", run).map_err(Error::system("start a thread"))?;
         let ((stages, deadlines, incoming), settings) = (Default::default(), &manager.process.settings);
         let (newest_revision, timeout) = (settings.mpa_revision, settings.mpa_timeout);
-        Ok(Self { registry, waker, thread, stages, deadlines, incoming, newest_revision, timeout })
+        Ok(Self { epoll, waker, thread, stages, deadlines, incoming, newest_revision, timeout })
     }
 
     /// It must have been taken out of the table, which is what tells the thread to end.
@@ -128,7 +119,8 @@ impl Sockets {
     /// Returns whether there was one.
     fn drop_oldest_incoming(&mut self) -> bool {
         while let Some(oldest) = self.incoming.pop_front() {
-            if let Some(&Stage::Incoming { peer, .. }) = self.stages.get(&oldest) {
+            if let Some(&Stage::Incoming { peer, deadline, .. }) = self.stages.get(&oldest) {
+                self.deadlines.remove(&(deadline, oldest.0));
                 self.stages.remove(&oldest);
                 report_dropped(peer, HandshakeError::Crowded);
                 return true;
@@ -175,8 +167,7 @@ impl Table {
             let (handle, sockets) = (Handle(self.next_number()), self.sockets.as_mut()?);
             let Stage::Bound(first, further) = sockets.stages.get(&listener)? else { return None };
             let accepted = further.iter().chain([first]).find_map(|socket| socket.accept().transpose())?;
-            let watched =
-                accepted.and_then(|new| new.0.watch(&sockets.registry, handle.0, Interest::READABLE).map(|()| new));
+            let watched = accepted.and_then(|new| sockets.epoll.watch(&new.0, handle.0, Interest::Input).map(|()| new));
             let (socket, peer) = match watched {
                 Ok((socket, peer)) => (tapped(socket, self.process.own.capture.as_ref(), peer, false), plain(peer)),
                 Err(Errno::CONNABORTED) => continue,
@@ -210,8 +201,11 @@ impl Table {
         let outcome = read_frame(socket, Role::Request, input)
             .transpose()
             .or((*deadline <= Instant::now()).then_some(Err(HandshakeError::Silent(sockets.timeout))))?;
-        let Stage::Incoming { socket, listener, peer, .. } = sockets.stages.remove(&handle)? else { return None };
-        socket.unwatch(&sockets.registry);
+        let Stage::Incoming { socket, listener, peer, deadline, .. } = sockets.stages.remove(&handle)? else {
+            return None;
+        };
+        sockets.deadlines.remove(&(deadline, handle.0));
+        sockets.epoll.unwatch(&socket);
         let request = outcome.map_err(|error| report_dropped(peer, error)).ok()?;
         if let Err(mismatch) = negotiate::check(&request) {
             let _ = socket.send(&negotiate::reject(&request, sockets.newest_revision, &[]).encode());
@@ -232,16 +226,16 @@ impl Table {
             private: request.private.clone(),
         };
         sockets.stages.insert(handle, Stage::Requested(Arc::new(socket), request));
-        self.admit(handle, listener, asked)
+        self.admit(Backend::Iwarp, handle, listener, asked)
     }
 
     /// Begins an attempt to connect.
     pub(super) fn dial(&mut self, handle: Handle, mut dial: Dial) -> Option<()> {
-        let (sockets, traffic_class) = (self.sockets.as_mut()?, self.entries.get(&handle)?.traffic_class);
+        let (sockets, traffic_class) = (self.sockets.as_mut()?, self.entries.get(&handle)?.options.traffic_class);
         let begun = dial.socket.take().map_or_else(|| Socket::bind(dial.source, false), Ok).and_then(|socket| {
             socket.set_traffic_class(traffic_class)?;
             socket.connect(dial.destination)?;
-            socket.watch(&sockets.registry, handle.0, Interest::WRITABLE).map(|()| socket)
+            sockets.epoll.watch(&socket, handle.0, Interest::Room).map(|()| socket)
         });
         match begun {
             Ok(socket) => {
@@ -260,7 +254,7 @@ impl Table {
                 && socket.send(&negotiate::request(dial.revision, dial.depths, &dial.private).encode())? != 0
             {
                 dial.has_asked = true;
-                socket.watch(&sockets.registry, handle.0, Interest::READABLE)?;
+                sockets.epoll.watch(&socket, handle.0, Interest::Input)?;
             }
             match read_frame(&socket, Role::Reply, &mut dial.input)? {
                 None if dial.began.elapsed() >= sockets.timeout => Err(HandshakeError::Silent(sockets.timeout)),
@@ -273,18 +267,16 @@ impl Table {
             sockets.stages.insert(handle, Stage::Dialling(Dial { socket: Some(socket), ..dial }));
             return None;
         };
-        socket.unwatch(&sockets.registry);
+        sockets.epoll.unwatch(&socket);
         match outcome {
             Ok((Some(negotiated), reply)) => {
                 sockets.stages.insert(handle, Stage::Replied(Arc::new(socket), negotiated));
                 let mirrored = Depths { ird: negotiated.depths.ord, ord: negotiated.depths.ird };
-                let detail = self.entries.get_mut(&handle)?.meet(endpoint(mirrored), reply.private);
-                self.announce(handle, Phase::Replied, CmEventType::ConnectResponse, 0, detail);
+                self.apply(handle, Event::Reply { endpoint: endpoint(mirrored), private: reply.private });
             }
             Ok((None, Frame { mut private, .. })) => {
                 private.truncate(negotiate::MAX_PRIVATE);
-                let detail = Detail::Connection(Parameters { private, ..Parameters::default() });
-                self.fail(handle, CmEventType::Rejected, Errno::CONNREFUSED, detail, &"the peer's program refused");
+                self.fail(handle, Errno::CONNREFUSED, private, &"the peer's program refused");
             }
             Err(error) => {
                 socket.reset_on_close();
@@ -295,17 +287,11 @@ impl Table {
     }
 
     fn retry_or_fail(&mut self, handle: Handle, mut dial: Dial, error: HandshakeError) -> Option<()> {
-        let (kind, errno) = match error {
-            HandshakeError::Tcp(Errno::CONNREFUSED) => (CmEventType::Rejected, Errno::CONNREFUSED),
-            HandshakeError::Closed | HandshakeError::Tcp(Errno::CONNRESET | Errno::PIPE) => {
-                (CmEventType::Rejected, Errno::CONNRESET)
-            }
-            HandshakeError::Silent(_) => (CmEventType::Unreachable, Errno::TIMEDOUT),
-            HandshakeError::Tcp(errno @ (Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)) => {
-                (CmEventType::Unreachable, errno)
-            }
-            HandshakeError::Tcp(errno) => (CmEventType::ConnectError, errno),
-            _ => (CmEventType::ConnectError, Errno::PROTO),
+        let errno = match error {
+            HandshakeError::Closed | HandshakeError::Tcp(Errno::PIPE) => Errno::CONNRESET,
+            HandshakeError::Silent(_) => Errno::TIMEDOUT,
+            HandshakeError::Tcp(errno) => errno,
+            _ => Errno::PROTO,
         };
         // A peer that knows only revision 1 may answer a newer request by closing.
         let falls_back = errno == Errno::CONNRESET && dial.revision > 1 && dial.input.is_empty();
@@ -320,23 +306,15 @@ impl Table {
         }
         let why: &dyn std::fmt::Display =
             if errno == Errno::CONNREFUSED { &"Nobody listens on that TCP port" } else { &error };
-        self.fail(handle, kind, errno, Detail::None, why)
+        self.fail(handle, errno, Vec::new(), why)
     }
 
-    fn fail(
-        &mut self,
-        handle: Handle,
-        kind: CmEventType,
-        errno: Errno,
-        detail: Detail,
-        why: &dyn std::fmt::Display,
-    ) -> Option<()> {
-        let (peer, status) = (self.entries.get(&handle)?.destination?, -errno.raw_os_error());
+    fn fail(&mut self, handle: Handle, errno: Errno, private: Vec<u8>, why: &dyn std::fmt::Display) -> Option<()> {
+        let (peer, errno) = (self.entries.get(&handle)?.destination?, errno.raw_os_error());
         report(
-            wire::Code::name(kind),
-            format_args!("{peer}: status {status} is a negative errno, as always on iWARP. {why}"),
+            wire::Code::name(kind_of_failure(errno)),
+            format_args!("{peer}: status -{errno} is a negative errno, as always on iWARP. {why}"),
         );
-        self.announce(handle, Phase::Closed, kind, status, detail);
-        Some(())
+        self.apply(handle, Event::Failed { errno, private })
     }
 }

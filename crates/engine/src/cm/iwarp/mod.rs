@@ -7,19 +7,26 @@ mod calls;
 mod handshakes;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use agent::cm::Handle;
-use mio::Registry;
+use agent::cm::{Event, Handle};
 use proto::iwarp::{Depths, Negotiated};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use sys::epoll::Epoll;
 use sys::tcp::Socket;
+use wire::cm::CmEventType;
 use wire::iwarp::Frame;
+
+use super::ports::Local;
+use super::{Error, Result};
+use crate::error::{Error as VerbsError, NOT_ON_IWARP};
 
 /// The sockets of a process's ids.
 pub(super) struct Sockets {
-    registry: Registry,
+    epoll: Arc<Epoll>,
     /// Tells the thread of a deadline that is sooner than those it knows.
     waker: crate::event_fd::EventFd,
     thread: sys::JoinHandle,
@@ -62,4 +69,36 @@ struct Dial {
     has_asked: bool,
     input: Vec<u8>,
     began: Instant,
+}
+
+pub(super) fn unsupported() -> Error {
+    VerbsError::Unsupported(NOT_ON_IWARP).into()
+}
+
+pub(super) fn check_destination(local: &Local, to: IpAddr) -> Result<()> {
+    if to.is_multicast() {
+        Err(unsupported())
+    } else if local.process().settings.local_only && !to.is_loopback() {
+        Err(Error::NoWire(to, VerbsError::LocalOnly))
+    } else {
+        Ok(())
+    }
+}
+
+/// Each request that waits holds a descriptor, and peers must not be able to take all of the program's.
+pub(super) fn descriptors_for_requests() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| (limit / 2) as usize)
+}
+
+pub(super) fn rejection() -> Event {
+    Event::Failed { errno: Errno::CONNREFUSED.raw_os_error(), private: Vec::new() }
+}
+
+/// The event that Linux raises for a handshake that ends with this errno.
+pub(super) fn kind_of_failure(errno: i32) -> CmEventType {
+    match Errno::from_raw_os_error(errno) {
+        Errno::CONNREFUSED | Errno::CONNRESET => CmEventType::Rejected,
+        Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => CmEventType::Unreachable,
+        _ => CmEventType::ConnectError,
+    }
 }

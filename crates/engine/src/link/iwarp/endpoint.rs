@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use mio::{Events, Interest, Registry};
+use sys::epoll::{Epoll, Interest, Ready};
 use sys::tcp::Socket;
-use sys::{Backoff, Lock, Poller};
+use sys::{Backoff, Lock};
 
 use super::Handover;
 use super::outbox::Outbox;
@@ -37,8 +37,7 @@ struct Closing {
 }
 
 struct Receiver {
-    poll: Poller,
-    events: Events,
+    events: Vec<Ready>,
     buffer: Box<[u8]>,
     /// The last connection that had input and, if it had the input before that too, the same again.
     last: u64,
@@ -48,7 +47,7 @@ struct Receiver {
 
 pub struct Endpoint {
     pub(super) poll_owner: Arc<PollOwner>,
-    registry: Arc<Registry>,
+    epoll: Arc<Epoll>,
     members: Lock<HashMap<u64, Arc<Member>>>,
     closing: Lock<HashMap<u64, Closing>>,
     /// Held by the one thread that is receiving.
@@ -56,17 +55,16 @@ pub struct Endpoint {
 }
 
 fn interest(awaits_room: bool) -> Interest {
-    if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE }
+    if awaits_room { Interest::InputOrRoom } else { Interest::Input }
 }
 
 impl Endpoint {
     pub fn open(poll_owner: &Arc<PollOwner>) -> Result<Arc<Self>> {
-        let made = Poller::new().and_then(|poll| Ok((Arc::new(poll.registry().try_clone()?), poll)));
-        let (registry, poll) = made.map_err(Error::system("make an epoll descriptor"))?;
-        let (events, buffer) = (Events::with_capacity(64), vec![0; BUFFER_BYTES].into());
-        let receiver = Lock::new(Receiver { poll, events, buffer, last: 0, busiest: Weak::new(), polls: 0 });
+        let epoll = Arc::new(Epoll::new().map_err(Error::system("make an epoll descriptor"))?);
+        let (events, buffer) = (Vec::new(), vec![0; BUFFER_BYTES].into());
+        let receiver = Lock::new(Receiver { events, buffer, last: 0, busiest: Weak::new(), polls: 0 });
         let (members, closing) = Default::default();
-        let endpoint = Arc::new(Self { poll_owner: poll_owner.clone(), registry, members, closing, receiver });
+        let endpoint = Arc::new(Self { poll_owner: poll_owner.clone(), epoll, members, closing, receiver });
         poll_owner.start(endpoint.clone()).map(|()| endpoint)
     }
 
@@ -74,12 +72,12 @@ impl Endpoint {
         let member = Member { token: made.token, socket: made.socket.clone(), owner: owner.clone() };
         self.members.lock().insert(made.token, Arc::new(member));
         self.poll_owner.note_activity();
-        made.socket.watch(&self.registry, made.token, Interest::READABLE)
+        self.epoll.watch(&made.socket, made.token, Interest::Input)
     }
 
     /// Asks for an event when the socket has input or, if it `awaits_room`, room. That may be at once.
     pub(super) fn watch(&self, made: &Handover, awaits_room: bool) {
-        let _ = made.socket.watch(&self.registry, made.token, interest(awaits_room));
+        let _ = self.epoll.watch(&made.socket, made.token, interest(awaits_room));
     }
 
     pub(super) fn close(&self, made: &Handover, outbox: Outbox) {
@@ -105,7 +103,7 @@ impl Endpoint {
         if !has_more {
             closing.socket.finish();
         }
-        let _ = closing.socket.watch(&self.registry, token, interest(has_more));
+        let _ = self.epoll.watch(&closing.socket, token, interest(has_more));
     }
 
     fn serve_closing(&self, token: u64, buffer: &mut [u8]) {
@@ -113,23 +111,20 @@ impl Endpoint {
         let Some(closing) = all.get_mut(&token) else { return };
         self.send_last_bytes(token, closing);
         if matches!(closing.socket.receive(buffer), Err(_) | Ok(Some([]))) {
-            closing.socket.unwatch(&self.registry);
+            self.epoll.unwatch(&closing.socket);
             all.remove(&token);
         }
     }
 
     /// Serves the connections that epoll finds ready.
-    fn serve_ready(&self, Receiver { poll, events, buffer, last, busiest, .. }: &mut Receiver) -> bool {
-        let deferred = sys::DeferredCancellation::new();
-        let _ = poll.poll(events, Some(Duration::ZERO));
-        drop(deferred);
-        for event in events.iter() {
-            let (token, has_end) = (event.token().0 as u64, event.is_read_closed() || event.is_error());
+    fn serve_ready(&self, Receiver { events, buffer, last, busiest, .. }: &mut Receiver) -> bool {
+        let _ = self.epoll.wait(events, Some(Duration::ZERO));
+        for &Ready { token, has_input, has_end } in events.iter() {
             let Some(member) = self.members.lock().get(&token).cloned() else {
                 self.serve_closing(token, buffer);
                 continue;
             };
-            if (event.is_readable() || has_end) && member.read(buffer, has_end) {
+            if (has_input || has_end) && member.read(buffer, has_end) {
                 *busiest = if std::mem::replace(last, token) == token { Arc::downgrade(&member) } else { Weak::new() };
             } else {
                 member.owner.with_link(&mut |_, _| ());
@@ -137,9 +132,7 @@ impl Endpoint {
         }
         let mut closing = self.closing.lock();
         if let Some(now) = (!closing.is_empty()).then(Instant::now) {
-            closing
-                .extract_if(|_, late| late.deadline <= now)
-                .for_each(|(_, late)| late.socket.unwatch(&self.registry));
+            closing.extract_if(|_, late| late.deadline <= now).for_each(|(_, late)| self.epoll.unwatch(&late.socket));
         }
         !events.is_empty()
     }
@@ -161,7 +154,7 @@ impl Member {
 
 impl Source for Endpoint {
     fn descriptor(&self) -> Option<Arc<dyn AsFd>> {
-        Some(self.registry.clone())
+        Some(self.epoll.clone())
     }
 
     fn deadline(&self) -> Option<Instant> {

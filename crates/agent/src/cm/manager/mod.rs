@@ -2,6 +2,8 @@
 //!
 //! After any `handle_*`, drain [`Manager::poll_event`] and [`Manager::poll_outbound`].
 
+mod requests;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,28 +12,17 @@ use std::time::{Duration, Instant};
 use proto::cm::{Cm, Event, Record, State, Transmit};
 use sys::Segment;
 use wire::Gid;
-use wire::cm::{CommId, DecodeError, IpHeader, PrivateData, RejectReason, Req, ServiceId, TooLong};
+use wire::cm::{CommId, DecodeError, IpHeader, PrivateData, Req, ServiceId, TooLong};
 
+use self::requests::PendingRequest;
 use super::ports::Ports;
 use super::recovery::Recovery;
-use super::{Call, CmEvent, ConnectRequest, Family, Handle, Handshake, Owner, Service};
+use super::{Call, CmNotice, ConnectRequest, Family, Handle, Handshake, Owner, Service};
 use crate::{Fabric, FabricState};
 
-/// How long a request waits for somebody to listen. Programs such as perftest tell their peer to connect just before they
-/// listen, and count on a network being slower than that.
-const LISTENER_GRACE: Duration = Duration::from_millis(100);
-const MAX_AWAITING_LISTENER: usize = 1024;
 /// The interval between DREQ retries once no process is left. The usual interval would keep the agent, and so the RoCE
 /// port, for over a minute.
 const EXIT_DREQ_INTERVAL: Duration = Duration::from_millis(200);
-
-/// A request that has no listener yet.
-struct PendingRequest {
-    id: CommId,
-    connect_request: ConnectRequest,
-    arrived_at: Option<Gid>,
-    deadline: Instant,
-}
 
 pub struct Manager {
     cm: Cm,
@@ -54,7 +45,9 @@ pub struct Manager {
     /// Restored connections within this host, whose other ends may have died with the earlier agent.
     unmatched: Vec<Record>,
     awaiting_listener: VecDeque<PendingRequest>,
-    events: VecDeque<(Owner, CmEvent)>,
+    /// By process number, the requests that it has been sent and has yet to accept or refuse.
+    unanswered: HashMap<usize, HashSet<Handle>>,
+    events: VecDeque<(Owner, CmNotice)>,
     outbound: VecDeque<Transmit>,
     /// While some process captures, each MAD that was sent or received, after its source and destination.
     pub captured: Option<Vec<(Gid, Gid, Vec<u8>)>>,
@@ -81,6 +74,7 @@ impl Manager {
             deferred_calls: Vec::new(),
             unmatched: Vec::new(),
             awaiting_listener: VecDeque::new(),
+            unanswered: HashMap::new(),
             events: VecDeque::new(),
             outbound: VecDeque::new(),
             captured: None,
@@ -95,7 +89,7 @@ impl Manager {
         self.fabric_state.leases.open();
     }
 
-    pub fn poll_event(&mut self) -> Option<(Owner, CmEvent)> {
+    pub fn poll_event(&mut self) -> Option<(Owner, CmNotice)> {
         self.events.pop_front()
     }
 
@@ -156,6 +150,7 @@ impl Manager {
     /// Frees a dead process's ports, and tells its peers.
     pub fn handle_leave(&mut self, now: Instant, number: usize) {
         self.on_wire.remove(&number);
+        self.unanswered.remove(&number);
         self.deferred_calls.retain(|(owner, _)| owner.0 != number);
         self.ports.unbind_process(&self.fabric_state.leases, number);
         self.fabric_state.leases.free_all(number);
@@ -204,23 +199,26 @@ impl Manager {
     }
 
     fn execute(&mut self, now: Instant, owner: Owner, call: Call) {
+        if matches!(call, Call::Accept { .. } | Call::AcceptLookup { .. } | Call::Reject { .. } | Call::Release) {
+            self.unanswered.get_mut(&owner.0).map(|handles| handles.remove(&owner.1));
+        }
         let leases = &self.fabric_state.leases;
         match call {
             Call::Bind(binding) => {
-                self.events.push_back((owner, CmEvent::Answer(self.ports.bind(leases, owner, binding))))
+                self.events.push_back((owner, CmNotice::Answer(self.ports.bind(leases, owner, binding))))
             }
             Call::Listen(service) => {
-                self.events.push_back((owner, CmEvent::Answer(self.ports.listen(leases, owner, service))));
+                self.events.push_back((owner, CmNotice::Answer(self.ports.listen(leases, owner, service))));
                 self.dispatch_pending(now);
             }
             Call::Unbind => {
                 self.events
-                    .push_back((owner, CmEvent::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
+                    .push_back((owner, CmNotice::Answer(Ok(self.ports.unbind(leases, owner).unwrap_or_default()))));
             }
-            Call::Ping => self.events.push_back((owner, CmEvent::Answer(Ok(0)))),
+            Call::Ping => self.events.push_back((owner, CmNotice::Answer(Ok(0)))),
             Call::Connect { connect_request, is_local } => match self.connect(now, &connect_request, is_local) {
                 Ok(id) => self.adopt(owner, id),
-                Err(TooLong { .. }) => self.events.push_back((owner, CmEvent::Unreachable)),
+                Err(TooLong { .. }) => self.events.push_back((owner, CmNotice::Event(Event::Unreachable, None))),
             },
             Call::Release => {
                 if let Some(id) = self.ids.get_mut(&owner.0).and_then(|ids| ids.remove(&owner.1)) {
@@ -236,7 +234,9 @@ impl Manager {
                     self.unmatched.push(record);
                 }
             }
-            Call::RestoreConnection { .. } => self.events.push_back((owner, CmEvent::Disconnected)),
+            Call::RestoreConnection { .. } => {
+                self.events.push_back((owner, CmNotice::Event(Event::Disconnected, None)))
+            }
             Call::Restored => match &mut self.recovery {
                 Some(recovery) => {
                     recovery.restored.insert(owner.0);
@@ -293,8 +293,10 @@ impl Manager {
     /// Delivers MADs within this host, and queues events for their processes, until neither is left.
     fn run(&mut self, now: Instant) {
         loop {
-            if let Some((id, event)) = self.cm.poll_event() {
-                self.handle_event(now, id, event);
+            if let Some((id, request)) = self.cm.poll_request() {
+                self.handle_request(now, id, request);
+            } else if let Some((id, event)) = self.cm.poll_event() {
+                self.handle_event(id, event);
             } else if let Some(transmit) = self.cm.poll_transmit() {
                 self.captured
                     .iter_mut()
@@ -311,84 +313,9 @@ impl Manager {
         }
     }
 
-    fn handle_event(&mut self, now: Instant, id: CommId, event: Event) -> Option<()> {
-        let event = match event {
-            Event::Request(Req { service, transport, endpoint, path, retry_count, private, .. }) => {
-                let handshake = Handshake { transport, endpoint, path, retry_count };
-                let connect_request =
-                    parse_request(service, Some(handshake), (path.source, path.destination), &private.0);
-                self.handle_request(now, id, connect_request);
-                return None;
-            }
-            Event::Lookup { source, destination, service, private } => {
-                self.handle_request(now, id, parse_request(service, None, (source, destination), &private.0));
-                return None;
-            }
-            Event::Reply { endpoint, private } => {
-                CmEvent::Reply { endpoint, private: private.0.into(), record: self.cm.record(id)? }
-            }
-            Event::Established => CmEvent::Established(self.cm.record(id)?),
-            Event::Rejected { reason, private } => CmEvent::Rejected { reason, private: private.0.into() },
-            Event::Unreachable => CmEvent::Unreachable,
-            Event::Disconnected => CmEvent::Disconnected,
-            Event::DisconnectUnanswered => CmEvent::DisconnectUnanswered,
-            Event::DisconnectTimedOut => CmEvent::DisconnectTimedOut,
-            Event::TimewaitExit => CmEvent::TimewaitExit,
-            Event::LookupReply { status, qpn, qkey, private } => {
-                CmEvent::LookupReply { status, qpn, qkey, private: private.0.into() }
-            }
-        };
-        self.events.push_back((*self.owners.get(&id)?, event));
-        Some(())
-    }
-
-    fn handle_request(&mut self, now: Instant, id: CommId, connect_request: Option<ConnectRequest>) {
-        match connect_request {
-            Some(connect_request) => self.dispatch_request(
-                now,
-                PendingRequest { id, connect_request, arrived_at: self.arrived_at, deadline: now + LISTENER_GRACE },
-            ),
-            None => self.refuse(now, id),
-        }
-    }
-
-    /// Gives a request to its listener, keeps it until its deadline, or refuses it.
-    fn dispatch_request(&mut self, now: Instant, request: PendingRequest) {
-        let PendingRequest { id, ref connect_request, arrived_at, deadline } = request;
-        let service = if connect_request.handshake.is_some() { Service::Connections } else { Service::Datagrams };
-        let (port, to) = (connect_request.destination.port(), connect_request.destination.ip());
-        let may_receive = |&((number, _), _): &(Owner, Family)| {
-            arrived_at.is_none_or(|local| local == to.into() && self.on_wire.contains(&number))
-        };
-        match self.ports.listener((connect_request.space, port), to, service).filter(may_receive) {
-            Some(((number, listener), family)) => {
-                let Some(connect_request) = as_heard_by(family, request.connect_request) else {
-                    return self.refuse(now, id);
-                };
-                let owner = (number, Handle(self.epoch | u64::from(id.0)));
-                self.adopt(owner, id);
-                self.events
-                    .push_back((owner, CmEvent::Request { listener, connect_request: Box::new(connect_request) }));
-            }
-            None if now < deadline && self.awaiting_listener.len() < MAX_AWAITING_LISTENER => {
-                self.awaiting_listener.push_back(request)
-            }
-            None => self.refuse(now, id),
-        }
-    }
-
-    fn dispatch_pending(&mut self, now: Instant) {
-        for request in std::mem::take(&mut self.awaiting_listener) {
-            match self.cm.state(request.id) {
-                Some(State::ReqReceived | State::SidrReceived) => self.dispatch_request(now, request),
-                _ => self.cm.release(now, request.id),
-            }
-        }
-    }
-
-    fn refuse(&mut self, now: Instant, id: CommId) {
-        let _ = self.cm.reject(now, id, RejectReason::InvalidServiceId, &[]);
-        self.cm.release(now, id);
+    fn handle_event(&mut self, id: CommId, event: Event) {
+        let record = matches!(event, Event::Reply { .. } | Event::Established).then(|| self.cm.record(id)).flatten();
+        self.events.extend(self.owners.get(&id).map(|&owner| (owner, CmNotice::Event(event, record))));
     }
 }
 
@@ -398,103 +325,5 @@ fn private_field<const N: usize>(request: &ConnectRequest) -> Result<PrivateData
             IpHeader { source: request.source, destination: request.destination.ip() }.encode(&request.private)
         }
         Family::Ib => PrivateData::new(&request.private),
-    }
-}
-
-/// Nothing in a request says its family, so the listener's decides. `None` if that needs an IP header and there is none.
-fn as_heard_by(family: Family, mut request: ConnectRequest) -> Option<ConnectRequest> {
-    if family == Family::Ip {
-        // Only the port is taken from the header. Its addresses could name a listener on loopback.
-        let (header, private) = IpHeader::decode(&request.private)?;
-        request.source.set_port(header.source.port());
-        request.private = private.into();
-    }
-    Some(ConnectRequest { family, ..request })
-}
-
-/// The request by its GIDs, with all its private data. `None` if its service is not the RDMA CM's.
-fn parse_request(
-    service: ServiceId,
-    handshake: Option<Handshake>,
-    (from, to): (Gid, Gid),
-    private: &[u8],
-) -> Option<ConnectRequest> {
-    let (space, port) = service.port()?;
-    let (source, destination) = (SocketAddr::new(from.ip(), 0), SocketAddr::new(to.ip(), port));
-    Some(ConnectRequest { family: Family::Ib, space, source, destination, handshake, private: private.into() })
-}
-
-#[cfg(test)]
-mod tests {
-    use wire::Qpn;
-    use wire::cm::PortSpace;
-
-    use super::super::Binding;
-    use super::*;
-
-    const OWNER: Owner = (1, Handle(1));
-
-    fn host() -> Manager {
-        let mut manager = Manager::new(Arc::new(Segment::create("board").unwrap().0));
-        manager.recovery = None;
-        manager
-    }
-
-    fn carry(now: Instant, from: &mut Manager, to: &mut Manager) {
-        let Transmit { source, destination, mad } = from.poll_outbound().unwrap();
-        to.handle_inbound(now, source, destination, &mad).unwrap();
-    }
-
-    /// Two hosts, of which the second has a request that nobody listens for.
-    fn asking(now: Instant) -> (Manager, Manager, ConnectRequest) {
-        let (source, destination) = ("192.0.2.1:5".parse().unwrap(), "192.0.2.2:6".parse().unwrap());
-        let connect_request = ConnectRequest {
-            family: Family::Ip,
-            space: PortSpace::Udp,
-            source,
-            destination,
-            handshake: None,
-            private: vec![7; 180],
-        };
-        let (mut client, mut server) = (host(), host());
-        client.handle_call(
-            now,
-            OWNER,
-            Call::Connect { connect_request: Box::new(connect_request.clone()), is_local: false },
-        );
-        carry(now, &mut client, &mut server);
-        (client, server, connect_request)
-    }
-
-    #[test]
-    fn a_request_from_another_host_reaches_a_listener_that_comes_just_after_it() {
-        let now = Instant::now();
-        let (mut client, mut server, connect_request) = asking(now);
-        let binding = Binding {
-            family: Family::Ip,
-            space: connect_request.space,
-            address: connect_request.destination,
-            reuse: false,
-            ipv6_only: false,
-        };
-        server.handle_call(now, OWNER, Call::Bind(binding));
-        server.admit_other_hosts(OWNER.0);
-        server.handle_call(now, OWNER, Call::Listen(Service::Datagrams));
-        let (owner, event) = std::iter::from_fn(|| server.poll_event()).last().unwrap();
-        assert_eq!(event, CmEvent::Request { listener: OWNER.1, connect_request: Box::new(connect_request) });
-
-        server.handle_call(now, owner, Call::AcceptLookup { qpn: Qpn::new(9), qkey: 3, private: Vec::new() });
-        carry(now, &mut server, &mut client);
-        assert!(matches!(client.poll_event(), Some((OWNER, CmEvent::LookupReply { status: 0, qkey: 3, .. }))));
-    }
-
-    #[test]
-    fn a_request_is_refused_when_its_grace_ends() {
-        let now = Instant::now();
-        let (mut client, mut server, _) = asking(now);
-        assert_eq!(server.poll_timeout(), Some(now + LISTENER_GRACE));
-        server.handle_timeout(now + LISTENER_GRACE);
-        carry(now + LISTENER_GRACE, &mut server, &mut client);
-        assert!(matches!(client.poll_event(), Some((OWNER, CmEvent::LookupReply { status: 1, .. }))));
     }
 }
