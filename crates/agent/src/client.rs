@@ -1,28 +1,20 @@
 //! A process's side of the agent: finds or starts it, asks it for peers, and rejoins when it is replaced.
 
-use std::ffi::CString;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::io::Errno;
 use sys::{Backoff, Descriptor, JoinHandle, ParentOnly, Segment, Unpoisoned};
 
+use crate::launch::{self, JoinError};
 use crate::protocol::{FabricState, Notice, Reply, Request};
-use crate::requests::{NO_ANSWER, Requests};
-use crate::{Fabric, Identity, MAX_PROCESSES, PortError, ProcessId, XrcOpening, cm, server, socket, subnet};
-
-/// An agent may be exiting as we connect, or another process may be between binding its name and listening.
-const JOIN_ATTEMPTS: usize = 1000;
-
-/// For a connection to an agent whose queue of them is full.
-const CONNECT_TIME: Duration = Duration::from_secs(5);
+use crate::requests::Requests;
+use crate::{Fabric, Identity, PortError, ProcessId, XrcOpening, cm, server, socket, subnet};
 
 /// How long a process that leaves waits for the agent's thread, which may be telling other hosts of it.
 const PARTING_TIME: Duration = Duration::from_secs(1);
@@ -43,44 +35,6 @@ pub enum Launch {
     /// As a thread of this process. It runs while the fabric has members. If the process ends first, a survivor starts
     /// the next agent.
     Thread,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum JoinError {
-    #[error("fabric {0} has its limit of {most} processes: put some on another with --fabric", most = MAX_PROCESSES - 2)]
-    Full(Fabric),
-    #[error("another user holds the name of fabric {0}: choose another with --fabric")]
-    Squatted(Fabric),
-    #[error(
-        "the fabric's agent has used up its {0} descriptors, at five a process: raise `ulimit -Hn` for the fabric's first program, or use another --fabric"
-    )]
-    NoRoom(u64),
-    #[error("{NO_ANSWER}")]
-    NoAnswer,
-    #[error("cannot reach the agent: {0}")]
-    Io(io::Error),
-}
-
-impl From<io::Error> for JoinError {
-    fn from(error: io::Error) -> Self {
-        if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock) {
-            Self::NoAnswer
-        } else {
-            Self::Io(error)
-        }
-    }
-}
-
-impl JoinError {
-    pub fn errno(&self) -> Errno {
-        match self {
-            Self::Full(_) => Errno::NOMEM,
-            Self::Squatted(_) => Errno::ACCESS,
-            Self::NoRoom(_) => Errno::NFILE,
-            Self::NoAnswer => Errno::TIMEDOUT,
-            Self::Io(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
-        }
-    }
 }
 
 /// What lets a peer play the card for a process.
@@ -160,41 +114,11 @@ impl Membership {
     }
 
     fn connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
-        let (mut backoff, mut attempts) = (Backoff::default(), 1..JOIN_ATTEMPTS);
-        loop {
-            use ErrorKind::{AddrInUse, BrokenPipe, ConnectionRefused, ConnectionReset};
-            match self.try_connect(is_rejoining) {
-                Err(JoinError::Io(error))
-                    if matches!(error.kind(), AddrInUse | BrokenPipe | ConnectionRefused | ConnectionReset)
-                        && attempts.next().is_some() =>
-                {
-                    backoff.wait();
-                }
-                outcome => return outcome,
-            }
-        }
+        launch::persist(|| self.try_connect(is_rejoining))
     }
 
     fn try_connect(&self, is_rejoining: bool) -> Result<(Session, Notices), JoinError> {
-        let address = self.fabric.agent_address()?;
-        let requests = ParentOnly::from(socket::new()?);
-        set_socket_timeout(&requests, Timeout::Send, Some(CONNECT_TIME)).map_err(io::Error::from)?;
-        let connect = || retry_on_intr(|| rustix::net::connect(&requests, &address)).map_err(io::Error::from);
-        if let Err(error) = connect() {
-            if error.kind() == ErrorKind::WouldBlock {
-                return Err(JoinError::NoAnswer);
-            }
-            // Binding the name is the election: only its winner starts an agent.
-            let listener = ParentOnly::from(socket::new()?);
-            rustix::net::bind(&listener, &address).map_err(io::Error::from)?;
-            rustix::net::listen(&listener, MAX_PROCESSES as i32).map_err(io::Error::from)?;
-            connect()?;
-            self.start_agent(listener)?;
-        }
-        // After `setuid`, an agent that this process starts runs as its new user.
-        if ![self.fabric.user(), rustix::process::geteuid().as_raw()].contains(&sys::peer_user(requests.as_fd())?) {
-            return Err(JoinError::Squatted(self.fabric.clone()));
-        }
+        let requests = launch::connect(&self.fabric, |listener| self.start_agent(listener))?;
         let (ours, theirs) = socket::pair()?;
         let descriptors: Vec<_> =
             [theirs.as_fd()].into_iter().chain(self.credentials.iter().map(AsFd::as_fd)).collect();
@@ -230,10 +154,8 @@ impl Membership {
     }
 
     fn start_agent(&self, listener: ParentOnly) -> io::Result<()> {
-        // A process that adopted the agent might wait for it with its other children.
-        if let (Launch::Program(path), false) = (&self.launch, sys::adopts_orphans())
-            && let Ok(program) = CString::new(path.as_os_str().as_bytes())
-            && sys::spawn_detached(&[&program, c"agent"], listener.as_fd()).is_ok()
+        if let Launch::Program(path) = &self.launch
+            && launch::start_program(path, &listener).is_ok()
         {
             return Ok(());
         }

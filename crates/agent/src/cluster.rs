@@ -12,9 +12,10 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use serde::{Deserialize, Serialize};
 use sys::Segment;
 use verbs::{Cut, Host, MAX_HOSTS};
+use wire::mad::attributes::FIRST_MULTICAST_LID;
 
-use crate::subnet::{FIRST_ADAPTER, NodeName};
-use crate::{Fabric, FabricState, MAX_PROCESSES, server, socket};
+use crate::subnet::{Attachment, PortAddress};
+use crate::{Fabric, MAX_PROCESSES, server, socket};
 
 /// It exists only in the cluster's mount namespaces, and so ends with them.
 pub const DIRECTORY: &str = "/dev/shm/.softfabric";
@@ -45,6 +46,8 @@ sys::shared_structs! {
         /// These two are by sender, and then by receiver.
         partitions: [[AtomicU8; MAX_HOSTS]; MAX_HOSTS],
         sent: [Row; MAX_HOSTS],
+        /// By LID, one more than the index of the host that has it.
+        lids: [AtomicU8; FIRST_MULTICAST_LID as usize],
     }
 
     #[repr(align(64))]
@@ -82,14 +85,13 @@ impl Table {
         Host::with_address(ip).filter(|&host| self.has(host))
     }
 
-    /// The adapters get their LIDs host by host, one for each rail.
     pub fn host_with_lid(&self, lid: u16) -> Option<Host> {
-        Host::at(lid.checked_sub(FIRST_ADAPTER)?.checked_div(self.rails().into())?.into())
-            .filter(|&host| self.has(host))
+        Host::at(self.lids.get(usize::from(lid))?.load(Relaxed).checked_sub(1)?.into())
     }
 
-    pub fn lid_of(&self, host: Host, rail: usize) -> u16 {
-        FIRST_ADAPTER + (host.index() * usize::from(self.rails()) + rail) as u16
+    pub(crate) fn set_lids(&self, address: PortAddress, host: Host) {
+        let places = address.lids().filter_map(|lid| self.lids.get(usize::from(lid)));
+        places.for_each(|place| place.store(host.index() as u8 + 1, Relaxed));
     }
 
     pub fn state(&self, host: Host) -> HostState {
@@ -134,8 +136,8 @@ pub enum Serves {
     /// The host in whose network namespace it runs. With RoCE it holds the port from the start, to refuse connections as an
     /// idle host does.
     Host { host: Host, has_roce: bool },
-    /// Every host, on a subnet with these adapters.
-    Subnet(Vec<NodeName>),
+    /// Every host, on a subnet with these adapters, each with its host and its device's name.
+    Subnet(Vec<(Host, String, Attachment)>),
 }
 
 /// An agent that lasts as long as its cluster.
@@ -148,16 +150,15 @@ pub struct Resident {
 
 impl Resident {
     /// Starts its thread, in the caller's namespaces.
-    pub fn start(self, fabric: &Fabric) -> io::Result<Arc<Segment<FabricState>>> {
-        let (listener, (state, file)) = (socket::new()?, server::new_fabric_state()?);
+    pub fn start(self, fabric: &Fabric) -> io::Result<()> {
+        let (listener, state) = (socket::new()?, server::new_fabric_state()?);
         let address = match self.serves {
             Serves::Host { .. } => fabric.agent_address()?,
             Serves::Subnet(_) => rustix::net::SocketAddrUnix::new(path(SUBNET))?,
         };
         rustix::net::bind(&listener, &address)?;
         rustix::net::listen(&listener, MAX_PROCESSES as i32)?;
-        let (shared, user) = (state.clone(), fabric.user());
-        std::thread::Builder::new().spawn(move || server::serve_as(listener, user, (shared, file), Some(self)))?;
-        Ok(state)
+        let user = fabric.user();
+        std::thread::Builder::new().spawn(move || server::serve_as(listener, user, state, Some(self))).map(drop)
     }
 }

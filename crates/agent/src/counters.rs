@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
+use crate::subnet::{Flow, MAX_FLOWS};
 use crate::{OwedAck, QP_SLOT_BITS};
 
 sys::shared_structs! {
@@ -21,6 +22,8 @@ sys::shared_structs! {
         pub at_creation: [QpCounters; 1 << QP_SLOT_BITS],
         /// These lie here because the agent can read this segment after the process has ended.
         pub owed_acks: [OwedAck; 1 << QP_SLOT_BITS],
+        /// On a subnet, what it has sent on each of its routes.
+        pub flows: [Flow; MAX_FLOWS],
     }
 
     /// Only the holder of the queue pair's lock writes it, so it needs no atomic addition.

@@ -12,7 +12,7 @@ use verbs::Host;
 use wire::Gid;
 
 use crate::cluster::{Resident, Serves};
-use crate::subnet::{NodeName, PortAddress};
+use crate::subnet::{Attachment, PortAddress};
 use crate::{Counters, Devices, FabricState, cm};
 
 pub(crate) struct HostTables {
@@ -41,7 +41,7 @@ impl Hosts {
         hosts
     }
 
-    pub fn subnet(&self) -> Option<(&Resident, &[NodeName])> {
+    pub fn subnet(&self) -> Option<(&Resident, &[(Host, String, Attachment)])> {
         let resident = self.resident.as_ref()?;
         if let Serves::Subnet(nodes) = &resident.serves { Some((resident, nodes)) } else { None }
     }
@@ -56,11 +56,18 @@ impl Hosts {
 
     /// On a subnet, the host that has this IP address or port GID.
     pub fn with_address(&self, ip: IpAddr) -> Option<Host> {
-        let (Resident { table, .. }, nodes) = self.subnet()?;
-        let is_its_gid = |node: &NodeName| PortAddress { lid: 0, guid: node.guid() }.gid() == Gid::from(ip);
-        table
-            .host_with_address(ip)
-            .or_else(|| Host::at(nodes.iter().position(is_its_gid)? / usize::from(table.rails())))
+        let guid = u128::from_be_bytes(Gid::from(ip).0) as u64;
+        self.subnet()?.0.table.host_with_address(ip).or_else(|| self.with_port(guid))
+    }
+
+    fn with_port(&self, guid: u64) -> Option<Host> {
+        self.subnet()?.1.iter().find(|(.., node)| node.port_guids.contains(&guid)).map(|&(host, ..)| host)
+    }
+
+    pub fn note_lids(&self, address: PortAddress) {
+        self.subnet()
+            .zip(self.with_port(address.guid))
+            .inspect(|((resident, _), host)| resident.table.set_lids(address, *host));
     }
 
     pub fn handle_join(&mut self, host: Host, process: usize) {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mio::unix::SourceFd;
@@ -24,7 +25,7 @@ pub(crate) struct Member {
     pub credentials: Vec<Descriptor>,
     pub capture: Option<Capture>,
     pub identity: Identity,
-    pub counters: (Segment<SharedCounters>, Descriptor),
+    pub counters: (Arc<Segment<SharedCounters>>, Descriptor),
 }
 
 impl Member {

@@ -13,7 +13,7 @@ use sys::Segment;
 use wire::Qpn;
 
 use crate::protocol::{Reply, Request};
-use crate::{Counters, Devices, Fabric, JoinError, SharedCounters, socket};
+use crate::{Counters, Devices, Fabric, JoinError, SharedCounters, socket, subnet};
 
 /// An agent that runs as a thread stops when its process is stopped, so requests to it need a timeout.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ pub enum Command {
     SharedQp,
     RemoveDevice,
     ReturnDevice,
-    /// A fault has changed which hosts of a subnet reach each other.
+    /// A fault has changed which ports of a subnet reach each other.
     CheckPaths,
 }
 
@@ -95,6 +95,16 @@ impl Monitor {
     fn ask(&self, request: &Request) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let answer = socket::send(&self.0, request, &[]).and_then(|()| socket::receive(&self.0));
         answer.map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Errno::TIMEDOUT.into() } else { error })
+    }
+
+    pub fn subnet(&self) -> subnet::Calls<'_> {
+        subnet::Calls(Box::new(|call| match self.ask(&Request::Subnet(call)) {
+            // The agent was exiting.
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
+                Err(subnet::SubnetError::NoSubnet)
+            }
+            reply => subnet::answer_in(reply?),
+        }))
     }
 
     pub fn summary(&self) -> io::Result<Summary> {

@@ -54,7 +54,8 @@ pub(crate) enum Reply {
     NoSuchProcess,
     /// Comes with the socket.
     Port(Result<(), PortError>),
-    Subnet(Result<subnet::Answer, subnet::SubnetError>),
+    /// Holds a result of a `subnet::Answer`, which may be long.
+    Subnet(subnet::Body),
     Summary(Summary),
     /// Comes with the descriptors of the process's counters and arena.
     ProcessInfo(Identity),
@@ -67,6 +68,10 @@ pub enum Notice {
     /// The agent ended and another took its place. Notices may have been lost, and the [`FabricState`] is a new one.
     Rejoined,
     Cm(cm::Handle, cm::CmNotice),
+    /// Something has happened to the port with this number, on a subnet.
+    Port(u8, wire::AsyncEventType),
+    /// The subnet's routes may have changed.
+    Routes,
     /// Comes with the socket to answer on.
     Command(Command),
 }
@@ -80,6 +85,6 @@ sys::shared_structs! {
         pub leases: cm::Leases,
         /// Packets from other hosts that were for no process, or were no valid management datagram.
         pub discarded: AtomicU64,
-        pub traffic: subnet::Traffic,
+        pub subnet: subnet::SharedSubnet,
     }
 }

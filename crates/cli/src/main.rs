@@ -13,6 +13,7 @@ mod manual;
 mod run;
 mod status;
 mod sysfs;
+mod topology;
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -43,9 +44,11 @@ enum Command {
     Status(status::Options),
     /// Show the status live, with rates
     Top(status::top::Options),
+    /// Print an InfiniBand subnet with its cables' states and traffic, or a route through it
+    Topology(topology::Options),
     /// Keep a current copy of the device's /sys in a directory, for programs that go round the C library
     Sysfs(sysfs::Options),
-    /// Break a running fabric: a port, a queue pair, a device, a host or the network
+    /// Break a running fabric: a port, a queue pair, a device, a cable, a switch, a host or the network
     Fault(fault::Options),
     /// List the real cards whose limits --card can apply
     Cards(cards::Options),
@@ -86,6 +89,7 @@ extern "C" fn main() -> c_int {
         Command::Completions(options) => write_out(&manual::completions(Arguments::command(), &options)),
         Command::Status(options) => print("status", status::run(&options)),
         Command::Top(options) => print("top", status::top::run(&options)),
+        Command::Topology(options) => print("topology", topology::run(options)),
         Command::Sysfs(options) => print("sysfs", sysfs::run(options).map(|()| String::new())),
         Command::Fault(options) => print("fault", fault::run(&options)),
         Command::Cards(options) => print("cards", cards::run(&options)),

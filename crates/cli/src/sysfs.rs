@@ -51,9 +51,8 @@ pub fn run(options: Options) -> Result<(), Error> {
     let with_adapter =
         |settings: Settings| Ok((settings.node.as_ref().map(|_| Adapter::open(&settings)).transpose()?, settings));
     let all: Vec<_> = Settings::of_each_device()?.into_iter().map(with_adapter).collect::<engine::Result<_>>()?;
-    let describe = |(adapter, settings): &(Option<Adapter>, Settings)| {
-        Device::of(settings, adapter.as_ref().map(|it| (it.node.address.lid, it.traffic())))
-    };
+    let describe =
+        |(adapter, settings): &(Option<Adapter>, Settings)| Device::of(settings, adapter.as_ref().map(Adapter::subnet));
     let root = &options.directory;
     let failed = |cause| Error::Write(root.clone(), cause);
     fs::create_dir_all(root).map_err(failed)?;
@@ -62,9 +61,8 @@ pub fn run(options: Options) -> Result<(), Error> {
     }
     fs::write(root.join(MARKER), "").map_err(failed)?;
     loop {
-        link_the_rest(root)
-            .and_then(|()| write_devices(root, &Vec::from_iter(all.iter().filter_map(describe))))
-            .map_err(failed)?;
+        let devices = all.iter().map(describe).filter_map(Result::transpose).collect::<engine::Result<Vec<_>>>()?;
+        link_the_rest(root).and_then(|()| write_devices(root, &devices)).map_err(failed)?;
         if options.once {
             return Ok(());
         }

@@ -42,12 +42,11 @@ pub use mr::{
     AddressHandle, Advice, DeviceMemory, Domain, Exportable, Memory, OwnedRegion, Region, Window, WindowType, XrcDomain,
 };
 pub use port::{GidEntry, Port};
-pub use process::Node;
 pub use qp::{Poster, QueuePair, Queues};
 pub use registry::UseCount;
 pub use report::{note, report};
 pub use rq::{ReceivePoster, SharedReceiveQueue, SrqAttributes};
-pub use settings::{BadDevice, DeviceSpec, LinkKind, Settings, is_set};
+pub use settings::{BadDevice, DeviceSpec, LinkKind, PKEY_LIST, Settings, is_set, own_host, parse_pkeys};
 pub use shm::{Arming, LEAST_FILE_BYTES as SHARED_FILE_BYTES};
 pub use sys::clock;
 pub use verbs::*;

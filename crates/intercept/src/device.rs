@@ -2,9 +2,10 @@
 
 use ctypes::ibv_port_attr;
 use engine::status::Counters;
+use engine::subnet::{Calls, Link, PortCounters};
 use engine::{Fabric, GidEntry, LinkKind, Settings};
 
-use crate::{SPEED_IN_100_MBPS, port_attributes};
+use crate::{link_of, port_attributes};
 
 pub struct Device {
     pub fabric: Fabric,
@@ -12,18 +13,20 @@ pub struct Device {
     pub index: usize,
     pub link: LinkKind,
     pub guid: [u8; 8],
+    pub system_guid: [u8; 8],
     pub node_description: String,
     pub ports: Vec<Port>,
-    pub gigabits_per_second: u64,
     /// Of all the fabric's processes.
     pub totals: Counters,
-    /// On InfiniBand, the words that the adapter has sent and received, and then the packets.
-    pub traffic: Option<[u64; 4]>,
 }
 
 pub struct Port {
     pub number: u8,
     pub attributes: ibv_port_attr,
+    pub link: Link,
+    pub pkeys: Vec<u16>,
+    /// Present on InfiniBand.
+    pub counters: Option<PortCounters>,
     /// Each with its index.
     pub gids: Vec<(usize, GidEntry)>,
     /// The name and index of the network interface of a RoCE or iWARP port.
@@ -34,37 +37,45 @@ pub struct Port {
 pub type Describe = fn() -> engine::Result<Vec<Device>>;
 
 impl Device {
-    /// `None` while a fault has removed it. On InfiniBand, `adapter` is its LID and its [`Self::traffic`].
-    pub fn of(settings: &Settings, adapter: Option<(u16, [u64; 4])>) -> Option<Self> {
-        let (ports, status, (lid, traffic)) =
-            (engine::Port::all(settings), engine::device_status(settings), adapter.unzip());
+    /// `None` while a fault has removed it. One on InfiniBand needs its `subnet`.
+    pub fn of(settings: &Settings, subnet: Option<Calls<'_>>) -> engine::Result<Option<Self>> {
+        let (ports, status, mut counters) = (engine::Port::all(settings), engine::device_status(settings), Vec::new());
+        if let Some((subnet, node)) = subnet.zip(settings.node.as_ref()) {
+            ports.iter().zip(subnet.ports(node.info.guid)?).for_each(|(port, status)| port.set_status(status.into()));
+            counters = subnet.counters(node.info.guid)?;
+        }
         let describe_port = |port: &engine::Port| Port {
             number: port.number,
-            attributes: port_attributes(port, lid, status.outage.is_port_down(port.number)),
+            attributes: port_attributes(port, status.outage.is_port_down(port.number)),
+            link: link_of(port),
+            pkeys: port.pkeys(),
+            counters: counters.get(usize::from(port.number - 1)).copied(),
             gids: port.table(),
             interface: port.gid(1).ok().map(|entry| (entry.interface, entry.interface_index)),
         };
-        (!status.outage.is_removed).then(|| Self {
+        Ok((!status.outage.is_removed).then(|| Self {
             name: settings.name().into(),
             index: settings.index,
             link: settings.link,
             guid: ports[0].guid,
-            node_description: settings.node.as_ref().map_or("softfabric".to_owned(), |name| name.description()),
+            system_guid: settings.node.as_ref().map_or(ports[0].guid, |node| node.info.system_guid.to_be_bytes()),
+            node_description: settings.node.as_ref().map_or("softfabric", |node| &node.info.description).into(),
             ports: ports.iter().map(|port| describe_port(port)).collect(),
-            gigabits_per_second: SPEED_IN_100_MBPS / 10,
             totals: status.totals,
-            traffic,
             fabric: settings.fabric.clone(),
-        })
+        }))
     }
 
-    /// The standard counters that are counted. As on any card, data is counted in words of four bytes.
-    pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {
-        const NAMES: [&str; 4] = ["port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets"];
+    /// The standard counters that are counted for a port. As on any card, data is counted in words of four bytes.
+    pub(crate) fn counters(&self, port: &Port) -> Vec<(&'static str, u64)> {
         // What stays on this host leaves through the port and comes back through it.
         let received = self.totals.bytes.saturating_sub(self.totals.wire_bytes) + self.totals.wire_bytes_received;
-        let values = self.traffic.map_or_else(|| vec![self.totals.bytes / 4, received / 4], Vec::from);
-        NAMES.into_iter().zip(values).collect()
+        match port.counters {
+            Some(counters) => counters.all().map(|(counter, value)| (counter.file_name(), value)).collect(),
+            // On Ethernet, traffic is counted by device.
+            None if self.ports.len() > 1 => Vec::new(),
+            None => vec![("port_xmit_data", self.totals.bytes / 4), ("port_rcv_data", received / 4)],
+        }
     }
 
     /// The device's own counters, which are the totals of `softfabric status`.

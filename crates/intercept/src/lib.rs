@@ -15,7 +15,7 @@ mod trace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use device::{Describe, Device, Port};
-pub use port::{SPEED_IN_100_MBPS, port_attributes};
+pub use port::{link_of, port_attributes};
 pub use trace::Argument;
 
 /// Runs `work` so that the program cannot notice: errno is preserved, cancellation is deferred, and a panic becomes

@@ -42,6 +42,13 @@ pub fn mark(message: &mut [u8]) -> Option<usize> {
     Some(segments)
 }
 
+/// All the segments of a whole message.
+pub fn segments(message: Vec<u8>) -> Vec<Vec<u8>> {
+    let Some(mut sender) = Sender::of(message, None) else { return Vec::new() };
+    sender.window_end = sender.segments;
+    std::iter::from_fn(|| sender.next_segment()).map(Vec::from).collect()
+}
+
 pub struct Sender {
     message: Vec<u8>,
     headers: usize,
@@ -56,13 +63,21 @@ pub struct Sender {
 
 impl Sender {
     /// `None` if the class has no RMPP.
-    pub fn new(now: Instant, mut message: Vec<u8>) -> Option<Self> {
-        let (segments, headers, deadline) = (mark(&mut message)?, headers(&message)?, Some(now + RESEND_AFTER));
+    pub fn new(now: Instant, message: Vec<u8>) -> Option<Self> {
+        Self::of(message, Some(now + RESEND_AFTER))
+    }
+
+    fn of(mut message: Vec<u8>, deadline: Option<Instant>) -> Option<Self> {
+        let (segments, headers) = (mark(&mut message)?, headers(&message)?);
         Some(Self { message, headers, segments, sent: 0, acknowledged: 0, window_end: 1, resends: 0, deadline })
     }
 
     pub fn poll_segment(&mut self) -> Option<Mad> {
-        self.deadline.filter(|_| self.sent < self.window_end.min(self.segments))?;
+        self.deadline.and_then(|_| self.next_segment())
+    }
+
+    fn next_segment(&mut self) -> Option<Mad> {
+        (self.sent < self.window_end.min(self.segments)).then_some(())?;
         let (headers, mut mad) = (self.headers, [0; MAD_BYTES]);
         let data = self.message[headers..].chunks(MAD_BYTES - headers).nth(self.sent).unwrap_or_default();
         mad[..headers].copy_from_slice(&self.message[..headers]);

@@ -76,9 +76,8 @@ sys::shared_structs! {
         pub has_gpu_memory: AtomicU32,
         /// How many tiers of the key table have been used.
         pub key_tiers: AtomicU32,
-        /// Its adapter on a subnet. Zero on the other links.
-        pub lid: AtomicU32,
-        pub guid: AtomicU64,
+        /// The GUIDs of its ports on a subnet. Zero on the other links.
+        pub port_guids: [AtomicU64; MAX_PORTS],
         /// A bit for each port. After setting one, the owner changes the version of each of that port's queue pairs.
         pub ports_down: AtomicU32,
         pub lacks_atomics: AtomicU32,

@@ -27,6 +27,12 @@ impl Arena {
         self.published.ports_down.load(SeqCst).wrapping_shr(u32::from(number).wrapping_sub(1)) & 1 != 0
     }
 
+    /// Of the port that this queue pair is on. Zero unless that is on a subnet.
+    #[inline(always)]
+    pub fn port_guid(&self, qp: &QpRecord) -> u64 {
+        self.published.port_guids[usize::from(qp.port() - 1)].load(Relaxed)
+    }
+
     /// Whether a fault has removed the device. Every bit is then set, those of ports that no device has too.
     pub fn is_removed(&self) -> bool {
         self.published.ports_down.load(SeqCst) == u32::MAX

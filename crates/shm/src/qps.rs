@@ -1,6 +1,6 @@
 //! A queue pair as its peer sees it.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
 use wire::{Mtu, Psn, Qpn};
 
@@ -21,6 +21,7 @@ sys::shared_structs! {
         port: AtomicU8,
         /// Set for a connection of a library that uses one device whatever the address.
         pub takes_any_gid: AtomicU8,
+        pub pkey: AtomicU16,
         /// Changes after anything else here has, and never repeats for a later queue pair in the slot.
         pub version: AtomicU32,
         pub access: AtomicU32,
@@ -96,6 +97,8 @@ bitflags::bitflags! {
         const REFUSED = 1;
         /// A request arrived in RTR.
         const ESTABLISHED = 1 << 1;
+        /// Its peer has moved to the alternate path.
+        const MIGRATED = 1 << 2;
     }
 }
 
@@ -134,6 +137,11 @@ impl QpLive {
     #[inline(always)]
     pub fn signals(&self) -> Signals {
         Signals::from_bits_retain(self.refusal.signals.load(Acquire))
+    }
+
+    /// Clears one, and returns whether it was set.
+    pub fn take_signal(&self, signal: Signals) -> bool {
+        self.refusal.signals.fetch_and(!signal.bits(), SeqCst) & signal.bits() != 0
     }
 
     pub fn clear_signals(&self) {

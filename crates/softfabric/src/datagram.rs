@@ -29,7 +29,7 @@ impl Peer {
 
     /// A header that names no way back gives a peer to which sending fails.
     pub(crate) fn sender_of(device: &Device, completion: &engine::Completion, header: &[u8; GRH_LENGTH]) -> Self {
-        let address = if device.0.context.node().is_some() {
+        let address = if device.0.context.settings().node.is_some() {
             AddressAttributes { lid: completion.source_lid, port: Port::FIRST, ..AddressAttributes::default() }
         } else {
             device.0.context.port(Port::FIRST.into()).and_then(|port| port.reply_to(header)).unwrap_or_default()

@@ -22,6 +22,15 @@ pub struct QpOptions {
     pub block_own_multicast: bool,
 }
 
+/// The path that a connection on a subnet moves to when its own fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct AlternatePath {
+    pub address: AddressAttributes,
+    pub port: u8,
+    pub pkey_index: u16,
+    pub timeout: u8,
+}
+
 /// `struct ibv_qp_attr` with its mask, not yet checked. Only the fields that the mask names are read.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Modification {
@@ -36,6 +45,7 @@ pub struct Modification {
     pub address: AddressAttributes,
     pub mtu: u32,
     pub migration_state: u32,
+    pub alternate: AlternatePath,
     pub peer: u32,
     pub receive_psn: u32,
     pub send_psn: u32,
@@ -53,9 +63,14 @@ pub struct Attributes {
     /// In SQD, with requests from before still under way.
     pub draining: bool,
     pub port: u8,
+    pub pkey_index: u8,
     pub access: Access,
     pub qkey: u32,
     pub address: Address,
+    /// Its port is zero until one has been loaded.
+    pub alternate: AlternatePath,
+    /// It is ready to move to the alternate path.
+    pub is_armed: bool,
     pub mtu: Mtu,
     pub peer: Qpn,
     pub receive_psn: Psn,
@@ -85,6 +100,9 @@ impl Attributes {
             access: Access::empty(),
             qkey: 0,
             address: Address::default(),
+            pkey_index: 0,
+            alternate: AlternatePath::default(),
+            is_armed: false,
             mtu,
             peer: Qpn::new(0),
             receive_psn: Psn::new(0),

@@ -145,6 +145,14 @@ impl NakReason {
     }
 }
 
+fn why_keys_differ(sent: u16, expected: u16) -> &'static str {
+    match [sent, expected].map(|key| key & 0x7fff) {
+        [0, _] | [_, 0] => "a pkey_index names an empty entry of its port's table",
+        [one, other] if one == other => "both are limited members of the partition, and one must be a full member",
+        _ => "the two are in different partitions, so check each side's pkey_index",
+    }
+}
+
 /// Why a request gets no answer. Each reads as the end of a sentence that starts with the destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoResponse {
@@ -166,6 +174,13 @@ pub enum NoResponse {
     NoPackets(Gid),
     #[error("is not at LID {sent}: its port has LID {actual}. Check dlid, and that both sides have the same --link")]
     Lid { sent: u16, actual: u16 },
+    /// The text says where the packet stops.
+    #[error("is out of reach: {0}")]
+    NoRoute(&'static str),
+    #[error("has P_Key {expected:#06x} and was sent {sent:#06x}: {}", why_keys_differ(*sent, *expected))]
+    Pkey { sent: u16, expected: u16 },
+    #[error("is attached to the group, but no port has joined that: join through the SA, as rdma_join_multicast does")]
+    NotJoined,
     #[error("is not at GID {0}: check grh.dgid, or clear is_global to address it by LID alone")]
     Gid(Gid),
     #[error(

@@ -37,7 +37,9 @@ bitflags! {
         const WITH_IMM = 1 << 1;
         const WITH_INV = 1 << 3;
         /// Only in a lane: the datagram came by LID alone, so its first 40 bytes are no GRH.
-        const BY_LID = 1 << 5;
+        const BY_LID = 1 << 4;
+        /// Only in a lane: on a subnet, one less than the number of the port that sent the datagram.
+        const SOURCE_PORT = 3 << 5;
     }
 
     /// `enum ibv_qp_attr_mask`.
@@ -112,6 +114,18 @@ impl Access {
     pub fn from_c(bits: u32) -> Result<Self, crate::Invalid> {
         Self::from_bits(bits & !Self::OPTIONAL)
             .ok_or(crate::Invalid::UnknownFlags { what: "access", bits: bits & !Self::all().bits() })
+    }
+}
+
+impl CompletionFlags {
+    #[inline(always)]
+    pub fn from_port(number: u8) -> Self {
+        Self::from_bits_retain(number.wrapping_sub(1) << 5) & Self::SOURCE_PORT
+    }
+
+    #[inline(always)]
+    pub fn source_port(self) -> u8 {
+        ((self & Self::SOURCE_PORT).bits() >> 5) + 1
     }
 }
 

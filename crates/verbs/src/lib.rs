@@ -12,7 +12,7 @@ mod request;
 pub mod transitions;
 
 pub use address::{Address, AddressAttributes, GRH_LENGTH, Reach};
-pub use attributes::{Attributes, Capacity, Modification, QpOptions};
+pub use attributes::{AlternatePath, Attributes, Capacity, Modification, QpOptions};
 pub use failure::{BindFault, Failure, FlushCause, KeyFault, NakReason, NoResponse, RemoteQp};
 pub use flags::{Access, CompletionFlags, Mask, SendFlags};
 pub use hosts::{BadHostName, Cut, Host, MAX_HOSTS};

@@ -28,7 +28,7 @@ pub const COMPLETION_VECTORS: u32 = 16;
 pub const GID_TABLE_LENGTH: usize = 256;
 pub const MAX_DEVICES: usize = 16;
 pub const MAX_PORTS: usize = 4;
-/// The only partition: the default one, as a full member.
+/// The default partition, as a full member. It is the only one on Ethernet.
 pub const PKEY: u16 = 0xffff;
 
 bitflags::bitflags! {

@@ -176,8 +176,8 @@ pub(super) fn hook() {
 pub(crate) fn is_effective() -> bool {
     static IS_EFFECTIVE: LazyLock<bool> = LazyLock::new(|| {
         hook();
-        // SAFETY: `munmap` refuses an empty range.
         HOOKS.get().and_then(Option::as_ref).is_some_and(|hooks| {
+            // SAFETY: `munmap` refuses an empty range.
             [hooks.munmap, libc::munmap].into_iter().all(|munmap| arrives(|| _ = unsafe { munmap(ptr::null_mut(), 0) }))
         })
     });

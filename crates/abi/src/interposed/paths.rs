@@ -2,17 +2,25 @@
 //! allocators too, so a path that is not ours costs a comparison and nothing else.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::io::Write;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use intercept::interpose::{NextSymbol, may_be_device_path};
 use intercept::sysfs;
 
 use super::device::describe_devices;
 use super::raw_stat;
-use crate::guard::{OrZero, guard_uncancellable};
+use crate::guard::{OrMinusOne, OrZero, guard_uncancellable};
+use crate::umad::issm;
 
 /// The new path lies on the stack, so a thread that is cancelled in `call` leaves nothing to drop.
 #[inline(never)]
 unsafe fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*const c_char) -> R) -> R {
+    // SAFETY: the path is a C string.
+    let number = unsafe { CStr::from_ptr(path) }.to_bytes().strip_prefix(issm::PATH.as_bytes());
+    if let Some(number) = number.filter(|_| name.contains("open") && !name.contains("opendir")) {
+        return open_issm(number, call);
+    }
     let mut buffer = [0; libc::PATH_MAX as usize];
     let is_redirected = guard_uncancellable::<OrZero<bool>>("sysfs", || {
         // SAFETY: the path is a C string.
@@ -25,6 +33,21 @@ unsafe fn redirected<R>(path: *const c_char, name: &str, call: impl FnOnce(*cons
         Ok(target.map(|target| buffer[..target.len()].copy_from_slice(&target)).is_some())
     });
     call(if is_redirected { buffer.as_ptr().cast() } else { path })
+}
+
+/// The program gets its own opening of the pipe that stands for the device, with the flags that it has asked for.
+unsafe fn open_issm<R>(number: &[u8], call: impl FnOnce(*const c_char) -> R) -> R {
+    let (pipe, mut path) = (guard_uncancellable::<OrMinusOne<c_int>>("issm", || issm::open(number)), [0; 32]);
+    let refusal = *libc::__errno_location();
+    if pipe >= 0 {
+        let _ = write!(&mut path[..], "/proc/self/fd/{pipe}");
+    }
+    // Each of these calls fails on an empty path.
+    let opened = call(path.as_ptr().cast());
+    let errno = if pipe < 0 { refusal } else { *libc::__errno_location() };
+    (pipe >= 0).then(|| drop(OwnedFd::from_raw_fd(pipe)));
+    *libc::__errno_location() = errno;
+    opened
 }
 
 /// Each line gives names that share a signature, then the arguments before and after the path. A name may have the version

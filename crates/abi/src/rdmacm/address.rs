@@ -43,7 +43,12 @@ impl Address {
         // The top bit only says whether the membership is full. Programs that have no wish leave the key zero.
         let pkey = u16::from_be(given.sib_pkey);
         if pkey != 0 && pkey | 0x8000 != PKEY {
-            return Err(engine::Error::invalid("sib_pkey", pkey, "0xffff, the key of the only partition").into());
+            return Err(engine::Error::invalid(
+                "sib_pkey",
+                pkey,
+                "0 or 0xffff, which both stand for the port's first key",
+            )
+            .into());
         }
         let (service_id, mask) = (u64::from_be(given.sib_sid), u64::from_be(given.sib_sid_mask));
         Ok(Self::Ib(IbAddress { gid, service_id, mask }))

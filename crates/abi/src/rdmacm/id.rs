@@ -96,14 +96,14 @@ pub(super) unsafe fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
     [shown.route.addr.src_storage, shown.route.addr.dst_storage] = ends.map(|end| Address::stored(end).0);
     if let Some(source) = route.source.filter(|source| !source.ip().is_unspecified()) {
         let (sgid, dgid) = (Gid::from(source.ip()), route.path.map(|path| path.destination).unwrap_or_default());
-        let (sgid, dgid) = match inner(id)?.id.port().node_name() {
+        let (sgid, dgid) = match inner(id)?.id.port().status() {
             Some(_) if route.ib_addresses.is_none() => {
                 (inner(id)?.id.port().gid(0)?.gid, route.subnet.map(|path| path.to.gid()).unwrap_or_default())
             }
             _ => (sgid, dgid),
         };
         let (sgid, dgid) = (ibv_gid { raw: sgid.0 }, ibv_gid { raw: dgid.0 });
-        shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
+        shown.route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: inner(id)?.id.port().pkey(0)?.to_be() };
         if shown.verbs.is_null() {
             (shown.verbs, shown.port_num) = (device::context(route.device)?, inner(id)?.id.port().number);
         }
@@ -134,7 +134,7 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
         traffic_class: path.traffic_class,
         reversible: 1,
         numb_path: 1,
-        pkey: engine::limits::PKEY,
+        pkey: inner(id)?.id.port().pkey(0)?.to_be(),
         mtu_selector: EXACTLY,
         mtu: path.mtu.code() as u8,
         packet_life_time_selector: EXACTLY,
@@ -142,7 +142,7 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
         ..Default::default()
     };
     let route = &mut output(id, "id")?.route;
-    if let Some(cm::SubnetPath { from, to, rate, lifetime }) = inner(id)?.id.route()?.subnet {
+    if let Some(cm::SubnetPath { from, to, service_level, rate, lifetime, .. }) = inner(id)?.id.route()?.subnet {
         let (sgid, dgid) = (ibv_gid { raw: from.gid().0 }, ibv_gid { raw: to.gid().0 });
         let (slid, dlid, packet_life_time) = (from.lid.to_be(), to.lid.to_be(), lifetime);
         *extras.path = ibv_sa_path_rec {
@@ -150,13 +150,14 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
             dgid,
             slid,
             dlid,
+            sl: service_level,
             hop_limit: 0,
             rate_selector: EXACTLY,
             rate,
             packet_life_time,
             ..*extras.path
         };
-        route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: engine::limits::PKEY };
+        route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: inner(id)?.id.port().pkey(0)?.to_be() };
     }
     (route.path_rec, route.num_paths) = (&raw mut *extras.path, 1);
     Ok(())

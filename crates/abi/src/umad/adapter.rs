@@ -1,5 +1,6 @@
 //! What the adapters and their ports look like. This works on every link.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
@@ -8,27 +9,44 @@ use std::sync::{Arc, Mutex};
 use ctypes::*;
 use engine::subnet::SubnetError;
 use engine::{Adapter, LinkKind, Port, Settings};
-use intercept::{SPEED_IN_100_MBPS, port_attributes};
+use intercept::{link_of, port_attributes};
 use sys::{PerProcess, Unpoisoned};
 
 use crate::failure::Error;
 use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, OrNull, Void, export};
 use crate::verbs::*;
 
+/// What `pkeys` points at, on any link.
+type Pkeys = [u16; engine::subnet::PKEYS];
+
 fn present_adapters() -> engine::Result<Vec<Settings>> {
     Ok(Settings::of_each_device()?.into_iter().filter(engine::is_present).collect())
 }
 
-/// The adapter and the number of its port. NULL means the first adapter on InfiniBand or else of any link, and 0 its first
-/// port.
+/// The adapter and the number of its port. NULL means any adapter, on InfiniBand if there is one, and 0 any port. Of those it takes
+/// the first whose link has come furthest.
 pub(super) unsafe fn find(name: *const c_char, port: c_int) -> Result<(Settings, u8), Error> {
     // SAFETY: a name that is not null is a C string.
     let name = present(name).map(|_| unsafe { CStr::from_ptr(name) }.to_string_lossy());
     let suited = present_adapters()?.into_iter().filter(|it| name.as_ref().is_none_or(|name| name == it.name()));
-    let settings =
-        suited.min_by_key(|it| it.node.is_none()).ok_or_else(|| Error::NoAdapter(name.unwrap_or_default().into()))?;
-    engine::Error::at_most("the port number", count("portnum", port)?, settings.device().ports.into(), "numports")?;
-    Ok((settings, port.max(1) as u8))
+    let mut suited = Vec::from_iter(suited);
+    let first = suited
+        .iter()
+        .min_by_key(|it| it.node.is_none())
+        .ok_or_else(|| Error::NoAdapter(name.unwrap_or_default().into()))?;
+    engine::Error::at_most("the port number", count("portnum", port)?, first.device().ports.into(), "numports")?;
+    let is_on_subnet = first.node.is_some();
+    suited.retain(|it| it.node.is_some() == is_on_subnet);
+    let wanted = |&(_, number): &(&Settings, u8)| port == 0 || port == number.into();
+    let ports = Vec::from_iter(
+        suited.iter().flat_map(|it| (1..=it.device().ports).map(move |number| (it, number))).filter(wanted),
+    );
+    let state = |&(settings, number): &(&Settings, u8)| {
+        (ports.len() > 1).then(|| Some(current_port(settings, number).ok()?.status()?.state))?
+    };
+    let (settings, number) =
+        ports.iter().min_by_key(|port| Reverse(state(port))).copied().unwrap_or((&suited[0], Port::FIRST));
+    Ok((settings.clone(), number))
 }
 
 /// On InfiniBand, the adapter that management calls and `/sys` show. A process that has asked stays on the subnet, so that
@@ -42,26 +60,36 @@ pub(crate) fn adapter_of(settings: &Settings) -> engine::Result<Option<Arc<Adapt
     Ok(adapters.get(&settings.index).cloned())
 }
 
+fn current_port(settings: &Settings, number: u8) -> engine::Result<Port> {
+    let port = Port::new(settings, number);
+    if let Some((adapter, node)) = adapter_of(settings)?.zip(settings.node.as_ref()) {
+        port.set_status(adapter.subnet().ports(node.info.guid)?.swap_remove(usize::from(number - 1)).into());
+    }
+    Ok(port)
+}
+
 fn describe_port(settings: &Settings, number: u8) -> Result<umad_port, Error> {
-    let (port, node) = (&Port::new(settings, number), adapter_of(settings)?.map(|adapter| adapter.node));
-    let is_down = engine::device_status(settings).outage.is_port_down(number);
-    let (attributes, gid) =
-        (port_attributes(port, node.map(|node| node.address.lid), is_down), u128::from_be_bytes(port.gid(0)?.gid.0));
+    let (port, is_down) =
+        (&current_port(settings, number)?, engine::device_status(settings).outage.is_port_down(number));
+    let (attributes, gid, pkeys) =
+        (port_attributes(port, is_down), u128::from_be_bytes(port.gid(0)?.gid.0), port.pkeys());
     Ok(umad_port {
         ca_name: c_text(settings.name()),
         portnum: number.into(),
         base_lid: attributes.lid.into(),
+        lmc: attributes.lmc.into(),
         sm_lid: attributes.sm_lid.into(),
+        sm_sl: attributes.sm_sl.into(),
         state: attributes.state,
         phys_state: attributes.phys_state.into(),
-        rate: (SPEED_IN_100_MBPS / 10) as u32,
+        rate: link_of(port).megabits_per_second() / 1000,
         capmask: attributes.port_cap_flags.to_be(),
         gid_prefix: ((gid >> 64) as u64).to_be(),
         port_guid: (gid as u64).to_be(),
-        pkeys_size: 1,
-        pkeys: Box::into_raw(Box::new(engine::limits::PKEY)),
-        link_layer: c_text(if node.is_some() { "InfiniBand" } else { "Ethernet" }),
-        ..Default::default()
+        pkeys_size: pkeys.len() as u32,
+        pkeys: Box::into_raw(Box::new(std::array::from_fn(|index| pkeys.get(index).copied().unwrap_or(0)) as Pkeys))
+            .cast(),
+        link_layer: c_text(if settings.node.is_some() { "InfiniBand" } else { "Ethernet" }),
     })
 }
 
@@ -76,6 +104,10 @@ unsafe fn fill<T>(list: *mut T, room: usize, items: Vec<T>) -> Result<c_int, Err
 unsafe fn take<T>(pointer: &mut *mut T) -> Option<Box<T>> {
     // SAFETY: the calls of this file fill such fields from `Box::into_raw`.
     (!pointer.is_null()).then(|| unsafe { Box::from_raw(std::mem::take(pointer)) })
+}
+
+unsafe fn release(port: &mut umad_port) {
+    take(&mut std::mem::take(&mut port.pkeys).cast::<Pkeys>());
 }
 
 fn pair(settings: &Settings) -> Result<umad_ca_pair, Error> {
@@ -121,7 +153,7 @@ export! {
             ca_type: c_text("softfabric"),
             hw_ver: c_text("0"),
             node_guid: guid,
-            system_guid: guid,
+            system_guid: settings.node.as_ref().map_or(guid, |node| node.info.system_guid.to_be()),
             ..Default::default()
         };
         for number in Port::FIRST..=settings.device().ports {
@@ -131,7 +163,7 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_release_ca(ca: *mut umad_ca) -> OrNegativeErrno {
-        output(ca, "ca")?.ports.iter_mut().filter_map(|port| take(port)).for_each(|mut port| drop(take(&mut port.pkeys)));
+        output(ca, "ca")?.ports.iter_mut().filter_map(|port| take(port)).for_each(|mut port| release(&mut port));
         Ok(())
     }
 
@@ -143,13 +175,8 @@ export! {
     }
 
     "IBUMAD_1.0" fn umad_release_port(port: *mut umad_port) -> OrNegativeErrno {
-        take(&mut output(port, "port")?.pkeys);
+        release(output(port, "port")?);
         Ok(())
-    }
-
-    "IBUMAD_1.0" fn umad_get_issm_path(name: *const c_char, portnum: c_int, _path: *mut c_char, _most: c_int) -> OrNegativeErrno {
-        find(name, portnum)?;
-        Err(engine::Error::Unsupported("a subnet manager other than its own").into())
     }
 
     "IBUMAD_1.1" fn umad_get_ca_device_list() -> OrNull<umad_device_node> {

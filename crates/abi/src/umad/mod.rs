@@ -2,5 +2,6 @@
 
 pub(crate) mod adapter;
 mod buffer;
+pub(crate) mod issm;
 mod port;
 mod text;

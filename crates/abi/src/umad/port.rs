@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex};
 
 use ctypes::*;
-use engine::subnet::{Envelope, MadPort, Peer, Registration, SubnetError};
+use engine::subnet::{Envelope, MadPort, PKEYS, Peer, Registration, SubnetError};
 use sys::{PerProcess, Unpoisoned};
 use wire::mad::class;
 
@@ -32,8 +32,8 @@ fn port(id: c_int) -> Result<Arc<MadPort>, Error> {
 }
 
 unsafe fn open(name: *const c_char, portnum: c_int) -> Result<c_int, Error> {
-    let port =
-        adapter::adapter_of(&adapter::find(name, portnum)?.0)?.ok_or(SubnetError::NotAttached)?.open_for_mads()?;
+    let (settings, number) = adapter::find(name, portnum)?;
+    let port = adapter::adapter_of(&settings)?.ok_or(SubnetError::NotAttached)?.open_for_mads(number)?;
     let id = port.as_fd().as_raw_fd();
     PORTS.get().locked().insert(id, Arc::new(port));
     Ok(id)
@@ -69,6 +69,8 @@ unsafe fn receive(id: c_int, umad: *mut ib_user_mad, length: *mut c_int) -> Resu
         qpn: peer.qpn.to_be(),
         qkey: peer.qkey.to_be(),
         sl: peer.service_level,
+        path_bits: peer.path_bits,
+        pkey_index: peer.pkey_index,
         ..Default::default()
     };
     let status = if timed_out { libc::ETIMEDOUT as u32 } else { 0 };
@@ -165,9 +167,9 @@ export! {
         let (agent, timeout, retries) = (count("agentid", agent)?, timeout_ms as u32, retries.max(0) as u32);
         let header = ib_user_mad { agent_id: agent, timeout_ms: timeout, retries, ..read(umad, "umad")? };
         output_sized(umad, HEADER, header, "umad")?;
-        let ib_mad_addr { lid, qpn, qkey, sl, pkey_index, .. } = header.addr;
-        engine::Error::at_most("pkey_index", pkey_index, 0, "the port's one P_Key")?;
-        let peer = Peer { lid: u16::from_be(lid), qpn: u32::from_be(qpn), qkey: u32::from_be(qkey), service_level: sl };
+        let ib_mad_addr { lid, qpn, qkey, sl, path_bits, pkey_index, .. } = header.addr;
+        engine::Error::at_most("pkey_index", pkey_index, PKEYS as u16 - 1, "the last of the port's table")?;
+        let peer = Peer { lid: u16::from_be(lid), qpn: u32::from_be(qpn), qkey: u32::from_be(qkey), service_level: sl, path_bits, pkey_index };
         let mad = &input_list(umad.cast::<u8>(), HEADER + count("length", length)? as usize, "umad")?[HEADER..];
         Ok(port(portid)?.send(Envelope { agent, peer, timeout, retries, timed_out: false }, mad)?)
     }

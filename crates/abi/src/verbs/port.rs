@@ -4,9 +4,8 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use ctypes::*;
-use engine::limits::PKEY;
 use engine::{LinkKind, Port};
-use intercept::{SPEED_IN_100_MBPS, port_attributes};
+use intercept::{link_of, port_attributes};
 
 use super::*;
 use crate::failure::Error;
@@ -25,11 +24,8 @@ unsafe fn attributes(context: *mut ibv_context, number: u8) -> Result<ibv_port_a
     let port = port(context, number)?;
     let (bad_pkey_cntr, qkey_viol_cntr) = inner(context).map(|context| context.violations()).unwrap_or_default();
     let is_down = port.is_down() || inner(context).is_ok_and(|context| context.is_port_down(number));
-    Ok(ibv_port_attr {
-        bad_pkey_cntr,
-        qkey_viol_cntr,
-        ..port_attributes(port, inherited(context)?.node().map(|node| node.address.lid), is_down)
-    })
+    let attributes = port_attributes(port, is_down);
+    Ok(ibv_port_attr { bad_pkey_cntr: bad_pkey_cntr.max(attributes.bad_pkey_cntr), qkey_viol_cntr, ..attributes })
 }
 
 pub(crate) fn is_roce(port: &Port) -> bool {
@@ -73,8 +69,7 @@ export! {
     }
 
     "IBVERBS_1.16" fn ibv_query_port_speed(context: *mut ibv_context, port_num: u32, speed: *mut u64) -> OrErrno {
-        port(context, port_num)?;
-        *output(speed, "port_speed")? = SPEED_IN_100_MBPS;
+        *output(speed, "port_speed")? = (link_of(port(context, port_num)?).megabits_per_second() / 100).into();
         Ok(())
     }
 
@@ -110,15 +105,13 @@ export! {
     }
 
     "IBVERBS_1.1" fn ibv_query_pkey(context: *mut ibv_context, port_num: u8, index: c_int, pkey: *mut u16) -> OrMinusOne {
-        port(context, port_num)?;
-        engine::Error::at_most("index", count("index", index)?, 0, "the port's one P_Key")?;
-        *output(pkey, "pkey")? = PKEY.to_be();
+        *output(pkey, "pkey")? = port(context, port_num)?.pkey(count("index", index)?)?.to_be();
         Ok(())
     }
 
     "IBVERBS_1.5" fn ibv_get_pkey_index(context: *mut ibv_context, port_num: u8, pkey: u16) -> OrMinusOne<c_int> {
-        port(context, port_num)?;
-        if u16::from_be(pkey) == PKEY { Ok(0) } else { Err(Error::Silent(libc::ENOENT)) }
+        let index = port(context, port_num)?.pkeys().into_iter().position(|key| key == u16::from_be(pkey));
+        index.map(|index| index as c_int).ok_or(Error::Silent(libc::ENOENT))
     }
 }
 

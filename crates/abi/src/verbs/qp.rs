@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ctypes::*;
-use engine::{Capacity, Mask, Modification, QpOptions, QpState, QueuePair, Queues, Transport};
+use engine::{AlternatePath, Capacity, Mask, Modification, QpOptions, QpState, QueuePair, Queues, Transport};
 use wire::Qpn;
 
 use super::qp_ex::{self, Batch};
@@ -18,6 +18,7 @@ const HAS_XRCD: u32 = 1 << 1;
 const HAS_CREATE_FLAGS: u32 = 1 << 2;
 const HAS_SEND_OPS: u32 = 1 << 6;
 const BLOCK_OWN_MULTICAST: u32 = 1 << 1;
+const MIG_ARMED: u32 = 2;
 const RAW_PACKET: u32 = 8;
 const DRIVER: u32 = 0xff;
 /// NUM, XRCD and TYPE; then CONTEXT.
@@ -121,6 +122,7 @@ export! {
             address: (&attr.ah_attr).into(),
             mtu: attr.path_mtu,
             migration_state: attr.path_mig_state,
+            alternate: AlternatePath { address: (&attr.alt_ah_attr).into(), port: attr.alt_port_num, pkey_index: attr.alt_pkey_index, timeout: attr.alt_timeout },
             peer: attr.dest_qp_num,
             receive_psn: attr.rq_psn,
             send_psn: attr.sq_psn,
@@ -149,6 +151,12 @@ export! {
             qp_access_flags: now.access.bits(),
             cap: pair.capacity.into(),
             ah_attr: now.address.attributes.into(),
+            pkey_index: now.pkey_index.into(),
+            path_mig_state: if now.is_armed { MIG_ARMED } else { 0 },
+            alt_ah_attr: now.alternate.address.into(),
+            alt_port_num: now.alternate.port,
+            alt_pkey_index: now.alternate.pkey_index,
+            alt_timeout: now.alternate.timeout,
             sq_draining: now.draining.into(),
             max_rd_atomic: now.initiator_depth,
             max_dest_rd_atomic: now.responder_resources,

@@ -17,6 +17,7 @@ const ODP_UD: u32 = 0b10_0011;
 const ODP_UC: u32 = ODP_UD | 1 << 2;
 const ODP_RC: u32 = 0xff;
 const ODP_IWARP: u32 = 0x3f;
+const AUTO_PATH_MIG: u32 = 1 << 4;
 const VALUES_RAW_CLOCK: u32 = 1;
 
 fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
@@ -55,7 +56,15 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
         phys_port_cnt: context.settings().device().ports,
         ..Default::default()
     };
-    if context.settings().link != LinkKind::Iwarp {
+    if let Some(node) = &context.settings().node {
+        let (sys_image_guid, max_pkeys) = (node.info.system_guid.to_be(), engine::subnet::PKEYS as u16);
+        return Ok(ibv_device_attr {
+            sys_image_guid,
+            max_pkeys,
+            device_cap_flags: all.device_cap_flags | AUTO_PATH_MIG,
+            ..all
+        });
+    } else if context.settings().link != LinkKind::Iwarp {
         return Ok(all);
     }
     Ok(ibv_device_attr {

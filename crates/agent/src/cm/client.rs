@@ -9,7 +9,6 @@ use super::{Call, Handle};
 use crate::FabricState;
 use crate::protocol::Request;
 use crate::requests::Requests;
-use crate::subnet::PortAddress;
 
 /// It is tied to one agent, so that no call can reach a replacement agent before the process has restored its state
 /// there.
@@ -24,13 +23,6 @@ impl CmClient {
     /// for it, and the first of those returns false.
     pub fn call(&self, handle: Handle, call: Call) -> bool {
         self.requests.tell(Request::Cm(handle, call))
-    }
-
-    /// The port addresses of two members, or `None` if the first is not on the subnet. If
-    /// `other` is not on it, the first's address is used for both.
-    pub fn port_addresses(&self, own: usize, other: usize) -> Option<(PortAddress, PortAddress)> {
-        let own = self.fabric_state.traffic.address_of(own)?;
-        Some((own, self.fabric_state.traffic.address_of(other).unwrap_or(own)))
     }
 
     /// Takes an ephemeral port through shared memory. If this returns `None`, ask the agent with [`Call::Bind`].

@@ -1,83 +1,69 @@
 //! What a process asks of the subnet, and the values that pass between them.
 
-use std::fmt;
 use std::net::SocketAddr;
-use std::str::FromStr;
 
+use proto::rmpp;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use wire::cm::PortSpace;
-use wire::mad::attributes::SUBNET_PREFIX;
-use wire::mad::{SaStatus, class};
-use wire::{Code, Gid};
+use wire::mad::{MAD_BYTES, MadHeader, SaStatus, class};
+use wire::{Code, Gid, Mtu};
 
-use super::VENDOR_ID;
-use super::topology::MAX_ADAPTERS;
+use super::counters::PortCounters;
+use super::faults::Fault;
+use super::mailbox::Body;
+use super::picture::Picture;
+use super::port::{PortAddress, PortStatus};
+use super::topology::NodeInfo;
+use super::tree::MAX_ADAPTERS;
 
 /// The longest message that RMPP carries.
 pub const MAX_MESSAGE: usize = 16 << 20;
 pub(super) const MAX_AGENTS: u32 = 32;
+/// The requests of one agent that may await their responses.
+pub(super) const MAX_AWAITED: usize = 4096;
 
-const FIRST_DEVICE: &str = "soft0";
+/// What a fabric's subnet is made from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// As [`super::Topology::load`] takes it. Without one, the subnet is a tree that grows.
+    pub topology: Option<String>,
+    /// The built-in manager does not run.
+    pub is_unmanaged: bool,
+}
 
-/// Names one adapter.
+/// The adapter that a device is, and the subnet that it belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeName(String);
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is no node name: use 1 to 48 letters, digits, dots, dashes and underscores")]
-pub struct BadNodeName(String);
-
-impl FromStr for NodeName {
-    type Err = BadNodeName;
-
-    fn from_str(name: &str) -> Result<Self, BadNodeName> {
-        name.parse::<crate::Fabric>().map(|_| Self(name.to_owned())).map_err(|_| BadNodeName(name.to_owned()))
-    }
+pub struct Attachment {
+    pub plan: Plan,
+    pub info: NodeInfo,
+    pub port_guids: Vec<u64>,
+    /// For the built-in manager to give its ports. Empty to leave their tables alone.
+    pub pkeys: Vec<u16>,
 }
 
-impl Default for NodeName {
-    fn default() -> Self {
-        Self("host".to_owned())
-    }
+/// Where a LID leads from a port.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Route {
+    pub to: PortAddress,
+    /// For a multicast LID, the GUIDs of the ports that get a copy, in order.
+    pub members: Vec<u64>,
+    /// The smallest on the way.
+    pub mtu: Option<Mtu>,
+    /// Which of the process's flows counts it.
+    pub flow: Option<u16>,
+    /// Where and why a packet gets no further.
+    pub stop: Option<String>,
+    pub stop_on_way_back: Option<String>,
 }
 
-impl fmt::Display for NodeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl NodeName {
-    /// The adapter that this device is, on the host of this name.
-    pub fn with_device(self, device: &str) -> Self {
-        if device == FIRST_DEVICE { self } else { Self(format!("{self} {device}")) }
-    }
-
-    /// The host's name and the device's.
-    pub fn description(&self) -> String {
-        if self.0.contains(' ') { self.0.clone() } else { format!("{self} {FIRST_DEVICE}") }
-    }
-
-    /// The same in every run: an FNV-1a hash of the name. Bit 39, which marks a switch, is clear.
-    pub fn guid(&self) -> u64 {
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let hash = self.0.bytes().fold(0xcbf2_9ce4_8422_2325, step);
-        u64::from(VENDOR_ID) << 40 | (hash ^ hash >> 39) & ((1 << 39) - 1)
-    }
-}
-
-/// The two addresses of a port.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PortAddress {
-    pub lid: u16,
-    pub guid: u64,
-}
-
-impl PortAddress {
-    pub fn gid(self) -> Gid {
-        Gid((u128::from(SUBNET_PREFIX) << 64 | u128::from(self.guid)).to_be_bytes())
-    }
+/// A port's place in a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub port: u8,
+    pub group: Gid,
+    pub state: u8,
+    pub qkey: u32,
 }
 
 /// What a program's MAD agent sends and wants to receive.
@@ -94,6 +80,13 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// The header of a message that its agent may send, and whether that is a whole one for RMPP.
+    pub(super) fn check(&self, mad: &[u8]) -> Result<(MadHeader, bool), SubnetError> {
+        let is_whole = self.whole_messages && rmpp::is_active(mad);
+        let header = MadHeader::of(mad).filter(|_| mad.len() <= if is_whole { MAX_MESSAGE } else { MAD_BYTES });
+        Ok((header.ok_or(SubnetError::Length(mad.len()))?, is_whole))
+    }
+
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         (self.class, self.version) == (other.class, other.version)
             && (self.oui == other.oui || !class::WITH_OUI.contains(&self.class))
@@ -108,6 +101,9 @@ pub struct Peer {
     pub qpn: u32,
     pub qkey: u32,
     pub service_level: u8,
+    /// These two are of the program's own port.
+    pub path_bits: u8,
+    pub pkey_index: u16,
 }
 
 /// Goes with a MAD between a program and the subnet.
@@ -122,12 +118,20 @@ pub struct Envelope {
     pub timed_out: bool,
 }
 
+/// A `u8` in these is the number of one of the caller's ports.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Call {
-    /// A process that rejoins gives the LID that it had.
-    Attach(NodeName, Option<u16>),
+    /// A process that rejoins gives the place that it had on the tree.
+    Attach(Box<Attachment>, Option<u16>),
+    Route(u8, u16),
+    /// The port with this GUID has dropped a packet with this P_Key.
+    Violation {
+        from: u8,
+        to: u64,
+        pkey: u16,
+    },
     /// Comes with the socket that the port's MADs are delivered to.
-    Open(u32),
+    Open(u32, u8),
     Close(u32),
     Register {
         port: u32,
@@ -138,40 +142,69 @@ pub(crate) enum Call {
         port: u32,
         agent: u32,
     },
+    /// It has no answer unless it `may_fail`.
     Send {
         port: u32,
         envelope: Envelope,
-        body: super::mailbox::Body,
+        body: Body,
+        may_fail: bool,
     },
+    /// Comes with a pipe. The port is a subnet manager's until that has no reader.
+    OpenIssm(u8),
     /// Asks the SA for the path to the node where this address is bound.
-    Path(PortSpace, SocketAddr),
-    PathToGid(Gid),
-    Join {
-        group: Gid,
-        state: u8,
-        qkey: u32,
-    },
-    Leave {
-        group: Gid,
-        state: u8,
-    },
+    Path(u8, PortSpace, SocketAddr),
+    PathToGid(u8, Gid),
+    Join(Membership),
+    Leave(Membership),
+
+    /// This and the following calls need no attachment.
+    Plan,
+    /// Comes with a process's pidfd. The subnet lasts at least until that has ended.
+    Keep(Plan),
+    /// These two name a node by its GUID.
+    Ports(u64),
+    Counters(u64),
+    Inject(Fault),
+    Draw(Picture),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Done,
-    Lid(u16),
-    /// The processes of an earlier agent have yet to restore their LIDs, so the caller must try again.
+    /// With its place, if it is on the tree.
+    Attached(Option<u16>),
+    /// The caller must try again: the processes of an earlier agent have yet to take their places, or a manager to activate it.
     NotYet,
+    Route(Route),
     Record(Vec<u8>),
+    /// `None` while nothing uses the subnet.
+    Plan(Option<Plan>),
+    Ports(Vec<PortStatus>),
+    Counters(Vec<PortCounters>),
+    Text(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum SubnetError {
     #[error("the subnet has its limit of {MAX_ADAPTERS} nodes: put some on another with --fabric")]
     Full,
     #[error("another node has the GUID that this name gives, or its LID: choose another name with --node")]
     DuplicateAddress,
+    #[error("the fabric runs on another topology: leave out --topology to join that one, or use another --fabric")]
+    OtherTopology,
+    #[error("the fabric's agent cannot load the topology: {0}")]
+    Topology(String),
+    #[error("no program has a subnet on this fabric: start one with `softfabric run --link ib`")]
+    NoSubnet,
+    #[error("another subnet manager has this port's issm device open: run this one on another --node")]
+    HasManager,
+    #[error("the SA does not answer: {0}")]
+    NoAdministration(String),
+    #[error("the SA has no path: {0}")]
+    NoPath(String),
+    /// The words for a fault or a picture that names something wrongly.
+    #[error("{0}")]
+    Refused(String),
     #[error("the device is no InfiniBand adapter, so it carries no MADs: run the program with --link ib")]
     NotAttached,
     #[error("the port is not open")]
@@ -212,6 +245,8 @@ impl SubnetError {
             }
             Self::DuplicateAddress | Self::MethodsTaken(_) => Errno::ADDRINUSE,
             Self::NotAttached => Errno::OPNOTSUPP,
+            Self::HasManager => Errno::AGAIN,
+            Self::NoAdministration(_) => Errno::TIMEDOUT,
             Self::System(errno) => Errno::from_raw_os_error(*errno),
             _ => Errno::INVAL,
         }

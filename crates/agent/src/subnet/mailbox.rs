@@ -26,7 +26,7 @@ pub(crate) enum Body {
 }
 
 impl Body {
-    pub(super) fn pack(bytes: &[u8]) -> io::Result<(Self, Option<OwnedFd>)> {
+    pub fn pack(bytes: &[u8]) -> io::Result<(Self, Option<OwnedFd>)> {
         if bytes.len() <= MAX_INLINE {
             return Ok((Self::Inline(bytes.to_vec()), None));
         }
@@ -36,10 +36,10 @@ impl Body {
         Ok((Self::InFile(bytes.len()), Some(file.into())))
     }
 
-    pub(super) fn unpack(self, file: Option<OwnedFd>) -> io::Result<Vec<u8>> {
+    pub fn unpack(self, file: Option<OwnedFd>, most: usize) -> io::Result<Vec<u8>> {
         match (self, file) {
             (Self::Inline(bytes), _) => Ok(bytes),
-            (Self::InFile(length @ ..=MAX_MESSAGE), Some(file)) => {
+            (Self::InFile(length), Some(file)) if length <= most => {
                 let mut bytes = vec![0; length];
                 File::from(file).read_exact_at(&mut bytes, 0).map(|()| bytes)
             }

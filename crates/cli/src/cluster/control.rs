@@ -11,6 +11,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use agent::Fabric;
+use agent::subnet::Picture;
 use engine::Host;
 use engine::status::FabricStatus;
 use rustix::io::Errno;
@@ -33,6 +34,7 @@ const MAX_CLUSTERS: usize = 256;
 pub enum Request {
     Status,
     Inject(Fault),
+    Draw(Picture),
     /// Comes with the three standard streams, and is answered with the wait status. Signals to pass on may follow it.
     Start(Launch),
 }
@@ -172,6 +174,10 @@ impl Cluster {
 
     pub fn status(&self) -> Result<FabricStatus, Error> {
         self.ask(&Request::Status, &[])?.answer()
+    }
+
+    pub fn draw(&self, picture: Picture) -> Result<String, Error> {
+        self.ask(&Request::Draw(picture), &[])?.answer()
     }
 
     pub fn inject(&self, fault: &Fault) -> Result<String, Error> {

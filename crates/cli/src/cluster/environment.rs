@@ -17,7 +17,6 @@ pub fn of_host(plan: &Plan, host: Host) -> Vec<Variable> {
         ("SOFTFABRIC_HOST", host.to_string()),
         ("SOFTFABRIC_HOST_INDEX", host.index().to_string()),
         ("SOFTFABRIC_HOSTS", Vec::from_iter(plan.hosts().map(|host| host.to_string())).join(",")),
-        ("SOFTFABRIC_NODE", host.to_string()),
         ("HOSTNAME", host.to_string()),
     ];
     plan.variables.iter().cloned().chain(own.map(|(name, value)| (name, value.into()))).collect()

@@ -38,6 +38,11 @@ impl Server {
         };
         match fault {
             Fault::Device(fault, hosts) => self.inject_into_devices(fault, &or_all_but(hosts, &[])),
+            Fault::Subnet(fault) => {
+                let lines = self.ask_subnet(|subnet| subnet.inject(fault.clone()))?;
+                self.machines.iter().try_for_each(Machine::write_devices)?;
+                self.check_paths().map(|()| lines)
+            }
             Fault::State(hosts, state) => self.change_state(hosts, *state),
             Fault::Partition { from, to, one_way, is_cut } => {
                 let (is_for_all, to, from) = (from.is_empty(), or_all_but(to, from), or_all_but(from, &[]));
@@ -64,14 +69,14 @@ impl Server {
         for machine in hosts.iter().map(|host| &self.machines[host.index()]) {
             let inject = || {
                 fault
-                    .inject(machine.fabric(), Some(&self.plan.devices))
+                    .inject(machine.fabric(), Some(&machine.settings[0].devices))
                     .map_err(|error| Error::Remote(error.to_string()))
             };
             match machine.visit(inject) {
                 Ok(done) => lines.extend(done.lines().map(|line| format!("{}: {line}\n", machine.host))),
                 Err(error) => refusal = Some(error),
             }
-            machine.write_devices(&self.table, self.subnet.as_ref())?;
+            machine.write_devices()?;
         }
         refusal.filter(|_| lines.is_empty()).map_or(Ok(lines), Err)
     }
@@ -111,8 +116,12 @@ impl Server {
                     .map_err(Error::system("change a neighbour"))?;
             }
         }
-        // On a subnet a connection looks at the table only when it is told to.
-        let mut on_subnet = self.machines.iter().filter(|_| self.subnet.is_some());
+        self.check_paths()
+    }
+
+    /// On a subnet a connection looks at the table only when it is told to.
+    fn check_paths(&self) -> Result<(), Error> {
+        let mut on_subnet = self.machines.iter().filter(|machine| machine.fabric().spans_hosts());
         Ok(on_subnet.try_for_each(|machine| {
             Observer::new(machine.fabric())?.inject(Command::CheckPaths, Target::default()).map(drop)
         })?)

@@ -6,13 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
-use agent::FabricState;
-use agent::cluster::Table;
+use agent::Monitor;
 use engine::{Host, Settings};
 use intercept::Device;
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
-use sys::{Segment, Unpoisoned};
+use sys::Unpoisoned;
 
 use super::network::{Bridges, Interfaces};
 use super::{Error, Plan, files};
@@ -105,15 +104,18 @@ impl Machine {
             .collect()
     }
 
-    /// Brings its devices' files under `/sys` up to date. On InfiniBand, `subnet` has the counters.
-    pub fn write_devices(&self, table: &Table, subnet: Option<&Arc<Segment<FabricState>>>) -> Result<(), Error> {
-        let describe = |settings: &Settings| {
-            let lid = table.lid_of(self.host, settings.index);
-            Device::of(settings, subnet.map(|subnet| (lid, subnet.traffic.of(lid))))
-        };
-        let _alone = self.writing.locked();
+    /// `None` unless it is on a subnet.
+    pub fn subnet(&self) -> Result<Option<Monitor>, Error> {
+        let monitor = self.fabric().spans_hosts().then(|| Monitor::connect(self.fabric())).transpose();
+        Ok(monitor.map_err(engine::Error::from)?.flatten())
+    }
+
+    /// Brings its devices' files under `/sys` up to date.
+    pub fn write_devices(&self) -> Result<(), Error> {
+        let (_alone, monitor) = (self.writing.locked(), self.subnet()?);
+        let describe = |settings| Device::of(settings, monitor.as_ref().map(Monitor::subnet)).transpose();
         self.visit(|| {
-            let devices = Vec::from_iter(self.settings.iter().filter_map(describe));
+            let devices = self.settings.iter().filter_map(describe).collect::<engine::Result<Vec<_>>>()?;
             crate::sysfs::write_devices(&files::sys_of(self.host), &devices)
                 .map_err(Error::system("write a host's /sys"))
         })

@@ -25,6 +25,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::{env, fs};
 
+use agent::subnet::NodeName;
 use clap::Parser;
 pub use control::Cluster;
 use engine::{DeviceSpec, Host, LinkKind, MAX_HOSTS, Period};
@@ -77,6 +78,8 @@ pub enum Error {
     Flag(&'static str),
     #[error("{0} hosts with {1} ports each are above the limit of {MAX_INTERFACES} ports in all")]
     TooManyPorts(u8, usize),
+    #[error("{0} hosts need as many of the topology, but it or --node gives {1}")]
+    TooFewNodes(u8, usize),
     #[error("its devices must all be on InfiniBand, or none of them")]
     MixedLinks,
     #[error("a device is to use the interface {0}, but a host has one for each port, named eth0 and up")]
@@ -138,13 +141,32 @@ impl Plan {
     }
 
     fn new(hosts: u8, mut flags: run::Flags, program: Option<&OsString>) -> Result<Self, Error> {
-        let is_named = flags.node != Default::default() && env::var_os("SOFTFABRIC_NODE").is_none();
-        let misfits =
-            [(flags.local_only, "--local-only"), (flags.address.is_some(), "--address"), (is_named, "--node")];
+        let is_named = flags.subnet.is_named() && env::var("SOFTFABRIC_NODE").ok().as_ref() != Some(&flags.subnet.node);
+        let (named, has_topology) = (
+            std::mem::replace(&mut flags.subnet.node, NodeName::default().to_string()),
+            flags.subnet.topology.is_some(),
+        );
+        let misfits = [
+            (flags.local_only, "--local-only"),
+            (flags.address.is_some(), "--address"),
+            (is_named && !has_topology, "--node without --topology"),
+        ];
         misfits.into_iter().try_for_each(|(is_given, flag)| if is_given { Err(Error::Flag(flag)) } else { Ok(()) })?;
         let is_standard = matches!(flags.devices.mtu.get_or_insert("4096".into()).as_str(), "256" | "512" | "1024");
         let (fabric, link) = (flags.fabric.clone(), LinkKind::named(&flags.link).unwrap_or_default());
-        let (devices, mut variables) = run::prepare(flags)?;
+        let mut nodes = Vec::new();
+        let (devices, mut variables) = run::prepare(flags, |subnet, library| {
+            let Some(topology) = subnet.load(library).map_err(run::Error::from)? else { return Ok(()) };
+            nodes = if is_named {
+                named.split_terminator(',').map(|name| name.trim().to_owned()).collect()
+            } else {
+                topology.hosts()
+            };
+            let unknown = nodes.iter().take(hosts.into()).find_map(|name| topology.pick(Some(name)).err());
+            unknown.map_or(Ok(()), |error| Err(run::Error::from(subnet.blame(error))))?;
+            if nodes.len() < hosts.into() { Err(Error::TooFewNodes(hosts, nodes.len())) } else { Ok(()) }
+        })?;
+        variables.push(("SOFTFABRIC_NODES", nodes[..nodes.len().min(hosts.into())].join(",").into()));
         // Each program starts under `run`, which adds the library to whatever lists that program has.
         variables.retain(|(name, _)| name.starts_with("SOFTFABRIC_"));
         let (ethernet_mtu, mut defaults) = (if is_standard { 1500 } else { 9000 }, mpi::variables(program));

@@ -36,6 +36,8 @@ pub fn variables(program: Option<&OsString>) -> Vec<Variable> {
         ("HYDRA_HOST_FILE", &path(files::NAMES)),
         ("HYDRA_LAUNCHER", "ssh"),
         ("HYDRA_LAUNCHER_EXEC", &ssh),
+        // The stand-in for `ssh` passes variables on. Hydra would also copy those that name the first host.
+        ("HYDRA_ENV", "none"),
     ];
     let transport = [
         // Distributions rule libfabric out in Open MPI's own files, and these lists replace theirs.
@@ -49,8 +51,9 @@ pub fn variables(program: Option<&OsString>) -> Vec<Variable> {
         // MPICH ranks this provider as high as ours, and takes the first.
         ("FI_PROVIDER", "^sockets"),
     ];
-    let provider =
-        std::env::var_os("FI_PROVIDER").is_none().then_some(("OMPI_MCA_mtl_ofi_provider_include", "softfabric"));
+    let providers =
+        ["OMPI_MCA_mtl_ofi_provider_include", "OMPI_MCA_btl_ofi_provider_include"].map(|name| (name, "softfabric"));
+    let provider = providers.into_iter().filter(|_| std::env::var_os("FI_PROVIDER").is_none());
     // An MPICH fails if this names what it lacks. It then uses UCX, which finds the device by itself.
     let netmod = mpich_has_libfabric(program).then_some(("MPIR_CVAR_CH4_NETMOD", "ofi"));
     placement

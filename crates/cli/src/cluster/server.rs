@@ -7,8 +7,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, mpsc};
 
-use agent::FabricState;
 use agent::cluster::{HostState, Resident, Serves, Table, path};
+use agent::subnet::{Calls, SubnetError};
 use engine::status::{FabricStatus, HostStatus, Observer};
 use engine::{Cut, Host, LinkKind, Settings};
 use rustix::thread::UnshareFlags;
@@ -26,8 +26,6 @@ pub struct Server {
     pub table: Arc<Segment<Table>>,
     pub programs: Programs,
     pub machines: Vec<Machine>,
-    /// Present on InfiniBand.
-    pub subnet: Option<Arc<Segment<FabricState>>>,
     /// Held while a fault is carried out or a program starts, so that none starts unseen on a host that is going down.
     pub changing: Mutex<()>,
 }
@@ -41,7 +39,7 @@ impl Server {
                 environment::WITHHELD.into_iter().for_each(|name| std::env::remove_var(name));
                 crate::run::export(environment::of_host(&plan, host));
             }
-            Settings::of_each_device()
+            Settings::on_host(Some(host))
         };
         let mut settings = plan.hosts().map(read_settings).collect::<Result<Vec<_>, _>>()?;
         agent::raise_descriptor_limit();
@@ -57,7 +55,8 @@ impl Server {
                 Resident { serves, table: table.clone(), on_join: Box::new(move |host| _ = joins.send(host)) };
             resident.start(&plan.fabric).map_err(Error::system("start an agent"))
         };
-        let nodes = Vec::from_iter(settings.iter().flatten().filter_map(|device| device.node.clone()));
+        let node = |device: &Settings| Some((device.host?, device.name().to_owned(), device.node.as_deref()?.clone()));
+        let nodes = Vec::from_iter(settings.iter().flatten().filter_map(node));
         let subnet = (!nodes.is_empty()).then(|| start_agent(Serves::Subnet(nodes))).transpose()?;
         let mut machines = Vec::new();
         for (host, mut settings) in plan.hosts().zip(settings.drain(..)) {
@@ -68,13 +67,13 @@ impl Server {
             if subnet.is_none() {
                 machine.visit(|| start_agent(Serves::Host { host, has_roce: plan.has_link(LinkKind::Roce) }))?;
             }
-            machine.write_devices(&table, subnet.as_ref())?;
+            machine.write_devices()?;
             machines.push(machine);
         }
         bridges.wait_for_cables().map_err(Error::system("bring the bridges up"))?;
 
         let listener = UnixListener::bind(path(SOCKET)).map_err(Error::system("open a socket"))?;
-        let server = Arc::new(Self { plan, table, programs, machines, subnet, changing: Mutex::default() });
+        let server = Arc::new(Self { plan, table, programs, machines, changing: Mutex::default() });
         let (keeper, acceptor) = (server.clone(), server.clone());
         spawn(move || keeper.keep_devices_current(joined))?;
         spawn(move || beacon.incoming().for_each(drop))?;
@@ -97,7 +96,7 @@ impl Server {
             busy.retain(|host| {
                 let machine = &self.machines[host.index()];
                 let is_busy = machine.visit(|| Observer::new(machine.fabric())?.has_processes());
-                let _ = machine.write_devices(&self.table, self.subnet.as_ref());
+                let _ = machine.write_devices();
                 is_busy.unwrap_or(false)
             });
         }
@@ -111,6 +110,7 @@ impl Server {
         let launch = match channel.receive()? {
             Request::Status => return channel.send(&in_words(self.status())),
             Request::Inject(fault) => return channel.send(&in_words(self.inject(&fault))),
+            Request::Draw(picture) => return channel.send(&in_words(self.ask_subnet(|subnet| subnet.draw(picture)))),
             Request::Start(launch) => launch,
         };
         let streams = <[_; 3]>::try_from(descriptors).or(Err(io::ErrorKind::InvalidData))?.map(Stdio::from);
@@ -124,6 +124,13 @@ impl Server {
         let signals = std::iter::from_fn(|| channel.receive().ok()).chain([libc::SIGKILL]);
         signals.for_each(|signal| self.programs.signal(pid, Session::Own, signal));
         Ok(())
+    }
+
+    pub fn ask_subnet(&self, call: impl FnOnce(Calls<'_>) -> Result<String, SubnetError>) -> Result<String, Error> {
+        let monitor = self.machines[0]
+            .subnet()?
+            .ok_or(Error::Remote("the cluster has no subnet: start it with --link ib".into()))?;
+        call(monitor.subnet()).map_err(|error| Error::Remote(error.to_string()))
     }
 
     pub fn start_program(

@@ -68,7 +68,7 @@ fn find_host(destination: &str, own: Option<Host>) -> Option<Host> {
 
 fn call() -> Result<i32, Error> {
     let Call { destination, command, has_input } = parse(env::args_os().skip(1)).map_err(Error::Remote)?;
-    let (streams, own) = (on::streams(has_input)?, env::var("SOFTFABRIC_HOST").ok().and_then(|name| name.parse().ok()));
+    let (streams, own) = (on::streams(has_input)?, engine::own_host());
     let host = find_host(&destination, own)
         .ok_or_else(|| Error::Remote(format!("{destination:?} is no host of the cluster")))?;
     let mut words = on::or_shell(Vec::new());

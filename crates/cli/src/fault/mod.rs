@@ -1,6 +1,7 @@
 //! `softfabric fault`: breaks a fabric while its programs run.
 
 mod devices;
+mod subnet;
 
 use std::time::Instant;
 
@@ -34,12 +35,12 @@ pub struct Words {
     #[arg(value_name = "FAULT", value_parser = FaultParser)]
     fault: String,
 
-    /// For qp-error, the queue pair, as `softfabric status` shows it. For a cluster's faults, hosts joined by commas
-    #[arg(value_name = "QPN|HOSTS", required_if_eq("fault", "qp-error"))]
+    /// For qp-error, the queue pair, as `softfabric status` shows it. For a cluster's faults, hosts joined by commas. For a subnet's, NODE or NODE:PORT
+    #[arg(value_name = "QPN|HOSTS|NODE", required_if_eq("fault", "qp-error"))]
     subject: Option<String>,
 
-    /// For partition and heal, the hosts on the other side. Without them, all the others
-    #[arg(value_name = "HOSTS")]
+    /// For partition and heal, the hosts on the other side. Without them, all the others. For a cable, its far node, or what the fault sets
+    #[arg(value_name = "HOSTS|VALUE")]
     others: Option<String>,
 
     /// For partition and heal, only the way from the first hosts to the others
@@ -86,7 +87,8 @@ fn name_of(fault: &str) -> &str {
 
 /// Whether a value of `--fault` is the words of `softfabric fault`, and not a spec for each process.
 pub fn is_for_cluster(text: &str) -> bool {
-    text.contains("--host") || OF_HOSTS.iter().any(|&(name, _)| name == name_of(text.trim_start()))
+    text.contains("--host")
+        || OF_HOSTS.iter().chain(&subnet::FAULTS).any(|&(name, _)| name == name_of(text.trim_start()))
 }
 
 /// Takes a fault's name, with or without times, and shows the names in the help.
@@ -95,7 +97,11 @@ struct FaultParser;
 
 impl FaultParser {
     fn names() -> impl Iterator<Item = PossibleValue> {
-        OF_DEVICES.into_iter().chain(OF_HOSTS).map(|(name, help)| PossibleValue::new(name).help(help))
+        OF_DEVICES
+            .into_iter()
+            .chain(OF_HOSTS)
+            .chain(subnet::FAULTS)
+            .map(|(name, help)| PossibleValue::new(name).help(help))
     }
 }
 
@@ -129,6 +135,10 @@ pub enum Error {
     Host(#[from] engine::BadHostName),
     #[error(transparent)]
     Cluster(#[from] cluster::Error),
+    #[error(transparent)]
+    Subnet(#[from] crate::topology::Error),
+    #[error("{0}")]
+    Words(String),
     #[error("{0} takes no {1}")]
     Surplus(String, &'static str),
     #[error("{0} needs a host, as in `fault {0} host2`")]
@@ -147,6 +157,7 @@ pub enum Fault {
     Device(DeviceFault, Vec<Host>),
     Partition { from: Vec<Host>, to: Vec<Host>, one_way: bool, is_cut: bool },
     State(Vec<Host>, HostState),
+    Subnet(agent::subnet::Fault),
 }
 
 impl Fault {
@@ -154,6 +165,7 @@ impl Fault {
         match self {
             Self::Device(_, hosts) | Self::State(hosts, _) => hosts.clone(),
             Self::Partition { from, to, .. } => [&from[..], to].concat(),
+            Self::Subnet(_) => Vec::new(),
         }
     }
 
@@ -166,11 +178,15 @@ impl Fault {
                 is_cut.then_some(Self::Partition { from, to, one_way, is_cut: false })
             }
             Self::State(hosts, state) => (state != HostState::Up).then_some(Self::State(hosts, HostState::Up)),
+            Self::Subnet(fault) => fault.undoing().map(Self::Subnet),
         }
     }
 
     /// Returns a line for each process or host that it has reached.
     fn inject(&self, fabric: &agent::Fabric) -> Result<String, Error> {
+        if let Self::Subnet(fault) = self {
+            return subnet::inject(fault, fabric);
+        }
         let (cluster, in_cluster) = (Cluster::find(fabric)?, |cluster: &Cluster| cluster.inject(self));
         match (self, cluster) {
             // Outside a cluster, the fabric may have processes of this machine as well.
@@ -211,20 +227,29 @@ impl Words {
 
     pub fn plan(&self) -> Result<(Fault, Period), Error> {
         let name = name_of(&self.fault);
+        let is_of_subnet = subnet::FAULTS.iter().any(|&(its, _)| its == name);
         let (is_of_hosts, has_sides) = (is_for_cluster(name), matches!(name, "partition" | "heal"));
         let surplus = [
             (self.subject.is_some() && !is_of_hosts && name != "qp-error", "queue pair, and hosts only after --host"),
-            (self.others.is_some() && !has_sides, "second list: join hosts with commas"),
+            (self.others.is_some() && !has_sides && !is_of_subnet, "second list: join hosts with commas"),
             (self.one_way && !has_sides, "--one-way"),
-            (self.port.is_some() && !name.starts_with("port-"), "--port"),
+            (self.port.is_some() && !matches!(name, "port-down" | "port-up"), "--port"),
+            (!self.host.is_empty() && is_of_subnet, "--host"),
             (self.pid.is_some() && is_of_hosts, "--pid"),
             (self.device.is_some() && is_of_hosts, "--device"),
         ];
         if let Some((_, what)) = surplus.into_iter().find(|&(is_given, _)| is_given) {
             return Err(Error::Surplus(name.into(), what));
         }
-        let named = if is_of_hosts { [hosts(&self.subject)?, self.host.clone()].concat() } else { self.host.clone() };
+        let named = if is_of_hosts && !is_of_subnet {
+            [hosts(&self.subject)?, self.host.clone()].concat()
+        } else {
+            self.host.clone()
+        };
         let fault = match name {
+            _ if is_of_subnet => {
+                Fault::Subnet(subnet::parse(name, self.subject.clone(), self.others.clone()).map_err(Error::Words)?)
+            }
             _ if !is_of_hosts => Fault::Device(
                 DeviceFault { command: self.command(name)?, pid: self.pid, device: self.device.clone() },
                 named,
@@ -254,7 +279,7 @@ pub fn follow(
         std::thread::sleep(time.saturating_sub(start.elapsed()));
         match inject(&step) {
             // The programs may have ended before the fault does.
-            Err(Error::Missing(..) | Error::Cluster(_)) if index != 0 => {}
+            Err(Error::Missing(..) | Error::Cluster(_) | Error::Subnet(_)) if index != 0 => {}
             outcome => lines += &outcome?,
         }
     }

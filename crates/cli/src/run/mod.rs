@@ -8,6 +8,7 @@ pub mod print;
 mod program;
 mod requirement;
 mod search_lists;
+pub mod subnet;
 pub mod supervisor;
 mod tools;
 pub mod verdict;
@@ -15,10 +16,11 @@ pub mod verdict;
 use std::convert::Infallible;
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::{env, io, ptr};
 
-use clap::builder::PossibleValue;
-use engine::DeviceSpec;
+use clap::builder::{ArgPredicate, PossibleValue};
+use engine::{DeviceSpec, LinkKind};
 pub use supervisor::die_of;
 
 /// The exit status when the command itself fails, as `env` has it.
@@ -48,12 +50,9 @@ pub struct Flags {
 
     /// The kind of device that the program sees. Both sides need the same
     #[arg(long, value_name = "KIND", env = "SOFTFABRIC_LINK", default_value = "roce", ignore_case = true)]
+    #[arg(default_value_ifs = ["topology", "manager", "pkeys"].map(|flag| (flag, ArgPredicate::IsPresent, "ib")))]
     #[arg(value_parser = [PossibleValue::new("roce"), PossibleValue::new("iwarp"), PossibleValue::new("ib").alias("infiniband")])]
     pub link: String,
-
-    /// On InfiniBand, the adapter that the program runs on. Each name is one node of the subnet
-    #[arg(long, value_name = "NAME", env = "SOFTFABRIC_NODE", default_value = "host")]
-    pub node: agent::subnet::NodeName,
 
     /// On iWARP, the newest revision of MPA to speak. With 1, the active side must send first
     #[arg(long, value_name = "N", env = "SOFTFABRIC_MPA_REVISION", default_value = "2", value_parser = ["1", "2"])]
@@ -84,6 +83,9 @@ pub struct Flags {
     pub devices: devices::Devices,
 
     #[command(flatten)]
+    pub subnet: subnet::Subnet,
+
+    #[command(flatten)]
     pub tools: tools::Tools,
 }
 
@@ -95,6 +97,8 @@ pub enum Error {
     Card(#[from] crate::cards::Error),
     #[error(transparent)]
     Device(#[from] engine::BadDevice),
+    #[error(transparent)]
+    Subnet(#[from] subnet::Error),
     #[error("cannot find the path of this program (is /proc mounted?): {0}")]
     OwnPath(io::Error),
     #[error("cannot capture to {}: {cause}", file.display())]
@@ -124,16 +128,37 @@ const NCCL_GIN_BY_PROXY: &str = "2";
 
 /// Unpacks the library, and gives the variables that bring it into a program.
 pub fn variables(options: Flags) -> Result<Vec<Variable>, Error> {
-    let (devices, variables) = prepare(options)?;
+    let fabric = options.fabric.clone();
+    let (devices, variables) = prepare(options, |subnet, library| Ok::<_, Error>(subnet.join(&fabric, library)?))?;
     devices.iter().try_for_each(DeviceSpec::check_interfaces)?;
     Ok(variables)
 }
 
-/// The same, with the devices, for a host whose interfaces may not exist yet.
-pub fn prepare(mut options: Flags) -> Result<(Vec<DeviceSpec>, Vec<Variable>), Error> {
-    let (devices, described) =
-        options.devices.prepare(engine::LinkKind::named(&options.link).unwrap_or_default(), options.quiet)?;
-    let (tools, directory) = (options.tools.prepare(&devices, options.quiet)?, library::unpack()?);
+/// The same, with the devices, for a host whose interfaces may not exist yet. `on_subnet` comes first if any is on InfiniBand, and
+/// gets the library's directory.
+pub fn prepare<E: From<Error>>(
+    mut options: Flags,
+    on_subnet: impl FnOnce(&mut subnet::Subnet, &Path) -> Result<(), E>,
+) -> Result<(Vec<DeviceSpec>, Vec<Variable>), E> {
+    let link = LinkKind::named(&options.link).unwrap_or_default();
+    let (devices, mut described) = options.devices.prepare(link, options.quiet)?;
+    let (directory, mut fitted) = (library::unpack().map_err(Error::from)?, devices.clone());
+    if devices.iter().any(|device| device.link.unwrap_or(link) == LinkKind::InfiniBand) {
+        on_subnet(&mut options.subnet, &directory)?;
+        let is_described = described.iter().any(|(name, _)| *name == "SOFTFABRIC_DEVICE");
+        let mut describe = || {
+            options.subnet.load(&directory)?;
+            options
+                .subnet
+                .adapters()?
+                .map_or(Ok(()), |adapters| DeviceSpec::fit(&mut fitted, is_described, link, &adapters))?;
+            Ok::<_, Error>(options.subnet.variables()?)
+        };
+        described.extend(describe()?);
+    } else {
+        options.subnet.refuse_flags().map_err(Error::from)?;
+    }
+    let tools = options.tools.prepare(&fitted, options.quiet)?;
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let settings = [
         ("LD_PRELOAD", search_lists::preload(&inherited("LD_PRELOAD"), &directory)),
@@ -145,7 +170,7 @@ pub fn prepare(mut options: Flags) -> Result<(Vec<DeviceSpec>, Vec<Variable>), E
         ("SOFTFABRIC_AGENT", env::current_exe().map_err(Error::OwnPath)?.into()),
         ("SOFTFABRIC_FABRIC", options.fabric.to_string().into()),
         ("SOFTFABRIC_LINK", options.link.into()),
-        ("SOFTFABRIC_NODE", options.node.to_string().into()),
+        ("SOFTFABRIC_NODE", options.subnet.node.into()),
         ("SOFTFABRIC_MPA_REVISION", options.mpa_revision.into()),
         ("SOFTFABRIC_PEER_MEMORY", options.peer_memory.into()),
     ];
@@ -171,6 +196,7 @@ pub fn run(mut options: Options) -> Result<Infallible, Error> {
     let (capture, is_quiet) =
         (options.flags.tools.capture.clone(), options.flags.quiet || engine::is_set("SOFTFABRIC_QUIET"));
     let count = verdict.least_bytes.map(|_| requirement::Count::new()).transpose().map_err(Error::Fork)?;
+    let fabric = options.flags.fabric.clone();
     let path = verdict.findings.as_ref().map(|findings| ("SOFTFABRIC_FINDINGS", findings.path().into()));
     let variables =
         variables(options.flags)?.into_iter().chain(path).chain(count.iter().map(requirement::Count::variable));
@@ -183,6 +209,7 @@ pub fn run(mut options: Options) -> Result<Infallible, Error> {
         supervisor::fork(|status| verdict.conclude(status, count.map_or(0, requirement::Count::finish)))
             .map_err(Error::Fork)?;
     }
+    subnet::keep(&fabric)?;
     let capture = capture.as_deref().map(capture::start).transpose()?;
     let Err(cause) = exec(&options.command);
     capture.map(capture::Started::undo).transpose()?;

@@ -267,6 +267,9 @@ CASE(a_malformed_mad_gets_a_status_or_is_counted)
         for (int index = 0; index < 256; index++)
             request[index] = round % 2 ? rand() : rand() % 8 ? 0 : rand() % 4;
         memcpy(request, (uint8_t[]){1, class, 1 + (class == 3), methods[rand() % COUNT(methods)]}, 4);
+        /* A Set of subnet management would rightly cut the node off. */
+        if ((class & 0x7f) == 1 && request[3] == SET)
+            request[3] = GET;
         put(request + 16, 2, attributes[rand() % COUNT(attributes)]);
         umad_set_addr(out, 1 + rand() % 2, (class & 0x7f) != 1, 0, UMAD_QKEY);
         OK(umad_send(noisy, senders[rand() % 2], out, 24 + rand() % 233, 0, 0));

@@ -15,7 +15,7 @@ use super::{Error, Id, Result};
 
 const PORT_BITS: u64 = 0xffff;
 
-/// `struct sockaddr_ib`, in the device's one partition.
+/// `struct sockaddr_ib`, in the partition of the port's first key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IbAddress {
     pub gid: Gid,
@@ -77,7 +77,7 @@ impl Id {
     }
 
     fn node_gid(&self) -> Option<IpAddr> {
-        Some(self.local().ok()?.process().node?.address.gid().ip())
+        Some(self.local().ok()?.port.status()?.address.gid().ip())
     }
 
     /// Runs a call that binds the id if it is new. A new id that stays unbound may still take either family.
@@ -87,7 +87,7 @@ impl Id {
             let before = entry.space;
             if entry.phase == Phase::Idle {
                 entry.use_port(entry.ports.with_address(source.gid.ip(), Some(Backend::Agent)).clone());
-                let node_gid = entry.local.process().node.map(|node| node.address.gid().ip());
+                let node_gid = entry.local.port.status().map(|status| status.address.gid().ip());
                 (entry.space, entry.family, entry.node_gid) = (source.space(before)?, Family::Ib, node_gid);
             }
             entry.require_family(Family::Ib).map(|()| before)

@@ -109,9 +109,8 @@ impl Id {
 
     /// The way to a UD queue pair at the id's destination, whose number the caller has learnt by other means.
     pub fn address_of(&self, qpn: wire::Qpn) -> Result<AddressAttributes> {
-        self.with(|table| {
-            let entry = table.entries.get_mut(&self.handle).ok_or(super::Error::Destroyed)?;
-            entry.aim_at(&table.agent, qpn);
+        self.with_entry(|entry| {
+            entry.aim_at(qpn);
             entry.address().ok_or_else(|| entry.phase.instead_of(Phase::RouteResolved))
         })
     }

@@ -43,7 +43,7 @@ impl Table {
             Event::Reply { .. } if entry.phase == Phase::Closed => return None,
             Event::Reply { endpoint, private } => {
                 entry.reply = Reply::Pending;
-                entry.aim_at(&self.agent, endpoint.qpn);
+                entry.aim_at(endpoint.qpn);
                 // A reply carries no retry count.
                 (Phase::Replied, Kind::ConnectResponse, 0, entry.meet(endpoint, 0, private))
             }
@@ -80,7 +80,7 @@ impl Table {
             Event::TimewaitExit => (Phase::Closed, Kind::TimewaitExit, 0, Detail::None),
             Event::LookupReply { status, qpn, qkey, private } => {
                 let kind = if status == 0 { Kind::Established } else { Kind::Unreachable };
-                entry.aim_at(&self.agent, qpn);
+                entry.aim_at(qpn);
                 let address = entry.address()?;
                 (Phase::Closed, kind, status.into(), Detail::Datagram { private, address, qpn, qkey })
             }
@@ -162,7 +162,7 @@ impl Table {
                 };
                 (entry.mtu, entry.flow_label, entry.traffic_class) = (path.mtu, path.flow_label, path.traffic_class);
                 (entry.ack_timeout, entry.retry_count) = (path.ack_timeout, retry_count);
-                entry.aim_at(&self.agent, endpoint.qpn);
+                entry.aim_at(endpoint.qpn);
                 entry.meet(endpoint, retry_count, asked.private)
             }
             None => {

@@ -20,7 +20,7 @@ use crate::events::{AsyncEvent, EventQueue};
 use crate::faults::Injector;
 use crate::mr::{DeviceMemory, Domain, XrcDomain};
 use crate::port::Port;
-use crate::process::{Node, Process};
+use crate::process::Process;
 use crate::qp::{QueuePair, Queues};
 use crate::registry::{Quota, UseCount};
 use crate::rq::SharedReceiveQueue;
@@ -33,7 +33,6 @@ pub struct Context {
     settings: Settings,
     ports: Vec<Arc<Port>>,
     may_be_suspended: AtomicBool,
-    node: Option<Node>,
     device_memory: Arc<Quota>,
     generation: sys::Generation,
     state: Arc<ContextState>,
@@ -55,15 +54,14 @@ impl Context {
             objects: UseCount::default(),
         });
         device.tables.add_context(&state);
-        let Process { settings, ports, node, generation, .. } = &*device.tables.process;
-        let (settings, ports, node, generation) = (settings.clone(), ports.clone(), *node, *generation);
+        let Process { settings, ports, generation, .. } = &*device.tables.process;
+        let (settings, ports, generation) = (settings.clone(), ports.clone(), *generation);
         let device_memory = device.tables.keys.device_memory.clone();
         Ok(Arc::new(Self {
             device: Mutex::new(Some(device)),
             settings,
             ports,
             may_be_suspended: AtomicBool::new(false),
-            node,
             device_memory,
             generation,
             state,
@@ -166,6 +164,10 @@ impl Context {
     /// The port with this number.
     pub fn port(&self, number: u32) -> Result<&Port> {
         let port = Port::among(&self.ports, number)?;
+        if self.settings.node.is_some() && self.generation.is_current() {
+            let process = self.device.locked().as_ref().map(|device| device.tables.process.clone());
+            let _ = process.map(|process| process.follow_subnet());
+        }
         // A context that has been suspended still has the port of its first device, which no thread keeps up to date.
         if self.may_be_suspended.load(Relaxed) && self.generation.is_current() {
             match &*self.device.locked() {
@@ -223,11 +225,6 @@ impl Context {
     /// Those with which this process joined the fabric.
     pub fn settings(&self) -> &Settings {
         &self.settings
-    }
-
-    /// Present on InfiniBand.
-    pub fn node(&self) -> Option<&Node> {
-        self.node.as_ref()
     }
 
     /// Ends whatever the program left behind, so that no peer reaches it afterwards.

@@ -38,11 +38,14 @@ impl Tables {
                     }
                     self.cm.handle(handle, event);
                 }
+                Notice::Port(number, event) => self.handle_port_event(number, event),
+                Notice::Routes => self.check_paths(),
                 Notice::Rejoined => {
                     links.roce().inspect(|endpoint| endpoint.give_up_socket());
                     self.process.set_fabric_state(agent.fabric_state());
                     self.cm.move_to(agent.cm_client());
                     links.announce_attachments();
+                    self.follow_new_subnet();
                     self.recover(|process| self.process.is_gone(process));
                 }
             }
@@ -99,7 +102,7 @@ impl Tables {
                 let qp = self.qps.pairs.by_number(qpn);
                 found = qp.is_some_and(|qp| qp.fail_on_demand(Some(AsyncEventType::QpFatal)));
             }
-            Command::CheckPaths => self.qps.pairs.all().iter().for_each(|qp| qp.lose_port()),
+            Command::CheckPaths => self.check_paths(),
             Command::SharedQp => return self.qps.serve_handle(answers.into()),
             _ => self.inject(command, "`softfabric fault`"),
         }

@@ -15,6 +15,8 @@ use crate::report::report;
 pub struct Injected {
     /// Held while a fault is carried out.
     pub outage: Mutex<Outage>,
+    /// By port, whether the subnet has last said that it is not active. Taken after `outage`.
+    pub inactive: Mutex<Vec<bool>>,
     /// What the schedule has yet to do, soonest first. Absent if it never had anything.
     steps: Option<Mutex<Vec<(Instant, Command)>>>,
 }
@@ -32,7 +34,8 @@ impl Injected {
     pub fn new(process: &Process, mut outage: Outage) -> Self {
         let steps = process.settings.faults.schedule.catch_up(&mut outage);
         publish(process, outage);
-        Self { outage: Mutex::new(outage), steps: (!steps.is_empty()).then(|| Mutex::new(steps)) }
+        let inactive = Mutex::new(process.ports.iter().map(|port| super::subnet::is_inactive(port)).collect());
+        Self { outage: Mutex::new(outage), inactive, steps: (!steps.is_empty()).then(|| Mutex::new(steps)) }
     }
 }
 
@@ -54,9 +57,12 @@ impl Tables {
         let before = *outage;
         outage.apply(command);
         publish(&self.process, *outage);
-        let announce = |event: AsyncEventType, port, what: &str| {
+        let announce = |event: AsyncEventType, port: u8, what: &str| {
             report(event.name(), format_args!("{cause} has {what}"));
-            self.raise(event, port);
+            // The subnet gives the events of a port whose link is not active.
+            if port == 0 || !self.injected.inactive.locked()[usize::from(port - 1)] {
+                self.raise(event, port);
+            }
         };
         for number in self.process.ports.iter().map(|port| port.number).filter(|_| !outage.is_removed) {
             match [before, *outage].map(|outage| outage.is_port_down(number)) {

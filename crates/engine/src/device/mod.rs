@@ -9,10 +9,12 @@ mod faults;
 mod network;
 mod presence;
 mod progress;
+mod subnet;
 
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use agent::subnet::{MadPort, SubnetError};
+use agent::subnet::{Calls, MadPort, SubnetError};
 use agent::{Client, Credentials, Reservation};
 pub use context::Context;
 pub use presence::{device_status, is_present};
@@ -27,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::events::EventSource;
 use crate::link::Links;
 use crate::mr::MrTable;
-use crate::process::{Node, Peer, Process, Siblings, own_memory_file};
+use crate::process::{Peer, Process, Siblings, own_memory_file};
 use crate::qp::QpTable;
 use crate::registry::Registry;
 use crate::rq::SharedReceiveQueue;
@@ -180,7 +182,6 @@ impl Drop for KeptOpen {
 
 /// This process's adapter on an InfiniBand subnet, for management without a context.
 pub struct Adapter {
-    pub node: Node,
     device: Arc<Device>,
 }
 
@@ -188,8 +189,7 @@ impl Adapter {
     /// Fails unless the link is InfiniBand.
     pub fn open(settings: &Settings) -> Result<Self> {
         settings.node.as_ref().ok_or(SubnetError::NotAttached)?;
-        let device = Device::open(settings)?;
-        Ok(Self { node: device.tables.process.node.ok_or(SubnetError::NotAttached)?, device })
+        Ok(Self { device: Device::open(settings)? })
     }
 
     /// False once the program has closed its descriptors.
@@ -197,14 +197,18 @@ impl Adapter {
         self.device.agent.is_intact()
     }
 
-    /// The words that it has sent and received on its cable, and then the packets.
-    pub fn traffic(&self) -> [u64; 4] {
-        self.device.tables.process.traffic_of(self.node)
+    pub fn subnet(&self) -> Calls<'_> {
+        self.device.agent.subnet()
     }
 
     /// The port works for as long as the adapter is open.
-    pub fn open_for_mads(&self) -> Result<MadPort> {
-        Ok(MadPort::open(self.device.agent.clone())?)
+    pub fn open_for_mads(&self, port: u8) -> Result<MadPort> {
+        Ok(MadPort::open(self.device.agent.clone(), port)?)
+    }
+
+    /// Makes the port a subnet manager's, for as long as the pipe that this returns has a reader.
+    pub fn open_issm(&self, port: u8) -> Result<OwnedFd> {
+        Ok(self.device.agent.open_issm(port)?)
     }
 }
 

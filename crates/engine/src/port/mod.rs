@@ -9,14 +9,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use agent::subnet::{NodeName, PortAddress};
+use agent::subnet::{PKEYS, PortStatus};
 use share::{Share, guid_at, link_local_at, loopback_at, mac_of};
 pub use state::GidEntry;
 use state::{Plan, Scope, State, path_mtu_within, primary_of};
 use sys::Latest;
 use sys::network::{Interface, Network};
 use sys::udp::Route;
-use verbs::limits::{Limits, MAX_DEVICES, MAX_PORTS};
+use verbs::limits::{Limits, MAX_DEVICES, MAX_PORTS, PKEY};
 use verbs::{Address, AddressAttributes, GRH_LENGTH, Reach};
 use wire::mad::attributes::FIRST_MULTICAST_LID;
 use wire::roce::UDP_PORT;
@@ -41,8 +41,8 @@ pub struct Port {
     state: Latest<State>,
     /// The MTU's code, apart from the state because every post reads it.
     mtu: AtomicU32,
-    /// On InfiniBand, the adapter's name and its one GID. The state then serves only the connection manager.
-    adapter: Option<(NodeName, GidEntry)>,
+    /// On InfiniBand, what the subnet has made of it. The state then serves only the connection manager.
+    adapter: Option<Latest<PortStatus>>,
 }
 
 /// What a change to the host's network means for a port's users.
@@ -91,11 +91,10 @@ impl Port {
             Plan { scope, share, mac, table_length: limits.gids, mtu: settings.and_then(|it| it.mtu) },
         );
         let state = empty.next(network, &plan);
-        let (guid, mtu) = node.as_ref().map_or((guid, state.mtu()), |name| (name.guid().to_be_bytes(), Mtu::Bytes4096));
-        let adapter = node.map(|name| {
-            let gid = PortAddress { guid: name.guid(), lid: 0 }.gid();
-            (name, GidEntry { gid, interface: String::new(), interface_index: 0 })
-        });
+        let (guid, mtu) =
+            node.as_ref().map_or((guid, state.mtu()), |node| (node.info.guid.to_be_bytes(), Mtu::Bytes4096));
+        let adapter =
+            node.map(|node| Latest::new(Arc::new(PortStatus::of_guid(node.port_guids[usize::from(number - 1)]))));
         let (state, mtu) = (Latest::new(Arc::new(state)), plan.mtu.unwrap_or(mtu.min(limits.active_mtu)).code().into());
         Self { number, link, guid, limits, plan, state, mtu, adapter }
     }
@@ -135,7 +134,7 @@ impl Port {
         if self.plan.scope == Scope::LocalOnly {
             return Ok(Changes { gids, ..Changes::default() });
         }
-        self.mtu.store(self.plan.mtu.unwrap_or(new.mtu().min(self.limits.active_mtu)).code(), Relaxed);
+        self.adapter.is_none().then(|| self.set_mtu(new.mtu()));
         let has_new_hardware = |entry: &&GidEntry| {
             let [before, after] = [&old, &new].map(|state| state.network.interface(entry.interface_index));
             before.zip(after).is_some_and(|(before, after)| before.mac != after.mac)
@@ -150,6 +149,7 @@ impl Port {
     /// Takes on what another port of the same settings shows.
     pub(crate) fn copy_from(&self, other: &Self) {
         self.state.store(other.state.load().clone());
+        other.status().map(|status| self.set_status(status));
         self.mtu.store(other.mtu.load(Relaxed), Relaxed);
     }
 
@@ -163,15 +163,47 @@ impl Port {
         self.state.load().is_down()
     }
 
+    fn set_mtu(&self, of_link: Mtu) {
+        self.mtu.store(self.plan.mtu.unwrap_or(of_link.min(self.limits.active_mtu)).code(), Relaxed);
+    }
+
     /// Present on InfiniBand.
-    pub fn node_name(&self) -> Option<&NodeName> {
-        self.adapter.as_ref().map(|(name, _)| name)
+    pub fn status(&self) -> Option<Arc<PortStatus>> {
+        Some(self.adapter.as_ref()?.load().clone())
+    }
+
+    pub fn set_status(&self, status: Arc<PortStatus>) {
+        self.set_mtu(status.mtu);
+        self.adapter.as_ref().map(|latest| latest.store(status));
+    }
+
+    pub fn pkeys(&self) -> Vec<u16> {
+        self.status().map_or(vec![PKEY], |status| status.pkeys.into())
+    }
+
+    pub fn pkey(&self, index: u32) -> Result<u16> {
+        Error::at_most(
+            "the P_Key's index",
+            index,
+            if self.adapter.is_some() { PKEYS as u32 - 1 } else { 0 },
+            "the last of pkey_tbl_len",
+        )?;
+        Ok(self.status().map_or(PKEY, |status| status.pkeys[index as usize]))
+    }
+
+    /// The one GID of a port on InfiniBand.
+    fn subnet_gid(&self) -> Option<GidEntry> {
+        Some(GidEntry {
+            gid: self.adapter.as_ref()?.load().address.gid(),
+            interface: String::new(),
+            interface_index: 0,
+        })
     }
 
     /// The entries of the GID table that programs see, each with its index.
     pub fn table(&self) -> Vec<(usize, GidEntry)> {
-        match &self.adapter {
-            Some((_, entry)) => vec![(0, entry.clone())],
+        match self.subnet_gid() {
+            Some(entry) => vec![(0, entry)],
             None => {
                 self.state.load().gids.iter().enumerate().filter_map(|(at, entry)| Some((at, entry.clone()?))).collect()
             }
@@ -184,8 +216,8 @@ impl Port {
     }
 
     pub fn gid(&self, index: i64) -> Result<GidEntry> {
-        let entry = match &self.adapter {
-            Some((_, entry)) => (index == 0).then(|| entry.clone()),
+        let entry = match self.subnet_gid() {
+            Some(entry) => (index == 0).then_some(entry),
             None => usize::try_from(index).ok().and_then(|index| self.state.load().gids.get(index)?.clone()),
         };
         let last =
@@ -194,8 +226,8 @@ impl Port {
     }
 
     pub fn index_of(&self, gid: Gid) -> Option<usize> {
-        match &self.adapter {
-            Some((_, entry)) => (entry.gid == gid).then_some(0),
+        match self.subnet_gid() {
+            Some(entry) => (entry.gid == gid).then_some(0),
             None => {
                 self.state.load().gids.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.gid == gid))
             }

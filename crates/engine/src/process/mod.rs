@@ -19,7 +19,8 @@ use agent::{Client, FabricState, SharedCounters};
 pub use cluster::Cluster;
 pub use gather::Gather;
 pub use memory::{MemoryFault, Range, Ranges};
-pub use node::Node;
+use node::Node;
+pub use node::Route;
 pub use peer::{Mapped, Peer, own_memory_file};
 use shm::{Arena, Block, Hazard, Heap, KeyScope, LockOwner, ProcessId};
 use sys::reserve::Reserve;
@@ -76,13 +77,13 @@ impl Process {
         let ports = Port::all(settings);
         ports.iter().for_each(|port| own.arena.publish_other_gids(port.number, &port.other_gids()));
         own.arena.published.lacks_atomics.store((!settings.limits.has_atomics).into(), Relaxed);
-        Ok(Self {
+        let process = Self {
             id: own.id,
             generation: Generation::current(),
             settings: settings.clone(),
             ports,
             siblings: siblings.clone(),
-            node: settings.node.as_ref().map(|name| Node::attach(agent, name, &own.arena)).transpose()?,
+            node: settings.node.as_ref().map(|node| Node::attach(agent, node, &own.arena)).transpose()?,
             cluster: settings.host.and_then(Cluster::open),
             is_tallied: settings.host.is_some() || own.tally.is_some(),
             arena: own.arena.clone(),
@@ -98,7 +99,8 @@ impl Process {
             heap: Mutex::default(),
             peers: Mutex::default(),
             last_serial: AtomicU32::new(0),
-        })
+        };
+        process.follow_subnet().map(|()| process)
     }
 
     /// The number must be one of its ports'.
@@ -137,7 +139,8 @@ impl Process {
 
     /// A new agent comes with a new one.
     pub fn set_fabric_state(&self, fabric_state: Arc<Segment<FabricState>>) {
-        *self.fabric_state.lock() = fabric_state;
+        let old = std::mem::replace(&mut *self.fabric_state.lock(), fabric_state);
+        self.forget_subnet(&old);
     }
 
     /// Never zero, and not repeated for a very long time.

@@ -52,9 +52,10 @@ impl QueuePair {
         !sq.is_destroyed
     }
 
-    /// The new version takes the peer's requests off its ring too, so that they find the port down.
+    /// The new version takes the peer's requests off its ring too, so that they find what has become of the port or the route.
     pub(crate) fn lose_port(&self) {
         let sq = &mut *self.send_queue.lock();
+        self.publish_pkey(&sq.attributes);
         self.info.record.version.fetch_add(1, SeqCst);
         self.notify(sq, Notice::PortDown);
         self.advance(sq, Trigger::Link);
@@ -154,7 +155,7 @@ impl QueuePair {
         self.info.live.signals().contains(Signals::REFUSED)
     }
 
-    /// Acts on what initiators have signalled. Signals stay set until a reset, so this may run any number of times.
+    /// Acts on what initiators have signalled. It may run any number of times.
     #[cold]
     pub(super) fn act_on_signals(&self, sq: &mut SendQueue) {
         let signals = self.info.live.signals();
@@ -163,6 +164,9 @@ impl QueuePair {
         }
         if signals.contains(Signals::ESTABLISHED) && !std::mem::replace(&mut sq.is_established, true) {
             self.events.raise(AsyncEventType::Established);
+        }
+        if signals.contains(Signals::MIGRATED) && self.info.live.take_signal(Signals::MIGRATED) {
+            self.migrate(sq);
         }
         if signals.contains(Signals::REFUSED) {
             self.take_last_events(sq);

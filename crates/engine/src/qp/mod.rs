@@ -3,6 +3,7 @@
 mod create;
 mod errors;
 mod handles;
+mod migration;
 mod post;
 mod retry;
 mod send;

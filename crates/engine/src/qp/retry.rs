@@ -111,6 +111,11 @@ impl QueuePair {
         let continued = sq.waiting.take().filter(|waiting| discriminant(&waiting.blocked) == discriminant(&blocked));
         let since = continued.as_ref().map_or(now, |waiting| waiting.since);
         match sq.waiting.insert(Waiting { blocked, since, tried_at: now }).limit(&sq.attributes) {
+            Some((limit, Failure::NoAnswer(..))) if now - since >= limit && self.migrate(sq) => {
+                self.tell_peer_of_migration(sq);
+                sq.waiting = Some(Waiting { blocked, since: now, tried_at: now });
+                self.ask_for_retries(sq, true);
+            }
             Some((limit, failure)) if now - since >= limit => self.fail_first(sq, failure),
             _ => self.ask_for_retries(sq, continued.is_none() && trigger != Trigger::Timer),
         }

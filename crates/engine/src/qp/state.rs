@@ -7,8 +7,8 @@ use shm::slot_of;
 use verbs::{Access, Attributes, FlushCause, Mask, Modification, QpState, transitions};
 use wire::{Mtu, Psn, Qpn};
 
-use super::QueuePair;
 use super::send::SendQueue;
+use super::{QueuePair, migration};
 use crate::error::{Error, Result};
 use crate::link::{Notice, Trigger};
 use crate::port::Port;
@@ -36,7 +36,9 @@ fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes
     for attribute in mask {
         match attribute {
             Mask::ACCESS_FLAGS => new.access = Access::from_c(change.access)?,
-            Mask::PKEY_INDEX => Error::at_most("pkey_index", change.pkey_index, 0, "the port's one P_Key")?,
+            Mask::PKEY_INDEX => {
+                new.pkey_index = process.ports[0].pkey(change.pkey_index.into()).map(|_| change.pkey_index as u8)?
+            }
             Mask::PORT => new.port = Port::among(&process.ports, change.port.into())?.number,
             Mask::QKEY if change.qkey >> 31 != 0 && process.settings.lacks(CapabilitySet::NET_RAW) => {
                 return Err(Error::ControlledQkey(change.qkey));
@@ -82,12 +84,10 @@ fn applied(change: &Modification, process: &Process, mask: Mask, old: Attributes
                     "max_qp_rd_atom",
                 )?
             }
-            Mask::PATH_MIG_STATE if change.migration_state == 0 => {}
-            Mask::PATH_MIG_STATE | Mask::ALT_PATH => return Err(Error::Unsupported("path migration")),
             _ => {}
         }
     }
-    Ok(new)
+    migration::apply(change, process, mask, &mut new).map(|()| new)
 }
 
 impl QueuePair {
@@ -136,6 +136,9 @@ impl QueuePair {
                 sq.attributes = attributes;
                 self.notify(&mut sq, Notice::Modified);
                 self.publish(&attributes);
+                if migration::is_asked_for(change, mask) && self.migrate(&mut sq) {
+                    self.tell_peer_of_migration(&sq);
+                }
                 if from == QpState::Rts && to == QpState::Sqd {
                     sq.owes_drained_event = mask.contains(Mask::EN_SQD_ASYNC_NOTIFY) && change.notify_drained;
                 } else if to == QpState::Rts {
@@ -151,7 +154,13 @@ impl QueuePair {
         Ok(to)
     }
 
-    fn publish(&self, attributes: &Attributes) {
+    pub(super) fn publish_pkey(&self, attributes: &Attributes) {
+        let pkey = self.info.process.port(attributes.port).pkey(attributes.pkey_index.into());
+        self.info.record.pkey.store(pkey.unwrap_or(0), Relaxed);
+    }
+
+    pub(super) fn publish(&self, attributes: &Attributes) {
+        self.publish_pkey(attributes);
         let record = &self.info.record;
         record.set_port(attributes.port);
         record.mtu.store(attributes.mtu.code() as u8, Relaxed);

@@ -9,13 +9,12 @@ mod request;
 
 use std::sync::atomic::Ordering::*;
 
-use agent::subnet::PortAddress;
 pub use executor::{Buffers, Fragment, Memory, Message, Unserved, place, write_word};
 pub use local::{Claimed, LocalResponder};
 pub use request::{Claim, Request, Site, execute};
 use shm::{KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
 use verbs::limits::MAX_QP;
-use verbs::{Access, Address, NakReason, NoResponse, QpState, Reach, Remote, Sge, Transport};
+use verbs::{Access, NakReason, NoResponse, QpState, Remote, Sge, Transport};
 use wire::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
 
 use crate::process::{Peer, Range, Ranges};
@@ -91,21 +90,6 @@ impl<'a> Responder<'a> {
     #[inline(always)]
     pub fn domain(&self) -> u32 {
         self.srq.map_or(&self.record.domain, |(.., record)| &record.domain).load(Relaxed)
-    }
-
-    /// Checks that an address leads to its port. Off a subnet both LIDs are zero.
-    #[inline(always)]
-    pub fn check_address(&self, address: &Address) -> Result<(), NoResponse> {
-        let published = &self.peer.arena.published;
-        let (sent, actual, to) = (address.lid, published.lid.load(Relaxed) as u16, address.attributes.destination);
-        let own_gid = || PortAddress { lid: actual, guid: published.guid.load(Relaxed) }.gid();
-        match (sent, actual) {
-            (0, 0) => self.check_gid(to),
-            (1.., 1..) if address.reach == Reach::Multicast => Ok(()),
-            _ if sent != actual => Err(NoResponse::Lid { sent, actual }),
-            _ if address.attributes.is_global && to != own_gid() => Err(NoResponse::Gid(to)),
-            _ => Ok(()),
-        }
     }
 
     #[inline(always)]

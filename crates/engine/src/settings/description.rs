@@ -60,8 +60,10 @@ pub enum BadDevice {
     SameName(String),
     #[error("{0} devices are described, above the limit of {MAX_DEVICES}")]
     TooMany(usize),
-    #[error("{0} is on InfiniBand, where a device has one port: describe two devices")]
+    #[error("{0} is on InfiniBand, where a device has one port unless --topology gives it more: describe two devices")]
     PortsOnSubnet(String),
+    #[error("more devices are described than the {0} that --node picks from the topology")]
+    TooFewAdapters(usize),
     #[error("--address gives a fabric one address, which several ports cannot share: give each an interface=")]
     OneAddress,
     #[error("{device} is to use the interface {name}, but this host has only {all}")]

@@ -1,13 +1,14 @@
 //! How a process joins its fabric. `softfabric run` passes its flags in these variables.
 
 mod description;
+mod subnet;
 
 use std::env;
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use agent::subnet::NodeName;
+use agent::subnet::Attachment;
 use agent::{Fabric, Launch};
 use rustix::thread::CapabilitySet;
 use verbs::card::Card;
@@ -16,6 +17,7 @@ use verbs::{Access, Host};
 use wire::Mtu;
 
 pub use self::description::{BadDevice, DeviceSpec, LinkKind};
+pub use self::subnet::{PKEY_LIST, parse_pkeys};
 use crate::error::{Error, Result};
 use crate::faults::Faults;
 
@@ -34,7 +36,7 @@ pub struct Settings {
     pub index: usize,
     pub link: LinkKind,
     /// The adapter on the subnet, if the link is InfiniBand.
-    pub node: Option<NodeName>,
+    pub node: Option<Arc<Attachment>>,
     pub limits: Limits,
     /// The name of the card that the limits are from. With one, Linux's own limits apply too.
     pub card: Option<Arc<str>>,
@@ -76,17 +78,35 @@ impl Settings {
     }
 
     pub fn of_each_device() -> Result<Vec<Self>> {
+        let fabric: Fabric = parse("SOFTFABRIC_FABRIC", NAME, |name| name.parse().ok())?;
+        Self::on_host(own_host().filter(|_| text_of("SOFTFABRIC_CLUSTER") == fabric.to_string()))
+    }
+
+    /// As a process would have them on this host of a cluster.
+    pub fn on_host(host: Option<Host>) -> Result<Vec<Self>> {
         let link = parse("SOFTFABRIC_LINK", "roce, iwarp or ib", LinkKind::named)?;
         let count = |text: &str| text.parse().ok().filter(|count| (1..=MAX_DEVICES).contains(count));
         let count = parse("SOFTFABRIC_DEVICES", "a number from 1 to 16", count)?;
-        let described = text_of("SOFTFABRIC_DEVICE").split_terminator(';').map(str::parse).collect::<Result<_, _>>()?;
-        let devices = Arc::<[_]>::from(DeviceSpec::complete(described, count.max(1), link)?);
-        let faults = Faults::from_environment()?;
+        let described: Vec<_> =
+            text_of("SOFTFABRIC_DEVICE").split_terminator(';').map(str::parse).collect::<Result<_, _>>()?;
+        let is_described = count != 0 || !described.is_empty();
+        let mut devices = DeviceSpec::complete(described, count.max(1), link)?;
+        let nodes = subnet::attachments(&mut devices, is_described, (link, host))?;
+        let (devices, faults) = (Arc::<[_]>::from(devices), Faults::from_environment()?);
         faults.check_targets(&devices)?;
-        (0..devices.len()).map(|index| Self::of_device(&devices, index, link, &faults)).collect()
+        nodes
+            .into_iter()
+            .enumerate()
+            .map(|(index, node)| Self::of_device((&devices, index), link, (host, node), &faults))
+            .collect()
     }
 
-    fn of_device(devices: &Arc<[DeviceSpec]>, index: usize, link: LinkKind, faults: &Faults) -> Result<Self> {
+    fn of_device(
+        (devices, index): (&Arc<[DeviceSpec]>, usize),
+        link: LinkKind,
+        (host, node): (Option<Host>, Option<Arc<Attachment>>),
+        faults: &Faults,
+    ) -> Result<Self> {
         let (device, link) = (&devices[index], devices[index].link.unwrap_or(link));
         let card =
             Some(device.card.clone().unwrap_or_else(|| text_of("SOFTFABRIC_CARD"))).filter(|card| !card.is_empty());
@@ -103,12 +123,8 @@ impl Settings {
             switch(variable)?;
         }
         // A subnet has no wire. The hosts of a cluster share it through memory.
-        let name = || parse::<NodeName>("SOFTFABRIC_NODE", NAME, |name| name.parse().ok());
-        let node = (link == LinkKind::InfiniBand).then(name).transpose()?.map(|name| name.with_device(&device.name));
         let has_wire = node.is_none();
         let fabric: Fabric = parse("SOFTFABRIC_FABRIC", NAME, |name| name.parse().ok())?;
-        let host =
-            text_of("SOFTFABRIC_HOST").parse().ok().filter(|_| text_of("SOFTFABRIC_CLUSTER") == fabric.to_string());
         let fabric = host.filter(|_| !has_wire).into_iter().fold(fabric, Fabric::on_subnet_from);
         let local_only = !has_wire && !fabric.spans_hosts() || is_set("SOFTFABRIC_LOCAL_ONLY");
         let address = parse("SOFTFABRIC_ADDRESS", "one unicast IP address that is not link-local IPv6", |text| {
@@ -203,6 +219,11 @@ impl Faults {
         faults.seed = parse("SOFTFABRIC_SEED", "a whole number below 2^64", |seed| seed.parse().ok())?;
         Ok(faults)
     }
+}
+
+/// In a cluster, the host that this process is on. Launchers copy variables from host to host, so its name decides.
+pub fn own_host() -> Option<Host> {
+    rustix::system::uname().nodename().to_str().ok()?.parse().ok()
 }
 
 fn text_of(variable: &str) -> String {

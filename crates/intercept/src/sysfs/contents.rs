@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use engine::LinkKind;
-use engine::limits::PKEY;
+use engine::limits::MAX_DEVICES;
 
 use crate::{Device, Port};
 
@@ -40,6 +40,11 @@ fn parent(device: &Device) -> String {
     if device.index == 0 { "softfabric".into() } else { format!("softfabric.{}", device.index) }
 }
 
+/// The number in the names of a port's `umad` and `issm` devices.
+pub fn mad_device_number(device: usize, port: u8) -> usize {
+    device + MAX_DEVICES * usize::from(port - 1)
+}
+
 fn directory(device: &Device) -> String {
     format!("sys/devices/{}/infiniband/{}", parent(device), device.name)
 }
@@ -52,28 +57,41 @@ pub fn changing(device: &Device) -> Vec<(String, String)> {
             (format!("ports/{number}/phys_state"), numbered(attributes.phys_state.into(), &PHYSICAL_STATES)),
         ]
     });
-    // Traffic is counted by device. Linux too has a place for counters that belong to no one port.
-    let has_one_port = device.ports.len() == 1;
-    let counters = device.counters().into_iter().filter(|_| has_one_port).map(|counter| ("ports/1/counters", counter));
-    let own =
-        device.hw_counters().map(|counter| (if has_one_port { "ports/1/hw_counters" } else { "hw_counters" }, counter));
+    let of_port = |port: &Port| {
+        let directory = format!("ports/{}/counters", port.number);
+        device.counters(port).into_iter().map(move |counter| (directory.clone(), counter))
+    };
+    // Linux too has a place for counters that belong to no one port.
+    let place = if device.ports.len() == 1 { "ports/1/hw_counters" } else { "hw_counters" };
     let counters =
-        counters.chain(own).map(|(directory, (name, value))| (format!("{directory}/{name}"), value.to_string()));
+        device.ports.iter().flat_map(of_port).chain(device.hw_counters().map(|counter| (place.into(), counter)));
+    let counters = counters.map(|(directory, (name, value))| (format!("{directory}/{name}"), value.to_string()));
     counters.chain(states).map(|(name, text)| (format!("{}/{name}", directory(device)), text)).collect()
 }
 
-fn of_port(device: &Device, Port { number, attributes, gids, .. }: &Port) -> impl Iterator<Item = (String, String)> {
+fn of_port(
+    device: &Device,
+    Port { number, attributes, link, pkeys, gids, .. }: &Port,
+) -> impl Iterator<Item = (String, String)> {
     let is_infiniband = device.link == LinkKind::InfiniBand;
     let mut files = vec![
         ("link_layer".to_owned(), if is_infiniband { "InfiniBand" } else { "Ethernet" }.to_owned()),
-        ("rate".into(), format!("{} Gb/sec (4X EDR)", device.gigabits_per_second)),
+        (
+            "rate".into(),
+            format!(
+                "{} Gb/sec ({}X {})",
+                f64::from(link.megabits_per_second()) / 1000.0,
+                link.lanes,
+                link.speed.name()
+            ),
+        ),
         ("lid".into(), format!("{:#x}", attributes.lid)),
         ("lid_mask_count".into(), attributes.lmc.to_string()),
         ("sm_lid".into(), format!("{:#x}", attributes.sm_lid)),
         ("sm_sl".into(), attributes.sm_sl.to_string()),
         ("cap_mask".into(), format!("{:#010x}", attributes.port_cap_flags)),
-        ("pkeys/0".into(), format!("{PKEY:#06x}")),
     ];
+    files.extend(pkeys.iter().enumerate().map(|(index, key)| (format!("pkeys/{index}"), format!("{key:#06x}"))));
     for index in 0..attributes.gid_tbl_len as usize {
         let entry = gids.iter().find(|(its, _)| *its == index).map(|(_, entry)| entry);
         files.push((format!("gids/{index}"), in_groups(&entry.map_or([0; 16], |entry| entry.gid.0))));
@@ -92,7 +110,7 @@ fn of_device(device: &Device) -> Vec<(String, Entry)> {
     let files = [
         ("node_type".to_owned(), if device.link == LinkKind::Iwarp { "4: RNIC" } else { "1: CA" }.to_owned()),
         ("node_guid".into(), in_groups(&device.guid)),
-        ("sys_image_guid".into(), in_groups(&device.guid)),
+        ("sys_image_guid".into(), in_groups(&device.system_guid)),
         ("node_desc".into(), device.node_description.clone()),
         ("fw_ver".into(), env!("CARGO_PKG_VERSION").into()),
         ("board_id".into(), "softfabric".into()),
@@ -101,20 +119,27 @@ fn of_device(device: &Device) -> Vec<(String, Entry)> {
     let files = files.into_iter().chain(device.ports.iter().flat_map(|port| of_port(device, port)));
     let mut entries: Vec<_> = files.map(|(file, text)| (format!("{directory}/{file}"), Entry::Line(text))).collect();
     let (parent, is_infiniband) = (parent(device), device.link == LinkKind::InfiniBand);
-    let (uverbs, umad) = (format!("infiniband_verbs/uverbs{index}"), format!("infiniband_mad/umad{index}"));
+    let uverbs = format!("infiniband_verbs/uverbs{index}");
+    let of_port = |port: &Port| {
+        ["umad", "issm"].map(|kind| (format!("{kind}{}", mad_device_number(*index, port.number)), port.number))
+    };
+    let for_mads = Vec::from_iter(device.ports.iter().filter(|_| is_infiniband).flat_map(of_port));
     let mut line =
         |path: String, text: &str| entries.push((format!("sys/devices/{parent}/{path}"), Entry::Line(text.into())));
     line(format!("{uverbs}/abi_version"), "1");
     line(format!("{uverbs}/ibdev"), name);
-    if is_infiniband {
-        line(format!("{umad}/ibdev"), name);
-        line(format!("{umad}/port"), "1");
+    for (file, port) in &for_mads {
+        line(format!("infiniband_mad/{file}/ibdev"), name);
+        line(format!("infiniband_mad/{file}/port"), &port.to_string());
     }
     // The device belongs to no NUMA node.
     line("numa_node".into(), "-1");
 
     let mut link = |path: String, target: &str| entries.push((path, Entry::Link(target.into())));
-    for member in [format!("infiniband/{name}"), uverbs].into_iter().chain(is_infiniband.then_some(umad)) {
+    for member in [format!("infiniband/{name}"), uverbs]
+        .into_iter()
+        .chain(for_mads.iter().map(|(file, _)| format!("infiniband_mad/{file}")))
+    {
         link(format!("sys/class/{member}"), &format!("../../devices/{parent}/{member}"));
         link(format!("sys/devices/{parent}/{member}/device"), &format!("../../../{parent}"));
     }
@@ -123,8 +148,8 @@ fn of_device(device: &Device) -> Vec<(String, Entry)> {
         link(format!("sys/class/net/{interface}/device"), &format!("../../../devices/{parent}"));
     }
     // Programs check that these are character devices which they may open. Only the libraries would use them.
-    for kind in ["uverbs"].into_iter().chain(is_infiniband.then_some("umad")) {
-        link(format!("dev/infiniband/{kind}{index}"), "/dev/null");
+    for file in for_mads.into_iter().map(|(file, _)| file).chain([format!("uverbs{index}")]) {
+        link(format!("dev/infiniband/{file}"), "/dev/null");
     }
     entries
 }

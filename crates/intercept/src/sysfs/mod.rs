@@ -7,5 +7,5 @@ mod contents;
 mod tree;
 
 pub(crate) use contents::PEER_MEMORY;
-pub use contents::{Entry, own_entries};
+pub use contents::{Entry, mad_device_number, own_entries};
 pub use tree::redirect;

@@ -6,7 +6,10 @@ pub const NODE_DESCRIPTION: u16 = 0x10;
 pub const GUID_INFO: u16 = 0x14;
 pub const PKEY_TABLE: u16 = 0x16;
 pub const SL_TO_VL_TABLE: u16 = 0x17;
+pub const VL_ARBITRATION_TABLE: u16 = 0x18;
 pub const FORWARDING_TABLE: u16 = 0x19;
+pub const MULTICAST_TABLE: u16 = 0x1b;
+pub const LED_INFO: u16 = 0x31;
 
 /// The link-local prefix, which a subnet has unless its manager says otherwise.
 pub const SUBNET_PREFIX: u64 = 0xfe80 << 48;
@@ -44,9 +47,24 @@ layouts! {
 
     sm_info = 0x20 { GUID 64, SM_KEY 64, ACTIVITY 32, PRIORITY 4, STATE 4 }
 
+    /// Mellanox's, and the only place that tells FDR10 from QDR.
+    fdr10_info = 0xff90 { STATE_CHANGE 32, SUPPORTED 32, ENABLED 32, ACTIVE 32 }
+
+    /// A trap carries it without the GID.
+    notice = 0x02 {
+        IS_GENERIC 1, KIND 7, PRODUCER 24, TRAP 16, ISSUER_LID 16, TOGGLE 1, COUNT 15, DETAILS 432, ISSUER_GID 128,
+    }
+
+    inform_info = 0x03 {
+        GID 128, FIRST_LID 16, LAST_LID 16, RESERVED 16 Ignored, IS_GENERIC 8, SUBSCRIBE 8, KIND 16, TRAP 16, QPN 24,
+        RESERVED_2 3 Ignored, RESPONSE_TIME 5, RESERVED_3 8 Ignored, PRODUCER 24,
+    }
+
     port_counters = 0x12 {
-        RESERVED 8, PORT 8, SELECT 16, RECEIVE_ERRORS 80, SEND_DISCARDS 16, OTHER_ERRORS 64, SENT_WORDS 32,
-        RECEIVED_WORDS 32, SENT_PACKETS 32, RECEIVED_PACKETS 32, SEND_WAIT 32,
+        RESERVED 8, PORT 8, SELECT 16, SYMBOL_ERRORS 16, RECOVERIES 8, LINK_DOWNED 8, RECEIVE_ERRORS 16,
+        REMOTE_ERRORS 16, RELAY_ERRORS 16, SEND_DISCARDS 16, SEND_CONSTRAINTS 8, RECEIVE_CONSTRAINTS 8, SELECT_2 8,
+        INTEGRITY_ERRORS 4, OVERRUNS 4, QP1_DROPPED 16, VL15_DROPPED 16, SENT_WORDS 32, RECEIVED_WORDS 32,
+        SENT_PACKETS 32, RECEIVED_PACKETS 32, SEND_WAIT 32,
     }
 
     extended_counters = 0x1d {

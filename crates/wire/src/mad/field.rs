@@ -54,11 +54,13 @@ impl Field {
     }
 
     /// For fields of at most 128 bits.
+    #[inline]
     pub fn get(self, bytes: &[u8]) -> u128 {
         let whole = self.range().fold(0, |value, at| value << 8 | u128::from(bytes.get(at).copied().unwrap_or(0)));
         whole >> self.slack() & self.ones()
     }
 
+    #[inline]
     pub fn set(self, bytes: &mut [u8], value: impl Into<u128>) {
         let (mut value, mut ones) = ((value.into() & self.ones()) << self.slack(), self.ones() << self.slack());
         for at in self.range().rev() {
@@ -73,6 +75,7 @@ impl Field {
         self.range().end * 8 - self.offset - self.bits
     }
 
+    #[inline]
     fn ones(self) -> u128 {
         u128::MAX >> 128usize.saturating_sub(self.bits)
     }
@@ -106,7 +109,7 @@ pub(super) use layouts;
 
 #[cfg(test)]
 mod tests {
-    use crate::mad::attributes::{node_info, port_info, switch_info};
+    use crate::mad::attributes::{inform_info, node_info, notice, port_counters, port_info, switch_info};
     use crate::mad::records::{member, multipath, path};
 
     #[test]
@@ -122,5 +125,6 @@ mod tests {
         let sizes =
             [node_info::BYTES, port_info::BYTES, switch_info::BYTES, path::BYTES, member::BYTES, multipath::BYTES];
         assert_eq!(sizes, [40, 64, 20, 64, 52, 24]);
+        assert_eq!([notice::BYTES, inform_info::BYTES, port_counters::BYTES], [80, 36, 44]);
     }
 }

@@ -42,6 +42,22 @@ impl MadHeader {
     pub const METHOD_SEND: u8 = 3;
     pub const BYTES: usize = size_of::<Self>();
 
+    /// A MAD of this header and zeroes.
+    pub fn request(class: u8, method: u8, attribute: u16) -> Vec<u8> {
+        let (class_version, mut mad) =
+            (if class == class::ADMINISTRATION { sa::VERSION } else { 1 }, vec![0; MAD_BYTES]);
+        Self {
+            base_version: Self::BASE_VERSION,
+            class,
+            class_version,
+            method,
+            attribute: attribute.into(),
+            ..Self::default()
+        }
+        .write(&mut mad);
+        mad
+    }
+
     pub fn of(mad: &[u8]) -> Option<Self> {
         Self::read_from_prefix(mad).ok().map(|(header, _)| header)
     }
@@ -95,6 +111,8 @@ pub mod class {
 pub mod method {
     pub const GET: u8 = 0x01;
     pub const SET: u8 = 0x02;
+    pub const TRAP: u8 = 0x05;
+    pub const REPORT: u8 = 0x06;
     pub const TRAP_REPRESS: u8 = 0x07;
     pub const GET_TABLE: u8 = 0x12;
     pub const GET_TRACE_TABLE: u8 = 0x13;
@@ -113,6 +131,7 @@ pub mod smp {
     pub const HOP_POINTER: usize = 6;
     pub const HOP_COUNT: usize = 7;
     pub const MAX_HOPS: usize = 63;
+    pub const M_KEY: Field = Field::at(24, 8);
     pub const SOURCE_LID: Field = Field::at(32, 2);
     pub const DESTINATION_LID: Field = Field::at(34, 2);
     pub const DATA: usize = 64;

@@ -1,6 +1,6 @@
 //! The records of subnet administration. Most are a key followed by an attribute of subnet management.
 
-use super::attributes::{node_info, port_info, sm_info, switch_info};
+use super::attributes::{inform_info, node_info, port_info, sm_info, switch_info};
 use super::field::layouts;
 use super::{Component, Rule};
 
@@ -15,6 +15,10 @@ layouts! {
     pkey_key { LID 16, BLOCK 16, PORT 8, RESERVED 24 Ignored }
     guid_key { LID 16, BLOCK 8, RESERVED 8 Ignored, RESERVED_2 32 Ignored }
     forwarding_key { LID 16, BLOCK 16, RESERVED 32 Ignored }
+    multicast_key { LID 16, POSITION 4, RESERVED 3 Ignored, BLOCK 9, RESERVED_2 32 Ignored }
+    mapping_key { LID 16, IN_PORT 8, OUT_PORT 8, RESERVED 32 Ignored }
+    arbitration_key { LID 16, PORT 8, BLOCK 8, RESERVED 32 Ignored }
+    subscriber_key { GID 128, NUMBER 16, RESERVED 48 Ignored }
 
     link { FROM_LID 16, FROM_PORT 8, TO_PORT 8, TO_LID 16, RESERVED 16 Ignored }
 
@@ -75,11 +79,18 @@ impl Record {
     pub const PKEY: Self = Self { id: 0x33, parts: &[pkey_key::COMPONENTS, &plain::<1>(512)] };
     pub const PATH: Self = Self { id: 0x35, parts: &[path::COMPONENTS] };
     pub const MEMBER: Self = Self { id: 0x38, parts: &[member::COMPONENTS] };
+    pub const MAPPING: Self = Self { id: 0x13, parts: &[mapping_key::COMPONENTS, &plain::<1>(64)] };
+    pub const RANDOM_FORWARDING: Self = Self { id: 0x16, ..Self::FORWARDING };
+    pub const MULTICAST: Self = Self { id: 0x17, parts: &[multicast_key::COMPONENTS, &plain::<1>(512)] };
+    pub const ARBITRATION: Self = Self { id: 0x36, parts: &[arbitration_key::COMPONENTS, &plain::<1>(512)] };
+    pub const SUBSCRIPTION: Self = Self { id: 0xf3, parts: &[subscriber_key::COMPONENTS, inform_info::COMPONENTS] };
 
     pub fn from_id(id: u16) -> Option<Self> {
-        let subnet =
-            [Self::NODE, Self::PORT, Self::SWITCH, Self::FORWARDING, Self::SM, Self::LINK, Self::GUID, Self::PKEY];
-        subnet.into_iter().chain([Self::SERVICE, Self::PATH, Self::MEMBER]).find(|record| record.id == id)
+        let of_nodes =
+            [Self::NODE, Self::PORT, Self::SM, Self::LINK, Self::GUID, Self::PKEY, Self::MAPPING, Self::ARBITRATION];
+        let of_switches = [Self::SWITCH, Self::FORWARDING, Self::RANDOM_FORWARDING, Self::MULTICAST];
+        let others = [Self::SERVICE, Self::PATH, Self::MEMBER, Self::SUBSCRIPTION];
+        of_nodes.into_iter().chain(of_switches).chain(others).find(|record| record.id == id)
     }
 
     pub fn components(self) -> impl Iterator<Item = Component> {

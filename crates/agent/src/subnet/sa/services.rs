@@ -7,8 +7,8 @@ use wire::mad::SaStatus;
 use wire::mad::attributes::DEFAULT_PKEY;
 use wire::mad::records::service::{GID, KEY, LEASE, PKEY, SERVICE_ID};
 
-use super::Records;
-use crate::subnet::topology::Topology;
+use super::{Records, port_with_gid};
+use crate::subnet::graph::Subnet;
 
 const MAX_SERVICES: usize = 4096;
 const FOR_EVER: u128 = u32::MAX as u128;
@@ -45,11 +45,11 @@ impl Services {
     }
 
     /// Replaces the record that has the same ID, GID and P_Key.
-    pub fn register(&mut self, now: Instant, topology: &Topology, query: Query<'_>) -> Result<Vec<u8>, SaStatus> {
+    pub fn register(&mut self, now: Instant, subnet: &Subnet, query: Query<'_>) -> Result<Vec<u8>, SaStatus> {
         let gid = query.get(GID).filter(|_| query.has(&[SERVICE_ID])).ok_or(SaStatus::RequestInvalid)?;
-        topology.lid_of(gid).ok_or(SaStatus::InvalidGid)?;
+        let port = port_with_gid(subnet, gid).ok_or(SaStatus::InvalidGid)?;
         let (pkey, lease) = (query.get(PKEY).unwrap_or(DEFAULT_PKEY.into()), query.get(LEASE).unwrap_or(FOR_EVER));
-        if pkey | 0x8000 != DEFAULT_PKEY.into() {
+        if subnet[port].index_of(pkey as u16).is_none() {
             return Err(SaStatus::RequestInvalid);
         }
         let mut record = query.template[..query.kind.bytes()].to_vec();

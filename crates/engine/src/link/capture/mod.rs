@@ -8,7 +8,6 @@ pub(super) mod packets;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use agent::subnet::PortAddress;
 use proto::message::Route;
 use proto::message::transcript::{self, PacketInfo};
 use shm::process_of;
@@ -67,8 +66,8 @@ impl Exchange<'_> {
         };
         if address.reach == Reach::Multicast {
             parties.retain(|peer| peer.arena.members(to).next().is_some());
-        } else if let Some(peer) = parties.first().filter(|_| address.lid != 0) {
-            to = PortAddress { lid: address.lid, guid: peer.arena.published.guid.load(Relaxed) }.gid();
+        } else if let Some(port) = (address.lid != 0).then(|| process.address_of_qp(qpn)).flatten() {
+            to = port.gid();
         }
         let mut files: Vec<_> = parties.iter().chain([&process.own]).filter_map(|peer| peer.capture.clone()).collect();
         files.sort_by_key(|file| file.identity);

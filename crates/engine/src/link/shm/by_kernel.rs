@@ -16,9 +16,9 @@ use wire::Qpn;
 use super::by_ring::Urge;
 use super::direct::Direct;
 use super::entry::has_entry;
-use super::{ShmLink, with_bytes};
+use super::{ShmLink, addressing, with_bytes};
 use crate::link::{Attempt, Blocked, Delivery, Locked, QpInfo, Status, multicast};
-use crate::process::{Gather, Mapped, MemoryFault, Peer, Process};
+use crate::process::{Gather, Mapped, MemoryFault, Peer, Process, Route};
 use crate::report::report;
 use crate::responder::{Buffers, Fragment, Message, Request, Responder, Unserved, place, srq_index};
 
@@ -41,7 +41,10 @@ enum Way {
 
 #[inline(always)]
 pub(super) fn routing_of(address: &Address) -> CompletionFlags {
-    if address.attributes.is_global { CompletionFlags::GRH } else { CompletionFlags::GRH | CompletionFlags::BY_LID }
+    let by_lid = if address.attributes.is_global { CompletionFlags::empty() } else { CompletionFlags::BY_LID };
+    CompletionFlags::GRH
+        | by_lid
+        | CompletionFlags::from_port(if address.lid == 0 { 1 } else { address.attributes.port })
 }
 
 /// The process with this number. One that was met and has ended stays, unless `replace_dead`.
@@ -87,6 +90,7 @@ impl Transfer<'_> {
         error: Unserved,
     ) -> Result<Option<Blocked>, Failure> {
         let (pid, reliable) = (peer.map_or(0, |peer| peer.pid), self.qp.transport.is_reliable());
+        self.count_violation(peer, to, error);
         match error {
             Unserved::Failed(failure) => return Err(failure),
             Unserved::Memory(MemoryFault::Ended) => {
@@ -112,6 +116,15 @@ impl Transfer<'_> {
             Unserved::Refused(reason) => self.report_loss(to, format_args!("refused it: {reason}")),
         }
         Ok(None)
+    }
+
+    /// A request that is tried again counts once.
+    #[cold]
+    fn count_violation(&self, peer: Option<&Peer>, to: Qpn, error: Unserved) {
+        if let (Unserved::NoResponse(NoResponse::Pkey { sent, .. }), true) = (error, self.attempt.waited.is_zero()) {
+            peer.and_then(|peer| Responder::new(peer, to))
+                .inspect(|responder| addressing::count_violation(self.qp, responder, sent));
+        }
     }
 
     /// Notes that a queue had no receive. Returns whether its next post will wake us, as it would not have before.
@@ -167,20 +180,23 @@ impl Transfer<'_> {
         Ok(if site.used_kernel { Way::Kernel } else { Way::Other })
     }
 
-    fn deliver_datagram(&self, peer: &Peer, qpn: Qpn, (address, qkey): (&Address, u32)) -> Result<Way, Unserved> {
+    fn deliver_datagram(
+        &self,
+        peer: &Peer,
+        qpn: Qpn,
+        (address, qkey, route): (&Address, u32, Option<&Route>),
+    ) -> Result<Way, Unserved> {
         let (Self { qp, request, local, attempt }, process) = (*self, &self.qp.process);
         let responder = Responder::new(peer, qpn).ok_or(NoResponse::NoMemory)?;
         let hazard = peer.arena.live.hazards.enter(process.id, slot_of(qpn), KeyScope::ANY_KEY, process.next_serial());
         let _hazard = hazard.ok_or(Unserved::Busy)?;
-        responder.check_address(address)?;
+        addressing::check(qp, &responder, address, route)?;
         responder.admit(Transport::Ud)?;
         responder.check_qkey(qkey)?;
         let message =
             Message { routing: routing_of(address), service_level: address.level_in_completion(), ..self.message() };
         Direct::new((qp, &responder), local, attempt, &mut None)
             .run(&Request { operation: &request.operation, message, word: 0, next_psn: None }, 0)?;
-        let length = local.length - GRH_LENGTH as u32;
-        process.count(peer, Direction::ToPeer, length.into(), qp.port().mtu().packets(length));
         Ok(Way::Kernel)
     }
 }
@@ -285,7 +301,8 @@ impl ShmLink {
     #[inline]
     fn send_connected(&mut self, queue: &Locked<'_>, transfer: &Transfer<'_>, packets: u32) -> Result<Way, Unserved> {
         let (&Transfer { qp, request, local, attempt }, attributes) = (transfer, &*queue.attributes);
-        let (process, port_mtu) = (&*qp.process, qp.port().mtu());
+        let (process, route) = (&*qp.process, addressing::follow(&mut self.route, qp, &attributes.address));
+        let port_mtu = route.map_or(qp.port().mtu(), |route| route.mtu.min(qp.port().mtu()));
         if attributes.address.reach != Reach::ThisHost {
             return Err(NoResponse::OtherHost(attributes.address.attributes.destination).into());
         }
@@ -293,7 +310,7 @@ impl ShmLink {
         process.check_path(attributes.address.lid, qp.transport)?;
         let peer = reach(&mut self.target, process, process_of(attributes.peer), false)?;
         let responder = Responder::new(peer, attributes.peer).ok_or(NoResponse::NoMemory)?;
-        responder.check_address(&attributes.address)?;
+        addressing::check(qp, &responder, &attributes.address, route)?;
         if attempt.wants_waking {
             peer.arena.live.waiters.insert(process.id.number());
         }
@@ -331,7 +348,7 @@ impl ShmLink {
             Ok(_) => {
                 let direction =
                     if request.operation.fills_local_memory() { Direction::FromPeer } else { Direction::ToPeer };
-                process.count(responder.peer, direction, length.into(), packets);
+                process.count(route, direction, length.into(), packets);
             }
             // A reliable responder that refuses a request fails with it, while our hazard keeps it the same.
             Err(Unserved::Refused(reason)) if qp.transport.is_reliable() => responder.refuse(qp.qpn, reason),
@@ -349,7 +366,10 @@ impl ShmLink {
         qpn: Qpn,
         (address, qkey): (&Address, u32),
     ) -> Result<Way, Unserved> {
-        let (qp, way) = (transfer.qp, (address, queue.attributes.qkey_for(qkey)));
+        let (qp, length) = (transfer.qp, transfer.local.length - GRH_LENGTH as u32);
+        let route = addressing::follow(&mut self.route, qp, address);
+        let qkey = queue.attributes.qkey_for(qkey);
+        let count = |route: Option<&Route>| qp.process.count(route, Direction::ToPeer, length.into(), 1);
         match address.reach {
             Reach::ThisHost => {
                 qp.process.check_path(address.lid, Transport::Ud)?;
@@ -357,20 +377,34 @@ impl ShmLink {
                 if let Some(responder) = Responder::new(peer, qpn).filter(|_| self.may_prefer_ring) {
                     Self::note_checked(&mut self.checked, peer, &responder);
                 }
-                transfer.deliver_datagram(peer, qpn, way)
+                transfer.deliver_datagram(peer, qpn, (address, qkey, route)).inspect(|_| count(route))
             }
             Reach::OtherHost => Err(NoResponse::OtherHost(address.attributes.destination).into()),
             Reach::Multicast if qpn != Qpn::MULTICAST => Err(NoResponse::NotMulticastQpn.into()),
             Reach::Multicast => {
                 // Trying again would double it for the others, so it waits for no member.
                 let transfer = Transfer { attempt: Attempt::ONLY, ..*transfer };
-                let lid_of = |peer: &Peer| peer.arena.published.lid.load(Relaxed) as u16;
+                let route = self.route.clone();
+                let route = route.as_deref();
+                route.and_then(|route| route.stop).map_or(Ok(()), |stop| Err(NoResponse::NoRoute(stop)))?;
+                count(route);
+                let lid_of = |peer: &Peer| qp.process.address_of(peer.id.number(), 1).map_or(0, |address| address.lid);
                 let is_in_reach = |peer: &Arc<Peer>| qp.process.check_path(lid_of(peer), Transport::Ud).is_ok();
+                // A port may attach just before it joins, so that gets a line only while no other port is a member.
+                let is_empty = route.is_some_and(|route| route.members.len() == 1);
                 for peer in multicast::listeners(&qp.process).into_iter().filter(is_in_reach) {
                     let members = peer.arena.members(address.attributes.destination);
                     for member in members.filter(|&member| member != qp.qpn || !qp.options.block_own_multicast) {
-                        match transfer.deliver_datagram(&peer, member, way) {
-                            Err(Unserved::NoResponse(reason @ NoResponse::Qkey { .. })) => {
+                        match transfer.deliver_datagram(&peer, member, (address, qkey, route)) {
+                            Err(Unserved::NoResponse(NoResponse::NotJoined)) if is_empty => {
+                                transfer.report_loss(member, NoResponse::NotJoined)
+                            }
+                            Err(
+                                error @ Unserved::NoResponse(
+                                    reason @ (NoResponse::Qkey { .. } | NoResponse::Pkey { .. }),
+                                ),
+                            ) => {
+                                transfer.count_violation(Some(&peer), member, error);
                                 transfer.report_loss(member, reason)
                             }
                             Err(Unserved::Memory(MemoryFault::Denied)) => {

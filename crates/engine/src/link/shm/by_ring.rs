@@ -13,7 +13,6 @@ use verbs::{
 };
 use wire::Qpn;
 
-use super::ShmLink;
 use super::by_kernel::routing_of;
 use super::entry::{Data, Entry, FRAGMENT, Flags, IN_SLOT, has_entry};
 use super::inbound::Visitor;
@@ -21,6 +20,7 @@ use super::outbound::{Outbound, Terms};
 use super::pair::Pair;
 use super::senders::Setback;
 use super::take_back::{Patience, TIMEOUT};
+use super::{ShmLink, addressing};
 use crate::link::{Attempt, Blocked, Locked, QpInfo, Status};
 use crate::process::{Gather, Peer, Process};
 use crate::responder::Responder;
@@ -123,11 +123,13 @@ impl ShmLink {
             Destination::Connected => true,
             Destination::Xrc(number) => process_of(Qpn::new(*number)) == member.pair.peer.id.number(),
             Destination::Datagram { address, qpn, .. } => {
-                let host = &member.pair.peer;
+                let (host, route) = (&member.pair.peer, self.route.as_deref());
                 address.reach == Reach::ThisHost
                     && process_of(*qpn) == host.id.number()
                     && qp.process.check_path(address.lid, qp.transport).is_ok()
-                    && Responder::new(host, *qpn).is_some_and(|responder| responder.check_address(address).is_ok())
+                    && route.is_none_or(|route| route.serves(qp, address))
+                    && Responder::new(host, *qpn)
+                        .is_some_and(|responder| addressing::check(qp, &responder, address, route).is_ok())
             }
         };
         suits_operation

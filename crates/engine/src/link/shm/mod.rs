@@ -5,6 +5,7 @@
 //! `inbound` and `turn`). Otherwise the requester does the card's work within the posting call (`by_kernel`, `direct`).
 //! `routing` chooses, and `take_back` corrects a wrong choice.
 
+mod addressing;
 mod by_kernel;
 mod by_ring;
 mod direct;
@@ -32,7 +33,7 @@ use verbs::{Attributes, Destination, Failure, Payload, Reach, SendRequest, Trans
 use wire::Mtu;
 
 use super::{Attempt, Event, Locked, Notice, QpInfo, Status, Trigger};
-use crate::process::{Gather, Mapped, Peer, Process};
+use crate::process::{Gather, Mapped, Peer, Process, Route};
 
 pub struct ShmLink {
     server: Arc<Server>,
@@ -41,6 +42,8 @@ pub struct ShmLink {
     /// The process of the last XRC shared receive queue.
     host: Option<Arc<Peer>>,
     mapped: Option<Arc<Mapped>>,
+    /// On a subnet, the route of the last request.
+    route: Option<Arc<Route>>,
     /// Its place among the senders to the process that the last request went to.
     member: Option<Member>,
     /// The tools see each request from start to end, so under them one goes through a ring only if it must.
@@ -99,6 +102,7 @@ impl ShmLink {
             target,
             host: None,
             mapped: None,
+            route: is_connected.then(|| qp.process.route(attributes.port, attributes.address.lid)).flatten(),
             member: None,
             may_prefer_ring,
             checked: None,
@@ -172,7 +176,7 @@ impl ShmLink {
         }
         self.served = self.served.checked_sub(1)?;
         self.pending -= 1;
-        if queue.qp.process.node.is_some() {
+        if self.route.is_some() {
             self.count(queue);
         }
         Some(Event::Succeeded)
@@ -198,11 +202,11 @@ impl ShmLink {
         let (bytes, packets) = &mut self.uncounted[usize::from(oldest.request.operation.fills_local_memory())];
         *bytes += u64::from(oldest.length_moved().next_multiple_of(4));
         *packets += mtu.packets(oldest.length_moved());
-        if let Some(member) = self.member.as_ref().filter(|_| self.served == 0) {
+        if self.served == 0 {
             for (direction, (bytes, packets)) in
                 [Direction::ToPeer, Direction::FromPeer].into_iter().zip(std::mem::take(&mut self.uncounted))
             {
-                (packets != 0).then(|| queue.qp.process.count(&member.pair.peer, direction, bytes, packets));
+                (packets != 0).then(|| queue.qp.process.count(self.route.as_deref(), direction, bytes, packets));
             }
         }
     }

@@ -1,5 +1,7 @@
 //! The agent's event loop. It never blocks on a process: notices for a stopped process are queued until it reads them.
 
+mod subnet_calls;
+
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -15,6 +17,7 @@ use rustix::net::SocketFlags;
 use rustix::process::{Pid, Resource, Rlimit};
 use sys::{Descriptor, ParentOnly, Poller, Segment};
 use verbs::Host;
+use wire::roce::Header;
 use wire::{Gid, Psn};
 
 use crate::cluster::{Resident, Serves};
@@ -81,7 +84,7 @@ pub(crate) fn serve_as(
 ) -> io::Result<()> {
     let hosts = Hosts::new(&fabric_state, resident);
     let mut agent = Agent {
-        subnet: subnet::Manager::new(fabric_state.clone(), hosts.subnet().map_or(&[], |(_, nodes)| nodes)),
+        subnet: subnet::Service::new(fabric_state.clone()),
         hosts,
         poll: Poller::new()?,
         user,
@@ -95,6 +98,11 @@ pub(crate) fn serve_as(
         removal_mark: None,
         recorded_psn: Psn::new(0),
     };
+    for (host, device, node) in agent.hosts.subnet().map_or(&[][..], |(_, nodes)| nodes) {
+        // The node's first program meets the same error, and says so.
+        let _ = agent.subnet.install_for_good(node, (*host, device));
+    }
+    agent.flush_subnet_output();
     rustix::io::ioctl_fionbio(&listener, true)?;
     agent.watch(&listener, LISTENER, Interest::READABLE)?;
     if let Some(Resident { serves: Serves::Host { has_roce: true, .. }, .. }) = agent.hosts.resident {
@@ -126,8 +134,17 @@ pub(crate) fn serve_as(
             agent.subnet.handle_timeout(Instant::now());
             agent.answer_for_stopped();
             agent.flush_cm_output();
+            agent.flush_subnet_output();
         }
         events.clear();
+    }
+}
+
+/// Writes it once to each file, which several processes may share.
+fn record_mad<'a>(captures: impl Iterator<Item = &'a Capture>, ends: (Gid, Gid), header: Header, mad: &[u8]) {
+    for capture in captures.map(|capture| (capture.identity, capture)).collect::<HashMap<_, _>>().values() {
+        // The agent has no stderr. The process's own writes fail too, and it reports the error.
+        let _ = capture.record_as_roce(ends, &header, mad);
     }
 }
 
@@ -138,7 +155,7 @@ struct Agent {
     by_number: HashMap<usize, Token>,
     last_token: usize,
     hosts: Hosts,
-    subnet: subnet::Manager,
+    subnet: subnet::Service,
     /// Opened when a process first asks for it.
     wire: Option<(SharedPort, Qp1)>,
     looks: crate::stopped::Looks,
@@ -149,6 +166,7 @@ struct Agent {
 }
 
 struct Connection {
+    /// For a pidfd or a pipe that the subnet holds, reading fails once that is ready, as it does at a socket's end.
     requests: ParentOnly,
     member: Option<Member>,
 }
@@ -193,10 +211,7 @@ impl Agent {
         for (from, to, mad) in Vec::from_iter(captured) {
             self.recorded_psn = self.recorded_psn.plus(1);
             let all = self.members().filter_map(|member| member.capture.as_ref()).chain(leaving);
-            for capture in all.map(|capture| (capture.identity, capture)).collect::<HashMap<_, _>>().values() {
-                // The agent has no stderr. The process's own writes fail too, and it reports the error.
-                let _ = capture.record_as_roce((from, to), &qp1::header(self.recorded_psn), &mad);
-            }
+            record_mad(all, (from, to), qp1::header(self.recorded_psn), &mad);
         }
     }
 
@@ -297,16 +312,20 @@ impl Agent {
         }
     }
 
+    fn notify(&mut self, number: usize, notice: Notice) {
+        if let Some(&token) = self.by_number.get(&number)
+            && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
+        {
+            member.notify(self.poll.registry(), token, notice);
+        }
+    }
+
     fn flush_cm_output(&mut self) {
         // Delivering a MAD to another host raises events, so that comes first. The wire's leave after the events.
         let outbound = Vec::from_iter(std::iter::from_fn(|| self.hosts.poll_outbound(Instant::now())));
         self.record(None);
         while let Some(((number, handle), event)) = { self.hosts.managers().find_map(|cm| cm.poll_event()) } {
-            if let Some(&token) = self.by_number.get(&number)
-                && let Some(member) = self.connections.get_mut(&token).and_then(|found| found.member.as_mut())
-            {
-                member.notify(self.poll.registry(), token, Notice::Cm(handle, event));
-            }
+            self.notify(number, Notice::Cm(handle, event));
         }
         for transmit in outbound {
             self.wire.iter_mut().for_each(|(_, qp1)| qp1.send(&transmit));
@@ -326,19 +345,7 @@ impl Agent {
                 self.hosts.handle_call(Instant::now(), host, (self.number_of(token)?, handle), call);
                 return Ok(());
             }
-            Request::Subnet(subnet::Call::Attach(_, None)) if !self.hosts[host].cm.is_ready(Instant::now()) => {
-                (Reply::Subnet(Ok(subnet::Answer::NotYet)), Vec::new())
-            }
-            Request::Subnet(call) => {
-                let number = self.number_of(token)?;
-                let listener = |space, address: std::net::SocketAddr| {
-                    self.hosts[self.hosts.with_address(address.ip()).unwrap_or(host)].cm.listener(space, address)
-                };
-                (
-                    Reply::Subnet(self.subnet.handle_call(Instant::now(), number, (call, descriptors.pop()), listener)),
-                    Vec::new(),
-                )
-            }
+            Request::Subnet(call) => return self.serve_subnet((token, host), call, descriptors.pop()),
             Request::Join { id, fabric, is_rejoining, identity, captures, .. } => {
                 let fabric: Fabric = fabric.parse().map_err(|_| Errno::PROTO)?;
                 // Some must stay free, to serve the members and to tell the next process why it is refused.
@@ -404,6 +411,8 @@ impl Agent {
                 let mark = || Some(fabric.parse::<Fabric>().ok()?.mark_removal().ok()?.into());
                 let has_removal = self.hosts[host].devices.outages().any(|outage| outage.is_removed);
                 self.removal_mark = has_removal.then(|| self.removal_mark.take().or_else(mark)).flatten();
+                self.subnet.follow_outages(Instant::now(), |host, device| self.hosts[host].devices.get(device).outage);
+                self.flush_subnet_output();
                 return Ok(());
             }
         };
@@ -435,13 +444,14 @@ impl Agent {
             self.flush_cm_output();
         }
         let (notices, counters) = (credentials.remove(0), credentials.remove(0));
-        let counters = (Segment::open(counters.as_fd(), 0)?, counters.into());
+        let counters = (Arc::new(Segment::open(counters.as_fd(), 0)?), counters.into());
         if capture.is_some() {
             self.hosts.managers().for_each(|cm| _ = cm.captured.get_or_insert_default());
+            self.subnet.set_recording(true);
         }
         rustix::io::ioctl_fionbio(&notices, true)?;
         self.by_number.insert(id.number(), token);
-        self.fabric_state.traffic.set_address(id.number(), subnet::PortAddress::default());
+        self.fabric_state.subnet.set_addresses(id.number(), std::iter::empty());
         if let Some(connection) = self.connections.get_mut(&token) {
             connection.member = Some(Member {
                 id,
@@ -458,6 +468,7 @@ impl Agent {
     }
 
     fn remove_connection(&mut self, token: Token) {
+        self.subnet.handle_release(Instant::now(), token.0);
         let Some(Member { id, host, counters, capture, identity, .. }) =
             self.connections.remove(&token).and_then(|connection| connection.member)
         else {
@@ -479,6 +490,7 @@ impl Agent {
         self.record(capture.as_ref());
         if capture.is_some() && self.members().all(|member| member.capture.is_none()) {
             self.hosts.managers().for_each(|cm| cm.captured = None);
+            self.subnet.set_recording(false);
         }
         self.subnet.handle_leave(Instant::now(), id.number());
         for (&token, connection) in &mut self.connections {
