@@ -21,6 +21,7 @@ from . import (
     sizes,
     sleepers,
     small_sends,
+    subnets,
     two_hosts,
 )
 from .launch import BenchError, Launcher, require
@@ -29,7 +30,8 @@ from .sampling import take_samples
 GROUPS = (
     *(one_host.GROUP, small_sends.GROUP, bandwidth.GROUP, shapes.GROUP, sleepers.GROUP),
     *(libraries.UCX, libraries.PROVIDER, libraries.MPI),
-    *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, two_hosts.MPI, clusters.GROUP, scale.GROUP, rust_api.GROUP),
+    *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, two_hosts.MPI, clusters.GROUP),
+    *(subnets.GROUP, scale.GROUP, rust_api.GROUP),
 )
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 

@@ -25,7 +25,7 @@ MPI_TRANSPORTS = {
 MPI_PEERS = ("sm", "TCP")
 
 
-def _last_figures(output: str, columns: int) -> list[float]:
+def last_figures(output: str, columns: int) -> list[float]:
     """The last line that holds just that many numbers."""
     for line in reversed(output.splitlines()):
         words = line.replace(",", " ").split()
@@ -62,8 +62,8 @@ def perftest(program: str, *options: str, shared_mapping: bool = False, link: st
                 side[:] = ["sh", "-c", 'exec "$@" 9<"$0"', path, *side, f"--mmap={path}"]
             output = launcher.pair(sides[0], sides[1], port)
         if program.endswith("_bw"):
-            return 1e-6 / _last_figures(output, 5)[4]
-        return 1e-6 * _last_figures(output, 1)[0]
+            return 1e-6 / last_figures(output, 5)[4]
+        return 1e-6 * last_figures(output, 1)[0]
 
     return probe
 
@@ -79,7 +79,7 @@ def ucx(test: str, *, is_ours: bool = False) -> Probe:
         prefix = ["env", "UCX_TLS=rc_v", *launcher.under_softfabric()] if is_ours else ["env", *transport]
         command = [*prefix, "ucx_perftest", f"-p{port}"]
         options = [f"-t{test}", f"-s{size}", f"-n{iterations}", f"-w{min(10_000, iterations // 10)}", "-f", "-v"]
-        figures = _last_figures(launcher.pair(command, [*command, launcher.hosts.server_address, *options], port), 8)
+        figures = last_figures(launcher.pair(command, [*command, launcher.hosts.server_address, *options], port), 8)
         # The overall message rate has more digits than the latency, and is its reciprocal.
         return 1 / figures[7]
 
@@ -94,7 +94,7 @@ def fi_pingpong(provider: str, endpoint: str) -> Probe:
         command = [*prefix, "fi_pingpong", f"-p{provider}", f"-e{endpoint}", f"-S{size}", f"-I{iterations}"]
         output = launcher.pair([*command, f"-B{port}"], [*command, f"-P{port}", launcher.hosts.server_address], port)
         # Of its columns, the last two are microseconds per transfer and millions of transfers per second.
-        return 1e-6 * _last_figures("\n".join(" ".join(line.split()[-2:]) for line in output.splitlines()), 2)[0]
+        return 1e-6 * last_figures("\n".join(" ".join(line.split()[-2:]) for line in output.splitlines()), 2)[0]
 
     return probe
 
@@ -132,7 +132,7 @@ def mpi(transport: str, kind: str) -> Probe:
         # Ranks that seem to outnumber the cores would otherwise yield in every poll.
         common = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0"
         options = f"{common} {MPI_TRANSPORTS[transport]}".split()
-        return _last_figures(launcher.alone([f"{directory}mpirun", *options, *first, ":", *second]), 1)[0]
+        return last_figures(launcher.alone([f"{directory}mpirun", *options, *first, ":", *second]), 1)[0]
 
     return probe
 
@@ -143,7 +143,7 @@ def own_pair(name: str, *arguments: str, is_ours: bool = True) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         prefix = launcher.under_softfabric() if is_ours else []
         program = [str(launcher.build(name, "-libverbs")), *arguments, *map(str, (iterations, size, *launcher.cpus))]
-        return _last_figures(launcher.alone([*prefix, *program]), 1)[0]
+        return last_figures(launcher.alone([*prefix, *program]), 1)[0]
 
     return probe
 
@@ -152,7 +152,7 @@ def machine(limit: str) -> Probe:
     def probe(launcher: Launcher, iterations: int, size: int) -> float:
         program = launcher.build("limits")
         output = launcher.alone([str(program), limit, *map(str, (iterations, size, *launcher.cpus))])
-        return _last_figures(output, 1)[0]
+        return last_figures(output, 1)[0]
 
     return probe
 

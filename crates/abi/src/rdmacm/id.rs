@@ -118,7 +118,8 @@ pub(super) unsafe fn show_addresses(id: *mut rdma_cm_id) -> Result<(), Error> {
 /// that they must look further for an address to give their peers. So that gives none here either, where other hosts
 /// are in reach. Every other bind does give the device, as programs written for one host expect.
 fn asks_about_loopback(port: &Port, address: Address) -> Result<bool, Error> {
-    let has_other_address = port.ips().iter().any(|ip| ip.is_ipv4() && !ip.is_loopback());
+    let has_other_address =
+        port.ips().iter().any(|ip| ip.is_ipv4() && !ip.is_loopback()) || !port.is_local(address.ip().into());
     let is_question = matches!(address, Address::Ip(_)) && address.ip().is_loopback() && address.port() == 0;
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
@@ -261,11 +262,15 @@ export! {
     }
 
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
-        bind(id, addr)?;
-        if inner(id)?.extras.locked().is_synchronous && asks_about_loopback(&inner(id)?.id.port(), Address::read(addr, "addr")?)? {
-            let shown = output(id, "id")?;
-            (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
+        let (address, port) = (Address::read(addr, "addr")?, inner(id)?.id.port());
+        if !(inner(id)?.extras.locked().is_synchronous && asks_about_loopback(&port, address)?) {
+            return bind(id, addr);
+        } else if port.is_local(address.ip().into()) {
+            bind(id, addr)?;
         }
+        // Beside a fabric with a loopback `--address`, the other loopback addresses are not its own, so the id stays unbound.
+        let shown = output(id, "id")?;
+        (shown.verbs, shown.port_num, shown.pd) = (ptr::null_mut(), 0, ptr::null_mut());
         Ok(())
     }
 

@@ -45,6 +45,8 @@ pub fn variables(program: Option<&OsString>) -> Vec<Variable> {
         ("OMPI_MCA_osc", "^ucx"),
         ("OMPI_MCA_mtl", "^psm,psm2"),
         ("OMPI_MCA_btl", "^uct,openib"),
+        // For a user who chooses TCP. Open MPI 5 takes an interface's IPv6 address, and then finds no way within a host.
+        ("OMPI_MCA_btl_tcp_disable_family", "6"),
         // For a user who chooses UCX, which Open MPI takes only on the cards that it knows.
         ("OMPI_MCA_pml_ucx_tls", "any"),
         ("OMPI_MCA_pml_ucx_devices", "any"),

@@ -82,7 +82,9 @@ fn the_hosts_of_a_subnet_see_each_other_and_have_their_own_ports() {
 #[test]
 fn open_mpi_needs_no_options_on_any_link() {
     for link in ["roce", "ib", "iwarp"] {
-        assert_eq!(Fabric::new().run_mpi_in_cluster(4, &format!("--link {link}"), "{}").stderr, "");
+        let run = Fabric::new().run_mpi_in_cluster(4, &format!("--link {link}"), "{}");
+        // Open MPI warns when its `ssh` has started before it could call `setpgid` on it, which is a race of its own.
+        assert!(run.stderr.lines().all(|line| line.contains("Warning: setpgid")), "{run:?}");
     }
 }
 

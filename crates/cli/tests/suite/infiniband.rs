@@ -1,79 +1,30 @@
 //! The InfiniBand link: Debian's diagnostic tools and verbs programs on a subnet, and the cases of `mads.c`.
 
-use std::net::TcpListener;
-
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::c_programs::{assert_lists_all, check_case};
-use crate::harness::{Fabric, Finished, Process, Side, compile, eventually, is_listening, require};
+use crate::harness::{Fabric, Process, Side, Subnet, compile, eventually, require};
+
+const PAIR: [&str; 2] = ["alpha", "beta"];
 
 /// Three nodes, with the LIDs 2, 3 and 4. Each runs a server of `ibping`, which also keeps the subnet up.
-struct Subnet {
-    _servers: Vec<Process>,
-    fabric: Fabric,
-}
-
-fn start(fabric: &Fabric, node: &str, line: &str) -> Process {
-    let words: Vec<_> = line.split(' ').collect();
-    let mut command = fabric.command(&["--link", "ib", "--node", node], &words);
-    Process::start(command.env("PATH", "/usr/bin:/usr/sbin:/bin"))
-}
-
-/// Runs of spaces and of dots become one space.
-fn plain(text: &str) -> String {
-    text.replace("..", "  ").replace(" .", " ").split_whitespace().collect::<Vec<_>>().join(" ")
-}
-
-impl Subnet {
-    fn new() -> Self {
-        require("ibping", "infiniband-diags");
-        let fabric = Fabric::new();
-        let serve = |(node, lid)| {
-            let server = start(&fabric, node, "ibping -S");
-            let pings =
-                || start(&fabric, node, &format!("ibping -f -c 1 {lid}")).finish().stdout.contains(" 1 received");
-            assert!(eventually(pings), "{server}");
-            server
-        };
-        Self { _servers: [("alpha", 2), ("beta", 3), ("gamma", 4)].map(serve).into(), fabric }
-    }
-
-    fn output(&self, node: &str, line: &str) -> String {
-        let run = start(&self.fabric, node, line).succeed();
-        assert!(run.stderr.is_empty(), "{line}: {run:?}");
-        plain(&run.stdout)
-    }
-
-    fn shows(&self, node: &str, line: &str, facts: &[&str]) {
-        let output = self.output(node, line);
-        facts.iter().for_each(|fact| assert!(output.contains(fact), "{line} lacks {fact:?}:\n{output}"));
-    }
-
-    fn counter(&self, place: &str, name: &str) -> u64 {
-        let output = self.output("gamma", &format!("perfquery -x {place}"));
-        output.split(&format!("{name}: ")).nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
-    }
-
-    /// Starts a server on alpha, and waits for its TCP port.
-    fn serve(&self, line: &str) -> (Process, u16) {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let server = start(&self.fabric, "alpha", &format!("{line} {port}"));
-        assert!(eventually(|| is_listening(&server, port) || server.has_ended()) && !server.has_ended(), "{server}");
-        (server, port)
-    }
-
-    /// Returns the client, which runs on beta.
-    fn pair(&self, line: &str) -> Finished {
-        let (server, port) = self.serve(&format!("{line} -p"));
-        let client = start(&self.fabric, "beta", &format!("{line} -p {port} 127.0.0.1")).succeed_quietly();
-        server.succeed_quietly();
-        client
-    }
+fn three_nodes() -> (Subnet, [Process; 2]) {
+    require("ibping", "infiniband-diags");
+    let fabric = Fabric::new();
+    let serve = |(node, lid)| {
+        let server = fabric.start_on_node(node, "ibping -S");
+        let pings =
+            || fabric.start_on_node(node, &format!("ibping -f -c 1 {lid}")).finish().stdout.contains(" 1 received");
+        assert!(eventually(pings), "{server}");
+        server
+    };
+    let [first, others @ ..] = [("alpha", 2), ("beta", 3), ("gamma", 4)].map(serve);
+    (Subnet::kept_by(first, fabric), others)
 }
 
 #[test]
 fn the_diagnostic_tools_describe_three_nodes() {
-    let subnet = Subnet::new();
+    let (subnet, _servers) = three_nodes();
     let guid = subnet.output("beta", "ibstat -p");
     let gid = format!(
         "fe80::{}",
@@ -107,15 +58,61 @@ fn the_diagnostic_tools_describe_three_nodes() {
     shows("ibping -f -c 3 3", &["3 packets transmitted, 3 received"]);
 }
 
+/// With the test above and those of `subnet`, each program of infiniband-diags has been run.
+#[test]
+fn the_other_diagnostic_tools_work_or_are_refused() {
+    let (subnet, _servers) = three_nodes();
+    let (guid, shows) =
+        (subnet.output("beta", "ibstat -p"), |line: &str, facts: &[&str]| subnet.shows("alpha", line, facts));
+    shows("ibstatus", &["base lid: 0x2", "state: 4: ACTIVE", "rate: 100 Gb/sec (4X EDR)"]);
+    shows("ibswitches", &["ports 8 \"softfabric switch 0\" enhanced port 0 lid 1"]);
+    shows("ibnodes", &["\"gamma soft0\"", "\"softfabric switch 0\""]);
+    assert_eq!(subnet.output("alpha", "ibrouters"), "");
+    shows("smpdump 3 0x10", &["6265 7461 2073 6f66 7430"]);
+    shows("dump_fts", &["0x0004 003"]);
+    shows("dump_lfts", &["0x0004 003"]);
+    shows("ibnetdiscover --cache old", &[]);
+    shows(&format!("ibcacheedit --caguid {guid}:0x1234 old new"), &[]);
+    shows("ibnetdiscover --load-cache new", &["caguid=0x1234"]);
+    shows(
+        "sh -c 'dump_lfts >tables; check_lft_balance -v -l tables -i old'",
+        &["Switch Port Usage: softfabric switch 0"],
+    );
+    shows("ibfindnodesusing 0x0253468000000001 2", &["beta"]);
+    assert!(!subnet.output("alpha", "ibidsverify").contains("ERROR"));
+    let _member = subnet.start("beta", "mckey -m 239.1.2.3 -b 127.0.0.1");
+    subnet.comes_to_show("alpha", "dump_mfts", "0xc001 x");
+    let _server = subnet.start("gamma", "ibsysstat -S");
+    subnet.comes_to_show("alpha", "ibsysstat 4 ping", "sysstat ping succeeded");
+    for line in ["vendstat -N 3", "ibccquery CongestionInfo 3", "ibccconfig CongestionKeyInfo 3 0 0 0 0"] {
+        let run = subnet.start("alpha", line).finish();
+        assert!(!run.status.success() && (run.stdout + &run.stderr).contains("iberror: failed"), "{line}");
+    }
+}
+
+#[test]
+fn a_capture_holds_the_mads_that_a_program_sends_and_gets() {
+    require("tshark", "tshark");
+    let (subnet, _servers) = three_nodes();
+    subnet.output("alpha --capture mads.pcapng", "sh -c 'smpquery nodedesc 3; saquery NR'");
+    let listed = Process::start(subnet.fabric.plain("tshark").args(["-r", "mads.pcapng"])).succeed().stdout;
+    for fact in ["SubnGet(NodeDescription)", "SubnGetResp(NodeDescription)", "SubnAdmGetTable(NodeRecord)"] {
+        assert!(listed.contains(fact), "{fact}: {listed}");
+    }
+    assert_eq!(listed.matches("SubnAdmGetTableResp(NodeRecord)").count(), 3, "{listed}");
+}
+
 #[test]
 fn saquery_lists_each_kind_of_record() {
-    let subnet = Subnet::new();
+    let (subnet, _servers) = three_nodes();
     let mads = subnet.fabric.install(&compile("mads"));
     subnet.output("beta", &format!("{mads} a_service_is_registered"));
     let counts = [("NR", 4), ("PR", 16), ("LR", 6), ("PIR", 12), ("SWIR", 1), ("SMIR", 1), ("GIR", 4), ("PKTR", 4)];
+    let counts =
+        counts.into_iter().chain([("SL2VL", 3 + 9 * 9), ("VLAR", 2 * 12), ("LFTR", 1), ("MFTR", 1), ("IIR", 0)]);
     for (kind, count) in counts {
         let output = subnet.output("alpha", &format!("saquery {kind}"));
-        assert_eq!(output.matches("Record dump").count(), count, "{kind}: {output}");
+        assert_eq!(output.matches("ecord dump").count(), count, "{kind}: {output}");
     }
     let shows = |line: &str, facts: &[&str]| subnet.shows("alpha", line, facts);
     shows("saquery NR 4", &["NodeDescription gamma soft0"]);
@@ -128,48 +125,47 @@ fn saquery_lists_each_kind_of_record() {
 
 #[test]
 fn perfquery_shows_what_perftest_moved() {
-    let subnet = Subnet::new();
+    let (subnet, _servers) = three_nodes();
     // Each packet of 4 KiB has 24 bytes of headers, and a word is 4 bytes.
     let (packets, words) = (500 * 16, 500 * 16 * (4096 + 24) / 4);
-    subnet.pair("ib_write_bw -F -n 500 -s 65536");
+    subnet.pair(PAIR, "ib_write_bw -F -n 500 -s 65536");
     let places = [("3", "PortXmitData"), ("1 2", "PortRcvData"), ("1 1", "PortXmitData"), ("2", "PortRcvData")];
-    assert_eq!(places.map(|(place, name)| subnet.counter(place, name)), [words; 4]);
-    assert_eq!([subnet.counter("3", "PortRcvData"), subnet.counter("4", "PortRcvData")], [0, 0]);
+    assert_eq!(places.map(|(place, name)| subnet.counter("gamma", place, name)), [words; 4]);
+    assert_eq!([subnet.counter("gamma", "3", "PortRcvData"), subnet.counter("gamma", "4", "PortRcvData")], [0, 0]);
     subnet.shows("beta", "perfquery", &[&format!("PortXmitData: {words}"), &format!("PortXmitPkts: {packets}")]);
     subnet.output("gamma", "perfquery -R 3 1");
-    subnet.pair("ib_read_bw -F -n 500 -s 65536");
-    assert_eq!([subnet.counter("3", "PortXmitData"), subnet.counter("3", "PortRcvData")], [0, words]);
+    subnet.pair(PAIR, "ib_read_bw -F -n 500 -s 65536");
+    assert_eq!([subnet.counter("gamma", "3", "PortXmitData"), subnet.counter("gamma", "3", "PortRcvData")], [0, words]);
 }
 
 #[test]
 fn verbs_programs_need_no_gid() {
-    let subnet = Subnet::new();
+    let (subnet, _servers) = three_nodes();
     for program in ["ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong"] {
-        let client = subnet.pair(&format!("{program} -n 20"));
+        let client = subnet.pair(PAIR, &format!("{program} -n 20"));
         assert!(
             client.stdout.contains("remote address: LID 0x0002") && client.stdout.contains("20 iters"),
             "{client:?}"
         );
     }
-    let (server, port) = subnet.serve("qperf -lp");
-    let client =
-        start(&subnet.fabric, "beta", &format!("qperf 127.0.0.1 -lp {port} -t 1 rc_lat ud_lat")).succeed_quietly();
+    let (server, port) = subnet.serve("alpha", "qperf -lp");
+    let client = subnet.start("beta", &format!("qperf 127.0.0.1 -lp {port} -t 1 rc_lat ud_lat")).succeed_quietly();
     server.assert_quiet();
     assert_eq!(client.stdout.matches("latency  =").count(), 2, "{client:?}");
 }
 
 #[test]
 fn rping_udaddy_and_mckey_work_between_nodes() {
-    let Subnet { fabric, .. } = &Subnet::new();
+    let (Subnet { fabric, .. }, _servers) = &three_nodes();
     let mckey = [("alpha", ""), ("gamma", " -s")]
-        .map(|(node, role)| start(fabric, node, &format!("mckey -m 239.1.2.3 -b 127.0.0.1{role}")));
+        .map(|(node, role)| fabric.start_on_node(node, &format!("mckey -m 239.1.2.3 -b 127.0.0.1{role}")));
     let pairs = [
         ("rping -s -a 127.0.0.1", "rping -c -v -V -C 20 -a 127.0.0.1", "rdma-ping-19:"),
         ("udaddy", "udaddy -s 127.0.0.1", "data transfers complete"),
     ];
     for (server, client, success) in pairs {
-        let server = start(fabric, "alpha", server);
-        assert!(eventually(|| start(fabric, "beta", client).finish().stdout.contains(success)), "{server}");
+        let server = fabric.start_on_node("alpha", server);
+        assert!(eventually(|| fabric.start_on_node("beta", client).finish().stdout.contains(success)), "{server}");
         server.succeed_quietly();
     }
     for side in mckey.map(Process::succeed_quietly) {
@@ -179,7 +175,7 @@ fn rping_udaddy_and_mckey_work_between_nodes() {
 
 #[test]
 fn nodes_keep_their_lids_and_their_agents_when_the_agent_is_replaced() {
-    let subnet = Subnet::new();
+    let (subnet, _servers) = three_nodes();
     let binary = subnet.fabric.binary();
     let processes = std::fs::read_dir("/proc").unwrap().flatten();
     let mut agents =
@@ -217,7 +213,7 @@ macro_rules! cases {
             fn $case() {
                 let fabric = Fabric::new();
                 let program = fabric.install(&compile("mads"));
-                check_case(&start(&fabric, "alpha", &format!("{program} {}", stringify!($case))).succeed());
+                check_case(&fabric.start_on_node("alpha", &format!("{program} {}", stringify!($case))).succeed());
                 fabric.assert_nothing_stays_behind();
             }
         )+

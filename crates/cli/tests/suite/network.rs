@@ -85,3 +85,23 @@ fn a_listener_gets_the_port_when_another_fabric_lets_go() {
     ping(|| start_rping(&fabric, Side::Client, &[], &format!("-c -v -C 20 -a {}", Side::Server.ipv4())));
     server.succeed();
 }
+
+#[test]
+fn fabrics_with_addresses_are_distinct_hosts_at_any_gid_index() {
+    let fabric = Fabric::on_two_hosts();
+    let start = |address: &str, line: &str| {
+        fabric.start_on(Side::Server, &["--fabric", address, "--address", address], &Vec::from_iter(line.split(' ')))
+    };
+    let [first, second] = ["127.0.0.2", "127.0.0.3"];
+    assert_ne!(start(first, "ibv_devices").succeed().stdout, start(second, "ibv_devices").succeed().stdout);
+    let server = start(first, "ibv_ud_pingpong -g 0 -n 20 -s 512");
+    assert!(eventually(|| crate::harness::is_listening(&server, 18515)), "{server}");
+    let client = start(second, "ibv_ud_pingpong -g 0 -n 20 -s 512 127.0.0.1").succeed_quietly();
+    assert!(
+        client.stdout.contains("GID ::ffff:127.0.0.2") && client.stdout.contains("GID ::ffff:127.0.0.3"),
+        "{client:?}"
+    );
+    server.succeed_quietly();
+    require("fi_info", "libfabric-bin");
+    assert!(start(first, "fi_info -p verbs").succeed_quietly().stdout.contains("soft0"));
+}

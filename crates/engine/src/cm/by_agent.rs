@@ -158,9 +158,12 @@ impl Table {
 impl super::Event {
     /// Writes the line for REJECTED or UNREACHABLE.
     pub(super) fn explain_failure(&self) {
-        let peer = self.id.route().ok().and_then(|route| route.destination).map(|peer| peer.to_string());
+        let peer = self.id.route().ok().and_then(|route| route.destination);
+        let cluster = self.id.manager.process.cluster.as_ref();
+        let cut = cluster.zip(peer).and_then(|(cluster, peer)| cluster.cut_with(cluster.host_with_address(peer.ip())));
+        let (peer, cut) = (peer.map(|peer| peer.to_string()), cut.map_or(String::new(), |cut| format!(": {cut}")));
         let is_rejection = self.kind == CmEventType::Rejected;
-        let why = if is_rejection { describe_reject(self.status) } else { describe_unreachable(self.status) };
+        let why = if is_rejection { describe_reject(self.status) } else { describe_unreachable(self.status) + &cut };
         let (topic, line) = (self.kind.name(), format!("{}: {why}", peer.unwrap_or_default()));
         if self.may_settle_crossing() { note(topic, line) } else { report(topic, line) }
     }

@@ -112,15 +112,17 @@ impl State {
             addresses.retain(|entry| !entry.gid.ip().is_loopback());
         }
         let primary = primary_of(&addresses).and_then(|entry| network.interface(entry.interface_index));
-        let is_link_local = |entry: &&GidEntry| {
-            primary.is_some_and(|primary| primary.index == entry.interface_index)
-                && matches!(entry.gid.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
+        // A made-up link-local address would lead nowhere, and the interface's own is every such fabric's.
+        let is_for_index_0 = |entry: &&GidEntry| {
+            matches!(scope, Scope::Address(_))
+                || primary.is_some_and(|primary| primary.index == entry.interface_index)
+                    && matches!(entry.gid.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
         };
         let is_for_index_1 = |entry: &&GidEntry| entry.gid.ip().is_ipv4() || matches!(scope, Scope::Address(_));
         let first_two = [
             addresses
                 .iter()
-                .find(is_link_local)
+                .find(is_for_index_0)
                 .cloned()
                 .unwrap_or_else(|| GidEntry::new(link_local_at(mac, share.place), primary)),
             addresses.iter().find(is_for_index_1).cloned().unwrap_or_else(|| GidEntry::new(share.loopback(), None)),

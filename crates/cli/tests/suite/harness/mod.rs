@@ -5,6 +5,7 @@ mod hosts;
 mod link;
 mod mpi;
 mod process;
+mod subnet;
 
 use std::fs;
 use std::net::TcpListener;
@@ -18,6 +19,7 @@ pub use compile::{Recipe, compile};
 pub use hosts::{Hosts, Side, children_of};
 pub use link::Link;
 pub use process::{Finished, Process};
+pub use subnet::Subnet;
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 const NOBODY: u32 = 65534;
