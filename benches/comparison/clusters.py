@@ -24,7 +24,7 @@ def _in_idle_cluster(launcher: Launcher, script: str) -> list[int]:
 
 
 def _memory(launcher: Launcher, iterations: int, size: int) -> float:
-    """The kernel's share shows only in the whole machine's figures, and it takes a while to free an earlier cluster's."""
+    """The kernel's share shows only in the machine's figures, and it takes a while to free an earlier cluster's."""
     used = (
         "awk '/^(AnonPages|Shmem|SUnreclaim|Percpu|KernelStack|PageTables):/ { n += $2 } END { print n }' /proc/meminfo"
     )

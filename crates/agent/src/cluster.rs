@@ -136,9 +136,12 @@ pub enum Serves {
     /// The host in whose network namespace it runs. With RoCE it holds the port from the start, to refuse connections as an
     /// idle host does.
     Host { host: Host, has_roce: bool },
-    /// Every host, on a subnet with these adapters, each with its host and its device's name.
-    Subnet(Vec<(Host, String, Attachment)>),
+    /// Every host, on a subnet with these adapters.
+    Subnet(Vec<HostNode>),
 }
+
+/// An adapter, with its host and its device's name.
+pub type HostNode = (Host, String, Attachment);
 
 /// An agent that lasts as long as its cluster.
 pub struct Resident {

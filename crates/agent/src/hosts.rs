@@ -11,8 +11,8 @@ use sys::Segment;
 use verbs::Host;
 use wire::Gid;
 
-use crate::cluster::{Resident, Serves};
-use crate::subnet::{Attachment, PortAddress};
+use crate::cluster::{HostNode, Resident, Serves};
+use crate::subnet::PortAddress;
 use crate::{Counters, Devices, FabricState, cm};
 
 pub(crate) struct HostTables {
@@ -41,7 +41,7 @@ impl Hosts {
         hosts
     }
 
-    pub fn subnet(&self) -> Option<(&Resident, &[(Host, String, Attachment)])> {
+    pub fn subnet(&self) -> Option<(&Resident, &[HostNode])> {
         let resident = self.resident.as_ref()?;
         if let Serves::Subnet(nodes) = &resident.serves { Some((resident, nodes)) } else { None }
     }

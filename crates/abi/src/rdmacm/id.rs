@@ -124,6 +124,13 @@ fn asks_about_loopback(port: &Port, address: Address) -> Result<bool, Error> {
     Ok(is_question && has_other_address && !engine::Settings::from_environment()?.local_only)
 }
 
+/// libfabric finds the interfaces that have a device by binding to each address of the machine. Beside a fabric with an
+/// `--address` the others have none, which is an answer and no mistake.
+fn asks_about_another_interface(port: &Port, address: Address) -> bool {
+    matches!(address, Address::Ip(address)
+        if address.port() == 0 && !port.is_local(address.ip().into()) && std::net::UdpSocket::bind(address).is_ok())
+}
+
 pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
     let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
     let mut extras = inner(id)?.extras.locked();
@@ -264,7 +271,8 @@ export! {
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> OrMinusOne {
         let (address, port) = (Address::read(addr, "addr")?, inner(id)?.id.port());
         if !(inner(id)?.extras.locked().is_synchronous && asks_about_loopback(&port, address)?) {
-            return bind(id, addr);
+            let quietly = |error: Error| if asks_about_another_interface(&port, address) { Error::Silent(error.errno()) } else { error };
+            return bind(id, addr).map_err(quietly);
         } else if port.is_local(address.ip().into()) {
             bind(id, addr)?;
         }

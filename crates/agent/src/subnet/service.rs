@@ -72,12 +72,15 @@ pub(crate) struct Service {
     holders: HashMap<usize, Option<End>>,
     /// The host and name of each node that has been a device, and when it first was.
     devices: HashMap<u32, (Host, String, Instant)>,
-    /// By transaction. Those that a process waits for have its connection and number.
-    inquiries: HashMap<u64, (End, Inquiry, Option<(usize, usize)>)>,
+    /// By transaction.
+    inquiries: HashMap<u64, (End, Inquiry, Option<Inquirer>)>,
     /// When processes may next hear that routes have changed, and whether they have yet to.
     next_notice: (Instant, bool),
     output: VecDeque<Output>,
 }
+
+/// The connection of a process that waits for an answer, and its number for the question.
+type Inquirer = (usize, usize);
 
 impl Service {
     pub fn new(shared: Arc<Segment<FabricState>>) -> Self {

@@ -78,8 +78,12 @@ fn the_other_diagnostic_tools_work_or_are_refused() {
         "sh -c 'dump_lfts >tables; check_lft_balance -v -l tables -i old'",
         &["Switch Port Usage: softfabric switch 0"],
     );
-    shows("ibfindnodesusing 0x0253468000000001 2", &["beta"]);
-    assert!(!subnet.output("alpha", "ibidsverify").contains("ERROR"));
+    // Two scripts keep what they discover in a directory of root's, unless they are told another.
+    let with_own_cache = |script: &str| {
+        format!("perl -MIBswcountlimits -e '$IBswcountlimits::cache_dir = \".\"; do($0 = shift)' /usr/sbin/{script}")
+    };
+    shows(&with_own_cache("ibfindnodesusing 0x0253468000000001 2"), &["beta"]);
+    assert!(!subnet.output("alpha", &with_own_cache("ibidsverify")).contains("ERROR"));
     let _member = subnet.start("beta", "mckey -m 239.1.2.3 -b 127.0.0.1");
     subnet.comes_to_show("alpha", "dump_mfts", "0xc001 x");
     let _server = subnet.start("gamma", "ibsysstat -S");

@@ -149,7 +149,9 @@ impl Port {
     /// Takes on what another port of the same settings shows.
     pub(crate) fn copy_from(&self, other: &Self) {
         self.state.store(other.state.load().clone());
-        other.status().map(|status| self.set_status(status));
+        if let Some(status) = other.status() {
+            self.set_status(status);
+        }
         self.mtu.store(other.mtu.load(Relaxed), Relaxed);
     }
 
@@ -174,7 +176,9 @@ impl Port {
 
     pub fn set_status(&self, status: Arc<PortStatus>) {
         self.set_mtu(status.mtu);
-        self.adapter.as_ref().map(|latest| latest.store(status));
+        if let Some(latest) = &self.adapter {
+            latest.store(status);
+        }
     }
 
     pub fn pkeys(&self) -> Vec<u16> {

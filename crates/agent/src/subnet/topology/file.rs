@@ -360,7 +360,10 @@ Ca\t2 \"H-0002c90300000010\"\t\t# \"alpha mlx4_0\"
 [2](2c90300000012) \t\"S-0002c90200000001\"[1][ext 7]\t\t# lid 16 lmc 2 \"MF0;a \"leaf\" #1\" lid 4 2xFDR10
 ";
 
-    fn summary(text: &str) -> Vec<(String, Vec<(u64, u16, Option<String>)>)> {
+    /// GUID, LID and cable.
+    type PortSummary = (u64, u16, Option<String>);
+
+    fn summary(text: &str) -> Vec<(String, Vec<PortSummary>)> {
         let port =
             |port: &PortSpec| (port.guid, port.lid, port.cable.map(|(end, link)| format!("{} {link}", end.port)));
         let node = |node: &NodeSpec| {
@@ -376,7 +379,7 @@ Ca\t2 \"H-0002c90300000010\"\t\t# \"alpha mlx4_0\"
             "SW 4 1 0x0002c90200000001 2x FDR10 - CA 16 2 0x0002c90300000012 ( 'MF0;a \"leaf\" #1' - 'alpha mlx4_0' )
                     SW 4 8 0x0002c90200000001 4x ???           'MF0;a \"leaf\" #1'";
         assert_eq!(summary(list), summary(DISCOVERED));
-        assert_eq!(summary(DISCOVERED)[1].1, [(0x2c903_0000_0012, 16, Some("1 2xFDR10".into()))]);
+        assert_eq!(summary(DISCOVERED)[1].1, [(0x0002_c903_0000_0012, 16, Some("1 2xFDR10".into()))]);
     }
 
     #[test]

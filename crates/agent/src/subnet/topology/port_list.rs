@@ -34,7 +34,10 @@ fn port<'a>(words: &[&str], description: &'a str) -> Option<Listed<'a>> {
     })
 }
 
-pub fn parse(line: &str) -> Option<(Listed<'_>, Option<(Listed<'_>, Option<Link>)>)> {
+/// The port at a cable's other end, and the cable's width and speed if they are given.
+pub type FarEnd<'a> = (Listed<'a>, Option<Link>);
+
+pub fn parse(line: &str) -> Option<(Listed<'_>, Option<FarEnd<'_>>)> {
     let (head, quoted) = line.split_once('\'')?;
     let (words, quoted) = (Vec::from_iter(head.split_whitespace()), quoted.rsplit_once('\'')?.0);
     let Some(dash) = words.iter().position(|&word| word == "-") else { return Some((port(&words, quoted)?, None)) };
