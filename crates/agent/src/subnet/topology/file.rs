@@ -55,7 +55,12 @@ impl FromStr for Topology {
 
     fn from_str(text: &str) -> Result<Self, BadTopology> {
         let mut reader = Reader::default();
-        let text = text.replace("\r\n", "\n").replace(['“', '”'], "\"").replace(['‘', '’'], "'").replace('\u{a0}', " ");
+        let text = text
+            .replace("\r\n", "\n")
+            .replace(['“', '”'], "\"")
+            .replace(['‘', '’'], "'")
+            .replace('–', "-")
+            .replace('\u{a0}', " ");
         for line in text.split(['\n', '\r']) {
             reader.line += 1;
             let line = line.trim_matches(|edge: char| edge.is_whitespace() || matches!(edge, '\u{feff}' | '\u{1a}'));
