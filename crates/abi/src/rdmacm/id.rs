@@ -127,8 +127,12 @@ fn asks_about_loopback(port: &Port, address: Address) -> Result<bool, Error> {
 /// libfabric finds the interfaces that have a device by binding to each address of the machine. Beside a fabric with an
 /// `--address` the others have none, which is an answer and no mistake.
 fn asks_about_another_interface(port: &Port, address: Address) -> bool {
-    matches!(address, Address::Ip(address)
-        if address.port() == 0 && !port.is_local(address.ip().into()) && std::net::UdpSocket::bind(address).is_ok())
+    let Address::Ip(address) = address else { return false };
+    // No socket can have a link-local address in the first second of its interface.
+    let is_link_local = matches!(address.ip(), std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
+    address.port() == 0
+        && !port.is_local(address.ip().into())
+        && (is_link_local || std::net::UdpSocket::bind(address).is_ok())
 }
 
 pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
