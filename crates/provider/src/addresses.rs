@@ -26,6 +26,8 @@ pub(crate) struct Peers {
     /// For each other address of a peer that listens on several, the one that the peer calls itself by.
     identities: HashMap<Peer, Peer>,
     aliases: HashMap<Peer, Vec<Peer>>,
+    /// The interfaces that the program has given for link-local addresses. A peer's own name for itself has none.
+    scopes: HashMap<SocketAddr, u32>,
 }
 
 impl Peers {
@@ -46,6 +48,15 @@ impl Peers {
 
     pub fn name(&self, peer: Peer) -> SocketAddr {
         self.names[peer.0 as usize].0
+    }
+
+    /// Its name, with the interface through which it is reached.
+    pub fn scoped_name(&self, peer: Peer) -> SocketAddr {
+        let mut name = self.name(peer);
+        if let (Some(&scope), SocketAddr::V6(name)) = (self.scopes.get(&name), &mut name) {
+            name.set_scope_id(scope);
+        }
+        name
     }
 
     pub fn context(&self, peer: Peer) -> u16 {
@@ -76,6 +87,8 @@ impl Peers {
 #[derive(Default)]
 pub(crate) struct AddressTable {
     peers: Vec<Option<Peer>>,
+    /// Each address as the program gave it, which may be mapped or have a scope.
+    given: Vec<SocketAddr>,
     /// Free indexes, of which the lowest is reused first.
     free: BTreeSet<u64>,
     /// Each peer's `fi_addr_t`. A peer that was inserted twice has its lowest.
@@ -129,13 +142,14 @@ impl AddressTable {
         self.addresses.get(peer.0 as usize).copied().unwrap_or(ADDR_NOTAVAIL)
     }
 
-    fn insert(&mut self, peer: Peer) -> Result<u64> {
+    fn insert(&mut self, peer: Peer, given: SocketAddr) -> Result<u64> {
         Error::room_for("addresses in one vector", self.peers.len() - self.free.len() + 1, MAX_ADDRESSES)?;
         let address = self.free.pop_first().unwrap_or_else(|| {
             self.peers.push(None);
+            self.given.push(given);
             self.peers.len() as u64 - 1
         });
-        self.peers[address as usize] = Some(peer);
+        (self.peers[address as usize], self.given[address as usize]) = (Some(peer), given);
         self.has_had_repeats |= self.address(peer) != ADDR_NOTAVAIL;
         self.addresses.resize(self.addresses.len().max(peer.0 as usize + 1), ADDR_NOTAVAIL);
         self.addresses[peer.0 as usize] = self.address(peer).min(address);
@@ -195,11 +209,18 @@ impl AddressVector {
     }
 
     pub fn insert(&self, name: SocketAddr) -> Result<u64> {
-        if name.port() == 0 || name.ip().is_unspecified() || name.ip().is_multicast() {
+        let plain = SocketAddr::new(name.ip().to_canonical(), name.port());
+        if plain.port() == 0 || plain.ip().is_unspecified() || plain.ip().is_multicast() {
             return Err(Error::rule("a peer's address needs a host and a port, as fi_getname gives them"));
         }
         let state = &mut *self.domain.lock();
-        state.tables[self.key].insert(state.peers.intern((name.ip().to_canonical(), name.port()).into())?)
+        let address = state.tables[self.key].insert(state.peers.intern(plain)?, name)?;
+        if let SocketAddr::V6(name) = name
+            && name.scope_id() != 0
+        {
+            state.peers.scopes.insert(plain, name.scope_id());
+        }
+        Ok(address)
     }
 
     pub fn remove(&self, address: u64) -> Result<()> {
@@ -208,7 +229,8 @@ impl AddressVector {
 
     pub fn look_up(&self, address: u64) -> Result<SocketAddr> {
         let state = self.domain.lock();
-        Ok(state.peers.name(state.tables[self.key].endpoint(address)?))
+        let table = &state.tables[self.key];
+        table.endpoint(address).map(|_| table.given[(address & u64::MAX >> table.context_bits) as usize])
     }
 
     pub fn close(&self) -> Result<()> {

@@ -155,7 +155,7 @@ impl State {
         let connect_data =
             ConnectData::with_name(name, self.peers.context(peer), self.endpoints[endpoint].role == Role::Transmit);
         let id = cm::Id::new(&self.device.cm, PortSpace::Tcp, Transport::Rc);
-        let key = self.connect((endpoint, peer), id, self.peers.name(peer), &connect_data)?;
+        let key = self.connect((endpoint, peer), id, self.peers.scoped_name(peer), &connect_data)?;
         self.send_names(key, owner).map(|()| key)
     }
 

@@ -9,6 +9,9 @@ macro_rules! constants {
     };
 }
 
+/// Either family of IP. It came with libfabric 2, so the headers that the others are held to may lack it.
+pub const SOCKADDR_IP: u32 = 17;
+
 constants! {
     u64 {
         MSG = 1 << 1,

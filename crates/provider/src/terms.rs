@@ -175,7 +175,7 @@ impl Terms {
     /// `None` if the addresses and their format do not go together, or cannot be had on this host.
     fn choose_source(&self, settings: &Settings) -> Option<(SocketAddr, u32)> {
         let ipv6 = match self.address_format {
-            0 | SOCKADDR => self.source.or(self.destination).is_some_and(|address| address.is_ipv6()),
+            0 | SOCKADDR | SOCKADDR_IP => self.source.or(self.destination).is_some_and(|address| address.is_ipv6()),
             SOCKADDR_IN => false,
             SOCKADDR_IN6 => true,
             _ => return None,

@@ -163,7 +163,9 @@ operations! {
         let names = (0..nodes.saturating_mul(services)).map(|index| {
             let no_next = || provider::Error::rule("the node or the service cannot be counted up that far");
             let first = resolve(Some(&nth_node(node, index / services).ok_or_else(no_next)?), text(service), SOCKADDR, false, false)?;
-            Ok((first.ip(), u16::try_from(usize::from(first.port()) + index % services).map_err(|_| no_next())?).into())
+            let mut name = first;
+            name.set_port(u16::try_from(usize::from(first.port()) + index % services).map_err(|_| no_next())?);
+            Ok(name)
         });
         insert(("fi_av_insertsym", av), names, addresses, flags, context)
     }

@@ -67,7 +67,8 @@ absent! {
 }
 
 unsafe fn register(domain: *mut fid, attributes: &fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> Result<(), Error> {
-    provider::Error::only_flags(flags, 0)?;
+    // Any region that peers may write can take a counter, so the notice that this one will changes nothing.
+    provider::Error::only_flags(flags, RMA_EVENT)?;
     let [piece] = input_list(attributes.mr_iov, attributes.iov_count, "iov")? else {
         return Err(provider::Error::rule("a region is one buffer (mr_iov_limit)").into());
     };

@@ -237,7 +237,9 @@ unsafe fn parse_hints(
     hints: Option<&fi_info>,
 ) -> Result<Terms, Declined> {
     let mut terms = match hints {
-        Some(hints) if hints.addr_format > SOCKADDR_IN6 => return Err(format!("addr_format {}", hints.addr_format)),
+        Some(hints) if !matches!(hints.addr_format, 0..=SOCKADDR_IN6 | SOCKADDR_IP) => {
+            return Err(format!("addr_format {}", hints.addr_format));
+        }
         Some(hints) => terms_of(hints).map_err(|error| format!("src_addr or dest_addr: {error}"))?,
         None => Terms::anything(),
     };

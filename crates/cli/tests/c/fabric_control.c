@@ -374,6 +374,36 @@ CASE(endpoints_talk_over_ipv6)
     check_pattern(in, 10000, 1);
 }
 
+CASE(an_address_vector_keeps_scopes_and_mapped_addresses)
+{
+    struct node node = open_node((struct shape){0});
+    struct sockaddr_in own;
+    OK(fi_getname(&node.ep->fid, &own, &(size_t){sizeof own}));
+    struct sockaddr_in6 names[] = {{AF_INET6, htons(80), 0, {.s6_addr = {0xfe, 0x80, [15] = 1}}, 7},
+                                   {AF_INET6, own.sin_port, 0, {.s6_addr = {[10] = 0xff, 0xff}}}}, found;
+    memcpy(names[1].sin6_addr.s6_addr + 12, &own.sin_addr, 4);
+    fi_addr_t addresses[2];
+    EQUAL(fi_av_insert(node.av, names, 2, addresses, 0, NULL), 2);
+    for (int i = 0; i < 2; i++) {
+        OK(fi_av_lookup(node.av, addresses[i], &found, &(size_t){sizeof found}));
+        OK(memcmp(&found, names + i, sizeof found));
+    }
+    OK(fi_recv(node.ep, &found, sizeof found, NULL, addresses[1], CONTEXT(1)));
+    OK(fi_inject(node.ep, "a", 1, addresses[1]));
+    expect(&node, 1, FI_MSG | FI_RECV, 0);
+}
+
+CASE(either_family_of_ip_may_be_asked_for)
+{
+    enum { SOCKADDR_IP = 17 };
+    struct fi_info *hints = hints_for((struct shape){0}), *info;
+    hints->addr_format = SOCKADDR_IP;
+    OK(fi_getinfo(VERSION, "::1", NULL, FI_SOURCE, hints, &info));
+    EQUAL(info->addr_format, FI_SOCKADDR_IN6);
+    OK(fi_getinfo(VERSION, "127.0.0.1", NULL, FI_SOURCE, hints, &info));
+    EQUAL(info->addr_format, FI_SOCKADDR_IN);
+}
+
 CASE(an_asynchronous_address_vector_reports_each_failure_and_then_the_count)
 {
     struct node node = open_node((struct shape){0});

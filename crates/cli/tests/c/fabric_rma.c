@@ -176,8 +176,9 @@ CASE(a_target_counts_the_accesses_to_its_endpoint_and_to_a_region)
     struct remote plain = expose(&node, words, 8, BOTH_WAYS);
     struct fid_cntr *of_region = open_counter(&node);
     struct fid_mr *mr;
-    OK(fi_mr_reg(node.domain, words + 1, 8, BOTH_WAYS, 0, 7, 0, &mr, NULL));
+    OK(fi_mr_reg(node.domain, words + 1, 8, BOTH_WAYS, 0, 7, FI_RMA_EVENT, &mr, NULL));
     OK(fi_mr_bind(mr, &of_region->fid, FI_REMOTE_WRITE));
+    OK(fi_mr_enable(mr));
     meet();
     for (uint64_t i = 1, got; initiator && i <= 100; i++) {
         OK(fi_inject_write(node.ep, &i, 8, node.peer, 0, plain.key));

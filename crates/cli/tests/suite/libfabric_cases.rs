@@ -102,6 +102,8 @@ programs! {
         an_endpoint_inherits_a_reserved_address_and_its_domains_event_queue: one_host two_hosts iwarp,
         a_slot_that_a_newer_libfabric_adds_says_that_it_is_absent: one_host,
         endpoints_talk_over_ipv6: one_host,
+        an_address_vector_keeps_scopes_and_mapped_addresses: one_host,
+        either_family_of_ip_may_be_asked_for: one_host,
         an_asynchronous_address_vector_reports_each_failure_and_then_the_count: one_host,
         a_peers_next_request_comes_after_its_last_connection: one_host,
     }
