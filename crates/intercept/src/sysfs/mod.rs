@@ -4,6 +4,7 @@
 //! written when a program first uses such a path, and is brought up to date when it uses one again.
 
 mod contents;
+mod open_files;
 mod tree;
 
 pub(crate) use contents::PEER_MEMORY;

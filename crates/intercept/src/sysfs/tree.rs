@@ -56,6 +56,7 @@ pub fn redirect(path: &[u8], lists: bool, describe: Describe) -> engine::Result<
             cached().insert((root, Instant::now())).0.clone()
         }
     };
+    super::open_files::note_use(place, &root, describe);
     Ok(Some([root.as_os_str().as_bytes(), b"/", place].concat()))
 }
 
