@@ -61,10 +61,11 @@ KNOWN_IN_VERBS = [
     Difference("invalidating an unknown rkey", "invalidates_unknown", "REM_ACCESS_ERR", "REM_INV_REQ", WHAT_FOLLOWS),
     Difference("local invalidation on UC", "UC window_invalidated", "op6", "LOC_QP_OP_ERR", f"binds {WHAT_FOLLOWS}"),
     Difference("misaligned atomic", "misaligned", "REM_INV_REQ_ERR", "post: EINVAL", f"post {WHAT_FOLLOWS}"),
-    Difference("opcode of another type", "opcode_of_other", "post: EINVAL", "LOC_QP_OP_ERR", f"post {WHAT_FOLLOWS}"),
+    Difference("datagram that does not fit", "UD short_receive", "", "LOC_QP_OP_ERR", WHAT_FOLLOWS),
+    Difference("datagram above the MTU", "UD above_mtu", "LOC_LEN_ERR", "", WHAT_FOLLOWS),
+    Difference("receive in RESET", "RESET receive", "post: ok", "post: EINVAL", "post"),
     Difference("region under a window", "deregister_under_window", "deregister: EBUSY", "deregister: EINVAL"),
     Difference("attribute out of range", "rd_atomic=255|path_mtu=0|pkey_index=999|retry_cnt=8", "EINVAL", "ok"),
-    Difference("region of no bytes", "length=0", "register: EINVAL", "", "register free_its_pd deregister"),
     Difference("region that cannot be read", "protection=0", "EFAULT", "", "register free_its_pd deregister"),
     # InfiniBand needs no GRH, and its GID table has one entry.
     Difference("not an Ethernet port", "InfiniBand (create_ah no_grh|query_tables.*empty)", "", "", "*"),

@@ -64,6 +64,13 @@ macro_rules! counters {
             }
         }
 
+        impl Counters {
+            /// Each with its name.
+            pub fn all(self) -> Vec<(&'static str, u64)> {
+                vec![$((stringify!($name), self.$name),)+]
+            }
+        }
+
         impl Add for Counters {
             type Output = Self;
             fn add(self, other: Self) -> Self {
@@ -92,6 +99,31 @@ counters! {
     wire_bytes_received,
     /// Requests that failed, and peers' requests that were refused. Flushes are not counted.
     errors,
+    // The rest have the names and meanings that they have on a ConnectX.
+    /// Messages that found no receive, and the RNR NAKs that came of those.
+    out_of_buffer,
+    rnr_nak_retry_err,
+    /// Request packets that came ahead of the expected one, and those that came again.
+    out_of_sequence,
+    duplicate_request,
+    /// NAKs for a packet out of sequence, and responses which showed that an earlier one was lost.
+    packet_seq_err,
+    implied_nak_seq_err,
+    local_ack_timeout_err,
+    /// Packets that came with a congestion mark, the CNPs that answered them, and the CNPs that came.
+    np_ecn_marked_roce_packets,
+    np_cnp_sent,
+    rp_cnp_handled,
+    rp_cnp_ignored,
+    /// Requests that failed, in all and by their reason.
+    req_cqe_error,
+    req_remote_access_errors,
+    req_remote_invalid_request,
+    req_transport_retries_exceeded,
+    req_rnr_retries_exceeded,
+    /// Peers' requests that were refused for their key, and for a receive that was too short.
+    resp_remote_access_errors,
+    resp_local_length_error,
 }
 
 impl SharedCounters {

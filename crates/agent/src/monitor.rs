@@ -109,7 +109,7 @@ impl Monitor {
 
     pub fn summary(&self) -> io::Result<Summary> {
         match self.ask(&Request::Summary(self.1.host())) {
-            Ok((Reply::Summary(summary), _)) => Ok(summary),
+            Ok((Reply::Summary(summary), _)) => Ok(*summary),
             // The agent was exiting, so the fabric has no processes.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::CONNRESET | Errno::PIPE)) => {
                 Ok(Summary::default())

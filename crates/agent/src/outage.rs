@@ -11,13 +11,21 @@ pub struct Outage {
     /// A bit for each port, the lowest for port 1.
     pub ports_down: u8,
     pub is_removed: bool,
+    /// How often each port has gone down.
+    pub times_down: [u16; u8::BITS as usize],
 }
 
 impl Outage {
     pub fn apply(&mut self, command: Command) {
         let bits = |port: Option<u8>| port.map_or(u8::MAX, |number| 1_u8.unbounded_shl(number.wrapping_sub(1).into()));
         match command {
-            Command::PortDown(port) => self.ports_down |= bits(port),
+            Command::PortDown(port) => {
+                let newly = bits(port) & !self.ports_down;
+                for (place, times) in self.times_down.iter_mut().enumerate() {
+                    *times = times.saturating_add((newly >> place & 1).into());
+                }
+                self.ports_down |= newly;
+            }
             Command::PortUp(port) => self.ports_down &= !bits(port),
             Command::RemoveDevice | Command::ReturnDevice => self.is_removed = command == Command::RemoveDevice,
             Command::Describe | Command::SharedQp | Command::FailQp(_) | Command::FailDevice | Command::CheckPaths => {}

@@ -56,7 +56,7 @@ pub(crate) enum Reply {
     Port(Result<(), PortError>),
     /// Holds a result of a `subnet::Answer`, which may be long.
     Subnet(subnet::Body),
-    Summary(Summary),
+    Summary(Box<Summary>),
     /// Comes with the descriptors of the process's counters and arena.
     ProcessInfo(Identity),
 }

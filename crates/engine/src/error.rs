@@ -93,8 +93,10 @@ pub enum Error {
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 
-    #[error("a RoCE address needs a GRH: set is_global = 1, grh.dgid to the peer's GID, and grh.sgid_index to 1 ({0})")]
-    NoGrh(Gid),
+    #[error(
+        "a RoCE address needs a GRH: set is_global = 1, grh.dgid to the peer's GID, and grh.sgid_index to {0} ({1})"
+    )]
+    NoGrh(u8, Gid),
     #[error("GID index {index} has no entry: the valid indexes are 0 to {last}")]
     NoSuchGid { index: i64, last: usize },
     #[error(

@@ -2,7 +2,7 @@
 
 use ctypes::ibv_port_attr;
 use engine::status::Counters;
-use engine::subnet::{Calls, Link, PortCounters};
+use engine::subnet::{Calls, Counter, Link, PortCounters};
 use engine::{Fabric, GidEntry, LinkKind, Settings};
 
 use crate::{link_of, port_attributes};
@@ -27,6 +27,8 @@ pub struct Port {
     pub pkeys: Vec<u16>,
     /// Present on InfiniBand.
     pub counters: Option<PortCounters>,
+    /// How often a fault has taken it down.
+    pub times_down: u16,
     /// Each with its index.
     pub gids: Vec<(usize, GidEntry)>,
     /// The name and index of the network interface of a RoCE or iWARP port.
@@ -50,8 +52,9 @@ impl Device {
             link: link_of(port),
             pkeys: port.pkeys(),
             counters: counters.get(usize::from(port.number - 1)).copied(),
+            times_down: status.outage.times_down[usize::from(port.number - 1)],
             gids: port.table(),
-            interface: port.gid(1).ok().map(|entry| (entry.interface, entry.interface_index)),
+            interface: port.gid(port.primary_index().into()).ok().map(|entry| (entry.interface, entry.interface_index)),
         };
         Ok((!status.outage.is_removed).then(|| Self {
             name: settings.name().into(),
@@ -70,24 +73,19 @@ impl Device {
     pub(crate) fn counters(&self, port: &Port) -> Vec<(&'static str, u64)> {
         // What stays on this host leaves through the port and comes back through it.
         let received = self.totals.bytes.saturating_sub(self.totals.wire_bytes) + self.totals.wire_bytes_received;
-        match port.counters {
-            Some(counters) => counters.all().map(|(counter, value)| (counter.file_name(), value)).collect(),
-            // On Ethernet, traffic is counted by device.
-            None if self.ports.len() > 1 => Vec::new(),
-            None => vec![("port_xmit_data", self.totals.bytes / 4), ("port_rcv_data", received / 4)],
-        }
-    }
-
-    /// The device's own counters, which are the totals of `softfabric status`.
-    pub(crate) fn hw_counters(&self) -> [(&'static str, u64); 6] {
-        let totals = self.totals;
-        [
-            ("messages", totals.messages),
-            ("bytes", totals.bytes),
-            ("wire_messages", totals.wire_messages),
-            ("wire_bytes", totals.wire_bytes),
-            ("wire_bytes_received", totals.wire_bytes_received),
-            ("errors", totals.errors),
-        ]
+        let on_ethernet = |(counter, none): (Counter, u64)| match counter {
+            Counter::LinkDowned => Some((counter, port.times_down.into())),
+            // Traffic is counted by device, and in bytes alone.
+            Counter::SentWords => (self.ports.len() == 1).then_some((counter, self.totals.bytes / 4)),
+            Counter::ReceivedWords => (self.ports.len() == 1).then_some((counter, received / 4)),
+            Counter::SentPackets | Counter::ReceivedPackets => None,
+            // The rest count the faults of a cable or of a subnet, and it has neither.
+            _ => Some((counter, none)),
+        };
+        let counters = match port.counters {
+            Some(counters) => Vec::from_iter(counters.all()),
+            None => PortCounters::default().all().filter_map(on_ethernet).collect(),
+        };
+        counters.into_iter().map(|(counter, value)| (counter.file_name(), value)).collect()
     }
 }

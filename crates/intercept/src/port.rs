@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ctypes::ibv_port_attr;
-use engine::subnet::{CAPABILITIES_2, Link, PKEYS, Speed, VL_CAP};
+use engine::subnet::{CAPABILITIES_2, Link, Speed, VL_CAP};
 use engine::{LinkKind, Port};
 
 const DOWN: u32 = 1;
@@ -52,7 +52,7 @@ pub fn port_attributes(port: &Port, is_down: bool) -> ibv_port_attr {
         port_cap_flags: status.capabilities,
         port_cap_flags2: CAPABILITIES_2,
         bad_pkey_cntr: status.pkey_violations.into(),
-        pkey_tbl_len: PKEYS as u16,
+        pkey_tbl_len: port.limits.pkeys as u16,
         max_vl_num: VL_CAP,
         link_layer: INFINIBAND,
         flags: 0,

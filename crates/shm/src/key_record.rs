@@ -1,7 +1,8 @@
 //! The published record of one memory key, and how keys name their records.
 //!
-//! An rkey is random but for its top two bits, so one tells nothing about another. Bits 8 to 26 are its slot, which no
-//! other key has; the low byte is the tag that changes when a window is bound. The lkey is the rkey with bit 30 set.
+//! An rkey is random but for its top three bits, so one tells nothing about another. Bits 8 to 26 are its slot, which no
+//! other key has; the low byte is the tag that changes when a window is bound. As on cards, a region's lkey is the same
+//! number. Only an rkey with bit 29 set, as `--check` draws them, has an lkey of its own: that has bit 30 set too.
 
 use std::sync::atomic::Ordering::*;
 
@@ -12,24 +13,26 @@ use wire::{Lkey, Qpn, Rkey};
 use crate::sync::{AtomicU32, AtomicU64, fence, shared_structs};
 
 pub const KEY_SLOTS: usize = 1 << 19;
-pub(crate) const LOCAL_BIT: u32 = 1 << 30;
+const APART_BIT: u32 = 1 << 29;
+pub(crate) const LOCAL_BIT: u32 = APART_BIT << 1;
 
 #[inline(always)]
 pub fn key_slot(key: u32) -> usize {
     (key >> 8) as usize % KEY_SLOTS
 }
 
+#[inline(always)]
 pub fn lkey_of(rkey: Rkey) -> Lkey {
-    Lkey(rkey.0 | LOCAL_BIT)
+    Lkey(rkey.0 | (rkey.0 & APART_BIT) << 1)
 }
 
 pub fn rkey_of(lkey: Lkey) -> Rkey {
     Rkey(lkey.0 & !LOCAL_BIT)
 }
 
-/// Never in slot zero, so that no key is zero whatever its tag.
-pub fn random_rkey(random: u32) -> Option<Rkey> {
-    (key_slot(random) != 0).then_some(Rkey(random % LOCAL_BIT))
+/// Never in slot zero, so that no key is zero whatever its tag. One that `is_apart` differs from its lkey.
+pub fn random_rkey(random: u32, is_apart: bool) -> Option<Rkey> {
+    (key_slot(random) != 0).then_some(Rkey((random % APART_BIT) | if is_apart { APART_BIT } else { 0 }))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

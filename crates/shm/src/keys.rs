@@ -8,7 +8,7 @@ use verbs::{Access, KeyFault};
 use wire::{Qpn, Rkey};
 
 use crate::key_record::LOCAL_BIT;
-use crate::{Arena, KEY_SLOTS, KeyKind, KeyRecord, MrEntry, key_slot};
+use crate::{Arena, KEY_SLOTS, KeyKind, KeyRecord, MrEntry, key_slot, lkey_of};
 
 /// The first record and the size of each tier of the table. A key's record lies in the first tier that had its place free,
 /// and the last has a place for every slot. Keys are random, so one table would spread a few of them over 32 MiB.
@@ -91,10 +91,12 @@ impl Arena {
             Some((entry, version)) if entry.rkey.0 == key & !LOCAL_BIT => (entry, version),
             _ => return Err(KeyFault::Unknown),
         };
-        match (user.responder, key & LOCAL_BIT != 0, entry.kind) {
-            (None, true, KeyKind::Region | KeyKind::Null) | (Some(_), false, KeyKind::Region | KeyKind::Window) => {}
-            (None, false, _) => return Err(KeyFault::IsRkey),
-            (Some(_), true, _) => return Err(KeyFault::IsLkey),
+        let is_right = key == if user.responder.is_some() { entry.rkey.0 } else { lkey_of(entry.rkey).0 };
+        match (user.responder, is_right, entry.kind) {
+            (_, true, KeyKind::Region | KeyKind::Null) | (Some(_), true, KeyKind::Window) => {}
+            (None, ..) if key == entry.rkey.0 => return Err(KeyFault::IsRkey),
+            (Some(_), false, _) if key == lkey_of(entry.rkey).0 => return Err(KeyFault::IsLkey),
+            (_, false, _) => return Err(KeyFault::Unknown),
             (Some(_), _, KeyKind::QpWindow(_)) if self.live.revoked.contains(key_slot(key)) => {
                 return Err(KeyFault::Invalidated);
             }
@@ -127,7 +129,7 @@ impl Arena {
         }
         let size = entry.memory.length;
         let offset = match entry.kind {
-            KeyKind::Null if needs.is_empty() => u64::from(MAX_MESSAGE),
+            KeyKind::Null if (needs - Access::REMOTE_READ).is_empty() => u64::from(MAX_MESSAGE),
             KeyKind::Null => 0,
             _ => address.wrapping_sub(entry.start),
         };

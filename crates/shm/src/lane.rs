@@ -95,7 +95,8 @@ impl RecvCompletion {
             source,
             length,
             extra,
-            flags,
+            flags: flags - CompletionFlags::SOLICITED,
+            is_solicited: flags.contains(CompletionFlags::SOLICITED),
             service_level,
             ..Completion::new(id, self.qpn, opcode, self.status)
         }

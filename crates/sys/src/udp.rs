@@ -69,6 +69,13 @@ pub fn listen(address: Option<IpAddr>, port: u16, shared: bool) -> io::Result<Ow
     Ok(socket)
 }
 
+/// Says whether arrivals show their hop limit. A socket or a sandbox that lacks either option shows none for that family.
+pub fn set_hop_limits_shown(socket: impl AsFd, are_shown: bool) {
+    for (level, name) in [(libc::IPPROTO_IP, libc::IP_RECVTTL), (libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT)] {
+        let _ = set_option(&socket, level, name, c_int::from(are_shown));
+    }
+}
+
 /// Makes a `SO_REUSEPORT` group pick its socket by the big-endian word at `offset` in each datagram. `(word >> shift) &
 /// mask` is looked up in `routes`, which gives the socket's index in the order of binding. Anything else goes to the
 /// first socket.
@@ -133,6 +140,8 @@ pub struct IpFields {
     pub traffic_class: u8,
     /// IPv6 only.
     pub flow_label: u32,
+    /// Absent where the system chooses it, and on arrival unless [`set_hop_limits_shown`] has asked for it.
+    pub hop_limit: Option<u8>,
 }
 
 impl IpFields {
@@ -143,7 +152,11 @@ impl IpFields {
     /// The ECN bits of `traffic_class` are replaced, as they belong to the transport.
     pub fn new(traffic_class: u8, flow_label: u32, is_ecn_capable: bool) -> Self {
         let ecn = if is_ecn_capable { Self::ECT_0 } else { 0 };
-        Self { traffic_class: traffic_class & !Self::ECN | ecn, flow_label: flow_label & Self::FLOW_LABEL }
+        Self {
+            traffic_class: traffic_class & !Self::ECN | ecn,
+            flow_label: flow_label & Self::FLOW_LABEL,
+            hop_limit: None,
+        }
     }
 
     /// Whether a router has marked the packet in place of dropping it.
@@ -187,7 +200,7 @@ impl SendSocket {
         /// A control message whose value has at most four bytes.
         #[repr(C)]
         struct Control(libc::cmsghdr, [u8; 4]);
-        let mut controls = arrayvec::ArrayVec::<Control, 3>::new();
+        let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
         let mut add = |level, kind, value: &[u8]| {
             // SAFETY: all zeroes is a valid header, and `CMSG_LEN` only computes.
             let (mut control, length) = unsafe { (Control(mem::zeroed(), [0; 4]), libc::CMSG_LEN(value.len() as _)) };
@@ -202,6 +215,11 @@ impl SendSocket {
             let (level, kind) =
                 if to.is_ipv4() { (libc::IPPROTO_IP, libc::IP_TOS) } else { (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) };
             add(level, kind, &c_int::from(fields.traffic_class).to_ne_bytes());
+        }
+        if let Some(hops) = fields.hop_limit {
+            let (level, kind) =
+                if to.is_ipv4() { (libc::IPPROTO_IP, libc::IP_TTL) } else { (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) };
+            add(level, kind, &c_int::from(hops).to_ne_bytes());
         }
         let has_label = to.is_ipv6() && fields.flow_label != 0;
         if has_label {
@@ -257,7 +275,7 @@ impl DatagramInfo {
 #[repr(C)]
 struct MessageBuffers {
     from: libc::sockaddr_in6,
-    control: [u64; 16],
+    control: [u64; 20],
     piece: libc::iovec,
 }
 
@@ -347,6 +365,9 @@ unsafe fn describe(message: &libc::mmsghdr) -> DatagramInfo {
             match (control.cmsg_level, control.cmsg_type) {
                 (libc::IPPROTO_UDP, libc::UDP_GRO) => arrived.each = data.cast::<c_int>().read() as usize,
                 (libc::IPPROTO_IP, libc::IP_TOS) => arrived.fields.traffic_class = data.read(),
+                (libc::IPPROTO_IP, libc::IP_TTL) | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                    arrived.fields.hop_limit = Some(data.cast::<c_int>().read() as u8)
+                }
                 (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
                     arrived.fields.traffic_class = data.cast::<c_int>().read() as u8
                 }

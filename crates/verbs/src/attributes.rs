@@ -20,6 +20,8 @@ pub struct Capacity {
 pub struct QpOptions {
     pub signal_all: bool,
     pub block_own_multicast: bool,
+    /// Its `send_ops_flags`, if it was made with any.
+    pub operations: Option<crate::opcodes::SendOps>,
 }
 
 /// The path that a connection on a subnet moves to when its own fails.

@@ -28,7 +28,8 @@ pub const BUILT_IN: [BuiltIn; 3] = [
         parts: &[4119, 4120, 4121, 4122],
         figures: "max_qp:262144+max_qp_wr:32768+device_cap_flags:0xed721c36+max_sge:30+max_sge_rd:30+max_cqe:4194303\
             +max_qp_rd_atom:16+max_qp_init_rd_atom:16+atomic_cap:1+max_mcast_qp_attach:240+max_srq_wr:32767+max_srq_sge:31\
-            +max_dm_size:131072+max_msg_sz:0x40000000+max_inline_data:988",
+            +max_dm_size:131072+max_msg_sz:0x40000000+max_inline_data:988+mlx5:1\
+            +link_local_gids:0x3+ipv4_gids:0xc+roce_v1_gids:0x5",
     },
     BuiltIn {
         name: "e810",
@@ -64,8 +65,8 @@ const ATOMIC_GLOB: u64 = 2;
 
 type Effect = fn(&mut Limits, u64);
 
-/// Each figure by its name in `ibv_devinfo` or else in `verbs.h`, and what it does.
-const FIGURES: [(&str, Effect); 31] = [
+/// Each figure by its name in `ibv_devinfo` or else in `verbs.h`, if either has one, and what it does.
+const FIGURES: [(&str, Effect); 36] = [
     ("max_qp", |limits, most| lower(&mut limits.qp, most)),
     ("max_srq", |limits, most| lower(&mut limits.srq, most)),
     ("max_cq", |limits, most| lower(&mut limits.cq, most)),
@@ -93,11 +94,16 @@ const FIGURES: [(&str, Effect); 31] = [
     ("max_dm_size", |limits, most| lower(&mut limits.device_memory, most)),
     // A RoCE port always has its first two.
     ("gid_tbl_len", |limits, most| lower(&mut limits.gids, most.max(2))),
+    ("link_local_gids", |limits, indexes| limits.gid_layout.link_local = indexes),
+    ("ipv4_gids", |limits, indexes| limits.gid_layout.ipv4 = indexes),
+    ("roce_v1_gids", |limits, indexes| limits.gid_layout.version_1 = indexes),
+    ("pkey_tbl_len", |limits, most| lower(&mut limits.pkeys, most.max(1))),
     ("max_mtu", |limits, bytes| {
         [&mut limits.max_mtu, &mut limits.active_mtu].into_iter().for_each(|it| lower_mtu(it, bytes))
     }),
     ("active_mtu", |limits, bytes| lower_mtu(&mut limits.active_mtu, bytes)),
     ("atomic_cap", |limits, level| limits.has_atomics = level != 0),
+    ("mlx5", |limits, is_it| limits.is_mlx5 = is_it != 0),
     ("timestamp_mask", |limits, mask| limits.has_timestamps = mask != 0),
     ("general_odp_caps", |limits, bits| {
         limits.on_demand = [OnDemand::None, OnDemand::Explicit, OnDemand::Implicit][bits.min(2) as usize];

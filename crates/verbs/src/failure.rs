@@ -130,7 +130,7 @@ impl NakReason {
     /// The status of the receive that the request used up, if it used one.
     pub fn receive_status(self) -> Option<WcStatus> {
         match self {
-            Self::TooLong { .. } | Self::DatagramTooLong { .. } => Some(WcStatus::LocalLength),
+            Self::TooLong { .. } => Some(WcStatus::LocalLength),
             Self::ReceiveKey(..) => Some(WcStatus::LocalProtection),
             _ => None,
         }
@@ -209,6 +209,8 @@ pub enum NoResponse {
     PortDown(u32),
     #[error("cannot take it while pid {0} is stopped, as only that process can finish what is in the way")]
     Stopped(u32),
+    #[error("belongs to a process that is stopped")]
+    StoppedOnItsHost,
     #[error("is out of reach: there is no memory for a way to it (see ulimit -v and -f)")]
     NoMemory,
     #[error("is out of reach: {0}")]
@@ -258,6 +260,8 @@ pub enum Failure {
     NoReceive(RemoteQp, u8),
     #[error("QP {0} on another host refused it. {meaning}", meaning = wire::Code::meaning(*.1))]
     Answered(Qpn, WcStatus),
+    #[error("a queue pair of type {0} has no such operation")]
+    WrongTransport(Transport),
     #[error("the wire has no such operation for this type of queue pair")]
     NotOnTheWire,
     #[error("on iWARP a queue pair gets its peer from rdma_connect or rdma_accept alone, and this one has none")]
@@ -285,7 +289,7 @@ impl Failure {
             Self::NoAnswer(..) | Self::PortMtu { .. } => WcStatus::RetryExceeded,
             Self::NoReceive(..) => WcStatus::RnrRetryExceeded,
             Self::Answered(_, status) | Self::Injected(_, status) => status,
-            Self::NotOnTheWire | Self::NotConnected => WcStatus::LocalQpOperation,
+            Self::WrongTransport(_) | Self::NotOnTheWire | Self::NotConnected => WcStatus::LocalQpOperation,
             Self::Terminated(cause) => cause.status(),
         }
     }

@@ -18,6 +18,7 @@ bitflags! {
         const HUGETLB = 1 << 7;
         const FLUSH_GLOBAL = 1 << 8;
         const FLUSH_PERSISTENT = 1 << 9;
+        const RELAXED_ORDERING = 1 << 20;
     }
 
     /// `enum ibv_send_flags`, less `IBV_SEND_INLINE`, which is a kind of payload here.
@@ -35,6 +36,8 @@ bitflags! {
     pub struct CompletionFlags: u8 {
         const GRH = 1;
         const WITH_IMM = 1 << 1;
+        /// Only on the way to a queue: the sender has asked for a solicited event.
+        const SOLICITED = 1 << 2;
         const WITH_INV = 1 << 3;
         /// Only in a lane: the datagram came by LID alone, so its first 40 bytes are no GRH.
         const BY_LID = 1 << 4;
@@ -90,8 +93,8 @@ impl fmt::Display for Mask {
 }
 
 impl Access {
-    /// Hints that a device may ignore, such as relaxed ordering.
-    const OPTIONAL: u32 = 0x3ff0_0000;
+    /// The hints after `RELAXED_ORDERING`, which a device may ignore.
+    const OPTIONAL: u32 = 0x3fe0_0000;
 
     /// No flag of verbs: touching the memory may fault, so only the kernel does.
     pub const MAY_FAULT: Self = Self::from_bits_retain(1 << 31);

@@ -2,6 +2,7 @@
 
 use wire::Mtu;
 
+use crate::GidLayout;
 use crate::opcodes::SendOps;
 
 /// A queue-pair number is a process number followed by this many bits.
@@ -81,19 +82,24 @@ pub struct Limits {
     pub completion_vectors: u32,
     pub responder_resources: u8,
     pub initiator_depth: u8,
-    /// Of all queue pairs together. As on cards, it is only advertised.
+    /// Of all queue pairs together.
     pub all_responder_resources: u32,
     pub groups: usize,
     pub group_members: usize,
     pub attachments: usize,
     pub device_memory: usize,
     pub gids: usize,
+    pub gid_layout: GidLayout,
+    /// The most entries that a port on InfiniBand shows of its table of P_Keys.
+    pub pkeys: usize,
     pub max_mtu: Mtu,
     pub active_mtu: Mtu,
     pub capabilities: Capabilities,
     pub on_demand: OnDemand,
     pub has_atomics: bool,
     pub has_timestamps: bool,
+    /// Whether the card has the driver of a ConnectX-4 or later, and with it that driver's ways.
+    pub is_mlx5: bool,
 }
 
 impl Default for Limits {
@@ -124,12 +130,15 @@ impl Default for Limits {
             attachments: MAX_ATTACHMENTS,
             device_memory: MAX_DEVICE_MEMORY,
             gids: GID_TABLE_LENGTH,
+            gid_layout: GidLayout::default(),
+            pkeys: usize::MAX,
             max_mtu: Mtu::Bytes4096,
             active_mtu: Mtu::Bytes4096,
             capabilities: Capabilities::all(),
             on_demand: OnDemand::Implicit,
             has_atomics: true,
             has_timestamps: true,
+            is_mlx5: false,
         }
     }
 }

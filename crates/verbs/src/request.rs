@@ -235,6 +235,8 @@ pub struct Completion {
     pub status: WcStatus,
     pub opcode: Opcode,
     pub flags: CompletionFlags,
+    /// Whether its sender has asked for a solicited event.
+    pub is_solicited: bool,
     pub service_level: u8,
     pub source_lid: u16,
     /// Polling it frees the send queue's slots up to this count of requests.
@@ -263,6 +265,7 @@ impl Completion {
             status,
             opcode,
             flags,
+            is_solicited: false,
             service_level: 0,
             source_lid: 0,
             retires: 0,

@@ -10,11 +10,12 @@ use engine::{Access, Advice, DeviceMemory, Memory, Region, Window, WindowType};
 use super::dma_buf::{check_in_buffer, register_dma_buf};
 use super::*;
 use crate::failure::Error;
-use crate::guard::{OrErrno, OrMinusOne, OrNull, export, operations};
+use crate::guard::{OrErrno, OrMinusOne, OrNull, export, guard, operations};
 
 const CHANGE_TRANSLATION: c_int = 1;
 const CHANGE_PD: c_int = 1 << 1;
 const CHANGE_ACCESS: c_int = 1 << 2;
+const REREG_ERR_CMD: c_int = -4;
 const INIT_IOVA: u64 = 1;
 const INIT_ADDR: u64 = 1 << 1;
 const INIT_FD: u64 = 1 << 2;
@@ -88,15 +89,29 @@ export! {
         register(pd, attr.addr, attr.length, if attr.comp_mask & INIT_IOVA == 0 { attr.addr as u64 } else { attr.iova }, attr.access as u32)
     }
 
-    /// Its failure, -1, is `IBV_REREG_MR_ERR_INPUT`: the old region is still valid.
-    "IBVERBS_1.1" fn ibv_rereg_mr(mr: *mut ibv_mr, flags: c_int, pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> OrMinusOne {
-        let wants = |change| flags & change != 0;
-        if flags == 0 || wants(!(CHANGE_TRANSLATION | CHANGE_PD | CHANGE_ACCESS)) {
-            return Err(engine::Error::invalid("flags", flags, "some of enum ibv_rereg_mr_flags").into());
+    /// It fails with -1, `IBV_REREG_MR_ERR_INPUT`, for what libibverbs refuses by itself, and otherwise as a refusal of the
+    /// kernel's does. Either way the old region is still valid.
+    "IBVERBS_1.1" fn ibv_rereg_mr(mr: *mut ibv_mr, flags: c_int, pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> OrMinusOne<c_int> {
+        let (region, wants) = (inner(mr)?, |change| flags & change != 0);
+        let bad_flags = || engine::Error::invalid("flags", flags, "some of enum ibv_rereg_mr_flags").into();
+        if wants(!(CHANGE_TRANSLATION | CHANGE_PD | CHANGE_ACCESS)) {
+            return Err(bad_flags());
+        } else if wants(CHANGE_TRANSLATION) && (addr.is_null() || length == 0) {
+            return Err(engine::Error::Rule("IBV_REREG_MR_CHANGE_TRANSLATION needs an address and a length").into());
+        } else if access != 0 && !wants(CHANGE_ACCESS) {
+            return Err(engine::Error::invalid("access", access, "0 without IBV_REREG_MR_CHANGE_ACCESS").into());
         }
-        let domain = wants(CHANGE_PD).then(|| domain_of(pd)).transpose()?.map(|(domain, _)| domain);
-        let access = wants(CHANGE_ACCESS).then(|| Access::from_c(access as u32)).transpose()?;
-        inner(mr)?.change(domain, wants(CHANGE_TRANSLATION).then(|| memory(addr, length)), access)?;
+        let change = || {
+            if flags == 0 {
+                return Err(bad_flags());
+            }
+            let domain = wants(CHANGE_PD).then(|| domain_of(pd)).transpose()?.map(|(domain, _)| domain);
+            let access = wants(CHANGE_ACCESS).then(|| Access::from_c(access as u32)).transpose()?;
+            Ok(region.change(domain, wants(CHANGE_TRANSLATION).then(|| memory(addr, length)), access)?)
+        };
+        if guard::<OrMinusOne>("ibv_rereg_mr", change) != 0 {
+            return Ok(REREG_ERR_CMD);
+        }
         let mr = output(mr, "mr")?;
         if wants(CHANGE_PD) {
             mr.pd = pd;
@@ -104,7 +119,7 @@ export! {
         if wants(CHANGE_TRANSLATION) {
             (mr.addr, mr.length) = (addr, length);
         }
-        Ok(())
+        Ok(0)
     }
 
     "IBVERBS_1.1" fn ibv_dereg_mr(mr: *mut ibv_mr) -> OrErrno {

@@ -13,6 +13,7 @@ use crate::guard::{OrErrno, OrMinusOne, OrNegativeErrno, export, operations};
 
 /// What Linux shows on iWARP too.
 const GID_IB: u32 = 0;
+const GID_ROCE_V1: u32 = 1;
 const GID_ROCE_V2: u32 = 2;
 const SYSFS_GID_ROCE_V2: u32 = 1;
 
@@ -37,7 +38,11 @@ fn describe_gid(port: &Port, gid_index: u32, entry: &engine::GidEntry) -> ibv_gi
         gid: ibv_gid { raw: entry.gid.0 },
         gid_index,
         port_num: port.number.into(),
-        gid_type: if is_roce(port) { GID_ROCE_V2 } else { GID_IB },
+        gid_type: match (is_roce(port), entry.is_v1) {
+            (false, _) => GID_IB,
+            (true, true) => GID_ROCE_V1,
+            (true, false) => GID_ROCE_V2,
+        },
         ndev_ifindex: entry.interface_index,
     }
 }
@@ -80,7 +85,7 @@ export! {
 
     fn ibv_query_gid_type(context: *mut ibv_context, port_num: u8, index: u32, kind: *mut u32) -> OrMinusOne {
         let port = port(context, port_num)?;
-        *output(kind, "type")? = gid_entry(port, index.into())?.filter(|_| is_roce(port)).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
+        *output(kind, "type")? = gid_entry(port, index.into())?.filter(|entry| entry.gid_type == GID_ROCE_V2).map_or(GID_IB, |_| SYSFS_GID_ROCE_V2);
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use super::*;
 use crate::failure::Error;
 use crate::guard::{OrErrno, operations};
 
+const BIND_MW: u32 = 8;
 const INLINE: u32 = 1 << 3;
 const CHECKSUM: u32 = 1 << 4;
 
@@ -73,7 +74,7 @@ unsafe fn request(wr: &ibv_send_wr, pair: &QueuePair) -> Result<SendRequest, Err
         5 => Operation::Atomic(word(), Atomic::CompareSwap { compare: atomic.compare_add, swap: atomic.swap }),
         6 => Operation::Atomic(word(), Atomic::FetchAdd(atomic.compare_add)),
         7 => Operation::Invalidate(Rkey(wr.imm_data)),
-        8 => binding(bind.mw, WindowType::Two, bind.rkey, &bind.bind_info)?,
+        BIND_MW => binding(bind.mw, WindowType::Two, bind.rkey, &bind.bind_info)?,
         9 => Operation::Send(ImmOrInvalidate::Invalidate(Rkey(wr.imm_data))),
         15 => Operation::AtomicWrite(remote()),
         10 | 11 => return Err(engine::Error::Unsupported("segmentation offload or vendor opcodes").into()),
@@ -119,7 +120,33 @@ unsafe fn post_one(pair: &QueuePair, poster: &mut Poster<'_>, wr: &ibv_send_wr) 
             Payload::Inline(&joined)
         }
     };
-    Ok(poster.post(&request, payload)?)
+    match poster.post(&request, payload) {
+        Ok(()) if wr.opcode != BIND_MW => Ok(()),
+        outcome => finish_rare_post(pair, poster, wr, outcome),
+    }
+}
+
+/// What the cards' libraries do about a request that has bound a window or been refused.
+#[cold]
+unsafe fn finish_rare_post(
+    pair: &QueuePair,
+    poster: &mut Poster<'_>,
+    wr: &ibv_send_wr,
+    outcome: engine::Result<()>,
+) -> Result<(), Error> {
+    match (request(wr, pair)?, outcome) {
+        // Intel's library shows the new key in the window. That of a ConnectX leaves this to the program.
+        (SendRequest { operation: Operation::Bind(binding), .. }, Ok(())) if !pair.limits().is_mlx5 => {
+            // SAFETY: the opcode says that this member is meant.
+            output(unsafe { wr.ext.bind_mw.mw }, "mw")?.rkey = binding.rkey.0;
+            Ok(())
+        }
+        // They do not look whether the type of queue pair has the opcode, so it is the card that fails the request.
+        (request, Err(engine::Error::WrongTransport { transport: Transport::Uc | Transport::Ud, .. })) => {
+            Ok(poster.post_to_fail(&request)?)
+        }
+        (_, outcome) => Ok(outcome?),
+    }
 }
 
 /// Walks a list, and on failure leaves in `bad_wr` the request that it stopped at.

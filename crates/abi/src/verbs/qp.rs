@@ -86,7 +86,11 @@ unsafe fn create(context: *mut ibv_context, init: &mut ibv_qp_init_attr_ex) -> R
         receive_sge: cap.max_recv_sge,
         inline: cap.max_inline_data,
     };
-    let options = QpOptions { signal_all: init.sq_sig_all != 0, block_own_multicast: flags & BLOCK_OWN_MULTICAST != 0 };
+    let options = QpOptions {
+        signal_all: init.sq_sig_all != 0,
+        block_own_multicast: flags & BLOCK_OWN_MULTICAST != 0,
+        operations: has(HAS_SEND_OPS).then(|| engine::opcodes::SendOps::from_bits_truncate(init.send_ops_flags)),
+    };
     let pair = inner(context)?.create_qp(transport, queues, capacity, options)?;
     let qp_base = ibv_qp { context, qp_context: init.qp_context, pd, send_cq, recv_cq, srq, ..base_of(&pair) };
     let batch = has(HAS_SEND_OPS).then(|| Section::new(Batch::new(init.send_ops_flags)));

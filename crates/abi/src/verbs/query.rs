@@ -57,7 +57,8 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr, Error> {
         ..Default::default()
     };
     if let Some(node) = &context.settings().node {
-        let (sys_image_guid, max_pkeys) = (node.info.system_guid.to_be(), engine::subnet::PKEYS as u16);
+        let (sys_image_guid, max_pkeys) =
+            (node.info.system_guid.to_be(), engine::subnet::PKEYS.min(context.settings().limits.pkeys) as u16);
         return Ok(ibv_device_attr {
             sys_image_guid,
             max_pkeys,

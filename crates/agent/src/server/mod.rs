@@ -391,7 +391,7 @@ impl Agent {
                 self.hosts[host].xrc_domains.close(number, domain);
                 (Reply::Done(true), Vec::new())
             }
-            Request::Summary(_) => (Reply::Summary(self.summary(host)), Vec::new()),
+            Request::Summary(_) => (Reply::Summary(self.summary(host).into()), Vec::new()),
             Request::ProcessInfo(number) => match self.member(number) {
                 Some(Member { identity, counters, credentials, .. }) => {
                     (Reply::ProcessInfo(identity.clone()), vec![counters.1.as_fd(), credentials[0].as_fd()])

@@ -19,7 +19,6 @@ use super::workload::LARGE;
 /// Of the receive queue, and of the send queue less one slot for a probe.
 pub const DEPTH: u64 = 512;
 const WORDS: usize = LARGE as usize / 8;
-const PRIMARY_IPV4: u8 = 1;
 const SPINS_BEFORE_YIELDING: u32 = 2000;
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -78,7 +77,8 @@ impl Endpoint {
         let qp = context.create_qp(Transport::Rc, queues, capacity, QpOptions::default())?;
 
         let port = context.port(Port::FIRST.into())?;
-        let source_index = own.and_then(|ip| port.index_of(ip.into())).map_or(PRIMARY_IPV4, |index| index as u8);
+        let source_index =
+            own.and_then(|ip| port.index_of(ip.into())).map_or(port.primary_index(), |index| index as u8);
         let (gid, rkey) = (port.gid(source_index.into())?.gid, region.rkey());
         let peer =
             exchange(&Card { gid, qpn: qp.qpn, mtu: port.mtu(), rkey, source: address(source), sink: address(sink) })?;

@@ -2,6 +2,8 @@
 //!
 //! It goes by words and not by columns, so indentation, a prompt, and a host's name before each line do not matter.
 
+use std::net::Ipv6Addr;
+
 use engine::card::{BUILT_IN, Card};
 
 /// The line that ends the part which every version prints.
@@ -25,6 +27,10 @@ pub struct Device {
     /// Whether the port that is being read is up. The `active_mtu` of another means nothing.
     is_port_active: bool,
     ids: [Option<u64>; 2],
+    pub ports: u8,
+    pub is_infiniband: bool,
+    /// The entries of its GID tables: the index, the address, and whether the type is RoCE v1.
+    gids: Vec<(u32, Ipv6Addr, bool)>,
 }
 
 /// The figure may have a unit or a remark attached. A negative one has overflowed.
@@ -47,6 +53,9 @@ impl Device {
             has_active_port: false,
             is_port_active: false,
             ids: [None; 2],
+            ports: 1,
+            is_infiniband: false,
+            gids: Vec::new(),
         }
     }
 
@@ -59,6 +68,8 @@ impl Device {
                 self.has_active_port |= self.is_port_active;
             }
             "active_mtu:" if !self.is_port_active => {}
+            "phys_port_cnt:" => self.ports = next.parse().ok()?,
+            "link_layer:" => self.is_infiniband |= next == "InfiniBand",
             "vendor_id:" => self.ids[0] = figure(word, next),
             "vendor_part_id:" => self.ids[1] = figure(word, next),
             "general_odp_caps:" => _ = figures.insert("general_odp_caps", 0),
@@ -83,10 +94,44 @@ impl Device {
         Some(())
     }
 
+    /// Keeps where its table has the first link-local and the first IPv4 address. The addresses themselves will be this host's.
+    fn note_gid_layout(&mut self) {
+        let indexes = |is_wanted: &dyn Fn(Ipv6Addr, bool) -> bool| {
+            let wanted = self.gids.iter().filter(|&&(_, ip, is_v1)| is_wanted(ip, is_v1));
+            wanted.fold(0_u64, |indexes, &(index, ..)| indexes | 1_u64.unbounded_shl(index))
+        };
+        let of_first = |is_of_kind: fn(&Ipv6Addr) -> bool| {
+            let first = self.gids.iter().map(|&(_, ip, _)| ip).find(is_of_kind);
+            indexes(&|ip, _| Some(ip) == first)
+        };
+        let (link_local, ipv4) =
+            (of_first(Ipv6Addr::is_unicast_link_local), of_first(|ip| ip.to_ipv4_mapped().is_some()));
+        let version_1 = indexes(&|_, is_v1| is_v1);
+        // A port that had no IPv4 address gets it where Linux would have put it.
+        let shift = if ipv4 == 0 { u64::BITS - link_local.leading_zeros() } else { u64::BITS };
+        let (ipv4, version_1) = (ipv4 | link_local.unbounded_shl(shift), version_1 | version_1.unbounded_shl(shift));
+        if ipv4 != 0 {
+            self.card.figures.extend([
+                ("link_local_gids", link_local),
+                ("ipv4_gids", ipv4),
+                ("roce_v1_gids", version_1),
+            ]);
+        }
+    }
+
     fn finish(mut self) -> Result<Self, Error> {
+        if !self.is_infiniband {
+            self.note_gid_layout();
+            self.card.figures.remove("pkey_tbl_len");
+        }
         let Card { name, figures } = &mut self.card;
         if !figures.contains_key(LAST_COMMON) {
             return Err(if figures.contains_key("max_qp") { Error::CutShort } else { Error::NotVerbose }(name.clone()));
+        }
+        if let [Some(vendor), Some(part)] = self.ids
+            && engine::mlx5::drives(vendor, part)
+        {
+            figures.insert("mlx5", 1);
         }
         let is_it = |vendor: u32, part: &u32| self.ids == [Some(vendor.into()), Some((*part).into())];
         let known = BUILT_IN.iter().find(|known| known.parts.iter().any(|part| is_it(known.vendor, part)));
@@ -97,10 +142,18 @@ impl Device {
     }
 }
 
+/// Reads a line such as `GID[  3]: ::ffff:10.0.0.1, RoCE v2`.
+fn gid_in(line: &str) -> Option<(u32, Ipv6Addr, bool)> {
+    let (index, rest) = line.split_once("GID[")?.1.split_once("]:")?;
+    let (address, kind) = rest.split_once(',').unwrap_or((rest, ""));
+    Some((index.trim().parse().ok()?, address.trim().parse().ok()?, kind.contains("v1")))
+}
+
 /// Each device whose limits it shows. It fails if there is none.
 pub fn read(text: &str) -> Result<Vec<Device>, Error> {
     let mut devices = Vec::<Device>::new();
     for (line, text) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+        devices.last_mut().into_iter().for_each(|device| device.gids.extend(gid_in(text)));
         let words = Vec::from_iter(text.split_whitespace().flat_map(|word| word.split_inclusive(':')));
         for (&word, &next) in words.iter().zip(words.iter().skip(1).chain([&""])) {
             if word.ends_with("hca_id:") {

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use engine::card::{BUILT_IN, Card};
 use engine::limits::{Capabilities, Limits, OnDemand};
+use engine::subnet::PKEYS;
+use engine::{DeviceSpec, LinkKind};
 
 /// The output for sixteen devices with full GID tables is a tenth of this.
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -46,7 +48,23 @@ pub struct Choice {
     pub remarks: Vec<String>,
 }
 
-fn from_file(text: &str, device: Option<&str>) -> Result<Choice, Cause> {
+/// How to give a device the link and the ports of the card, where it lacks them.
+fn advice(card: &devinfo::Device, (device, link): (&DeviceSpec, LinkKind)) -> Option<String> {
+    let (name, ports, is_on_subnet) =
+        (&card.card.name, card.ports, device.link.unwrap_or(link) == LinkKind::InfiniBand);
+    let for_ports = match card.is_infiniband || is_on_subnet {
+        true => "a --topology in which its adapter has them".to_owned(),
+        false => format!("--device ports={ports}"),
+    };
+    let lacks = [
+        (card.is_infiniband && !is_on_subnet).then(|| "is on InfiniBand, which takes --link ib".to_owned()),
+        (ports > device.ports).then(|| format!("has {ports} ports, which takes {for_ports}")),
+    ];
+    let lacks = Vec::from_iter(lacks.into_iter().flatten());
+    (!lacks.is_empty()).then(|| format!("{name} {}", lacks.join(", and ")))
+}
+
+fn from_file(text: &str, device: Option<(&DeviceSpec, LinkKind)>) -> Result<Choice, Cause> {
     let (path, wanted) = match text.rsplit_once(':') {
         Some((path, wanted)) if !Path::new(text).exists() => (path, Some(wanted)),
         _ => (text, None),
@@ -59,12 +77,14 @@ fn from_file(text: &str, device: Option<&str>) -> Result<Choice, Cause> {
     }
     let devices = devinfo::read(&encoding_rs::UTF_8.decode(&bytes).0)?;
     let names = Vec::from_iter(devices.iter().map(|it| it.card.name.as_str())).join(", ");
-    let named = devices.iter().find(|it| Some(it.card.name.as_str()) == wanted.or(device));
+    let named =
+        devices.iter().find(|it| Some(it.card.name.as_str()) == wanted.or(device.map(|(device, _)| &*device.name)));
     if wanted.is_some() && named.is_none() {
         return Err(Cause::NoSuchDevice(names));
     }
-    let card = named.or(devices.iter().find(|it| it.has_active_port)).unwrap_or(&devices[0]).card.clone();
-    let (mut remarks, name) = (Vec::new(), &card.name);
+    let chosen = named.or(devices.iter().find(|it| it.has_active_port)).unwrap_or(&devices[0]);
+    let card = chosen.card.clone();
+    let (mut remarks, name) = (Vec::from_iter(device.and_then(|device| advice(chosen, device))), &card.name);
     if named.is_none() && devices.iter().any(|other| other.card.limits() != card.limits()) {
         remarks.push(format!("the devices {names} differ, and {name} is used: to choose another, write {path}:DEVICE"));
     }
@@ -77,8 +97,8 @@ fn lacking(card: &Card) -> Option<String> {
 }
 
 /// A file with several devices gives the one named after a colon, or else the one with the name of `device`, or else the
-/// first that is up.
-pub fn choose(text: &str, device: Option<&str>) -> Result<Choice, Error> {
+/// first that is up. The device comes with the link that it has by default.
+pub fn choose(text: &str, device: Option<(&DeviceSpec, LinkKind)>) -> Result<Choice, Error> {
     match text.parse() {
         Ok(card) if !Path::new(text).is_file() => Ok(Choice { card, remarks: Vec::new() }),
         _ => from_file(text, device).map_err(|cause| Error { card: text.into(), cause }),
@@ -86,11 +106,11 @@ pub fn choose(text: &str, device: Option<&str>) -> Result<Choice, Error> {
 }
 
 fn describe(card: &Card, title: &str) -> String {
-    let (limits, ours) = (card.limits(), Limits::default());
+    let (limits, ours) = (card.limits(), Limits { pkeys: PKEYS, ..Limits::default() });
     let is_lower = |&(&name, &figure): &(&&'static str, &u64)| {
         let alone = Card { name: String::new(), figures: [(name, figure)].into() };
         name.starts_with("max_") | name.ends_with("_len") | name.ends_with("_mtu") | name.ends_with("_vectors")
-            && alone.limits() != ours
+            && Limits { pkeys: alone.limits().pkeys.min(PKEYS), ..alone.limits() } != ours
     };
     let lower = Vec::from_iter(card.figures.iter().filter(is_lower).map(|(name, figure)| format!("{name} {figure}")));
     let features = [

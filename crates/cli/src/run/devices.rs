@@ -36,17 +36,17 @@ impl Devices {
             (self.devices.is_none() && self.device.is_empty(), self.card.filter(|card| !card.is_empty()));
         let mut devices = DeviceSpec::complete(self.device, self.devices.unwrap_or(1).into(), link)?;
         let mut remarks = BTreeSet::new();
-        let mut resolve = |text: &String, device: &str| {
-            let choice = cards::choose(text, Some(device))?;
+        let mut resolve = |text: &String, device: &DeviceSpec| {
+            let choice = cards::choose(text, Some((device, link)))?;
             remarks.extend(choice.remarks);
             Ok::<_, Error>(choice.card.to_string())
         };
         // A pipe can be read only once, so a device looks for its own name only in a regular file.
         let shared = card.as_ref().filter(|card| !std::path::Path::new(card).is_file() || is_default);
-        let shared = shared.map(|card| resolve(card, &devices[0].name)).transpose()?;
+        let shared = shared.map(|card| resolve(card, &devices[0])).transpose()?;
         for device in &mut devices {
             let own = device.card.as_ref().or(card.as_ref().filter(|_| shared.is_none()));
-            device.card = own.map(|card| resolve(card, &device.name)).transpose()?;
+            device.card = own.map(|card| resolve(card, device)).transpose()?;
         }
         remarks.iter().filter(|_| !quiet).for_each(|remark| eprintln!("softfabric: card: {remark}"));
         let described = Vec::from_iter(devices.iter().map(DeviceSpec::to_string)).join(";");

@@ -109,6 +109,10 @@ fn describe(
             text(&qp.state)
         )?;
         writeln!(out, "; {}, {}", plural(qp.counters.messages, "message"), bytes(qp.counters.bytes as f64))?;
+        if qp.receives_dropped != 0 {
+            let dropped = plural(qp.receives_dropped.into(), "receive");
+            writeln!(out, "    a move to RESET has dropped {dropped}, and none has been posted since")?;
+        }
         for (label, note) in [("waiting", &qp.waiting), ("error", &qp.last_error)] {
             note.iter().try_for_each(|note| writeln!(out, "    {label}: {}", text(note)))?;
         }

@@ -84,3 +84,60 @@ CASE(a_controlled_qkey_needs_privilege)
     if (!IS_PLAIN)
         stderr_names("needs CAP_NET_RAW");
 }
+
+/* The cases from here on are for a ConnectX. */
+
+CASE(max_qp_wr_counts_blocks)
+{
+    struct end *e = open_end(WITH());
+    CHECK(qp_with(e, (struct ibv_qp_cap){8192, 32768, 4, 1, 60}));
+    ONLY_BY_DEFAULT(qp_with(e, (struct ibv_qp_cap){8193, 1, 1, 1}), EINVAL, "limit of 8192 (max_qp_wr counts blocks");
+    ONLY_BY_DEFAULT(qp_with(e, (struct ibv_qp_cap){8192, 1, 1, 1, 61}), EINVAL, "limit of 6553");
+    struct ibv_qp_init_attr_ex lean = {
+        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = {32768, 1, 1, 1}, .qp_type = IBV_QPT_RC, .pd = e->pd,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE};
+    CHECK(ibv_create_qp_ex(e->context, &lean));
+}
+
+CASE(a_bind_leaves_the_windows_key_to_the_program)
+{
+    struct end *e = open_end(WITH(.mr_access = FULL_ACCESS | IBV_ACCESS_MW_BIND));
+    struct ibv_mw *mw = ibv_alloc_mw(e->pd, IBV_MW_TYPE_2);
+    uint32_t old = mw->rkey, new = ibv_inc_rkey(old);
+    bring_up(e);
+    OK(post(e, &(struct ibv_send_wr){.opcode = IBV_WR_BIND_MW, .bind_mw = {mw, new, {e->mr, (uintptr_t)e->buffer, 8}}}));
+    EQUAL(mw->rkey, IS_PLAIN ? new : old);
+}
+
+/* It runs over RoCE. */
+CASE(a_datagram_keeps_its_hop_limit)
+{
+    struct end *e = open_end(WITH(.type = IBV_QPT_UD));
+    struct ibv_ah_attr to = attributes(e, IBV_QPS_RTR).ah_attr;
+    to.grh.hop_limit = 7;
+    to.grh.sgid_index = IS_PLAIN ? 1 : 3;
+    OK(ibv_query_gid(e->context, 1, to.grh.sgid_index, &to.grh.dgid));
+    bring_up(e);
+    receive(e, 0, 100);
+    struct request r;
+    prepare(&r, e, IBV_WR_SEND, 100, 8);
+    r.wr.wr.ud.ah = ibv_create_ah(e->pd, &to);
+    r.wr.wr.ud.remote_qpn = e->qp->qp_num;
+    r.wr.wr.ud.remote_qkey = QKEY;
+    OK(post(e, &r.wr));
+    RECEIVED(e, IBV_WC_SUCCESS);
+    EQUAL(e->buffer[20 + 8], IS_PLAIN ? 64 : 7);
+}
+
+/* It runs under a card whose max_res_rd_atom is 6. */
+CASE(responder_resources_are_a_budget_for_the_device)
+{
+    struct end *first = open_end(WITH()), *second = open_sibling(first);
+    bring_up(first);
+    move_to(second, IBV_QPS_INIT);
+    struct ibv_qp_attr attr = attributes(second, IBV_QPS_RTR);
+    EQUAL(ibv_modify_qp(second->qp, &attr, RC_RTR_MASK), ENOMEM);
+    stderr_names("max_res_rd_atom");
+    OK(ibv_destroy_qp(first->qp));
+    OK(ibv_modify_qp(second->qp, &attr, RC_RTR_MASK));
+}

@@ -36,6 +36,28 @@ CASE(a_correct_program_finds_its_work_deferred)
     close_end(e);
 }
 
+/* These two work on the common cards, and so without `--check`. They get a refusal, and no finding. */
+CASE(an_lkey_is_no_rkey)
+{
+    struct end *e = open_end(WITH());
+    bring_up(e);
+    e->peer.rkey = e->peer.lkey;
+    start(e, IBV_WR_RDMA_WRITE, 0, 8);
+    SENT(e, IBV_WC_REM_ACCESS_ERR);
+    stderr_names("that key is an lkey");
+    close_end(e);
+}
+
+CASE(a_receive_needs_a_queue_pair_that_has_left_reset)
+{
+    struct end *e = open_end(WITH());
+    struct ibv_recv_wr wr = {0}, *bad = NULL;
+    EQUAL(ibv_post_recv(e->qp, &wr, &bad), EINVAL);
+    CHECK(bad == &wr);
+    stderr_names("move it to INIT");
+    close_end(e);
+}
+
 CASE(a_buffer_is_changed_before_its_completion)
 {
     struct end *e = connected_pair(WITH());
@@ -54,9 +76,10 @@ CASE(a_buffer_is_changed_before_its_completion)
 CASE(a_region_is_deregistered_under_a_read)
 {
     struct end *e = held_end(WITH());
+    struct ibv_mr *sink = ibv_reg_mr(e->pd, e->buffer, 8, IBV_ACCESS_LOCAL_WRITE);
+    e->self.lkey = sink->lkey;
     start(e, IBV_WR_RDMA_READ, 0, 8);
-    OK(ibv_dereg_mr(e->mr));
-    e->mr = NULL;
+    OK(ibv_dereg_mr(sink));
     resume(e);
     SENT(e, IBV_WC_LOC_PROT_ERR);
     close_end(e);

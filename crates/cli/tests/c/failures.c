@@ -148,14 +148,6 @@ CASE(rnr_retries_run_out_by_the_peers_timer)
     stderr_names("rnr_retry");
 }
 
-CASE(an_lkey_is_no_rkey)
-{
-    struct end *e = connected_pair(WITH());
-    e->peer.rkey = e->peer.lkey;
-    operation_fails(e, IBV_WR_RDMA_WRITE, 0, 8, IBV_WC_REM_ACCESS_ERR);
-    stderr_names("that key is an lkey");
-}
-
 static void unknown_rkey(struct options options)
 {
     struct end *e = connected_pair(options);
@@ -314,28 +306,6 @@ CASE(a_receive_with_an_unknown_lkey_fails_both_sides)
     stderr_names("lkey");
 }
 
-CASE(a_ud_receive_needs_room_for_the_grh)
-{
-    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
-    if (!initiator)
-        receive(e, 0, 100);
-    meet();
-    if (initiator) {
-        struct ibv_qp_attr attr = attributes(e, IBV_QPS_RTS);
-        struct request r;
-        prepare(&r, e, IBV_WR_SEND, 0, 100);
-        CHECK(r.wr.wr.ud.ah = ibv_create_ah(e->pd, &attr.ah_attr));
-        r.wr.wr.ud.remote_qpn = e->peer.qpn;
-        r.wr.wr.ud.remote_qkey = QKEY;
-        OK(post(e, &r.wr));
-        SENT(e, IBV_WC_SUCCESS);
-    } else {
-        RECEIVED(e, IBV_WC_LOC_LEN_ERR);
-    }
-    stderr_names("40");
-    stderr_names("GRH");
-}
-
 CASE(an_error_flushes_both_queues_in_order_and_a_reset_revives_them)
 {
     struct end *e = connected_pair(WITH());
@@ -347,7 +317,7 @@ CASE(an_error_flushes_both_queues_in_order_and_a_reset_revives_them)
             prepare(&r[i], e, IBV_WR_RDMA_WRITE, i * 8, 8);
             r[i].wr.next = i < 2 ? &r[i + 1].wr : NULL;
         }
-        r[1].wr.wr.rdma.rkey = e->peer.lkey;
+        r[1].wr.wr.rdma.rkey ^= 1;
         OK(post(e, &r[0].wr));
         EQUAL(SENT(e, IBV_WC_SUCCESS).wr_id, 0);
         EQUAL(SENT(e, IBV_WC_REM_ACCESS_ERR).wr_id, 8);

@@ -131,6 +131,83 @@ CASE(a_program_sleeps_without_polling_after_arming)
     close_end(e);
 }
 
+CASE(a_program_sleeps_without_polling_after_arming_for_solicited_events)
+{
+    struct end *e = looped(open_end(WITH(.channel = true)));
+    receive(e, REMOTE, 64);
+    move(e, IBV_WR_SEND, 0, 0, IBV_SEND_SOLICITED);
+    SENT(e, IBV_WC_SUCCESS);
+    OK(ibv_req_notify_cq(e->recv_cq, 1));
+    if (!IS_CORRECTED) {
+        OK(ibv_get_cq_event(e->channel, &(struct ibv_cq *){0}, &(void *){0}));
+        ibv_ack_cq_events(e->recv_cq, 1);
+    }
+    EQUAL(RECEIVED(e, IBV_WC_SUCCESS).wc_flags, 0);
+    close_end(e);
+}
+
+CASE(more_reads_are_in_flight_than_the_responder_takes)
+{
+    struct end *e = open_end(WITH());
+    move_to(e, IBV_QPS_INIT);
+    struct ibv_qp_attr attr = attributes(e, IBV_QPS_RTR);
+    attr.max_dest_rd_atomic = 2;
+    OK(ibv_modify_qp(e->qp, &attr, RC_RTR_MASK));
+    attr.qp_state = IBV_QPS_RTS;
+    attr.max_rd_atomic = IS_CORRECTED ? 2 : 3;
+    OK(ibv_modify_qp(e->qp, &attr, RC_RTS_MASK));
+    struct request r[3];
+    for (int i = 0; i < 3; i++) {
+        prepare(r + i, e, IBV_WR_RDMA_READ, 64 * i, 64);
+        r[i].wr.next = i < 2 ? &r[i + 1].wr : NULL;
+    }
+    OK(post(e, &r[0].wr));
+    for (int i = 0; i < 3; i++)
+        CHECK(next_completion(e, e->send_cq).status == IBV_WC_SUCCESS || !IS_CORRECTED);
+    close_end(e);
+}
+
+CASE(a_queue_pair_goes_with_completions_of_shared_receives)
+{
+    struct end *stays = looped(open_end(WITH(.srq_depth = 4))), *goes = looped(open_sibling(stays));
+    receive(stays, REMOTE, 64);
+    perform(goes, IBV_WR_SEND, 0, 64);
+    if (IS_CORRECTED) {
+        move_to(goes, IBV_QPS_ERR);
+        expect_event(goes, IBV_EVENT_QP_LAST_WQE_REACHED);
+        RECEIVED(goes, IBV_WC_SUCCESS);
+    }
+    close_sibling(goes);
+    receive(stays, 2 * REMOTE, 64);
+    /* This completion is discarded too, but its queue goes next. */
+    perform(stays, IBV_WR_SEND, 0, 64);
+    close_end(stays);
+}
+
+/* The flag follows its data in a write of its own, or ends the same write. The twin's region keeps the order. */
+static void trust_a_flag(bool is_in_one_write)
+{
+    struct end *e = looped(open_end(WITH(.mr_access = FULL_ACCESS | (IS_CORRECTED ? 0 : IBV_ACCESS_RELAXED_ORDERING))));
+    volatile uint8_t *data = e->buffer + REMOTE, *flag = data + (is_in_one_write ? 63 : 127);
+    for (int round = 1; round < 100; round++) {
+        memset(e->buffer, round, 128);
+        move(e, IBV_WR_RDMA_WRITE, 0, REMOTE, 0);
+        if (!is_in_one_write)
+            move(e, IBV_WR_RDMA_WRITE, 64, REMOTE + 64, 0);
+        WAIT_UNTIL(*flag == round);
+        bool is_stale = *data != round;
+        for (int i = is_in_one_write; i < 2; i++)
+            EQUAL(SENT(e, IBV_WC_SUCCESS).wr_id, is_in_one_write ? 0 : 64 * i);
+        OK(memcmp(e->buffer, e->buffer + REMOTE, flag - data + 1));
+        if (is_stale)
+            FAIL("the flag came before its data");
+    }
+    close_end(e);
+}
+
+CASE(a_flag_is_trusted_that_follows_its_data) { trust_a_flag(false); }
+CASE(a_flag_is_trusted_that_ends_its_data) { trust_a_flag(true); }
+
 /* The cases from here on are no mistakes: they watch for the liberties that `--check` takes. */
 
 CASE(an_unfenced_write_overtakes_a_read_and_a_fenced_one_never)
@@ -204,4 +281,22 @@ CASE(a_program_hangs_on_an_armed_queue)
     OK(ibv_req_notify_cq(e->recv_cq, 0));
     ibv_get_cq_event(e->channel, &(struct ibv_cq *){0}, &(void *){0});
     FAIL("an event came for a completion from before the queue was armed");
+}
+
+CASE(three_queue_pairs_wait)
+{
+    struct end *reset = looped(open_end(WITH())), *drained = looped(open_sibling(reset));
+    receive(reset, REMOTE, 64);
+    receive(reset, REMOTE, 64);
+    move_to(reset, IBV_QPS_RESET);
+    start(looped(reset), IBV_WR_SEND, 0, 64);
+
+    move_to(drained, IBV_QPS_SQD);
+    start(drained, IBV_WR_SEND, 0, 64);
+
+    struct end *patient = open_end(WITH(.timeout = 0)), *late = open_sibling(patient);
+    move_to(late, IBV_QPS_INIT);
+    patient->peer = late->self;
+    start(looped(patient), IBV_WR_SEND, 0, 64);
+    pause();
 }

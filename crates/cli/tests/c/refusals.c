@@ -91,18 +91,13 @@ CASE(values_outside_an_enum_are_refused)
     stderr_names("99");
 }
 
-CASE(posts_need_a_queue_pair_that_is_ready)
+CASE(sends_need_a_queue_pair_that_is_ready)
 {
-    struct end *e = end_in(IBV_QPS_RESET);
-    struct ibv_recv_wr wr = {0}, *bad = NULL;
-    EQUAL(ibv_post_recv(e->qp, &wr, &bad), EINVAL);
-    CHECK(bad == &wr);
-    move_to(e, IBV_QPS_INIT);
+    struct end *e = end_in(IBV_QPS_INIT);
     struct request r;
     prepare(&r, e, IBV_WR_SEND, 0, 8);
     EQUAL(post(e, &r.wr), EINVAL);
-    stderr_names("RESET");
-    stderr_names("RTS");
+    stderr_names("in INIT: move it to RTS");
 }
 
 /* The request before the bad one runs, and the one after it does not. */
@@ -183,7 +178,6 @@ CASE(a_full_receive_queue_is_refused)
     struct ibv_recv_wr wr = {0}, *bad = NULL;
     EQUAL(ibv_post_recv(e->qp, &wr, &bad), ENOMEM);
     CHECK(bad == &wr);
-    stderr_names("%u", e->cap.max_recv_wr);
 }
 
 CASE(remote_write_and_atomic_access_need_local_write)

@@ -43,9 +43,8 @@ CASE(uc_sends_and_writes_but_does_not_read)
         fill(e->buffer, 25000, 1);
         perform(e, IBV_WR_RDMA_WRITE, 5000, 20000);
         perform(e, IBV_WR_SEND, 0, 5000);
-        struct request r;
-        prepare(&r, e, IBV_WR_RDMA_READ, 0, 8);
-        EQUAL(post(e, &r.wr), EINVAL);
+        start(e, IBV_WR_RDMA_READ, 0, 8);
+        SENT(e, IBV_WC_LOC_QP_OP_ERR);
         stderr_names("UC");
     } else {
         EQUAL(RECEIVED(e, IBV_WC_SUCCESS).byte_len, 5000);

@@ -3,7 +3,8 @@
 use std::fs;
 
 use crate::c_programs::check_case;
-use crate::harness::{Fabric, Finished, Side, eventually, require};
+use crate::clients::check_pingpong;
+use crate::harness::{Fabric, Finished, Link, Side, eventually, require};
 
 macro_rules! cases {
     ($($case:ident,)+) => {$(
@@ -22,6 +23,59 @@ cases! {
     regions_count_against_the_limit_of_locked_memory,
     a_file_on_a_disk_cannot_be_registered_for_writing,
     a_controlled_qkey_needs_privilege,
+}
+
+#[test]
+fn a_connectx_has_the_ways_of_its_driver() {
+    for (link, case) in [
+        (Link::OneHost, "max_qp_wr_counts_blocks"),
+        (Link::OneHost, "a_bind_leaves_the_windows_key_to_the_program"),
+        (Link::Roce, "a_datagram_keeps_its_hop_limit"),
+    ] {
+        let fabric = link.fabric();
+        check_case(&fabric.start_case(&["--card=connectx-5"], "cards", case).succeed());
+        check_case(&fabric.with_variable("PLAIN", "1").start_case(&[], "cards", case).succeed());
+    }
+}
+
+#[test]
+fn responder_resources_are_a_budget_for_the_device() {
+    let (flags, case) = (["--card=small+max_res_rd_atom:6"], "responder_resources_are_a_budget_for_the_device");
+    check_case(&Fabric::new().start_case(&flags, "cards", case).succeed());
+}
+
+/// Each entry of the GID table as its index, whether it is an IPv4 address, and its version of RoCE.
+fn gid_table(devinfo: &Finished) -> Vec<(u32, bool, char)> {
+    let entry = |line: &str| {
+        let (index, rest) = line.trim().strip_prefix("GID[")?.split_once("]:")?;
+        Some((index.trim().parse().ok()?, rest.contains(":ffff:"), rest.chars().last()?))
+    };
+    devinfo.stdout.lines().filter_map(entry).collect()
+}
+
+#[test]
+fn the_gid_table_has_the_cards_layout() {
+    let fabric = Fabric::on_two_hosts();
+    let table = gid_table(&devinfo(&fabric, &["--card=connectx-5"]));
+    assert_eq!(table[..4], [(0, false, '1'), (1, false, '2'), (2, true, '1'), (3, true, '2')]);
+    let saved = "hca_id: mlx5_0\nmax_srq: 9\nGID[ 4]: fe80::1, RoCE v2\nGID[ 7]: ::ffff:10.0.0.1, RoCE v2\n";
+    assert_eq!(gid_table(&under_file(&fabric, saved.as_bytes(), ""))[..2], [(4, false, '2'), (7, true, '2')]);
+    let fabric = fabric.with_variable("SOFTFABRIC_CARD", "connectx-5");
+    check_pingpong(&fabric, "ibv_rc_pingpong -g 3 -c -n 200");
+    fabric.rping(&["--wire"], &["--wire"]);
+}
+
+#[test]
+fn a_file_says_how_to_get_its_link_and_ports_and_limits_the_pkeys() {
+    let fabric = Fabric::new();
+    let saved = |link: &str| format!("hca_id: a\nphys_port_cnt: 2\nmax_srq: 9\nlink_layer: {link}\npkey_tbl_len: 8\n");
+    let remark = under_file(&fabric, saved("Ethernet").as_bytes(), "").stderr;
+    assert_eq!(remark, "softfabric: card: a has 2 ports, which takes --device ports=2\n");
+    assert_eq!(devinfo(&fabric, &["--card=saved.txt", "--device=ports=2"]).stderr, "");
+    assert!(under_file(&fabric, saved("InfiniBand").as_bytes(), "").stderr.contains("which takes --link ib"));
+    let on_subnet = devinfo(&fabric, &["--card=saved.txt", "--link=ib"]);
+    let has_eight = on_subnet.stdout.lines().any(|line| line.split_whitespace().eq(["pkey_tbl_len:", "8"]));
+    assert!(has_eight && !on_subnet.stderr.contains("--link"), "{on_subnet:?}");
 }
 
 fn devinfo(fabric: &Fabric, flags: &[&str]) -> Finished {

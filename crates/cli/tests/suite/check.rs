@@ -4,6 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::c_programs::check_case;
 use crate::clients::{check_perftest, check_pingpong, check_xsrq_pingpong};
 use crate::harness::{Fabric, Link, Side, compile, eventually, require};
 
@@ -64,6 +65,13 @@ fn correct_cases_keep_passing_and_have_no_finding() {
         ] {
             fabric.start_case(&["--check", "--allow=never-freed"], program, case).succeed();
         }
+    }
+}
+
+#[test]
+fn what_only_the_common_cards_allow_is_refused() {
+    for case in ["an_lkey_is_no_rkey", "a_receive_needs_a_queue_pair_that_has_left_reset"] {
+        check_case(&Fabric::new().start_case(&["--check"], "checks", case).succeed());
     }
 }
 

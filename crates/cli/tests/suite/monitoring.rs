@@ -118,6 +118,23 @@ fn lstopo_shows_the_device() {
 }
 
 #[test]
+fn the_counters_count_and_an_open_one_stays_current() {
+    for link in [Link::OneHost, Link::Roce] {
+        for case in [
+            "an_open_file_stays_current_and_its_thread_ends_with_it",
+            "a_message_without_a_receive_is_counted",
+            "each_timeout_is_counted",
+            "a_refusal_is_counted_on_both_sides",
+            "a_port_that_goes_down_is_counted",
+        ] {
+            link.fabric().start_case(&[], "counters", case).succeed();
+        }
+    }
+    let faults = ["--fault=loss=3%", "--fault=duplicate=3%"];
+    Link::Roce.fabric().start_case(&faults, "counters", "packets_out_of_sequence_are_counted").succeed();
+}
+
+#[test]
 fn the_node_exporter_reports_rising_counters() {
     require("prometheus-node-exporter", "prometheus-node-exporter");
     let fabric = Fabric::new();

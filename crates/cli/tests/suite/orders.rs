@@ -42,6 +42,19 @@ twins! {
     one_queue_pair_writes_what_another_reads: "queue-pairs-unordered" 2,
     a_receive_is_posted_after_its_message_came: "receive-late" 1,
     a_program_sleeps_without_polling_after_arming: "poll-missing" 1,
+    a_program_sleeps_without_polling_after_arming_for_solicited_events: "poll-missing" 1,
+    more_reads_are_in_flight_than_the_responder_takes: "too-many-reads" 1,
+    a_queue_pair_goes_with_completions_of_shared_receives: "receives-lost" 2,
+}
+
+#[test]
+fn a_program_that_trusts_a_flag_fails_only_under_relaxed_ordering() {
+    for case in ["a_flag_is_trusted_that_follows_its_data", "a_flag_is_trusted_that_ends_its_data"] {
+        let fabric = Fabric::new();
+        let (status, stderr, _) = checked(&fabric, case);
+        assert!(status != Some(0) && stderr.contains("the flag came before its data"), "{case}: {stderr}");
+        assert_eq!(checked(&fabric.with_variable("CORRECTED", "1"), case), (Some(0), String::new(), Vec::new()));
+    }
 }
 
 #[test]

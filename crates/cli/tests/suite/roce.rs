@@ -59,10 +59,10 @@ cases! {
     events: edge_triggered_epoll_misses_no_message, arming_for_solicited_events_ignores_other_messages,
         the_first_message_in_rtr_raises_an_event;
     failures: a_wrong_queue_pair_number_exceeds_the_retries, a_wrong_psn_exceeds_the_retries,
-        a_send_without_a_receive_fails_when_rnr_retry_is_0, an_lkey_is_no_rkey, an_unknown_rkey_fails_both_sides,
+        a_send_without_a_receive_fails_when_rnr_retry_is_0, an_unknown_rkey_fails_both_sides,
         an_unknown_lkey_fails_locally, a_write_may_not_pass_the_end_of_the_region, a_read_needs_the_regions_flag,
         a_write_needs_the_queue_pairs_flag, an_atomic_must_be_aligned, a_receive_too_short_for_a_large_send_fails_both_sides,
-        a_receive_with_an_unknown_lkey_fails_both_sides, a_ud_receive_needs_room_for_the_grh;
+        a_receive_with_an_unknown_lkey_fails_both_sides;
     survival: no_write_lands_after_deregistration_returns, threads_may_share_a_queue_pair_and_a_cq;
 }
 

@@ -55,15 +55,19 @@ fn status_shows_what_a_process_holds_and_waits_for() {
     let fabric = Fabric::new();
     let (pair, [qpn, peer_qpn, rkey, peer_pid]) = idle_pair(&fabric);
     let process = entry_of(&fabric.status(), pair.id());
-    let counters =
-        json!({"messages": 3, "bytes": 24, "wire_messages": 0, "wire_bytes": 0, "wire_bytes_received": 0, "errors": 0});
+    let counters = process["counters"].clone();
+    let counted = Vec::from_iter(
+        ["messages", "bytes", "wire_messages", "wire_bytes", "wire_bytes_received", "errors"]
+            .map(|name| &counters[name]),
+    );
+    assert_eq!(counted, [3, 24, 0, 0, 0, 0]);
     let expected = json!([{
         "qpn": qpn, "port": 1, "transport": "RC", "state": "RTS", "peer_qpn": peer_qpn, "peer_address": null,
         "peer_pid": peer_pid,
-        "send_queue": {"used": 1, "size": 64}, "receive_queue": {"used": 1, "size": 64},
+        "send_queue": {"used": 1, "size": 64}, "receive_queue": {"used": 1, "size": 64}, "receives_dropped": 0,
         "waiting": format!("QP {peer_qpn:#x} has no receive posted"), "last_error": null, "counters": counters,
     }]);
-    assert_eq!((&process["queue_pairs"], &process["counters"]), (&expected, &counters));
+    assert_eq!(process["queue_pairs"], expected);
     assert_eq!((&process["regions"][0]["rkey"], &process["regions"][0]["length"]), (&json!(rkey), &json!(65536)));
     assert!(process["last_error"].as_str().unwrap().starts_with("ibv_reg_mr"), "{process}");
     assert_eq!(process["name"], "a\x1b[2Jb\u{9b}");
@@ -71,6 +75,20 @@ fn status_shows_what_a_process_holds_and_waits_for() {
     let [text, json] = [&["status"][..], &["status", "--json"]].map(|words| fabric.tool(words).succeed().stdout);
     assert!(text.contains(&format!("QP {qpn:#x} RC RTS to {peer_qpn:#x} (pid {peer_pid}): send queue 1/64")), "{text}");
     assert!(!(text + &json).contains(|next: char| next.is_control() && next != '\n'));
+}
+
+#[test]
+fn each_wait_is_explained_on_every_link() {
+    for fabric in Link::WITHOUT_CM.map(Link::fabric) {
+        let program = fabric.start_case(&["--quiet"], "orders", "three_queue_pairs_wait");
+        let facts = ["has no receive posted", "RESET has dropped 2 receives", "is still in INIT", "posted in SQD"];
+        let mut text = String::new();
+        let is_explained = eventually(|| {
+            text = fabric.tool(&["status"]).succeed().stdout;
+            facts.iter().all(|fact| text.contains(fact))
+        });
+        assert!(is_explained, "{text}\n{program}");
+    }
 }
 
 #[test]

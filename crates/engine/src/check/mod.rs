@@ -36,10 +36,12 @@ pub enum Kind {
     QueuePairsUnordered,
     ReceiveLate,
     PollMissing,
+    TooManyReads,
+    ReceivesLost,
 }
 
 impl Kind {
-    pub const NAMES: [&str; 12] = [
+    pub const NAMES: [&str; 14] = [
         "buffer-changed",
         "region-deregistered",
         "region-unmapped",
@@ -52,6 +54,8 @@ impl Kind {
         "queue-pairs-unordered",
         "receive-late",
         "poll-missing",
+        "too-many-reads",
+        "receives-lost",
     ];
 
     fn name(self) -> &'static str {

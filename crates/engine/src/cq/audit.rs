@@ -7,9 +7,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::thread::Pid;
+use shm::Arming;
 use sys::Unpoisoned;
 use verbs::{Completion, CompletionFlags, Opcode};
-use wire::Qpn;
+use wire::{Qpn, WcStatus};
 
 use super::{CompletionQueue, CqTable};
 use crate::check::{Kind, Site, find};
@@ -22,6 +23,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A queue that was armed while it held completions, and has not been polled since.
 pub struct Unpolled {
     cq: Weak<CompletionQueue>,
+    arming: Arming,
     polls: u32,
     thread: Pid,
     site: Site,
@@ -34,13 +36,18 @@ impl CompletionQueue {
         self.inner.lock().entries.iter().filter(|completion| is_wanted(completion)).count()
     }
 
+    /// How many of its completions would have raised the event, had they come after the arming.
+    fn held_for(&self, arming: Arming) -> usize {
+        self.held(|held| arming == Arming::Any || held.is_solicited || held.status != WcStatus::Success)
+    }
+
     pub(crate) fn holds_receives(&self) -> bool {
         self.held(Completion::is_receive) != 0
     }
 
     #[cold]
-    pub(super) fn audit_arming(&self) {
-        let is_suspect = Kind::PollMissing.is_enabled() && self.has_channel() && self.held(|_| true) != 0;
+    pub(super) fn audit_arming(&self, arming: Arming) {
+        let is_suspect = Kind::PollMissing.is_enabled() && self.has_channel() && self.held_for(arming) != 0;
         let Some(cq) = self.table.queues.get(self.slot).filter(|_| is_suspect).as_ref().map(Arc::downgrade) else {
             return;
         };
@@ -48,7 +55,7 @@ impl CompletionQueue {
         let mut unpolled = self.table.unpolled.locked();
         let is_watched = !unpolled.is_empty();
         unpolled.retain(|known| !known.cq.ptr_eq(&cq));
-        unpolled.push(Unpolled { cq, polls, thread, site, since: Instant::now() });
+        unpolled.push(Unpolled { cq, arming, polls, thread, site, since: Instant::now() });
         if !is_watched {
             self.process.arena.live.doorbell.ring();
         }
@@ -66,7 +73,9 @@ impl CompletionQueue {
             length: rng.u32(1..),
             extra: rng.u32(..),
             source: Qpn::new(rng.u32(..1 << 24)),
-            flags: CompletionFlags::from_bits_truncate(rng.u8(..)) - CompletionFlags::BY_LID,
+            flags: CompletionFlags::from_bits_truncate(rng.u8(..))
+                - CompletionFlags::BY_LID
+                - CompletionFlags::SOLICITED,
             service_level: rng.u8(..),
             source_lid: rng.u16(..),
             ..*failed
@@ -85,7 +94,7 @@ impl Unpolled {
         if !is_asleep || self.since.elapsed() < GRACE && sys::program_threads() != 1 {
             return true;
         }
-        if let (count @ 1.., true) = (cq.held(|_| true), is_waiting(&cq)) {
+        if let (count @ 1.., true) = (cq.held_for(self.arming), is_waiting(&cq)) {
             let what = format!(
                 "the program sleeps while its armed CQ holds {count} completion(s) from before ibv_req_notify_cq, for which no \
                  event is due: poll once more after arming"

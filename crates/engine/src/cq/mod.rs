@@ -224,11 +224,14 @@ impl CompletionQueue {
         self.options.channel.iter().for_each(|channel| channel.fd.add(times));
     }
 
-    /// Drops the completions of a queue pair that is reset or destroyed, as cards do.
-    pub(crate) fn purge(&self, qpn: Qpn) {
+    /// Drops the completions of a queue pair that is reset or destroyed, as cards do. Returns how many were of receives.
+    pub(crate) fn purge(&self, qpn: Qpn) -> usize {
         let mut inner = self.inner.lock();
+        let receives =
+            inner.entries.iter().filter(|completion| completion.qpn == qpn && completion.is_receive()).count();
         inner.entries.retain(|completion| completion.qpn != qpn);
         self.is_empty.store(inner.entries.is_empty() && !inner.overrun, Relaxed);
+        receives
     }
 
     /// Does what producers asked of the progress thread. Returns whether it has overflowed, which fails its queue pairs.

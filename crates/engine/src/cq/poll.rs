@@ -195,8 +195,8 @@ impl CompletionQueue {
             self.retry_waiting(usize::MAX);
         }
         self.table.poll_owner.note_arming();
-        if self.options.is_audited && arming == Arming::Any {
-            self.audit_arming();
+        if self.options.is_audited {
+            self.audit_arming(arming);
         }
     }
 }

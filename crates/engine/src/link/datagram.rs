@@ -7,7 +7,6 @@ use verbs::{Destination, Failure, Payload, Reach, SendRequest};
 
 use super::shm::ShmLink;
 use super::{Attempt, Blocked, Locked, Status, roce};
-use crate::report::report;
 
 pub struct Datagrams {
     pub shm: ShmLink,
@@ -41,21 +40,6 @@ impl Datagrams {
         attempt: Attempt,
     ) -> Result<Status, Failure> {
         let (qp, process) = (queue.qp, &queue.qp.process);
-        let (length, mtu) = (payload.length(), qp.port().mtu());
-        if length > mtu.bytes().into() {
-            if self.shm.pending() != 0 {
-                return Ok(Status::Blocked(Blocked::Fenced));
-            }
-            // The specification (C10-93.1.1) wants neither a packet nor an error.
-            report(
-                "dropped",
-                format_args!(
-                    "a datagram of {length} B from QP {} was not sent: the port's active_mtu is {mtu}",
-                    qp.qpn
-                ),
-            );
-            return Ok(Status::Done(length as u32));
-        }
         if let (Some(endpoint), Destination::Datagram { address, qpn, qkey }) = (&self.endpoint, &request.destination)
             && (address.reach != Reach::ThisHost || process.settings.always_wire)
             && !qp.is_port_down()

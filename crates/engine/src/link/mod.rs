@@ -301,6 +301,16 @@ impl Link {
         if let Self::Roce(connection) = self.innermost() { connection.expected_psn() } else { None }
     }
 
+    /// Why the oldest of its pending requests makes no progress, if it makes none.
+    pub fn describe_wait(&mut self, queue: &Locked<'_>) -> Option<String> {
+        match self.innermost() {
+            Self::Shm(link) => link.describe_wait(queue),
+            Self::Roce(connection) => connection.describe_wait(queue),
+            Self::Iwarp(Some(connection)) => connection.describe_wait(),
+            _ => None,
+        }
+    }
+
     /// Present if the peer is reached over a network.
     pub fn peer_address(&mut self) -> Option<String> {
         match self.innermost() {

@@ -70,6 +70,20 @@ impl QpInfo {
         Ok(())
     }
 
+    /// As [`Self::gather_into`], for a request that is about to go out: see [`Gather::defer`].
+    #[inline(always)]
+    pub fn gather_to_send<'a>(
+        &self,
+        local: &mut Gather<'a>,
+        operation: &Operation,
+        payload: Payload<'a>,
+    ) -> Result<(), Failure> {
+        match self.gather_into(local, operation, payload) {
+            Ok(()) => Ok(()),
+            Err(failure) => local.defer(&self.process, operation, payload.length(), failure),
+        }
+    }
+
     #[inline(always)]
     pub fn port(&self) -> &Port {
         self.process.port(self.record.port())

@@ -87,8 +87,9 @@ impl Checked {
     fn named(table: &MrTable, memory: Extent, start: u64, access: Access) -> Result<Self> {
         check_access(access)?;
         let (start, settings) = (if access.contains(Access::ZERO_BASED) { 0 } else { start }, &table.process.settings);
-        if memory.length == 0 {
-            return Err(Error::invalid("the length", 0, "at least 1"));
+        // Linux refuses a range that touches no page, and counts an empty one as touching the page that it lies in.
+        if memory.length == 0 && memory.address.is_multiple_of(sys::page_size() as u64) {
+            return Err(Error::invalid("the length", 0, "at least 1 for a region that starts a page"));
         } else if memory.address.max(start).checked_add(memory.length).is_none() {
             return Err(Error::Rule("the range runs past the end of the address space"));
         } else if access.contains(Access::ON_DEMAND) {
@@ -119,7 +120,7 @@ impl Checked {
     pub fn new(table: &MrTable, memory: Memory, start: u64, access: Access, is_counted: bool) -> Result<Self> {
         let (Memory { extent, is_watched, is_pinned }, settings) = (memory, &table.process.settings);
         let (named, is_on_demand) = (Self::named(table, extent, start, access)?, access.contains(Access::ON_DEMAND));
-        if is_on_demand && !is_watched {
+        if is_on_demand && !is_watched || extent.length == 0 {
             return Ok(named.with(Access::MAY_FAULT));
         }
         let found = sys::with_enough_stack(|| table.mappings.inspect(extent, writes(access)));

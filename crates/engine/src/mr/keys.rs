@@ -68,8 +68,8 @@ impl Keys {
         // A second draw keeps the keys of a process that has few where they are found soonest.
         let mut may_draw_again = true;
         let rkey = loop {
-            let free =
-                random_rkey(u32::from_ne_bytes(random()?)).filter(|rkey| !self.taken.contains_key(&key_slot(rkey.0)));
+            let free = random_rkey(u32::from_ne_bytes(random()?), domain.table.auditor.is_some())
+                .filter(|rkey| !self.taken.contains_key(&key_slot(rkey.0)));
             match free {
                 Some(rkey)
                     if process.arena.has_first_tier_free(key_slot(rkey.0)) || !std::mem::take(&mut may_draw_again) =>

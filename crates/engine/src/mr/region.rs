@@ -66,7 +66,7 @@ impl Region {
             .inspect(|_| memory.users.enter())
     }
 
-    /// A region that reads as zeroes and swallows writes. It has no use for an rkey.
+    /// A region that reads as zeroes and swallows writes, a peer's too.
     pub fn null(domain: &Arc<Domain>) -> Result<Self> {
         let cell = &domain.table.null_memory;
         let scratch = match cell.get() {
@@ -75,7 +75,8 @@ impl Region {
                 .map(|fresh| cell.get_or_init(|| fresh))
                 .map_err(Error::system("map memory"))?,
         };
-        Self::register(domain, KeyKind::Null, Checked::own(scratch.extent(), Access::LOCAL_WRITE), None)
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        Self::register(domain, KeyKind::Null, Checked::own(scratch.extent(), access), None)
     }
 
     fn register(

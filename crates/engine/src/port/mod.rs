@@ -17,7 +17,7 @@ use sys::Latest;
 use sys::network::{Interface, Network};
 use sys::udp::Route;
 use verbs::limits::{Limits, MAX_DEVICES, MAX_PORTS, PKEY};
-use verbs::{Address, AddressAttributes, GRH_LENGTH, Reach};
+use verbs::{Address, AddressAttributes, GRH_LENGTH, GidLayout, Reach};
 use wire::mad::attributes::FIRST_MULTICAST_LID;
 use wire::roce::UDP_PORT;
 use wire::{Gid, Mtu};
@@ -80,6 +80,8 @@ impl Port {
         let shared = if settings.is_some_and(|settings| settings.local_only) { Scope::LocalOnly } else { Scope::Host };
         let scope = settings.and_then(|settings| settings.address).map_or(shared, Scope::Address);
         let (link, limits, node) = settings.map(|it| (it.link, it.limits, it.node.clone())).unwrap_or_default();
+        let gid_layout = if link == LinkKind::Roce { limits.gid_layout } else { GidLayout::default() };
+        let limits = Limits { gid_layout, pkeys: if node.is_some() { limits.pkeys.min(PKEYS) } else { 1 }, ..limits };
         let (network, empty) = (Network::read().unwrap_or_default(), State::default());
         let on_host = empty.usable(&network, scope);
         let primary = primary_of(&on_host).and_then(|entry| network.interface(entry.interface_index));
@@ -182,16 +184,11 @@ impl Port {
     }
 
     pub fn pkeys(&self) -> Vec<u16> {
-        self.status().map_or(vec![PKEY], |status| status.pkeys.into())
+        self.status().map_or(vec![PKEY], |status| status.pkeys[..self.limits.pkeys].into())
     }
 
     pub fn pkey(&self, index: u32) -> Result<u16> {
-        Error::at_most(
-            "the P_Key's index",
-            index,
-            if self.adapter.is_some() { PKEYS as u32 - 1 } else { 0 },
-            "the last of pkey_tbl_len",
-        )?;
+        Error::at_most("the P_Key's index", index, self.limits.pkeys as u32 - 1, "the last of pkey_tbl_len")?;
         Ok(self.status().map_or(PKEY, |status| status.pkeys[index as usize]))
     }
 
@@ -201,17 +198,21 @@ impl Port {
             gid: self.adapter.as_ref()?.load().address.gid(),
             interface: String::new(),
             interface_index: 0,
+            is_v1: false,
         })
     }
 
     /// The entries of the GID table that programs see, each with its index.
     pub fn table(&self) -> Vec<(usize, GidEntry)> {
-        match self.subnet_gid() {
-            Some(entry) => vec![(0, entry)],
-            None => {
-                self.state.load().gids.iter().enumerate().filter_map(|(at, entry)| Some((at, entry.clone()?))).collect()
-            }
+        (0..self.limits.gids).filter_map(|index| Some((index, self.entry_at(index)?))).collect()
+    }
+
+    fn entry_at(&self, index: usize) -> Option<GidEntry> {
+        if let Some(entry) = self.subnet_gid() {
+            return (index == 0).then_some(entry);
         }
+        let (place, is_v1) = self.limits.gid_layout.place_at(index).filter(|_| index < self.limits.gids)?;
+        Some(GidEntry { is_v1, ..self.state.load().gids.get(place)?.clone()? })
     }
 
     /// The table's IP addresses in order, which on InfiniBand serve only the connection manager.
@@ -220,22 +221,27 @@ impl Port {
     }
 
     pub fn gid(&self, index: i64) -> Result<GidEntry> {
-        let entry = match self.subnet_gid() {
-            Some(entry) => (index == 0).then_some(entry),
-            None => usize::try_from(index).ok().and_then(|index| self.state.load().gids.get(index)?.clone()),
-        };
-        let last =
-            || self.adapter.as_ref().map_or_else(|| self.state.load().gids.iter().rposition(Option::is_some), |_| None);
-        entry.ok_or_else(|| Error::NoSuchGid { index, last: last().unwrap_or(0) })
+        let entry = usize::try_from(index).ok().and_then(|index| self.entry_at(index));
+        entry.ok_or_else(|| Error::NoSuchGid { index, last: self.table().last().map_or(0, |&(last, _)| last) })
     }
 
     pub fn index_of(&self, gid: Gid) -> Option<usize> {
-        match self.subnet_gid() {
-            Some(entry) => (entry.gid == gid).then_some(0),
-            None => {
-                self.state.load().gids.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.gid == gid))
-            }
+        if let Some(entry) = self.subnet_gid() {
+            return (entry.gid == gid).then_some(0);
         }
+        let place =
+            self.state.load().gids.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.gid == gid));
+        self.limits.gid_layout.index_of(place?, self.limits.gids)
+    }
+
+    /// On Ethernet, the index of the first address of a family.
+    fn first_index(&self, is_ipv4: bool) -> u8 {
+        self.limits.gid_layout.index_of(is_ipv4.into(), self.limits.gids).unwrap_or(0) as u8
+    }
+
+    /// On Ethernet, the index of the primary IPv4 address.
+    pub fn primary_index(&self) -> u8 {
+        self.first_index(true)
     }
 
     /// Whether it is an address of this fabric on this host. That includes loopback, which the table may lack, unless
@@ -251,7 +257,7 @@ impl Port {
 
     /// The index of a source address. One that the table lacks, such as 127.0.0.2, gets the first of its family.
     pub(crate) fn source_index(&self, source: Gid) -> u8 {
-        self.index_of(source).unwrap_or(usize::from(source.ip().is_ipv4())) as u8
+        self.index_of(source).map_or_else(|| self.first_index(source.ip().is_ipv4()), |index| index as u8)
     }
 
     /// The first address of the same family as `like`, and its interface.
@@ -280,7 +286,9 @@ impl Port {
             return self.first_like(destination);
         }
         // Several interfaces may have one link-local address, so the index decides while it still names that address.
-        match self.state.load().gids.get(usize::from(address.attributes.source_index)) {
+        let (state, place) =
+            (self.state.load(), self.limits.gid_layout.place_at(address.attributes.source_index.into()));
+        match place.and_then(|(place, _)| state.gids.get(place)) {
             Some(Some(entry)) if entry.gid == address.source => (source, entry.interface_index),
             _ => (source, self.scope_of(source)),
         }
@@ -303,7 +311,7 @@ impl Port {
     pub fn address(&self, attributes: AddressAttributes) -> Result<Address> {
         let AddressAttributes { lid, is_global, destination: to, .. } = attributes;
         if self.adapter.is_none() && !is_global {
-            return Err(Error::NoGrh(self.gid(1)?.gid));
+            return Err(Error::NoGrh(self.primary_index(), self.gid(self.primary_index().into())?.gid));
         }
         let mut source = self.gid(if is_global { attributes.source_index.into() } else { 0 })?.gid;
         Error::at_most("sl", attributes.service_level, 15, "a 4-bit field")?;
@@ -328,7 +336,8 @@ impl Port {
         let rule = "the GRH holds no IP header: pass the first 40 bytes of the receive's buffer";
         let (reply, to) = AddressAttributes::reply_to(grh).ok_or(Error::Rule(rule))?;
         // A group's address is in no table; then any source of the sender's family will do.
-        let source_index = self.index_of(to).unwrap_or(usize::from(reply.destination.ip().is_ipv4())) as u8;
+        let source_index =
+            self.index_of(to).map_or_else(|| self.first_index(reply.destination.ip().is_ipv4()), |index| index as u8);
         Ok(AddressAttributes { source_index, port: self.number, ..reply })
     }
 }

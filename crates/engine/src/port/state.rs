@@ -16,12 +16,14 @@ pub struct GidEntry {
     pub gid: Gid,
     pub interface: String,
     pub interface_index: u32,
+    /// Its type is shown as RoCE v1, as under a card that has both. Its packets are those of RoCE v2 all the same.
+    pub is_v1: bool,
 }
 
 impl GidEntry {
     fn new(ip: IpAddr, on: Option<&Interface>) -> Self {
         let (name, interface_index) = on.map_or(("lo", LOOPBACK_INDEX), |on| (on.name.as_str(), on.index));
-        Self { gid: ip.into(), interface: name.to_owned(), interface_index }
+        Self { gid: ip.into(), interface: name.to_owned(), interface_index, is_v1: false }
     }
 
     fn is_same_address(&self, other: &Self) -> bool {

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use sys::{Direction, Span};
-use verbs::{Access, Failure, Operation, Payload};
+use verbs::{Access, Failure, KeyFault, Operation, Payload};
 use wire::Lkey;
 
 use super::{Process, Ranges};
@@ -45,6 +45,8 @@ pub struct Gather<'a> {
     pub on_demand: Option<Lkey>,
     /// The flags of [`Access::KIND`] that any such entry has.
     pub kind: Access,
+    /// Present for a read or atomic that goes out though its answer has nowhere to go. It then has a length and no spans.
+    pub sink_fault: Option<(Lkey, KeyFault)>,
 }
 
 impl<'a> Gather<'a> {
@@ -87,6 +89,26 @@ impl<'a> Gather<'a> {
             Operation::Atomic(..) if local.length < 8 => Err(Failure::AtomicLength(local.length)),
             Operation::AtomicWrite(_) if local.length != 8 => Err(Failure::AtomicLength(local.length)),
             _ => Ok(()),
+        }
+    }
+
+    /// Takes over from an [`Self::add`] that has failed. A card looks at the lkey of a read or atomic only when the answer
+    /// comes, so the responder has by then refused the request or run it.
+    #[cold]
+    pub fn defer(
+        &mut self,
+        process: &Process,
+        operation: &Operation,
+        length: u64,
+        failure: Failure,
+    ) -> Result<(), Failure> {
+        let lengths = operation.length_moved(0).into()..=process.settings.limits.message.into();
+        match failure {
+            Failure::Key(lkey, fault) if operation.fills_local_memory() && lengths.contains(&length) => {
+                *self = Self { length: length as u32, sink_fault: Some((lkey, fault)), ..Self::default() };
+                Ok(())
+            }
+            _ => Err(failure),
         }
     }
 

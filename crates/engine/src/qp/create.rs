@@ -114,7 +114,13 @@ impl QpTable {
         let queues = queues.for_transport(transport, context)?;
         let receives_in = queues.domain.clone().filter(|_| queues.receive_cq.is_some() && queues.srq.is_none());
         let asked_for_inline = capacity.inline != 0;
-        let capacity = grant(capacity, &process.settings.limits, queues.send_cq.is_some(), receives_in.is_some())?;
+        let (asked, limits) = (capacity, &process.settings.limits);
+        let capacity = grant(asked, limits, queues.send_cq.is_some(), receives_in.is_some())?;
+        if limits.is_mlx5 && queues.send_cq.is_some() {
+            let most = limits.wr / verbs::mlx5::blocks_per_request(transport, options.operations, asked);
+            let limit = "max_qp_wr counts blocks of 64 B, and each of these requests takes several";
+            Error::at_most("max_send_wr", asked.send_wr, most, limit)?;
+        }
         process.reserve_for(self.pairs.len() + 1)?;
         self.pairs.add(|slot| {
             let record = Part::find(&process.arena, |arena| arena.qp_record(slot)).ok_or(Error::NoMemory)?;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use shm::{Signals, process_of};
 use verbs::{Cut, Failure, FlushCause, KeyFault, NakReason, NoResponse, QpState, RemoteQp, SendFlags};
-use wire::{AsyncEventType, Code, Lkey, Rkey};
+use wire::{AsyncEventType, Code, Lkey, Rkey, WcStatus};
 
 use super::QueuePair;
 use super::send::SendQueue;
@@ -67,6 +67,18 @@ impl QueuePair {
         cluster.cut_with(sq.peer_host(cluster))
     }
 
+    fn count_failure(&self, status: WcStatus) {
+        let counters = &self.info.counters;
+        counters.req_cqe_error.add(1);
+        match status {
+            WcStatus::RemoteAccess => counters.req_remote_access_errors.add(1),
+            WcStatus::RemoteInvalidRequest => counters.req_remote_invalid_request.add(1),
+            WcStatus::RetryExceeded => counters.req_transport_retries_exceeded.add(1),
+            WcStatus::RnrRetryExceeded => counters.req_rnr_retries_exceeded.add(1),
+            _ => {}
+        }
+    }
+
     /// Ends the backlog's first request with an error, and flushes what follows it.
     #[cold]
     pub(super) fn fail_first(&self, sq: &mut SendQueue, failure: Failure) {
@@ -75,6 +87,7 @@ impl QueuePair {
             _ => failure,
         };
         let status = failure.status();
+        self.count_failure(status);
         if let Some(first) = sq.backlog.front() {
             let length = first.payload().length();
             let (action, id) = (first.request.operation.name(), first.request.id);
@@ -198,6 +211,11 @@ impl QueuePair {
     pub(super) fn fail_connection(&self, sq: &mut SendQueue, refused: Option<NakReason>, text: impl Display) {
         let (event, status) =
             (refused.map_or(AsyncEventType::QpFatal, NakReason::event), refused.and_then(NakReason::receive_status));
+        match refused {
+            Some(NakReason::Key(..)) => self.info.counters.resp_remote_access_errors.add(1),
+            Some(NakReason::TooLong { .. }) => self.info.counters.resp_local_length_error.add(1),
+            _ => {}
+        }
         refused.into_iter().for_each(|reason| self.notify(sq, Notice::Refused(reason)));
         let cause = self.cut(sq).filter(|_| refused.is_none()).map_or(String::new(), |cut| format!(": {cut}"));
         self.note_error(sq, status.map_or(event.name(), Code::name), format_args!("{text}{cause}"));

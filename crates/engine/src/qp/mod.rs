@@ -25,7 +25,7 @@ use crate::error::{Error, Result};
 use crate::events::EventSource;
 use crate::link::{Link, Links, Locked, Owner, Owners, QpInfo, Trigger};
 use crate::mr::AddressHandle;
-use crate::registry::Registry;
+use crate::registry::{Quota, Registry};
 use crate::rq::{ReceivePoster, ReceiveQueue};
 use crate::status::{Depth, QpStatus};
 
@@ -35,6 +35,7 @@ pub struct QpTable {
     pub links: Arc<Links>,
     /// Those with work that the progress thread must see through.
     timed: Lock<Vec<Arc<QueuePair>>>,
+    responder_resources: Quota,
 }
 
 pub struct QueuePair {
@@ -58,7 +59,10 @@ pub struct QueuePair {
 
 impl QpTable {
     pub fn new(pairs: Arc<Registry<QueuePair>>, links: Arc<Links>) -> Self {
-        Self { pairs, links, timed: Lock::default() }
+        let most = links.process.settings.limits.all_responder_resources as usize;
+        let responder_resources =
+            Quota::new("responder resources (max_res_rd_atom), which max_dest_rd_atomic takes", most);
+        Self { pairs, links, timed: Lock::default(), responder_resources }
     }
 }
 
@@ -110,10 +114,14 @@ impl QueuePair {
     /// Adds what only this process knows.
     pub(crate) fn describe(&self, status: &mut QpStatus) {
         status.receive_queue = self.info.receives.as_ref().and_then(|receives| receives.depth());
+        status.receives_dropped = self.own_receives.as_ref().map_or(0, |receives| receives.dropped_by_reset());
         let Some(mut sq) = self.send_queue.lock_briefly() else { return };
         let depth = Depth { used: self.slots_used(&sq), size: self.capacity.send_wr };
         status.send_queue = self.info.send_cq.is_some().then_some(depth);
-        status.waiting = sq.waiting.as_ref().and_then(|waiting| waiting.describe(sq.attributes.peer));
+        let blocked = sq.waiting.as_ref().and_then(|waiting| waiting.describe(sq.attributes.peer));
+        let held = (sq.held != 0).then(|| "it was posted in SQD, and the queue pair is not back in RTS".to_owned());
+        let (link, locked) = sq.split(&self.info);
+        status.waiting = link.describe_wait(&locked).or(blocked).or(held);
         (status.last_error, status.peer_address) = (sq.last_error(), sq.link.peer_address());
     }
 
@@ -122,7 +130,10 @@ impl QueuePair {
         match (&self.own_receives, self.info.record.state()) {
             (None, _) if self.has_srq() => Err(Error::Rule("the queue pair uses a shared receive queue: post there")),
             (None, _) => Err(Error::WrongTransport { transport: self.transport, action: "take receives" }),
-            (_, None | Some(QpState::Reset)) => Err(Error::NotReady { state: QpState::Reset, needed: QpState::Init }),
+            // The specification refuses a receive in RESET, but the common cards keep it.
+            (_, state @ (None | Some(QpState::Reset))) if state.is_none() || self.info.keys.auditor.is_some() => {
+                Err(Error::NotReady { state: QpState::Reset, needed: QpState::Init })
+            }
             (Some(receives), _) => Ok(receives.poster(Some((&self.info.record, self)))),
         }
     }
@@ -151,6 +162,10 @@ impl QueuePair {
     #[inline]
     pub fn check_owns(&self, handle: &AddressHandle) -> Result<()> {
         self.context.check_same_device(&handle.domain.context, "address handle")
+    }
+
+    pub fn limits(&self) -> &verbs::limits::Limits {
+        &self.info.process.settings.limits
     }
 
     pub(crate) fn has_srq(&self) -> bool {

@@ -56,12 +56,12 @@ impl Poster<'_> {
     /// Whether [`Self::post`] would take the request after `ahead` others.
     #[inline(always)]
     pub fn check(&mut self, request: &SendRequest, payload: Payload<'_>, ahead: u32) -> Result<()> {
-        let (qp, state, transport) = (self.qp, self.sq.attributes.state, self.qp.transport);
+        let (qp, transport) = (self.qp, self.qp.transport);
         if !qp.operations.offers(&request.operation) {
             return Err(qp.refusal_of(&request.operation));
-        } else if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
-            return Err(Error::NotReady { state, needed: QpState::Rts });
-        } else if (transport == Transport::Ud) != matches!(request.destination, Destination::Datagram { .. }) {
+        }
+        self.check_state()?;
+        if (transport == Transport::Ud) != matches!(request.destination, Destination::Datagram { .. }) {
             return Err(Error::Rule("a datagram needs an address handle, and no other request takes one"));
         }
         self.sq.link.check_request(&request.operation, payload)?;
@@ -76,6 +76,22 @@ impl Poster<'_> {
             }
             Payload::Inline(bytes) => qp.check_inline(bytes.len() as u64)?,
         }
+        self.check_room(ahead)
+    }
+
+    #[inline(always)]
+    fn check_state(&self) -> Result<()> {
+        match self.sq.attributes.state {
+            state @ (QpState::Reset | QpState::Init | QpState::Rtr) => {
+                Err(Error::NotReady { state, needed: QpState::Rts })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn check_room(&mut self, ahead: u32) -> Result<()> {
+        let qp = self.qp;
         if qp.slots_used(&self.sq).saturating_add(ahead) >= qp.capacity.send_wr {
             qp.notify(&mut self.sq, Notice::Full);
             return Err(Error::SendQueueFull(qp.capacity.send_wr));
@@ -109,6 +125,15 @@ impl Poster<'_> {
             Ok(Status::Blocked(blocked)) => self.hold_back(request, payload.copied(), Some(Ok(blocked))),
             Err(failure) => self.hold_back(request, payload.copied(), Some(Err(failure))),
         }
+        Ok(())
+    }
+
+    /// Takes a request that its type of queue pair does not offer. That fails when its turn comes.
+    pub fn post_to_fail(&mut self, request: &SendRequest) -> Result<()> {
+        self.check_state()?;
+        self.check_room(0)?;
+        self.sq.posted = self.sq.posted.wrapping_add(1);
+        self.hold_back(request, Payload::Gather(&[]), None);
         Ok(())
     }
 

@@ -76,7 +76,8 @@ impl Waiting {
             Blocked::NoAnswer(reason) => Some(format!("QP {peer} {reason}")),
             Blocked::NoReceive { .. } => Some(format!("QP {peer} {}", NoResponse::NoReceive)),
             Blocked::Busy => Some("its peer is not polling, or holds a lock".to_owned()),
-            Blocked::Until(_) | Blocked::Fenced => None,
+            Blocked::Until(_) => Some("--fault or --check holds it back".to_owned()),
+            Blocked::Fenced => None,
         }
     }
 
@@ -110,13 +111,24 @@ impl QueuePair {
         let now = Instant::now();
         let continued = sq.waiting.take().filter(|waiting| discriminant(&waiting.blocked) == discriminant(&blocked));
         let since = continued.as_ref().map_or(now, |waiting| waiting.since);
+        let counters = &self.info.counters;
+        // The retries of one host come at no card's pace, so a request counts once however long it waits.
+        if let (None, Blocked::NoReceive { .. }) = (&continued, blocked) {
+            counters.out_of_buffer.add(1);
+            counters.rnr_nak_retry_err.add(1);
+        }
         match sq.waiting.insert(Waiting { blocked, since, tried_at: now }).limit(&sq.attributes) {
             Some((limit, Failure::NoAnswer(..))) if now - since >= limit && self.migrate(sq) => {
                 self.tell_peer_of_migration(sq);
                 sq.waiting = Some(Waiting { blocked, since: now, tried_at: now });
                 self.ask_for_retries(sq, true);
             }
-            Some((limit, failure)) if now - since >= limit => self.fail_first(sq, failure),
+            Some((limit, failure)) if now - since >= limit => {
+                if let Failure::NoAnswer(..) = failure {
+                    counters.local_ack_timeout_err.add(u64::from(sq.attributes.retry_count) + 1);
+                }
+                self.fail_first(sq, failure);
+            }
             _ => self.ask_for_retries(sq, continued.is_none() && trigger != Trigger::Timer),
         }
     }

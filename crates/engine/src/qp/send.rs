@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
 use sys::Direction;
-use verbs::{Attributes, Completion, FlushCause, Host, Opcode, SendFlags, Transport};
+use verbs::{Attributes, Completion, Failure, FlushCause, Host, Opcode, SendFlags, Transport};
 use wire::{AsyncEventType, Mtu, WcStatus};
 
 use super::QueuePair;
@@ -32,6 +32,8 @@ pub struct SendQueue {
     pub ended: u32,
     /// How many at the backlog's end were posted in SQD, and wait for RTS.
     pub held: usize,
+    /// How many of the device's responder resources it has taken.
+    pub resources_taken: u8,
     pub owes_drained_event: bool,
     pub flush_cause: Option<FlushCause>,
     /// It is in the error state, but a stopped peer has kept its receives from being flushed.
@@ -153,7 +155,11 @@ impl QueuePair {
             let (link, mut locked) = sq.split(&self.info);
             let ahead = link.pending();
             let next = &locked.backlog[ahead];
-            match link.submit(&mut locked, &next.request, next.payload(), attempt) {
+            let outcome = match self.operations.offers(&next.request.operation) {
+                true => link.submit(&mut locked, &next.request, next.payload(), attempt),
+                false => Err(Failure::WrongTransport(self.transport)),
+            };
+            match outcome {
                 Ok(Status::Done(length)) => self.end_first(sq, WcStatus::Success, length),
                 Ok(Status::Pending) => (sq.waiting, any) = (None, true),
                 Err(failure) if ahead == 0 => self.fail_first(sq, failure),

@@ -126,6 +126,7 @@ impl QueuePair {
             QpState::Reset => self.reset(&mut sq, Some(QpState::Reset)),
             QpState::Err => self.enter_error(&mut sq, FlushCause::Modified),
             _ => {
+                self.take_resources(&mut sq, attributes.responder_resources)?;
                 if mask.contains(Mask::AV) || (from, to) == (QpState::Init, QpState::Rtr) {
                     self.table.links.connect(&mut sq.link, &self.info, &attributes)?;
                     self.notify(&mut sq, Notice::Connected);
@@ -152,6 +153,14 @@ impl QueuePair {
             self.info.process.wake_waiters();
         }
         Ok(to)
+    }
+
+    /// Changes its share of the device's responder resources.
+    fn take_resources(&self, sq: &mut SendQueue, wanted: u8) -> Result<()> {
+        let (budget, settings) = (&self.table.responder_resources, &self.info.process.settings);
+        budget.take(wanted.saturating_sub(sq.resources_taken).into()).map_err(|error| settings.blame_card(error))?;
+        budget.give_back(std::mem::replace(&mut sq.resources_taken, wanted).saturating_sub(wanted).into());
+        Ok(())
     }
 
     pub(super) fn publish_pkey(&self, attributes: &Attributes) {
@@ -188,11 +197,13 @@ impl QueuePair {
     pub(super) fn reset(&self, sq: &mut SendQueue, state: Option<QpState>) {
         self.info.record.set_state(state);
         self.notify(sq, Notice::Abandoned);
+        self.table.responder_resources.give_back(sq.resources_taken.into());
         let fresh = SendQueue::new(self.table.links.unconnected(&self.info), self.info.process.ports[0].mtu());
         *sq = SendQueue { retriers: sq.retriers, is_destroyed: sq.is_destroyed, ..fresh };
         self.quiesce(true);
         self.own_receives.iter().for_each(|receives| receives.flush(None));
-        self.queues.cqs().for_each(|cq| cq.purge(self.qpn));
+        let discarded = self.queues.cqs().map(|cq| cq.purge(self.qpn)).sum();
+        self.queues.srq.iter().for_each(|srq| srq.queue.note_discarded(self.qpn, discarded));
         self.info.live.retired.store(0, Relaxed);
         self.info.live.clear_signals();
     }

@@ -105,7 +105,7 @@ pub fn place(
         Buffers::Read(remote) => (remote, Access::REMOTE_READ, Direction::FromPeer),
         Buffers::Receive(domain, list) => {
             let mut ranges = Ranges::new(responder.host());
-            let lkey = responder.scatter(&mut ranges, domain, list, offset, length)?;
+            let lkey = ranges.scatter(domain, list, offset, length)?;
             let unmapped = || NakReason::ReceiveKey(lkey, KeyFault::Unmapped);
             memory.copy(&mut ranges, Direction::ToPeer, bytes).map_err(|error| error.blaming(unmapped))?;
             responder.host().count_served(length);
@@ -195,7 +195,8 @@ pub fn complete(
     };
     let (&Message { source, length, is_write, service_level, .. }, (extra, flags)) =
         (message, message.extra.in_completion());
-    let (qpn, flags) = (responder.qpn, flags | message.routing);
+    let (qpn, mut flags) = (responder.qpn, flags | message.routing);
+    flags.set(CompletionFlags::SOLICITED, message.solicited);
     let completion =
         RecvCompletion { qpn, source, length, extra, flags, status, service_level, is_write, timestamp: 0 };
     receive.publish(&completion, message.solicited || placed.is_err());

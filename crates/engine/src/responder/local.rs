@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use shm::RecvCompletion;
+use shm::{RecvCompletion, slot_of};
 use smallvec::SmallVec;
 use sys::{Direction, Span};
 use verbs::{Access, NakReason, Remote, Sge, Transport};
@@ -149,23 +149,29 @@ impl<'a> LocalResponder<'a> {
 
     /// Takes the next receive, unless one is in hand. False if none is posted.
     pub fn claim(&mut self) -> Result<bool, NakReason> {
-        if self.claimed.is_none() {
-            let responder = self.aimed()?;
-            let receives = responder.host().arena.open_receives(responder.queue());
-            *self.claimed = receives.zip(self.cqs.queues.get(responder.cq())).and_then(|(receives, cq)| {
-                let Some(receive) =
-                    std::iter::from_fn(|| receives.peek()).find(|next| responder.claim(&receives, next))
-                else {
-                    responder.record.transport().is_reliable().then(|| receives.live.note_miss());
-                    return None;
-                };
-                let claimed =
-                    Claimed { id: receive.id(), cq, list: receive.list().collect(), domain: receives.domain() };
-                receives.release(&receive);
-                Some(claimed)
-            });
+        self.claim_for(0)
+    }
+
+    /// As [`Self::claim`], for a datagram of this length.
+    pub fn claim_for(&mut self, length: u32) -> Result<bool, NakReason> {
+        if self.claimed.is_some() {
+            return Ok(true);
         }
-        Ok(self.claimed.is_some())
+        let responder = self.aimed()?;
+        let receives = responder.host().arena.open_receives(responder.queue());
+        let Some((receives, cq)) = receives.zip(self.cqs.queues.get(responder.cq())) else { return Ok(false) };
+        while let Some(receive) = receives.peek() {
+            responder.check_datagram_fits(&receive, length)?;
+            if responder.claim(&receives, &receive) {
+                let (id, list, domain) = (receive.id(), receive.list().collect(), receives.domain());
+                *self.claimed = Some(Claimed { id, cq, list, domain });
+                receives.release(&receive);
+                return Ok(true);
+            }
+        }
+        responder.record.transport().is_reliable().then(|| receives.live.note_miss());
+        self.cqs.process.counters.per_qp[slot_of(responder.qpn)].out_of_buffer.add(1);
+        Ok(false)
     }
 
     /// Puts bytes into the receive in hand. If they cannot go there, that receive completes with an error.
@@ -181,7 +187,7 @@ impl<'a> LocalResponder<'a> {
     pub fn check_room(&mut self, length: u32) -> Result<(), NakReason> {
         let Some(Claimed { list, domain, .. }) = &self.claimed else { return Ok(()) };
         let aimed = self.aimed()?;
-        let fits = aimed.scatter(&mut Ranges::new(aimed.host()), *domain, list.iter().copied(), 0, length).map(drop);
+        let fits = Ranges::new(aimed.host()).scatter(*domain, list.iter().copied(), 0, length).map(drop);
         fits.inspect_err(|&reason| self.fail_receive(reason.into()))
     }
 

@@ -14,10 +14,10 @@ pub use local::{Claimed, LocalResponder};
 pub use request::{Claim, Request, Site, execute};
 use shm::{KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
 use verbs::limits::MAX_QP;
-use verbs::{Access, NakReason, NoResponse, QpState, Remote, Sge, Transport};
-use wire::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
+use verbs::{Access, NakReason, NoResponse, QpState, Remote, Transport};
+use wire::{Gid, Mtu, Psn, Qpn, Rkey};
 
-use crate::process::{Peer, Range, Ranges};
+use crate::process::{Peer, Range};
 
 /// The queue pair that a request is aimed at.
 #[derive(Clone, Copy)]
@@ -200,22 +200,15 @@ impl<'a> Responder<'a> {
         is_claimed
     }
 
-    /// Adds to `ranges` where `length` bytes go that start `skip` bytes into a receive with this domain and scatter list.
+    /// Checks a datagram before it claims a receive. As on a ConnectX, one that does not fit is dropped and leaves the
+    /// receive for the next, so that a stray sender cannot make the queue pair fail. Any other message passes.
     #[inline(always)]
-    pub fn scatter(
-        &self,
-        ranges: &mut Ranges<'_>,
-        domain: u32,
-        list: impl Iterator<Item = Sge>,
-        skip: u32,
-        length: u32,
-    ) -> Result<Lkey, NakReason> {
-        ranges.scatter(domain, list, skip, length).map_err(|reason| match reason {
-            NakReason::TooLong { length, room } if self.record.transport() == Transport::Ud => {
-                NakReason::DatagramTooLong { length, room }
-            }
-            other => other,
-        })
+    pub fn check_datagram_fits(&self, receive: &Receive<'_>, length: u32) -> Result<(), NakReason> {
+        if self.record.transport.load(Relaxed) != Transport::Ud as u8 {
+            return Ok(());
+        }
+        let room = receive.list().fold(0, |room: u32, sge| room.saturating_add(sge.length));
+        if length > room { Err(NakReason::DatagramTooLong { length, room }) } else { Ok(()) }
     }
 
     /// Whether a write with immediate data that is refused for this reason has used up a receive. The immediate data comes

@@ -105,7 +105,12 @@ impl<'a, S: Site<'a>> InHand for Delivery<'_, '_, S> {
 
 /// Takes the next receive, or the one that this connection's message has begun to fill.
 #[inline(always)]
-fn claim<'a, 'r>(site: &mut impl Site<'a>, sequence: &mut Sequence<'r>, is_first: bool) -> Result<Claim<'r>, Unserved> {
+fn claim<'a, 'r>(
+    site: &mut impl Site<'a>,
+    sequence: &mut Sequence<'r>,
+    is_first: bool,
+    length: u32,
+) -> Result<Claim<'r>, Unserved> {
     let (responder, is_sequenced) = (sequence.responder, sequence.next_psn.is_some());
     let receives = responder.host().arena.open_receives(responder.queue()).ok_or(Unserved::Busy)?;
     let epoch = receives.epoch();
@@ -115,6 +120,9 @@ fn claim<'a, 'r>(site: &mut impl Site<'a>, sequence: &mut Sequence<'r>, is_first
         None if is_sequenced && !is_first => return Err(Unserved::LostReceive),
         None => receives.peek().ok_or(Unserved::NoReceive)?,
     };
+    if !is_sequenced {
+        responder.check_datagram_fits(&receive, length)?;
+    }
     site.prepare_completion(responder, is_sequenced)?;
     if is_sequenced && receives.is_exclusive() {
         // The word comes first, so whoever goes on after a stop between the two stores finds the same receive.
@@ -126,6 +134,7 @@ fn claim<'a, 'r>(site: &mut impl Site<'a>, sequence: &mut Sequence<'r>, is_first
     } else if held.is_none() {
         while !responder.claim(&receives, &receive) {
             receive = receives.peek().ok_or(Unserved::NoReceive)?;
+            responder.check_datagram_fits(&receive, length)?;
         }
         match sequence.set(site, sequence.seen.with_receive(epoch, receive.position)) {
             Ok(true) => {}
@@ -184,13 +193,12 @@ pub fn execute<'a>(
         }
         _ => return execute_rare(site, *responder, *next_psn, **operation, *word),
     };
-    let claim = match (claim(site, sequence, is_first), refusal) {
+    let claim = match (claim(site, sequence, is_first, message.length), refusal) {
         (Err(Unserved::NoReceive | Unserved::Memory(MemoryFault::Denied)), Some(reason)) => return Err(reason.into()),
         (claimed, _) => claimed?,
     };
     let (domain, receive) = (claim.receives.domain(), claim.receive);
-    let is_unfit =
-        || responder.scatter(&mut Ranges::new(responder.host()), domain, receive.list(), 0, message.length).err();
+    let is_unfit = || Ranges::new(responder.host()).scatter(domain, receive.list(), 0, message.length).err();
     let placed = match if checks_whole && written.is_none() { is_unfit() } else { refusal } {
         Some(reason) => Err(reason.into()),
         None => match written {

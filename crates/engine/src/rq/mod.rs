@@ -12,7 +12,7 @@ use sys::{Lock, LockGuard, Part, Unpoisoned};
 use verbs::{Completion, FlushCause, Opcode, QpState, Sge};
 use wire::{Lkey, Qpn, WcStatus};
 
-use crate::check::{Auditor, Site};
+use crate::check::{Auditor, Kind, Site, find};
 use crate::cq::{CompletionQueue, CqTable};
 use crate::error::{Error, Result};
 use crate::mr::Domain;
@@ -37,6 +37,8 @@ struct Audit {
     sites: Mutex<HashMap<Lkey, Arc<Site>>>,
     /// The queue's depth, once it has been posted to.
     depth: AtomicU32,
+    /// The latest queue pair to take completions of this shared queue's receives with it, how many, and where.
+    discarded: Mutex<Option<(Qpn, usize, Site)>>,
 }
 
 self_cell::self_cell! {
@@ -54,6 +56,8 @@ struct Ring {
     max_wr: u32,
     tail: u32,
     posted: u32,
+    /// How many receives a reset last dropped, and how many had been posted by then.
+    dropped: (u32, u32),
 }
 
 /// The queue pair whose own queue this is.
@@ -80,7 +84,9 @@ impl ReceiveQueue {
         live.claims.limit.store(0, Relaxed);
         live.owner.missed.store(0, Relaxed);
         let ring = Lock::new(Ring::new(&cqs.process, (index, &record, &live), max_wr, max_sge)?);
-        let audit = |auditor| Box::new(Audit { auditor, sites: Mutex::default(), depth: AtomicU32::new(0) });
+        let audit = |auditor| {
+            Box::new(Audit { auditor, sites: Mutex::default(), depth: AtomicU32::new(0), discarded: Mutex::default() })
+        };
         Ok(Self {
             cqs: cqs.clone(),
             index,
@@ -112,6 +118,22 @@ impl ReceiveQueue {
         }
         if self.live.owner.missed.swap(0, Relaxed) != 0 {
             audit.auditor.before_late_receive(self.index, &site);
+        }
+        if let Some((qpn, count, ended)) = audit.discarded.locked().take() {
+            let what = format!(
+                "the destroy or reset of QP {qpn} discarded {count} completion(s) of a shared receive queue that is still in \
+                 use, so their buffers never come back: move the queue pair to ERR, wait for IBV_EVENT_QP_LAST_WQE_REACHED \
+                 and poll first"
+            );
+            find(Kind::ReceivesLost, self.index as u64, what, &[("discarded", &ended), ("posted to again", &site)]);
+        }
+    }
+
+    /// A queue pair has gone with completions of this shared queue's receives. That does no harm if the queue goes next, so
+    /// under `--check` it is a later post that makes it a finding.
+    pub fn note_discarded(&self, qpn: Qpn, count: usize) {
+        if let Some(audit) = self.audit.as_ref().filter(|_| count != 0) {
+            *audit.discarded.locked() = Some((qpn, count, Site::here()));
         }
     }
 
@@ -153,16 +175,18 @@ impl ReceiveQueue {
 
     /// Gives up every outstanding receive. No initiator may be claiming, and the lanes must have been drained.
     pub fn flush(&self, to: Option<(&CompletionQueue, Qpn, FlushCause)>) {
-        let ring = self.ring.lock();
+        let mut ring = self.ring.lock();
         if ring.block.is_none() {
             return;
         }
         ring.view().record.epoch.fetch_add(1, SeqCst);
         ring.view().live.claims.head.store(ring.tail.into(), Release);
         ring.view().live.owner.missed.store(0, Relaxed);
-        for (index, receive) in ring.view().outstanding(ring.tail, ring.posted).iter().enumerate() {
+        let outstanding = ring.view().outstanding(ring.tail, ring.posted);
+        let count = outstanding.len() as u32;
+        for (index, receive) in outstanding.into_iter().enumerate() {
             let id = receive.id();
-            ring.view().release(receive);
+            ring.view().release(&receive);
             if let Some((cq, qpn, cause)) = to {
                 let flush_cause = (index == 0).then_some(cause);
                 cq.push(
@@ -171,6 +195,14 @@ impl ReceiveQueue {
                 );
             }
         }
+        if to.is_none() && count != 0 {
+            ring.dropped = (count, ring.posted);
+        }
+    }
+
+    /// How many receives a reset has dropped, if none has been posted since.
+    pub fn dropped_by_reset(&self) -> u32 {
+        self.ring.lock_briefly().filter(|ring| ring.dropped.1 == ring.posted).map_or(0, |ring| ring.dropped.0)
     }
 
     /// Flushes the receive of this shared queue that a message for a failed queue pair had begun to fill.
@@ -246,7 +278,7 @@ impl Ring {
         record.mask.store(slots - 1, Relaxed);
         record.ring.store(block.offset, SeqCst);
         let view = View::new(process.clone(), |process| process.arena.receives(index).expect("allocated to fit"));
-        Ok(Self { block: Some(block), view, max_wr, tail: 0, posted: 0 })
+        Ok(Self { block: Some(block), view, max_wr, tail: 0, posted: 0, dropped: (0, 0) })
     }
 
     #[inline(always)]

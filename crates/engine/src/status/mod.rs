@@ -92,6 +92,8 @@ pub struct QpStatus {
     pub send_queue: Option<Depth>,
     /// Its own, or the shared one that it uses.
     pub receive_queue: Option<Depth>,
+    /// How many receives a move to RESET has dropped, if none has been posted since.
+    pub receives_dropped: u32,
     /// Why its oldest request has not gone.
     pub waiting: Option<String>,
     pub last_error: Option<String>,
@@ -168,6 +170,7 @@ impl Resources {
                 peer_pid: None,
                 send_queue: None,
                 receive_queue: None,
+                receives_dropped: 0,
                 waiting: None,
                 last_error: None,
                 counters: counters.per_qp[slot].read() - counters.at_creation[slot].read(),

@@ -28,8 +28,8 @@ pub enum Key {
     Region(usize),
     /// A window, and the low byte of its key.
     Window(usize, u8),
-    /// The nth region's lkey where its rkey belongs, or the reverse.
-    Swapped(usize),
+    /// The nth region's key with another low byte.
+    Mistagged(usize),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -112,7 +112,7 @@ impl Generator {
         };
         let valid = Range { key, start: start + self.random.usize(..=size - length), length };
         match self.random.u32(..3 * odds) {
-            0 => Range { key: Key::Swapped(index), ..valid },
+            0 => Range { key: Key::Mistagged(index), ..valid },
             1 => Range { key: Key::Region(index), ..valid },
             2 => Range { start: start + size - length + 1, ..valid },
             _ => valid,
@@ -136,7 +136,7 @@ impl Generator {
         let length = if self.one_in(10) { 1 + self.length() } else { 1600 };
         let mut whole = self.range(side, length, 1_000_000_000);
         if self.one_in(40) {
-            whole.key = Key::Swapped(0);
+            whole.key = Key::Mistagged(0);
         }
         Receive { id: self.id(), list: self.scatter(whole) }
     }

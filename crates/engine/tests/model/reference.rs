@@ -174,7 +174,7 @@ impl Model {
     }
 
     fn post_receive(&mut self, qp: usize, receive: &Receive) -> Answer {
-        if receive.list.len() > MAX_SGE || (self.qps[qp].state == QpState::Reset && !self.qps[qp].config.uses_srq) {
+        if receive.list.len() > MAX_SGE {
             return Err(Refused::Invalid);
         }
         if self.receives_of(qp) == DEPTH {
@@ -278,17 +278,21 @@ impl Model {
                 return Some(Outcome::Sent(Opcode::Invalidate));
             }
         };
+        let has_bad_key = matches!(&request.data, Data::List(list) if !side.list_allows(list, needs));
         let (list, bytes) = match &request.data {
-            Data::List(list) if config.transport == Transport::Ud && room(list) > self.mtu => {
-                return Some(Outcome::Sent(opcode));
-            }
-            Data::List(list) if !side.list_allows(list, needs) => {
+            // Only on iWARP does a read or atomic need its own key before its answer comes.
+            Data::List(list) if has_bad_key && !needs.is_empty() && !self.is_iwarp => (&[][..], vec![0; room(list)]),
+            _ if has_bad_key => {
                 return Some(Outcome::Failed(WcStatus::LocalProtection));
+            }
+            Data::List(list) if config.transport == Transport::Ud && room(list) > self.mtu => {
+                return Some(Outcome::Failed(WcStatus::LocalLength));
             }
             Data::List(list) => (&list[..], side.load(list)),
             Data::Inline(bytes) => (&[][..], bytes.clone()),
         };
         Some(match self.respond(qp ^ 1, request, &bytes) {
+            Ok(_) if has_bad_key => Outcome::Failed(WcStatus::LocalProtection),
             Ok(answer) => {
                 self.sides[qp % 2].store(list, 0, &answer);
                 Outcome::Sent(opcode)
@@ -387,9 +391,13 @@ impl Model {
     }
 
     fn deliver(&mut self, qp: usize, bytes: &[u8], extra: Option<ImmOrInvalidate>) -> Result<(), NoEffect> {
+        let is_datagram = self.qps[qp].config.transport == Transport::Ud;
+        if is_datagram && self.receive_queue(qp).front().is_some_and(|next| GRH + bytes.len() > room(&next.list)) {
+            return Err(NoEffect::NoResponse);
+        }
         let Receive { id, list } = self.receive_queue(qp).pop_front().ok_or(NoEffect::NoReceive)?;
         let (this, side) = (&mut self.qps[qp], &mut self.sides[qp % 2]);
-        let header = if this.config.transport == Transport::Ud { GRH } else { 0 };
+        let header = if is_datagram { GRH } else { 0 };
         let length = header + bytes.len();
         let is_writable = side.list_allows(&list, Access::LOCAL_WRITE);
         let fault = if length > 0 && !is_writable {

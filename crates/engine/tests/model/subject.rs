@@ -87,7 +87,7 @@ impl Side {
     fn rkey(&self, key: Key) -> Rkey {
         match key {
             Key::Region(index) => self.regions[index].rkey(),
-            Key::Swapped(index) => Rkey(self.regions[index].lkey().0),
+            Key::Mistagged(index) => Rkey(self.regions[index].rkey().0 ^ 1),
             Key::Window(index, tag) => Rkey(self.windows[index].rkey().0 & !0xff | u32::from(tag)),
         }
     }
@@ -95,8 +95,7 @@ impl Side {
     fn lkey(&self, key: Key) -> Lkey {
         match key {
             Key::Region(index) => self.regions[index].lkey(),
-            Key::Swapped(index) => Lkey(self.regions[index].rkey().0),
-            Key::Window(..) => Lkey(self.rkey(key).0),
+            Key::Mistagged(_) | Key::Window(..) => Lkey(self.rkey(key).0),
         }
     }
 

@@ -131,7 +131,7 @@ fn port(list: Attributes, Port { attributes: port, gids, interface, .. }: &Port)
 /// Traffic is counted by device, so the ports of one that has several show none.
 fn counters(list: Attributes, device: &Device) -> Attributes {
     let entries =
-        device.hw_counters().into_iter().filter(|_| device.ports.len() == 1).zip(0..).map(|((name, value), index)| {
+        device.totals.all().into_iter().filter(|_| device.ports.len() == 1).zip(0..).map(|((name, value), index)| {
             let entry =
                 Attributes::default().text(STAT_HWCOUNTER_ENTRY_NAME, name).u64(STAT_HWCOUNTER_ENTRY_VALUE, value);
             entry.u32(STAT_HWCOUNTER_INDEX, index)

@@ -63,8 +63,11 @@ pub fn changing(device: &Device) -> Vec<(String, String)> {
     };
     // Linux too has a place for counters that belong to no one port.
     let place = if device.ports.len() == 1 { "ports/1/hw_counters" } else { "hw_counters" };
-    let counters =
-        device.ports.iter().flat_map(of_port).chain(device.hw_counters().map(|counter| (place.into(), counter)));
+    let counters = device
+        .ports
+        .iter()
+        .flat_map(of_port)
+        .chain(device.totals.all().into_iter().map(|counter| (place.into(), counter)));
     let counters = counters.map(|(directory, (name, value))| (format!("{directory}/{name}"), value.to_string()));
     counters.chain(states).map(|(name, text)| (format!("{}/{name}", directory(device)), text)).collect()
 }
@@ -97,7 +100,7 @@ fn of_port(
         files.push((format!("gids/{index}"), in_groups(&entry.map_or([0; 16], |entry| entry.gid.0))));
         // Linux fails a read of these for an empty GID table entry. Here they are absent.
         if let Some(entry) = entry {
-            let kind = if device.link == LinkKind::Roce { "RoCE v2" } else { "IB/RoCE v1" };
+            let kind = if device.link == LinkKind::Roce && !entry.is_v1 { "RoCE v2" } else { "IB/RoCE v1" };
             files.push((format!("gid_attrs/types/{index}"), kind.into()));
             files.extend((!is_infiniband).then(|| (format!("gid_attrs/ndevs/{index}"), entry.interface.clone())));
         }

@@ -13,7 +13,7 @@ mod window;
 
 pub use budget::{Budget, Share};
 pub use outcome::{Completion, Delivery, Failure, RequestId};
-pub use requester::{Requester, RequesterConfig};
+pub use requester::{Recoveries, Requester, RequesterConfig, Stall};
 pub use responder::{AckNeed, Responder, ResponderConfig, Response};
 pub use responses::stopped_nak;
 pub use timers::ACK_TIMEOUT_FLOOR;

@@ -45,6 +45,23 @@ enum Probe {
     },
 }
 
+/// Why the oldest request makes no progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    NoReceive,
+    /// The peer's host has said that its process is stopped.
+    Stopped,
+    NoAnswer,
+}
+
+/// How often it has sent packets again though no NAK asked for that.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recoveries {
+    pub timeouts: u32,
+    /// An answer showed that an earlier response was lost.
+    pub implied_naks: u32,
+}
+
 /// After any `post` or `handle_*`, drain [`Self::poll_run`] and [`Self::poll_completion`], and see
 /// [`Self::poll_timeout`]. Handle a whole batch of packets before polling: it saves needless retransmissions.
 #[derive(Debug)]
@@ -71,6 +88,9 @@ pub struct Requester {
     pub(super) account: Account,
     probe: Probe,
     pub(super) rnr_until: Option<Instant>,
+    /// The reason for the latest pause, since the last progress.
+    pub(super) paused_for: Option<Stall>,
+    pub(super) recoveries: Option<Recoveries>,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
     pub(super) failure: Option<(RequestId, Failure)>,
@@ -96,6 +116,8 @@ impl Requester {
             account: Account { paid: first, ..Account::default() },
             probe: Probe::None,
             rnr_until: None,
+            paused_for: None,
+            recoveries: None,
             retries: 0,
             rnr_retries: 0,
             failure: None,
@@ -205,7 +227,11 @@ impl Requester {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.rnr_until.take_if(|until| *until <= now);
         let (is_ack_due, has_probed) = (self.ack_requested > self.acknowledged, self.timers.has_probed());
-        match self.timers.expire(now, is_ack_due) {
+        let expiry = self.timers.expire(now, is_ack_due);
+        if let Some(Expiry::Timeout) = expiry {
+            self.recoveries.get_or_insert_default().timeouts += 1;
+        }
+        match expiry {
             None => {}
             Some(Expiry::Probe) => {
                 self.account.losses += u32::from(is_ack_due && !has_probed);
@@ -220,6 +246,17 @@ impl Requester {
                 self.rewind();
             }
         }
+    }
+
+    pub fn stall(&self, now: Instant) -> Option<Stall> {
+        let stall = if self.timers.is_stalled(now) { Some(Stall::NoAnswer) } else { self.paused_for };
+        stall.filter(|_| self.acknowledged < self.posted)
+    }
+
+    /// Those since the last call, if there have been any.
+    #[inline]
+    pub fn take_recoveries(&mut self) -> Option<Recoveries> {
+        self.recoveries.take()
     }
 
     /// A CNP has come, or a read response with a congestion mark.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use verbs::Operation;
 use wire::roce::{Aeth, Header, Kind, Nak, Packet, Syndrome};
 
-use super::{Delivery, Failure, Requester, unwrap_psn};
+use super::{Delivery, Failure, Requester, Stall, unwrap_psn};
 
 const RNR_FOR_EVER: u8 = 7;
 
@@ -29,7 +29,7 @@ impl Requester {
         if self.failure.is_some() || header.service != self.config.route.service {
             return None;
         } else if header.solicited && header.aeth.syndrome() == Syndrome::Rnr(LONGEST_RNR_TIMER) {
-            (self.acknowledged < self.sent).then(|| self.pause_until(now + STOPPED_WAIT));
+            (self.acknowledged < self.sent).then(|| self.pause_until(now + STOPPED_WAIT, Stall::Stopped));
             return None;
         } else if !(self.acknowledged..self.sent).contains(&sequence) {
             return None;
@@ -49,7 +49,7 @@ impl Requester {
         if !self.acknowledge_requests(now, sequence + u64::from(syndrome == Syndrome::Ack)) {
             if self.gap_detected_at.is_none() {
                 self.gap_detected_at = Some(sequence);
-                self.go_back();
+                self.go_back_for_response();
             }
             return;
         }
@@ -65,6 +65,11 @@ impl Requester {
         }
     }
 
+    fn go_back_for_response(&mut self) {
+        self.recoveries.get_or_insert_default().implied_naks += 1;
+        self.go_back();
+    }
+
     fn wait_for_receive(&mut self, now: Instant, timer: u8) {
         if self.config.rnr_retry != RNR_FOR_EVER {
             if self.rnr_retries >= self.config.rnr_retry {
@@ -72,11 +77,12 @@ impl Requester {
             }
             self.rnr_retries += 1;
         }
-        self.pause_until(now + wire::rnr_delay(timer));
+        self.pause_until(now + wire::rnr_delay(timer), Stall::NoReceive);
     }
 
     /// The responder drops everything after an RNR NAK, so the window shrinks as for a loss.
-    fn pause_until(&mut self, until: Instant) {
+    fn pause_until(&mut self, until: Instant, reason: Stall) {
+        self.paused_for = Some(reason);
         (self.retries, self.rnr_until, self.account.paid) = (0, Some(until), self.acknowledged);
         self.timers.stop();
         self.window.shrink(self.acknowledged, self.sent);
@@ -88,7 +94,7 @@ impl Requester {
             // Responses arrive in PSN order. If the PSN steps back, this answers our retransmission and its first
             // response was lost again, so retransmit once more.
             if self.gap_detected_at.is_none_or(|earlier| sequence <= earlier) {
-                self.go_back();
+                self.go_back_for_response();
             }
             self.gap_detected_at = Some(sequence);
             return None;
@@ -133,6 +139,7 @@ impl Requester {
         self.account.delivered = self.account.delivered.saturating_add((to - self.acknowledged) as u32);
         (self.acknowledged, self.next, self.account.paid) = (to, self.next.max(to), self.account.paid.max(to));
         (self.retries, self.rnr_retries, self.rnr_until, self.gap_detected_at) = (0, 0, None, None);
+        self.paused_for = None;
         self.timers.progressed(now, to);
         if to == self.account.paid {
             self.timers.stop();

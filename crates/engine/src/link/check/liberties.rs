@@ -16,7 +16,11 @@ pub struct Liberties {
     /// The part of a send that lands some time before the rest.
     early_part: Option<Delivery>,
     /// Its payload from before the request ahead of it had run.
-    early_payload: Option<Vec<u8>>,
+    pub early_payload: Option<Vec<u8>>,
+    /// If it is a write into a region with relaxed ordering, later bytes may land before its own.
+    pub is_relaxed: bool,
+    /// How many bytes at its end have landed ahead of the rest.
+    pub landed: usize,
     /// Present once it has run out of turn.
     pub outcome: Option<Result<u32, Failure>>,
 }
@@ -34,6 +38,8 @@ impl Liberties {
             overlaps,
             early_part: (is_torn && length != 0 && matches!(operation, Operation::Send(_))).then_some(early_part),
             early_payload: None,
+            is_relaxed: rng.bool(),
+            landed: 0,
             outcome: None,
         }
     }
@@ -50,6 +56,9 @@ impl Check {
     ) -> Result<Status, Failure> {
         let early_payload = self.posted[0].liberties.early_payload.clone();
         let payload = early_payload.as_deref().map_or(payload, Payload::Inline);
+        if let Some(status) = self.submit_relaxed(queue, request, payload, attempt)? {
+            return Ok(status);
+        }
         // Tearing a message holds up those behind it, so a stream is spared.
         let may_tear = queue.qp.transport == Transport::Rc && queue.backlog.len() == 1;
         if let Some(delivery) = self.posted[0].liberties.early_part.filter(|_| may_tear) {
@@ -71,7 +80,7 @@ impl Check {
         self.inner.submit(queue, request, payload, attempt)
     }
 
-    fn defer_first(&mut self) -> Status {
+    pub(super) fn defer_first(&mut self) -> Status {
         self.posted[0].due = Instant::now() + DEFERRAL;
         Status::Blocked(Blocked::Until(self.posted[0].due))
     }

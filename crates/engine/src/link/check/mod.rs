@@ -1,24 +1,31 @@
 //! The wrapper for `--check`. It holds each request back for a moment, as a card may, and looks for what the program did
-//! to it meanwhile. `overlaps` compares it with the others in flight, and `liberties` runs it in an order that cards allow.
+//! to it meanwhile. `overlaps` compares it with the others in flight, and `liberties` and `relaxed` run it in an order that
+//! cards allow.
 
 mod auditor;
 mod liberties;
 mod overlaps;
+mod relaxed;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub use auditor::Auditor;
 use crc_fast::{CrcAlgorithm, Digest};
 use liberties::Liberties;
 use overlaps::InFlight;
+use shm::process_of;
 use sys::Unpoisoned;
-use verbs::{Failure, KeyFault, NakReason, Payload, SendFlags, SendRequest};
+use verbs::{Failure, KeyFault, NakReason, Payload, Reach, SendFlags, SendRequest, Transport};
 use wire::{Lkey, Qpn};
 
 use super::{Attempt, Blocked, Event, Link, Locked, Notice, QpInfo, Queued, Status};
 use crate::check::{Kind, Site, find};
+use crate::process::Peer;
+use crate::responder::Responder;
+use crate::settings::LinkKind;
 
 /// The card takes from once to twice this long to come to a request, so queue pairs run in any order.
 const DEFERRAL: Duration = Duration::from_micros(500);
@@ -59,6 +66,33 @@ enum Contents {
 fn describe(qp: &QpInfo, queued: &Queued) -> String {
     let (name, id) = (queued.request.operation.name(), queued.request.id);
     format!("the {name} ({} B, wr_id {id}) of QP {}", queued.payload().length(), qp.qpn)
+}
+
+/// The process of an RC queue pair's peer, if that is on this host and shows its tables there.
+fn neighbour(Locked { qp, attributes, .. }: &Locked<'_>) -> Option<Arc<Peer>> {
+    let is_here = attributes.address.reach == Reach::ThisHost && qp.process.settings.link != LinkKind::Iwarp;
+    (is_here && qp.transport == Transport::Rc).then(|| qp.process.peer(process_of(attributes.peer))).flatten()
+}
+
+/// On one host each read ends before the next begins, so the responder never sees how many a card would have sent it.
+fn check_reads_in_flight(queue @ Locked { qp, attributes, backlog }: &Locked<'_>, site: &Site) {
+    let mut reads = 0;
+    for Queued { request, .. } in (0..backlog.len()).rev().map(|index| &backlog[index]) {
+        reads += u8::from(request.operation.fills_local_memory());
+        if reads >= attributes.initiator_depth || request.flags.contains(SendFlags::FENCE) {
+            break;
+        }
+    }
+    let Some(peer) = (reads > 1).then(|| neighbour(queue)).flatten() else { return };
+    let responder = Responder::new(&peer, attributes.peer).filter(|it| it.admit(qp.transport).is_ok());
+    if let Some(most) = responder.map(|it| it.record.responder_resources.load(Relaxed)).filter(|&most| reads > most) {
+        let what = format!(
+            "QP {} has {reads} reads and atomics in flight, but its peer, QP {}, has a max_dest_rd_atomic of {most}: lower \
+             max_rd_atomic from {} to that",
+            qp.qpn, attributes.peer, attributes.initiator_depth
+        );
+        find(Kind::TooManyReads, qp.qpn.get().into(), what, &[(POSTED, site)]);
+    }
 }
 
 /// Reads through the kernel, as the memory may be gone.
@@ -136,6 +170,9 @@ impl Check {
         if self.unsignalled == 0 && !self.auditor.signalled_depths.locked().contains_key(&qp.qpn) {
             self.auditor.signalled_depths.locked().insert(qp.qpn, qp.capacity.send_wr.div_ceil(run));
             qp.send_cq.iter().for_each(|cq| self.auditor.check_size(cq, &site));
+        }
+        if queued.request.operation.fills_local_memory() {
+            check_reads_in_flight(queue, &site);
         }
         self.count = self.count.wrapping_add(1);
         let request = InFlight::new(queue, queued, self.count, &site);

@@ -168,20 +168,25 @@ impl Connection {
         let length = qp.gather(&request.operation, payload)?.length;
         self.failure.map_or(Ok(()), Err)?;
         self.stream.post(target::work(qp, request, length), sink_of(qp, request.operation, payload)?);
-        let is_held = !self.stream.may_send() && self.made.negotiated.ready_to_receive.is_none();
-        if is_held && !std::mem::replace(&mut self.has_explained_wait, true) {
-            report(
-                "iWARP",
-                format_args!(
-                    "QP {} waits to {}: on iWARP the active side sends first, unless ready-to-receive was negotiated, \
-                     and {} did not ask for that",
-                    qp.qpn,
-                    request.operation.name(),
-                    self.made.peer
-                ),
-            );
+        if let Some(reason) = self.hold().filter(|_| !std::mem::replace(&mut self.has_explained_wait, true)) {
+            report("iWARP", format_args!("QP {} waits to {}: {reason}", qp.qpn, request.operation.name()));
         }
         Ok(Status::Pending)
+    }
+
+    /// Why it may not send yet, if only the peer's program can change that.
+    fn hold(&self) -> Option<String> {
+        (!self.stream.may_send() && self.made.negotiated.ready_to_receive.is_none()).then(|| {
+            format!(
+                "on iWARP the active side sends first, unless ready-to-receive was negotiated, and {} did not ask for that",
+                self.made.peer
+            )
+        })
+    }
+
+    pub fn describe_wait(&self) -> Option<String> {
+        let is_full = || self.awaits_room.then(|| format!("{} reads no faster, so the socket is full", self.made.peer));
+        self.hold().or_else(is_full).filter(|_| self.pending() != 0)
     }
 
     #[inline]

@@ -18,13 +18,14 @@ use wire::{Psn, Qpn};
 
 use super::ack_delay::{AckDelay, Hold};
 use super::batch::{Batch, Path};
+use super::counts::{count_recoveries, count_unexpected};
 use super::far_end::FarEnd;
 use super::{Discard, Endpoint, Incoming};
 use crate::error::Result;
 use crate::link::burst::Burst;
 use crate::link::shm::Forwarding;
 use crate::link::target::{self, Target};
-use crate::link::{Event, Locked, QpInfo, Queued, Status, Trigger};
+use crate::link::{Blocked, Event, Locked, QpInfo, Queued, Status, Trigger};
 use crate::process::Gather;
 use crate::responder::Claimed;
 
@@ -105,7 +106,7 @@ impl Connection {
                 responder: Responder::new(ResponderConfig { route, rq_psn, min_rnr_timer, max_dest_rd_atomic }),
             },
         };
-        let path = endpoint.path(&attributes.address, attributes.peer, service != Service::Uc)?;
+        let path = endpoint.path(&attributes.address, attributes.peer, service)?;
         owed_ack(qp).connect((path.outlet.socket.address.ip(), path.to.ip()), &route, rq_psn);
         Ok(Self {
             burst: Burst::default(),
@@ -174,7 +175,15 @@ impl Connection {
         payload: Payload<'_>,
     ) -> Result<Status, Failure> {
         let (qp, _hazard) = (queue.qp, queue.qp.process.own_hazard(0));
-        let local = qp.gather(&request.operation, payload)?;
+        // What follows a request that is bound to fail must not run.
+        if self.local_failure.is_some() && self.pending != 0 {
+            return Ok(Status::Blocked(Blocked::Fenced));
+        }
+        let mut local = Gather::default();
+        qp.gather_to_send(&mut local, &request.operation, payload)?;
+        if let Some((lkey, fault)) = local.sink_fault {
+            self.local_failure = Some(Failure::Key(lkey, fault));
+        }
         Failure::check_port_mtu(local.length, self.route.mtu, self.path.port.mtu())?;
         let work = target::work(qp, request, local.length);
         let status = match &mut self.machines {
@@ -220,7 +229,7 @@ impl Connection {
             return Err(Discard::Service);
         }
         if incoming.fields.met_congestion() {
-            self.handle_congestion_mark(packet.header.opcode.kind(), now);
+            self.handle_congestion_mark(qp, packet.header.opcode.kind(), now);
         }
         if packet.header.opcode.kind().is_response() {
             self.handle_response(queue, packet, now);
@@ -242,6 +251,9 @@ impl Connection {
         }
         let reason = match &mut self.machines {
             Machines::Reliable { responder, .. } => {
+                if packet.header.psn != responder.expected_psn() {
+                    count_unexpected(qp, packet.header.psn, responder.expected_psn());
+                }
                 target.owed_ack = Some((owed_ack(qp), packet.header.psn, responder.msn().wrapping_add(1)));
                 let outcome = responder.handle_request(packet, &mut target);
                 owed_ack(qp).set(Psn::new(responder.expected_psn().get().wrapping_sub(1)), responder.msn());
@@ -276,23 +288,27 @@ impl Connection {
     }
 
     #[cold]
-    fn handle_congestion_mark(&mut self, kind: Kind, now: Instant) {
+    fn handle_congestion_mark(&mut self, qp: &QpInfo, kind: Kind, now: Instant) {
+        qp.counters.np_ecn_marked_roce_packets.add(1);
         if kind == Kind::ReadResponse {
             // Our own window paces these.
-            self.handle_cnp(self.path.to.ip());
+            self.requester().into_iter().for_each(Requester::handle_congestion);
         }
         if kind != Kind::Ack && self.cnp_sent_at.is_none_or(|then| now - then >= CNP_INTERVAL) {
             self.cnp_sent_at = Some(now);
             self.path.send_cnp(self.route.peer);
+            qp.counters.np_cnp_sent.add(1);
         }
     }
 
-    pub(super) fn handle_cnp(&mut self, from: IpAddr) {
-        if self.is_peer(from)
-            && let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines
-        {
-            requester.handle_congestion();
-        }
+    fn requester(&mut self) -> Option<&mut Requester> {
+        if let Machines::Reliable { requester, .. } = &mut self.machines { requester.as_mut() } else { None }
+    }
+
+    pub(super) fn handle_cnp(&mut self, qp: &QpInfo, from: IpAddr) {
+        let is_from_peer = self.is_peer(from);
+        let handled = self.requester().filter(|_| is_from_peer).map(Requester::handle_congestion);
+        if handled.is_some() { &qp.counters.rp_cnp_handled } else { &qp.counters.rp_cnp_ignored }.add(1);
     }
 
     #[inline]
@@ -300,7 +316,11 @@ impl Connection {
         let Machines::Reliable { requester: Some(requester), .. } = &mut self.machines else { return };
         match (packet.header.opcode.kind(), packet.header.aeth.syndrome()) {
             (Kind::Ack, Syndrome::Ack) => self.peer_expects = Some(packet.header.psn.plus(1)),
-            (Kind::Ack, Syndrome::Nak(Nak::Sequence)) => self.peer_expects = Some(packet.header.psn),
+            (Kind::Ack, Syndrome::Nak(Nak::Sequence)) => {
+                self.peer_expects = Some(packet.header.psn);
+                qp.counters.packet_seq_err.add(1);
+            }
+            (Kind::Ack, Syndrome::Rnr(_)) => qp.counters.rnr_nak_retry_err.add(1),
             _ => {}
         }
         let original;
@@ -379,6 +399,7 @@ impl Connection {
     /// Sends all that may go now. Returns how long an ACK waits for a reply to carry it, if one does.
     fn transmit(&mut self, &Locked { qp, backlog, .. }: &Locked<'_>, now: Instant) -> Result<Option<Hold>, NakReason> {
         let Machines::Reliable { requester, responder } = &mut self.machines else { return Ok(None) };
+        count_recoveries(qp, requester);
         let mut batch = Batch::new(&self.path);
         let mut refused = None;
         while let Some(srq) = responder.response_srq() {
@@ -456,22 +477,29 @@ impl Connection {
             (rc::Failure::Local(_), Some(failure)) => failure,
             (rc::Failure::RnrRetryExceeded { retries }, _) => Failure::NoReceive(far_end.party(), retries),
             (rc::Failure::RetryExceeded { .. }, _) => {
-                let packets = |queued: &Queued| self.route.mtu.packets(queued.payload().length() as u32);
-                let since = queue.backlog.iter().take(self.pending + 1).map(packets).fold(0, u32::wrapping_add);
-                let sent = Psn::new(queue.attributes.send_psn.get().wrapping_sub(since));
-                let never_sent = peer_expects.filter(|&expected| !requester.has_sent(expected));
-                Failure::NoAnswer(
-                    peer,
-                    never_sent.map_or_else(|| far_end.no_response(), |expected| NoResponse::Psn { sent, expected }),
-                )
+                Failure::NoAnswer(peer, far_end.silence(queue, self.pending + 1, requester, peer_expects))
             }
             (other, _) => far_end.refusal(other.status()),
         }))
     }
 
+    /// Why its oldest request makes no progress, if it makes none.
+    pub fn describe_wait(&self, queue: &Locked<'_>) -> Option<String> {
+        let Machines::Reliable { requester: Some(requester), .. } = &self.machines else { return None };
+        let reason = match requester.stall(Instant::now())? {
+            rc::Stall::NoReceive => NoResponse::NoReceive,
+            rc::Stall::Stopped => NoResponse::StoppedOnItsHost,
+            rc::Stall::NoAnswer => {
+                FarEnd::of(&self.path, self.route.peer).silence(queue, self.pending, requester, self.peer_expects)
+            }
+        };
+        Some(format!("QP {} {reason}", self.route.peer))
+    }
+
     /// For a queue pair that fails or is reset: acknowledges what it has taken, and gives up what is under way.
     pub fn abandon(&mut self, qp: &QpInfo) {
         if let Machines::Reliable { requester, responder } = &mut self.machines {
+            count_recoveries(qp, requester);
             (*requester, self.pending) = (None, 0);
             if let Some(ack) = responder.poll_ack() {
                 let Ok(()) = Batch::new(&self.path).push::<Infallible>(&ack, 0, |_| Ok(()));

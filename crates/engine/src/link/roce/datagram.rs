@@ -38,7 +38,9 @@ pub fn send_datagram(
     local: &Gather<'_>,
 ) -> Result<(), Failure> {
     let report_loss = |error: &_| report("dropped", format_args!("a datagram of QP {} was lost: {error}", qp.qpn));
-    let Ok(path) = endpoint.path(address, header.destination, false).inspect_err(report_loss) else { return Ok(()) };
+    let Ok(path) = endpoint.path(address, header.destination, Service::Ud).inspect_err(report_loss) else {
+        return Ok(());
+    };
     Batch::new(&path).push(header, local.length as usize, |payload| {
         local.copy_part(&qp.process, 0, Direction::FromPeer, Span::sink(payload))
     })?;
@@ -54,12 +56,14 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
         return Err(Discard::Service);
     }
     local.responder.check_qkey(header.deth.qkey.get())?;
-    if local.claim() != Ok(true) {
+    let length = (GRH_LENGTH + payload.len()) as u32;
+    if !local.claim_for(length).map_err(Discard::Refused)? {
         return Err(Discard::NoReceive);
     }
     let mut address = Address::between(incoming.from.into(), incoming.to.into());
     address.attributes.traffic_class = incoming.fields.traffic_class;
     address.attributes.flow_label = incoming.fields.flow_label;
+    address.attributes.hop_limit = incoming.fields.hop_limit.unwrap_or(address.attributes.hop_limit);
     let grh = address.grh(payload.len());
     let extra = if header.opcode.trailer() == Trailer::Immediate {
         ImmOrInvalidate::Immediate(header.trailer.get().to_be())
@@ -71,9 +75,9 @@ pub(super) fn receive_datagram(qp: &QpInfo, incoming: &Incoming<'_>) -> Result<(
         solicited: header.solicited,
         routing: CompletionFlags::GRH,
         service_level: address.level_in_completion(),
-        ..Message::new(Qpn::new(header.deth.source.get()), (GRH_LENGTH + payload.len()) as u32)
+        ..Message::new(Qpn::new(header.deth.source.get()), length)
     };
-    let placed = local.check_room((GRH_LENGTH + payload.len()) as u32).and_then(|()| {
+    let placed = local.check_room(length).and_then(|()| {
         local.place(0, Span::source(&grh)).and_then(|()| local.place(GRH_LENGTH as u32, Span::source(payload)))
     });
     if let Err(reason) = placed.and_then(|()| local.finish(&message, || ())) {

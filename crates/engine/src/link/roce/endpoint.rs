@@ -11,7 +11,7 @@ use sys::udp::{self, DatagramInfo, IpFields, ReceiveBatch};
 use sys::{Backoff, Lock, ParentOnly};
 use verbs::limits::PKEY;
 use verbs::{Address, NakReason, NoResponse};
-use wire::roce::{Flow, Kind, Packet, ParseError, UDP_PORT, cnp};
+use wire::roce::{Flow, Kind, Packet, ParseError, Service, UDP_PORT, cnp};
 use wire::{Gid, Qpn};
 
 use super::datagram::receive_datagram;
@@ -19,7 +19,7 @@ use super::outlets::{Outlet, Outlets};
 use super::{Connection, Path};
 use crate::error::{Error, Result};
 use crate::link::capture::packets;
-use crate::link::{Link, Links, Owner, Owners};
+use crate::link::{Link, Links, Owner, Owners, QpInfo};
 use crate::poll_owner::{PollOwner, Source};
 use crate::process::Process;
 use crate::report::report;
@@ -107,11 +107,15 @@ impl Endpoint {
             dispatches: AtomicU64::new(0),
         });
         links.poll_owner.start(endpoint.clone())?;
-        endpoint.join_groups();
+        endpoint.prepare_socket();
         Ok(endpoint)
     }
 
-    fn join_groups(&self) {
+    /// The socket may have been another process's.
+    fn prepare_socket(&self) {
+        if let Some(socket) = self.socket.lock().clone() {
+            udp::set_hop_limits_shown(&*socket, self.process.settings.limits.is_mlx5);
+        }
         self.process.arena.attachments().for_each(|(group, _)| self.set_membership(group, true));
     }
 
@@ -120,11 +124,11 @@ impl Endpoint {
     }
 
     /// Runs `action` on a queue pair's connection, if it still has one.
-    fn with_connection(&self, qpn: Qpn, mut action: impl FnMut(&mut Connection)) {
+    fn with_connection(&self, qpn: Qpn, mut action: impl FnMut(&mut Connection, &QpInfo)) {
         let Some(owner) = self.owner(qpn) else { return };
-        owner.with_link(&mut |link, _| {
+        owner.with_link(&mut |link, queue| {
             if let Link::Roce(connection) = link.innermost() {
-                action(connection);
+                action(connection, queue.qp);
             }
         });
     }
@@ -143,11 +147,17 @@ impl Endpoint {
         self.poll_owner.wake();
     }
 
-    /// Only a transport that slows down for a CNP may say that it `is_ecn_capable`.
-    pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn, is_ecn_capable: bool) -> Result<Path> {
+    pub(super) fn path(self: &Arc<Self>, address: &Address, to: Qpn, service: Service) -> Result<Path> {
         let port = self.process.port(address.attributes.port).clone();
         let ((source, interface), destination) = (port.source_for_wire(address), address.attributes.destination.ip());
-        let fields = IpFields::new(address.attributes.traffic_class, address.attributes.flow_label, is_ecn_capable);
+        // Only a transport that slows down for a CNP may ask for congestion marks.
+        let is_ecn_capable = matches!(service, Service::Rc | Service::Xrc);
+        // Linux replaces the program's hop limit with the route's, but a ConnectX makes its address handles without Linux.
+        let keeps_hops = service == Service::Ud && self.process.settings.limits.is_mlx5;
+        let fields = IpFields {
+            hop_limit: Some(address.attributes.hop_limit).filter(|&hops| keeps_hops && hops != 0),
+            ..IpFields::new(address.attributes.traffic_class, address.attributes.flow_label, is_ecn_capable)
+        };
         let is_own = |ip: IpAddr| self.process.is_local(ip.into());
         let outlet = self.outlets.lock().find((source, interface), (destination, process_of(to)), is_own);
         let outlet = outlet.map_err(|error| Error::Source(source.into(), error))?;
@@ -194,7 +204,7 @@ impl Endpoint {
     fn release_delayed_acks(&self) {
         if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
             std::iter::from_fn(|| self.delayed_acks.lock().pop())
-                .for_each(|qpn| self.with_connection(qpn, Connection::release_ack));
+                .for_each(|qpn| self.with_connection(qpn, |connection, _| connection.release_ack()));
         }
     }
 
@@ -209,7 +219,7 @@ impl Endpoint {
         let crowded = std::mem::take(&mut *self.crowded.lock());
         for outlet in crowded {
             std::iter::from_fn(|| outlet.budget.lock().next_turn())
-                .for_each(|qpn| self.with_connection(qpn, Connection::take_turn));
+                .for_each(|qpn| self.with_connection(qpn, |connection, _| connection.take_turn()));
             if outlet.budget.lock().has_waiting() {
                 self.note_crowded(&outlet);
             }
@@ -221,7 +231,7 @@ impl Endpoint {
         let Some(now) = (soonest != NEVER).then(Instant::now).filter(|&now| soonest <= self.nanos(now)) else { return };
         self.soonest.store(NEVER, SeqCst);
         let timed = std::mem::take(&mut *self.timed.lock());
-        timed.into_iter().for_each(|qpn| self.with_connection(qpn, |connection| connection.handle_timer(now)));
+        timed.into_iter().for_each(|qpn| self.with_connection(qpn, |connection, _| connection.handle_timer(now)));
     }
 
     #[inline]
@@ -264,7 +274,7 @@ impl Endpoint {
             let flow = || Flow { source: arrived.from, destination: SocketAddr::new(arrived.to, UDP_PORT) };
             if let Some(qpn) = cnp::parse(datagram).filter(|_| arrived.is_merged() || flow().verify(datagram).is_some())
             {
-                self.with_connection(qpn, |connection| connection.handle_cnp(arrived.from.ip()));
+                self.with_connection(qpn, |connection, qp| connection.handle_cnp(qp, arrived.from.ip()));
             }
         }
     }
@@ -340,7 +350,7 @@ impl Source for Endpoint {
         if self.socket.lock().is_none() {
             *self.socket.lock() =
                 Some(Arc::new(self.process.agent().ok()?.borrow_port(self.process.settings.address).ok()?));
-            self.join_groups();
+            self.prepare_socket();
         }
         Some(self.socket.lock().clone()?)
     }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use proto::rc::Requester;
 use shm::{Signals, process_of, slot_of};
 use verbs::{Failure, NoResponse, RemoteQp};
-use wire::{Qpn, WcStatus};
+use wire::{Psn, Qpn, WcStatus};
 
 use super::batch::Path;
+use crate::link::{Locked, Queued};
 use crate::process::Peer;
 use crate::responder::Responder;
 
@@ -27,7 +29,22 @@ impl<'a> FarEnd<'a> {
         RemoteQp { qpn: self.qpn, pid: self.neighbour.as_ref().map(|peer| peer.pid) }
     }
 
-    pub fn no_response(&self) -> NoResponse {
+    /// Why it does not answer the backlog's first `pending` requests. `expected` is the PSN that it has last asked for.
+    pub fn silence(
+        &self,
+        queue: &Locked<'_>,
+        pending: usize,
+        requester: &Requester,
+        expected: Option<Psn>,
+    ) -> NoResponse {
+        let packets = |queued: &Queued| queue.attributes.mtu.packets(queued.payload().length() as u32);
+        let since = queue.backlog.iter().take(pending).map(packets).fold(0, u32::wrapping_add);
+        let sent = Psn::new(queue.attributes.send_psn.get().wrapping_sub(since));
+        let never_sent = expected.filter(|&expected| !requester.has_sent(expected));
+        never_sent.map_or_else(|| self.no_response(), |expected| NoResponse::Psn { sent, expected })
+    }
+
+    fn no_response(&self) -> NoResponse {
         let own = &self.path.endpoint.process.own;
         let is_down =
             |peer: &&Arc<Peer>| Responder::new(peer, self.qpn).is_some_and(|responder| responder.is_port_down());

@@ -4,6 +4,7 @@
 mod ack_delay;
 mod batch;
 mod connection;
+mod counts;
 mod datagram;
 mod endpoint;
 mod far_end;

@@ -8,8 +8,8 @@ use shm::{KeyScope, process_of, slot_of};
 use sys::{Direction, Part, Span};
 use verbs::limits::MAX_QP;
 use verbs::{
-    Address, CompletionFlags, Destination, Failure, GRH_LENGTH, NoResponse, Operation, Payload, Reach, RemoteQp,
-    SendFlags, SendRequest, Transport,
+    Access, Address, CompletionFlags, Destination, Failure, GRH_LENGTH, NoResponse, Operation, Payload, Reach,
+    RemoteQp, SendFlags, SendRequest, Transport,
 };
 use wire::Qpn;
 
@@ -109,7 +109,10 @@ impl Transfer<'_> {
                 let newly_awaited = host.zip(queue).is_some_and(|(host, queue)| self.await_receive(host, queue));
                 return Ok(Some(Blocked::NoReceive { timer, pid, newly_awaited }));
             }
-            Unserved::NoReceive => self.report_loss(to, NoResponse::NoReceive),
+            Unserved::NoReceive => {
+                self.qp.counters.out_of_buffer.add(1);
+                self.report_loss(to, NoResponse::NoReceive);
+            }
             Unserved::Refused(reason) if reliable => {
                 return Err(Failure::Refused(RemoteQp { qpn: to, pid: peer.map(|peer| peer.pid) }, reason));
             }
@@ -162,7 +165,9 @@ impl Transfer<'_> {
         mapped: &mut Option<Arc<Mapped>>,
     ) -> Result<Way, Unserved> {
         let (&Self { qp, request: SendRequest { operation, .. }, local, attempt }, mut word) = (self, [0; 8]);
-        if let Operation::AtomicWrite(_) = operation {
+        if let (&Operation::Read(remote), Some(_)) = (operation, local.sink_fault) {
+            return Ok(responder.open(remote, local.length, Access::REMOTE_READ).map(|_| Way::Other)?);
+        } else if let Operation::AtomicWrite(_) = operation {
             local.copy_part(&qp.process, 0, Direction::FromPeer, Span::sink(&mut word)).map_err(Unserved::Failed)?;
         }
         let request =
@@ -245,7 +250,7 @@ impl ShmLink {
                 }
             }
             (self.offset, self.was_returned, queue.attributes.send_psn) = (0, false, psn.plus(packets));
-            Ok(Status::Done(length))
+            local.sink_fault.map_or(Ok(Status::Done(length)), |(lkey, fault)| Err(Failure::Key(lkey, fault)))
         })
     }
 

@@ -159,7 +159,7 @@ impl ShmLink {
             self.is_behind_answer && self.pending != 0 && (!is_answered || request.flags.contains(SendFlags::FENCE));
         let suits_kernel =
             local.on_demand.is_some() && total > LONGEST_BY_KERNEL && !local.kind.intersects(Access::STAGED);
-        if is_fenced || suits_kernel && urge == Urge::Preferred {
+        if is_fenced || (suits_kernel || is_answered && local.sink_fault.is_some()) && urge == Urge::Preferred {
             return Ok(None);
         }
         let (mut entry, psn) = (entry_of(queue, request, total, urge), queue.attributes.send_psn);

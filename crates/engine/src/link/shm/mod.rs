@@ -81,7 +81,7 @@ fn with_bytes<T>(
         grh = address.grh(payload.length().min(Mtu::Bytes4096.bytes().into()) as usize);
         local.push(Span::source(&grh));
     }
-    qp.gather_into(&mut local, &request.operation, payload)?;
+    qp.gather_to_send(&mut local, &request.operation, payload)?;
     action(&local)
 }
 
@@ -134,6 +134,12 @@ impl ShmLink {
     #[inline(always)]
     pub fn pending(&self) -> usize {
         self.pending
+    }
+
+    /// A request stays in the ring for long only if the one process that can serve it is stopped.
+    pub fn describe_wait(&self, queue: &Locked<'_>) -> Option<String> {
+        let pid = self.member.as_ref().filter(|_| self.pending != 0)?.pair.peer.pid;
+        sys::is_stopped(pid).then(|| format!("QP {} {}", queue.attributes.peer, verbs::NoResponse::Stopped(pid)))
     }
 
     #[inline(always)]
