@@ -66,6 +66,7 @@ KNOWN_IN_VERBS = [
     Difference("receive in RESET", "RESET receive", "post: ok", "post: EINVAL", "post"),
     Difference("region under a window", "deregister_under_window", "deregister: EBUSY", "deregister: EINVAL"),
     Difference("attribute out of range", "rd_atomic=255|path_mtu=0|pkey_index=999|retry_cnt=8", "EINVAL", "ok"),
+    Difference("page of an empty region", "length=0", "register: ok", "EFAULT", "register free_its_pd deregister"),
     Difference("region that cannot be read", "protection=0", "EFAULT", "", "register free_its_pd deregister"),
     # InfiniBand needs no GRH, and its GID table has one entry.
     Difference("not an Ethernet port", "InfiniBand (create_ah no_grh|query_tables.*empty)", "", "", "*"),

@@ -7,6 +7,7 @@
 #include "rig.h"
 
 #define RUN(script) OK(system("PATH=$PATH:/usr/sbin:/sbin; set -e; " script))
+#define HW_COUNTERS "/sys/class/infiniband/soft0/ports/1/hw_counters/"
 
 enum { IPV6_INDEX = 2, DSCP = 26 << 2, ECT_0 = 2, SEND_ONLY = 0x04, CNP = 0x81 };
 
@@ -204,13 +205,16 @@ CASE(a_congestion_mark_is_answered_with_a_cnp)
     struct end *e = connected_pair(WITH());
     int tap = open_tap();
     send_one(e);
-    if (!initiator)
+    if (!initiator) {
+        RUN("test $(cat " HW_COUNTERS "np_ecn_marked_roce_packets) -gt 0 -a $(cat " HW_COUNTERS "np_cnp_sent) -gt 0");
         return;
+    }
     const uint8_t *bth = next_packet(tap, CNP) + 28;
     EQUAL(bth[4], 0x40);
     EQUAL(bth[5] << 16 | bth[6] << 8 | bth[7], e->self.qpn);
     for (int i = 0; i < 20; i++)
         perform(e, IBV_WR_RDMA_WRITE, 0, e->options.size);
+    RUN("test $(cat " HW_COUNTERS "rp_cnp_handled) -gt 0");
 }
 
 static void kill_the_receiver_of_the_last_message(void)
