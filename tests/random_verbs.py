@@ -63,7 +63,6 @@ KNOWN_IN_VERBS = [
     Difference("misaligned atomic", "misaligned", "REM_INV_REQ_ERR", "post: EINVAL", f"post {WHAT_FOLLOWS}"),
     Difference("datagram that does not fit", "UD short_receive", "", "LOC_QP_OP_ERR", WHAT_FOLLOWS),
     Difference("datagram above the MTU", "UD above_mtu", "LOC_LEN_ERR", "", WHAT_FOLLOWS),
-    Difference("receive in RESET", "RESET receive", "post: ok", "post: EINVAL", "post"),
     Difference("region under a window", "deregister_under_window", "deregister: EBUSY", "deregister: EINVAL"),
     Difference("attribute out of range", "rd_atomic=255|path_mtu=0|pkey_index=999|retry_cnt=8", "EINVAL", "ok"),
     Difference("page of an empty region", "length=0", "register: ok", "EFAULT", "register free_its_pd deregister"),

@@ -99,6 +99,21 @@ CASE(max_qp_wr_counts_blocks)
     CHECK(ibv_create_qp_ex(e->context, &lean));
 }
 
+CASE(a_receive_that_is_posted_in_reset_is_kept)
+{
+    struct end *e = open_end(WITH());
+    struct ibv_recv_wr wr = {.wr_id = 7}, *bad = NULL;
+    EQUAL(ibv_post_recv(e->qp, &wr, &bad), IS_PLAIN ? EINVAL : 0);
+    if (IS_PLAIN) {
+        CHECK(bad == &wr);
+        stderr_names("in RESET: move it to INIT");
+        return;
+    }
+    bring_up(e);
+    perform(e, IBV_WR_SEND, 0, 0);
+    EQUAL(RECEIVED(e, IBV_WC_SUCCESS).wr_id, 7);
+}
+
 CASE(a_bind_leaves_the_windows_key_to_the_program)
 {
     struct end *e = open_end(WITH(.mr_access = FULL_ACCESS | IBV_ACCESS_MW_BIND));

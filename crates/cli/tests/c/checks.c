@@ -36,7 +36,7 @@ CASE(a_correct_program_finds_its_work_deferred)
     close_end(e);
 }
 
-/* These two work on the common cards, and so without `--check`. They get a refusal, and no finding. */
+/* This works on the common cards, and so without `--check`. It gets a refusal, and no finding. */
 CASE(an_lkey_is_no_rkey)
 {
     struct end *e = open_end(WITH());
@@ -45,16 +45,6 @@ CASE(an_lkey_is_no_rkey)
     start(e, IBV_WR_RDMA_WRITE, 0, 8);
     SENT(e, IBV_WC_REM_ACCESS_ERR);
     stderr_names("that key is an lkey");
-    close_end(e);
-}
-
-CASE(a_receive_needs_a_queue_pair_that_has_left_reset)
-{
-    struct end *e = open_end(WITH());
-    struct ibv_recv_wr wr = {0}, *bad = NULL;
-    EQUAL(ibv_post_recv(e->qp, &wr, &bad), EINVAL);
-    CHECK(bad == &wr);
-    stderr_names("move it to INIT");
     close_end(e);
 }
 

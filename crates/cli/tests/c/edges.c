@@ -172,15 +172,6 @@ CASE(an_lkey_serves_as_rkey)
     OK(memcmp(e->buffer, (uint8_t[3000]){0}, 3000));
 }
 
-CASE(a_receive_that_is_posted_in_reset_is_kept)
-{
-    struct end *e = open_end(WITH());
-    receive(e, 64, 8);
-    bring_up(e);
-    perform(e, IBV_WR_SEND, 0, 8);
-    EQUAL(RECEIVED(e, IBV_WC_SUCCESS).wr_id, 64);
-}
-
 CASE(a_region_of_no_bytes_serves_only_requests_for_none)
 {
     struct end *e = with_target();

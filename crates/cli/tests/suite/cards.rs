@@ -29,6 +29,7 @@ cases! {
 fn a_connectx_has_the_ways_of_its_driver() {
     for (link, case) in [
         (Link::OneHost, "max_qp_wr_counts_blocks"),
+        (Link::OneHost, "a_receive_that_is_posted_in_reset_is_kept"),
         (Link::OneHost, "a_bind_leaves_the_windows_key_to_the_program"),
         (Link::Roce, "a_datagram_keeps_its_hop_limit"),
     ] {

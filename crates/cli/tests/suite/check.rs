@@ -69,10 +69,8 @@ fn correct_cases_keep_passing_and_have_no_finding() {
 }
 
 #[test]
-fn what_only_the_common_cards_allow_is_refused() {
-    for case in ["an_lkey_is_no_rkey", "a_receive_needs_a_queue_pair_that_has_left_reset"] {
-        check_case(&Fabric::new().start_case(&["--check"], "checks", case).succeed());
-    }
+fn an_lkey_is_no_rkey() {
+    check_case(&Fabric::new().start_case(&["--check"], "checks", "an_lkey_is_no_rkey").succeed());
 }
 
 #[test]

@@ -30,7 +30,6 @@ cases! {
     a_write_on_ud_is_posted_and_fails_in_its_turn,
     the_lkey_of_a_read_or_atomic_counts_only_once_it_is_answered,
     an_lkey_serves_as_rkey,
-    a_receive_that_is_posted_in_reset_is_kept,
     a_region_of_no_bytes_serves_only_requests_for_none,
     a_window_of_type_2_shows_the_key_that_it_was_bound_with,
     reregistration_tells_bad_input_from_a_refused_command,

@@ -130,8 +130,8 @@ impl QueuePair {
         match (&self.own_receives, self.info.record.state()) {
             (None, _) if self.has_srq() => Err(Error::Rule("the queue pair uses a shared receive queue: post there")),
             (None, _) => Err(Error::WrongTransport { transport: self.transport, action: "take receives" }),
-            // The specification refuses a receive in RESET, but the common cards keep it.
-            (_, state @ (None | Some(QpState::Reset))) if state.is_none() || self.info.keys.auditor.is_some() => {
+            // The specification and rdma-core's tests refuse a receive in RESET, but the driver of a ConnectX does not look.
+            (_, state @ (None | Some(QpState::Reset))) if state.is_none() || !self.limits().is_mlx5 => {
                 Err(Error::NotReady { state: QpState::Reset, needed: QpState::Init })
             }
             (Some(receives), _) => Ok(receives.poster(Some((&self.info.record, self)))),

@@ -174,7 +174,7 @@ impl Model {
     }
 
     fn post_receive(&mut self, qp: usize, receive: &Receive) -> Answer {
-        if receive.list.len() > MAX_SGE {
+        if receive.list.len() > MAX_SGE || (self.qps[qp].state == QpState::Reset && !self.qps[qp].config.uses_srq) {
             return Err(Refused::Invalid);
         }
         if self.receives_of(qp) == DEPTH {
