@@ -58,6 +58,8 @@ pub struct PollOwner {
     thread: Mutex<Option<JoinHandle>>,
     is_stopped: AtomicBool,
     mode: AtomicU8,
+    /// Our thread is in the middle of a turn at the link.
+    has_turn: AtomicBool,
     /// Since the thread last looked.
     polls: AtomicU32,
     active: AtomicBool,
@@ -142,6 +144,10 @@ impl PollOwner {
         if is_polling {
             self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
         }
+        if self.has_turn.load(Relaxed) {
+            // It may have lost this very core, and nobody else can take a turn until it has had that back.
+            std::thread::yield_now();
+        }
         self.polled_at.store(u64::MAX, Relaxed);
         let source = self.link.get().and_then(|(source, _)| source.upgrade());
         if source.is_some_and(|source| sys::with_enough_stack(|| source.serve(false))) {
@@ -183,12 +189,19 @@ impl PollOwner {
         }
     }
 
+    fn take_turn(&self, source: &dyn Source) -> bool {
+        self.has_turn.store(true, Relaxed);
+        let has_arrivals = source.serve(true);
+        self.has_turn.store(false, Relaxed);
+        has_arrivals
+    }
+
     fn run(&self, source: &dyn Source, waker: &EventFd) {
         let (mut decided_at, mut active_at) = (Instant::now(), Instant::now());
         let (mut looks_at_spinning, mut wariness) = (0_u32, Wariness { span: Duration::ZERO, until: decided_at });
         while !self.is_stopped.load(SeqCst) && !waker.is_lost() {
             // A stream is taken without going back to sleep between its batches.
-            if !self.program_polls() && source.serve(true) {
+            if !self.program_polls() && self.take_turn(source) {
                 self.active.store(true, SeqCst);
                 if decided_at.elapsed() < TICK && !self.is_idle() {
                     continue;
@@ -210,7 +223,7 @@ impl PollOwner {
                 }
                 if before == STANDING_BY && !self.program_polls() {
                     self.has_write.store(false, Relaxed);
-                    if source.serve(true) {
+                    if self.take_turn(source) {
                         self.note_activity();
                     }
                     if self.has_write.load(Relaxed) {

@@ -1,6 +1,6 @@
 //! Decides when an ACK waits for the program's reply, so that the two share a system call.
 //!
-//! After a message it waits until the program's next poll at most. After a write, which a program watches for without
+//! After a message it waits until the program goes back to polling. After a write, which a program watches for without
 //! polling, it waits for a fixed time. That also keeps the peer polling for its completion until the reply comes, so the
 //! peer's own thread places the reply, and ours need not win a core from it.
 
@@ -10,6 +10,8 @@ use wire::roce::Opcode;
 
 /// A program that posts this soon after a request has arrived is taken to be answering it.
 const PROMPT_REPLY: Duration = Duration::from_micros(50);
+/// Libraries poll until their queue is empty before they show a message, so polls in so many nanoseconds do not count.
+pub const POLLS_BEFORE_REPLY: u64 = 4000;
 const LONGEST_PAUSE: u32 = 1023;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,6 +14,7 @@ use verbs::{Address, NakReason, NoResponse};
 use wire::roce::{Flow, Kind, Packet, ParseError, Service, UDP_PORT, cnp};
 use wire::{Gid, Qpn};
 
+use super::ack_delay::POLLS_BEFORE_REPLY;
 use super::datagram::receive_datagram;
 use super::outlets::{Outlet, Outlets};
 use super::{Connection, Path};
@@ -82,7 +83,8 @@ pub struct Endpoint {
     soonest: AtomicU64,
     epoch: Instant,
     delayed_acks: Lock<Vec<Qpn>>,
-    has_delayed_acks: AtomicBool,
+    /// When they are to go, by `sys::clock`.
+    acks_due: AtomicU64,
     /// Grows with each batch, and is odd while one is being handled.
     dispatches: AtomicU64,
 }
@@ -103,7 +105,7 @@ impl Endpoint {
             soonest: AtomicU64::new(NEVER),
             epoch: Instant::now(),
             delayed_acks: Lock::default(),
-            has_delayed_acks: AtomicBool::new(false),
+            acks_due: AtomicU64::new(NEVER),
             dispatches: AtomicU64::new(0),
         });
         links.poll_owner.start(endpoint.clone())?;
@@ -198,11 +200,13 @@ impl Endpoint {
 
     pub fn delay_ack(&self, qpn: Qpn) {
         self.delayed_acks.lock().push(qpn);
-        self.has_delayed_acks.store(true, Release);
+        self.acks_due.fetch_min(sys::clock() + POLLS_BEFORE_REPLY, AcqRel);
     }
 
-    fn release_delayed_acks(&self) {
-        if self.has_delayed_acks.load(Acquire) && self.has_delayed_acks.swap(false, AcqRel) {
+    fn release_delayed_acks(&self, is_poll: bool) {
+        let due = self.acks_due.load(Acquire);
+        if due != NEVER && (!is_poll || due <= sys::clock()) {
+            self.acks_due.swap(NEVER, AcqRel);
             std::iter::from_fn(|| self.delayed_acks.lock().pop())
                 .for_each(|qpn| self.with_connection(qpn, |connection, _| connection.release_ack()));
         }
@@ -365,7 +369,7 @@ impl Source for Endpoint {
         let Some(mut batch) = (if wait_for_turn { Some(self.batch.lock()) } else { self.batch.try_lock() }) else {
             return false;
         };
-        self.release_delayed_acks();
+        self.release_delayed_acks(!wait_for_turn);
         let socket = self.socket.lock().clone();
         let received = socket.is_some_and(|socket| batch.fill(socket.unverified()));
         if received {
