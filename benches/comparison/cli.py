@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +34,8 @@ GROUPS = (
     *(sizes.GROUP, connections.GROUP, two_hosts.GROUP, two_hosts.MPI, clusters.GROUP),
     *(subnets.GROUP, scale.GROUP, rust_api.GROUP),
 )
+# Linux shares a CPU evenly between sessions, so beside programs in other sessions an idle loop would take half of it.
+IN_SESSIONS = [group.title for group in (two_hosts.GROUP, two_hosts.MPI, clusters.GROUP, subnets.GROUP)]
 RELEASE_BINARY = Path(__file__).resolve().parents[2] / "target/release/softfabric"
 
 
@@ -87,7 +90,7 @@ def main() -> int:
             if options.plots:
                 require("gnuplot", "gnuplot-nox")
             for group in groups:
-                with launcher.cpus_kept_awake():
+                with nullcontext() if group.title in IN_SESSIONS else launcher.cpus_kept_awake():
                     samples, baseline_samples = take_samples(
                         launcher, baseline, group.rows, options.rounds, options.seconds
                     )

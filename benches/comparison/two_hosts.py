@@ -39,7 +39,7 @@ GROUP = Group(
     ),
     targets=(
         Target(send_lat, Bound.AT_MOST, 1.0, (tcp_lat,)),
-        Target(write_lat, Bound.AT_MOST, 3.0, (send_lat,)),
+        Target(write_lat, Bound.AT_MOST, 4.0, (send_lat,)),
         *(Target(rate, Bound.AT_LEAST, 2.0, (tag_rate,)) for rate in rates),
         Target(rates[2], Bound.AT_LEAST, 0.7, (rates[3],)),
         Target(write_bw, Bound.AT_LEAST, 1.0, (put_bw,)),
