@@ -117,6 +117,8 @@ pub(super) struct Port {
     /// By a manager, and by `fault port-down`.
     pub is_disabled: bool,
     pub is_held_down: bool,
+    /// A fault has removed its device, whose programs hear of that and not of the link.
+    pub is_removed: bool,
     pub is_sm: bool,
     pub allows_fdr10: bool,
     /// Those fields of PortInfo that are only stored.
@@ -156,6 +158,7 @@ impl Port {
             is_pulled: false,
             is_disabled: false,
             is_held_down: false,
+            is_removed: false,
             is_sm: false,
             allows_fdr10: true,
             info,

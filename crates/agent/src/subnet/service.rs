@@ -376,9 +376,9 @@ impl Service {
     fn settle(&mut self, now: Instant) {
         self.router.run(now);
         while !self.router.management.events.is_empty() {
-            std::mem::take(&mut self.router.management.events)
-                .into_iter()
-                .for_each(|(end, event)| self.announce(now, end, event));
+            let mut events = std::mem::take(&mut self.router.management.events);
+            events.retain(|&(end, _)| !self.subnet()[end].is_removed);
+            events.into_iter().for_each(|(end, event)| self.announce(now, end, event));
             self.router.run(now);
         }
         if std::mem::take(&mut self.subnet().has_changed) {
@@ -442,6 +442,7 @@ impl Service {
 
 fn hold_down(subnet: &mut Subnet, node: u32, outage: Outage) {
     for end in subnet.ends(node).take(verbs::limits::MAX_PORTS) {
+        subnet[end].is_removed = outage.is_removed;
         subnet[end].is_held_down = outage.is_removed || outage.is_port_down(end.port);
         subnet.train(end);
     }
