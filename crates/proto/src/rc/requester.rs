@@ -54,12 +54,12 @@ pub enum Stall {
     NoAnswer,
 }
 
-/// How often it has sent packets again though no NAK asked for that.
+/// How often it has sent packets again though no NAK asked for that, up to 255. Take them after each batch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Recoveries {
-    pub timeouts: u32,
+    pub timeouts: u8,
     /// An answer showed that an earlier response was lost.
-    pub implied_naks: u32,
+    pub implied_naks: u8,
 }
 
 /// After any `post` or `handle_*`, drain [`Self::poll_run`] and [`Self::poll_completion`], and see
@@ -229,7 +229,8 @@ impl Requester {
         let (is_ack_due, has_probed) = (self.ack_requested > self.acknowledged, self.timers.has_probed());
         let expiry = self.timers.expire(now, is_ack_due);
         if let Some(Expiry::Timeout) = expiry {
-            self.recoveries.get_or_insert_default().timeouts += 1;
+            let count = &mut self.recoveries.get_or_insert_default().timeouts;
+            *count = count.saturating_add(1);
         }
         match expiry {
             None => {}

@@ -66,7 +66,8 @@ impl Requester {
     }
 
     fn go_back_for_response(&mut self) {
-        self.recoveries.get_or_insert_default().implied_naks += 1;
+        let count = &mut self.recoveries.get_or_insert_default().implied_naks;
+        *count = count.saturating_add(1);
         self.go_back();
     }
 
