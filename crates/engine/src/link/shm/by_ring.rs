@@ -5,7 +5,6 @@ use std::sync::atomic::{Ordering::*, fence};
 use std::time::Duration;
 
 use shm::{Ring, Server as Presence, process_of, slot_of};
-use smallvec::SmallVec;
 use sys::{Direction, LockGuard, clock};
 use verbs::{
     Access, Destination, Failure, ImmOrInvalidate, NoResponse, Operation, Payload, Reach, SendFlags, SendRequest,
@@ -169,6 +168,7 @@ impl ShmLink {
             next_psn,
             is_signalled: qp.is_signalled(request.flags),
             is_forced: urge != Urge::Preferred,
+            sink: if let Payload::Gather(list) = payload { list } else { &[] },
         };
         if terms.is_signalled && qp.send_cq.as_ref().is_some_and(|cq| cq.is_event_driven()) {
             // A target that has not met us could not raise the event.
@@ -187,11 +187,6 @@ impl ShmLink {
         } else if !outbound.is_ticking {
             self.server.watch(process, pair, &mut outbound);
         }
-        if let (Payload::Gather(list), true) = (payload, is_answered)
-            && !std::mem::replace(&mut self.has_sink, true)
-        {
-            outbound.senders[*index].sinks.push_back(SmallVec::from_slice(list));
-        }
         let is_whole = self.offset == 0 && total <= FRAGMENT;
         if !is_whole || !push_fragment(&mut outbound, (process, pair), (&mut entry, terms), (local, 0))? {
             let mut offset = self.offset;
@@ -205,7 +200,7 @@ impl ShmLink {
         if terms.is_signalled || is_answered {
             self.server.is_awaited.store(true, Relaxed);
         }
-        (self.offset, self.is_behind_answer, self.has_sink, self.was_returned) = (0, is_answered, false, false);
+        (self.offset, self.is_behind_answer, self.was_returned) = (0, is_answered, false);
         if let Urge::Droppable(_) = urge {
             return Ok(Some(Status::Done(total)));
         }
@@ -222,7 +217,7 @@ impl ShmLink {
         &self,
         qp: &QpInfo,
         (pair, mut outbound): (&'p Pair, LockGuard<'p, Outbound>),
-        (mut entry, terms): (Entry, Terms),
+        (mut entry, terms): (Entry, Terms<'_>),
         (local, offset): (&Gather<'_>, &mut u32),
     ) -> Result<Relocked<'p>, Failure> {
         loop {
@@ -280,10 +275,6 @@ impl ShmLink {
         if self.pending != 0 {
             return Ok(Some(Blocked::Fenced));
         }
-        if !has_slots {
-            outbound.senders[*index].sinks.clear();
-            self.has_sink = false;
-        }
         drop(outbound);
         self.hear(queue)?;
         Ok(has_slots.then_some(Blocked::Busy))
@@ -304,7 +295,7 @@ impl ShmLink {
             None => {}
             Some(Setback::Returned { psn, offset }) => {
                 (sender.setback, queue.attributes.send_psn) = (None, psn);
-                (self.pending, self.offset, self.was_returned, self.has_sink) = (0, offset, true, false);
+                (self.pending, self.offset, self.was_returned) = (0, offset, true);
             }
             Some(Setback::Failed(failure)) => return Err(failure),
             // Unreliable requests count as lost, though the target may yet serve them.
@@ -347,7 +338,7 @@ impl ShmLink {
     pub(super) fn leave_ring(&mut self, process: &Process) {
         self.hurry(process);
         (self.member, self.checked, self.pending, self.served, self.offset) = (None, None, 0, 0, 0);
-        (self.was_returned, self.has_sink) = (false, false);
+        self.was_returned = false;
     }
 }
 
@@ -356,7 +347,7 @@ impl ShmLink {
 fn push_fragment(
     Outbound { ring, senders, .. }: &mut Outbound,
     (process, pair): (&Process, &Pair),
-    (entry, terms): (&mut Entry, Terms),
+    (entry, terms): (&mut Entry, Terms<'_>),
     (local, offset): (&Gather<'_>, u32),
 ) -> Result<bool, Failure> {
     let Some(ring) = ring else { return Ok(false) };

@@ -57,8 +57,6 @@ pub struct ShmLink {
     offset: u32,
     /// That request has been taken back, so the ring would not do for it.
     was_returned: bool,
-    /// The ring has that request's scatter list, for its answer.
-    has_sink: bool,
     /// The newest request in the ring has an answer.
     is_behind_answer: bool,
     /// The queue pair should poll now.
@@ -110,7 +108,6 @@ impl ShmLink {
             served: 0,
             offset: 0,
             was_returned: false,
-            has_sink: false,
             is_behind_answer: false,
             has_news: false,
             uncounted: Default::default(),

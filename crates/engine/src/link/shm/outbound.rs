@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use shm::{ProcessId, Progress, RING_DATA_BYTES, RING_SLOTS, Ring, RingArea};
+use smallvec::SmallVec;
 use sys::{Direction, Segment, Span};
-use verbs::{Failure, KeyFault, NakReason, Operation};
+use verbs::{Failure, KeyFault, NakReason, Operation, Sge};
 use wire::Psn;
 
 use super::entry::{ANSWER, Entry, FETCHED_WHILE_IDLE, FRAGMENT, Flags, room};
@@ -49,6 +50,8 @@ pub struct OpenRing {
     /// One for each slot from `first` on that has not been seen served.
     pub pieces: Fifo<Piece>,
     pub first: u32,
+    /// The scatter list of each of those that has an answer.
+    pub sinks: Fifo<SmallVec<[Sge; 1]>>,
     /// The part of the data that is in use. Both ends only grow, except that an empty ring starts again.
     data: std::ops::Range<u32>,
     data_bytes: u32,
@@ -102,11 +105,13 @@ impl Piece {
 
 /// What the requester keeps of a request that is no part of its entry.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct Terms<'a> {
     pub sender: usize,
     pub next_psn: Psn,
     pub is_signalled: bool,
     pub is_forced: bool,
+    /// Where its answer goes, if it has one.
+    pub sink: &'a [Sge],
 }
 
 impl Outbound {
@@ -139,6 +144,7 @@ impl Outbound {
             area,
             pieces: Fifo::with_capacity(RING_SLOTS),
             first,
+            sinks: Fifo::default(),
             data: 0..0,
             data_bytes: if index < LARGE_RINGS { RING_DATA_BYTES as u32 } else { SMALL_DATA_BYTES },
             awaited: 0,
@@ -243,7 +249,7 @@ impl OpenRing {
         &mut self,
         (pair, senders): (&Pair, &mut Senders),
         entry: &mut Entry,
-        terms: Terms,
+        terms: Terms<'_>,
         fill: impl FnOnce(Span<'_>) -> Result<(), Failure>,
     ) -> Result<bool, Failure> {
         let (tail, mut data_end, flags, length) = (self.tail(), self.data.end, entry.flags, entry.length);
@@ -274,6 +280,8 @@ impl OpenRing {
         }
         if answer == Answer::None {
             fill(room.split(length as usize).0)?;
+        } else {
+            *self.sinks.add() = SmallVec::from_slice(terms.sink);
         }
         let (offset, Terms { sender, next_psn, is_forced, .. }) = (entry.data.offset, terms);
         let ends_request = offset + length == entry.data.total && !flags.contains(Flags::DROPPABLE);
@@ -330,7 +338,7 @@ impl OpenRing {
     }
 
     #[inline(never)]
-    fn place_answer(&self, process: &Process, senders: &mut Senders, piece: &Piece, position: u32) {
+    fn place_answer(&mut self, process: &Process, senders: &mut Senders, piece: &Piece, position: u32) {
         let (slot, sender) = (self.area.ring.slot(position), &mut senders[piece.sender as usize]);
         let word = slot.payload[ANSWER].load(Relaxed).to_ne_bytes();
         let bytes = match piece.answer {
@@ -338,7 +346,9 @@ impl OpenRing {
             _ => room(&self.area, slot, piece.flags, piece.start, piece.length)
                 .map(|room| room.split(piece.length as usize).0),
         };
-        let (true, Some(list), Some(bytes)) = (sender.takes_answers(), sender.sinks.front(), bytes) else { return };
+        let (Some(list), true, Some(bytes)) = (self.sinks.remove_front(), sender.takes_answers(), bytes) else {
+            return;
+        };
         let _hazard = process.own_hazard(position);
         let mut sink = Ranges::new(&process.own);
         let failure = match sink.scatter(sender.domain, list.iter().copied(), piece.offset, piece.length) {
@@ -346,9 +356,6 @@ impl OpenRing {
             Err(NakReason::ReceiveKey(lkey, fault)) => Some(Failure::Key(lkey, fault)),
             Err(_) => Some(Failure::Key(Default::default(), KeyFault::Unknown)),
         };
-        if piece.ends_request {
-            sender.sinks.pop_front();
-        }
         if let Some(failure) = failure {
             sender.setback = Some(Setback::Failed(failure));
             senders.give_news(piece.sender as usize);

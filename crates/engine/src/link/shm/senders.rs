@@ -1,11 +1,9 @@
 //! The queue pairs that share a ring, and what each has yet to hear of its requests.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-use verbs::{Failure, Sge};
+use verbs::Failure;
 use wire::{Psn, Qpn};
 
 use crate::link::Owner;
@@ -23,8 +21,6 @@ pub struct Sender {
     pub served: u32,
     /// What has become of the request after those, if it has not simply succeeded.
     pub setback: Option<Setback>,
-    /// The scatter lists of its reads and atomics, oldest first.
-    pub sinks: VecDeque<SmallVec<[Sge; 1]>>,
     /// Its next request waits for all of those in the ring.
     pub is_fenced: bool,
     has_news: bool,
@@ -141,7 +137,6 @@ impl Senders {
             let sender = &mut self[index];
             sender.is_watched = std::mem::take(&mut sender.is_active) || sender.slots != 0;
             if !sender.is_watched {
-                sender.sinks.shrink_to(4);
                 self.give_news(index);
             }
             self[index].is_watched

@@ -102,12 +102,12 @@ impl Outbound {
 
     fn return_all(&mut self) {
         let Some(ring) = &mut self.ring else { return };
+        ring.sinks.truncate(0);
         while !ring.pieces.is_empty() {
             let piece = ring.remove_piece(&mut self.senders);
             let sender = &mut self.senders[piece.sender as usize];
             if !piece.is_droppable() && matches!(sender.setback, None | Some(Setback::Stuck(_))) {
                 sender.setback = Some(Setback::Returned { psn: piece.psn, offset: piece.offset });
-                sender.sinks.clear();
                 self.senders.give_news(piece.sender as usize);
             }
         }
