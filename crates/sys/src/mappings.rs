@@ -12,7 +12,7 @@ use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustix::fs::StatFs;
 
-use crate::mapped_files::likely_descriptor;
+use crate::mapped_files::find_sealed;
 use crate::probe::probe_range;
 use crate::{Extent, ParentOnly};
 
@@ -257,10 +257,12 @@ fn inspect(
             if is_shared && write && !is_memfd && is_on_disk(path) {
                 found.on_disk = Some(path.to_owned());
             }
-            let sealed = is_memfd.then(|| find_sealed(file, address.wrapping_sub(origin))).flatten();
+            let sealed = is_memfd.then(|| find_sealed(file)).flatten();
             found.may_shrink |= sealed.is_none();
             let is_whole = address == range.address && area.end >= end;
-            found.backing = sealed.filter(|_| is_whole && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE);
+            let path = sealed.filter(|_| is_whole && area.flags & (SHARED | WRITABLE) == SHARED | WRITABLE);
+            let (FileId { device, inode }, offset) = (file, address.wrapping_sub(origin));
+            found.backing = path.map(|path| Backing { path, device, inode, offset });
         }
         address = area.end;
     }
@@ -276,16 +278,6 @@ pub fn keeps_files_in_memory(system: &StatFs) -> bool {
 fn is_on_disk(file: &Path) -> bool {
     let system = file.parent().and_then(|directory| rustix::fs::statfs(directory).ok());
     system.is_some_and(|system| !keeps_files_in_memory(&system))
-}
-
-/// A memfd, if the descriptor through which it was mapped is still open and it is sealed against shrinking.
-fn find_sealed(file @ FileId { device, inode }: FileId, offset: u64) -> Option<Backing> {
-    let descriptor = likely_descriptor(file);
-    let path = PathBuf::from(format!("/proc/{}/fd/{descriptor}", std::process::id()));
-    rustix::fs::stat(&path).ok().filter(|found| (found.st_dev, found.st_ino) == (device, inode))?;
-    // SAFETY: the call only reads the seals, and fails if the program has closed the descriptor meanwhile.
-    let seals = unsafe { libc::fcntl(descriptor, libc::F_GET_SEALS) };
-    (seals != -1 && seals & libc::F_SEAL_SHRINK != 0).then_some(Backing { path, device, inode, offset })
 }
 
 #[cfg(test)]
