@@ -4,6 +4,8 @@
 //! memory. Steady traffic to an absent target wakes that one's progress thread. Both are bets, and each that is lost
 //! doubles the time until the next.
 
+use sys::clock;
+
 use crate::process::Peer;
 
 /// A ring is opened after this many requests, each within this many nanoseconds of the last. It is closed after a pause
@@ -17,6 +19,8 @@ const BYTES_PER_REQUEST: u32 = 16 << 10;
 /// What a request saves by going through a ring, and what waking a thread that finds no free core costs, in nanoseconds.
 const SAVING: u64 = 1_000;
 const WAKING_COST: u64 = 128_000;
+/// From this length on, a copy by the kernel could outlast the patience of the thread that it woke.
+const OUTLASTS_THREAD: u32 = 256 << 10;
 const PAUSES: (u64, u64) = (100_000, 200_000_000);
 
 #[derive(Default)]
@@ -76,7 +80,7 @@ impl Routing {
     /// The kernel has just carried this many bytes to `host`. Returns whether the ring should have the next request.
     pub fn note_kernel_copy(&mut self, host: &Peer, length: u32, now: u64) -> bool {
         let (gap, weight) = (now - std::mem::replace(&mut self.last_request, now), 1 + length / BYTES_PER_REQUEST);
-        let (is_present, is_soon) = (host.is_present(now), gap < STEADY.1 + u64::from(length / 4));
+        let (mut is_present, is_soon) = (host.is_present(now), gap < STEADY.1 + u64::from(length / 4));
         self.recent = if gap < IDLE { self.recent.saturating_add(weight) } else { weight };
         self.streak = if is_soon && !is_present { self.streak.saturating_add(weight) } else { 0 };
         if now < self.ring.not_before {
@@ -86,6 +90,11 @@ impl Routing {
             // The thread takes a while to wake.
             self.waking.not_before = self.waking.not_before.max(now + PAUSES.0);
             host.ask_to_serve();
+            if length >= OUTLASTS_THREAD {
+                is_present = std::iter::repeat_with(clock)
+                    .take_while(|&later| later < now + WAKING_COST)
+                    .any(|later| host.is_present(later));
+            }
         }
         is_present && self.recent >= REQUESTS_BEFORE_RING
     }
