@@ -22,6 +22,7 @@ use crate::domain::{Device, State};
 use crate::frame::{Extent, Flow, Header, Kind};
 use crate::limits::{MAX_PIECES, MAX_RECEIVES, MAX_TRANSMITS};
 use crate::memory::{Buffer, Slots};
+use crate::region_cache::Held;
 use crate::{Fault, Result};
 
 /// The credits that each end starts with.
@@ -346,20 +347,23 @@ impl Connection {
     }
 
     /// Registers a buffer for one operation.
-    pub fn register_buffer(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<OwnedRegion> {
+    pub fn register_buffer(&mut self, device: &Device, buffer: Buffer, mut access: Access) -> Result<Held> {
         // For a local peer the kernel checks the pages as it copies, so an on-demand region saves checking the mappings
         // here.
         access.set(Access::ON_DEMAND, self.is_local);
         let memory = if self.is_local { buffer.memory().unwatched() } else { buffer.memory() };
-        Ok(sys::with_enough_stack(|| match self.spare_regions.pop() {
+        Ok(Held::Own(sys::with_enough_stack(|| match self.spare_regions.pop() {
             Some(key) => key.change(None, Some(memory), Some(access)).map(|()| key),
             None => OwnedRegion::new(&device.domain, memory, buffer.address() as u64, access),
-        })?)
+        })?))
     }
 
     /// Revokes the peer's access to a region, and keeps the region for another buffer.
-    pub fn release_region(&mut self, key: OwnedRegion) {
-        if self.spare_regions.len() < MAX_SPARE_REGIONS && key.change(None, None, Some(Access::ON_DEMAND)).is_ok() {
+    pub fn release_region(&mut self, region: Held) {
+        if let Held::Own(key) = region
+            && self.spare_regions.len() < MAX_SPARE_REGIONS
+            && key.change(None, None, Some(Access::ON_DEMAND)).is_ok()
+        {
             self.spare_regions.push(key);
         }
     }

@@ -18,6 +18,7 @@ use crate::endpoint::EndpointState;
 use crate::memory::register_implicit_region;
 use crate::operation::Operation;
 use crate::region::{RegionEntry, RegionMode};
+use crate::region_cache::RegionCache;
 use crate::{Error, EventQueue, Fault, Result, Terms, WaitObject, progress};
 
 /// The initial size of the engine's completion queue, which grows when full. It starts small so as to stay in the
@@ -64,6 +65,7 @@ pub(crate) struct State {
     pub remote_regions: HashMap<u64, RegionEntry>,
     pub region_count: usize,
     pub region_mode: RegionMode,
+    pub region_cache: RegionCache,
     /// The event queue of the endpoints that have none of their own.
     pub events: Option<Arc<EventQueue>>,
     /// Receives that have matched, and are fetching their data from the sender.
@@ -125,6 +127,7 @@ impl Domain {
             remote_regions: HashMap::new(),
             region_count: 0,
             region_mode: RegionMode::of(terms),
+            region_cache: RegionCache::default(),
             events: None,
             fetches: 0,
             closing: Vec::new(),
@@ -202,7 +205,7 @@ impl Domain {
             objects + state.region_count,
             "endpoints, queues, counters, address vectors or regions",
         )?;
-        (state.device.implicit_region, state.events) = (None, None);
+        (state.device.implicit_region, state.events, state.region_cache) = (None, None, RegionCache::default());
         state.signals.wakeup.add(1);
         drop(state);
         self.0.thread.join();

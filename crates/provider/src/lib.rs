@@ -27,6 +27,7 @@ mod progress;
 mod pull;
 mod receive;
 mod region;
+mod region_cache;
 mod terms;
 mod transmit;
 mod wait_object;

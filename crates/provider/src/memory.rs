@@ -12,7 +12,7 @@ use crate::limits::{MAX_MESSAGE, MAX_PIECES};
 use crate::{Error, Result};
 
 /// A range of the program's memory that it has handed to an operation or a region.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Buffer {
     address: usize,
     length: usize,
@@ -51,7 +51,7 @@ impl Buffer {
     }
 
     pub(crate) fn memory(self) -> Memory {
-        // SAFETY: by the promise of `new`. A region on it ends with its operation.
+        // SAFETY: by the promise of `new`. A region on it ends with its operation, or is paged on demand.
         unsafe { Memory::new(self.address as u64, self.length as u64) }
     }
 

@@ -10,6 +10,7 @@ use crate::connection::{Bytes, Connection, Part, Step, Work};
 use crate::domain::State;
 use crate::flags::{ATOMIC, MULTI_RECV, RECV, RMA};
 use crate::frame::{Extent, Header, Kind};
+use crate::region_cache::{Held, Use};
 use crate::{Buffers, Entry, Fault, Result};
 
 /// Over a network, a buffer this long is registered for its operation. Otherwise each packet costs a system call.
@@ -50,7 +51,7 @@ pub struct Operation {
     pub awaits: Awaits,
     pub is_announced: bool,
     /// The regions and the copied bytes that its steps use, which must live until it completes.
-    pub regions: SmallVec<[engine::OwnedRegion; 1]>,
+    pub regions: SmallVec<[Held; 1]>,
     pub copies: Vec<Bytes>,
     pub is_inject: bool,
     pub is_fenced: bool,
@@ -139,12 +140,14 @@ impl State {
         let mut extent = Extent { address: 0, length: 0, key: 0 };
         let access = if is_read { self.device.settings.access_for_reading() } else { Access::empty() };
         for mut rest in local.pieces().iter().copied() {
-            let mut lkey = self.device.implicit_lkey();
-            if access.contains(Access::REMOTE_WRITE) || !connection.is_local && rest.len() >= WORTH_REGISTERING {
-                let key = connection.register_buffer(&self.device, rest, access)?;
-                lkey = key.lkey();
-                operation.regions.push(key);
+            let (needs_rkey, usage) =
+                (access.contains(Access::REMOTE_WRITE), if is_read { Use::Sink } else { Use::Source });
+            let mut region = (!needs_rkey).then(|| self.region_cache.region(&self.device, rest, usage)).flatten();
+            if region.is_none() && (needs_rkey || !connection.is_local && rest.len() >= WORTH_REGISTERING) {
+                region = Some(connection.register_buffer(&self.device, rest, access)?);
             }
+            let lkey = region.as_ref().map_or(self.device.implicit_lkey(), |region| region.lkey());
+            operation.regions.extend(region);
             while rest.len() != 0 {
                 if extent.length == 0 {
                     extent = extents.find(|extent| extent.length != 0).expect("the remote side is no shorter");
@@ -175,7 +178,7 @@ impl State {
             }
             operation.regions.drain(..).for_each(|key| connection.release_region(key));
         }
-        // No peer may reach a buffer once the program has it back.
+        // A peer on another host may not reach a buffer once the program has it back.
         operation.regions.clear();
         let mut fault = operation.fault.or(fault);
         if operation.is(RECV) {

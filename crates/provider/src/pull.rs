@@ -12,6 +12,7 @@ use crate::frame::{Extent, Extents, Header, Kind};
 use crate::limits::MAX_EAGER;
 use crate::matching::Envelope;
 use crate::operation::{Awaits, Operation, PendingCompletion};
+use crate::region_cache::Use;
 use crate::{Buffers, Error, Fault, Result};
 
 fn fault_of(error: &Error) -> Fault {
@@ -23,8 +24,12 @@ impl State {
     pub fn expose(&mut self, operation: usize, payload: &Buffers) -> Result<Extents> {
         let (operation, mut extents) = (&mut self.operations[operation], Extents::new());
         for &piece in payload.pieces() {
-            let region =
-                self.connections[operation.connection].register_buffer(&self.device, piece, Access::REMOTE_READ)?;
+            let connection = &mut self.connections[operation.connection];
+            let cached = connection.is_local.then(|| self.region_cache.region(&self.device, piece, Use::Source));
+            let region = match cached.flatten() {
+                Some(region) => region,
+                None => connection.register_buffer(&self.device, piece, Access::REMOTE_READ)?,
+            };
             extents.push(Extent {
                 address: piece.address() as u64,
                 length: piece.len() as u32,

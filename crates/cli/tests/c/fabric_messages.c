@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <netinet/in.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 #define LONG 100000
 
@@ -123,6 +124,50 @@ CASE(a_receive_without_a_buffer_fails_only_when_bytes_come)
         EQUAL(entry.len, 0);
         CHECK(!lengths[i] || strstr(fi_cq_strerror(node.cq, entry.prov_errno, NULL, NULL, 0), "buffer is NULL"));
     }
+}
+
+/* Enough messages for the buffer to get a cached region on any kernel. */
+static void use_often(struct node *node, uint8_t *buffer)
+{
+    for (unsigned salt = 0; salt < 300; salt++) {
+        uint8_t *bytes = pattern(LONG, salt);
+        POST(initiator ? fi_send(node->ep, memcpy(buffer, bytes, LONG), LONG, NULL, node->peer, CONTEXT(1))
+                       : fi_recv(node->ep, buffer, LONG, NULL, 0, CONTEXT(1)));
+        expect(node, 1, FI_MSG | (initiator ? FI_SEND : FI_RECV), 0);
+        OK(memcmp(buffer, bytes, LONG));
+        free(bytes);
+    }
+}
+
+CASE(a_buffer_in_steady_use_follows_its_address_to_new_pages)
+{
+    struct node node = pair((struct shape){0});
+    uint8_t *buffer = mmap(NULL, LONG, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    use_often(&node, buffer);
+    CHECK(mmap(buffer, LONG, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == buffer);
+    use_often(&node, buffer);
+    OK(madvise(buffer, LONG, MADV_REMOVE));
+    use_often(&node, buffer);
+    meet();
+    close_node(&node);
+}
+
+CASE(a_buffer_in_steady_use_fails_its_receive_once_it_is_protected)
+{
+    struct node node = pair((struct shape){0});
+    uint8_t *buffer = mmap(NULL, LONG, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    use_often(&node, buffer);
+    if (initiator) {
+        OK(fi_send(node.ep, buffer, LONG, NULL, node.peer, CONTEXT(1)));
+        expect(&node, 1, FI_MSG | FI_SEND, FI_ECONNRESET);
+    } else {
+        OK(mprotect(buffer, LONG, PROT_NONE));
+        OK(fi_recv(node.ep, buffer, LONG, NULL, 0, CONTEXT(1)));
+        expect(&node, 1, FI_MSG | FI_RECV, FI_EFAULT);
+        stderr_names("IBV_WC_LOC_PROT_ERR");
+    }
+    meet();
+    close_node(&node);
 }
 
 static struct fi_cq_err_entry peek(struct node *node, uint64_t tag, void *context, uint64_t flags, int error)

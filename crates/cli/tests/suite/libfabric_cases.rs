@@ -113,6 +113,8 @@ programs! {
         tags_match_in_order_under_their_ignore_bits: one_host,
         a_message_longer_than_its_receive_is_truncated: one_host,
         a_receive_without_a_buffer_fails_only_when_bytes_come: one_host,
+        a_buffer_in_steady_use_follows_its_address_to_new_pages: one_host two_hosts iwarp,
+        a_buffer_in_steady_use_fails_its_receive_once_it_is_protected: one_host,
         a_message_can_be_peeked_claimed_and_discarded: one_host,
         a_directed_receive_takes_only_its_source: one_host,
         one_buffer_takes_many_messages_and_is_released_last: one_host,

@@ -110,6 +110,11 @@ impl Region {
         lkey_of(self.rkey)
     }
 
+    /// Whether the processor may copy its bytes, as opposed to only the kernel or a driver.
+    pub fn is_plain(&self) -> bool {
+        self.table.record(self.rkey).is_some_and(|record| !record.access().intersects(Access::KIND))
+    }
+
     /// Its entry and whether it is ordinary memory, once no window is bound to it.
     fn unbound_entry(&self) -> Result<(MrEntry, bool)> {
         let mut keys = self.table.keys.locked();
