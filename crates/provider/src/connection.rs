@@ -55,8 +55,8 @@ pub enum Phase {
 pub enum Work {
     Frame(Bytes),
     Write(Sge, Remote),
-    /// An RDMA write from our own copy of the bytes.
-    Inject(Bytes, Remote),
+    /// An RDMA write of at most [`SHORT`] bytes.
+    InlineWrite(Bytes, Remote),
     Read(Sge, Remote),
 }
 
@@ -314,20 +314,16 @@ impl Connection {
     }
 
     /// False if it must wait.
-    pub fn post_step(&mut self, Step { work, part }: &Step, implicit_lkey: wire::Lkey) -> bool {
+    pub fn post_step(&mut self, Step { work, part }: &Step) -> bool {
         let (operation, entry) = match *work {
             Work::Frame(ref frame) => return self.post_frame(frame.len(), *part, |to| to.copy_from_slice(frame)),
-            Work::Inject(ref bytes, remote) if !bytes.spilled() => {
+            Work::InlineWrite(ref bytes, remote) => {
                 return self.post(
                     engine::Operation::Write(remote, None),
                     Payload::Inline(bytes),
                     *part,
                     SendFlags::empty(),
                 );
-            }
-            Work::Inject(ref bytes, remote) => {
-                let entry = Sge { address: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: implicit_lkey };
-                (engine::Operation::Write(remote, None), entry)
             }
             Work::Write(entry, remote) => (engine::Operation::Write(remote, None), entry),
             Work::Read(entry, remote) => (engine::Operation::Read(remote), entry),
@@ -450,12 +446,12 @@ impl State {
     }
 
     fn post_steps(&mut self, key: usize) {
-        let (connection, implicit_lkey) = (&mut self.connections[key], self.device.implicit_lkey());
+        let connection = &mut self.connections[key];
         if connection.phase != Phase::Open {
             return;
         }
         while let Some(step) = connection.replies.pop_front() {
-            if !connection.post_step(&step, implicit_lkey) {
+            if !connection.post_step(&step) {
                 connection.replies.push_front(step);
                 break;
             }
@@ -464,14 +460,11 @@ impl State {
             && let Some(step) = connection.requests.pop_front()
         {
             let operation = &mut self.operations[step.part.operation().expect("a request is part of an operation")];
-            if !operation.may_go(connection) || !connection.post_step(&step, implicit_lkey) {
+            if !operation.may_go(connection) || !connection.post_step(&step) {
                 connection.requests.push_front(step);
                 break;
             }
             operation.begin(connection);
-            if let Work::Inject(bytes, _) = step.work {
-                operation.copies.extend(bytes.spilled().then_some(bytes));
-            }
         }
         if connection.credits_to_return >= CREDIT_RETURN_THRESHOLD {
             connection.post_credits();

@@ -9,6 +9,7 @@ use sys::{Lock, PerProcess, Scratch, Span};
 use wire::Lkey;
 
 use crate::limits::{MAX_MESSAGE, MAX_PIECES};
+use crate::operation::Operation;
 use crate::{Error, Result};
 
 /// A range of the program's memory that it has handed to an operation or a region.
@@ -53,6 +54,13 @@ impl Buffer {
     pub(crate) fn memory(self) -> Memory {
         // SAFETY: by the promise of `new`. A region on it ends with its operation, or is paged on demand.
         unsafe { Memory::new(self.address as u64, self.length as u64) }
+    }
+
+    /// The pages that it lies in, which are mapped and protected as it is.
+    pub(crate) fn pages(self) -> Self {
+        let skew = self.address % sys::page_size();
+        let length = (skew + self.length).next_multiple_of(sys::page_size());
+        Self { address: self.address - skew, length }
     }
 
     pub(crate) fn entry(self, lkey: Lkey) -> Sge {
@@ -122,6 +130,15 @@ impl Buffers {
     #[inline(always)]
     pub(crate) fn pieces(&self) -> &[Buffer] {
         &self.pieces
+    }
+
+    /// Returns a copy of the bytes, which lasts as long as the operation. An operation can hold one.
+    pub(crate) fn copy_for(&self, operation: &mut Operation) -> Self {
+        assert!(operation.copy.is_empty(), "an operation's first copy would be freed");
+        operation.copy = vec![0; self.length];
+        self.copy_to(&mut operation.copy);
+        let piece = Buffer { address: operation.copy.as_ptr().addr(), length: self.length };
+        Self { pieces: (self.length != 0).then_some(piece).into_iter().collect(), ..*self }
     }
 
     /// Takes up to `length` bytes off the front.

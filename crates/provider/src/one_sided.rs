@@ -61,7 +61,7 @@ impl State {
         }
         let steps = requests.iter_mut().skip_while(|step| step.part.operation() != its);
         for step in steps.take_while(|step| step.part.operation() == its) {
-            if let Work::Write(_, remote) | Work::Inject(_, remote) | Work::Read(_, remote) = &mut step.work {
+            if let Work::Write(_, remote) | Work::InlineWrite(_, remote) | Work::Read(_, remote) = &mut step.work {
                 remote.rkey = Rkey(u32::from_le_bytes(*body.as_chunks().0.get(remote.rkey.0 as usize)?));
             }
         }

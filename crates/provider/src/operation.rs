@@ -6,7 +6,7 @@ use engine::{Access, Remote};
 use smallvec::SmallVec;
 use wire::Rkey;
 
-use crate::connection::{Bytes, Connection, Part, Step, Work};
+use crate::connection::{Connection, Part, Step, Work};
 use crate::domain::State;
 use crate::flags::{ATOMIC, MULTI_RECV, RECV, RMA};
 use crate::frame::{Extent, Header, Kind};
@@ -52,7 +52,7 @@ pub struct Operation {
     pub is_announced: bool,
     /// The regions and the copied bytes that its steps use, which must live until it completes.
     pub regions: SmallVec<[Held; 1]>,
-    pub copies: Vec<Bytes>,
+    pub copy: Vec<u8>,
     pub is_inject: bool,
     pub is_fenced: bool,
     pub is_answered: bool,
@@ -74,7 +74,7 @@ impl Operation {
             awaits: Awaits::Nothing,
             is_announced: false,
             regions: SmallVec::new(),
-            copies: Vec::new(),
+            copy: Vec::new(),
             is_inject: false,
             is_fenced: false,
             is_answered: false,

@@ -89,17 +89,15 @@ impl State {
         };
         let send = self.awaited(key, request_id, Awaits::Pull)?;
         let payload = self.operations[send].buffers.clone();
-        let work = match self.operations[send].copies.pop() {
-            Some(copy) => Work::frame(&header, copy.len(), |to| to.copy_from_slice(&copy)),
-            None if payload.bytes() <= MAX_EAGER => Work::frame(&header, payload.bytes(), |to| payload.copy_to(to)),
-            None => {
-                let extents = self.expose(send, &payload).unwrap_or_else(|error| {
-                    report("libfabric", format_args!("cannot send a message of {} B: {error}", payload.bytes()));
-                    self.operations[send].fault = Some(fault_of(&error));
-                    Extents::new()
-                });
-                Work::with_extents(&Header { kind: Kind::PulledExtents, ..header }, &extents)
-            }
+        let work = if payload.bytes() <= MAX_EAGER {
+            Work::frame(&header, payload.bytes(), |to| payload.copy_to(to))
+        } else {
+            let extents = self.expose(send, &payload).unwrap_or_else(|error| {
+                report("libfabric", format_args!("cannot send a message of {} B: {error}", payload.bytes()));
+                self.operations[send].fault = Some(fault_of(&error));
+                Extents::new()
+            });
+            Work::with_extents(&Header { kind: Kind::PulledExtents, ..header }, &extents)
         };
         self.connections[key].reply(work);
         Some(())

@@ -20,8 +20,6 @@ const MAX_BUFFERS: usize = 4096;
 /// What a region saves in one operation: a system call, and a nanosecond for this many bytes.
 const SYSTEM_CALL: Duration = Duration::from_micros(1);
 const BYTES_PER_NANOSECOND: u64 = 32;
-/// Registering takes longer than this only if the thread was held up.
-const HIGHEST_COST: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Use {
@@ -55,7 +53,7 @@ enum Known {
 #[derive(Default)]
 pub struct RegionCache {
     buffers: HashMap<(Buffer, Use), Known>,
-    /// How long the last registration took. That differs a hundredfold between kernels.
+    /// How long a registration takes. That differs a hundredfold between kernels.
     cost: Duration,
 }
 
@@ -65,11 +63,13 @@ impl RegionCache {
         if self.buffers.len() >= MAX_BUFFERS.min(device.settings.limits.mr as usize / 8) {
             sys::with_enough_stack(|| self.buffers.clear());
         }
+        // Short buffers that move about in an array then share regions.
+        let (length, buffer) = (buffer.len() as u64, buffer.pages());
         let known = self.buffers.entry((buffer, usage)).or_insert(Known::Seen(Duration::ZERO));
         match known {
             Known::Registered(region) if region.is_plain() => return Some(Held::Cached(region.clone())),
             Known::Seen(saved) if *saved <= self.cost => {
-                *saved += SYSTEM_CALL + Duration::from_nanos(buffer.len() as u64 / BYTES_PER_NANOSECOND);
+                *saved += SYSTEM_CALL + Duration::from_nanos(length / BYTES_PER_NANOSECOND);
             }
             Known::Seen(_) => {
                 let (began, access) =
@@ -78,7 +78,8 @@ impl RegionCache {
                 let region = sys::with_enough_stack(|| {
                     OwnedRegion::new(&device.domain, memory, start, access | Access::ON_DEMAND)
                 });
-                self.cost = began.elapsed().min(HIGHEST_COST);
+                // It rises in steps, as the thread may have been held up this once.
+                self.cost = began.elapsed().min(2 * self.cost + SYSTEM_CALL);
                 *known = region.map_or(Known::Seen(Duration::ZERO), |region| Known::Registered(Arc::new(region)));
             }
             Known::Registered(_) => sys::with_enough_stack(|| *known = Known::Seen(Duration::ZERO)),

@@ -148,14 +148,17 @@ impl Endpoint {
         let is_answered = wants_proof && (transfer.data.is_some() || !state.device.settings.completes_on_arrival());
         state.transmit(call, is_answered, |state, operation| {
             let places = if looks_up { &with_indexes(&extents) } else { &extents };
-            let mut works = if !is_read && (call.flags & INJECT != 0 || local.bytes() <= SHORT) {
+            let mut works = if !is_read && local.bytes() <= SHORT {
                 let mut rest = local.clone();
                 let copy = |extent: &Extent| {
                     let mut bytes: Bytes = smallvec![0; extent.length as usize];
                     rest.take_front(bytes.len()).copy_to(&mut bytes);
-                    Work::Inject(bytes, Remote { address: extent.address, rkey: Rkey(extent.key as u32) })
+                    Work::InlineWrite(bytes, Remote { address: extent.address, rkey: Rkey(extent.key as u32) })
                 };
                 places.iter().map(copy).collect()
+            } else if !is_read && call.flags & INJECT != 0 {
+                let copy = local.copy_for(&mut state.operations[operation]);
+                state.plan_rma(operation, &copy, places, is_read)?
             } else {
                 state.plan_rma(operation, local, places, is_read)?
             };
@@ -324,13 +327,7 @@ impl State {
                 state.endpoints[call.endpoint].transmits -= 1;
                 let send = &mut state.operations[operation];
                 (send.is_announced, send.awaits) = (true, Awaits::Pull);
-                if call.flags & INJECT == 0 {
-                    send.buffers = payload.clone();
-                } else {
-                    let mut copy: Bytes = smallvec![0; payload.bytes()];
-                    payload.copy_to(&mut copy);
-                    send.copies.push(copy);
-                }
+                send.buffers = if call.flags & INJECT == 0 { payload.clone() } else { payload.copy_for(send) };
                 let (header, length) = (Header { kind: Kind::Announce, ..header }, payload.bytes() as u32);
                 return Ok(smallvec![Work::frame(&header, 4, |body| body.copy_from_slice(&length.to_le_bytes()))]);
             } else if !is_long {
