@@ -18,7 +18,7 @@ use verbs::Host;
 use crate::cluster;
 
 /// Changes whenever the messages or the layout of shared memory do, which keeps such releases apart.
-const PROTOCOL_VERSION: u32 = 11;
+const PROTOCOL_VERSION: u32 = 12;
 
 const REMOVAL: &str = "gone";
 

@@ -24,6 +24,8 @@ shared_structs! {
         served: Line,
         /// The next position to be filled, which tells the target how far it may fetch ahead. It may lag.
         tail: Line,
+        /// Where the tail stood when the requester last began to wait for completions. It is only a hint.
+        awaited: Line,
         slots: [Slot; RING_SLOTS],
     }
 
@@ -73,7 +75,9 @@ impl Ring {
 
     /// The requester calls it before the target knows of the ring.
     pub fn start_at(&self, position: u32) {
-        [&self.gate, &self.served, &self.tail].iter().for_each(|line| line.word.store(position.into(), Relaxed));
+        for line in [&self.gate, &self.served, &self.tail, &self.awaited] {
+            line.word.store(position.into(), Relaxed);
+        }
     }
 
     #[inline(always)]
@@ -86,6 +90,19 @@ impl Ring {
     pub fn publish(&self, position: u32, header: u64) {
         self.slot(position).first.store(header << u16::BITS | u64::from(position.wrapping_add(1) as u16), Release);
         self.tail.word.store(position.wrapping_add(1).into(), Relaxed);
+    }
+
+    /// The requester has stopped filling slots at this position, and polls for their completions.
+    #[inline(always)]
+    pub fn await_up_to(&self, tail: u32) {
+        self.awaited.word.store(tail.into(), Relaxed);
+    }
+
+    /// Whether the requester has said that it waits for a request that has not been served.
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        let ahead = (self.awaited.word.load(Relaxed) as u32).wrapping_sub(self.gate.word.load(Relaxed) as u32);
+        (1..=RING_SLOTS as u32).contains(&ahead)
     }
 
     /// What the target has announced, which may lag.

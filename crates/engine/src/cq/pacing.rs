@@ -2,7 +2,8 @@
 //!
 //! An end that has caught up spins on the very line that the other is about to write. Each message then costs a trip
 //! between cores, the other end slows to that pace, and the first stays caught up. So an end that catches up with a stream
-//! stays away for a moment, and finds a batch when it returns. A thread that answers its messages is never held back.
+//! stays away for a moment, and finds a batch when it returns. A thread that answers its messages is never held back,
+//! nor is one for which a sender waits.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -54,9 +55,9 @@ impl Pace {
 
     /// It waits, as returning empty-handed would hide a completion that is there.
     #[inline(always)]
-    pub fn wait(&mut self) {
+    pub fn wait(&mut self, is_awaited: impl Fn() -> bool) {
         if let Some(end) = self.not_before.take() {
-            while unanswered().load(Relaxed) != 0 && clock() < end {
+            while unanswered().load(Relaxed) != 0 && !is_awaited() && clock() < end {
                 std::hint::spin_loop();
             }
         }

@@ -171,3 +171,22 @@ fn a_declined_request_is_never_served() {
         },
     );
 }
+
+#[test]
+fn a_ring_is_awaited_only_until_those_requests_are_served_or_taken_back() {
+    let ends: [fn(&Link); 2] = [|link| link.serve(u32::MAX), |link| _ = link.take_back(1)];
+    for end in ends {
+        loom::model(move || {
+            let link = Link::new();
+            link.post(0);
+            assert!(!link.ring.is_awaited());
+            link.ring.await_up_to(1);
+            assert!(link.ring.is_awaited());
+            end(&link);
+            link.post(1);
+            assert!(!link.ring.is_awaited());
+            link.serve(u32::MAX);
+            assert!(!link.ring.is_awaited());
+        });
+    }
+}

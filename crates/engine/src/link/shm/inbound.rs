@@ -91,6 +91,11 @@ impl Inbound {
     }
 
     #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.area.ring.is_awaited()
+    }
+
+    #[inline(always)]
     pub fn announce(&mut self) {
         if std::mem::take(&mut self.owes_ack) {
             self.area.ring.announce();

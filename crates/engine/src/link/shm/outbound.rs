@@ -27,6 +27,8 @@ const LARGE_RINGS: usize = 8;
 const SMALL_DATA_BYTES: u32 = 128 << 10;
 /// A target with this many rings gets further ones only for requests that cannot go any other way.
 const MOST_OPTIONAL_RINGS: usize = 64;
+/// A requester that looks for completions this often without a post has run out of things to post.
+const LOOKS_BEFORE_WAITING: u32 = 4;
 
 #[derive(Default)]
 pub struct Outbound {
@@ -57,6 +59,8 @@ pub struct OpenRing {
     data_bytes: u32,
     /// How many pieces and fenced senders a queue pair waits for.
     pub awaited: u32,
+    /// How often those have been looked for since the last piece was added.
+    looks: u32,
     /// How many pieces only the target can serve.
     pub forced: u32,
     /// Where the ring stood when it was first seen not to move, and when that was.
@@ -148,6 +152,7 @@ impl Outbound {
             data: 0..0,
             data_bytes: if index < LARGE_RINGS { RING_DATA_BYTES as u32 } else { SMALL_DATA_BYTES },
             awaited: 0,
+            looks: 0,
             forced: 0,
             stalled: None,
             inspect_at: 0,
@@ -184,7 +189,11 @@ impl Outbound {
     #[inline]
     pub fn listen(&mut self, process: &Process, pair: &Pair, ask: impl FnOnce(&Ring) -> Progress) {
         let is_news = self.take_ack(process, pair);
-        if let Some(ring) = self.ring.as_ref().filter(|ring| !is_news || ring.awaited != 0) {
+        if let Some(ring) = self.ring.as_mut().filter(|ring| !is_news || ring.awaited != 0) {
+            ring.looks = ring.looks.saturating_add(1);
+            if ring.looks == LOOKS_BEFORE_WAITING {
+                ring.area.ring.await_up_to(ring.tail());
+            }
             if ring.pieces.front().is_some_and(|oldest| oldest.answer != Answer::None) {
                 sys::prefetch(ring.area.ring.slot(ring.first));
             }
@@ -303,6 +312,7 @@ impl OpenRing {
         };
         *self.pieces.add() = piece;
         senders.add_slot(terms.sender);
+        self.looks = 0;
         (self.data.end, self.awaited, self.forced) =
             (data_end, self.awaited + u32::from(is_awaited), self.forced + u32::from(is_forced));
         pair.is_busy.store(true, Relaxed);

@@ -241,7 +241,7 @@ impl Server {
             self.scan(incoming, cqs);
         }
         incoming.rings.iter_mut().for_each(Inbound::announce);
-        incoming.pace.wait();
+        incoming.pace.wait(|| incoming.rings.iter().any(Inbound::is_awaited));
         let mut served = Served::default();
         incoming.rings.iter_mut().for_each(|ring| _ = ring.serve(cqs, visitor, &mut served));
         if served.requests != 0 && !served.has_answers {
