@@ -60,7 +60,7 @@ pub struct RegionCache {
 impl RegionCache {
     /// Counts one use of a buffer. It gets a region once that would have paid for itself.
     pub fn region(&mut self, device: &Device, buffer: Buffer, usage: Use) -> Option<Held> {
-        if self.buffers.len() >= MAX_BUFFERS.min(device.settings.limits.mr as usize / 8) {
+        if self.buffers.len() >= MAX_BUFFERS.min(device.settings.limits.mr / 8) {
             sys::with_enough_stack(|| self.buffers.clear());
         }
         // Short buffers that move about in an array then share regions.

@@ -136,7 +136,8 @@ fn asks_about_another_interface(port: &Port, address: Address) -> bool {
 }
 
 pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
-    let Some(path) = inner(id)?.id.route()?.path else { return Ok(()) };
+    let cm::Route { path: Some(path), subnet, .. } = inner(id)?.id.route()? else { return Ok(()) };
+    let pkey = inner(id)?.id.port().pkey(0)?.to_be();
     let mut extras = inner(id)?.extras.locked();
     *extras.path = ibv_sa_path_rec {
         dgid: ibv_gid { raw: path.destination.0 },
@@ -146,7 +147,7 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
         traffic_class: path.traffic_class,
         reversible: 1,
         numb_path: 1,
-        pkey: inner(id)?.id.port().pkey(0)?.to_be(),
+        pkey,
         mtu_selector: EXACTLY,
         mtu: path.mtu.code() as u8,
         packet_life_time_selector: EXACTLY,
@@ -154,7 +155,7 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
         ..Default::default()
     };
     let route = &mut output(id, "id")?.route;
-    if let Some(cm::SubnetPath { from, to, service_level, rate, lifetime, .. }) = inner(id)?.id.route()?.subnet {
+    if let Some(cm::SubnetPath { from, to, service_level, rate, lifetime, .. }) = subnet {
         let (sgid, dgid) = (ibv_gid { raw: from.gid().0 }, ibv_gid { raw: to.gid().0 });
         let (slid, dlid, packet_life_time) = (from.lid.to_be(), to.lid.to_be(), lifetime);
         *extras.path = ibv_sa_path_rec {
@@ -169,7 +170,7 @@ pub(super) unsafe fn show_path(id: *mut rdma_cm_id) -> Result<(), Error> {
             packet_life_time,
             ..*extras.path
         };
-        route.addr.addr = rdma_ib_addr { sgid, dgid, pkey: inner(id)?.id.port().pkey(0)?.to_be() };
+        route.addr.addr = rdma_ib_addr { sgid, dgid, pkey };
     }
     (route.path_rec, route.num_paths) = (&raw mut *extras.path, 1);
     Ok(())

@@ -196,7 +196,7 @@ impl Service {
                 .map(|node| End { node, port })
                 .ok_or(SubnetError::NotAttached)
         };
-        let (in_use, waiter) = (self.plan_in_use().cloned(), Some((caller.connection, process)));
+        let (is_in_use, waiter) = (self.plan_in_use().is_some(), Some((caller.connection, process)));
         let Management { subnet, traffic, .. } = &mut self.router.management;
         let answer = match call {
             Call::Attach(node, place) => self.attach(now, caller, &node, place)?,
@@ -250,7 +250,7 @@ impl Service {
                 }
                 Answer::Done
             }
-            Call::Plan => Answer::Plan(in_use),
+            Call::Plan => Answer::Plan(self.plan_in_use().cloned()),
             Call::Keep(plan) => {
                 self.prepare(&plan)?;
                 self.holders.insert(caller.held, None);
@@ -265,7 +265,7 @@ impl Service {
                 let node = subnet.node_with_guid(guid).ok_or(SubnetError::NoSubnet)?;
                 Answer::Counters(subnet.ends(node).map(|end| subnet[end].counters).collect())
             }
-            Call::Inject(_) | Call::Draw(_) if in_use.is_none() => return Err(SubnetError::NoSubnet),
+            Call::Inject(_) | Call::Draw(_) if !is_in_use => return Err(SubnetError::NoSubnet),
             Call::Inject(fault) => Answer::Text(subnet.inject(&fault).map_err(SubnetError::Refused)?),
             Call::Draw(picture) => {
                 traffic.collect(subnet);
