@@ -56,6 +56,28 @@ CASE(a_send_completes_before_the_reply_to_it)
     }
 }
 
+CASE(a_send_that_waited_for_a_receive_completes_before_the_reply)
+{
+    enum { ROUND_TRIPS = 2000 };
+    struct end *e = connected_pair(WITH(.one_cq = true));
+    meet();
+    for (int n = 0; n < 2 * ROUND_TRIPS; n++) {
+        if (initiator == (n % 2 == 0)) {
+            if (initiator) receive(e, 0, 8);
+            stamp(e->buffer + SLOT, 8, n);
+            start(e, IBV_WR_SEND, SLOT, 8);
+            EQUAL(next_success(e->send_cq).opcode, IBV_WC_SEND);
+        } else {
+            if (!initiator) {
+                for (double until = now() + (n % 50) * 2e-6; now() < until;) {}
+                receive(e, 0, 8);
+            }
+            EQUAL(next_success(e->recv_cq).opcode, IBV_WC_RECV);
+            check_stamped(e->buffer, 8, n);
+        }
+    }
+}
+
 static void take_event(struct end *e, struct ibv_cq *expected)
 {
     struct ibv_cq *cq;

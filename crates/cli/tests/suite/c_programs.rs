@@ -202,6 +202,7 @@ programs! {
     progress {
         a_receive_is_not_starved_by_later_send_completions,
         a_send_completes_before_the_reply_to_it,
+        a_send_that_waited_for_a_receive_completes_before_the_reply,
         a_sender_that_sleeps_in_poll_after_a_stream_gets_one_event,
         a_sender_that_sleeps_in_get_cq_event_after_a_stream_gets_one_event,
         an_epoll_server_on_200_channels_loses_no_event,

@@ -3,6 +3,7 @@
 
 mod audit;
 mod channel;
+mod deliveries;
 mod lanes;
 pub mod pacing;
 mod poll;
@@ -62,6 +63,7 @@ pub struct CqTable {
     pub queues: Registry<CompletionQueue>,
     pub poll_owner: Arc<PollOwner>,
     pub rings: Arc<dyn Rings>,
+    pub deliveries: deliveries::Deliveries,
     pub producers: Weak<dyn Producers>,
     pub unpolled: Mutex<Vec<audit::Unpolled>>,
 }

@@ -80,6 +80,7 @@ impl Tables {
             queues: Registry::new("completion queues", limits.cq),
             poll_owner: links.poll_owner.clone(),
             rings: links.server.clone(),
+            deliveries: Default::default(),
             producers: Arc::downgrade(&pairs) as _,
             unpolled: Mutex::default(),
         };

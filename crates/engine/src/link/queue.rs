@@ -1,5 +1,6 @@
 //! A queue pair as its link sees it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use agent::QpCounters;
@@ -44,9 +45,27 @@ pub struct QpInfo {
     pub receives: Option<Arc<ReceiveQueue>>,
     pub cqs: Arc<CqTable>,
     pub keys: Arc<MrTable>,
+    /// It counts among the [`CqTable::deliveries`]. Written under the queue pair's lock.
+    pub is_delivering: AtomicBool,
 }
 
 impl QpInfo {
+    /// The target is about to see a signalled request. Replies wait from now until its completion has been made.
+    pub fn begin_delivery(&self) {
+        if !self.is_delivering.load(Relaxed) {
+            self.is_delivering.store(true, Relaxed);
+            self.cqs.deliveries.begin();
+        }
+    }
+
+    #[inline(always)]
+    pub fn end_delivery(&self) {
+        if self.is_delivering.load(Relaxed) {
+            self.is_delivering.store(false, Relaxed);
+            self.cqs.deliveries.end();
+        }
+    }
+
     /// Checks a request's own side. Unless the posting call is still running, the caller holds a hazard.
     #[inline(always)]
     pub fn gather<'a>(&self, operation: &Operation, payload: Payload<'a>) -> Result<Gather<'a>, Failure> {

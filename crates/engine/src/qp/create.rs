@@ -138,6 +138,7 @@ impl QpTable {
             let info = |owner: Weak<QueuePair>| QpInfo {
                 owner,
                 process: process.clone(),
+                is_delivering: false.into(),
                 qpn: number_of(process.id.number(), slot),
                 transport,
                 capacity,

@@ -203,7 +203,11 @@ impl QpTable {
     pub fn run_timers(&self) -> Option<Duration> {
         let (mut timed, mut soonest) = (std::mem::take(&mut *self.timed.lock()), None);
         timed.retain(|qp| {
-            qp.retry_on_timer().inspect(|&pause| soonest = Some(pause.min(soonest.unwrap_or(pause)))).is_some()
+            // While we hold its lock, a poll cannot complete even those of its requests that a ring has carried.
+            qp.info.cqs.deliveries.begin();
+            let pause = qp.retry_on_timer();
+            qp.info.cqs.deliveries.end();
+            pause.inspect(|&pause| soonest = Some(pause.min(soonest.unwrap_or(pause)))).is_some()
         });
         self.timed.lock().append(&mut timed);
         soonest

@@ -240,6 +240,7 @@ impl QueuePair {
     fn report_end(&self, id: u64, opcode: Opcode, status: WcStatus, length: u32, retires: u32) {
         let completion = Completion { length, retires, ..Completion::new(id, self.qpn, opcode, status) };
         self.info.send_cq.iter().for_each(|cq| cq.push(completion, false));
+        self.info.end_delivery();
     }
 
     pub(super) fn flush_sends(&self, sq: &mut SendQueue) {

@@ -29,6 +29,8 @@ struct Transfer<'a> {
     request: &'a SendRequest,
     local: &'a Gather<'a>,
     attempt: Attempt,
+    /// It is signalled, and no tool will hold its completion back.
+    completes_at_once: bool,
 }
 
 /// How a request that has taken effect got there.
@@ -67,6 +69,13 @@ fn reach<'a>(
 }
 
 impl Transfer<'_> {
+    #[inline]
+    fn site<'a>(&'a self, responder: &'a Responder<'a>, mapped: &'a mut Option<Arc<Mapped>>) -> Direct<'a> {
+        let mut site = Direct::new((self.qp, responder), self.local, self.attempt, mapped);
+        site.completes_at_once = self.completes_at_once;
+        site
+    }
+
     #[inline]
     fn message(&self) -> Message {
         let (operation, solicited) = (&self.request.operation, self.request.flags.contains(SendFlags::SOLICITED));
@@ -164,7 +173,7 @@ impl Transfer<'_> {
         (next_psn, offset): (wire::Psn, u32),
         mapped: &mut Option<Arc<Mapped>>,
     ) -> Result<Way, Unserved> {
-        let (&Self { qp, request: SendRequest { operation, .. }, local, attempt }, mut word) = (self, [0; 8]);
+        let (&Self { qp, request: SendRequest { operation, .. }, local, attempt, .. }, mut word) = (self, [0; 8]);
         if let (&Operation::Read(remote), Some(_)) = (operation, local.sink_fault) {
             return Ok(responder.open(remote, local.length, Access::REMOTE_READ).map(|_| Way::Other)?);
         } else if let Operation::AtomicWrite(_) = operation {
@@ -172,7 +181,7 @@ impl Transfer<'_> {
         }
         let request =
             Request { operation, message: self.message(), word: u64::from_ne_bytes(word), next_psn: Some(next_psn) };
-        let mut site = Direct::new((qp, responder), local, attempt, mapped);
+        let mut site = self.site(responder, mapped);
         let old = match attempt.delivery {
             Delivery::Part { offset, length } => self.place_part(&mut site, offset, length.into()),
             _ => site.run(&request, offset),
@@ -191,7 +200,7 @@ impl Transfer<'_> {
         qpn: Qpn,
         (address, qkey, route): (&Address, u32, Option<&Route>),
     ) -> Result<Way, Unserved> {
-        let (Self { qp, request, local, attempt }, process) = (*self, &self.qp.process);
+        let (Self { qp, request, .. }, process) = (*self, &self.qp.process);
         let responder = Responder::new(peer, qpn).ok_or(NoResponse::NoMemory)?;
         let hazard = peer.arena.live.hazards.enter(process.id, slot_of(qpn), KeyScope::ANY_KEY, process.next_serial());
         let _hazard = hazard.ok_or(Unserved::Busy)?;
@@ -200,7 +209,7 @@ impl Transfer<'_> {
         responder.check_qkey(qkey)?;
         let message =
             Message { routing: routing_of(address), service_level: address.level_in_completion(), ..self.message() };
-        Direct::new((qp, &responder), local, attempt, &mut None)
+        self.site(&responder, &mut None)
             .run(&Request { operation: &request.operation, message, word: 0, next_psn: None }, 0)?;
         Ok(Way::Kernel)
     }
@@ -221,7 +230,8 @@ impl ShmLink {
         let (qp, psn) = (queue.qp, queue.attributes.send_psn);
         let _hazard = qp.process.hazard_for(payload, psn.get());
         with_bytes(qp, request, payload, |local| {
-            let transfer = Transfer { qp, request, local, attempt };
+            let completes_at_once = self.may_prefer_ring && qp.is_signalled(request.flags);
+            let transfer = Transfer { qp, request, local, attempt, completes_at_once };
             let (length, packets, to) = match request.destination {
                 Destination::Datagram { qpn, .. } => (local.length - GRH_LENGTH as u32, 1, qpn),
                 _ => {
@@ -263,7 +273,7 @@ impl ShmLink {
         to: Qpn,
         mut error: Unserved,
     ) -> Result<Option<Status>, Failure> {
-        let (&Transfer { qp, request, local, attempt }, target) = (transfer, self.target.clone());
+        let (&Transfer { qp, request, local, attempt, .. }, target) = (transfer, self.target.clone());
         let host = if qp.transport == Transport::XrcSend { self.host.clone() } else { target.clone() };
         match (error, &host) {
             (Unserved::LostReceive, _) => self.offset = 0,
@@ -305,7 +315,7 @@ impl ShmLink {
 
     #[inline]
     fn send_connected(&mut self, queue: &Locked<'_>, transfer: &Transfer<'_>, packets: u32) -> Result<Way, Unserved> {
-        let (&Transfer { qp, request, local, attempt }, attributes) = (transfer, &*queue.attributes);
+        let (&Transfer { qp, request, local, attempt, .. }, attributes) = (transfer, &*queue.attributes);
         let (process, route) = (&*qp.process, addressing::follow(&mut self.route, qp, &attributes.address));
         let port_mtu = route.map_or(qp.port().mtu(), |route| route.mtu.min(qp.port().mtu()));
         if attributes.address.reach != Reach::ThisHost {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use shm::{CqLive, CqRecord, Held, LaneWriter, Place, RecvCompletion};
 use sys::{Direction, LockGuard, Span, clock};
 use verbs::{Access, Failure, KeyFault, NakReason, NoResponse};
+use wire::WcStatus;
 
 use crate::link::{Attempt, QpInfo};
 use crate::process::{Gather, Mapped, MemoryFault, Process, Range, Ranges};
@@ -29,6 +30,8 @@ pub struct Direct<'a> {
     pub used_kernel: bool,
     /// If present, the request moves nothing and fails its receive so.
     pub refusal: Option<NakReason>,
+    /// Whether the request's own completion is made as soon as this has succeeded.
+    pub completes_at_once: bool,
     /// The queue in whose lane a slot is kept for the completion.
     reserved: Option<(&'a CqRecord, &'a CqLive)>,
 }
@@ -41,7 +44,17 @@ impl<'a> Direct<'a> {
         attempt: Attempt,
         last_mapped: &'a mut Option<Arc<Mapped>>,
     ) -> Self {
-        Self { qp, responder, local, attempt, last_mapped, used_kernel: false, refusal: None, reserved: None }
+        Self {
+            qp,
+            responder,
+            local,
+            attempt,
+            last_mapped,
+            used_kernel: false,
+            completes_at_once: false,
+            refusal: None,
+            reserved: None,
+        }
     }
 
     #[inline(always)]
@@ -205,6 +218,9 @@ impl<'a> Site<'a> for Direct<'a> {
         }
         lane.reserve(-1);
         let place = Place { queue: responder.queue(), epoch: claim.epoch, slot: claim.receive.slot };
+        if self.completes_at_once && completion.status == WcStatus::Success {
+            self.qp.begin_delivery();
+        }
         // Either we see the queue armed after this, or the poll that follows arming sees the completion.
         lane.publish(place, &RecvCompletion { timestamp, ..*completion });
         let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));

@@ -44,7 +44,7 @@ pub struct Served {
     pub requests: usize,
     pub bytes: usize,
     pub has_answers: bool,
-    /// A request acknowledges one of ours. As on a card, that one's completion must come first.
+    /// A request may answer one of ours. As on a card, that one's completion must come first.
     pub has_ack: bool,
 }
 
@@ -110,7 +110,7 @@ impl Inbound {
             self.was_busy = false;
             return false;
         };
-        if self.pair.as_ref().is_some_and(|pair| passes_on(pair, ack_of(slot), visitor)) {
+        if self.pair.as_ref().is_some_and(|pair| passes_on(cqs, pair, ack_of(slot), visitor)) {
             served.has_ack = true;
             return false;
         }
@@ -142,7 +142,7 @@ impl Inbound {
                 is_declined = true;
                 break;
             };
-            if self.pair.as_ref().is_some_and(|pair| passes_on(pair, entry.ack, visitor)) {
+            if self.pair.as_ref().is_some_and(|pair| passes_on(cqs, pair, entry.ack, visitor)) {
                 served.has_ack = true;
                 break;
             } else if requests as u32 + SLOTS_AHEAD < waiting {
@@ -225,11 +225,12 @@ impl Inbound {
 
 /// Gives our end of the other ring an ACK. Returns whether the visitor should tell our queue pairs before it goes on.
 #[inline(always)]
-fn passes_on(pair: &Pair, ack: u32, visitor: Visitor) -> bool {
+fn passes_on(cqs: &CqTable, pair: &Pair, ack: u32, visitor: Visitor) -> bool {
     if pair.ack_received.load(Relaxed) != ack {
         pair.ack_received.store(ack, Release);
     }
-    pair.is_awaited.load(Relaxed) && pair.ack_told.load(Acquire) != ack && visitor != Visitor::Locked
+    let is_untold = pair.is_awaited.load(Relaxed) && pair.ack_told.load(Acquire) != ack;
+    (is_untold || cqs.deliveries.are_under_way()) && visitor != Visitor::Locked
 }
 
 /// The completion queue of a requester's sends, whose event we owe.

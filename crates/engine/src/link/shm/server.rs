@@ -68,10 +68,7 @@ impl Rings for Server {
 
     #[inline]
     fn settle(&self, cqs: &CqTable) {
-        self.for_each_outbound(
-            |pair, outbound| outbound.listen(&cqs.process, pair, Ring::unannounced),
-            |pair| pair.is_awaited.load(Relaxed),
-        );
+        self.for_each_awaited(cqs, |pair, outbound| outbound.listen(&cqs.process, pair, Ring::unannounced));
     }
 
     fn finish(&self, cqs: &CqTable, takes_back: bool) {
@@ -82,7 +79,7 @@ impl Rings for Server {
                 (takes_back && pair.is_awaited.load(Relaxed))
                     .then(|| outbound.attend(&cqs.process, pair, Patience::None));
             };
-            self.for_each_outbound(hear, |pair| pair.is_awaited.load(Relaxed));
+            self.for_each_awaited(cqs, hear);
             if !self.may_have_requests(cqs) {
                 return;
             }
@@ -189,12 +186,13 @@ impl Server {
         }
     }
 
-    /// Waits for any other thread that is telling queue pairs, so that the caller's next poll finds their completions.
-    fn for_each_outbound(&self, mut action: impl FnMut(&Pair, &mut Outbound), is_wanted: impl Fn(&Pair) -> bool) {
+    /// Waits for any other thread that is completing requests, so that the caller's next poll finds their completions.
+    fn for_each_awaited(&self, cqs: &CqTable, mut action: impl FnMut(&Pair, &mut Outbound)) {
+        cqs.deliveries.wait();
         if self.has_outgoing.load(Acquire) {
             let mut outgoing = self.outgoing.lock();
             self.list_opened(&mut outgoing);
-            for pair in outgoing.iter().filter(|pair| is_wanted(pair)) {
+            for pair in outgoing.iter().filter(|pair| pair.is_awaited.load(Relaxed)) {
                 let mut outbound = pair.outbound.lock();
                 action(pair, &mut outbound);
                 pair.tell_senders(outbound);
