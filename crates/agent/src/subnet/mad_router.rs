@@ -237,6 +237,11 @@ impl MadRouter {
         }
     }
 
+    /// Lets programs read what has been delivered to them.
+    pub fn flush_mailboxes(&mut self) {
+        self.mailboxes.values_mut().filter(|(mailbox, _)| mailbox.has_news).for_each(|(mailbox, _)| mailbox.flush());
+    }
+
     /// Delivers all that has been sent, and all that comes of it.
     pub fn run(&mut self, now: Instant) {
         loop {

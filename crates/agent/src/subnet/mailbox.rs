@@ -53,22 +53,24 @@ pub(super) struct Mailbox {
     socket: ParentOnly,
     backlog: VecDeque<(Envelope, Vec<u8>)>,
     bytes: usize,
+    /// Something has been posted since the last flush.
+    pub has_news: bool,
 }
 
 impl Mailbox {
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket: socket.into(), backlog: VecDeque::new(), bytes: 0 })
+        Ok(Self { socket: socket.into(), backlog: VecDeque::new(), bytes: 0, has_news: false })
     }
 
-    /// False if there is no room for it.
+    /// Keeps it for the next [`Self::flush`]. False if there is no room for it.
     pub fn post(&mut self, envelope: Envelope, mad: Vec<u8>) -> bool {
         if self.bytes + mad.len() > BACKLOG_BYTES {
             return false;
         }
         self.bytes += mad.len();
         self.backlog.push_back((envelope, mad));
-        self.flush();
+        self.has_news = true;
         true
     }
 
@@ -77,6 +79,7 @@ impl Mailbox {
     }
 
     pub fn flush(&mut self) {
+        self.has_news = false;
         while let Some((envelope, mad)) = self.backlog.front() {
             let sent = Body::pack(mad).and_then(|(body, file)| {
                 socket::send(&self.socket, &(envelope, body), file.as_ref().map(AsFd::as_fd).as_slice())

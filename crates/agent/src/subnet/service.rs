@@ -385,6 +385,8 @@ impl Service {
             self.shared.subnet.advance();
             self.next_notice.1 = true;
         }
+        // Only now, so that a program which reads a response or a report finds the change that it tells of.
+        self.router.flush_mailboxes();
         if self.next_notice.1 && self.next_notice.0 <= now {
             self.output.extend(
                 self.router.management.traffic.senders().map(|process| Output::Notice(process, Notice::Routes)),
