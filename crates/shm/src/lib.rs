@@ -43,7 +43,7 @@ pub use lock::{Held, LockOwner, OwnedLock};
 pub use presence::{Presence, Server};
 pub use process_id::{MAX_PROCESSES, ProcessId, number_of, process_of, slot_of};
 pub use qps::{Expected, QpLive, QpRecord, Signals};
-pub use receives::{QueueLive, QueueRecord, Receive, Receives};
+pub use receives::{Claimant, QueueLive, QueueRecord, Receive, Receives};
 pub use ring::{Progress, Ring, Slot, Turn};
 pub use ring_area::{RING_DATA_BYTES, RingArea};
 pub use set::SharedSet;

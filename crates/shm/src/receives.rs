@@ -43,7 +43,7 @@ shared_structs! {
 
     #[repr(align(128))]
     pub struct Claims {
-        /// The position of the oldest unclaimed receive.
+        /// The position of the oldest unclaimed receive, below the [`Claimant`] of the one before it.
         pub head: AtomicU64,
         /// The initiator that leaves fewer receives than this clears it, and signals the owner.
         pub limit: AtomicU32,
@@ -65,6 +65,25 @@ impl QueueLive {
         if self.owner.missed.load(Relaxed) == 0 {
             self.owner.missed.store(1, Relaxed);
         }
+    }
+}
+
+/// Who has claimed a receive. It shows until the next claim, so that a requester can undo the claim of a stopped turn.
+#[derive(Clone, Copy)]
+pub struct Claimant(u32);
+
+impl Claimant {
+    /// Nobody else will undo its claim.
+    pub const UNNAMED: Self = Self(0);
+
+    #[inline(always)]
+    pub fn turn_of_ring(index: usize) -> Self {
+        Self(index as u32 + 1)
+    }
+
+    #[inline(always)]
+    fn head_after(self, position: u32) -> u64 {
+        u64::from(self.0) << 32 | u64::from(position.wrapping_add(1))
     }
 }
 
@@ -157,24 +176,25 @@ impl<'a> Receives<'a> {
             } else if header & SKIPPED == 0 {
                 return Some(receive);
             } else {
-                self.claim(&receive);
+                self.claim(&receive, Claimant::UNNAMED);
             }
         }
     }
 
     #[inline(always)]
-    pub fn claim(&self, receive: &Receive<'_>) -> bool {
-        self.move_head(receive.position, receive.position.wrapping_add(1))
+    pub fn claim(&self, receive: &Receive<'_>, claimant: Claimant) -> bool {
+        let seen = self.live.claims.head.load(Relaxed);
+        seen as u32 == receive.position && self.move_head(seen, claimant.head_after(receive.position))
     }
 
     #[inline(always)]
-    fn move_head(&self, from: u32, to: u32) -> bool {
-        self.live.claims.head.compare_exchange(from.into(), to.into(), AcqRel, Relaxed).is_ok()
+    fn move_head(&self, from: u64, to: u64) -> bool {
+        self.live.claims.head.compare_exchange(from, to, AcqRel, Relaxed).is_ok()
     }
 
-    /// Gives a claimed receive back, unless a later one has been claimed since.
-    pub fn unclaim(&self, receive: &Receive<'_>) -> bool {
-        self.move_head(receive.position.wrapping_add(1), receive.position)
+    /// Gives a receive back, if the latest claim is this claimant's and for it.
+    pub fn unclaim(&self, position: u32, claimant: Claimant) -> bool {
+        self.move_head(claimant.head_after(position), position.into())
     }
 
     /// Whether this claim is the one that takes a shared queue below its limit.

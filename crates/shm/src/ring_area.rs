@@ -16,6 +16,7 @@ sys::shared_structs! {
     pub struct RingArea {
         pub requester: Requester,
         pub atomic: PendingAtomic,
+        pub claim: PendingClaim,
         pub ring: Ring,
         /// The payload that does not fit the slots.
         pub data: SharedBytes<RING_DATA_BYTES>,
@@ -41,6 +42,17 @@ sys::shared_structs! {
         pub position: AtomicU64,
         pub address: AtomicU64,
         pub value: AtomicU64,
+    }
+
+    /// The receive that the target is claiming from a queue which other senders use too. A requester that has revoked the
+    /// turn gives it back, as its later messages would otherwise pass it by.
+    #[repr(align(128))]
+    pub struct PendingClaim {
+        /// The request's position, with a bit above it. Zeroed by the target once it has recorded the claim, or by the
+        /// requester once it has given the receive back.
+        pub position: AtomicU64,
+        pub queue: AtomicU32,
+        pub receive: AtomicU32,
     }
 }
 

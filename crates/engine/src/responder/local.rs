@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use shm::{RecvCompletion, slot_of};
+use shm::{Claimant, RecvCompletion, slot_of};
 use smallvec::SmallVec;
 use sys::{Direction, Span};
 use verbs::{Access, NakReason, Remote, Sge, Transport};
@@ -162,7 +162,7 @@ impl<'a> LocalResponder<'a> {
         let Some((receives, cq)) = receives.zip(self.cqs.queues.get(responder.cq())) else { return Ok(false) };
         while let Some(receive) = receives.peek() {
             responder.check_datagram_fits(&receive, length)?;
-            if responder.claim(&receives, &receive) {
+            if responder.claim(&receives, &receive, Claimant::UNNAMED) {
                 let (id, list, domain) = (receive.id(), receive.list().collect(), receives.domain());
                 *self.claimed = Some(Claimed { id, cq, list, domain });
                 receives.release(&receive);

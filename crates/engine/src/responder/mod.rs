@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::*;
 pub use executor::{Buffers, Fragment, Memory, Message, Unserved, place, write_word};
 pub use local::{Claimed, LocalResponder};
 pub use request::{Claim, Request, Site, execute};
-use shm::{KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
+use shm::{Claimant, KeyUser, QpLive, QpRecord, QueueRecord, Receive, Receives, Signals, process_of, slot_of};
 use verbs::limits::MAX_QP;
 use verbs::{Access, NakReason, NoResponse, QpState, Remote, Transport};
 use wire::{Gid, Mtu, Psn, Qpn, Rkey};
@@ -192,8 +192,8 @@ impl<'a> Responder<'a> {
 
     /// Takes a receive, unless another requester was first.
     #[inline(always)]
-    pub fn claim(&self, receives: &Receives<'_>, receive: &Receive<'_>) -> bool {
-        let (arena, is_claimed) = (&self.host().arena, receives.claim(receive));
+    pub fn claim(&self, receives: &Receives<'_>, receive: &Receive<'_>, claimant: Claimant) -> bool {
+        let (arena, is_claimed) = (&self.host().arena, receives.claim(receive, claimant));
         if is_claimed && receives.crossed_limit(receive) {
             arena.signal(&arena.live.signalled_srqs, self.queue().wrapping_sub(MAX_QP));
         }

@@ -2,7 +2,7 @@
 //!
 //! The progress lies in the responder's [`Expected`] word, so either of the two can finish what the other began.
 
-use shm::{Expected, Held, Receive, Receives, RecvCompletion};
+use shm::{Claimant, Expected, Held, Receive, Receives, RecvCompletion};
 use sys::Direction;
 use verbs::{Access, Operation};
 use wire::{Psn, Qpn};
@@ -18,6 +18,23 @@ pub trait Site<'a>: Memory {
 
     /// Comes when a receive has been found and before it is claimed. After it, [`Self::publish`] cannot fail.
     fn prepare_completion(&mut self, responder: &Responder<'_>, is_sequenced: bool) -> Result<(), Unserved>;
+
+    /// Comes before each try to claim a receive that other senders could claim too.
+    #[inline(always)]
+    fn begin_claim(&mut self, _queue: usize, _: &Receive<'_>) -> Result<Claimant, Unserved> {
+        Ok(Claimant::UNNAMED)
+    }
+
+    /// Comes once that receive is claimed and, for a connection, recorded in its [`Expected`] word.
+    #[inline(always)]
+    fn end_claim(&mut self, _is_sequenced: bool) -> Result<(), Unserved> {
+        Ok(())
+    }
+
+    /// Returns whether that receive is back in its queue, which it cannot be once a later one has been claimed.
+    fn unclaim(&self, receives: &Receives<'_>, position: u32) -> bool {
+        receives.unclaim(position, Claimant::UNNAMED)
+    }
 
     fn publish(&mut self, responder: &Responder<'_>, claim: &Claim<'_>, completion: &RecvCompletion, solicited: bool);
 
@@ -132,25 +149,22 @@ fn claim<'a, 'r>(
         }
         site.replace(head, position, u64::from(receive.position.wrapping_add(1)))?;
     } else if held.is_none() {
-        while !responder.claim(&receives, &receive) {
+        while !responder.claim(&receives, &receive, site.begin_claim(responder.queue(), &receive)?) {
             receive = receives.peek().ok_or(Unserved::NoReceive)?;
             responder.check_datagram_fits(&receive, length)?;
         }
-        match sequence.set(site, sequence.seen.with_receive(epoch, receive.position)) {
-            Ok(true) => {}
-            failed => {
-                give_back(*responder, Claim { receives, receive, epoch });
-                return Err(failed.err().unwrap_or(Unserved::Busy));
-            }
-        }
+        sequence
+            .set(site, sequence.seen.with_receive(epoch, receive.position))
+            .and_then(|is_set| if is_set { site.end_claim(is_sequenced) } else { Err(Unserved::Busy) })
+            .inspect_err(|_| give_back(site, *responder, Claim { receives, receive, epoch }))?;
     }
     Ok(Claim { receives, receive, epoch })
 }
 
 #[cold]
-fn give_back(responder: Responder<'_>, Claim { receives, receive, epoch }: Claim<'_>) {
+fn give_back<'a>(site: &impl Site<'a>, responder: Responder<'_>, Claim { receives, receive, epoch }: Claim<'_>) {
     let arena = &responder.host().arena;
-    if receives.epoch() == epoch && !receives.unclaim(&receive) {
+    if receives.epoch() == epoch && !site.unclaim(&receives, receive.position) {
         arena.signal(&arena.live.queues_to_rebuild, responder.queue());
     }
 }
@@ -214,7 +228,7 @@ pub fn execute<'a>(
         }
         Err(unserved) => {
             // A connection keeps its receive for the next try.
-            next_psn.is_none().then(|| give_back(*responder, Claim { ..claim }));
+            next_psn.is_none().then(|| give_back(site, *responder, Claim { ..claim }));
             Err(unserved)
         }
     }

@@ -3,7 +3,7 @@
 use verbs::Sge;
 use wire::Lkey;
 
-use crate::receives::{QueueLive, QueueRecord, Receive, Receives};
+use crate::receives::{Claimant, QueueLive, QueueRecord, Receive, Receives};
 use crate::sync::{AtomicU8, AtomicU64, Zeroed, shared_structs};
 use crate::{race_and_check, race_and_kill};
 
@@ -43,11 +43,15 @@ impl Queue {
 
     /// Claims the oldest receive, checks that it is whole, and returns its id.
     fn claim(&self) -> Option<u64> {
+        self.claim_as(Claimant::UNNAMED)
+    }
+
+    fn claim_as(&self, claimant: Claimant) -> Option<u64> {
         let view = self.view();
         loop {
             let receive = view.peek()?;
             let seen = contents(&receive);
-            if view.claim(&receive) {
+            if view.claim(&receive, claimant) {
                 assert_eq!(seen, [seen[0]; 4]);
                 return Some(seen[0]);
             }
@@ -117,9 +121,26 @@ fn a_receive_is_given_back_only_if_no_later_one_has_been_claimed() {
             assert_eq!(queue.claim(), Some(1));
             queue
         },
-        |queue| queue.view().unclaim(&queue.view().at(0)),
+        |queue| queue.view().unclaim(0, Claimant::UNNAMED),
         Queue::claim,
         |queue, is_back, claimed| assert_eq!(queue.claim_rest(claimed), if is_back { vec![1, 2] } else { vec![2] }),
+    );
+}
+
+#[test]
+fn a_turns_claim_is_undone_once_though_the_turn_and_its_requester_both_try() {
+    race_and_check(
+        || {
+            let queue = Queue::holding::<2>();
+            assert_eq!(queue.claim_as(Claimant::turn_of_ring(0)), Some(1));
+            queue
+        },
+        |queue| queue.view().unclaim(0, Claimant::turn_of_ring(0)),
+        |queue| (queue.view().unclaim(0, Claimant::turn_of_ring(0)), queue.claim()),
+        |queue, by_turn, (by_requester, claimed)| {
+            assert_ne!(by_turn, by_requester);
+            assert_eq!(queue.claim_rest(claimed), [1, 2]);
+        },
     );
 }
 
@@ -132,7 +153,7 @@ fn a_killed_claimer_leaves_its_receive_outstanding_exactly_once() {
             queue.view().release(&queue.view().at(id as u32 - 1));
             id
         },
-        |queue| queue.claim().map(|id| queue.view().unclaim(&queue.view().at(id as u32 - 1))),
+        |queue| queue.claim().map(|id| queue.view().unclaim(id as u32 - 1, Claimant::UNNAMED)),
         |queue, completed, _| assert_eq!(queue.outstanding(2, 2), [3 - completed]),
     );
 }

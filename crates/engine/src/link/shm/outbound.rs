@@ -47,7 +47,7 @@ pub struct Outbound {
 pub struct OpenRing {
     requester: ProcessId,
     host: Arc<Peer>,
-    index: usize,
+    pub index: usize,
     pub area: Segment<RingArea>,
     /// One for each slot from `first` on that has not been seen served.
     pub pieces: Fifo<Piece>,

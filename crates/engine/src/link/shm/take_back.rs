@@ -6,13 +6,13 @@
 use std::sync::atomic::{Ordering::*, fence};
 use std::time::Duration;
 
-use shm::{Progress, Server};
+use shm::{Claimant, Expected, Progress, Server};
 use sys::clock;
 
-use super::outbound::Outbound;
+use super::outbound::{OpenRing, Outbound};
 use super::pair::Pair;
 use super::senders::Setback;
-use crate::process::Process;
+use crate::process::{Peer, Process};
 use crate::responder::Responder;
 
 /// How long requests lie unserved before they are taken back, in nanoseconds.
@@ -142,19 +142,19 @@ impl Outbound {
     fn give_up(&mut self, process: &Process, pair: &Pair) {
         let (peer, Some(ring)) = (&*pair.peer, &self.ring) else { return };
         let mut served = ring.area.ring.progress().next;
-        // A connection's request takes effect just before the gate counts it.
         let next = Some(served.wrapping_sub(ring.first) as usize).filter(|&index| index < ring.pieces.len());
-        if let Some(piece) = next.map(|index| ring.pieces[index]).filter(|piece| piece.ends_request)
-            && let Some(qpn) = self.senders[piece.sender as usize].responder
-            && let Some(owner) = if shm::process_of(qpn) == peer.id.number() {
-                Some(pair.peer.clone())
-            } else {
-                process.peer(shm::process_of(qpn))
-            }
-            && Responder::new(&owner, qpn).is_some_and(|responder| responder.live.expected().psn() == piece.next_psn)
-        {
+        let piece = next.map(|index| ring.pieces[index]);
+        let expected = piece.and_then(|piece| {
+            let qpn = self.senders[piece.sender as usize].responder?;
+            let number = shm::process_of(qpn);
+            let owner = if number == peer.id.number() { pair.peer.clone() } else { process.peer(number)? };
+            Some(Responder::new(&owner, qpn)?.live.expected())
+        });
+        // A connection's request takes effect just before the gate counts it.
+        if piece.zip(expected).is_some_and(|(piece, expected)| piece.ends_request && expected.psn() == piece.next_psn) {
             served = served.wrapping_add(1);
         }
+        ring.undo_claim(peer, served, expected);
         if let Some(_held) = peer.arena.atomic_locks().find_map(|lock| lock.take_from_turn(process.id)) {
             let atomic = &ring.area.atomic;
             if atomic.position.load(Acquire) == pending_mark(served.wrapping_sub(1)) {
@@ -168,7 +168,21 @@ impl Outbound {
     }
 }
 
-/// What [`shm::RingArea::atomic`] holds for the request at this position.
+impl OpenRing {
+    /// Gives back a receive that the target has claimed for the request at this position, and not recorded as that request's.
+    fn undo_claim(&self, target: &Peer, position: u32, expected: Option<Expected>) {
+        let pending = &self.area.claim;
+        if pending.position.load(Acquire) == pending_mark(position)
+            && let Some(receives) = target.arena.open_receives(pending.queue.load(Relaxed) as usize)
+            && expected.is_none_or(|expected| expected.receive(receives.epoch()).is_none())
+            && receives.unclaim(pending.receive.load(Relaxed), Claimant::turn_of_ring(self.index))
+        {
+            pending.position.store(0, Release);
+        }
+    }
+}
+
+/// What [`shm::RingArea::atomic`] and [`shm::RingArea::claim`] hold for the request at this position.
 #[inline(always)]
 pub fn pending_mark(position: u32) -> u64 {
     1 << 32 | u64::from(position)

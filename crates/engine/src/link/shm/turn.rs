@@ -4,7 +4,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use shm::{Held, ProcessId, RecvCompletion, RingArea, Slot, number_of, process_of};
+use shm::{Claimant, Held, ProcessId, Receive, Receives, RecvCompletion, RingArea, Slot, number_of, process_of};
 use sys::{Direction, Revocable, Span};
 use verbs::{Access, Operation, Transport};
 use wire::Qpn;
@@ -191,7 +191,7 @@ impl<'a> Site<'a> for Serving<'a> {
     }
 
     #[inline(always)]
-    fn prepare_completion(&mut self, responder: &Responder<'_>, is_sequenced: bool) -> Result<(), Unserved> {
+    fn prepare_completion(&mut self, responder: &Responder<'_>, _: bool) -> Result<(), Unserved> {
         let slot = responder.cq();
         match &mut self.producer {
             Some((open, producer)) if *open == slot => producer.expect_receive(),
@@ -200,12 +200,32 @@ impl<'a> Site<'a> for Serving<'a> {
                 self.producer = Some((slot, self.cqs.get(slot).ok_or(Unserved::Busy)?.producer(true)));
             }
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn begin_claim(&mut self, queue: usize, receive: &Receive<'_>) -> Result<Claimant, Unserved> {
+        let pending = &self.area.claim;
+        pending.queue.store(queue as u32, Relaxed);
+        pending.receive.store(receive.position, Relaxed);
+        self.stores.store(&pending.position, pending_mark(self.position))?;
+        Ok(Claimant::turn_of_ring(self.index))
+    }
+
+    #[inline(always)]
+    fn end_claim(&mut self, is_sequenced: bool) -> Result<(), Unserved> {
         if !is_sequenced {
             // Nobody could go on with a datagram's receive, so from here on it is ours to finish, however late.
             self.stores.store(self.placed.0, self.placed.1)?;
             self.is_committed = true;
         }
+        self.area.claim.position.store(0, Release);
         Ok(())
+    }
+
+    fn unclaim(&self, receives: &Receives<'_>, position: u32) -> bool {
+        receives.unclaim(position, Claimant::turn_of_ring(self.index))
+            || !self.is_committed && self.area.claim.position.load(Acquire) == 0
     }
 
     #[inline(always)]
