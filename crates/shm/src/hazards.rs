@@ -143,8 +143,8 @@ impl Hazards {
         }
     }
 
-    pub fn has_any_but(&self, process: ProcessId) -> bool {
-        self.current().any(|(_, seen)| seen.process() != process)
+    pub fn has_any(&self, picks: impl Fn(HazardValue) -> bool) -> bool {
+        self.current().any(|(_, seen)| picks(seen))
     }
 
     /// Removes the hazards of processes that have ended, and returns them.

@@ -104,7 +104,7 @@ impl RecvCompletion {
 }
 
 /// Which receive a completion is for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub queue: usize,
     pub epoch: u32,

@@ -28,6 +28,8 @@ shared_structs! {
         pub paused: AtomicU8,
         /// It is a connection's own, so its receives are claimed and completed one at a time.
         pub is_exclusive: AtomicU8,
+        /// It is a datagram queue pair's own, so its receives complete in order, though several are filled at once.
+        pub is_ordered: AtomicU8,
         /// Changes when its receives are flushed or moved. A completion from before that is for none of them.
         pub epoch: AtomicU32,
         pub domain: AtomicU32,
@@ -124,6 +126,11 @@ impl<'a> Receives<'a> {
     #[inline(always)]
     pub fn is_exclusive(&self) -> bool {
         self.record.is_exclusive.load(Relaxed) != 0
+    }
+
+    #[inline(always)]
+    pub fn is_ordered(&self) -> bool {
+        self.record.is_ordered.load(Relaxed) != 0
     }
 
     #[inline(always)]
@@ -240,6 +247,17 @@ impl<'a> Receives<'a> {
             header.store(header.load(Relaxed) >> 32 << 32 | SKIPPED | u64::from(tail), Release);
         }
         tail
+    }
+
+    /// Whether a claimed receive may not complete yet, because the one that was posted just before it has not.
+    #[inline(always)]
+    pub fn must_wait(&self, receive: &Receive<'_>) -> bool {
+        let before = receive.position.wrapping_sub(1);
+        self.is_ordered() && self.is_busy(before) && {
+            // A receive that has been passed keeps its slot while the ring goes round, and is no neighbour of the new ones.
+            let (earlier, own) = (self.at(before).word(0).load(Relaxed), receive.word(0).load(Relaxed));
+            (earlier | own) & SKIPPED == 0 && (earlier as u32).wrapping_add(1) == own as u32
+        }
     }
 
     /// Frees a completed receive's slot.

@@ -360,3 +360,87 @@ CASE(a_stopped_client_blocks_no_atomic_on_another_region_of_a_sleeper) { stop_th
 CASE(a_stopped_client_blocks_no_atomic_on_another_region_of_a_poller) { stop_the_other_client(OTHER_REGION, POLLS); }
 CASE(a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_sleeper) { stop_the_other_client(SAME_WORD, SLEEPS); }
 CASE(a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_poller) { stop_the_other_client(SAME_WORD, POLLS); }
+
+enum { BURST = 500, LONG_DATAGRAM = 1000, SHORT_DATAGRAM = 8, SHORT_AT_EACH_STOP = 20 };
+
+static void send_datagram(size_t length, long n)
+{
+    struct request r;
+    stamp(s.e->buffer, length, n);
+    prepare(&r, s.e, IBV_WR_SEND, 0, length);
+    r.wr.wr.ud.ah = s.ah;
+    r.wr.wr.ud.remote_qpn = s.e->peer.qpn;
+    r.wr.wr.ud.remote_qkey = QKEY;
+    OK(post(s.e, &r.wr));
+    EQUAL(spin_for_completion(s.e->send_cq).status, IBV_WC_SUCCESS);
+}
+
+static void open_datagram_sender(struct address target)
+{
+    s.e = open_end(WITH(.type = IBV_QPT_UD));
+    s.e->peer = target;
+    bring_up(s.e);
+    struct ibv_ah_attr address = attributes(s.e, IBV_QPS_RTR).ah_attr;
+    CHECK(s.ah = ibv_create_ah(s.e->pd, &address));
+}
+
+/* It polls only when asked, so its senders fill the receives themselves. */
+static void take_two_senders_datagrams(void)
+{
+    enum { DEPTH = BURST + SHORT_AT_EACH_STOP, ROOM = GRH + LONG_DATAGRAM };
+    struct end *e = open_end(WITH(.type = IBV_QPT_UD, .depth = DEPTH, .cq_size = DEPTH, .size = DEPTH * ROOM));
+    long of_stopped = 0, of_running = 0;
+    bring_up(e);
+    for (int n = 0; n < DEPTH; n++)
+        receive(e, n * ROOM, ROOM);
+    tell(&e->self, sizeof e->self);
+    for (int round = 1; round <= STOPS; round++) {
+        meet();
+        while (of_running < round * SHORT_AT_EACH_STOP || of_stopped < round * BURST) {
+            struct ibv_wc wc = spin_for_completion(e->recv_cq);
+            EQUAL(wc.status, IBV_WC_SUCCESS);
+            long *count = wc.byte_len == ROOM ? &of_stopped : &of_running;
+            check_stamped(e->buffer + wc.wr_id + GRH, wc.byte_len - GRH, (*count)++);
+            receive(e, wc.wr_id, ROOM);
+            if (of_running == round * SHORT_AT_EACH_STOP)
+                board->rounds_checked = round;
+        }
+        board->rounds_ended = round;
+    }
+}
+
+CASE(a_stopped_sender_holds_up_no_datagram_of_another)
+{
+    struct address target;
+    int status;
+    share_the_board();
+    split();
+    if (!initiator)
+        return take_two_senders_datagrams();
+    hear(&target, sizeof target);
+    pid_t other = fork();
+    CHECK(other >= 0);
+    open_datagram_sender(target);
+    if (!other) {
+        OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+        for (int round = 1; round <= STOPS; round++) {
+            while (board->requests_done < round * BURST)
+                send_datagram(LONG_DATAGRAM, board->requests_done++);
+            WAIT_UNTIL(board->rounds_ended == round);
+        }
+        exit(0);
+    }
+    for (int round = 1; round <= STOPS; round++) {
+        doing("with seed %d", round);
+        WAIT_UNTIL(board->requests_done > (round - 1) * BURST + 1);
+        stop_soon(&(struct stop){other, round});
+        WAIT_UNTIL(has_stopped(other));
+        for (int i = 0; i < SHORT_AT_EACH_STOP; i++)
+            send_datagram(SHORT_DATAGRAM, s.posted++);
+        meet();
+        WAIT_UNTIL(board->rounds_checked == round);
+        OK(kill(other, SIGCONT));
+    }
+    EQUAL(waitpid(other, &status, 0), other);
+    EQUAL(status, 0);
+}

@@ -1,5 +1,6 @@
 /* UC, UD and multicast. */
 #include <poll.h>
+#include <pthread.h>
 
 #include "rig.h"
 
@@ -123,6 +124,62 @@ CASE(a_slow_receiver_loses_datagrams_and_does_not_hold_their_sender)
             }
         }
     }
+}
+
+CASE(senders_that_take_turns_complete_receives_in_order)
+{
+    enum { DATAGRAMS = 40, ROOM = 200 };
+    struct end *e = connected_pair(WITH(.type = IBV_QPT_UD));
+    struct address target = initiator ? e->peer : e->self;
+    struct ibv_ah *ah = handle_for(e, target.gid);
+    for (int n = 0; n < DATAGRAMS; n++)
+        receive(e, n * ROOM, ROOM);
+    for (int n = 0; n < DATAGRAMS; n++) {
+        meet();
+        if (n % 2 == initiator)
+            send_datagram(e, ah, target.qpn, QKEY, n);
+    }
+    meet();
+    for (int n = 0; n < DATAGRAMS && !initiator; n++)
+        EQUAL(RECEIVED(e, IBV_WC_SUCCESS).wr_id, n * ROOM);
+}
+
+enum { RACING_THREADS = 2, EACH = 1000, RACE_ROOM = 160 };
+static pthread_barrier_t start_line;
+
+/* Sends from a queue pair of its own to the target's. */
+static void *race(void *first)
+{
+    struct end *e = open_sibling(first), *known = first;
+    struct address target = initiator ? known->peer : known->self;
+    bring_up(e);
+    struct ibv_ah *ah = handle_for(e, target.gid);
+    /* So the threads also meet the target's process at the same moment. */
+    pthread_barrier_wait(&start_line);
+    for (int n = 0; n < EACH; n++)
+        send_datagram(e, ah, target.qpn, QKEY, 0);
+    return NULL;
+}
+
+CASE(senders_that_race_complete_receives_in_order)
+{
+    enum { DATAGRAMS = 2 * RACING_THREADS * EACH, FIRST = 16384 };
+    struct end *e = connected_pair(
+        WITH(.type = IBV_QPT_UD, .depth = DATAGRAMS, .cq_size = DATAGRAMS, .size = FIRST + DATAGRAMS * RACE_ROOM));
+    pthread_t threads[RACING_THREADS];
+    OK(pthread_barrier_init(&start_line, NULL, RACING_THREADS));
+    for (int n = 0; n < DATAGRAMS; n++)
+        receive(e, FIRST + n * RACE_ROOM, RACE_ROOM);
+    meet();
+    for (int i = 0; i < RACING_THREADS; i++)
+        OK(pthread_create(&threads[i], NULL, race, e));
+    for (int n = 0; n < DATAGRAMS && !initiator; n++) {
+        struct ibv_wc wc = spin_for_completion(e->recv_cq);
+        EQUAL(wc.status, IBV_WC_SUCCESS);
+        EQUAL(wc.wr_id, FIRST + n * RACE_ROOM);
+    }
+    for (int i = 0; i < RACING_THREADS; i++)
+        OK(pthread_join(threads[i], NULL));
 }
 
 CASE(multicast_reaches_each_member_once_until_it_detaches)

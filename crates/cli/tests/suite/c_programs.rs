@@ -276,6 +276,7 @@ programs! {
         a_stopped_client_blocks_no_atomic_on_another_region_of_a_poller,
         a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_sleeper,
         a_stopped_client_blocks_no_atomic_on_the_same_word_of_a_poller,
+        a_stopped_sender_holds_up_no_datagram_of_another,
     }
     streams {
         large_copies_are_whole_with_a_target_that_polls,
@@ -334,6 +335,8 @@ programs! {
         a_datagram_can_be_answered_from_its_completion_and_grh,
         a_wrong_qkey_is_dropped_and_the_high_bit_means_ones_own,
         a_slow_receiver_loses_datagrams_and_does_not_hold_their_sender,
+        senders_that_take_turns_complete_receives_in_order,
+        senders_that_race_complete_receives_in_order,
         multicast_reaches_each_member_once_until_it_detaches,
     }
 }

@@ -63,6 +63,7 @@ cases! {
         an_unknown_lkey_fails_locally, a_write_may_not_pass_the_end_of_the_region, a_read_needs_the_regions_flag,
         a_write_needs_the_queue_pairs_flag, an_atomic_must_be_aligned, a_receive_too_short_for_a_large_send_fails_both_sides,
         a_receive_with_an_unknown_lkey_fails_both_sides;
+    unreliable: senders_that_take_turns_complete_receives_in_order;
     survival: no_write_lands_after_deregistration_returns, threads_may_share_a_queue_pair_and_a_cq;
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use shm::{Lane, MAX_PROCESSES, ProcessId};
+use shm::{MAX_PROCESSES, Place, ProcessId, RecvCompletion};
 
 use super::{CompletionQueue, Inner};
 
@@ -53,18 +53,21 @@ impl CompletionQueue {
             has_entries |= *idle == 0;
             *idle % IDLE_POLLS != IDLE_POLLS - 1 || !lane.deactivate()
         });
-        self.has_active_lanes.store(!inner.active.is_empty(), Release);
+        self.has_active_lanes.store(!inner.active.is_empty() || !inner.held.is_empty(), Release);
         has_entries
     }
 
     #[inline(never)]
     pub(super) fn take_arrivals(&self, inner: &mut Inner) {
-        let (Inner { active, entries, .. }, arena) = (&mut *inner, &self.process.arena);
+        let arena = &self.process.arena;
         self.live.holds_unpolled.value.store(1, Relaxed);
         self.is_empty.store(false, Relaxed);
-        for &(process, _) in active.iter() {
+        for index in 0..inner.active.len() {
+            let (process, _) = inner.active[index];
             for lane in std::iter::from_fn(|| arena.lane_of(&self.live, process)).take(MOST_CHAINED) {
-                self.completions_of(lane).for_each(|completion| *entries.add() = completion);
+                for (place, received) in std::iter::from_fn(|| lane.pop()).take(shm::MAX_LANE_SLOTS) {
+                    self.add_arrival(inner, place, &received);
+                }
                 if !arena.follow_lane(&self.live, process, lane) {
                     break;
                 }
@@ -87,23 +90,19 @@ impl CompletionQueue {
         picked
     }
 
-    /// Takes a lane's entries, and frees the slots of their receives.
-    fn completions_of(&self, lane: &Lane) -> impl Iterator<Item = verbs::Completion> {
-        std::iter::from_fn(|| lane.pop()).take(shm::MAX_LANE_SLOTS).filter_map(|(place, received)| {
-            let receives = self.process.arena.receives(place.queue)?;
-            (receives.epoch() == place.epoch).then(|| {
-                let receive = receives.at(place.slot);
-                let completion = self.completion_of(receive.id(), &received);
-                receives.release(&receive);
-                completion
-            })
-        })
+    #[inline]
+    pub(super) fn add_arrival(&self, inner: &mut Inner, place: Place, received: &RecvCompletion) {
+        if let Some(receives) = self.receives_of(place) {
+            let receive = receives.at(place.slot);
+            self.add_receive(inner, (&receives, &receive, place), self.completion_of(receive.id(), received));
+        }
     }
 
     pub(crate) fn drain_lanes(&self) {
         let mut inner = self.inner.lock();
         if inner.block.is_some() {
             self.collect(&mut inner);
+            self.wait_for_held(inner);
         }
     }
 

@@ -5,18 +5,19 @@ mod audit;
 mod channel;
 mod deliveries;
 mod lanes;
+mod order;
 pub mod pacing;
 mod poll;
 mod producer;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
 
 pub use channel::Channel;
 pub use producer::Producer;
-use shm::{Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES};
+use shm::{Block, CqLive, MAX_LANE_SLOTS, MAX_PROCESSES, Place};
 use sys::{Lock, Part};
 use verbs::Completion;
 use wire::{AsyncEventType, Code, Qpn};
@@ -114,6 +115,8 @@ struct Inner {
     size: u32,
     /// The processes whose lanes are polled, each with a count of fruitless polls.
     active: Vec<(usize, u32)>,
+    /// Completions that wait for an earlier receive's. Polls look at the lanes for as long as there are any.
+    held: BTreeMap<Place, Completion>,
     overrun: bool,
     /// `None` once destroyed.
     block: Option<Block>,
@@ -168,6 +171,7 @@ impl CompletionQueue {
                     entries,
                     size,
                     active: Vec::with_capacity(4),
+                    held: BTreeMap::new(),
                     overrun: false,
                     block: Some(block),
                 }),

@@ -58,10 +58,15 @@ impl CompletionQueue {
     /// A message may answer a request of ours. As on a card, that request's completion then comes first.
     #[inline(never)]
     fn collect_in_order(&self) {
-        let has_arrivals = self.survey(&mut self.inner.lock());
-        if has_arrivals {
+        let mut inner = self.inner.lock();
+        if self.survey(&mut inner) || !inner.held.is_empty() {
+            drop(inner);
             self.table.rings.settle(&self.table);
-            self.take_arrivals(&mut self.inner.lock());
+            let mut inner = self.inner.lock();
+            self.take_arrivals(&mut inner);
+            if !inner.held.is_empty() {
+                self.wait_for_held(inner);
+            }
         }
     }
 
@@ -70,7 +75,7 @@ impl CompletionQueue {
     pub(super) fn note_taken(&self, inner: &Inner) {
         if inner.entries.is_empty() {
             self.is_empty.store(!inner.overrun, Relaxed);
-            self.live.holds_unpolled.value.store(0, Relaxed);
+            self.live.holds_unpolled.value.store((!inner.held.is_empty()).into(), Relaxed);
             self.set_room(inner.size);
         }
     }

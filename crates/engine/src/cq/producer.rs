@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use shm::RecvCompletion;
+use shm::{Place, Receive, Receives, RecvCompletion};
 use sys::{LockGuard, clock};
 use verbs::Completion;
 use wire::WcStatus;
@@ -49,7 +49,7 @@ impl CompletionQueue {
 
     /// What waits in the lanes counts against the size too.
     #[inline(never)]
-    fn check_room(&self, inner: &mut Inner) {
+    pub(super) fn check_room(&self, inner: &mut Inner) {
         self.collect(inner);
         if inner.entries.len() > inner.size as usize {
             self.overflow(inner);
@@ -68,17 +68,44 @@ impl Producer<'_> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, completion: Completion, solicited: bool) {
+    fn note(&mut self, status: WcStatus, solicited: bool) {
         if !self.inner.overrun {
             self.is_unused = false;
-            self.is_solicited |= solicited || completion.status != WcStatus::Success;
-            *self.inner.entries.add() = Completion { timestamp: self.timestamp, ..completion };
+            self.is_solicited |= solicited || status != WcStatus::Success;
         }
     }
 
     #[inline(always)]
+    pub fn push(&mut self, completion: Completion, solicited: bool) {
+        self.note(completion.status, solicited);
+        if !self.inner.overrun {
+            *self.inner.entries.add() = Completion { timestamp: self.timestamp, ..completion };
+        }
+    }
+
+    /// For a receive that has left its ring.
+    #[inline(always)]
     pub fn push_receive(&mut self, id: u64, received: &RecvCompletion, solicited: bool) {
         self.push(self.cq.completion_of(id, received), solicited);
+    }
+
+    /// For one that is still there, and whose slot this frees.
+    #[inline(always)]
+    pub fn push_claimed(
+        &mut self,
+        claimed: (&Receives<'_>, &Receive<'_>, Place),
+        received: &RecvCompletion,
+        solicited: bool,
+    ) {
+        self.note(received.status, solicited);
+        let completion = Completion { timestamp: self.timestamp, ..self.cq.completion_of(claimed.1.id(), received) };
+        self.cq.add_receive(&mut self.inner, claimed, completion);
+    }
+
+    /// As [`Self::push_claimed`], for a caller that has kept only the place.
+    pub fn push_at(&mut self, place: Place, received: &RecvCompletion, solicited: bool) {
+        self.note(received.status, solicited);
+        self.cq.add_arrival(&mut self.inner, place, &RecvCompletion { timestamp: self.timestamp, ..*received });
     }
 
     /// Lets polls find them, and raises the event that is due.

@@ -165,7 +165,7 @@ impl Process {
     pub fn free(&self, block: Block) {
         let (mut retired, mut heap) = (self.retired.locked(), self.heap.locked());
         match &mut *retired {
-            Some(blocks) if self.arena.live.hazards.has_any_but(self.id) => blocks.push(block),
+            Some(blocks) if self.arena.live.hazards.has_any(|hazard| hazard.process() != self.id) => blocks.push(block),
             _ => retired.take().into_iter().flatten().chain([block]).for_each(|block| heap.free(&self.arena, block)),
         }
     }
@@ -183,8 +183,13 @@ impl Process {
         let met = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
         let peer = Arc::new(met.ok()??.ok().filter(Peer::is_alive)?);
         self.is_recording.fetch_or(peer.capture.is_some(), Relaxed);
-        self.peers.locked().insert(number, peer.clone());
-        Some(peer)
+        // Another thread may have met it meanwhile. All must share one `Peer`, whose lock guards our lanes in its arena.
+        let mut peers = self.peers.locked();
+        let known = peers.entry(number).or_insert_with(|| peer.clone());
+        if !known.is_alive() {
+            *known = peer;
+        }
+        Some(known.clone())
     }
 
     /// That process, if it has been met and lives.

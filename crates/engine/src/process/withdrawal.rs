@@ -39,6 +39,17 @@ impl Process {
         is_complete
     }
 
+    /// Whether a request that has been awaited since then may still be filling a receive of this queue.
+    #[cold]
+    pub fn may_be_filling(&self, queue: usize, since: Instant) -> bool {
+        since.elapsed() <= LONGEST_REQUEST
+            && self.arena.live.hazards.has_any(|hazard| {
+                // What serves the network names no queue.
+                let holder = hazard.process();
+                holder == self.id || hazard.queue() == queue && !self.is_gone(holder) && self.stopped(holder).is_none()
+            })
+    }
+
     /// The pid of that process, if it is stopped.
     #[cold]
     pub fn stopped(&self, other: ProcessId) -> Option<u32> {

@@ -4,22 +4,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use shm::{Claimant, RecvCompletion, slot_of};
+use shm::{Claimant, Place, RecvCompletion, slot_of};
 use smallvec::SmallVec;
 use sys::{Direction, Span};
 use verbs::{Access, NakReason, Remote, Sge, Transport};
 
-use super::Responder;
 use super::executor::{self, Buffers, Fragment, InHand, Memory, Message, Unserved};
+use super::{Claim, Responder};
 use crate::cq::{CompletionQueue, CqTable};
 use crate::process::{MemoryFault, Peer, Process, Ranges};
 
 /// How long an atomic waits for a lock that cannot be broken. All of the process's network input waits with it.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A receive that a message is filling. It has left the shared ring, so that the ring can change meanwhile.
+/// A receive that a message is filling. A connection's has left the shared ring, so that the ring can change between packets.
 pub struct Claimed {
     id: u64,
+    /// A datagram's keeps its slot, so that no later one completes before it.
+    place: Option<Place>,
     cq: Arc<CompletionQueue>,
     list: SmallVec<[Sge; 2]>,
     domain: u32,
@@ -38,7 +40,10 @@ impl<F: FnOnce()> InHand for Ending<F> {
     #[inline(always)]
     fn publish(self, completion: &RecvCompletion, solicited: bool) {
         let mut producer = self.0.cq.producer(true);
-        producer.push_receive(self.0.id, completion, solicited);
+        match self.0.place {
+            Some(place) => producer.push_at(place, completion, solicited),
+            None => producer.push_receive(self.0.id, completion, solicited),
+        }
         producer.finish();
     }
 }
@@ -164,8 +169,13 @@ impl<'a> LocalResponder<'a> {
             responder.check_datagram_fits(&receive, length)?;
             if responder.claim(&receives, &receive, Claimant::UNNAMED) {
                 let (id, list, domain) = (receive.id(), receive.list().collect(), receives.domain());
-                *self.claimed = Some(Claimed { id, cq, list, domain });
-                receives.release(&receive);
+                let place = if receives.is_ordered() {
+                    Some(Claim { receives, receive, epoch: receives.epoch() }.place(&responder))
+                } else {
+                    receives.release(&receive);
+                    None
+                };
+                *self.claimed = Some(Claimed { id, place, cq, list, domain });
                 return Ok(true);
             }
         }

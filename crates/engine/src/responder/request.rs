@@ -2,7 +2,7 @@
 //!
 //! The progress lies in the responder's [`Expected`] word, so either of the two can finish what the other began.
 
-use shm::{Claimant, Expected, Held, Receive, Receives, RecvCompletion};
+use shm::{Claimant, Expected, Held, Place, Receive, Receives, RecvCompletion};
 use sys::Direction;
 use verbs::{Access, Operation};
 use wire::{Psn, Qpn};
@@ -66,6 +66,13 @@ pub struct Claim<'a> {
     pub receives: Receives<'a>,
     pub receive: Receive<'a>,
     pub epoch: u32,
+}
+
+impl Claim<'_> {
+    #[inline(always)]
+    pub fn place(&self, responder: &Responder<'_>) -> Place {
+        Place { queue: responder.queue(), epoch: self.epoch, slot: self.receive.slot }
+    }
 }
 
 /// The responder's [`Expected`] word, as last seen.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 pub use shared::{SharedReceiveQueue, SrqAttributes};
 use shm::{Block, QpLive, QpRecord, QueueLive, QueueRecord, Receives};
 use sys::{Lock, LockGuard, Part, Unpoisoned};
+use verbs::limits::MAX_QP;
 use verbs::{Completion, FlushCause, Opcode, QpState, Sge};
 use wire::{Lkey, Qpn, WcStatus};
 
@@ -78,6 +79,7 @@ impl ReceiveQueue {
         let record = Part::find(&cqs.process.arena, |arena| arena.queue_record(index)).ok_or(Error::NoMemory)?;
         let live = Part::find(&cqs.process.arena, |arena| arena.queue_live(index)).ok_or(Error::NoMemory)?;
         record.is_exclusive.store(is_exclusive.into(), Relaxed);
+        record.is_ordered.store((!is_exclusive && index < MAX_QP).into(), Relaxed);
         record.domain.store(domain.handle, Relaxed);
         record.max_sge.store(max_sge as u8, Relaxed);
         record.xrc_domain.store(0, Relaxed);

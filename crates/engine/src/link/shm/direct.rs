@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::Duration;
 
-use shm::{CqLive, CqRecord, Held, LaneWriter, Place, RecvCompletion};
+use shm::{CqLive, CqRecord, Held, LaneWriter, RecvCompletion};
 use sys::{Direction, LockGuard, Span, clock};
 use verbs::{Access, Failure, KeyFault, NakReason, NoResponse};
 use wire::WcStatus;
@@ -217,12 +217,11 @@ impl<'a> Site<'a> for Direct<'a> {
             lane.waited().store(self.waited(&lane).saturating_sub(EARNED), Relaxed);
         }
         lane.reserve(-1);
-        let place = Place { queue: responder.queue(), epoch: claim.epoch, slot: claim.receive.slot };
         if self.completes_at_once && completion.status == WcStatus::Success {
             self.qp.begin_delivery();
         }
         // Either we see the queue armed after this, or the poll that follows arming sees the completion.
-        lane.publish(place, &RecvCompletion { timestamp, ..*completion });
+        lane.publish(claim.place(responder), &RecvCompletion { timestamp, ..*completion });
         let may_overflow = lane.holds_more_than(cq.room.load(Relaxed));
         drop(alone);
         if may_overflow {

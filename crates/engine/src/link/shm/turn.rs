@@ -229,10 +229,9 @@ impl<'a> Site<'a> for Serving<'a> {
     }
 
     #[inline(always)]
-    fn publish(&mut self, _: &Responder<'_>, claim: &Claim<'_>, completion: &RecvCompletion, solicited: bool) {
+    fn publish(&mut self, responder: &Responder<'_>, claim: &Claim<'_>, completion: &RecvCompletion, solicited: bool) {
         if let Some((_, producer)) = &mut self.producer {
-            producer.push_receive(claim.receive.id(), completion, solicited);
-            claim.receives.release(&claim.receive);
+            producer.push_claimed((&claim.receives, &claim.receive, claim.place(responder)), completion, solicited);
         }
     }
 
