@@ -157,5 +157,6 @@ fn tshark_decodes_every_segment_and_finds_its_crc_good() {
         assert!(all.contains(kind), "no {kind} was decoded");
     }
     assert_eq!(all.matches("(Good CRC32)").count(), all.matches("ULPDU length").count());
-    assert_eq!(decode(&["-Y", "_ws.malformed || iwarp_mpa.bad_length || tcp && data && !iwarp_mpa"]), "");
+    // The capture's markers are datagrams from any port, which tshark may take for that port's protocol.
+    assert_eq!(decode(&["-Y", "tcp && (_ws.malformed || iwarp_mpa.bad_length || (data && !iwarp_mpa))"]), "");
 }
