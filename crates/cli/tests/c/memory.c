@@ -99,6 +99,9 @@ CASE(a_send_with_invalidate_closes_a_window_and_names_it)
 {
     struct end *e = connected_pair(WITH(.mr_access = WINDOWED));
     uint32_t rkey = bind_second_page(e, IBV_MW_TYPE_2)->rkey;
+    if (!initiator)
+        receive(e, 0, 8);
+    meet();
     if (initiator) {
         struct request r;
         prepare(&r, e, IBV_WR_SEND_WITH_INV, 0, 8);
@@ -106,7 +109,6 @@ CASE(a_send_with_invalidate_closes_a_window_and_names_it)
         OK(post(e, &r.wr));
         SENT(e, IBV_WC_SUCCESS);
     } else {
-        receive(e, 0, 8);
         struct ibv_wc wc = RECEIVED(e, IBV_WC_SUCCESS);
         CHECK(wc.wc_flags & IBV_WC_WITH_INV);
         EQUAL(wc.invalidated_rkey, rkey);

@@ -124,12 +124,14 @@ fn ctrl_c_ends_even_what_ignores_it() {
 fn nothing_remains_after_sigkill_at_any_moment() {
     let (fabric, mut random) = (Fabric::new(), fastrand::Rng::with_seed(1));
     let listing = || Process::start(fabric.plain("find").args([".", "-not", "-path", "./.cache*"])).succeed().stdout;
-    let (before, mut seen) = (listing(), Vec::new());
+    let before = listing();
     for round in 0..100 {
         let flags = format!("-n 3 --each --link {}", ["roce", "ib"][round % 2]);
         let cluster = script(&fabric, &flags, "setsid ibv_asyncwatch & ssh host1 sleep infinity");
+        // However slow the machine is, some rounds get as far as their programs.
+        let has_programs = || children_of(cluster.id()).into_iter().any(|first| !children_of(first).is_empty());
+        assert!(round < 90 || eventually(has_programs), "round {round}");
         std::thread::sleep(Duration::from_micros(random.u64(..1 << (10 + round % 9))));
-        seen.extend(children_of(cluster.id()).into_iter().flat_map(children_of));
         kill_process(Pid::from_raw(cluster.id() as i32).unwrap(), Signal::KILL).unwrap();
         // Its group is left alone until all has gone, so that only the cluster's own means are tested.
         let has_our_home =
@@ -137,7 +139,6 @@ fn nothing_remains_after_sigkill_at_any_moment() {
         assert!(eventually(|| !fs::read_dir("/proc").unwrap().flatten().any(has_our_home)), "round {round}");
     }
     fabric.assert_nothing_stays_behind();
-    assert!(!seen.is_empty(), "no round got as far as its programs");
     assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains("softfabric"));
     assert_eq!((listing(), fs::exists("/dev/shm/.softfabric").unwrap()), (before, false));
 }
