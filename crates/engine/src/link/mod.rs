@@ -220,10 +220,11 @@ impl Link {
         attempt: Attempt,
     ) -> Result<Status, Failure> {
         match self {
-            Self::Check(link) => link.submit(queue, request, payload, attempt),
-            Self::Inject(link) => link.submit(queue, request, payload, attempt),
+            // Each wrapper adds its frames to those of the link in it.
+            Self::Check(link) => sys::with_enough_stack(|| link.submit(queue, request, payload, attempt)),
+            Self::Inject(link) => sys::with_enough_stack(|| link.submit(queue, request, payload, attempt)),
             _ if !request.operation.opcode().is_message() => self.run_locally(queue.qp, &request.operation),
-            Self::Capture(link) => link.submit(queue, request, payload, attempt),
+            Self::Capture(link) => sys::with_enough_stack(|| link.submit(queue, request, payload, attempt)),
             Self::Datagram(link) => link.submit(queue, request, payload, attempt),
             Self::Roce(connection) => connection.submit(queue, request, payload),
             Self::Iwarp(Some(connection)) => connection.submit(queue.qp, request, payload),

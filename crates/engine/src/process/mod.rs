@@ -178,6 +178,12 @@ impl Process {
         if let Some(known) = self.peers.locked().get(&number).filter(|peer| peer.is_alive()) {
             return Some(known.clone());
         }
+        sys::uncancellable(|| self.meet(number))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn meet(&self, number: usize) -> Option<Arc<Peer>> {
         let asked =
             self.agent().ok()?.meet(number, |credentials, may_keep| Peer::meet(credentials, may_keep, &self.settings));
         let met = asked.inspect_err(|error| report("agent", format_args!("cannot ask for a peer: {error}")));
