@@ -54,6 +54,8 @@ shared_structs! {
     #[repr(align(128))]
     pub struct OwnerSide {
         pub completed: AtomicU32,
+        /// In an ordered queue, the position that completes next. It moves under the completion queue's lock.
+        pub due: AtomicU32,
         /// Set by an initiator that sleeps until a receive is posted.
         pub awaited: AtomicU32,
         /// Set by whoever finds no receive for a reliable message. Only `--check` looks at it.
@@ -249,15 +251,23 @@ impl<'a> Receives<'a> {
         tail
     }
 
-    /// Whether a claimed receive may not complete yet, because the one that was posted just before it has not.
-    #[inline(always)]
-    pub fn must_wait(&self, receive: &Receive<'_>) -> bool {
-        let before = receive.position.wrapping_sub(1);
-        self.is_ordered() && self.is_busy(before) && {
-            // A receive that has been passed keeps its slot while the ring goes round, and is no neighbour of the new ones.
-            let (earlier, own) = (self.at(before).word(0).load(Relaxed), receive.word(0).load(Relaxed));
-            (earlier | own) & SKIPPED == 0 && (earlier as u32).wrapping_add(1) == own as u32
+    /// The receive of an ordered queue that completes next.
+    #[inline]
+    pub fn due(&self) -> Receive<'a> {
+        loop {
+            let receive = self.at(self.live.owner.due.load(Relaxed));
+            let header = receive.word(0).load(Acquire);
+            if header & SKIPPED == 0 || header as u32 != receive.position.wrapping_add(1) {
+                return receive;
+            }
+            self.pass(&receive);
         }
+    }
+
+    /// Makes the receive after this one due.
+    #[inline]
+    pub fn pass(&self, due: &Receive<'_>) {
+        self.live.owner.due.store(due.position.wrapping_add(1), Relaxed);
     }
 
     /// Frees a completed receive's slot.
@@ -287,6 +297,14 @@ impl<'a> Receives<'a> {
 }
 
 impl<'a> Receive<'a> {
+    /// Whether an outstanding receive was posted before `due` or after. One whose slot the ring has skipped is a lap older.
+    #[inline]
+    pub fn cmp_posting(&self, due: &Self) -> std::cmp::Ordering {
+        let header = self.word(0).load(Relaxed);
+        let distance = (header as u32).wrapping_sub(due.position.wrapping_add(1)) as i32;
+        if header & SKIPPED == 0 { distance.cmp(&0) } else { std::cmp::Ordering::Less }
+    }
+
     #[inline(always)]
     fn word(&self, index: usize) -> &'a AtomicU64 {
         &self.words[index]

@@ -1,8 +1,9 @@
 //! Completes a datagram queue pair's receives in the order in which they were posted, as a card does.
 //!
 //! Its senders claim receives in that order, but fill them at the same time and report them by different ways. So a
-//! completion is held while the receive before it is outstanding, and a poll waits for that one's sender.
+//! completion is held while an earlier receive is outstanding, and a poll waits for that one's sender.
 
+use std::cmp::Ordering;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
@@ -21,12 +22,15 @@ impl Inner {
         receives.release(receive);
     }
 
-    /// Adds the completion that is held for this place, and those that wait for it in turn.
-    #[inline(never)]
-    fn add_held(&mut self, receives: &Receives<'_>, mut place: Place) {
-        while let Some(completion) = self.held.remove(&place) {
-            self.add(receives, &receives.at(place.slot), completion);
-            place = beside(receives, place, 1);
+    /// Goes on from `due`, which has completed or is given up, through the held completions of the queue that `place` is in.
+    #[inline]
+    fn add_after<'a>(&mut self, receives: &Receives<'a>, mut due: Receive<'a>, place: Place) {
+        receives.pass(&due);
+        while !self.held.is_empty() {
+            due = receives.due();
+            let Some(completion) = self.held.remove(&Place { slot: due.slot, ..place }) else { break };
+            self.add(receives, &due, completion);
+            receives.pass(&due);
         }
     }
 }
@@ -40,19 +44,27 @@ impl CompletionQueue {
         (receives, receive, place): (&Receives<'_>, &Receive<'_>, Place),
         completion: Completion,
     ) {
-        if receives.must_wait(receive) {
-            return self.hold(inner, place, completion);
-        }
-        inner.add(receives, receive, completion);
-        if !inner.held.is_empty() {
-            inner.add_held(receives, beside(receives, place, 1));
+        if receives.is_ordered() {
+            self.add_in_order(inner, *receives, place, completion);
+        } else {
+            inner.add(receives, receive, completion);
         }
     }
 
     #[inline(never)]
-    fn hold(&self, inner: &mut Inner, place: Place, completion: Completion) {
-        inner.held.insert(place, completion);
-        self.has_active_lanes.store(true, Release);
+    fn add_in_order(&self, inner: &mut Inner, receives: Receives<'_>, place: Place, completion: Completion) {
+        let (receive, due) = (receives.at(place.slot), receives.due());
+        match receive.cmp_posting(&due) {
+            Ordering::Less => inner.add(&receives, &receive, completion),
+            Ordering::Equal => {
+                inner.add(&receives, &receive, completion);
+                inner.add_after(&receives, due, place);
+            }
+            Ordering::Greater => {
+                inner.held.insert(place, completion);
+                self.has_active_lanes.store(true, Release);
+            }
+        }
     }
 
     /// The ring of a receive, unless that has been flushed or moved.
@@ -84,23 +96,17 @@ impl CompletionQueue {
         }
     }
 
-    /// Adds the run of held completions that this one is in.
+    /// Gives up the place in the order of each receive that is outstanding before this one.
     #[cold]
     fn pass_outstanding(&self, inner: &mut Inner, place: Place) {
         let Some(receives) = self.receives_of(place) else {
             inner.held.remove(&place);
             return;
         };
-        let run = std::iter::successors(Some(place), |&place| Some(beside(&receives, place, -1)));
-        if let Some(first) = run.take(inner.held.len()).take_while(|place| inner.held.contains_key(place)).last() {
-            inner.add_held(&receives, first);
+        while inner.held.contains_key(&place) {
+            inner.add_after(&receives, receives.due(), place);
             self.is_empty.store(false, Relaxed);
-            self.check_room(inner);
         }
+        self.check_room(inner);
     }
-}
-
-#[inline(always)]
-fn beside(receives: &Receives<'_>, place: Place, step: i32) -> Place {
-    Place { slot: receives.at(place.slot.wrapping_add_signed(step)).slot, ..place }
 }

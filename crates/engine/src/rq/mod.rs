@@ -183,6 +183,7 @@ impl ReceiveQueue {
         }
         ring.view().record.epoch.fetch_add(1, SeqCst);
         ring.view().live.claims.head.store(ring.tail.into(), Release);
+        ring.view().live.owner.due.store(ring.tail, Relaxed);
         ring.view().live.owner.missed.store(0, Relaxed);
         let outstanding = ring.view().outstanding(ring.tail, ring.posted);
         let count = outstanding.len() as u32;
@@ -277,6 +278,7 @@ impl Ring {
         let block = process.allocate(Receives::bytes(slots, max_sge))?;
         live.claims.head.store(0, Relaxed);
         live.owner.completed.store(0, Relaxed);
+        live.owner.due.store(0, Relaxed);
         record.mask.store(slots - 1, Relaxed);
         record.ring.store(block.offset, SeqCst);
         let view = View::new(process.clone(), |process| process.arena.receives(index).expect("allocated to fit"));

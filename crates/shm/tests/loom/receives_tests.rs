@@ -96,6 +96,26 @@ fn a_killed_poster_leaves_nothing_half_posted() {
 }
 
 #[test]
+fn a_skipped_slot_is_never_due_and_its_receive_stays_the_oldest() {
+    race_and_check(
+        || {
+            let queue = Queue::holding::<2>();
+            assert_eq!(queue.claim_rest(None), [1, 2]);
+            queue.view().release(&queue.view().at(1));
+            queue.view().pass(&queue.view().at(1));
+            queue
+        },
+        |queue| queue.view().at(0).cmp_posting(&queue.view().due()),
+        |queue| queue.post(2, 3),
+        |queue, given_up, _| {
+            let (view, due) = (queue.view(), queue.view().due());
+            assert!(given_up.is_lt() && view.at(0).cmp_posting(&due).is_lt());
+            assert_eq!((due.position, due.id(), view.at(1).cmp_posting(&due).is_eq()), (3, 3, true));
+        },
+    );
+}
+
+#[test]
 fn a_busy_slot_is_skipped_and_keeps_its_receive_whenever_the_poster_is_killed() {
     race_and_kill(
         || {
