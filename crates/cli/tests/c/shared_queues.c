@@ -50,6 +50,7 @@ CASE(resizing_keeps_the_receives_in_order)
     stderr_names("ibv_modify_srq");
     OK(ibv_modify_srq(e->srq, &(struct ibv_srq_attr){.max_wr = 7}, IBV_SRQ_MAX_WR));
     receive_slots(e, 2, 5);
+    meet();
     for (int i = 0; i < 7; i++) {
         perform(e, IBV_WR_SEND, 7 * SLOT, 8);
         EQUAL(RECEIVED(e, IBV_WC_SUCCESS).wr_id, i * SLOT);

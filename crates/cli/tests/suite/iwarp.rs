@@ -73,12 +73,13 @@ fn rping(fabric: &Fabric, flags: &str) {
     cm_clients::rping(fabric, &format!("{flags} -a {} -p {}", fabric.server_address(), free_port()));
 }
 
+/// Its writes carry immediate data and have no flow control, so on iWARP they end the connection if the server falls behind.
 fn qperf(fabric: &Fabric) {
     require("qperf", "qperf");
     let port = free_port();
     let server = fabric.start(&["qperf", "-lp", &port.to_string()]);
     assert!(eventually(|| is_listening(&server, port)), "{server}");
-    let line = format!("qperf {} -lp {port} -cm1 -t 1 rc_lat rc_rdma_write_bw", fabric.server_address());
+    let line = format!("qperf {} -lp {port} -cm1 -t 1 rc_lat rc_rdma_read_bw", fabric.server_address());
     let client = fabric.start_on(Side::Client, &[], &line.split(' ').collect::<Vec<_>>()).succeed_quietly();
     server.assert_quiet();
     assert!(client.stdout.contains("latency") && client.stdout.contains("bw  ="), "{client:?}");
