@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use shm::{MAX_PROCESSES, Place, ProcessId, RecvCompletion};
+use shm::{MAX_PROCESSES, ProcessId};
 
 use super::{CompletionQueue, Inner};
 
@@ -88,14 +88,6 @@ impl CompletionQueue {
         picked.iter().for_each(|&process| inner.activate(process));
         self.survey(inner).then(|| self.take_arrivals(inner));
         picked
-    }
-
-    #[inline]
-    pub(super) fn add_arrival(&self, inner: &mut Inner, place: Place, received: &RecvCompletion) {
-        if let Some(receives) = self.receives_of(place) {
-            let receive = receives.at(place.slot);
-            self.add_receive(inner, (&receives, &receive, place), self.completion_of(receive.id(), received));
-        }
     }
 
     pub(crate) fn drain_lanes(&self) {

@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
-use shm::{Place, Receive, Receives};
+use shm::{Place, Receive, Receives, RecvCompletion};
 use sys::{Backoff, LockGuard};
 use verbs::Completion;
 
@@ -36,40 +36,25 @@ impl Inner {
 }
 
 impl CompletionQueue {
-    /// Completes a receive that is still in its ring, and frees its slot.
-    #[inline(always)]
-    pub(super) fn add_receive(
-        &self,
-        inner: &mut Inner,
-        (receives, receive, place): (&Receives<'_>, &Receive<'_>, Place),
-        completion: Completion,
-    ) {
-        if receives.is_ordered() {
-            self.add_in_order(inner, *receives, place, completion);
-        } else {
-            inner.add(receives, receive, completion);
-        }
-    }
-
+    /// Completes a receive that is still in its ring and frees its slot, now or when its turn has come.
     #[inline(never)]
-    fn add_in_order(&self, inner: &mut Inner, receives: Receives<'_>, place: Place, completion: Completion) {
-        let (receive, due) = (receives.at(place.slot), receives.due());
-        match receive.cmp_posting(&due) {
-            Ordering::Less => inner.add(&receives, &receive, completion),
-            Ordering::Equal => {
-                inner.add(&receives, &receive, completion);
-                inner.add_after(&receives, due, place);
-            }
-            Ordering::Greater => {
-                inner.held.insert(place, completion);
-                self.has_active_lanes.store(true, Release);
-            }
+    pub(super) fn add_arrival(&self, inner: &mut Inner, place: Place, received: &RecvCompletion) {
+        let Some(receives) = self.receives_of(place) else { return };
+        let (receive, due) = (receives.at(place.slot), receives.is_ordered().then(|| receives.due()));
+        let order = due.map_or(Ordering::Less, |due| receive.cmp_posting(&due));
+        if order.is_gt() {
+            inner.held.insert(place, self.completion_of(receive.id(), received));
+            return self.has_active_lanes.store(true, Release);
+        }
+        inner.add(&receives, &receive, self.completion_of(receive.id(), received));
+        if let Some(due) = due.filter(|_| order.is_eq()) {
+            inner.add_after(&receives, due, place);
         }
     }
 
     /// The ring of a receive, unless that has been flushed or moved.
     #[inline(always)]
-    pub(super) fn receives_of(&self, place: Place) -> Option<Receives<'_>> {
+    fn receives_of(&self, place: Place) -> Option<Receives<'_>> {
         self.process.arena.receives(place.queue).filter(|receives| receives.epoch() == place.epoch)
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use shm::{Place, Receive, Receives, RecvCompletion};
+use shm::{Place, RecvCompletion};
 use sys::{LockGuard, clock};
 use verbs::Completion;
 use wire::WcStatus;
@@ -83,27 +83,14 @@ impl Producer<'_> {
         }
     }
 
-    /// For a receive that has left its ring.
     #[inline(always)]
     pub fn push_receive(&mut self, id: u64, received: &RecvCompletion, solicited: bool) {
         self.push(self.cq.completion_of(id, received), solicited);
     }
 
-    /// For one that is still there, and whose slot this frees.
+    /// For a receive of an ordered queue, whose slot is freed when its turn has come.
     #[inline(always)]
-    pub fn push_claimed(
-        &mut self,
-        claimed: (&Receives<'_>, &Receive<'_>, Place),
-        received: &RecvCompletion,
-        solicited: bool,
-    ) {
-        self.note(received.status, solicited);
-        let completion = Completion { timestamp: self.timestamp, ..self.cq.completion_of(claimed.1.id(), received) };
-        self.cq.add_receive(&mut self.inner, claimed, completion);
-    }
-
-    /// As [`Self::push_claimed`], for a caller that has kept only the place.
-    pub fn push_at(&mut self, place: Place, received: &RecvCompletion, solicited: bool) {
+    pub fn push_in_order(&mut self, place: Place, received: &RecvCompletion, solicited: bool) {
         self.note(received.status, solicited);
         self.cq.add_arrival(&mut self.inner, place, &RecvCompletion { timestamp: self.timestamp, ..*received });
     }

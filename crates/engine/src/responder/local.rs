@@ -41,7 +41,7 @@ impl<F: FnOnce()> InHand for Ending<F> {
     fn publish(self, completion: &RecvCompletion, solicited: bool) {
         let mut producer = self.0.cq.producer(true);
         match self.0.place {
-            Some(place) => producer.push_at(place, completion, solicited),
+            Some(place) => producer.push_in_order(place, completion, solicited),
             None => producer.push_receive(self.0.id, completion, solicited),
         }
         producer.finish();

@@ -230,8 +230,12 @@ impl<'a> Site<'a> for Serving<'a> {
 
     #[inline(always)]
     fn publish(&mut self, responder: &Responder<'_>, claim: &Claim<'_>, completion: &RecvCompletion, solicited: bool) {
-        if let Some((_, producer)) = &mut self.producer {
-            producer.push_claimed((&claim.receives, &claim.receive, claim.place(responder)), completion, solicited);
+        let Some((_, producer)) = &mut self.producer else { return };
+        if claim.receives.is_ordered() {
+            producer.push_in_order(claim.place(responder), completion, solicited);
+        } else {
+            producer.push_receive(claim.receive.id(), completion, solicited);
+            claim.receives.release(&claim.receive);
         }
     }
 
