@@ -9,6 +9,7 @@ use sys::Backoff;
 
 use crate::addresses::Peer;
 use crate::connect::{Token, bind, name_of};
+use crate::connection::Phase;
 use crate::domain::State;
 use crate::flags::*;
 use crate::limits::MAX_OBJECTS;
@@ -22,6 +23,8 @@ use crate::{
 
 /// How long closing waits for injected data and answers to reach their peers.
 const LINGER: Duration = Duration::from_secs(5);
+/// For how long a handshake puts the start of that wait off. A packet of it that is lost is sent again only after 4.3 s.
+const HANDSHAKE_LINGER: Duration = Duration::from_secs(15);
 const DEFAULT_MIN_MULTI_RECEIVE: usize = 64;
 /// The kinds of operation that a counter can be bound to.
 const COUNTED: [u64; 6] = [SEND, RECV, READ, WRITE, REMOTE_READ, REMOTE_WRITE];
@@ -368,13 +371,21 @@ impl Endpoint {
     /// Waits until injected data has reached the peers. The program gets no completion for an inject, so it cannot wait
     /// for that itself before closing.
     pub(crate) fn linger(&self) {
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
-        while start.elapsed() < LINGER {
+        let (start, mut backoff, mut connecting) = (Instant::now(), Backoff::default(), Duration::ZERO);
+        while start.elapsed() < connecting + LINGER {
             let mut state = self.domain.lock_to_poll();
             state.connections_of(self.key).into_iter().for_each(|key| state.connections[key].qp.begin_closing());
             state.progress();
-            if state.connections_of(self.key).into_iter().filter(|&key| !state.flush_for_close(key)).count() == 0 {
+            let unsent =
+                Vec::from_iter(state.connections_of(self.key).into_iter().filter(|&key| !state.flush_for_close(key)));
+            if unsent.is_empty() {
                 return;
+            } else if unsent
+                .iter()
+                .filter_map(|&key| state.connections.get(key))
+                .any(|it| it.phase == Phase::Connecting)
+            {
+                connecting = start.elapsed().min(HANDSHAKE_LINGER);
             }
             drop(state);
             backoff.wait();

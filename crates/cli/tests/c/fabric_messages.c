@@ -417,6 +417,28 @@ CASE(an_inject_arrives_though_its_endpoint_closes_at_once)
     }
 }
 
+static void resume_the_target(int signal) { kill(target_pid, SIGCONT); }
+
+/* The stop lasts as long as a lost packet would delay the handshake on a busy machine. */
+CASE(an_inject_outlasts_a_slow_handshake_though_its_endpoint_closes)
+{
+    struct node node = pair((struct shape){0});
+    int sent = 7, got = 0;
+    if (initiator) {
+        OK(kill(target_pid, SIGSTOP));
+        signal(SIGALRM, resume_the_target);
+        alarm(6);
+        OK(fi_inject(node.ep, &sent, sizeof sent, node.peer));
+        close_node(&node);
+    }
+    meet();
+    if (!initiator) {
+        OK(fi_recv(node.ep, &got, sizeof got, NULL, 0, CONTEXT(1)));
+        expect(&node, 1, FI_MSG | FI_RECV, 0);
+        EQUAL(got, sent);
+    }
+}
+
 CASE(a_send_can_complete_on_delivery_or_on_the_match)
 {
     struct node node = pair((struct shape){0});

@@ -126,6 +126,7 @@ programs! {
         streams_that_start_at_once_in_both_directions_keep_their_order: one_host lossy iwarp,
         a_peer_that_leaves_while_it_connects_is_no_fault_of_the_listeners: one_host,
         an_inject_arrives_though_its_endpoint_closes_at_once: one_host lossy,
+        an_inject_outlasts_a_slow_handshake_though_its_endpoint_closes: one_host,
         a_send_can_complete_on_delivery_or_on_the_match: one_host,
     }
     fabric_queues {
