@@ -294,11 +294,20 @@ CASE(waiting_requests_take_at_most_half_of_the_descriptors)
         return;
     }
     meet();
-    for (int i = 0; i < HELD + SURPLUS; i++) {
-        int fd = tcp_client();
-        SAY(fd, "MPA ID Req Frame\x40\1\0\0");
-        if (i >= HELD)
-            HEAR(fd, "MPA ID Rep Frame\x60");
+    /* Frames on different connections are read in any order, so the one that is refused need not be the newest. */
+    struct pollfd waiting[HELD + 1];
+    for (int i = 0, vacant = 0; i < HELD + SURPLUS; i++) {
+        waiting[vacant] = (struct pollfd){tcp_client(), POLLIN};
+        SAY(waiting[vacant].fd, "MPA ID Req Frame\x40\1\0\0");
+        if (i < HELD) {
+            vacant++;
+            continue;
+        }
+        EQUAL(poll(waiting, HELD + 1, 20000), 1);
+        for (vacant = 0; !waiting[vacant].revents;)
+            vacant++;
+        HEAR(waiting[vacant].fd, "MPA ID Rep Frame\x60");
+        OK(close(waiting[vacant].fd));
     }
     meet();
 }
