@@ -136,9 +136,7 @@ CASE(a_datagram_keeps_its_hop_limit)
     receive(e, 0, 100);
     struct request r;
     prepare(&r, e, IBV_WR_SEND, 100, 8);
-    r.wr.wr.ud.ah = ibv_create_ah(e->pd, &to);
-    r.wr.wr.ud.remote_qpn = e->qp->qp_num;
-    r.wr.wr.ud.remote_qkey = QKEY;
+    aim_datagram(&r, ibv_create_ah(e->pd, &to), e->qp->qp_num);
     OK(post(e, &r.wr));
     RECEIVED(e, IBV_WC_SUCCESS);
     EQUAL(e->buffer[20 + 8], IS_PLAIN ? 64 : 7);

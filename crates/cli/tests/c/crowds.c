@@ -66,7 +66,7 @@ CASE(each_of_64_processes_gets_its_own_datagrams)
     for (int i = 0; i < DATAGRAMS * RECEIVERS; i++) {
         struct request r;
         prepare(&r, e, IBV_WR_SEND, 0, DATAGRAM);
-        r.wr.wr.ud.ah = handle, r.wr.wr.ud.remote_qpn = receivers[i % RECEIVERS].qpn, r.wr.wr.ud.remote_qkey = QKEY;
+        aim_datagram(&r, handle, receivers[i % RECEIVERS].qpn);
         fill(e->buffer, DATAGRAM, r.wr.wr.ud.remote_qpn + i / RECEIVERS);
         OK(post(e, &r.wr));
         EQUAL(spin_for_completion(e->send_cq).status, IBV_WC_SUCCESS);

@@ -89,12 +89,9 @@ static struct end *with_target(void)
 
 static void start_datagram(struct end *e, enum ibv_wr_opcode opcode, size_t length)
 {
-    struct ibv_ah_attr to = attributes(e, IBV_QPS_RTR).ah_attr;
     struct request r;
     prepare(&r, e, opcode, 8192, length);
-    r.wr.wr.ud.ah = ibv_create_ah(e->pd, &to);
-    r.wr.wr.ud.remote_qpn = e->qp->qp_num;
-    r.wr.wr.ud.remote_qkey = QKEY;
+    aim_datagram(&r, handle_for(e, e->peer.gid), e->qp->qp_num);
     OK(post(e, &r.wr));
 }
 

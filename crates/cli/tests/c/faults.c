@@ -98,13 +98,12 @@ static void count_to_100(enum ibv_qp_type type)
             dprintf(1, "%u ", number);
         return;
     }
-    struct ibv_ah_attr route = attributes(e, IBV_QPS_RTR).ah_attr;
-    struct ibv_ah *ah = ibv_create_ah(e->pd, &route);
+    struct ibv_ah *ah = handle_for(e, e->peer.gid);
     static struct request chain[MESSAGES + 1];
     for (int i = 0; i <= MESSAGES; i++) {
         prepare(&chain[i], e, IBV_WR_SEND_WITH_IMM, 0, 8);
         chain[i].wr.imm_data = i;
-        chain[i].wr.wr.ud = (typeof(chain->wr.wr.ud)){ah, e->peer.qpn, QKEY};
+        aim_datagram(&chain[i], ah, e->peer.qpn);
         chain[i].wr.next = i < MESSAGES ? &chain[i + 1].wr : NULL;
     }
     OK(post(e, &chain[0].wr));

@@ -219,6 +219,18 @@ static void build_data(struct ibv_qp_ex *qp, const struct ibv_send_wr *wr)
         ibv_wr_set_sge_list(qp, wr->num_sge, wr->sg_list);
 }
 
+struct ibv_ah *handle_for(const struct end *e, union ibv_gid gid)
+{
+    struct ibv_ah_attr attr = attributes(e, IBV_QPS_RTR).ah_attr;
+    attr.grh.dgid = gid;
+    return ibv_create_ah(e->pd, &attr) ?: (FAIL("no address handle"), NULL);
+}
+
+void aim_datagram(struct request *r, struct ibv_ah *ah, uint32_t qpn)
+{
+    r->wr.wr.ud = (typeof(r->wr.wr.ud)){ah, qpn, QKEY};
+}
+
 int post(struct end *e, struct ibv_send_wr *wr)
 {
     struct ibv_send_wr *bad;

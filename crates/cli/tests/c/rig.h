@@ -101,6 +101,9 @@ struct request {
 struct ibv_sge span(const struct end *, size_t offset, size_t length);
 /* Makes a signalled request between the same offset of both buffers. Its id is the offset; an atomic's operand is 1. */
 void prepare(struct request *, const struct end *, enum ibv_wr_opcode, size_t offset, size_t length);
+struct ibv_ah *handle_for(const struct end *, union ibv_gid);
+/* Makes a prepared request a datagram to that queue pair, with the usual Q_Key. */
+void aim_datagram(struct request *, struct ibv_ah *, uint32_t qpn);
 int post(struct end *, struct ibv_send_wr *);
 void start(struct end *, enum ibv_wr_opcode, size_t offset, size_t length);
 /* Starts a request and waits for it to succeed. */

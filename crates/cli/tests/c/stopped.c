@@ -84,11 +84,8 @@ static void post_next(void)
         r.wr.wr.atomic.remote_addr = s.e->peer.buffer;
     else
         stamp(s.e->buffer + offset, s.length, n);
-    if (s.ah) {
-        r.wr.wr.ud.ah = s.ah;
-        r.wr.wr.ud.remote_qpn = s.e->peer.qpn;
-        r.wr.wr.ud.remote_qkey = QKEY;
-    }
+    if (s.ah)
+        aim_datagram(&r, s.ah, s.e->peer.qpn);
     OK(post(s.e, &r.wr));
 }
 
@@ -204,9 +201,8 @@ static void stop_under(enum ibv_wr_opcode opcode, size_t length, struct options 
     if (initiator)
         options.memory = NULL;
     s.e = join(open_end(options));
-    struct ibv_ah_attr address = attributes(s.e, IBV_QPS_RTR).ah_attr;
     if (options.type == IBV_QPT_UD)
-        CHECK(s.ah = ibv_create_ah(s.e->pd, &address));
+        s.ah = handle_for(s.e, s.e->peer.gid);
     for (int i = 0; !initiator && i < RECEIVES; i++) {
         if (opcode == IBV_WR_SEND)
             post_receive();
@@ -368,9 +364,7 @@ static void send_datagram(size_t length, long n)
     struct request r;
     stamp(s.e->buffer, length, n);
     prepare(&r, s.e, IBV_WR_SEND, 0, length);
-    r.wr.wr.ud.ah = s.ah;
-    r.wr.wr.ud.remote_qpn = s.e->peer.qpn;
-    r.wr.wr.ud.remote_qkey = QKEY;
+    aim_datagram(&r, s.ah, s.e->peer.qpn);
     OK(post(s.e, &r.wr));
     EQUAL(spin_for_completion(s.e->send_cq).status, IBV_WC_SUCCESS);
 }
@@ -380,8 +374,7 @@ static void open_datagram_sender(struct address target)
     s.e = open_end(WITH(.type = IBV_QPT_UD));
     s.e->peer = target;
     bring_up(s.e);
-    struct ibv_ah_attr address = attributes(s.e, IBV_QPS_RTR).ah_attr;
-    CHECK(s.ah = ibv_create_ah(s.e->pd, &address));
+    s.ah = handle_for(s.e, target.gid);
 }
 
 /* It polls only when asked, so its senders fill the receives themselves. */

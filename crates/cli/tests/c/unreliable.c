@@ -7,20 +7,12 @@
 enum { GRH = sizeof(struct ibv_grh), MULTICAST_QPN = 0xffffff };
 static const union ibv_gid GROUP = {.raw = {[10] = 0xff, 0xff, 239, 1, 2, 3}};
 
-static struct ibv_ah *handle_for(struct end *e, union ibv_gid gid)
-{
-    struct ibv_ah_attr attr = attributes(e, IBV_QPS_RTR).ah_attr;
-    attr.grh.dgid = gid;
-    return ibv_create_ah(e->pd, &attr) ?: (FAIL("no address handle"), NULL);
-}
-
 static void send_datagram(struct end *e, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey, uint32_t seed)
 {
     struct request r;
     fill(e->buffer + 8192, 100, seed);
     prepare(&r, e, IBV_WR_SEND, 8192, 100);
-    r.wr.wr.ud.ah = ah;
-    r.wr.wr.ud.remote_qpn = qpn;
+    aim_datagram(&r, ah, qpn);
     r.wr.wr.ud.remote_qkey = qkey;
     OK(post(e, &r.wr));
     SENT(e, IBV_WC_SUCCESS);
