@@ -208,8 +208,7 @@ impl State {
                 let Some(receiver) = self.receive_context(endpoint, context) else { return id.destroy() };
                 match self.accept_on_demand(endpoint, receiver, name, id) {
                     Ok(key) if is_one_way => self.unroute(key),
-                    // The peer has withdrawn its request, before the queue pair was readied or after.
-                    Ok(_) | Err(Error::Cm(cm::Error::WrongPhase { .. } | cm::Error::Withdrawn)) => {}
+                    Ok(_) | Err(Error::Cm(cm::Error::Withdrawn)) => {}
                     Err(error) => report("libfabric", format_args!("cannot accept a connection from {name}: {error}")),
                 }
             }

@@ -53,7 +53,7 @@ impl Entry {
         let mask = match state {
             QpState::Init => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY | Mask::ACCESS_FLAGS,
             QpState::Rtr | QpState::Rts if is_connected && self.peer.is_none() => {
-                return Err(self.phase.instead_of(Phase::Replied));
+                return Err(self.instead_of(Phase::Replied));
             }
             QpState::Rtr => {
                 let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
@@ -101,7 +101,7 @@ impl Id {
                 return Err(VerbsError::Rule("the id has no device yet: bind it to an address, or resolve one").into());
             } else if has_ended && entry.transport != Transport::Ud && entry.reply != Reply::Pending {
                 // A server that disconnects at once may overtake the reply, which must still lead to a connection.
-                return Err(entry.phase.instead_of(Phase::RouteResolved));
+                return Err(entry.instead_of(Phase::RouteResolved));
             }
             entry.attributes(state)
         })

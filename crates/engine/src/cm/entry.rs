@@ -219,9 +219,14 @@ impl Entry {
         self.traffic_class = self.options.traffic_class;
     }
 
+    /// Why a call that needs the id in another phase fails.
+    pub fn instead_of(&self, needed: Phase) -> Error {
+        let is_request_over = self.phase == Phase::Closed && self.listener.is_some();
+        if is_request_over { Error::Withdrawn } else { self.phase.instead_of(needed) }
+    }
+
     pub fn require_unanswered(&self) -> Result<()> {
-        let has_ended = self.phase == Phase::Closed && self.listener.is_some();
-        if has_ended { Err(Error::Withdrawn) } else { self.phase.require(&[Phase::Requested]) }
+        if self.phase == Phase::Requested { Ok(()) } else { Err(self.instead_of(Phase::Requested)) }
     }
 
     pub fn require_family(&self, family: Family) -> Result<()> {
