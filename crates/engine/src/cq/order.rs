@@ -25,12 +25,14 @@ impl Inner {
     /// Goes on from `due`, which has completed or is given up, through the held completions of the queue that `place` is in.
     #[inline]
     fn add_after<'a>(&mut self, receives: &Receives<'a>, mut due: Receive<'a>, place: Place) {
-        receives.pass(&due);
-        while !self.held.is_empty() {
-            due = receives.due();
-            let Some(completion) = self.held.remove(&Place { slot: due.slot, ..place }) else { break };
-            self.add(receives, &due, completion);
+        loop {
             receives.pass(&due);
+            if self.held.is_empty() {
+                return;
+            }
+            due = receives.due();
+            let Some(completion) = self.held.remove(&Place { slot: due.slot, ..place }) else { return };
+            self.add(receives, &due, completion);
         }
     }
 }

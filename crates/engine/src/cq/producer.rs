@@ -69,16 +69,14 @@ impl Producer<'_> {
 
     #[inline(always)]
     fn note(&mut self, status: WcStatus, solicited: bool) {
-        if !self.inner.overrun {
-            self.is_unused = false;
-            self.is_solicited |= solicited || status != WcStatus::Success;
-        }
+        self.is_unused = false;
+        self.is_solicited |= solicited || status != WcStatus::Success;
     }
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, solicited: bool) {
-        self.note(completion.status, solicited);
         if !self.inner.overrun {
+            self.note(completion.status, solicited);
             *self.inner.entries.add() = Completion { timestamp: self.timestamp, ..completion };
         }
     }
@@ -91,7 +89,9 @@ impl Producer<'_> {
     /// For a receive of an ordered queue, whose slot is freed when its turn has come.
     #[inline(always)]
     pub fn push_in_order(&mut self, place: Place, received: &RecvCompletion, solicited: bool) {
-        self.note(received.status, solicited);
+        if !self.inner.overrun {
+            self.note(received.status, solicited);
+        }
         self.cq.add_arrival(&mut self.inner, place, &RecvCompletion { timestamp: self.timestamp, ..*received });
     }
 

@@ -17,14 +17,20 @@ use crate::process::{MemoryFault, Peer, Process, Ranges};
 /// How long an atomic waits for a lock that cannot be broken. All of the process's network input waits with it.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A receive that a message is filling. A connection's has left the shared ring, so that the ring can change between packets.
+/// A receive that a message is filling.
 pub struct Claimed {
-    id: u64,
-    /// A datagram's keeps its slot, so that no later one completes before it.
-    place: Option<Place>,
+    slot: Slot,
     cq: Arc<CompletionQueue>,
     list: SmallVec<[Sge; 2]>,
     domain: u32,
+}
+
+/// What has become of a claimed receive's slot in the shared ring.
+enum Slot {
+    /// A connection's, so that the ring can change between packets.
+    Released { id: u64 },
+    /// A datagram's, so that no later one completes before it.
+    Kept(Place),
 }
 
 /// With what must happen before the program sees a successful completion.
@@ -40,9 +46,9 @@ impl<F: FnOnce()> InHand for Ending<F> {
     #[inline(always)]
     fn publish(self, completion: &RecvCompletion, solicited: bool) {
         let mut producer = self.0.cq.producer(true);
-        match self.0.place {
-            Some(place) => producer.push_in_order(place, completion, solicited),
-            None => producer.push_receive(self.0.id, completion, solicited),
+        match self.0.slot {
+            Slot::Kept(place) => producer.push_in_order(place, completion, solicited),
+            Slot::Released { id } => producer.push_receive(id, completion, solicited),
         }
         producer.finish();
     }
@@ -169,13 +175,13 @@ impl<'a> LocalResponder<'a> {
             responder.check_datagram_fits(&receive, length)?;
             if responder.claim(&receives, &receive, Claimant::UNNAMED) {
                 let (id, list, domain) = (receive.id(), receive.list().collect(), receives.domain());
-                let place = if receives.is_ordered() {
-                    Some(Claim { receives, receive, epoch: receives.epoch() }.place(&responder))
+                let slot = if receives.is_ordered() {
+                    Slot::Kept(Claim { receives, receive, epoch: receives.epoch() }.place(&responder))
                 } else {
                     receives.release(&receive);
-                    None
+                    Slot::Released { id }
                 };
-                *self.claimed = Some(Claimed { id, place, cq, list, domain });
+                *self.claimed = Some(Claimed { slot, cq, list, domain });
                 return Ok(true);
             }
         }
