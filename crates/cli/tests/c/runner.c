@@ -130,10 +130,13 @@ int stop_the_agent_of(pid_t member)
     int ends[2];
     pid_t agent = agent_of(member);
     OK(pipe(ends));
-    if (!fork()) {
+    pid_t resumer = fork();
+    if (!resumer) {
         close(ends[1]);
         _exit(read(ends[0], &(char){0}, 1) + kill(agent, SIGCONT));
     }
+    /* The harness kills the case's process group when it ends, which could leave the agent stopped for good. */
+    OK(setpgid(resumer, resumer));
     OK(kill(agent, SIGSTOP));
     return ends[1];
 }
