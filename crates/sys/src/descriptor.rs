@@ -58,6 +58,16 @@ fn fcntl(fd: RawFd, command: c_int, argument: c_int) -> c_int {
     unsafe { libc::syscall(libc::SYS_fcntl, fd, command, argument) as c_int }
 }
 
+/// Unlike rustix's, it allows a number that is not open. A fork copies the descriptors before the memory, so the child may
+/// have the slot of a descriptor that another thread opened in between.
+///
+/// # Safety
+/// Nothing else may own the number.
+unsafe fn close(fd: RawFd) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_close, fd) };
+}
+
 impl Slot {
     fn take(state: u64) -> &'static Self {
         let claim = |old: u64| (old & TAKEN == 0).then(|| (old & !(ONE_USE - 1)).wrapping_add(ONE_USE) | state);
@@ -104,7 +114,7 @@ pub(crate) fn close_parent_only() {
         if let Some(fd) = slot.verify() {
             slot.lose(slot.state.load(Relaxed));
             // SAFETY: it is ours, and its owner now finds it lost.
-            unsafe { rustix::io::close(fd) };
+            unsafe { close(fd) };
         }
     }
 }
@@ -181,7 +191,7 @@ impl Drop for Descriptor {
         let fd = self.0.verify();
         self.0.state.store(self.0.state.load(Relaxed) & !(ONE_USE - 1) | LOST as u64, Release);
         // SAFETY: it is ours, and nothing else refers to it.
-        fd.into_iter().for_each(|fd| unsafe { rustix::io::close(fd) });
+        fd.into_iter().for_each(|fd| unsafe { close(fd) });
     }
 }
 
